@@ -1,0 +1,1 @@
+"""Checkpoints: metadata plus an index of tensors."""
