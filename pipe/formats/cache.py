@@ -1,0 +1,91 @@
+"""Converted models, kept so that each is converted once."""
+
+import fcntl
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.sources import HubRepo, list_folder
+
+# Raise this whenever the converter would write another file from the same source.
+CONVERT_VERSION = 1
+
+_SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PIPE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "pipe"
+
+
+def cached_conversion(source: Path | HubRepo, quant: str) -> Checkpoint:
+    """Open the conversion of `source`, making it first if the cache has no sound one."""
+    entry = _entry_folder(source)
+    path = entry / f"{quant}-v{CONVERT_VERSION}{_fingerprint(source)}.gguf"
+    with suppress(InputError):
+        return open_gguf(path)
+    with _locked(entry):
+        with suppress(InputError):  # another process may have made it meanwhile
+            return open_gguf(path)
+        from pipe.formats.convert import convert_source  # slow to import, and rarely needed
+
+        convert_source(source, path, quant)
+        for outdated in entry.glob(f"{quant}-v*.gguf"):
+            if outdated != path:
+                outdated.unlink(missing_ok=True)
+        return open_gguf(path)
+
+
+def _entry_folder(source: Path | HubRepo) -> Path:
+    if isinstance(source, HubRepo):
+        return cache_folder() / "hub" / source.name.lower()  # the hub ignores case
+    folder = source.resolve()
+    label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)[:64]
+    return cache_folder() / "folders" / f"{label}-{_digest(str(folder))}"
+
+
+def _fingerprint(source: Path | HubRepo) -> str:
+    """Changes when any file that the converter might read does. A hub model is never checked again."""
+    if isinstance(source, HubRepo):
+        return ""
+    stamps = []
+    for name in list_folder(source):
+        if name.endswith(_SOURCE_SUFFIXES):
+            with suppress(OSError):  # the converter reports it, if it needs the file
+                status = (source / name).stat()
+                stamps.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return f"-{_digest(ascii(stamps))}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock only saves double work: writes are atomic, so a file system without locks is still safe."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot create the cache: {error.strerror}; set PIPE_CACHE to a writable folder"
+        ) from None
+    try:
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print("Waiting for another process that is converting this model", file=sys.stderr)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,86 @@
+"""A checkpoint: metadata and an index of tensors, without the weights."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from pipe.errors import InputError
+from pipe.formats.quants import QuantType
+
+Default = TypeVar("Default")
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor's bytes are. `shape` is in NumPy order; `offset` counts from the start of `path`."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: QuantType
+    path: Path
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(math.prod(self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """`path` is the first of `shards`. The getters check a key's type; only a missing key gives `default`."""
+
+    path: Path
+    shards: tuple[Path, ...]
+    metadata: Mapping[str, Any] = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    @property
+    def architecture(self) -> str:
+        return self.text("general.architecture")
+
+    @overload
+    def integer(self, key: str) -> int: ...
+    @overload
+    def integer(self, key: str, default: Default) -> int | Default: ...
+    def integer(self, key: str, default: Any = REQUIRED) -> Any:
+        return self._checked(key, default, (int,), "an integer")
+
+    @overload
+    def real(self, key: str) -> float: ...
+    @overload
+    def real(self, key: str, default: Default) -> float | Default: ...
+    def real(self, key: str, default: Any = REQUIRED) -> Any:
+        value = self._checked(key, default, (float, int), "a number")
+        if key not in self.metadata:
+            return value
+        if not math.isfinite(value):
+            raise InputError(f"{self.path}: {key} should be a finite number, but is {value}")
+        return float(value)
+
+    @overload
+    def text(self, key: str) -> str: ...
+    @overload
+    def text(self, key: str, default: Default) -> str | Default: ...
+    def text(self, key: str, default: Any = REQUIRED) -> Any:
+        return self._checked(key, default, (str,), "a string")
+
+    @overload
+    def flag(self, key: str) -> bool: ...
+    @overload
+    def flag(self, key: str, default: Default) -> bool | Default: ...
+    def flag(self, key: str, default: Any = REQUIRED) -> Any:
+        return self._checked(key, default, (bool,), "true or false")
+
+    def _checked(self, key: str, default: Any, types: tuple[type, ...], expected: str) -> Any:
+        if key not in self.metadata:
+            if default is REQUIRED:
+                raise InputError(f"{self.path}: the key {key} is missing")
+            return default
+        value = self.metadata[key]
+        if type(value) not in types:  # not isinstance: a bool is no integer here
+            raise InputError(f"{self.path}: {key} should be {expected}, but is {reprlib.repr(value)}")
+        return value

@@ -1,0 +1,46 @@
+"""Opening untrusted files: no hang on a pipe, and a name for what a wrong file really is."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipe.errors import InputError
+
+SNIFF_BYTES = 512
+
+
+@contextmanager
+def open_regular(path: Path) -> Iterator[int]:
+    """Yield a descriptor for reading. Any OSError, also from the body, becomes an InputError."""
+    try:
+        mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise InputError(f"{path}: is a folder, not a file")
+        if not stat.S_ISREG(mode):
+            raise InputError(f"{path}: is a pipe, socket or device, not a regular file")
+        # O_NONBLOCK covers a pipe that took the file's place since the check.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{path}: no such file") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def failed_download(head: bytes) -> str | None:
+    """What a file that starts with `head` is, if it is one of the things that downloads leave by mistake."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "the file is empty; download it again"
+    if text.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
+        return "this is an HTML page; download the file itself (on huggingface.co, /resolve/ and not /blob/)"
+    if len(head) >= SNIFF_BYTES and not any(head):
+        return "the file starts with zeros, like an unfinished download"
+    return None

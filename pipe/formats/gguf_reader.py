@@ -1,0 +1,100 @@
+"""Opening a GGUF model, single or split, without reading its weights."""
+
+import os
+import re
+from pathlib import Path
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import Checkpoint, Tensor
+from pipe.formats.files import open_regular
+from pipe.formats.gguf_header import MAGIC, MAX_TENSORS, Header, read_header, round_up
+
+MAX_SHARDS = 9999
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I)
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    """Open the model that `path` holds or is a shard of."""
+    named = _open_file(Path(path).absolute())
+    if named.integer("split.count", 0) <= 1:
+        return named
+    paths = _shard_paths(named)
+    if missing := [each.name for each in paths if not os.access(each, os.F_OK)]:
+        listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
+        raise InputError(f"{named.path}: missing {len(missing)} of {len(paths)} shards: {listed}")
+
+    first = named if named.path == paths[0] else _open_file(paths[0])
+    expected = first.integer("split.tensors.count", None)
+    tensors: dict[str, Tensor] = {}
+    for index, each in enumerate(paths):
+        shard = first if index == 0 else _open_file(each)
+        if (shard.integer("split.no"), shard.integer("split.count")) != (index, len(paths)):
+            raise _misnamed(shard)
+        if shard.integer("split.tensors.count", expected) != expected:
+            raise InputError(f"{each}: this shard belongs to another model than {first.path.name}")
+        for tensor in shard.tensors.values():
+            _add(tensors, tensor)
+    if expected not in (None, len(tensors)):
+        raise InputError(
+            f"{first.path}: the shards hold {len(tensors)} tensors instead of {expected}; "
+            "they come from different splits"
+        )
+    return Checkpoint(first.path, paths, first.metadata, tensors)
+
+
+def _open_file(path: Path) -> Checkpoint:
+    with open_regular(path) as descriptor:
+        header = read_header(path, descriptor)
+        tensors: dict[str, Tensor] = {}
+        for tensor in header.tensors:
+            _add(tensors, tensor)
+        _check_extent(path, descriptor, header)
+    return Checkpoint(path, (path,), header.metadata, tensors)
+
+
+def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:
+    if tensor.name in tensors:
+        raise InputError(f"{tensor.path}: duplicate tensor {tensor.name!r}")
+    if len(tensors) == MAX_TENSORS:
+        raise InputError(f"{tensor.path}: the model has more tensors than the limit of {MAX_TENSORS:,}")
+    tensors[tensor.name] = tensor
+
+
+def _check_extent(path: Path, descriptor: int, header: Header) -> None:
+    end, previous = header.end, ""
+    for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset < end:
+            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
+        end, previous = tensor.offset + tensor.nbytes, tensor.name
+    size = os.fstat(descriptor).st_size
+    if size < end:
+        raise InputError(
+            f"{path}: truncated: {end - size:,} of {end:,} bytes are missing; resume or repeat the download"
+        )
+    # Writers differ on whether they pad the end of a file.
+    if any(os.pread(descriptor, len(MAGIC), at) == MAGIC for at in (end, round_up(end, header.alignment))):
+        raise InputError(
+            f"{path}: this is several GGUF files joined with `cat`; "
+            "keep the shards as separate files in one folder and name any of them"
+        )
+
+
+def _shard_paths(shard: Checkpoint) -> tuple[Path, ...]:
+    count = shard.integer("split.count")
+    if count > MAX_SHARDS:
+        raise InputError(f"{shard.path}: {count:,} shards, and the limit is {MAX_SHARDS:,}")
+    name = SHARD_NAME.fullmatch(shard.path.name)
+    if not name or (int(name["number"]), int(name["count"])) != (shard.integer("split.no") + 1, count):
+        raise _misnamed(shard)
+    return tuple(
+        shard.path.with_name(f"{name['stem']}-{number:05}-of-{count:05}{name['suffix']}")
+        for number in range(1, count + 1)
+    )
+
+
+def _misnamed(shard: Checkpoint) -> InputError:
+    number, count = shard.integer("split.no") + 1, shard.integer("split.count")
+    return InputError(
+        f"{shard.path}: this is shard {number} of {count}, "
+        f"so its name must end in -{number:05}-of-{count:05}.gguf, with the other shards beside it"
+    )

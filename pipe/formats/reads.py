@@ -1,0 +1,44 @@
+"""Reading a tensor's bytes from its file."""
+
+import math
+import os
+
+import numpy as np
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import Tensor
+from pipe.formats.files import open_regular
+
+_FLOAT_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+def read_into(tensor: Tensor, buffer: memoryview | np.ndarray, start: int = 0) -> None:
+    """Fill a contiguous buffer with the tensor's bytes, from byte `start` of the tensor on."""
+    if start < 0 or start + buffer.nbytes > tensor.nbytes:
+        raise ValueError(f"{buffer.nbytes} bytes from {start} lie outside tensor {tensor.name}")
+    if buffer.nbytes == 0:
+        return
+    unfilled = (buffer.data if isinstance(buffer, np.ndarray) else buffer).cast("B")
+    position = tensor.offset + start
+    with open_regular(tensor.path) as descriptor:
+        while unfilled.nbytes:
+            count = os.preadv(descriptor, [unfilled], position)
+            if count == 0:
+                raise InputError(
+                    f"{tensor.path}: the file has shrunk since it was opened: "
+                    f"tensor {tensor.name!r} is cut short"
+                )
+            unfilled, position = unfilled[count:], position + count
+
+
+def read_float32(tensor: Tensor) -> np.ndarray:
+    """The whole of an F32, F16 or BF16 tensor, in its shape."""
+    if tensor.type.name not in _FLOAT_STORAGE:
+        raise InputError(
+            f"{tensor.path}: tensor {tensor.name!r} should be F32, F16 or BF16, but is {tensor.type.name}"
+        )
+    stored = np.empty(math.prod(tensor.shape), _FLOAT_STORAGE[tensor.type.name])
+    read_into(tensor, stored)
+    if tensor.type.name == "BF16":
+        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    return stored.astype(np.float32, copy=False).reshape(tensor.shape)

@@ -1,0 +1,75 @@
+"""What a MODEL argument names: a path on this machine or a hub repository, and perhaps a type."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipe.errors import InputError
+
+CONVERTIBLE = ("F32", "F16", "Q8_0", "Q4_0")
+
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def parse_source(model: str | os.PathLike[str]) -> tuple[Path | HubRepo, str | None]:
+    """An existing path or a hub repository, and the :QUANT that followed it.
+
+    A .safetensors file stands for its folder.
+    """
+    text = os.fspath(model)
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a model: name a file, a folder or a hub repository (org/repo)")
+    if text.startswith(("http://", "https://")):
+        raise InputError(f"{text}: is a URL; download the file, or name a hub repository as org/repo")
+    name, quant = text, None
+    if ":" in text and not _exists(text):
+        name, _, quant = text.rpartition(":")
+    source: Path | HubRepo
+    if _exists(name):
+        source = _path(name)
+        if source.suffix == ".safetensors" and not source.is_dir():
+            source = source.parent
+    elif isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
+        source = HubRepo(name)
+    else:
+        raise InputError(f"{text}: no such file or folder")
+    return source, None if quant is None else convertible_type(quant)
+
+
+def convertible_type(quant: str) -> str:
+    if quant.upper() not in CONVERTIBLE:
+        raise InputError(f"cannot convert to {quant!r}; choose f32, f16, Q8_0 or Q4_0")
+    return quant.upper()
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Sorted names, without hidden files such as the ._ twins that macOS leaves on shared disks."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be read: {error.strerror}") from None
+
+
+def _path(name: str) -> Path:
+    # Path.expanduser raises for an unknown user, where a file may simply start with a tilde.
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def _exists(name: str) -> bool:
+    try:
+        _path(name).lstat()
+    except PermissionError as error:
+        raise InputError(f"{name}: cannot be read: {error.strerror}") from None
+    except OSError:
+        return False
+    return bool(name)
