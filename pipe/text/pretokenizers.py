@@ -1,0 +1,97 @@
+"""How each family of byte-level BPE vocabularies cuts text into words. No token spans two words."""
+
+from dataclasses import dataclass
+
+import regex  # type: ignore[import-untyped, unused-ignore]
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    # Each pattern cuts the previous one's words further; text between matches is a word too.
+    patterns: tuple[str, ...]
+    # A word that is in the vocabulary is one token, whether or not the merges lead there.
+    whole_words: bool = False
+    # What holds when the file has no add_bos_token.
+    adds_bos: bool = False
+
+    def split(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self.patterns:
+            cut = regex.compile(f"({pattern})", regex.VERSION1).split
+            # Giving up the GIL for each match would mean waiting for it once per word.
+            words = [part for word in words for part in cut(word, concurrent=False) if part]
+        return words
+
+
+# Spelled out because case-insensitive matching would also accept the long s.
+_CONTRACTION = r"'(?:[dmstDMST]|[lL][lL]|[rvRV][eE])"
+_WORD_LEAD = r"[^\p{L}\p{N}\r\n]?"
+# A run of white space ends at its last line break, or else leaves one space to the next word.
+_SPACES = r"\s*[\r\n]|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
+_GPT2 = r"'(?:[dmst]|ll|[rv]e)| ?(?:\p{L}+|\p{N}+|[^\p{L}\p{N}\s]+)|\s+(?!\S)|\s+"
+
+
+def _gpt4_style(number: str, letters: str = r"\p{L}") -> str:
+    symbols = rf" ?[^{letters}\p{{N}}\s]+[\r\n]*"
+    return "|".join([_CONTRACTION, f"{_WORD_LEAD}[{letters}]+", number, symbols, _SPACES])
+
+
+def _cut_at_capitals(number: str, ending: str = "") -> str:
+    # llama.cpp tells case apart in ASCII only: any other letter counts as both.
+    upper, lower = r"[[\p{L}\p{M}]--[a-z]]", r"[[\p{L}\p{M}]--[A-Z]]"
+    words = [f"{_WORD_LEAD}{body}{ending}" for body in (f"{upper}*{lower}+", f"{upper}+{lower}*")]
+    return "|".join([*words, number, r" ?[^\p{L}\p{N}\s]+[\r\n/]*", _SPACES])
+
+
+_GPT4 = (_gpt4_style(_THREE_DIGITS),)
+_ASIAN_SCRIPTS = r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
+# DeepSeek LLM's alphabet: the cased letters, less some blocks.
+_DEEPSEEK_LETTER = (
+    r"[[\p{Lu}\p{Ll}\p{Lt}\u0295]--[\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua78f-\ua7ff"
+    r"\uab30-\uab6f\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff]]"
+)
+_DEEPSEEK_PUNCTUATION = r"[!-/:-~\u2018-\u201f\u3001\u3002\uff01-\uff0f\uff1a-\uff5e]"
+# The look-behind keeps a long run of spaces in mid-text from being scanned once per space.
+_TRAILING_SPACES = r"(?<!\s)\s++\Z"
+_DEEPSEEK_V3_WORD = (
+    r"[[!-~]--[0-9A-Za-z]][A-Za-z]+|[^\p{L}\p{P}\p{S}\r\n]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
+
+_FAMILIES = {
+    "default": PreTokenizer((r"[\p{P}$+<=>^|~]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^`|~]+", _GPT2, "[0-9]{3}")),
+    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": PreTokenizer(
+        (_GPT2,)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+        _GPT4, whole_words=True, adds_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_GPT4),
+    "glm4 glm5": PreTokenizer(_GPT4, whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 "
+    "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_gpt4_style(_DIGIT),)),
+    "qwen35": PreTokenizer((_gpt4_style(_DIGIT, letters=r"\p{L}\p{M}"),)),
+    "tekken pixtral": PreTokenizer((_cut_at_capitals(_DIGIT),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(
+        (_cut_at_capitals(_THREE_DIGITS, ending=f"(?:{_CONTRACTION})?"),)
+    ),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, _DIGIT)),
+    "deepseek-llm": PreTokenizer(
+        (
+            r"[\r\n]",
+            rf"\s?{_DEEPSEEK_LETTER}+",
+            rf"\s?{_DEEPSEEK_PUNCTUATION}+",
+            _TRAILING_SPACES,
+            _ASIAN_SCRIPTS,
+            r"\p{N}+",
+        )
+    ),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
+        (_THREE_DIGITS, r"[\u3040-\u30ff\u4e00-\u9fa5]+", _DEEPSEEK_V3_WORD)
+    ),
+}
+
+PRETOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}

@@ -1,0 +1,122 @@
+"""Rendering an untrusted Jinja template within limits.
+
+Jinja's sandbox keeps a template away from Python's internals, but not from time and memory: one filter,
+power or comparison can take any amount of both, inside C, where no thread can be interrupted. So templates
+run in a small child process, and the kernel enforces the limits.
+"""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pipe.errors import InputError, PipelineError
+
+MAX_TEMPLATE_CHARACTERS = 1 << 18
+MAX_INPUT_BYTES = 16 << 20
+MAX_OUTPUT_CHARACTERS = 8 << 20
+MAX_MEMORY_BYTES = 256 << 20
+MAX_CPU_SECONDS = 2.0
+
+
+class SandboxedTemplate:
+    """Threads may share one. Its process starts at the first rendering, and again after a kill."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._lock = threading.Lock()
+        self._worker: _Worker | None = None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        if len(self._source) > MAX_TEMPLATE_CHARACTERS:
+            raise InputError(
+                f"the chat template has {len(self._source):,} characters; "
+                f"the limit is {MAX_TEMPLATE_CHARACTERS:,}"
+            )
+        request = _serialize(variables)
+        with self._lock:
+            if self._worker is None or not self._worker.is_running():
+                self._worker = _Worker(self._source)
+            reply = self._worker.ask(request)
+        if "error" in reply:
+            raise InputError(f"the chat template {reply['error']}")
+        return reply["text"]
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker is not None:
+                self._worker.stop()
+
+
+class _Worker:
+    def __init__(self, source: str) -> None:
+        settings = {
+            "source": source,
+            "path": [str(folder) for folder in sys.path],
+            "characters": MAX_OUTPUT_CHARACTERS,
+            "memory": MAX_MEMORY_BYTES,
+            "seconds": MAX_CPU_SECONDS,
+        }
+        self._unsent = json.dumps(settings).encode() + b"\n"
+        # Its own session keeps the terminal's Ctrl-C away from it.
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("jinja_worker.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.stop = weakref.finalize(self, _stop, self._process)
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: bytes) -> dict[str, str]:
+        assert self._process.stdin and self._process.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.writelines([self._unsent, request, b"\n"])
+                self._process.stdin.flush()
+            self._unsent = b""
+            reply = self._process.stdout.readline()
+        except BaseException:
+            # After Ctrl-C, its answer would be taken for the next request's.
+            self.stop()
+            raise
+        if reply.endswith(b"\n"):
+            return json.loads(reply)
+        status = self._process.wait()
+        self.stop()
+        if status == -signal.SIGPROF:
+            return {"error": f"ran longer than the limit of {MAX_CPU_SECONDS:g} s"}
+        if status == -signal.SIGSEGV:
+            return {"error": "nested its values too deeply"}
+        raise PipelineError(f"the process that renders the chat template ended with status {status}")
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(BrokenPipeError), process:
+        pass
+
+
+def _serialize(variables: Mapping[str, Any]) -> bytes:
+    try:
+        request = json.dumps(variables, ensure_ascii=False, default=_plain).encode(errors="surrogatepass")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the conversation is not plain JSON data: {error}") from None
+    if len(request) > MAX_INPUT_BYTES:
+        raise InputError(f"the conversation is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+    return request
+
+
+def _plain(value: object) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,152 @@
+"""Text to token ids and back, from a checkpoint's metadata alone."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+from pipe.errors import InputError
+from pipe.text.algorithms import Algorithm, BytePairs, SentencePiece
+from pipe.text.pretokenizers import PRETOKENIZERS, PreTokenizer
+from pipe.text.special import SpecialTokens
+from pipe.text.vocabulary import PREFIX, Kind, Vocabulary
+
+if TYPE_CHECKING:
+    from pipe.formats.checkpoint import Checkpoint
+
+MAX_TEXT_BYTES = 8 << 20
+
+_HIDDEN = (Kind.CONTROL, Kind.UNKNOWN)
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+
+class Tokenizer:
+    """Made by `load_tokenizer`. Holds no state between calls, so threads may share one."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        algorithm: Algorithm,
+        *,
+        adds_bos: bool,
+        adds_space_prefix: bool = False,
+        space_eaters: Collection[int] = (),
+    ) -> None:
+        self.size: int = len(vocabulary.texts)
+        self.bos: int | None = vocabulary.bos
+        self.eos: int | None = vocabulary.eos
+        self.stop_tokens: frozenset[int] = vocabulary.stop_tokens
+        self.adds_bos: bool = adds_bos
+        self.adds_space_prefix: bool = adds_space_prefix
+        self._vocabulary = vocabulary
+        self._algorithm = algorithm
+        self._user_defined = SpecialTokens(vocabulary, {Kind.USER_DEFINED}, space_eaters)
+        self._all_special = SpecialTokens(vocabulary, {Kind.USER_DEFINED, *_HIDDEN}, space_eaters)
+
+    def encode(self, text: str, *, add_bos: bool = False, parse_special: bool = False) -> list[int]:
+        """`add_bos` puts BOS first if the file asks for it and the text does not start with one.
+
+        Control tokens spelled out in the text stay plain text unless `parse_special` is set.
+        """
+        _check_text(text)
+        tokens: list[int] = []
+        known_words: dict[str, list[int]] = {}
+        for part in (self._all_special if parse_special else self._user_defined).split(text):
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            for word in self._algorithm.split(" " + part if self.adds_space_prefix else part):
+                if word not in known_words:
+                    known_words[word] = self._algorithm.encode_word(word)
+                tokens += known_words[word]
+        if add_bos and self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes, which may be part of a character. Control tokens have none unless `special`."""
+        if not 0 <= token < self.size:
+            raise InputError(f"token id {token} is outside the vocabulary of {self.size:,} tokens")
+        kind, text = self._vocabulary.kinds[token], self._vocabulary.texts[token]
+        if kind == Kind.NORMAL:
+            return self._algorithm.spell(text)
+        if kind == Kind.BYTE:
+            return bytes.fromhex(text[3:5]) if _BYTE_TOKEN.fullmatch(text) else self._algorithm.spell(text)
+        if kind == Kind.USER_DEFINED or (special and kind in _HIDDEN):
+            return text.encode()
+        return b""
+
+    def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """The pieces joined, with nothing trimmed. Bytes that are not UTF-8 become U+FFFD."""
+        return b"".join([self.piece(token, special=special) for token in tokens]).decode(errors="replace")
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    model = checkpoint.text(PREFIX + "model", "none")
+    if model == "gpt2":
+        return _load_byte_pairs(checkpoint)
+    if model == "llama":
+        return _load_sentencepiece(checkpoint)
+    problem = (
+        "has no tokenizer" if model in ("none", "no_vocab") else f"has the tokenizer model {model[:80]!r}"
+    )
+    raise InputError(f"{checkpoint.path} {problem}; supported: gpt2 (byte-level BPE), llama (SentencePiece)")
+
+
+def _load_byte_pairs(checkpoint: Checkpoint) -> Tokenizer:
+    pretokenizer = _choose_pretokenizer(checkpoint)
+    vocabulary = Vocabulary(checkpoint, default_bos=None, default_eos=None)
+    adds_bos = _wants_bos(checkpoint, vocabulary, pretokenizer.adds_bos)
+    return Tokenizer(vocabulary, BytePairs(vocabulary, pretokenizer), adds_bos=adds_bos)
+
+
+def _load_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
+    vocabulary = Vocabulary(checkpoint, default_bos=1, default_eos=2)
+    space_eaters: set[int] = set()
+    # GGUF has no field for this habit of Phi-3's markers, so the model's name has to tell.
+    if re.search("phi-?3", checkpoint.text("general.name", ""), re.IGNORECASE):
+        exempt = ("<unk>", "<s>", "<|endoftext|>")
+        space_eaters = {token for text, token in vocabulary.ids.items() if text not in exempt}
+    return Tokenizer(
+        vocabulary,
+        SentencePiece(vocabulary),
+        adds_bos=_wants_bos(checkpoint, vocabulary, True),
+        adds_space_prefix=checkpoint.flag(PREFIX + "add_space_prefix", True),
+        space_eaters=space_eaters,
+    )
+
+
+def _choose_pretokenizer(checkpoint: Checkpoint) -> PreTokenizer:
+    name = checkpoint.text(PREFIX + "pre", "")
+    if not name:
+        logging.getLogger("pipe").warning(
+            "%s names no pre-tokenizer, so llama.cpp's 'default' is used. The model may have been trained "
+            "with another and answer worse; converting it again fixes that.",
+            checkpoint.path,
+        )
+        name = "default"
+    if name not in PRETOKENIZERS:
+        supported = ", ".join(sorted(PRETOKENIZERS))
+        raise InputError(f"{checkpoint.path} has the pre-tokenizer {name[:80]!r}; supported: {supported}")
+    return PRETOKENIZERS[name]
+
+
+def _wants_bos(checkpoint: Checkpoint, vocabulary: Vocabulary, default: bool) -> bool:
+    wanted = checkpoint.flag(PREFIX + "add_bos_token", default)
+    if wanted and vocabulary.bos is None:
+        raise vocabulary.fault(f"starts every text with BOS, but has no {PREFIX}bos_token_id")
+    return wanted
+
+
+def _check_text(text: str) -> None:
+    try:
+        too_long = len(text) > MAX_TEXT_BYTES or len(text.encode()) > MAX_TEXT_BYTES
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text is not valid Unicode: character {error.start:,} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}"
+        ) from None
+    if too_long:
+        raise InputError(f"the text is longer than the tokenizer's limit of {MAX_TEXT_BYTES >> 20} MiB")

@@ -1,0 +1,140 @@
+"""A file's tokens, checked, with the roles that llama.cpp gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from pipe.errors import InputError
+
+if TYPE_CHECKING:
+    from pipe.formats.checkpoint import Checkpoint
+
+PREFIX = "tokenizer.ggml."
+MAX_TOKENS = 1 << 21
+
+
+class Kind(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
+    UNDEFINED = 0
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# Files seldom declare every token that ends an answer, so these are recognized by spelling.
+_STOP_SPELLINGS = (
+    *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "[e~["),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+)
+
+# Fill-in-the-middle markers: the keys that declare one, then its spellings where none does.
+_INFILL_SECTIONS: dict[tuple[str, ...], str] = {
+    ("fim_pre", "prefix"): "<|fim_prefix|> <fim_prefix> <fim-prefix> <\uff5cfim▁begin\uff5c> <PRE> ▁<PRE> "
+    "<|code_prefix|> <|prefix|>",
+    ("fim_suf", "suffix"): "<|fim_suffix|> <fim_suffix> <fim-suffix> <\uff5cfim▁hole\uff5c> <SUF> ▁<SUF> "
+    "<|code_suffix|> <|suffix|>",
+    ("fim_mid", "middle"): "<|fim_middle|> <fim_middle> <fim-middle> <\uff5cfim▁end\uff5c> <MID> ▁<MID> "
+    "<|code_middle|> <|middle|>",
+}
+_INFILL_ENDS = {
+    ("fim_pad",): "<|fim_pad|> <fim_pad> <fim-pad> <PAD> [PAD]",
+    ("fim_rep",): "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    ("fim_sep",): "<|file_sep|>",
+}
+
+# The harmony format's framing must reach whoever parses the answer.
+_ALWAYS_SHOWN = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint, *, default_bos: int | None, default_eos: int | None) -> None:
+        self._checkpoint = checkpoint
+        self.texts: list[str] = self.array("tokens", {str})
+        if not 0 < len(self.texts) <= MAX_TOKENS:
+            raise self.fault(f"has {len(self.texts):,} tokens; 1 to {MAX_TOKENS:,} are supported")
+        if "" in self.texts:
+            self.texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(self.texts)]
+        self.ids = {text: token for token, text in enumerate(self.texts)}
+        if len(self.ids) != len(self.texts):
+            repeated = next(text for token, text in enumerate(self.texts) if self.ids[text] != token)
+            raise self.fault(f"lists the token {repeated[:80]!r} twice")
+
+        kinds = self.per_token("token_type", {int}, Kind.NORMAL)
+        if not set(kinds) <= set(Kind):
+            raise self.fault(f"has the unknown token type {min(set(kinds) - set(Kind))}")
+        self.kinds = bytearray(kinds)
+
+        self.bos = self._declared("bos", default_bos)
+        self.eos = self._declared("eos", default_eos)
+        self.stop_tokens = self._assign_roles()
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"{self._checkpoint.path}: the vocabulary {problem}")
+
+    def array(self, name: str, types: Collection[type]) -> list[Any]:
+        stored = self._checkpoint.metadata.get(PREFIX + name)
+        if stored is None:
+            raise self.fault(f"has no {PREFIX}{name}")
+        if not isinstance(stored, str | bytes) and hasattr(stored, "__len__"):
+            values = stored.tolist() if hasattr(stored, "tolist") else list(stored)
+            if set(map(type, values)).issubset(types):
+                return values
+        wanted = " or ".join(sorted(kind.__name__ for kind in types))
+        raise self.fault(f"needs {PREFIX}{name} to be an array of {wanted}")
+
+    def per_token(self, name: str, types: Collection[type], default: object) -> list[Any]:
+        if PREFIX + name not in self._checkpoint.metadata:
+            return [default] * len(self.texts)
+        values = self.array(name, types)
+        if len(values) != len(self.texts):
+            raise self.fault(f"has {len(self.texts):,} tokens but {len(values):,} entries in {PREFIX}{name}")
+        return values
+
+    def _declared(self, role: str, default: int | None = None) -> int | None:
+        key = f"{PREFIX}{role}_token_id"
+        if key not in self._checkpoint.metadata:
+            return default if default is not None and default < len(self.texts) else None
+        token = self._checkpoint.integer(key)
+        if not 0 <= token < len(self.texts):
+            raise self.fault(f"has {len(self.texts):,} tokens, but {key} is {token}")
+        return token
+
+    def _mark(self, kind: Kind, spellings: Collection[str]) -> list[int]:
+        tokens = [self.ids[text] for text in spellings if text in self.ids]
+        for token in tokens:
+            self.kinds[token] = kind
+        return tokens
+
+    def _infill_marker(self, roles: tuple[str, ...], spellings: str) -> list[int]:
+        declared = [token for role in roles if (token := self._declared(role)) is not None]
+        return declared or self._mark(
+            Kind.CONTROL, [text for text in spellings.split() if text in self.ids][:1]
+        )
+
+    def _assign_roles(self) -> frozenset[int]:
+        """Correct the kinds of well-known markers, and return the tokens that end generation."""
+        stops = set(self._mark(Kind.CONTROL, _STOP_SPELLINGS))
+        declared = (self.eos, self._declared("eot"), self._declared("eom"))
+        stops.update(token for token in declared if token is not None)
+        for roles, spellings in _INFILL_SECTIONS.items():
+            self._infill_marker(roles, spellings)
+        for roles, spellings in _INFILL_ENDS.items():
+            stops.update(self._infill_marker(roles, spellings))
+        self._mark(Kind.USER_DEFINED, _ALWAYS_SHOWN)
+
+        known = self.ids.keys()
+        if known & {"<|call|>", "<|calls|>"} and known & {"<|return|>", "<|flush|>"}:
+            # In harmony and its relatives, <|end|> closes one message of a longer answer.
+            stops.difference_update(self._mark(Kind.USER_DEFINED, ["<|end|>"]))
+        if "<|tool_response>" in known:
+            # Gemma 4's </s> is the HTML tag.
+            stops.difference_update(self._mark(Kind.NORMAL, ["</s>"]))
+        return frozenset(stops)
