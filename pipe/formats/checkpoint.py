@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,18 +30,11 @@ class Tensor:
         return self.type.nbytes(math.prod(self.shape))
 
 
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """`path` is the first of `shards`. The getters check a key's type; only a missing key gives `default`."""
+class CheckedKeys:
+    """Getters that check the type of a file's value. Only a missing key gives `default`."""
 
     path: Path
-    shards: tuple[Path, ...]
-    metadata: Mapping[str, Any] = field(repr=False)
-    tensors: Mapping[str, Tensor] = field(repr=False)
-
-    @property
-    def architecture(self) -> str:
-        return self.text("general.architecture")
+    metadata: Mapping[str, Any]
 
     @overload
     def integer(self, key: str) -> int: ...
@@ -57,8 +51,8 @@ class Checkpoint:
         value = self._checked(key, default, (float, int), "a number")
         if key not in self.metadata:
             return value
-        if not math.isfinite(value):
-            raise InputError(f"{self.path}: {key} should be a finite number, but is {value}")
+        if not abs(value) <= sys.float_info.max:  # also NaN, and JSON integers that no float holds
+            raise InputError(f"{self.path}: {key} should be a finite number, but is {reprlib.repr(value)}")
         return float(value)
 
     @overload
@@ -84,3 +78,17 @@ class Checkpoint:
         if type(value) not in types:  # not isinstance: a bool is no integer here
             raise InputError(f"{self.path}: {key} should be {expected}, but is {reprlib.repr(value)}")
         return value
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint(CheckedKeys):
+    """A model's files, of which `path` is the first."""
+
+    path: Path
+    shards: tuple[Path, ...]
+    metadata: Mapping[str, Any] = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    @property
+    def architecture(self) -> str:
+        return self.text("general.architecture")

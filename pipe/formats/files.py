@@ -44,3 +44,12 @@ def failed_download(head: bytes) -> str | None:
     if len(head) >= SNIFF_BYTES and not any(head):
         return "the file starts with zeros, like an unfinished download"
     return None
+
+
+def read_small_file(path: Path, limit: int) -> bytes:
+    """The whole of a file of at most `limit` bytes."""
+    with open_regular(path) as descriptor, open(descriptor, "rb", closefd=False) as file:
+        size = os.fstat(descriptor).st_size
+        if size > limit:
+            raise InputError(f"{path}: too large: {size:,} bytes, and the limit is {limit:,}")
+        return file.read(size)

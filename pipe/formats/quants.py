@@ -59,6 +59,8 @@ KNOWN = (
     QuantType("MXFP4", 39, 32, 17),
     QuantType("NVFP4", 40, 64, 36),
     QuantType("Q1_0", 41, 128, 18),
+    QuantType("Q2_0", 42, 64, 18),
+    QuantType("F8_E4M3", 43, 1, 1),
 )
 BY_ID = {known.id: known for known in KNOWN}
 _BY_NAME = {known.name: known for known in KNOWN}

@@ -33,12 +33,17 @@ def read_into(tensor: Tensor, buffer: memoryview | np.ndarray, start: int = 0) -
 
 def read_float32(tensor: Tensor) -> np.ndarray:
     """The whole of an F32, F16 or BF16 tensor, in its shape."""
+    return read_values(tensor, 0, math.prod(tensor.shape)).reshape(tensor.shape)
+
+
+def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
+    """A flat run of an F32, F16 or BF16 tensor's values, as float32."""
     if tensor.type.name not in _FLOAT_STORAGE:
         raise InputError(
             f"{tensor.path}: tensor {tensor.name!r} should be F32, F16 or BF16, but is {tensor.type.name}"
         )
-    stored = np.empty(math.prod(tensor.shape), _FLOAT_STORAGE[tensor.type.name])
-    read_into(tensor, stored)
+    stored = np.empty(count, _FLOAT_STORAGE[tensor.type.name])
+    read_into(tensor, stored, first * stored.itemsize)
     if tensor.type.name == "BF16":
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-    return stored.astype(np.float32, copy=False).reshape(tensor.shape)
+    return stored.astype(np.float32, copy=False)

@@ -1,0 +1,99 @@
+"""Writing a GGUF file, a slab of values at a time."""
+
+import io
+import math
+import struct
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from pipe.errors import InputError
+from pipe.formats.conversion.output import atomic_output
+from pipe.formats.conversion.weights import Weight
+from pipe.formats.gguf_header import DEFAULT_ALIGNMENT, round_up
+from pipe.formats.quants import QuantType, quant_type
+from pipe.progress import progress
+
+_F16_MAX = 65504.0
+# A block's scale is a float16, and multiplies integers up to 127 or 8.
+_LARGEST_VALUE = {
+    "F32": float(np.finfo("f4").max),
+    "F16": _F16_MAX,
+    "Q8_0": 127 * _F16_MAX,
+    "Q4_0": 8 * _F16_MAX,
+}
+_VALUE_TYPES = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    np.int32: gguf.GGUFValueType.INT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
+
+
+def write_gguf(
+    output: Path, architecture: str, metadata: dict[str, Any], weights: list[Weight], quant: str
+) -> None:
+    stored = [(weight, _storage(weight, quant_type(quant))) for weight in weights]
+    try:
+        header = _header(architecture, metadata, stored)
+    except (UnicodeEncodeError, OverflowError, struct.error) as error:
+        raise InputError(
+            f"the model's settings hold text or a number that GGUF cannot store: {error}"
+        ) from None
+    sizes = [len(header), *(stored_as.nbytes(math.prod(weight.shape)) for weight, stored_as in stored)]
+    total = sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes)
+    with atomic_output(output, total) as file, progress("Converting", total) as advance:
+
+        def pad() -> None:
+            advance(file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT)))
+
+        advance(file.write(header))
+        for weight, stored_as in stored:
+            pad()
+            for slab in weight.slabs:
+                advance(file.write(_encode(weight.name, slab, stored_as).data))
+        pad()
+
+
+def _storage(weight: Weight, wanted: QuantType) -> QuantType:
+    if len(weight.shape) == 1 or weight.name.endswith("ffn_gate_inp.weight"):
+        return quant_type("F32")
+    return quant_type("F16") if weight.shape[-1] % wanted.block_size else wanted
+
+
+def _encode(name: str, values: np.ndarray, stored_as: QuantType) -> np.ndarray:
+    peak = float(np.abs(values).max())
+    if not peak <= _LARGEST_VALUE[stored_as.name]:  # also true of NaN
+        raise InputError(
+            f"the weights for {name} hold the value {peak}, which cannot be stored as {stored_as.name}"
+        )
+    with np.errstate(all="ignore"):  # blocks of tiny values overflow 1 / scale, and get a scale of zero
+        return gguf.quantize(values, gguf.GGMLQuantizationType(stored_as.id))
+
+
+class _HeaderWriter(gguf.GGUFWriter):
+    """The gguf package's writer wants a named file and whole tensors, so it only lays out the header."""
+
+    def __init__(self, architecture: str) -> None:
+        super().__init__(None, architecture)
+        self.header: Any = io.BytesIO()
+
+    def open_output_file(self, path: Path | None = None) -> None:
+        self.fout, self.state = [self.header], gguf.WriterState.EMPTY
+
+
+def _header(architecture: str, metadata: dict[str, Any], stored: list[tuple[Weight, QuantType]]) -> bytes:
+    writer = _HeaderWriter(architecture)
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+    for weight, stored_as in stored:
+        size, raw_type = stored_as.nbytes(math.prod(weight.shape)), gguf.GGMLQuantizationType(stored_as.id)
+        writer.add_tensor_info(weight.name, weight.shape, np.dtype("f4"), size, raw_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return bytes(writer.header.getvalue())

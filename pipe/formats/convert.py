@@ -1,0 +1,54 @@
+"""Converting a Hugging Face checkpoint to GGUF."""
+
+import os
+import sys
+from pathlib import Path
+
+import gguf
+
+from pipe.errors import InputError
+from pipe.formats.cache import CONVERT_VERSION
+from pipe.formats.conversion.config import read_config
+from pipe.formats.conversion.defaults import chat_templates, sampling_defaults
+from pipe.formats.conversion.output import check_replaceable
+from pipe.formats.conversion.vocabulary import vocabulary_keys
+from pipe.formats.conversion.weights import map_weights
+from pipe.formats.conversion.writer import write_gguf
+from pipe.formats.safetensors_reader import index_safetensors
+from pipe.formats.sources import HubRepo, convertible_type, parse_source
+
+
+def convert(source: str | os.PathLike[str], output: Path, quant: str = "Q8_0") -> None:
+    """Write a safetensors folder or hub model to `output`. A :QUANT on `source` overrides `quant`."""
+    quant = convertible_type(quant)
+    parsed, named_quant = parse_source(source)
+    if isinstance(parsed, Path) and not parsed.is_dir():
+        raise InputError(f"{parsed}: only a safetensors folder or a hub model can be converted")
+    convert_source(parsed, Path(output), named_quant or quant)
+
+
+def convert_source(source: Path | HubRepo, output: Path, quant: str) -> None:
+    check_replaceable(output)
+    if isinstance(source, HubRepo):
+        from pipe.formats.conversion.hub import fetch_checkpoint  # a folder needs no hub client
+
+        folder, name = fetch_checkpoint(source), source.name.partition("/")[2]
+    else:
+        folder, name = source, source.resolve().name
+    tensors = index_safetensors(folder)
+    config = read_config(folder)
+    weights = map_weights(config, tensors, folder)
+    file_type = "ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"
+    metadata = {
+        "general.type": "model",
+        "general.name": os.fsencode(name).decode("utf-8", "replace"),
+        "general.file_type": int(gguf.LlamaFileType[file_type]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        "pipe.convert.version": CONVERT_VERSION,
+        **sampling_defaults(folder),
+        **{f"{config.architecture}.{key}": value for key, value in config.keys.items()},
+        **vocabulary_keys(folder, config.vocabulary_size),
+        **chat_templates(folder),
+    }
+    print(f"Converting {source} to {quant}: {output}", file=sys.stderr)
+    write_gguf(output, config.architecture, metadata, weights, quant)

@@ -1,0 +1,72 @@
+"""The JSON files of a Hugging Face checkpoint."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import REQUIRED, CheckedKeys
+from pipe.formats.files import SNIFF_BYTES, failed_download, read_small_file
+
+MAX_JSON_BYTES = 128 << 20
+MAX_COUNT = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Settings(CheckedKeys):
+    """A JSON object and the file it came from."""
+
+    path: Path
+    metadata: Mapping[str, Any]
+
+    def count(self, key: str, default: int = REQUIRED, limit: int = MAX_COUNT) -> int:
+        value = self.integer(key, default)
+        if not 1 <= value <= limit:
+            raise InputError(f"{self.path}: {key} should be from 1 to {limit:,}, but is {value}")
+        return value
+
+    def positive(self, key: str, default: float = REQUIRED) -> float:
+        """A number above zero that float32 can hold."""
+        value = self.real(key, default)
+        if not 1e-37 < value < 1e38:
+            raise InputError(f"{self.path}: {key} should be above zero and fit float32, but is {value}")
+        return value
+
+    def items(self, key: str) -> list[Any]:
+        found: list[Any] = self._checked(key, [], (list,), "a list")
+        return found
+
+    def section(self, key: str) -> "Settings":
+        """A nested object; a missing one is empty."""
+        return _without_nulls(self.path, self._checked(key, {}, (dict,), "an object"))
+
+
+def read_settings(path: Path, optional: bool = False) -> Settings:
+    """Read a JSON object. A null counts as a missing key."""
+    if optional and not (path.exists() or path.is_symlink()):
+        return Settings(path, {})
+    return _without_nulls(path, read_json(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, read_small_file(path, MAX_JSON_BYTES))
+
+
+def parse_json(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(content)  # given bytes, it accepts a BOM and UTF-16
+    except RecursionError:
+        raise InputError(f"{path}: not valid JSON: nested too deeply") from None
+    except ValueError as error:
+        raise InputError(
+            f"{path}: not valid JSON: {failed_download(content[:SNIFF_BYTES]) or error}"
+        ) from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"{path}: should hold a JSON object")
+    return parsed
+
+
+def _without_nulls(path: Path, values: dict[str, Any]) -> Settings:
+    return Settings(path, {key: value for key, value in values.items() if value is not None})
