@@ -1,0 +1,1 @@
+"""Back ends run programs. No model file knows which one."""

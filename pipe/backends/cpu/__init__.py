@@ -1,0 +1,1 @@
+"""C++ kernels that compute straight on the quantized blocks. Needs no torch."""

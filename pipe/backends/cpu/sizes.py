@@ -1,0 +1,73 @@
+"""The memory of the cpu back end. The planner and the allocator both ask here."""
+
+from pipe.backends.backend import Footprint
+from pipe.formats.checkpoint import Tensor
+from pipe.program import ops
+from pipe.program.batch import BLOCK_TOKENS, Capacity
+from pipe.program.program import Program, Segment, lay_out_frame
+
+ALIGN = 64
+# As in pipe/native/activations.h and attention.h. The kernels refuse buffers that are too small.
+_SPAN_VALUES, _SPAN_BYTES = 256, 448
+_VALUE_DIM_MULTIPLE = 16
+
+
+def round_up(size: int, multiple: int = ALIGN) -> int:
+    return -(-size // multiple) * multiple
+
+
+def weight_bytes(tensor: Tensor) -> int:
+    return round_up(tensor.nbytes)
+
+
+def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
+    halves = cache.heads * (cache.head_dim + round_up(cache.head_dim, _VALUE_DIM_MULTIPLE))
+    return 2 * halves * BLOCK_TOKENS * capacity.kv_blocks
+
+
+def frame_bytes(segment: Segment, rows: int) -> int:
+    return 4 * rows * lay_out_frame(segment).width
+
+
+def workspace_bytes(program: Program, capacity: Capacity) -> int:
+    """Room for the temporaries of whichever op needs most."""
+    return max(
+        _temporaries(op, rows) for segment, rows in segment_rows(program, capacity) for op in segment.ops
+    )
+
+
+def segment_rows(program: Program, capacity: Capacity) -> list[tuple[Segment, int]]:
+    return [(program.body, capacity.tokens)] + ([(program.head, capacity.head_rows)] if program.head else [])
+
+
+def footprint(program: Program, capacity: Capacity) -> Footprint:
+    frames = sum(frame_bytes(segment, rows) for segment, rows in segment_rows(program, capacity))
+    return Footprint(
+        weights=sum(map(weight_bytes, program.tensors)),
+        kv=sum(kv_bytes(cache, capacity) for cache in program.caches),
+        buffers=frames + workspace_bytes(program, capacity),
+    )
+
+
+def _temporaries(op: ops.Op, rows: int) -> int:
+    match op:
+        case ops.Linear():
+            return _quantized(rows, op.x.width)
+        case ops.FeedForward():
+            return _quantized(rows, op.x.width) + _hidden(rows, op.mlp)
+        case ops.Experts():
+            visits = rows * op.used
+            return (
+                _quantized(rows, op.x.width) + _hidden(visits, op.mlp) + round_up(4 * visits * op.out.width)
+            )
+    return 0
+
+
+def _quantized(rows: int, width: int) -> int:
+    return rows * round_up(width, _SPAN_VALUES) // _SPAN_VALUES * _SPAN_BYTES
+
+
+def _hidden(rows: int, mlp: ops.Mlp) -> int:
+    if mlp.down.weight.type.block_size > 1:
+        return _quantized(rows, mlp.hidden_width)
+    return round_up(4 * rows * mlp.hidden_width)

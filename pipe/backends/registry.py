@@ -1,0 +1,23 @@
+"""The back ends by name. Only opening the torch back end imports torch."""
+
+from pipe.backends.backend import Backend, Footprint, OnLoaded
+from pipe.backends.cpu import sizes as cpu_sizes
+from pipe.backends.torch import sizes as torch_sizes
+from pipe.program.batch import Capacity
+from pipe.program.program import Program
+
+
+def footprint(name: str, program: Program, capacity: Capacity) -> Footprint:
+    return {"cpu": cpu_sizes, "torch": torch_sizes}[name].footprint(program, capacity)
+
+
+def open_backend(
+    name: str, program: Program, capacity: Capacity, device: str, threads: int, on_loaded: OnLoaded
+) -> Backend:
+    if name == "torch":
+        from pipe.backends.torch.backend import TorchBackend
+
+        return TorchBackend(program, capacity, device, threads, on_loaded)
+    from pipe.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(program, capacity, threads, on_loaded)

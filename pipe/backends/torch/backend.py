@@ -1,0 +1,49 @@
+"""Runs a program op by op in PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from pipe.backends.backend import OnLoaded, Rows
+from pipe.backends.torch.ops import Frame, compute
+from pipe.backends.torch.sizes import kv_shape
+from pipe.backends.torch.weights import Weights
+from pipe.program.batch import Capacity, Chunk
+from pipe.program.program import Program, Segment, last_uses
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        program: Program,
+        capacity: Capacity,
+        device: str = "cpu",
+        threads: int = 1,
+        on_loaded: OnLoaded = lambda _: None,
+        kv_type: torch.dtype = torch.float16,  # float32 makes this an evaluation with no rounding of its own
+    ) -> None:
+        torch.set_num_threads(threads)
+        self._program = program
+        self._device = torch.device(device)
+        self._weights = Weights(program.tensors, self._device, on_loaded)
+        self._caches = {
+            cache: torch.zeros(kv_shape(cache, capacity), dtype=kv_type, device=self._device)
+            for cache in program.caches
+        }
+
+    def forward(self, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:
+        return self._run(self._program.body, chunks, streams)
+
+    def logits(self, streams: Sequence[Rows]) -> Rows:
+        assert self._program.head
+        return self._run(self._program.head, (), streams)[0]
+
+    def _run(self, segment: Segment, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:
+        inputs = (torch.tensor(stream, device=self._device) for stream in streams)
+        values = dict(zip(segment.inputs, inputs, strict=True))
+        frame = Frame(self._weights, self._caches, self._device, chunks, values)
+        last_use = last_uses(segment)
+        for step, op in enumerate(segment.ops):
+            frame.values[op.out] = compute(op, frame)
+            frame.values = {value: rows for value, rows in frame.values.items() if last_use[value] > step}
+        return [frame[value].cpu().numpy() for value in segment.outputs]

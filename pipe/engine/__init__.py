@@ -1,0 +1,1 @@
+"""Requests, the scheduler, stages and the coordinator that keeps them busy."""

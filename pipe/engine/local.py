@@ -1,0 +1,31 @@
+"""The local runtime: a plan's stages as threads of this process, on the same links as under Ray."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from pipe.engine.coordinator import Coordinator
+from pipe.engine.stage import Stage
+from pipe.planning.plan import Plan
+from pipe.transport.ring import RingListener, RingSender
+
+
+@contextmanager
+def run_locally(plan: Plan) -> Iterator[Coordinator]:
+    plan.require_fit()
+    stages = [Stage(plan, index) for index in range(len(plan.stages))]
+    with closing(RingListener()) as results:
+        first, *downstream = [stage.address for stage in stages] + [results.address]
+        threads = [
+            threading.Thread(target=stage.serve, args=(address,), name="pipe-stage", daemon=True)
+            for stage, address in zip(stages, downstream, strict=True)
+        ]
+        for thread in threads:
+            thread.start()
+        coordinator = Coordinator(plan, RingSender(first, plan.links[0]), results.accept())
+    try:
+        yield coordinator
+    finally:
+        coordinator.close()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,1 @@
+"""One file per architecture, and the blocks that they share."""

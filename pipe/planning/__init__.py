@@ -1,0 +1,1 @@
+"""From a model, devices and settings to a plan."""

@@ -1,0 +1,68 @@
+"""What this machine, or its container, leaves to this process."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipe.native.loader import instruction_set
+
+
+@dataclass(frozen=True)
+class Host:
+    cores: int  # physical, within the affinity mask and the CPU quota
+    free_bytes: int
+    instruction_set: str
+
+
+def probe_host(root: Path = Path("/")) -> Host:
+    return Host(min(_physical_cores(root), *_quota_cores(root)), min(_free_memory(root)), instruction_set())
+
+
+def _physical_cores(root: Path) -> int:
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _quota_cores(root: Path) -> Iterator[int]:
+    yield os.cpu_count() or 1
+    for group in _control_groups(root, "cpu"):
+        words = _read(group / "cpu.max").split()  # version 2, then version 1
+        quota, period = words or (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+        if quota.isdigit():
+            yield math.ceil(int(quota) / int(period))
+
+
+def _free_memory(root: Path) -> Iterator[int]:
+    yield 1024 * _counters(root / "proc/meminfo")["MemAvailable:"]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            counters = _counters(group / "memory.stat")
+            # The page cache counts as used, but gives way.
+            cache = sum(
+                counters.get(f"total_{key}", counters.get(key, 0)) for key in ("active_file", "inactive_file")
+            )
+            yield max(int(limit) - int(used) + cache, 0)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and all above it, since a limit at any level binds."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,71 @@
+"""A stage's share of a model, as flat lists of ops."""
+
+from dataclasses import dataclass
+
+from pipe.formats.checkpoint import Tensor
+from pipe.program.ops import KvCache, Op, Part, Value, parts
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Ops that a back end runs in one call, on one frame of activations."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    body: Segment  # runs on every token of a micro-batch
+    head: Segment | None  # on the last stage; runs on the rows that are scored
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._distinct(Tensor)
+
+    @property
+    def caches(self) -> list[KvCache]:
+        return self._distinct(KvCache)
+
+    def _distinct(self, kind: type[Part]) -> list[Part]:
+        ops = self.body.ops + (self.head.ops if self.head else ())
+        return list(dict.fromkeys(part for op in ops for part in parts(op, kind)))
+
+
+@dataclass(frozen=True)
+class FrameLayout:
+    """Where a segment's values lie, in floats per token: in a frame for N tokens, multiply by N."""
+
+    offsets: dict[Value, int]
+    width: int
+
+
+# Keeps every value on a cache line of its own, whatever the number of tokens.
+_ALIGN_FLOATS = 16
+
+
+def last_uses(segment: Segment) -> dict[Value, int]:
+    """For each value, the number of the last op that needs it. Outputs outlive all ops."""
+    reads = {value: step for step, op in enumerate(segment.ops) for value in parts(op, Value)}
+    return dict.fromkeys(segment.inputs, 0) | reads | dict.fromkeys(segment.outputs, len(segment.ops))
+
+
+def lay_out_frame(segment: Segment) -> FrameLayout:
+    """Give each value the lowest gap among the values that are still needed."""
+    last_use = last_uses(segment)
+    births = [(0, value) for value in segment.inputs] + list(enumerate(op.out for op in segment.ops))
+    offsets: dict[Value, int] = {}
+    ends: dict[Value, int] = {}
+    live: list[Value] = []
+    for step, value in births:
+        live = sorted((other for other in live if last_use[other] >= step), key=offsets.__getitem__)
+        size = -(-value.width // _ALIGN_FLOATS) * _ALIGN_FLOATS
+        start = 0
+        for other in live:
+            if start + size <= offsets[other]:
+                break
+            start = ends[other]
+        offsets[value], ends[value] = start, start + size
+        live.append(value)
+    return FrameLayout(offsets, max(ends.values()))

@@ -1,0 +1,103 @@
+"""Records the ops that a model file calls, checking each tensor against the checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import Checkpoint, Tensor
+from pipe.formats.quants import RUNNABLE
+from pipe.program import ops
+from pipe.program.ops import KvCache, Mlp, Op, Projection, Value
+from pipe.program.program import Segment
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class Recorder:
+    """Builds one segment. Tensors go by their GGUF names, less the `.weight` or `.bias`."""
+
+    def __init__(self, checkpoint: Checkpoint, input_widths: Sequence[int] = ()) -> None:
+        self._checkpoint = checkpoint
+        self._ops: list[Op] = []
+        self._angles: dict[tuple[Any, ...], Value] = {}
+        self.inputs = tuple(Value(number, width) for number, width in enumerate(input_widths))
+
+    def finish(self, outputs: Sequence[Value]) -> Segment:
+        return Segment(self.inputs, tuple(self._ops), tuple(outputs))
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self._checkpoint.tensors
+
+    def embed(self, name: str, vocab_size: int, width: int) -> Value:
+        return self._record(ops.Embed, width, self._tensor(f"{name}.weight", (vocab_size, width)))
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self._record(ops.Scale, x.width, x, factor)
+
+    def add(self, x: Value, y: Value, factor: float = 1.0) -> Value:
+        return self._record(ops.Add, x.width, x, y, factor)
+
+    def norm(self, x: Value, name: str, epsilon: float) -> Value:
+        return self._record(ops.Norm, x.width, x, self._vector(f"{name}.weight", x.width), epsilon)
+
+    def linear(self, x: Value, name: str, width: int) -> Value:
+        return self._record(ops.Linear, width, x, self._projection(name, (width, x.width)))
+
+    def angles(self, frequencies: tuple[float, ...], divisors: str, magnitude: float) -> Value:
+        """Recorded once for all the layers that ask for the same. The tensor `divisors` is optional."""
+        tensor = self._vector(f"{divisors}.weight", len(frequencies)) if self.has(divisors) else None
+        settings = (frequencies, tensor, magnitude)
+        if settings not in self._angles:
+            self._angles[settings] = self._record(ops.Angles, 2 * len(frequencies), *settings)
+        return self._angles[settings]
+
+    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
+        return self._record(ops.Rope, x.width, x, angles, head_dim)
+
+    def attention(self, queries: Value, keys: Value, values: Value, cache: KvCache, scale: float) -> Value:
+        return self._record(ops.Attention, queries.width, queries, keys, values, cache, scale)
+
+    def feed_forward(self, x: Value, pattern: str, hidden_width: int) -> Value:
+        """`pattern` has `{}` where the names say gate, up or down."""
+        return self._record(ops.FeedForward, x.width, x, self._mlp(pattern, (), x.width, hidden_width))
+
+    def route(self, logits: Value, used: int) -> Value:
+        return self._record(ops.Route, 2 * used, logits)
+
+    def experts(self, x: Value, route: Value, layer: int, count: int, hidden_width: int) -> Value:
+        mlp = self._mlp(f"blk.{layer}.ffn_{{}}_exps", (count,), x.width, hidden_width)
+        return self._record(ops.Experts, x.width, x, route, mlp, layer)
+
+    def _record(self, kind: type[Op], width: int, *arguments: Any) -> Value:
+        out = Value(len(self.inputs) + len(self._ops), width)
+        self._ops.append(kind(out, *arguments))
+        return out
+
+    def _mlp(self, pattern: str, stack: tuple[int, ...], width: int, hidden_width: int) -> Mlp:
+        return Mlp(
+            gate=self._projection(pattern.format("gate"), (*stack, hidden_width, width)),
+            up=self._projection(pattern.format("up"), (*stack, hidden_width, width)),
+            down=self._projection(pattern.format("down"), (*stack, width, hidden_width)),
+        )
+
+    def _projection(self, name: str, shape: tuple[int, ...]) -> Projection:
+        weight = self._tensor(f"{name}.weight", shape)
+        if f"{name}.bias" not in self._checkpoint.tensors:
+            return Projection(weight)
+        return Projection(weight, self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES))
+
+    def _vector(self, name: str, width: int) -> Tensor:
+        return self._tensor(name, (width,), _FLOAT_TYPES)
+
+    def _tensor(self, name: str, shape: tuple[int, ...], types: Sequence[str] = RUNNABLE) -> Tensor:
+        path = self._checkpoint.path
+        tensor = self._checkpoint.tensors.get(name)
+        if tensor is None:
+            raise InputError(f"{path} lacks the tensor {name}")
+        if tensor.shape != shape:
+            raise InputError(f"{path}: {name} has the shape {tensor.shape}, but the metadata implies {shape}")
+        if tensor.type.name not in types:
+            raise InputError(
+                f"{path}: {name} has the unsupported type {tensor.type.name}. Supported: {', '.join(types)}"
+            )
+        return tensor

@@ -1,0 +1,1 @@
+"""Links: how micro-batches pass between stages without going through Ray."""
