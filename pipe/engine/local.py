@@ -6,8 +6,9 @@ from contextlib import closing, contextmanager
 
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.stage import Stage
+from pipe.engine.wiring import connect_coordinator, downstream_addresses
 from pipe.planning.plan import Plan
-from pipe.transport.ring import RingListener, RingSender
+from pipe.transport.ring import RingListener
 
 
 @contextmanager
@@ -15,14 +16,14 @@ def run_locally(plan: Plan) -> Iterator[Coordinator]:
     plan.require_fit()
     stages = [Stage(plan, index) for index in range(len(plan.stages))]
     with closing(RingListener()) as results:
-        first, *downstream = [stage.address for stage in stages] + [results.address]
+        downstream = downstream_addresses([stage.address for stage in stages], results.address)
         threads = [
             threading.Thread(target=stage.serve, args=(address,), name="pipe-stage", daemon=True)
             for stage, address in zip(stages, downstream, strict=True)
         ]
         for thread in threads:
             thread.start()
-        coordinator = Coordinator(plan, RingSender(first, plan.links[0]), results.accept())
+        coordinator = connect_coordinator(plan, stages[0].address, results)
     try:
         yield coordinator
     finally:
