@@ -1,0 +1,91 @@
+"""A private Ray instance, as its caller sees it.
+
+Ray's driver is a child process, since ray.init() takes over its process: it sets variables, signal
+handlers and exit hooks, ties its servers to the calling thread, and exits when they die.
+"""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from actors.keeper import clear
+from actors.orders import Orders, Report
+from pipe.errors import PipelineError
+
+_LAST_WORDS_BYTES = 500
+_RAY_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one switch for loopback only
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build an environment for each worker
+    "RAY_worker_niceness": "0",
+    # The plan may fill memory on purpose, and the monitor kills workers when the machine is 95% full.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+def ray_environment() -> dict[str, str]:
+    """The caller's own RAY_ variables describe some other cluster, so they are left out."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return inherited | _RAY_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+class PrivateInstance:
+    """Has the methods of `Supervisor`, which it runs in the instance's head."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        # The keeper makes the directory, so that it never exists without someone to remove it.
+        self._directory = Path(tempfile.gettempdir(), f"pipe-ray-{secrets.token_hex(8)}").absolute()
+        self._closing = threading.Lock()
+        self._log = os.fdopen(os.memfd_create("pipe-ray-log"), "rb")
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self._channel = Connection(os.dup(self._socket.fileno()))
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", "actors.keeper", str(theirs.fileno()), self._directory],
+                env=ray_environment() | {"PYTHONPATH": os.pathsep.join(orders.search_path)},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def reports(self) -> Iterator[Report]:
+        with self._channel, suppress(EOFError, OSError):
+            self._channel.send(self._orders)
+            while True:
+                yield self._channel.recv()
+        yield PipelineError(f"the Ray instance died{self._last_words()}")
+
+    def close(self) -> None:
+        with self._closing:
+            if self._log.closed:
+                return
+            with self._socket, self._log:
+                self._socket.shutdown(socket.SHUT_RDWR)  # reaches the keeper even if a fork holds a copy
+            # Until the keeper is reaped, no other process can be given its id.
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, self._keeper.pid, os.WEXITED | os.WNOWAIT)
+            clear(self._keeper.pid, self._directory)
+            self._keeper.wait()
+
+    def _last_words(self) -> str:
+        with self._closing:
+            if self._log.closed:
+                return ""
+            start = max(os.fstat(self._log.fileno()).st_size - _LAST_WORDS_BYTES, 0)
+            words = os.pread(self._log.fileno(), _LAST_WORDS_BYTES, start).decode(errors="replace").strip()
+        return f": {words}" if words else ""
