@@ -50,7 +50,7 @@ class BytePairs:
             if symbol in ids:
                 tokens.append(ids[symbol])
             else:
-                # Some vocabularies lack a few control bytes. llama.cpp and transformers both skip those.
+                # Some vocabularies lack a few control bytes. llama.cpp skips those too.
                 tokens += [ids[letter] for letter in symbol if letter in ids]
         return tokens
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 
 _NO_MERGE = -1
 
@@ -13,36 +13,40 @@ def merge(word: str, ranks: Mapping[str, int], separator: str) -> list[str]:
     The symbols start as single characters. A pair's key in `ranks` is `left + separator + right`.
     """
     length = len(word)
-    rank_of = ranks.get
-    # A symbol is known by the position of its first character.
+    # A symbol, and the pair that it opens, are known by the position of its first character.
     ends = array("i", range(1, length + 1))
     previous = array("i", range(-1, length))
-    pair_ranks = array(
-        "i", (rank_of(word[at] + separator + word[at + 1], _NO_MERGE) for at in range(length - 1))
-    )
-    pair_ranks.append(_NO_MERGE)
-    # One integer orders by rank, then by position, in a third of a tuple's memory.
-    queue = [rank * length + start for start, rank in enumerate(pair_ranks) if rank != _NO_MERGE]
-    heapify(queue)
+    pair_ranks = array("i", [_NO_MERGE]) * length
+    # A heap of ranks, and a heap of positions for each: on a long word, one big heap misses the cache.
+    queue: list[int] = []
+    waiting: dict[int, list[int]] = {}
 
+    def offer(start: int, middle: int) -> None:
+        key = word[start:middle] + separator + word[middle : ends[middle]]
+        rank = pair_ranks[start] = ranks.get(key, _NO_MERGE)
+        if rank in waiting:
+            heappush(waiting[rank], start)
+        elif rank != _NO_MERGE:
+            waiting[rank] = [start]
+            heappush(queue, rank)
+
+    for start in range(length - 1):
+        offer(start, start + 1)
     while queue:
-        rank, start = divmod(heappop(queue), length)
+        rank = queue[0]
+        start = heappop(waiting[rank])
+        if not waiting[rank]:
+            del waiting[heappop(queue)]
         if pair_ranks[start] != rank:
             continue
         absorbed = ends[start]
         end = ends[start] = ends[absorbed]
         previous[end] = start
         pair_ranks[start] = pair_ranks[absorbed] = _NO_MERGE
-        symbol = word[start:end]
         if end < length:
-            rank = pair_ranks[start] = rank_of(symbol + separator + word[end : ends[end]], _NO_MERGE)
-            if rank != _NO_MERGE:
-                heappush(queue, rank * length + start)
+            offer(start, end)
         if start > 0:
-            before = previous[start]
-            rank = pair_ranks[before] = rank_of(word[before:start] + separator + symbol, _NO_MERGE)
-            if rank != _NO_MERGE:
-                heappush(queue, rank * length + before)
+            offer(previous[start], start)
 
     symbols = []
     start = 0

@@ -22,7 +22,8 @@ MAX_TEMPLATE_CHARACTERS = 1 << 18
 MAX_INPUT_BYTES = 16 << 20
 MAX_OUTPUT_CHARACTERS = 8 << 20
 MAX_MEMORY_BYTES = 256 << 20
-MAX_CPU_SECONDS = 2.0
+# The largest real templates take about 2 s to compile on a slow core.
+MAX_CPU_SECONDS = 5.0
 
 
 class SandboxedTemplate:

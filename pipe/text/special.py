@@ -1,5 +1,6 @@
 """Finding control and user-defined tokens in text, before anything else is encoded."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from pipe.text.vocabulary import Kind, Vocabulary
@@ -12,9 +13,8 @@ class SpecialTokens:
         self, vocabulary: Vocabulary, kinds: Collection[Kind], space_eaters: Collection[int]
     ) -> None:
         """Look for tokens of the given kinds. Those in `space_eaters` take the white space after them."""
-        found = [
-            (vocabulary.texts[token], token) for token, kind in enumerate(vocabulary.kinds) if kind in kinds
-        ]
+        tokens = [match.start() for match in re.finditer(b"[%b]" % bytes(kinds), vocabulary.kinds)]
+        found = [(vocabulary.texts[token], token) for token in tokens]
         self._longest_first = sorted(found, key=lambda entry: -len(entry[0].encode()))
         self._space_eaters = space_eaters
 
