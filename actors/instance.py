@@ -30,13 +30,30 @@ _RAY_SETTINGS = {
     # The plan may fill memory on purpose, and the monitor kills workers when the machine is 95% full.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
+# These wake up to ten times a second, for tasks, objects and other nodes. The instance has none of them.
+_SLOWED_TIMERS = (
+    "RAY_core_worker_internal_heartbeat_ms",
+    "RAY_free_objects_period_milliseconds",
+    "RAY_gcs_pull_resource_loads_period_milliseconds",
+    "RAY_health_check_period_ms",
+    "RAY_io_context_monitor_probe_interval_ms",
+    "RAY_kill_idle_workers_interval_ms",
+    "RAY_local_fs_monitor_interval_ms",
+    "RAY_object_manager_timer_freq_ms",
+    "RAY_raylet_check_gc_period_milliseconds",
+    "RAY_raylet_report_resources_period_milliseconds",
+    "RAY_report_worker_backlog_interval_ms",
+)
 
 
 def ray_environment() -> dict[str, str]:
     """The caller's own RAY_ variables describe some other cluster, so they are left out."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    return inherited | _RAY_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    timers = dict.fromkeys(_SLOWED_TIMERS, "60000")
+    return inherited | _RAY_SETTINGS | timers | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 class PrivateInstance:

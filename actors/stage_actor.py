@@ -8,13 +8,14 @@ import io
 import os
 import queue
 import sys
-from collections.abc import Callable
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pipe.planning.plan import Plan
 
-CONCURRENT_CALLS = 2  # `run` lasts as long as the stage, and the others take turns beside it
+_POLL_SECONDS = 0.1
 
 
 class StageActor:
@@ -25,34 +26,35 @@ class StageActor:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        self._news: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
-        self._downstream: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def run(self, plan: "Plan", index: int) -> None:
-        """Load, wait for `connect`, then serve. Being one call, it fails whenever the actor dies."""
+    def load(self, plan: "Plan", index: int) -> None:
+        """Returns at once. `poll` tells how it goes."""
         from pipe.engine.stage import Stage
 
-        log, sys.stderr = sys.stderr, _Forwarder(lambda text: self._news.put(("printed", text)))
-        try:
-            stage = Stage(plan, index)
-        finally:
-            sys.stderr = log
-        self._news.put(("address", stage.address))
-        stage.serve(self._downstream.get())
+        self._log = sys.stderr
+        self._printed = sys.stderr = _Printed()
+        self._stage = ThreadPoolExecutor(1).submit(Stage, plan, index)
 
-    def news(self) -> tuple[str, str]:
-        """Waits for ("printed", text), or for the last news of loading, ("address", the stage's own)."""
-        return self._news.get()
+    def poll(self) -> tuple[str, str | None]:
+        """What loading has newly printed, and the stage's address once it has one. Raises if it failed."""
+        if self._stage.done():
+            time.sleep(_POLL_SECONDS)
+        loaded = wait([self._stage], _POLL_SECONDS).done
+        return self._printed.take(), self._stage.result().address if loaded else None
 
-    def connect(self, downstream_address: str) -> None:
-        self._downstream.put(downstream_address)
+    def serve(self, downstream_address: str) -> None:
+        """Holds the worker's main thread, on which Ray would otherwise take the GIL every 10 ms."""
+        sys.stderr = self._log
+        self._stage.result().serve(downstream_address)
 
 
-class _Forwarder(io.TextIOBase):
-    def __init__(self, forward: Callable[[str], None]) -> None:
-        self._forward = forward
+class _Printed(io.TextIOBase):
+    def __init__(self) -> None:
+        self._pieces: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def write(self, text: str) -> int:
-        if text:
-            self._forward(text)
+        self._pieces.put(text)
         return len(text)
+
+    def take(self) -> str:
+        return "".join(self._pieces.get() for _ in range(self._pieces.qsize()))

@@ -33,7 +33,6 @@ class Supervisor:
         # The planner has divided the cores, so the actors reserve none and never queue for one.
         remote: Any = ray.remote(
             num_cpus=0,
-            max_concurrency=stage_actor.CONCURRENT_CALLS,
             scheduling_strategy=NodeAffinitySchedulingStrategy(
                 ray.get_runtime_context().get_node_id(), soft=False
             ),
@@ -42,48 +41,51 @@ class Supervisor:
             remote.remote(orders.search_path, orders.stage_environment(index))
             for index in range(len(orders.plan.stages))
         ]
-        self._runs = [
-            self._expect(index, actor.run.remote(orders.plan, index))
-            for index, actor in enumerate(self._actors)
-        ]
+        self._latest_calls: dict[int, Future[Any]] = {}
+        for index in range(len(self._actors)):
+            self._call(index, "load", orders.plan, index)
 
     def reports(self) -> Iterator[Report]:
-        """Ends after a failure, or when closed. Sleeps between reports."""
+        """Ends after a failure, or when closed.
+
+        Every actor always has one call under way, so its death is seen at once: `poll` until all have
+        loaded, then `serve`, during which this sleeps.
+        """
         addresses: dict[int, str] = {}
-        for index, actor in enumerate(self._actors):
-            self._expect(index, actor.news.remote())
         for index, answer in iter(self._answers.get, None):
             try:
-                news = answer.result()
+                printed, address = answer.result() or ("", None)
             except RayError as error:
                 yield self._explain(index, error)
                 return
-            match news:
-                case ("printed", text):
-                    yield Printed(text)
-                    self._expect(index, self._actors[index].news.remote())
-                case ("address", address):
-                    addresses[index] = address
-                    if len(addresses) == len(self._actors):
-                        self._link([addresses[stage] for stage in sorted(addresses)])
-                        yield Loaded(addresses[0])
+            if len(addresses) == len(self._actors):
+                continue
+            if printed:
+                yield Printed(printed)
+            if address:
+                addresses[index] = address
+            if len(addresses) < len(self._actors):
+                self._call(index, "poll")
+            else:
+                self._link([addresses[stage] for stage in sorted(addresses)])
+                yield Loaded(addresses[0])
 
     def close(self) -> None:
         self._answers.put(None)
         if ray.is_initialized():  # any call after the caller's ray.shutdown() would start Ray anew
             for actor in self._actors:
                 ray.kill(actor)
-            wait(self._runs, _KILL_SECONDS)
+            wait(self._latest_calls.values(), _KILL_SECONDS)
 
-    def _expect(self, index: int, call: "ray.ObjectRef[Any]") -> Future[Any]:
-        answer = call.future()
+    def _call(self, index: int, method: str, *arguments: object) -> None:
+        answer = getattr(self._actors[index], method).remote(*arguments).future()
         answer.add_done_callback(lambda _: self._answers.put((index, answer)))
-        return answer
+        self._latest_calls[index] = answer
 
     def _link(self, addresses: list[str]) -> None:
         downstream = downstream_addresses(addresses, self._orders.results_address)
         for index, address in enumerate(downstream):
-            self._expect(index, self._actors[index].connect.remote(address))
+            self._call(index, "serve", address)
 
     def _explain(self, index: int, error: RayError) -> InputError | PipelineError:
         name = self._orders.plan.stage_name(index)
