@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pipe.errors import InputError
@@ -37,7 +37,13 @@ def cached_conversion(source: Path | HubRepo, quant: str) -> Checkpoint:
             return open_gguf(path)
         from pipe.formats.convert import convert_source  # slow to import, and rarely needed
 
-        convert_source(source, path, quant)
+        _create(entry)  # a process that failed meanwhile has removed it
+        try:
+            convert_source(source, path, quant)
+        except InputError:
+            with suppress(OSError):
+                entry.rmdir()  # only if empty: a mistyped name leaves no folder
+            raise
         for outdated in entry.glob(f"{quant}-v*.gguf"):
             if outdated != path:
                 outdated.unlink(missing_ok=True)
@@ -69,23 +75,26 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock only saves double work: writes are atomic, so a file system without locks is still safe."""
+def _create(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise InputError(
             f"{folder}: cannot create the cache: {error.strerror}; set PIPE_CACHE to a writable folder"
         ) from None
-    try:
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock only saves double work: writes are atomic, so a file system without locks is still safe."""
+    _create(folder)
+    with ExitStack() as held:
         with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, descriptor)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 print("Waiting for another process that is converting this model", file=sys.stderr)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(descriptor)

@@ -41,19 +41,19 @@ class _Table:
 def vocabulary_keys(folder: Path, size: int) -> dict[str, Any]:
     json_path, model_path = folder / "tokenizer.json", folder / "tokenizer.model"
     tokenizer = _read_tokenizer(json_path) if json_path.exists() else None
-    table = _Table(folder, size)
-    if tokenizer and any(step["type"] == "ByteLevel" for step in steps(tokenizer["pre_tokenizer"])):
-        keys = _byte_level(json_path, tokenizer, table)
-    elif model_path.exists():
-        keys = _sentencepiece_model(model_path, table)
-    elif tokenizer:
-        keys = _sentencepiece_json(json_path, tokenizer, table)
-    else:
+    if not (tokenizer or model_path.exists()):
         print(
-            f"Warning: {folder} has no tokenizer.json or tokenizer.model; the model will not take text",
+            f"Warning: {folder} has no tokenizer.json or tokenizer.model, so it takes no text",
             file=sys.stderr,
         )
         return {"tokenizer.ggml.model": "none"}
+    table = _Table(folder, size)
+    if tokenizer and any(step["type"] == "ByteLevel" for step in steps(tokenizer["pre_tokenizer"])):
+        keys = _byte_level(json_path, tokenizer, table)
+    elif tokenizer and not model_path.exists():
+        keys = _sentencepiece_json(json_path, tokenizer, table)
+    else:
+        keys = _sentencepiece_model(model_path, table)
 
     for token_id, (text, special) in added_tokens(folder, tokenizer).items():
         if token_id < size:  # some models add a padding token that has no embedding
