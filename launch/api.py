@@ -1,0 +1,135 @@
+"""pipe for Python programs. See docs/python.md."""
+
+import atexit
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from launch.generation import BlockingGeneration, FinishReason
+from launch.model import ModelName, Options, PlannedModel
+from launch.runtime import run_plan
+from pipe.models.rope import RopeOverrides
+from pipe.planning.plan import Plan
+from pipe.planning.settings import Settings
+from pipe.text.chat import Messages
+
+
+class Answer:
+    """Iterate over it for the text as it comes. Its properties wait for the end."""
+
+    def __init__(self, generation: BlockingGeneration) -> None:
+        self._generation = generation
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._generation)
+
+    @property
+    def text(self) -> str:
+        return self._generation.wait().text
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token.id for token in self._generation.wait().tokens]
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Of each token, before any sampling transform."""
+        return [token.logprob for token in self._generation.wait().tokens if token.logprob is not None]
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        reason = self._generation.wait().finish_reason
+        assert reason
+        return reason
+
+    def cancel(self) -> None:
+        """Stop generating, and keep what there is."""
+        self._generation.cancel()
+
+
+class Pipeline:
+    """A running model, made by `start`. Threads may share one."""
+
+    def __init__(self, model: PlannedModel) -> None:
+        self._model = model
+        self._running = ExitStack()
+        self._coordinator = self._running.enter_context(run_plan(model.plan))
+        self._running.callback(model.close)
+        atexit.register(self.close)
+
+    @property
+    def plan(self) -> Plan:
+        return self._model.plan
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        **sampling: float | None,
+    ) -> Answer:
+        """Continue a text, or a list of token ids."""
+        task = self._model.completion(prompt, _options(max_tokens, stop, ignore_eos, sampling))
+        return Answer(BlockingGeneration(self._coordinator, task))
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        **sampling: float | None,
+    ) -> Answer:
+        """Answer a list of {"role": ..., "content": ...} messages."""
+        task = self._model.chat(messages, _options(max_tokens, stop, ignore_eos, sampling))
+        return Answer(BlockingGeneration(self._coordinator, task))
+
+    def close(self) -> None:
+        """End all stages. Answers still under way raise PipelineError."""
+        atexit.unregister(self.close)
+        self._running.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def start(
+    model: ModelName = None,
+    *,
+    devices: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    parallel: int | None = None,
+    micro_batch: int | None = None,
+    runtime: str = "auto",
+    backend: str = "auto",
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
+    rope_scaling: str | None = None,
+    chat_template: str | None = None,
+) -> Pipeline:
+    """Load a model, and return once it can answer. The settings are those of the command line."""
+    settings = Settings(
+        devices=devices,
+        threads=threads,
+        context=context,
+        parallel=parallel,
+        micro_batch=micro_batch,
+        runtime=runtime,
+        backend=backend,
+        rope=RopeOverrides(rope_freq_base, rope_freq_scale, rope_scaling),
+    )
+    return Pipeline(PlannedModel(model, settings, chat_template))
+
+
+def _options(
+    max_tokens: int | None, stop: str | Sequence[str], ignore_eos: bool, sampling: dict[str, float | None]
+) -> Options:
+    given = {name: value for name, value in sampling.items() if value is not None}
+    return Options(max_tokens=max_tokens, stop=stop, ignore_eos=ignore_eos, logprobs=True, sampling=given)

@@ -1,0 +1,91 @@
+"""Answers on standard output, and the chat in a terminal."""
+
+import importlib
+import logging
+import sys
+from contextlib import suppress
+
+from launch.generation import BlockingGeneration, Generation
+from launch.model import Options, PlannedModel, Task
+from launch.runtime import run_plan
+from launch.terminal import printable
+from pipe.errors import InputError
+
+Message = dict[str, str]
+
+log = logging.getLogger("pipe")
+
+
+def show(generation: BlockingGeneration) -> None:
+    on_terminal = sys.stdout.isatty()
+    try:
+        for piece in generation:
+            print(printable(piece, keep="\n\t") if on_terminal else piece, end="", flush=True)
+    finally:
+        generation.cancel()
+        print(flush=True)
+
+
+def report_speed(generation: Generation, context: int) -> None:
+    if generation.finish_reason == "length" and len(generation.prompt) + len(generation.tokens) >= context:
+        log.warning("the answer stopped because the context of %d tokens is full; -c raises it", context)
+    parts = [
+        f"{label}: {count} token(s)" + (f", {speed:.1f} tokens/s" if speed else "")
+        for label, count, speed in (
+            ("prompt", len(generation.prompt), generation.prompt_per_second),
+            ("answer", len(generation.tokens), generation.predicted_per_second),
+        )
+    ]
+    log.info("%s", "; ".join(parts))
+
+
+def chat(model: PlannedModel, system: list[Message], options: Options) -> None:
+    model.chat([*system, {"role": "user", "content": "Hi"}], options)  # finds faults before the load
+    with suppress(ImportError):
+        importlib.import_module("readline")  # gives input() editing, history, and lines of any length
+    turns: list[Message] = []
+    with run_plan(model.plan) as coordinator:
+        log.info("Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves.")
+        while (line := _ask()) != "/exit":
+            if line == "/clear":
+                turns = []
+            elif line:
+                try:
+                    turns, task = _fit(model, system, [*turns, {"role": "user", "content": line}], options)
+                except InputError as error:
+                    log.error("%s", error)
+                    continue
+                generation = BlockingGeneration(coordinator, task)
+                with suppress(KeyboardInterrupt):
+                    show(generation)
+                turns.append({"role": "assistant", "content": generation.text})
+                report_speed(generation, model.plan.context)
+
+
+def _ask() -> str:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        print()
+        return "/exit"
+    except UnicodeDecodeError as error:
+        log.error("that line is not %s text", error.encoding)
+        return ""
+
+
+def _fit(
+    model: PlannedModel, system: list[Message], turns: list[Message], options: Options
+) -> tuple[list[Message], Task]:
+    """Leave out the oldest exchanges until there is room for an answer."""
+    room = model.plan.context // 4 + 1
+    if options.max_tokens and options.max_tokens > 0:
+        room = min(room, options.max_tokens)
+    first = 0
+    while (
+        first + 1 < len(turns) and len(model.encode_chat(system + turns[first:])) + room > model.plan.context
+    ):
+        first += 2
+    task = model.chat(system + turns[first:], options)
+    if first:
+        log.warning("the context is full, so the oldest %d exchange(s) are forgotten", first // 2)
+    return turns[first:], task

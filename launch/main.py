@@ -1,0 +1,69 @@
+"""The `pipe` command: picks the subcommand, and turns each way of ending into an exit status."""
+
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from launch.arguments import parse_arguments
+from launch.platforms import require_linux
+from launch.terminal import printable
+from pipe.errors import InputError, PipelineError
+
+log = logging.getLogger("pipe")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_output()
+    try:
+        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        require_linux()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, _unwind)
+        importlib.import_module(f"launch.commands.{arguments.command}").execute(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        log.error("%s", error)
+        return 2
+    except PipelineError as error:
+        log.error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:  # a full disk behind stdout, for one
+        log.error("%s", error)
+        _discard_output()
+        return 1
+    return 0
+
+
+def _unwind(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _discard_output() -> None:
+    """Python would try to flush stdout again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return label + printable(super().format(record), keep="\n")  # messages quote untrusted files
+
+
+def _prepare_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
