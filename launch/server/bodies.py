@@ -60,7 +60,7 @@ class _Part(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_Part], BeforeValidator(_as_parts), Field(fail_fast=True)]
+    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
     function_call: None = None
@@ -77,7 +77,7 @@ class Body(_Strict):
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: Annotated[list[str], BeforeValidator(_listed), Field(fail_fast=True)] = []
+    stop: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed)] = []
     ignore_eos: bool | None = None
     _sampling: dict[str, Any]
 
