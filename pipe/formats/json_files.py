@@ -40,14 +40,14 @@ class Settings(CheckedKeys):
 
     def section(self, key: str) -> "Settings":
         """A nested object; a missing one is empty."""
-        return _without_nulls(self.path, self._checked(key, {}, (dict,), "an object"))
+        return _settings(self.path, self._checked(key, {}, (dict,), "an object"))
 
 
 def read_settings(path: Path, optional: bool = False) -> Settings:
-    """Read a JSON object. A null counts as a missing key."""
+    """Read a JSON object. A null counts as a missing key, and 8192.0 as an integer."""
     if optional and not (path.exists() or path.is_symlink()):
         return Settings(path, {})
-    return _without_nulls(path, read_json(path))
+    return _settings(path, read_json(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -68,5 +68,6 @@ def parse_json(path: Path, content: bytes) -> dict[str, Any]:
     return parsed
 
 
-def _without_nulls(path: Path, values: dict[str, Any]) -> Settings:
-    return Settings(path, {key: value for key, value in values.items() if value is not None})
+def _settings(path: Path, values: dict[str, Any]) -> Settings:
+    whole = {key: int(value) for key, value in values.items() if type(value) is float and value.is_integer()}
+    return Settings(path, {key: value for key, value in values.items() if value is not None} | whole)

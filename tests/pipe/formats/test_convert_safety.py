@@ -136,6 +136,12 @@ def test_json_saved_on_windows_converts_to_the_same_bytes(folder, output, encodi
     assert output.read_bytes() == clean
 
 
+def test_whole_numbers_may_have_a_point(folder, output, edit_json):
+    edit_json(folder / "config.json", max_position_embeddings=512.0)
+    convert(folder, output)
+    assert open_gguf(output).integer("llama.context_length") == 512
+
+
 def test_inputs_are_never_overwritten(folder, output):
     output.symlink_to(folder / "model.safetensors")
     before = {path: path.read_bytes() for path in folder.iterdir()}
