@@ -1,9 +1,10 @@
 """The process that starts a private Ray instance and, as its driver, owns the stage actors."""
 
 import os
+import pickle
+import socket
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
@@ -16,13 +17,13 @@ from pipe.errors import PipelineError
 
 def serve(descriptor: int) -> None:
     """Returns once a failure has been reported. Otherwise the keeper ends this process."""
-    channel, sending = Connection(descriptor), threading.Lock()
+    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
 
     def send(report: Report) -> None:
         with sending:
-            channel.send(report)
+            channel.sendall(pickle.dumps(report))
 
-    orders = channel.recv()
+    orders = pickle.load(channel.makefile("rb"))
     start_ray(len(orders.plan.stages), lambda server: send(PipelineError(f"Ray's {server} died")))
     for report in Supervisor(orders).reports():
         send(report)

@@ -5,6 +5,7 @@ handlers and exit hooks, ties its servers to the calling thread, and exits when 
 """
 
 import os
+import pickle
 import secrets
 import socket
 import subprocess
@@ -13,7 +14,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from actors.keeper import clear
@@ -68,7 +68,6 @@ class PrivateInstance:
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
             end.setblocking(True)  # whatever socket.setdefaulttimeout() says
-        self._channel = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "actors.keeper", str(theirs.fileno()), self._directory],
@@ -81,10 +80,10 @@ class PrivateInstance:
             )
 
     def reports(self) -> Iterator[Report]:
-        with self._channel, suppress(EOFError, OSError):
-            self._channel.send(self._orders)
+        with suppress(EOFError, OSError, pickle.UnpicklingError), self._socket.makefile("rb") as channel:
+            self._socket.sendall(pickle.dumps(self._orders), socket.MSG_NOSIGNAL)
             while True:
-                yield self._channel.recv()
+                yield pickle.load(channel)
         yield PipelineError(f"the Ray instance died{self._last_words()}")
 
     def close(self) -> None:

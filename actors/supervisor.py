@@ -31,14 +31,11 @@ class Supervisor:
         self._orders = orders
         self._answers: queue.SimpleQueue[tuple[int, Future[Any]] | None] = queue.SimpleQueue()
         # The planner has divided the cores, so the actors reserve none and never queue for one.
-        remote: Any = ray.remote(
-            num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=False
-            ),
-        )(stage_actor.StageActor)
+        actor_class: Any = ray.remote(stage_actor.StageActor)
+        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        placed = actor_class.options(num_cpus=0, scheduling_strategy=this_node)
         self._actors = [
-            remote.remote(orders.search_path, orders.stage_environment(index))
+            placed.remote(orders.search_path, orders.stage_environment(index))
             for index in range(len(orders.plan.stages))
         ]
         self._latest_calls: dict[int, Future[Any]] = {}
