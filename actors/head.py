@@ -1,5 +1,6 @@
 """The process that starts a private Ray instance and, as its driver, owns the stage actors."""
 
+import logging
 import os
 import pickle
 import socket
@@ -43,6 +44,7 @@ def start_ray(workers: int, on_server_death: Callable[[str], None]) -> None:
         object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,
         include_dashboard=False,
         log_to_driver=False,
+        logging_level=logging.ERROR,  # what this process prints is quoted to the caller if it dies
         _temp_dir=directory,
         _plasma_directory=directory,
     )

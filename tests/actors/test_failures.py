@@ -1,0 +1,92 @@
+"""A failure in an actor reaches the caller as a plain error."""
+
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from actors.pipeline import run_on_ray
+from pipe.engine.local import run_locally
+from pipe.engine.requests import Request
+from pipe.errors import InputError, PipelineError
+from tests.e2e.process_tree import wait_for
+
+# Calls `on_step(name, stage's index)` in an actor as its Stage starts to load, or to serve.
+STEPS = """
+import os, sys, threading, time
+
+def trace(frame, event, argument):
+    if frame.f_code.co_qualname == "Stage.__init__":
+        on_step("load", frame.f_locals["index"])
+    elif frame.f_code.co_qualname == "Stage.serve":
+        on_step("serve", frame.f_locals["self"]._index)
+
+if "default_worker" in " ".join(sys.orig_argv):
+    sys.settrace(trace)
+    threading.settrace(trace)
+"""
+
+DIES_WHILE_ANOTHER_LOADS = """
+def on_step(step, index):
+    print(f"stage {index} is busy", file=sys.stderr)
+    if index == 0:
+        time.sleep(3600)
+    threading.Timer(3, os.kill, (os.getpid(), 9)).start()
+"""
+
+DIES_BEFORE_LINKING = """
+def on_step(step, index):
+    if step == "serve":
+        os.kill(os.getpid(), 9)
+"""
+
+LEAVES_ITS_PID = """
+def on_step(step, index):
+    with open(f"{os.environ['PIDS']}/{index}.pid", "w") as file:
+        print(os.getpid(), file=file)
+"""
+
+
+def error_of(runtime, plan):
+    with pytest.raises((InputError, PipelineError)) as caught, runtime(plan):
+        pass
+    return type(caught.value), str(caught.value)
+
+
+def test_a_bad_file_gives_the_same_error_as_in_process(plan_for, tree, tmp_path):
+    (tmp_path / "page.gguf").write_text("<html>Not found</html>")
+    plan = replace(plan_for(1), model=str(tmp_path / "page.gguf"))
+    assert error_of(run_on_ray, plan) == (InputError, error_of(run_locally, plan)[1])
+
+
+def test_a_death_is_seen_while_another_stage_still_loads(plan_for, tree, in_every_python, capfd):
+    plan = plan_for(2)
+    in_every_python(STEPS + DIES_WHILE_ANOTHER_LOADS)
+    assert error_of(run_on_ray, plan) == (PipelineError, f"{plan.stage_name(1)} died")
+    printed = capfd.readouterr()
+    assert "stage 1 is busy\n" in printed.err
+    assert not printed.out
+
+
+def test_a_death_between_loading_and_linking_is_named(plan_for, tree, in_every_python):
+    plan = plan_for(1)
+    in_every_python(STEPS + DIES_BEFORE_LINKING)
+    assert error_of(run_on_ray, plan) == (PipelineError, f"{plan.stage_name(0)} died")
+
+
+@pytest.mark.parametrize(("victim", "streaming"), [(0, False), (1, True)])
+def test_a_death_fails_requests(victim, streaming, plan_for, tree, in_every_python, tmp_path, monkeypatch):
+    plan = plan_for(2)
+    monkeypatch.setenv("PIDS", str(tmp_path))
+    in_every_python(STEPS + LEAVES_ITS_PID)
+    with run_on_ray(plan) as coordinator:
+        pid = int((tmp_path / f"{victim}.pid").read_text())
+        tokens = coordinator.generate(Request(prompt=[1, 2, 3]))
+        if streaming:
+            next(tokens)
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: coordinator.failure, "the death to be seen")
+        with pytest.raises(PipelineError) as caught:
+            list(tokens)
+    assert str(caught.value) == str(coordinator.failure) == f"{plan.stage_name(victim)} died"

@@ -1,0 +1,24 @@
+"""A split changes nothing, and neither does the runtime."""
+
+import pytest
+
+from actors.pipeline import run_on_ray
+from pipe.engine.local import run_locally
+from pipe.engine.requests import Request, Sampling
+
+
+def answer(runtime, plan):
+    assert {stage.backend for stage in plan.stages} == {"cpu"}
+    prompt = [(37 * position + 11) % plan.vocab_size for position in range(3 * plan.capacity.tokens + 5)]
+    request = Request(prompt=prompt, max_tokens=6, sampling=Sampling(temperature=0), logprobs=128)
+    with runtime(plan) as coordinator:
+        tokens = list(coordinator.generate(request))
+    assert [len(token.top_logprobs) for token in tokens] == [128] * 6
+    return [(token.id, [(best, logprob.hex()) for best, logprob in token.top_logprobs]) for token in tokens]
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_log_probabilities_are_bit_identical(stages, plan_for, tree):
+    whole = answer(run_locally, plan_for(1))
+    assert answer(run_locally, plan_for(stages)) == whole
+    assert answer(run_on_ray, plan_for(stages)) == whole
