@@ -75,7 +75,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv or ["--help"])
     command = commands.choices[argv[0]]
-    arguments = command.parse_args(list(command.attach_values(iter(argv[1:]))))
+    arguments = command.parse_intermixed_args(list(command.attach_values(iter(argv[1:]))))
     arguments.command = argv[0]
     if "model_flag" in arguments and arguments.model_flag is not None:
         if arguments.model is not None:

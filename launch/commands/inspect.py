@@ -69,7 +69,7 @@ def _plain(value: Any) -> Any:
         return value
     if len(value) > MAX_LISTED_VALUES:
         return {"length": len(value)}
-    return [_plain(item) for item in (value.tolist() if hasattr(value, "tolist") else value)]
+    return [_plain(item) for item in value]
 
 
 def _shown(value: Any) -> str:

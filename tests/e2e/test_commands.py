@@ -1,0 +1,155 @@
+"""The `pipe` command as a process of its own."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from pipe.formats.locate import open_model
+from tests.e2e.process_tree import DEADLINE_SECONDS
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+ANSWER = "The capital of France is Paris."
+ENDLESS = ("--raw", "-p", "1, 2, 3,", "--ignore-eos")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def converted():
+    open_model(MODEL)
+
+
+@contextmanager
+def started(*arguments, **streams):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-m", "launch", *arguments],
+        cwd=ROOT,
+        text=True,
+        # A shell starts background jobs with SIGINT ignored, and that is inherited.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes | streams,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def succeed(*arguments, stdin=""):
+    with started(*arguments) as process:
+        out, err = process.communicate(stdin, DEADLINE_SECONDS)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def imported(err):
+    return set(re.findall(r"^import time:.*\| +(\w+)", err, re.MULTILINE))
+
+
+def test_help_imports_nothing_slow(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    out, err = succeed("--help")
+    assert "tokenize" in out and "argparse" in imported(err)
+    assert not imported(err) & {"numpy", "tokenizers", "torch", "ray", "fastapi"}
+
+
+def test_run_streams_an_answer_without_slow_imports(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    out, err = succeed("run", MODEL, "--temp", "0", "-c", "256", stdin=QUESTION + "\r\n")
+    assert out == ANSWER + "\n"
+    assert "instruction set" in err and re.search(r"answer: 8 token\(s\), [\d.]+ tokens/s", err)
+    assert "numpy" in imported(err)
+    assert not imported(err) & {"torch", "ray", "fastapi", "huggingface_hub"}
+
+
+def test_json_is_the_same_from_ray_and_from_one_process():
+    flags = ("--raw", "-p", "1, 2,", "-n", "6", "-s", "7", "-c", "256", "--json")
+    local, ray = (
+        json.loads(succeed("run", "-m", MODEL, *flags, "--devices", devices)[0])
+        for devices in ("cpu", "cpu,cpu")
+    )
+    assert all(ray["timings"][key] > 0 for key in ("load_s", "prompt_per_second", "predicted_per_second"))
+    del local["timings"], ray["timings"]
+    assert local == ray
+    assert ray["prompt_tokens"] == [33, 28, 216, 34, 28]
+    assert len(ray["tokens"]) == len(ray["logprobs"]) == 6 and max(ray["logprobs"]) < 0
+
+
+def test_bench():
+    flags = ("-p", "16", "-n", "4", "-np", "2", "-r", "3", "--devices", "cpu,cpu", "--runtime", "local")
+    report = json.loads(succeed("bench", MODEL, *flags, "-c", "256", "--json")[0])
+    shapes = [(result["test"], result["tokens"], result["sequences"]) for result in report["results"]]
+    assert (report["version"], shapes) == (1, [("prefill", 16, 1), ("decode", 4, 2)])
+    for result in report["results"]:
+        assert result["tokens_per_second"] == sorted(result["samples"])[1] > 0
+        assert [0 < share < 1 for share in result["busy"]] == [True, True]
+    header, row = succeed("bench", MODEL, "-p", "0", "-n", "2", "-r", "1", "-c", "256")[0].splitlines()
+    assert "median tokens/s" in header and row.split()[:3] == ["decode", "2", "1"]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_an_answer_quietly(number, status):
+    with started("run", MODEL, *ENDLESS) as process:
+        assert process.stdout.read(1)
+        process.send_signal(number)
+        _, err = process.communicate(timeout=DEADLINE_SECONDS)
+    assert process.returncode == status and "Traceback" not in err
+
+
+def test_a_closed_pipe_is_quiet():
+    with started("run", MODEL, *ENDLESS) as process:
+        process.stdout.close()
+        assert process.wait(DEADLINE_SECONDS) == 141
+        assert "Broken" not in process.stderr.read()
+
+
+def test_terminal_chat():
+    ours, theirs = pty.openpty()
+
+    def read_until(marker):
+        seen = b""
+        while marker not in seen:
+            assert select.select([ours], [], [], DEADLINE_SECONDS)[0], seen
+            seen += os.read(ours, 4096)
+        return seen.decode()
+
+    def say(line, until=b"\n> "):
+        os.write(ours, line.encode() + b"\n")
+        return read_until(until)
+
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with started("run", MODEL, "--temp", "0", "-c", "128", **terminal) as process:
+        os.close(theirs)
+        read_until(b"\n> ")
+        assert ANSWER in say(QUESTION)
+        assert "leaves no room" in say("word " * 150)
+        assert "Rome" in say("And of Italy?")  # the refusal lost nothing
+        assert "context of 128 tokens is full" in say("Write a very long story about a dragon.")
+        reply = say(QUESTION)
+        assert "forgotten" in reply and "Paris" in reply
+        say("/clear")
+        say("Write a very long story about a dragon.", until=b" the ")
+        process.send_signal(signal.SIGINT)
+        assert "is full" not in read_until(b"\n> ")
+        assert "Paris" in say(QUESTION)
+        os.write(ours, b"/exit\n")
+        assert process.wait(DEADLINE_SECONDS) == 0
+    os.close(ours)
+
+
+def test_a_program_that_never_closes_its_pipeline_still_ends():
+    program = f"import launch; launch.start({MODEL!r}, context=512).generate('Hi', ignore_eos=True)"
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, timeout=DEADLINE_SECONDS
+    )
+    assert done.returncode == 0 and b"Traceback" not in done.stderr

@@ -1,0 +1,34 @@
+import logging
+import signal
+from typing import NamedTuple
+
+import pytest
+
+from launch.main import main
+from pipe.formats.locate import open_model
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return open_model("HuggingFaceTB/SmolLM2-135M-Instruct").path
+
+
+@pytest.fixture
+def pipe(capsys, monkeypatch):
+    """Runs the command in this process, and undoes what it does to signals and logging."""
+    log = logging.getLogger("pipe")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+
+    def run(*arguments):
+        return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    yield run
+    log.setLevel(logging.NOTSET)
