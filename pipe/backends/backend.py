@@ -30,3 +30,7 @@ class Footprint:
     weights: int
     kv: int
     buffers: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.buffers

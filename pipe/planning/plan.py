@@ -23,7 +23,7 @@ class StagePlan:
 
     @property
     def bytes(self) -> int:
-        return self.memory.weights + self.memory.kv + self.memory.buffers
+        return self.memory.total
 
 
 @dataclass(frozen=True)

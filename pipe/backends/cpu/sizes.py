@@ -9,7 +9,7 @@ from pipe.program.program import Program, Segment, lay_out_frame
 ALIGN = 64
 # As in pipe/native/activations.h and attention.h. The kernels refuse buffers that are too small.
 _SPAN_VALUES, _SPAN_BYTES = 256, 448
-_VALUE_DIM_MULTIPLE = 16
+_VALUE_DIM_MULTIPLE = 32
 
 
 def round_up(size: int, multiple: int = ALIGN) -> int:

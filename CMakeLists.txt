@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.18)
+
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR
+    "pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` and install pipe inside it. "
+    "On macOS, use a Linux virtual machine or container.")
+endif()
+
+project(pipe LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "pipe needs GCC 11 or later. Install one and name it, as in CXX=g++-12.")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+file(GLOB sources CONFIGURE_DEPENDS pipe/native/*.cpp)
+
+# The same sources make one module per instruction set; pipe/native/loader.py picks one at run time.
+function(add_kernels name)
+  set(module _kernels_${name})
+  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN pipe_${name} ${sources})
+  target_compile_definitions(${module} PRIVATE PIPE_MODULE=${module})
+  # Without contraction, rounding is what the source says, wherever a function is inlined.
+  target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wno-psabi ${ARGN})
+  install(TARGETS ${module} LIBRARY DESTINATION pipe/native)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+endif()

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
+export PROMPT
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+NATIVE := $(wildcard pipe/native/*.cpp pipe/native/*.h)
+
+ifneq ($(shell uname -s),Linux)
+$(error pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` and clone pipe inside it. \
+On macOS, use a Linux virtual machine or container)
+endif
+
+.PHONY: run test lint format install
+
+run: install
+	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix --exit-zero .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+install: $(VENV)/.installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'pipe needs Python 3.11 or later. Name one, as in: make run PYTHON=python3.12' >&2; exit 2; }
+	@command -v $(firstword $(CXX)) > /dev/null || command -v c++ > /dev/null || \
+		{ echo 'pipe needs a C++ compiler. On Debian or Ubuntu: sudo apt install g++' >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	@echo 'Installing into $(VENV). Compiling the kernels takes a few minutes on two cores.'
+	$(INSTALL) --editable .
+	touch $@
+
+# Only pip 25.1 and later can read a dependency group by itself.
+$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+	$(BIN)/python -c 'import tomllib; \
+		print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"], sep="\n")' > $@.txt
+	$(INSTALL) --requirement $@.txt
+	touch $@

@@ -1,0 +1,71 @@
+"""Runs llama.cpp's own tools, from a folder of binaries that the user has built."""
+
+import json
+import re
+import struct
+import subprocess
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from bench.logits import log_softmax
+from pipe.backends.backend import Rows
+
+# Its best setting differs from one kind of work to the next, so all are tried.
+SETTINGS = list(product((False, True), ("off", "on")))  # repacking, flash attention
+LOWEST_LOGPROB = -16.0  # llama-perplexity leaves rarer tokens out of the divergence
+
+
+def setting_name(repack: bool, flash: str) -> str:
+    return f"repack {'on' if repack else 'off'}, fa {flash}"
+
+
+def speeds(folder: Path, model: Path, threads: int, prompt: int, new: int) -> Iterator[tuple[str, str, float]]:
+    """("prefill" or "decode", setting, tokens/s), once for each setting, after llama-bench's own warm-up."""
+    for repack, flash in SETTINGS:
+        flags = f"-t {threads} -p {prompt} -n {new} -r 1 --repack {repack:d} -fa {flash} -lm none -o json"
+        for result in json.loads(_run(folder / "llama-bench", "-m", model, *flags.split())):
+            yield "prefill" if result["n_prompt"] else "decode", setting_name(repack, flash), result["avg_ts"]
+
+
+def scored_rows(context: int) -> slice:
+    """The positions of each text that llama-perplexity scores."""
+    return slice(context // 2, context - 1)
+
+
+def write_reference(path: Path, texts: Sequence[Sequence[int]], logits: Sequence[Rows]) -> None:
+    """The file that --kl-divergence-base reads: the tokens, then the scored rows' log-probabilities in 16 bits."""
+    vocab_size = logits[0].shape[1]
+    row = np.dtype([("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocab_size + vocab_size % 2)])
+    with path.open("wb") as file:
+        file.write(b"_logits_" + struct.pack("<3i", len(texts[0]), vocab_size, len(texts)))
+        file.write(np.array(texts, "<i4").tobytes())
+        for logprobs in map(log_softmax, logits):
+            rows = np.zeros(len(logprobs), row)
+            rows["floor"], rows["step"] = LOWEST_LOGPROB, -LOWEST_LOGPROB / 65535
+            steps = (logprobs - LOWEST_LOGPROB).clip(0) / rows["step"][:, None]
+            rows["codes"][:, :vocab_size] = steps.round()
+            file.write(rows.tobytes())
+
+
+def divergences(folder: Path, model: Path, reference: Path, context: int) -> Iterator[tuple[str, float]]:
+    """(setting, mean KL divergence from the reference)."""
+    for repack, flash in SETTINGS:
+        flags = f"-c {context} -b {context} -fa {flash} --kl-divergence {'' if repack else '--no-repack'}"
+        output = _run(folder / "llama-perplexity", "-m", model, "--kl-divergence-base", reference, *flags.split())
+        found = re.search(r"Mean +KLD: +(\S+)", output)
+        if not found:
+            raise SystemExit(f"llama-perplexity printed no mean divergence:\n{output[-2000:]}")
+        yield setting_name(repack, flash), float(found[1])
+
+
+def _run(*command: str | Path) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise SystemExit(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout

@@ -1,0 +1,43 @@
+#include "activations.h"
+
+#include <bit>
+
+namespace {
+
+INLINE void quantize_block(const float* values, QuantizedSpan& span, int block) {
+    constexpr int kVectors = kBlock / kLanes, kPerRun = kRunBytes / kLanes;
+    // Compared as integers, a NaN is the largest magnitude, so it reaches the scale and is not lost.
+    Ints most{};
+    for (int v = 0; v < kVectors; ++v) {
+        const Ints magnitude = load<Ints>(values + v * kLanes) & 0x7fffffff;
+        most = magnitude > most ? magnitude : most;
+    }
+    const float largest = std::bit_cast<float>(max_lane(most));
+    const float scale = largest * (1.0f / 127), inverse = largest > 1e-30f ? 127 / largest : 0;
+
+    float sums[2];
+    for (int run = 0; run < 2; ++run) {
+        Floats total{};
+        for (int v = run * kPerRun; v < (run + 1) * kPerRun; ++v) {
+            const Floats rounded = load<Floats>(values + v * kLanes) * inverse + 0x1.8p23f - 0x1.8p23f;
+            store_rounded_bytes(span.codes + block * kBlock + v * kLanes, rounded);
+            total += rounded;
+        }
+        sums[run] = sum_lanes(total);
+        span.run_scales[2 * block + run] = scale;
+        span.run_sums[2 * block + run] = scale * sums[run];
+    }
+    span.block_scales[block] = scale;
+    span.block_sums[block] = scale * (sums[0] + sums[1]);
+}
+
+}  // namespace
+
+void quantize(const float* values, int first, int count, int width, QuantizedSpan* row) {
+    static constexpr float kZeros[kBlock] = {};
+    const int end = first + count, padded_end = end == width ? round_up(width, kSpan) : end;
+    for (int column = first; column < padded_end; column += kBlock) {
+        const float* block = column < end ? values + (column - first) : kZeros;
+        quantize_block(block, row[column / kSpan], column % kSpan / kBlock);
+    }
+}

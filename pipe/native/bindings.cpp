@@ -1,0 +1,128 @@
+// The Python module. Only pipe/backends/cpu uses it, and keeps alive all the memory that it hands in.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+
+#include "attention.h"
+#include "projections.h"
+#include "rowwise.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using ChunkTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>>;  // tokens, start, tables
+
+void require(bool condition, const char* complaint) {
+    if (!condition) throw std::invalid_argument(complaint);
+}
+
+// Ops with their arguments bound, run in order by one call.
+struct Segment {
+    std::vector<std::function<void(const Context&)>> ops;
+    size_t frame_width = 0;
+
+    template <class Argument>
+    void note(const Argument& argument) {
+        if constexpr (std::is_same_v<Argument, Value>) {
+            frame_width = std::max(frame_width, size_t(argument.offset) + argument.width);
+        }
+    }
+
+    void run(ThreadPool& pool, const Batch& batch, Array<float> frame, Array<uint8_t> workspace) const {
+        require(batch.rows > 0 && batch.rows * frame_width <= frame.size(), "the rows do not fit the planned frame");
+        const Context context{pool, batch, frame.data(), {workspace.data(), workspace.size()}};
+        nb::gil_scoped_release unlocked;
+        for (const auto& op : ops) op(context);
+    }
+};
+
+// The method that appends a call of `op` to a segment.
+template <class... Arguments>
+auto appends(void (*op)(Context, Arguments...)) {
+    return [op](Segment& segment, std::decay_t<Arguments>... arguments) {
+        (segment.note(arguments), ...);
+        segment.ops.push_back([=](const Context& context) { op(context, arguments...); });
+    };
+}
+
+Batch make_batch(std::vector<ChunkTuple> chunks) {
+    Batch batch;
+    for (auto& [tokens, start, tables] : chunks) {
+        require(start >= 0, "a chunk starts before position 0");
+        batch.chunks.push_back({{batch.rows, int(tokens.size())}, start, std::move(tables)});
+        batch.rows += tokens.size();
+        for (int token : tokens) {
+            batch.tokens.push_back(token);
+            batch.positions.push_back(start++);
+        }
+    }
+    return batch;
+}
+
+Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data, std::optional<Array<const float>> bias,
+                   size_t experts, int rows, int columns) {
+    const WeightType& type = weight_type(type_name);
+    const size_t row_bytes = size_t(columns) / type.block_values * type.block_bytes;
+    require(rows > 0 && columns > 0 && columns % type.block_values == 0, "a matrix's rows are not whole blocks");
+    require(data.size() == experts * rows * row_bytes, "a matrix's bytes do not match its shape");
+    require(!bias || bias->size() == experts * rows, "a bias does not match its matrix");
+    return {&type, data.data(), bias ? bias->data() : nullptr, rows, columns, row_bytes};
+}
+
+KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int group) {
+    const KvCache cache{reinterpret_cast<Half*>(data.data()), blocks, heads, head_dim, group};
+    require(head_dim <= kMostHeadDim, "the heads are too wide");
+    require(data.size() == sizeof(Half) * cache.page_halves() * blocks * heads, "the planned cache has the wrong size");
+    return cache;
+}
+
+std::vector<std::string_view> instruction_sets() {
+    std::vector<std::string_view> names{"portable"};
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+    // Every processor with AVX2 has F16C, which older compilers cannot ask about.
+    if (!HAS("avx2") || !HAS("fma")) return names;
+    names.push_back("avx2");
+    if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return names;
+    names.push_back("avx512");
+    if (HAS("avx512vnni")) names.push_back("avx512_vnni");
+#endif
+    return names;
+}
+
+}  // namespace
+
+#define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
+
+DEFINE_MODULE(PIPE_MODULE, module) {
+    nb::set_leak_warnings(false);  // a stage's thread may outlive the interpreter
+    module.def("instruction_sets", instruction_sets);
+    nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+    nb::class_<Value>(module, "Value").def(nb::init<int, int>());
+    nb::class_<Matrix>(module, "Matrix").def(nb::new_(&make_matrix), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+    nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
+    nb::class_<KvCache>(module, "KvCache").def(nb::new_(&make_cache));
+    nb::class_<Batch>(module, "Batch").def(nb::init<int>()).def_static("of_chunks", make_batch);
+    nb::class_<Segment>(module, "Segment")
+        .def(nb::init<>())
+        .def("run", &Segment::run)
+        .def("embed", appends(embed))
+        .def("scale", appends(scale))
+        .def("add", appends(add))
+        .def("norm", appends(norm))
+        .def("linear", appends(linear))
+        .def("angles", appends(angles))
+        .def("rope", appends(rope))
+        .def("attention", appends(attention))
+        .def("feed_forward", appends(feed_forward))
+        .def("route", appends(route))
+        .def("experts", appends(experts));
+}

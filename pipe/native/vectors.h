@@ -1,0 +1,84 @@
+// The vector types of the instruction set being built. Arithmetic on them is the compiler's own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+
+#if defined(__AVX512BW__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+constexpr int kLanes = kVectorBytes / 4;
+constexpr int kCacheLine = 64;
+
+// A run is 16 bytes: the unit in which block formats lay out their codes.
+constexpr int kRunBytes = 16;
+constexpr int kRunsPerVector = kVectorBytes / kRunBytes;
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+// Scales come in eights, whatever the vector length.
+using Floats8 = float __attribute__((vector_size(32)));
+using Ints8 = int32_t __attribute__((vector_size(32)));
+
+using Half = uint16_t;  // the bits of an IEEE float16
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+template <class Vector, class Scalar>
+INLINE Vector splat(Scalar value) {
+    return value - Vector{};
+}
+
+// Calls body(0), body(1), ... with indices that are compile-time constants.
+template <int kCount, class Body>
+INLINE void unroll(Body&& body) {
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) INLINE_LAMBDA {
+        (body(std::integral_constant<int, kIndex>{}), ...);
+    }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Calls body(count) with a count from 1 to kMost as a compile-time constant.
+template <int kMost, class Body>
+INLINE void with_constant(int count, Body&& body) {
+    if (count == kMost) {
+        body(std::integral_constant<int, kMost>{});
+    } else if constexpr (kMost > 1) {
+        with_constant<kMost - 1>(count, body);
+    }
+}
+
+// The vector whose lane i is lane(i).
+template <class Vector, class Lane>
+INLINE constexpr Vector tabulate(Lane lane) {
+    using Scalar = std::remove_cvref_t<decltype(Vector{}[0])>;
+    return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) INLINE_LAMBDA {
+        return Vector{static_cast<Scalar>(lane(kIndex))...};
+    }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(Scalar)>{});
+}
+
+constexpr int divide_up(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int round_up(int count, int unit) { return divide_up(count, unit) * unit; }

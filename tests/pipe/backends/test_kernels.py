@@ -1,0 +1,215 @@
+"""Each kernel against the torch back end, on odd shapes and random weights."""
+
+import gguf
+import numpy as np
+import pytest
+
+from pipe.backends.cpu.backend import CpuBackend
+from pipe.backends.torch.backend import TorchBackend
+from pipe.formats.quants import RUNNABLE, quant_type
+from pipe.program.batch import Capacity, Chunk
+from pipe.program.ops import KvCache
+from pipe.program.program import Program
+from pipe.program.recorder import Recorder
+from tests.support.random_weights import random_tensor, write_gguf
+
+QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
+CAPACITY = Capacity(tokens=300, head_rows=1, kv_blocks=40)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+@pytest.fixture
+def build(tmp_path, isa):
+    """Gives (cpu, torch) back ends for the ops that `body` records."""
+
+    def build(tensors, widths, body):
+        record = Recorder(write_gguf(tmp_path / "ops.gguf", tensors), widths)
+        program = Program(record.finish([body(record, *record.inputs)]), None)
+        return CpuBackend(program, CAPACITY, threads=3), TorchBackend(program, CAPACITY)
+
+    return build
+
+
+def run(backends, *inputs, chunks=None):
+    chunks = chunks or [Chunk([0] * len(inputs[0]), 0, {})]
+    return [backend.forward(chunks, inputs)[0].copy() for backend in backends]
+
+
+def assert_close(got, expected, tolerance):
+    """Every value, to a share of the typical size."""
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.sqrt(np.mean(expected**2)))
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def exact_in_int8(rng, tokens, width):
+    """Activations that rounding to int8 leaves as they are, so that no tolerance can hide a fault."""
+    if width % 32:
+        return normal(rng, tokens, width)
+    codes = rng.integers(-127, 128, (tokens, width // 32, 32))
+    codes[..., 5] = 127
+    return (codes * 2.0 ** rng.integers(-9, -5, (tokens, width // 32, 1))).reshape(tokens, width).astype("f4")
+
+
+def odd_widths(kind):
+    return {1: [3, 77, 531], 32: [32, 96, 800], 256: [256, 768]}[quant_type(kind).block_size]
+
+
+@pytest.mark.parametrize("kind", RUNNABLE)
+def test_dequantization_equals_the_gguf_package(build, rng, kind):
+    width = odd_widths(kind)[-1]
+    table = random_tensor(rng, kind, (9, width))
+    backends = build({"table.weight": table}, [], lambda record: record.embed("table", 9, width))
+    tokens = [8, 0, 3, 3, 7]
+    for got in run(backends, chunks=[Chunk(tokens, 0, {})]):
+        np.testing.assert_array_equal(got, gguf.dequantize(*table)[tokens])
+
+
+@pytest.mark.parametrize("kind", RUNNABLE)
+def test_linear(build, rng, kind):
+    for rows, width in zip([1, 67, 37], odd_widths(kind)[::-1], strict=False):
+        tensors = {"w.weight": random_tensor(rng, kind, (rows, width)), "w.bias": random_tensor(rng, "F16", (rows,))}
+        backends = build(tensors, [width], lambda record, x, rows=rows: record.linear(x, "w", rows))
+        for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 23):
+            got, expected = run(backends, exact_in_int8(rng, tokens, width))
+            np.testing.assert_allclose(got, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_rounding_of_activations_is_small(build, rng, kind):
+    backends = build({"w.weight": random_tensor(rng, kind, (33, 1280))}, [1280], lambda r, x: r.linear(x, "w", 33))
+    for tokens in (1, 10):
+        assert_close(*run(backends, normal(rng, tokens, 1280)), 0.03)
+
+
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_the_largest_codes_do_not_overflow(build, rng, kind, fill):
+    if fill == 0 and kind in ("Q2_K", "Q4_K", "Q5_K", "Q6_K"):
+        fill = 0x11  # zeros would be their scales too
+    weight = random_tensor(rng, kind, (5, 256), fill)
+    backends = build({"w.weight": weight}, [256], lambda record, x: record.linear(x, "w", 5))
+    for tokens in (2, 6):
+        x = np.ones((tokens, 256), np.float32)
+        x[::2] = -1
+        np.testing.assert_allclose(*run(backends, x), atol=2e-4)
+
+
+def mlp_tensors(rng, pattern, kinds, stack, width, hidden):
+    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    tensors = {}
+    for (name, shape), kind in zip(shapes.items(), kinds, strict=True):
+        tensors[f"{pattern.format(name)}.weight"] = random_tensor(rng, kind, (*stack, *shape))
+        tensors[f"{pattern.format(name)}.bias"] = random_tensor(rng, "F32", (*stack, shape[0]))
+    return tensors
+
+
+MLPS = [
+    (("F32", "F16", "BF16"), 45, 131, 2e-5),
+    (("Q4_K", "Q8_0", "F16"), 256, 75, 1e-4),
+    (("Q5_1", "F16", "Q4_0"), 96, 352, 0.08),  # the hidden values are rounded to int8
+    (("IQ4_NL", "Q4_1", "Q6_K"), 32, 256, 0.08),
+]
+
+
+@pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
+def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
+    tensors = mlp_tensors(rng, "{}", kinds, (), width, hidden)
+    backends = build(tensors, [width], lambda record, x: record.feed_forward(x, "{}", hidden))
+    for tokens in (1, 3, 13, 259):
+        got, expected = run(backends, exact_in_int8(rng, tokens, width))
+        assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
+
+
+@pytest.mark.parametrize(("count", "used"), [(7, 3), (2, 2), (5, 1)])
+@pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
+def test_experts(build, rng, kinds, width, hidden, tolerance, count, used):
+    tensors = mlp_tensors(rng, "blk.0.ffn_{}_exps", kinds, (count,), width, hidden)
+    backends = build(tensors, [width, count], lambda r, x, logits: r.experts(x, r.route(logits, used), 0, count, hidden))
+    for tokens in (1, 9, 259):
+        got, expected = run(backends, exact_in_int8(rng, tokens, width), normal(rng, tokens, count))
+        assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
+
+
+def test_route_breaks_ties_by_the_lower_number(build, rng):
+    backends = build({}, [37], lambda record, logits: record.route(logits, 5))
+    got, expected = run(backends, rng.integers(0, 9, (50, 37)).astype(np.float32))
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [1, 7, 100, 1031])
+def test_norm_scale_and_add(build, rng, width):
+    def body(record, x, y):
+        return record.add(record.norm(x, "n", 1e-3), record.scale(y, 12.0), 0.22)
+
+    backends = build({"n.weight": random_tensor(rng, "F16", (width,))}, [width, width], body)
+    assert_close(*run(backends, normal(rng, 19, width), normal(rng, 19, width) / 100), 1e-5)
+
+
+@pytest.mark.parametrize(("head_dim", "pairs"), [(64, 32), (10, 5), (25, 7)])
+def test_rope(build, rng, head_dim, pairs):
+    frequencies = tuple(1e4 ** -(pair / pairs) for pair in range(pairs))
+    divisors = (rng.uniform(1, 8, pairs).astype(np.float32), gguf.GGMLQuantizationType.F32)
+
+    def body(record, x):
+        return record.rope(x, record.angles(frequencies, "divisors", 1.2), head_dim)
+
+    backends = build({"divisors.weight": divisors}, [3 * head_dim], body)
+    chunks = [Chunk([0] * 4, 0, {}), Chunk([0] * 3, 100_000, {})]
+    assert_close(*run(backends, normal(rng, 7, 3 * head_dim), chunks=chunks), 1e-5)
+
+
+def attention_backends(build, heads, kv_heads, head_dim):
+    widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    cache = KvCache(0, kv_heads, head_dim)
+    return widths, build({}, widths, lambda record, q, k, v: record.attention(q, k, v, cache, 2 / head_dim**0.5))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (3, 3, 10), (7, 1, 100), (50, 1, 6)])
+def test_attention_over_scattered_blocks(build, rng, heads, kv_heads, head_dim):
+    widths, backends = attention_backends(build, heads, kv_heads, head_dim)
+    blocks = rng.permutation(CAPACITY.kv_blocks).tolist()
+    tables, lengths = [blocks[:20], blocks[20:]], [0, 0]
+    for counts in ([1, 31], [249, 1], [13, 1], [1, 257], [280, 1], [1, 1]):
+        chunks = [Chunk([0] * n, at, {"full": table}) for n, at, table in zip(counts, lengths, tables, strict=True)]
+        got, expected = run(backends, *(normal(rng, sum(counts), width) for width in widths), chunks=chunks)
+        np.testing.assert_allclose(got, expected, atol=2e-5)
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
+
+
+def test_attention_ignores_what_an_earlier_sequence_left_and_saturates_large_values(build, rng):
+    widths, backends = attention_backends(build, 2, 1, 16)
+    run(backends, *(np.full((32, width), np.nan, "f4") for width in widths), chunks=[Chunk([0] * 32, 0, {"full": [3]})])
+    queries, keys, values = (normal(rng, 5, width) for width in widths)
+    values[0, :3] = 1e9, -1e9, 1e-7
+    got, expected = run(backends, queries, keys, values, chunks=[Chunk([0] * 5, 0, {"full": [3]})])
+    assert got[0, :3].tolist() == [65504, -65504, np.float16(1e-7)]
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_nan_is_not_lost_and_stays_in_its_row(build, rng):
+    tensors = mlp_tensors(rng, "blk.0.ffn_{}_exps", ["Q8_0"] * 3, (4,), 64, 32)
+    (cpu, _) = build(tensors, [64, 4], lambda r, x, logits: r.experts(x, r.route(logits, 2), 0, 4, 32))
+    x, logits = normal(rng, 20, 64), normal(rng, 20, 4)
+    x[3, 40] = logits[7, 3] = np.nan
+    (got,) = run([cpu], x, logits)
+    assert np.flatnonzero(np.isnan(got).any(1)).tolist() == [3, 7]
+
+
+def test_indices_out_of_bounds_are_refused(build, rng):
+    widths, (cpu, _) = attention_backends(build, 1, 1, 8)
+    for start, table in ((0, [CAPACITY.kv_blocks]), (0, [-1]), (32, [0])):
+        with pytest.raises(IndexError, match="block table"):
+            run([cpu], *(normal(rng, 1, width) for width in widths), chunks=[Chunk([0], start, {"full": table})])
+    cpu, _ = build({"t.weight": random_tensor(rng, "F32", (9, 8))}, [], lambda record: record.embed("t", 9, 8))
+    with pytest.raises(IndexError, match="vocabulary"):
+        run([cpu], chunks=[Chunk([9], 0, {})])
+    with pytest.raises(ValueError, match="do not fit"):
+        run([cpu], chunks=[Chunk([0] * 10 * CAPACITY.tokens, 0, {})])

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from pipe.engine.requests import Sampling
+from pipe.engine.sampling import Score, pick
+from pipe.errors import InputError
+
+LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
+RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 7}
+
+
+def draw(position=0, logits=LOGITS, recent=(), banned=(), logprobs=None, **sampling):
+    return pick(logits, Score(0, position, NEUTRAL | sampling, list(recent), list(banned), logprobs))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"repeat_penalty": 2.0},
+        {"top_k": 10, "top_p": 0.9, "min_p": 0.1, "temperature": 2.0, "repeat_penalty": 1.3},
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(changes):
+    wanted = Sampling(**NEUTRAL | changes)
+    scores = torch.tensor(LOGITS)[None]
+    for step in (
+        transformers.RepetitionPenaltyLogitsProcessor(wanted.repeat_penalty),
+        transformers.TopKLogitsWarper(wanted.top_k or len(LOGITS)),
+        transformers.TopPLogitsWarper(wanted.top_p),
+        transformers.MinPLogitsWarper(wanted.min_p),
+        transformers.TemperatureLogitsWarper(wanted.temperature),
+    ):
+        scores = step(torch.tensor([RECENT]), scores)
+    expected = scores.softmax(1)[0].numpy()
+    tokens = [draw(position, recent=RECENT, **changes).token for position in range(3000)]
+    shares = np.bincount(tokens, minlength=len(LOGITS)) / len(tokens)
+    assert not shares[expected == 0].any()
+    assert shares[expected > 0.005].all()
+    np.testing.assert_allclose(shares, expected, atol=0.025)
+
+
+def test_presence_counts_once_and_frequency_each_time():
+    logits = np.array([3.0, 2.5, 0.0], np.float32)
+
+    def best(**penalty):
+        return draw(logits=logits, recent=[0, 0], temperature=0, **penalty).token
+
+    assert [best(presence_penalty=0.4), best(presence_penalty=0.6)] == [0, 1]
+    assert [best(frequency_penalty=0.2), best(frequency_penalty=0.3)] == [0, 1]
+
+
+def test_seed_and_position_decide_the_draw():
+    def tokens(seed):
+        return [draw(position, seed=seed).token for position in range(30)]
+
+    assert tokens(1) == tokens(1) != tokens(2)
+
+
+@pytest.mark.parametrize("extreme", [{"temperature": 1e-320}, {"top_p": 0.0}, {"min_p": 1.0}, {"top_k": 1}])
+def test_extreme_settings_leave_the_best_token(extreme):
+    assert {draw(position, **extreme).token for position in range(20)} == {LOGITS.argmax()}
+
+
+def test_logprobs_are_taken_before_any_transform():
+    order = np.argsort(-LOGITS).tolist()
+    picked = draw(banned=order[:1], logprobs=3, temperature=0)
+    expected = torch.tensor(LOGITS).log_softmax(0).tolist()
+    assert picked.token == order[1]
+    assert picked.logprob == pytest.approx(expected[order[1]], abs=1e-6)
+    assert picked.top_logprobs == [(token, pytest.approx(expected[token], abs=1e-6)) for token in order[:3]]
+
+
+def test_logits_that_are_not_numbers_give_no_token():
+    assert draw(logits=np.array([1, np.nan, 2], np.float32)) is None
+
+
+@pytest.mark.parametrize(
+    "bad", [{"temperature": -1.5}, {"top_p": 1.1}, {"top_k": 1.5}, {"min_p": float("nan")}, {"seed": "1"}, {"seed": True}]
+)
+def test_bad_settings_are_named(bad):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        Sampling(**bad)
+
+
+def test_the_files_values_are_the_defaults():
+    metadata = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.5}
+    assert Sampling.from_metadata(metadata) == Sampling(temperature=1.0, top_k=20, repeat_penalty=1.5)
+    with pytest.raises(InputError, match=r"general\.sampling"):
+        Sampling.from_metadata({"general.sampling.top_p": 7.0})

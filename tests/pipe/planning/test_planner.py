@@ -1,0 +1,132 @@
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipe.errors import InputError
+from pipe.planning.devices import Device, parse_devices
+from pipe.planning.host import Host, probe_host
+from pipe.planning.planner import make_plan
+from pipe.planning.settings import Settings
+from pipe.planning.split import split_layers
+
+GIB = 1 << 30
+HOST = Host(cores=8, free_bytes=16 * GIB, instruction_set="avx2")
+
+
+def plan(checkpoint, host=HOST, **options):
+    return make_plan(checkpoint, Settings(**options), host)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 1000), min_size=8, max_size=40), st.lists(st.integers(1, 16), min_size=1, max_size=8))
+def test_every_layer_is_owned_once(costs, speeds):
+    ranges = split_layers(costs, speeds)
+    assert len(ranges) == len(speeds)
+    assert all(ranges)
+    assert [layer for layers in ranges for layer in layers] == list(range(len(costs)))
+
+
+def test_the_split_follows_cost_and_speed():
+    assert split_layers([1] * 7 + [5], [1, 1]) == [range(6), range(6, 8)]
+    assert split_layers([1] * 8, [1, 3]) == [range(2), range(2, 8)]
+
+
+def test_defaults(moe):
+    single, triple = plan(moe), plan(moe, devices="cpu,cpu,cpu")
+    assert (single.runtime, single.context, single.warnings, single.stages[0].threads) == ("local", 1024, (), 8)
+    assert (triple.runtime, [stage.threads for stage in triple.stages]) == ("ray", [2, 3, 3])
+    assert "a single stream is slower" in triple.warnings[0]
+
+
+def test_json(moe):
+    data = json.loads(json.dumps(plan(moe, devices="cpu=1GiB,cpu").to_json()))
+    assert (data["version"], data["fits"], data["experts"]) == (1, True, ["stage"] * 4)
+    assert [(s["device"], s["layers"], s["limit_bytes"]) for s in data["stages"]] == [
+        ("cpu", [0, 1], GIB),
+        ("cpu", [2, 3], 16 * GIB),
+    ]
+    assert sum(stage["bytes"] for stage in data["stages"]) > sum(tensor.nbytes for tensor in moe.tensors.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"context": 2048}, "past the trained length of 1024"),
+        ({"threads": 9}, "9 threads share 8"),
+        ({"backend": "torch"}, "torch back end"),
+        ({"host": Host(8, GIB, "portable")}, "portable kernels"),
+    ],
+)
+def test_slower_paths_are_named(moe, options, warning):
+    (only,) = plan(moe, **options).warnings
+    assert warning in only
+
+
+@pytest.mark.parametrize("options", [{"devices": "cpu=100MiB"}, {"host": Host(2, GIB // 2, "avx2")}])
+def test_a_refusal_gives_the_shortfall_and_a_context_that_fits(moe, options):
+    refused = plan(moe, context=1_000_000, **options)
+    with pytest.raises(InputError, match="GiB short"):
+        refused.require_fit()
+    context = int(re.search(r"fits with -c (\d+)", refused.shortfall)[1])
+    assert plan(moe, context=context, **options).fits
+    assert not plan(moe, context=2 * context, **options).fits
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"devices": "cpu," * 5}, "5 stages.*only 4 layers"),
+        ({"devices": "cuda:99"}, "cuda:99 is not there"),
+        ({"devices": "tpu"}, "'tpu' is not a device"),
+        ({"devices": "cpu,,cpu"}, "'' is not a device"),
+        ({"devices": "cpu=10"}, "'10' is not a size"),
+        ({"threads": 0}, "-t must be"),
+        ({"micro_batch": 10**6}, "-ub must be"),
+        ({"runtime": "mpi"}, "--runtime must be one of"),
+    ],
+)
+def test_bad_settings(moe, options, cause):
+    with pytest.raises(InputError, match=cause):
+        plan(moe, **options)
+
+
+def test_devices_read_as_people_type_them():
+    assert parse_devices(" CPU=10 GB, cuda:1=9.5gib ,CUDA0=512M,") == [
+        Device("cpu", 10 * GIB),
+        Device("cuda:1", 19 * GIB // 2),
+        Device("cuda:0", GIB // 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/outer/inner",
+            "sys/fs/cgroup/outer/inner/memory.max": "max",
+            "sys/fs/cgroup/outer/inner/cpu.max": "max 100000",
+            "sys/fs/cgroup/outer/cpu.max": "50000 100000",
+            "sys/fs/cgroup/outer/memory.max": "1000",
+            "sys/fs/cgroup/outer/memory.current": "700",
+            "sys/fs/cgroup/outer/memory.stat": "anon 500\nactive_file 50\ninactive_file 150",
+        },
+        {
+            "proc/self/cgroup": "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_a_containers_limits_bind(tmp_path, files):
+    for name, text in (files | {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    host = probe_host(tmp_path)
+    assert (host.cores, host.free_bytes) == (1, 500)
