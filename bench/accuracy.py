@@ -40,7 +40,11 @@ def compare(path: Path, binaries: Path, count: int) -> list[str]:
     kernels = Evaluator(model, partial(CpuBackend, threads=probe_host().cores), CONTEXT)
     pairs = list(zip(references, texts, strict=True))
     prefill, decode = (
-        float(np.mean([kl_divergence(reference, kernels.logits(text, chunk, scored)) for reference, text in pairs]))
+        float(
+            np.mean(
+                [kl_divergence(reference, kernels.logits(text, chunk, scored)) for reference, text in pairs]
+            )
+        )
         for chunk in (CONTEXT, 1)
     )
 
@@ -49,17 +53,26 @@ def compare(path: Path, binaries: Path, count: int) -> list[str]:
         llama_cpp.write_reference(Path(folder) / "reference", texts, references)
         theirs = dict(llama_cpp.divergences(binaries, path, Path(folder) / "reference", CONTEXT))
     best = min(theirs.values())
-    return [path.stem, *(f"{value:.5f}" for value in (prefill, decode, best)), f"{max(prefill, decode) / best:.2f}x"]
+    return [
+        path.stem,
+        *(f"{value:.5f}" for value in (prefill, decode, best)),
+        f"{max(prefill, decode) / best:.2f}x",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, help="GGUF files")
-    parser.add_argument("--llama-cpp", required=True, type=Path, help="the folder that holds llama-perplexity")
+    parser.add_argument(
+        "--llama-cpp", required=True, type=Path, help="the folder that holds llama-perplexity"
+    )
     parser.add_argument("--texts", type=int, default=6, choices=range(1, 21), metavar="1-20")
     args = parser.parse_args()
     rows = [compare(path, args.llama_cpp, args.texts) for path in args.models]
-    print_table(["file", "pipe, prefill", "pipe, decode", "llama.cpp, its best setting", "pipe's worse, over that"], rows)
+    print_table(
+        ["file", "pipe, prefill", "pipe, decode", "llama.cpp, its best setting", "pipe's worse, over that"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def setting_name(repack: bool, flash: str) -> str:
     return f"repack {'on' if repack else 'off'}, fa {flash}"
 
 
-def speeds(folder: Path, model: Path, threads: int, prompt: int, new: int) -> Iterator[tuple[str, str, float]]:
+def speeds(
+    folder: Path, model: Path, threads: int, prompt: int, new: int
+) -> Iterator[tuple[str, str, float]]:
     """("prefill" or "decode", setting, tokens/s), once for each setting, after llama-bench's own warm-up."""
     for repack, flash in SETTINGS:
         flags = f"-t {threads} -p {prompt} -n {new} -r 1 --repack {repack:d} -fa {flash} -lm none -o json"
@@ -36,7 +38,7 @@ def scored_rows(context: int) -> slice:
 
 
 def write_reference(path: Path, texts: Sequence[Sequence[int]], logits: Sequence[Rows]) -> None:
-    """The file that --kl-divergence-base reads: the tokens, then the scored rows' log-probabilities in 16 bits."""
+    """What --kl-divergence-base reads: the tokens, then the scored rows' log-probabilities in 16 bits."""
     vocab_size = logits[0].shape[1]
     row = np.dtype([("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocab_size + vocab_size % 2)])
     with path.open("wb") as file:
@@ -54,7 +56,9 @@ def divergences(folder: Path, model: Path, reference: Path, context: int) -> Ite
     """(setting, mean KL divergence from the reference)."""
     for repack, flash in SETTINGS:
         flags = f"-c {context} -b {context} -fa {flash} --kl-divergence {'' if repack else '--no-repack'}"
-        output = _run(folder / "llama-perplexity", "-m", model, "--kl-divergence-base", reference, *flags.split())
+        output = _run(
+            folder / "llama-perplexity", "-m", model, "--kl-divergence-base", reference, *flags.split()
+        )
         found = re.search(r"Mean +KLD: +(\S+)", output)
         if not found:
             raise SystemExit(f"llama-perplexity printed no mean divergence:\n{output[-2000:]}")

@@ -30,7 +30,9 @@ class Evaluator:
                 streams = backend.forward(batch, streams)
             outputs.append([stream.copy() for stream in streams])
         wanted = [np.concatenate(parts)[rows] for parts in zip(*outputs, strict=True)]
-        groups = ([stream[first : first + chunk] for stream in wanted] for first in range(0, len(wanted[0]), chunk))
+        groups = (
+            [stream[first : first + chunk] for stream in wanted] for first in range(0, len(wanted[0]), chunk)
+        )
         return np.concatenate([self._backends[-1].logits(group).copy() for group in groups])
 
 

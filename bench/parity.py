@@ -26,7 +26,12 @@ def compare(name: str) -> list[str]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         theirs = model(torch.tensor([text])).logits[0].numpy()
     agreeing = (ours.argmax(1) == theirs.argmax(1)).sum()
-    return [name, f"{np.abs(ours - theirs).max():.1e}", f"{np.abs(theirs).max():.1f}", f"{agreeing} of {len(text)}"]
+    return [
+        name,
+        f"{np.abs(ours - theirs).max():.1e}",
+        f"{np.abs(theirs).max():.1f}",
+        f"{agreeing} of {len(text)}",
+    ]
 
 
 def main() -> None:

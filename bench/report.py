@@ -18,7 +18,9 @@ def median_and_range(samples: Sequence[float]) -> str:
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown CPU")
+    cpu = next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown CPU"
+    )
     host = probe_host()
     print(f"{cpu}, {host.cores} cores, {host.instruction_set} kernels\n")
     for cells in (columns, ["---"] * len(columns), *rows):

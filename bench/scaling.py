@@ -34,7 +34,9 @@ def main() -> None:
     checkpoint = open_model(args.model)
     samples: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     with ExitStack() as running:
-        settings = [Settings(devices=devices, threads=1, micro_batch=args.chunk) for devices in ("cpu", "cpu,cpu")]
+        settings = [
+            Settings(devices=devices, threads=1, micro_batch=args.chunk) for devices in ("cpu", "cpu,cpu")
+        ]
         pipelines = [running.enter_context(run_plan(make_plan(checkpoint, each))) for each in settings]
         for pipeline in pipelines:
             prefill_speed(pipeline, 512)

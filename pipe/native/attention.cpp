@@ -13,7 +13,8 @@ constexpr int kStride = 256;
 constexpr float kLargestHalf = 65504;
 
 void to_halves(const float* from, int count, Half* to) {
-    for (int i = 0; i < count; i += kLanes) store_halves(to + i, clamp_magnitude(load_some(from + i, count - i), kLargestHalf));
+    for (int i = 0; i < count; i += kLanes)
+        store_halves(to + i, clamp_magnitude(load_some(from + i, count - i), kLargestHalf));
 }
 
 void store_token(const KvCache& cache, int block, int slot, int head, const float* key, const float* value) {
@@ -36,28 +37,36 @@ struct Product {
 template <int kQueries, int kLeftStride, int kOutStride, bool kAdd>
 void multiply_columns(Product product) {
     Floats sums[kQueries][2];
-    unroll<2 * kQueries>([&](auto i) INLINE_LAMBDA {
-        sums[i / 2][i % 2] = kAdd ? load<Floats>(product.out + i / 2 * kOutStride + i % 2 * kLanes) : Floats{};
-    });
+    FOR_UNROLLED (q, kQueries) {
+        FOR_UNROLLED (v, 2)
+            sums[q][v] = kAdd ? load<Floats>(product.out + q * kOutStride + v * kLanes) : Floats{};
+    }
     for (int k = 0; k < product.depth; ++k) {
         const size_t row = size_t(k) * product.right_stride;
         __builtin_prefetch(product.upcoming + row, 0, 2);
-        const Floats first = load_halves(product.right + row), second = load_halves(product.right + row + kLanes);
-        unroll<kQueries>([&](auto q) INLINE_LAMBDA {
+        const Floats first = load_halves(product.right + row),
+                     second = load_halves(product.right + row + kLanes);
+        FOR_UNROLLED (q, kQueries) {
             const Floats factor = splat<Floats>(product.left[q * kLeftStride + k]);
             sums[q][0] = multiply_add(factor, first, sums[q][0]);
             sums[q][1] = multiply_add(factor, second, sums[q][1]);
-        });
+        }
     }
-    unroll<2 * kQueries>([&](auto i) INLINE_LAMBDA { store(product.out + i / 2 * kOutStride + i % 2 * kLanes, sums[i / 2][i % 2]); });
+    FOR_UNROLLED (q, kQueries) {
+        FOR_UNROLLED (v, 2) store(product.out + q * kOutStride + v * kLanes, sums[q][v]);
+    }
 }
 
 template <int kLeftStride, int kOutStride, bool kAdd>
 void multiply_page(const Product& whole, int queries) {
     for (int q = 0; q < queries; q += kKernelQueries) {
         for (int column = 0; column < whole.right_stride; column += kKernelColumns) {
-            const Product part{whole.left + q * kLeftStride, whole.right + column, whole.out + q * kOutStride + column,
-                               whole.depth, whole.right_stride, whole.upcoming + column};
+            const Product part{whole.left + q * kLeftStride,
+                               whole.right + column,
+                               whole.out + q * kOutStride + column,
+                               whole.depth,
+                               whole.right_stride,
+                               whole.upcoming + column};
             with_constant<kKernelQueries>(std::min(kKernelQueries, queries - q), [&](auto count) {
                 multiply_columns<count, kLeftStride, kOutStride, kAdd>(part);
             });
@@ -68,10 +77,12 @@ void multiply_page(const Product& whole, int queries) {
 // Some queries of one chunk and key head, with their running softmax.
 class Tile {
   public:
-    Tile(const KvCache& cache, const std::vector<int>& table, int head) : cache_(cache), table_(table), head_(head) {}
+    Tile(const KvCache& cache, const std::vector<int>& table, int head)
+        : cache_(cache), table_(table), head_(head) {}
 
     void add_query(const float* query, int position, float scale) {
-        std::transform(query, query + cache_.head_dim, queries_[count_], [scale](float v) { return v * scale; });
+        std::transform(query, query + cache_.head_dim, queries_[count_],
+                       [scale](float v) { return v * scale; });
         std::fill_n(mixed_[count_], cache_.value_dim(), 0.0f);
         visible_[count_] = position + 1;
         longest_ = std::max(longest_, position + 1);
@@ -84,16 +95,20 @@ class Tile {
             const int count = std::min(kStride, longest_ - first);
             for (int i = 0; i < count; i += kBlockTokens) {
                 const int block = block_at(first + i);
-                const Product scores{queries_[0], cache_.keys(block, head_), scores_[0] + i,
-                                     cache_.head_dim, kBlockTokens, cache_.values(block, head_)};
+                const Product scores{queries_[0],    cache_.keys(block, head_),
+                                     scores_[0] + i, cache_.head_dim,
+                                     kBlockTokens,   cache_.values(block, head_)};
                 multiply_page<kQueryStride, kScoreStride, false>(scores, count_);
             }
-            for (int q = 0; q < count_; ++q) weigh(q, std::clamp(visible_[q] - first, 0, count), round_up(count, kLanes));
+            for (int q = 0; q < count_; ++q)
+                weigh(q, std::clamp(visible_[q] - first, 0, count), round_up(count, kLanes));
             for (int i = 0; i < count; i += kBlockTokens) {
-                const Half* next_keys = cache_.keys(block_at(std::min(first + kStride + i, longest_ - 1)), head_);
+                const Half* next_keys =
+                    cache_.keys(block_at(std::min(first + kStride + i, longest_ - 1)), head_);
                 // Slots past the sequence's end hold leftovers, which even a weight of 0 may not cancel.
-                const Product mix{scores_[0] + i, cache_.values(block_at(first + i), head_), mixed_[0],
-                                  std::min(kBlockTokens, count - i), cache_.value_dim(), next_keys};
+                const Product mix{scores_[0] + i,     cache_.values(block_at(first + i), head_),
+                                  mixed_[0],          std::min(kBlockTokens, count - i),
+                                  cache_.value_dim(), next_keys};
                 multiply_page<kScoreStride, kQueryStride, true>(mix, count_);
             }
         }
@@ -101,7 +116,8 @@ class Tile {
 
     void write(int q, float* out) const {
         const float inverse = 1 / totals_[q];
-        std::transform(mixed_[q], mixed_[q] + cache_.head_dim, out, [inverse](float v) { return v * inverse; });
+        std::transform(mixed_[q], mixed_[q] + cache_.head_dim, out,
+                       [inverse](float v) { return v * inverse; });
     }
 
   private:
@@ -115,7 +131,8 @@ class Tile {
         float* scores = scores_[q];
         std::fill(scores + visible, scores + padded, -INFINITY);
         Floats most = splat<Floats>(peaks_[q]), total{};
-        for (int i = 0; i < padded; i += kLanes) most = load<Floats>(scores + i) > most ? load<Floats>(scores + i) : most;
+        for (int i = 0; i < padded; i += kLanes)
+            most = load<Floats>(scores + i) > most ? load<Floats>(scores + i) : most;
         const float peak = max_lane(most);
         for (int i = 0; i < padded; i += kLanes) {
             const Floats weights = exponential(load<Floats>(scores + i) - peak);
@@ -124,7 +141,8 @@ class Tile {
         }
         if (peak != peaks_[q]) {
             const float fade = exponential(splat<Floats>(peaks_[q] - peak))[0];
-            for (int i = 0; i < cache_.value_dim(); i += kLanes) store(mixed_[q] + i, load<Floats>(mixed_[q] + i) * fade);
+            for (int i = 0; i < cache_.value_dim(); i += kLanes)
+                store(mixed_[q] + i, load<Floats>(mixed_[q] + i) * fade);
             totals_[q] *= fade;
             peaks_[q] = peak;
         }
@@ -159,7 +177,8 @@ void check_tables(const Batch& batch, const KvCache& cache) {
     for (const Chunk& chunk : batch.chunks) {
         const std::vector<int>& table = chunk.tables.at(cache.group);
         const auto valid = [&](int block) { return 0 <= block && block < cache.blocks; };
-        if (table.size() * kBlockTokens < size_t(chunk.start) + chunk.rows.count || !std::ranges::all_of(table, valid)) {
+        if (table.size() * kBlockTokens < size_t(chunk.start) + chunk.rows.count ||
+            !std::ranges::all_of(table, valid)) {
             throw std::out_of_range("a block table does not hold its sequence");
         }
     }
@@ -167,7 +186,8 @@ void check_tables(const Batch& batch, const KvCache& cache) {
 
 }  // namespace
 
-void attention(Context context, Value out, Value queries, Value keys, Value values, const KvCache& cache, float scale) {
+void attention(Context context, Value out, Value queries, Value keys, Value values, const KvCache& cache,
+               float scale) {
     check_tables(context.batch, cache);
     const int dim = cache.head_dim, sharing = queries.width / keys.width;
     const auto for_each_head = [&](const std::vector<Piece>& pieces, const auto& body) {
@@ -177,21 +197,26 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
         });
     };
 
-    for_each_head(cut_chunks(context.batch, 1, kBlockTokens), [&](const Chunk& chunk, Range tokens, int head) {
+    for_each_head(cut_chunks(context.batch, 1, kBlockTokens), [&](const Chunk& chunk, Range tokens,
+                                                                  int head) {
         for (int t = tokens.first; t < tokens.end(); ++t) {
             const int position = chunk.start + t, row = chunk.rows.first + t;
-            store_token(cache, chunk.tables[cache.group][position / kBlockTokens], position % kBlockTokens, head,
-                        context.row(keys, row) + head * dim, context.row(values, row) + head * dim);
+            store_token(cache, chunk.tables[cache.group][position / kBlockTokens], position % kBlockTokens,
+                        head, context.row(keys, row) + head * dim, context.row(values, row) + head * dim);
         }
     });
 
-    for_each_head(cut_chunks(context.batch, sharing, kTileQueries), [&](const Chunk& chunk, Range range, int head) {
-        const auto place = [&](Value value, int query) {
-            return context.row(value, chunk.rows.first + query / sharing) + (head * sharing + query % sharing) * dim;
-        };
-        Tile tile(cache, chunk.tables[cache.group], head);
-        for (int q = range.first; q < range.end(); ++q) tile.add_query(place(queries, q), chunk.start + q / sharing, scale);
-        tile.attend();
-        for (int q = range.first; q < range.end(); ++q) tile.write(q - range.first, place(out, q));
-    });
+    for_each_head(cut_chunks(context.batch, sharing, kTileQueries),
+                  [&](const Chunk& chunk, Range range, int head) {
+                      const auto place = [&](Value value, int query) {
+                          return context.row(value, chunk.rows.first + query / sharing) +
+                                 (head * sharing + query % sharing) * dim;
+                      };
+                      Tile tile(cache, chunk.tables[cache.group], head);
+                      for (int q = range.first; q < range.end(); ++q)
+                          tile.add_query(place(queries, q), chunk.start + q / sharing, scale);
+                      tile.attend();
+                      for (int q = range.first; q < range.end(); ++q)
+                          tile.write(q - range.first, place(out, q));
+                  });
 }

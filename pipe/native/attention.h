@@ -20,4 +20,5 @@ struct KvCache {
     Half* values(int block, int head) const { return keys(block, head) + head_dim * kBlockTokens; }
 };
 
-void attention(Context context, Value out, Value queries, Value keys, Value values, const KvCache& cache, float scale);
+void attention(Context context, Value out, Value queries, Value keys, Value values, const KvCache& cache,
+               float scale);

@@ -37,7 +37,8 @@ struct Segment {
     }
 
     void run(ThreadPool& pool, const Batch& batch, Array<float> frame, Array<uint8_t> workspace) const {
-        require(batch.rows > 0 && batch.rows * frame_width <= frame.size(), "the rows do not fit the planned frame");
+        require(batch.rows > 0 && batch.rows * frame_width <= frame.size(),
+                "the rows do not fit the planned frame");
         const Context context{pool, batch, frame.data(), {workspace.data(), workspace.size()}};
         nb::gil_scoped_release unlocked;
         for (const auto& op : ops) op(context);
@@ -67,11 +68,12 @@ Batch make_batch(std::vector<ChunkTuple> chunks) {
     return batch;
 }
 
-Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data, std::optional<Array<const float>> bias,
-                   size_t experts, int rows, int columns) {
+Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data,
+                   std::optional<Array<const float>> bias, size_t experts, int rows, int columns) {
     const WeightType& type = weight_type(type_name);
     const size_t row_bytes = size_t(columns) / type.block_values * type.block_bytes;
-    require(rows > 0 && columns > 0 && columns % type.block_values == 0, "a matrix's rows are not whole blocks");
+    require(rows > 0 && columns > 0 && columns % type.block_values == 0,
+            "a matrix's rows are not whole blocks");
     require(data.size() == experts * rows * row_bytes, "a matrix's bytes do not match its shape");
     require(!bias || bias->size() == experts * rows, "a bias does not match its matrix");
     return {&type, data.data(), bias ? bias->data() : nullptr, rows, columns, row_bytes};
@@ -80,7 +82,8 @@ Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data, std::o
 KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int group) {
     const KvCache cache{reinterpret_cast<Half*>(data.data()), blocks, heads, head_dim, group};
     require(head_dim <= kMostHeadDim, "the heads are too wide");
-    require(data.size() == sizeof(Half) * cache.page_halves() * blocks * heads, "the planned cache has the wrong size");
+    require(data.size() == sizeof(Half) * cache.page_halves() * blocks * heads,
+            "the planned cache has the wrong size");
     return cache;
 }
 
@@ -107,7 +110,8 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     module.def("instruction_sets", instruction_sets);
     nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
-    nb::class_<Matrix>(module, "Matrix").def(nb::new_(&make_matrix), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+    nb::class_<Matrix>(module, "Matrix")
+        .def(nb::new_(&make_matrix), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
     nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
     nb::class_<KvCache>(module, "KvCache").def(nb::new_(&make_cache));
     nb::class_<Batch>(module, "Batch").def(nb::init<int>()).def_static("of_chunks", make_batch);

@@ -24,11 +24,13 @@ template <class Kind>
 struct Dot {
     using Partial = Shorts;
     // How many products a partial sum can take before its 16 bits overflow.
-    static constexpr int kDepth = Kind::kSigned ? 1 : std::min(Kind::kGroup / 4, 32767 / (2 * 127 * Kind::kLargestCode));
+    static constexpr int kDepth =
+        Kind::kSigned ? 1 : std::min(Kind::kGroup / 4, 32767 / (2 * 127 * Kind::kLargestCode));
     static constexpr bool kRaised = false, kHasOffsets = !Kind::kSigned;
 
     static INLINE Partial add(Partial sum, Bytes weights, Bytes activations) {
-        return sum + (Kind::kSigned ? multiply_signed_pairs(weights, activations) : multiply_pairs(weights, activations));
+        return sum + (Kind::kSigned ? multiply_signed_pairs(weights, activations)
+                                    : multiply_pairs(weights, activations));
     }
     static INLINE Ints finish(Partial sum) { return add_pairs(sum); }
 };

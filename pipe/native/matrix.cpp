@@ -12,7 +12,8 @@ namespace {
 template <class Type>
 void multiply_quantized(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
     if (tokens.count > kMostRowTokens) return multiply_tiles<Type>(weights, rows, x, tokens, out);
-    with_constant<kMostRowTokens>(tokens.count, [&](auto count) { multiply_rows<Type, count>(weights, rows, x, tokens, out); });
+    with_constant<kMostRowTokens>(
+        tokens.count, [&](auto count) { multiply_rows<Type, count>(weights, rows, x, tokens, out); });
 }
 
 template <class Type>

@@ -11,12 +11,15 @@ struct Range {
 };
 
 // Part number `index` of `total` items, cut into parts of `size`.
-inline Range part_of(int total, int size, int index) { return {index * size, std::min(size, total - index * size)}; }
+inline Range part_of(int total, int size, int index) {
+    return {index * size, std::min(size, total - index * size)};
+}
 
 // Which rows of the activations take part: a range of them, or of a list of their numbers.
 struct Tokens : Range {
     const int* list = nullptr;
     int operator[](int i) const { return list ? list[first + i] : first + i; }
+    Tokens some(int from, int most) const { return {{first + from, std::min(most, count - from)}, list}; }
 };
 
 // out[t][r] is token t's product with row number `rows.first + r`.

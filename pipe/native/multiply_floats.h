@@ -40,37 +40,38 @@ template <class Type, int kTokens>
 void multiply_float_tile(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
     const uint8_t* sources[kFloatTileRows];
     const float* inputs[kTokens];
-    for (int r = 0; r < kFloatTileRows; ++r) sources[r] = weights.row(rows.first + std::min(r, rows.count - 1));
+    for (int r = 0; r < kFloatTileRows; ++r)
+        sources[r] = weights.row(rows.first + std::min(r, rows.count - 1));
     for (int t = 0; t < kTokens; ++t) inputs[t] = x.float_row(tokens[t]);
     const uint8_t* next_tile = weights.row(rows.first + kFloatTileRows);
 
     Floats sums[kTokens][kFloatTileRows] = {};
     const auto add_columns = [&](size_t column, int count) INLINE_LAMBDA {
-        unroll<kFloatTileRows>([&](auto r) INLINE_LAMBDA {
-            if constexpr (r * kLanes * Type::kBytes % kCacheLine == 0) {
+        FOR_UNROLLED (r, kFloatTileRows) {
+            if (r * kLanes * Type::kBytes % kCacheLine == 0) {
                 __builtin_prefetch(next_tile + (column * kFloatTileRows + r * kLanes) * Type::kBytes);
             }
             const Floats weight = widen_some<Type>(sources[r] + column * Type::kBytes, count);
-            unroll<kTokens>([&](auto t) INLINE_LAMBDA {
+            FOR_UNROLLED (t, kTokens)
                 sums[t][r] = multiply_add(weight, load_some(inputs[t] + column, count), sums[t][r]);
-            });
-        });
+        }
     };
     const int whole = weights.columns / kLanes * kLanes;
     for (int column = 0; column < whole; column += kLanes) add_columns(column, kLanes);
     if (whole < weights.columns) [[unlikely]]
         add_columns(whole, weights.columns - whole);
 
-    unroll<kTokens * kFloatTileRows>([&](auto i) INLINE_LAMBDA {
-        constexpr int t = i / kFloatTileRows, r = i % kFloatTileRows;
-        if (r < rows.count) out[t][r] = sum_lanes(sums[t][r]);
-    });
+    FOR_UNROLLED (t, kTokens) {
+        FOR_UNROLLED (r, kFloatTileRows) {
+            if (r < rows.count) out[t][r] = sum_lanes(sums[t][r]);
+        }
+    }
 }
 
 template <class Type>
 void multiply_floats(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
     for (int t = 0; t < tokens.count; t += kFloatTileTokens) {
-        const Tokens some{{tokens.first + t, std::min(kFloatTileTokens, tokens.count - t)}, tokens.list};
+        const Tokens some = tokens.some(t, kFloatTileTokens);
         for (int r = 0; r < rows.count; r += kFloatTileRows) {
             const Range own{rows.first + r, std::min(kFloatTileRows, rows.count - r)};
             with_constant<kFloatTileTokens>(some.count, [&](auto count) {

@@ -4,14 +4,9 @@
 #include "dot.h"
 #include "spans.h"
 
-#ifndef PF_DIST
-#define PF_DIST 2048
-#endif
-#ifndef PF_LOC
-#define PF_LOC 3
-#endif
-constexpr int kMostRowTokens = 3;  // from here on, tiles are faster
-constexpr int kPrefetchBytes = PF_DIST;
+constexpr int kMostRowTokens = 3;  // beyond this, tiles are faster
+// The second-level cache can wait for more lines at once than the first, so weights come in two hops.
+constexpr int kFarPrefetchBytes = 4096, kNearPrefetchBytes = 512;
 
 template <class Type, int kTokens>
 void multiply_rows(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
@@ -29,34 +24,37 @@ void multiply_rows(const Matrix& weights, Range rows, const Activations& x, Toke
         Floats8 offsets[kTokens] = {};
         const uint8_t* next = weights.row(rows.first + row);
         for (int s = 0; s < spans; ++s, next += Type::kSpanBytes) {
-            prefetch<Type::kSpanBytes, PF_LOC>(next + kPrefetchBytes);
+            prefetch<Type::kSpanBytes, kSecondLevel>(next + kFarPrefetchBytes);
+            prefetch<Type::kSpanBytes, kFirstLevel>(next + kNearPrefetchBytes);
             const uint8_t* span = whole_span<Type>(weights, next, copy);
             const typename Type::Scales own = dot_scales<Type>(span);
 
             Floats8 scales[kTokens][kEights];
-            unroll<kTokens * kEights>([&](auto i) INLINE_LAMBDA {
-                constexpr int t = i / kEights, eight = i % kEights;
+            FOR_UNROLLED (t, kTokens) {
                 const QuantizedSpan& input = inputs[t][s];
-                scales[t][eight] = own.scales[eight] * load<Floats8>(input.scales<kGroup>() + 8 * eight);
-                if constexpr (Product::kHasOffsets) {
-                    const Floats8 input_sums = load<Floats8>(input.sums<kGroup>() + 8 * eight);
-                    offsets[t] = multiply_add(own.offsets[eight], input_sums, offsets[t]);
+                FOR_UNROLLED (i, kEights) {
+                    scales[t][i] = own.scales[i] * load<Floats8>(input.scales<kGroup>() + 8 * i);
+                    const Floats8 input_sums = load<Floats8>(input.sums<kGroup>() + 8 * i);
+                    if (Product::kHasOffsets)
+                        offsets[t] = multiply_add(own.offsets[i], input_sums, offsets[t]);
                 }
-            });
+            }
 
             unroll<kSpan / kVectorBytes>([&](auto v) INLINE_LAMBDA {
                 constexpr int kRun = v * kRunsPerVector, kRunsPerEight = 8 * kRunsPerScale;
                 const Bytes codes = dot_codes<Type, kRun>(span);
-                unroll<kTokens>([&](auto t) INLINE_LAMBDA {
+                FOR_UNROLLED (t, kTokens) {
                     const Bytes input = load<Bytes>(inputs[t][s].codes + kRun * kRunBytes);
-                    const Floats dots = to_floats(Product::finish(Product::add(typename Product::Partial{}, codes, input)));
-                    const Floats scale = spread<kRunsPerScale, kRun % kRunsPerEight>(scales[t][kRun / kRunsPerEight]);
+                    const Floats dots =
+                        to_floats(Product::finish(Product::add(typename Product::Partial{}, codes, input)));
+                    const Floats scale =
+                        spread<kRunsPerScale, kRun % kRunsPerEight>(scales[t][kRun / kRunsPerEight]);
                     sums[t][v % kChains] = multiply_add(dots, scale, sums[t][v % kChains]);
-                });
+                }
             });
         }
-        unroll<kTokens>([&](auto t) INLINE_LAMBDA {
+        FOR_UNROLLED (t, kTokens) {
             out[t][row] = sum_lanes(fold_to_eight(sums[t][0] + sums[t][1]) - offsets[t]);
-        });
+        }
     }
 }

@@ -6,10 +6,7 @@ namespace {
 // threads, so results do not either.
 constexpr int kMostGroupTokens = 256;
 constexpr int kMostGateRows = 64;
-#ifndef TASK_BYTES
-#define TASK_BYTES (32 * 1024)
-#endif
-constexpr int kTaskBytes = TASK_BYTES;
+constexpr int kTaskBytes = 32 * 1024;
 
 struct Group {
     int expert;
@@ -30,13 +27,17 @@ std::vector<Group> all_rows(const Context& context) {
     return groups;
 }
 
-int rows_per_task(const Matrix& weights) { return round_up(divide_up(kTaskBytes, weights.row_bytes), kBlock); }
+int rows_per_task(const Matrix& weights) {
+    return round_up(divide_up(kTaskBytes, weights.row_bytes), kBlock);
+}
 
 // Calls body(group, rows) for every task.
 template <class Body>
-void for_each_task(const Context& context, const std::vector<Group>& groups, int rows, int size, const Body& body) {
+void for_each_task(const Context& context, const std::vector<Group>& groups, int rows, int size,
+                   const Body& body) {
     const int parts = divide_up(rows, size);
-    context.pool.run(groups.size() * parts, [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
+    context.pool.run(groups.size() * parts,
+                     [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
 }
 
 Activations prepare(Context& context, Value x, bool quantized) {
@@ -50,11 +51,13 @@ Activations prepare(Context& context, Value x, bool quantized) {
 }
 
 // Row i of `x` gives row i of `out`, through the expert of the group whose range holds i.
-void project(const Context& context, const std::vector<Group>& groups, const Matrix& stack, const Activations& x, float* out) {
+void project(const Context& context, const std::vector<Group>& groups, const Matrix& stack,
+             const Activations& x, float* out) {
     for_each_task(context, groups, stack.rows, rows_per_task(stack), [&](const Group& group, Range rows) {
         const size_t stride = stack.rows;
         const Tokens in_order{Range{group.tokens}};
-        multiply(stack.expert(group.expert), rows, x, in_order, {out + in_order.first * stride + rows.first, stride});
+        multiply(stack.expert(group.expert), rows, x, in_order,
+                 {out + in_order.first * stride + rows.first, stride});
     });
 }
 
@@ -63,12 +66,14 @@ Activations activate(Context& context, const std::vector<Group>& groups, const M
     const Activations input = prepare(context, x, stack.gate.quantized() || stack.up.quantized());
     const int width = stack.gate.rows;
     const size_t visits = groups.back().tokens.end(), spans_per_row = divide_up(width, kSpan);
-    auto* spans = stack.down.quantized() ? context.workspace.take<QuantizedSpan>(visits * spans_per_row) : nullptr;
+    auto* spans =
+        stack.down.quantized() ? context.workspace.take<QuantizedSpan>(visits * spans_per_row) : nullptr;
     auto* floats = spans ? nullptr : context.workspace.take<float>(visits * width);
 
     const int size = std::min(rows_per_task(stack.gate), kMostGateRows);
     for_each_task(context, groups, width, size, [&](const Group& group, Range rows) {
-        alignas(kCacheLine) float gates[kMostGroupTokens][kMostGateRows], ups[kMostGroupTokens][kMostGateRows];
+        alignas(kCacheLine) float gates[kMostGroupTokens][kMostGateRows],
+            ups[kMostGroupTokens][kMostGateRows];
         multiply(stack.gate.expert(group.expert), rows, input, group.tokens, {gates[0], kMostGateRows});
         multiply(stack.up.expert(group.expert), rows, input, group.tokens, {ups[0], kMostGateRows});
         for (int t = 0; t < group.tokens.count; ++t) {
@@ -97,7 +102,9 @@ struct Visits {
 
     Visits(const Context& context, Value route, int experts) {
         const int used = route.width / 2, count = context.batch.rows * used;
-        const auto expert_of = [&](int choice) { return int(context.row(route, choice / used)[choice % used]); };
+        const auto expert_of = [&](int choice) {
+            return int(context.row(route, choice / used)[choice % used]);
+        };
         tokens.resize(count);
         numbers.resize(count);
         std::vector<int> next(experts);
@@ -140,7 +147,8 @@ void experts(Context context, Value out, Value x, Value route, const Mlp& stack,
         for (int i = 0; i < out.width; i += kLanes) {
             Floats sum{};
             for (int rank = 0; rank < used; ++rank) {
-                const Floats result = load_some(results + size_t(numbers[rank]) * out.width + i, out.width - i);
+                const Floats result =
+                    load_some(results + size_t(numbers[rank]) * out.width + i, out.width - i);
                 sum = multiply_add(result, splat<Floats>(shares[rank]), sum);
             }
             store_some(context.row(out, row) + i, sum, out.width - i);

@@ -117,7 +117,8 @@ struct Q5_1 : SmallBlocks<24, 31> {
 };
 
 struct IQ4_NL : SmallBlocks<18, kSignedCodes> {
-    static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                           1,    13,   25,  38,  53,  69,  89,  113};
     static INLINE Scales scales(const uint8_t* span) { return centred(span, 0); }
     template <int kRun>
     static INLINE Bytes codes(const uint8_t* span) {
@@ -136,7 +137,9 @@ struct KBlocks : Codes<kGroupSize, kLargest> {
     template <int kStart, int kBits, int kStretch>
     struct Plane {
         static constexpr int kRuns = kStretch / kRunBytes, kRunsPerStretch = kRuns * 8 / kBits;
-        static constexpr int offset(int run) { return kStart + run / kRunsPerStretch * kStretch + run % kRuns * kRunBytes; }
+        static constexpr int offset(int run) {
+            return kStart + run / kRunsPerStretch * kStretch + run % kRuns * kRunBytes;
+        }
         static constexpr int shift(int run) { return run % kRunsPerStretch / kRuns * kBits; }
         template <int kRun, int kTo = 0>
         static INLINE Bytes read(const uint8_t* span) {
@@ -152,7 +155,8 @@ INLINE SpanScales<32> six_bit_scales(const uint8_t* span) {
     const auto unpack = [&](const uint8_t* from, int nibble_shift) INLINE_LAMBDA {
         const Ints8 own = splat<Ints8>(load<int32_t>(from)) >> Ints8{0, 8, 16, 24, 2, 10, 18, 26};
         const Ints8 low = nibbles >> (Ints8{0, 0, 0, 0, 0, 8, 16, 24} + nibble_shift);
-        return floats_of((own & Ints8{63, 63, 63, 63, 48, 48, 48, 48}) | (low & Ints8{0, 0, 0, 0, 15, 15, 15, 15}));
+        return floats_of((own & Ints8{63, 63, 63, 63, 48, 48, 48, 48}) |
+                         (low & Ints8{0, 0, 0, 0, 15, 15, 15, 15}));
     };
     return {{unpack(span + 4, 0) * splat_half(span)}, {unpack(span + 8, 4) * splat_half(span + 2)}};
 }

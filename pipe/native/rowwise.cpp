@@ -14,7 +14,8 @@ void embed(Context context, Value out, const Matrix& table) {
 void scale(Context context, Value out, Value x, float factor) {
     context.for_each_row(out.width, [&](int row) {
         const float* from = context.row(x, row);
-        std::transform(from, from + out.width, context.row(out, row), [factor](float v) { return v * factor; });
+        std::transform(from, from + out.width, context.row(out, row),
+                       [factor](float v) { return v * factor; });
     });
 }
 
@@ -37,7 +38,8 @@ void norm(Context context, Value out, Value x, const Matrix& weight, float epsil
         const float inverse = 1 / std::sqrt(sum_lanes(squares) / out.width + epsilon);
         float* to = context.row(out, row);
         weight.type->expand_row(weight, 0, to);
-        std::transform(from, from + out.width, to, to, [inverse](float v, float w) { return v * inverse * w; });
+        std::transform(from, from + out.width, to, to,
+                       [inverse](float v, float w) { return v * inverse * w; });
     });
 }
 
@@ -83,7 +85,8 @@ void route(Context context, Value out, Value logits) {
         }
         const float best = shares[0];
         // A broken router must show in the logits, even if its NaN was not chosen.
-        float total = std::any_of(scores, scores + logits.width, [](float v) { return std::isnan(v); }) ? NAN : 0;
+        float total =
+            std::any_of(scores, scores + logits.width, [](float v) { return std::isnan(v); }) ? NAN : 0;
         for (int rank = 0; rank < used; ++rank) total += shares[rank] = std::exp(shares[rank] - best);
         for (int rank = 0; rank < used; ++rank) shares[rank] /= total;
     });

@@ -13,18 +13,11 @@
 
 // The first `count` floats, then zeros.
 INLINE Floats load_some(const float* from, int count) {
-    if (count >= kLanes) [[likely]]
-        return load<Floats>(from);
-    Floats values{};
-    if (count > 0) std::memcpy(&values, from, count * sizeof(float));
-    return values;
+    return count >= kLanes ? load<Floats>(from) : load_first(from, count);
 }
 
 INLINE void store_some(float* to, Floats values, int count) {
-    if (count >= kLanes) [[likely]]
-        return store(to, values);
-    const Floats spilled = values;
-    if (count > 0) std::memcpy(to, &spilled, count * sizeof(float));
+    count >= kLanes ? store(to, values) : store_first(to, values, count);
 }
 
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

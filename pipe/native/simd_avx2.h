@@ -3,9 +3,21 @@
 
 #include "simd_x86.h"
 
+INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
+
+INLINE __m256i first_lanes(int count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+INLINE Floats load_first(const float* from, int count) {
+    return _mm256_maskload_ps(from, first_lanes(count));
+}
+INLINE void store_first(float* to, Floats values, int count) {
+    _mm256_maskstore_ps(to, first_lanes(count), values);
+}
+
 INLINE Ints load_shorts(const void* from) { return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE void store_halves(Half* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_halves(Half* to, Floats values) {
+    store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 
 INLINE void store_rounded_bytes(int8_t* to, Floats values) {
     const __m256i ints = _mm256_cvtps_epi32(values);
@@ -29,10 +41,13 @@ INLINE Bytes look_up(const int8_t (&table)[16], Bytes indices) {
     return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
 }
 
-INLINE Shorts multiply_pairs(Bytes a, Bytes b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Shorts multiply_pairs(Bytes a, Bytes b) {
+    return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
 
 INLINE Shorts multiply_signed_pairs(Bytes a, Bytes b) {
-    return multiply_pairs((Bytes)_mm256_abs_epi8((__m256i)a), (Bytes)_mm256_sign_epi8((__m256i)b, (__m256i)a));
+    return multiply_pairs((Bytes)_mm256_abs_epi8((__m256i)a),
+                          (Bytes)_mm256_sign_epi8((__m256i)b, (__m256i)a));
 }
 
 INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
@@ -65,9 +80,9 @@ INLINE void transpose_squares(Floats* rows) {
 INLINE void transpose(Floats (&rows)[kLanes]) {
     transpose_squares(rows);
     transpose_squares(rows + 4);
-    unroll<4>([&](auto i) INLINE_LAMBDA {
+    FOR_UNROLLED (i, 4) {
         const Floats upper = rows[i], lower = rows[i + 4];
         rows[i] = _mm256_permute2f128_ps(upper, lower, 0x20);
         rows[i + 4] = _mm256_permute2f128_ps(upper, lower, 0x31);
-    });
+    }
 }

@@ -12,9 +12,23 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
     return a * b + c;
 }
 
+// c - a * b, likewise.
+INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return c - a * b; }
+
 // Stops the compiler from regrouping a chain of integer sums, which would spill registers.
 template <class Vector>
-INLINE void pin(Vector&) {}
+INLINE Vector pinned(Vector sum) {
+    return sum;
+}
+
+// For a count below kLanes, which may be negative. Lanes that are not loaded are 0.
+INLINE Floats load_first(const float* from, int count) {
+    return tabulate<Floats>([&](int lane) { return lane < count ? from[lane] : 0; });
+}
+
+INLINE void store_first(float* to, Floats values, int count) {
+    for (int lane = 0; lane < count; ++lane) to[lane] = values[lane];
+}
 
 template <class Result, class Bits>
 INLINE Result halves_to_floats(Bits bits) {
@@ -48,7 +62,8 @@ template <int kStride>
 INLINE Floats8 gather_halves(const uint8_t* from) {
     Floats parts[8 / kLanes];
     for (Floats& part : parts) {
-        part = halves_to_floats<Floats>(tabulate<Ints>([&](int i) { return load<Half>(from + i * kStride); }));
+        part =
+            halves_to_floats<Floats>(tabulate<Ints>([&](int i) { return load<Half>(from + i * kStride); }));
         from += kLanes * kStride;
     }
     return load<Floats8>(parts);
@@ -101,7 +116,9 @@ INLINE Floats spread(Floats8 scales) {
 }
 
 INLINE float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
-INLINE float sum_lanes(Floats8 v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+INLINE float sum_lanes(Floats8 v) {
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
 
 template <class Vector>
 INLINE auto max_lane(Vector v) {
@@ -112,5 +129,5 @@ INLINE auto max_lane(Vector v) {
 
 INLINE void transpose(Floats (&rows)[kLanes]) {
     const Floats before[] = {rows[0], rows[1], rows[2], rows[3]};
-    unroll<kLanes>([&](auto lane) { rows[lane] = tabulate<Floats>([&](int row) { return before[row][+lane]; }); });
+    FOR_UNROLLED (lane, kLanes) rows[lane] = tabulate<Floats>([&](int row) { return before[row][lane]; });
 }

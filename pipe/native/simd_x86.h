@@ -15,14 +15,16 @@
 INLINE Floats8 multiply_add(Floats8 a, Floats8 b, Floats8 c) { return _mm256_fmadd_ps(a, b, c); }
 
 template <class Vector>
-INLINE void pin(Vector& sum) {
+INLINE Vector pinned(Vector sum) {
     asm("" : "+v"(sum));
+    return sum;
 }
 
 template <int kStride>
 INLINE Floats8 gather_halves(const uint8_t* from) {
     using Shorts8 = int16_t __attribute__((vector_size(16)));
-    const Shorts8 halves = tabulate<Shorts8>([&](int i) INLINE_LAMBDA { return load<Half>(from + i * kStride); });
+    const Shorts8 halves =
+        tabulate<Shorts8>([&](int i) INLINE_LAMBDA { return load<Half>(from + i * kStride); });
     return _mm256_cvtph_ps((__m128i)halves);
 }
 

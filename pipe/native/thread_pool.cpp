@@ -27,7 +27,8 @@ bool has_task(uint64_t bounds) { return uint32_t(bounds) < bounds >> 32; }
 
 ThreadPool::ThreadPool(int threads) : stretches_(threads) {
     try {
-        for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::work, this, thread);
+        for (int thread = 1; thread < threads; ++thread)
+            workers_.emplace_back(&ThreadPool::work, this, thread);
     } catch (...) {
         stop();
         throw;

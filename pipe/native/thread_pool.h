@@ -23,7 +23,8 @@ class ThreadPool {
             for (int index = 0; index < count; ++index) task(index);
             return;
         }
-        run_job(count, &task, [](const void* erased, int index) { (*static_cast<const Task*>(erased))(index); });
+        run_job(count, &task,
+                [](const void* erased, int index) { (*static_cast<const Task*>(erased))(index); });
     }
 
   private:

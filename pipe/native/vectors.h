@@ -9,6 +9,9 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+// A loop that leaves no loop behind, so that the arrays it indexes can live in registers.
+#define FOR_UNROLLED(index, count) _Pragma("GCC unroll 32") for (int index = 0; index < (count); ++index)
 
 #if defined(__AVX512BW__)
 constexpr int kVectorBytes = 64, kRegisters = 32;

@@ -138,7 +138,8 @@ def _process_bytes(runtime: str, stages: tuple[StagePlan, ...]) -> int:
 
 def _shortfalls(plan: Plan, free: Mapping[str, int]) -> Iterator[str]:
     def short(who: str, needed: int, limit: int) -> str:
-        return f"{who} needs {format_size(needed)} and has {format_size(limit)}, {format_size(needed - limit)} short"
+        needs, has, lacks = map(format_size, (needed, limit, needed - limit))
+        return f"{who} needs {needs} and has {has}, {lacks} short"
 
     for index, stage in enumerate(plan.stages):
         if stage.bytes > stage.limit_bytes and stage.limit_bytes < free[stage.device]:
@@ -154,11 +155,11 @@ def _warnings(plan: Plan, model: Model, host: Host) -> Iterator[str]:
     threads = [stage.threads for stage in plan.stages if stage.device == "cpu"]
     backends = {stage.backend for stage in plan.stages}
     if plan.context > model.trained_context:
-        yield f"-c {plan.context} is past the trained length of {model.trained_context}; text may degrade there"
+        yield f"-c {plan.context} is past the trained length of {model.trained_context}; text may degrade"
     if len(threads) > 1 and max(threads) < host.cores:
         yield (
-            f"{len(threads)} stages share this machine's {host.cores} cores, so a single stream is slower than "
-            "with --devices cpu; long prompts and concurrent requests keep all stages busy"
+            f"{len(threads)} stages share this machine's {host.cores} cores, so a single stream is slower "
+            "than with --devices cpu; long prompts and concurrent requests keep all stages busy"
         )
     if sum(threads) > host.cores:
         yield f"{sum(threads)} threads share {host.cores} physical core(s), which is slower than one on each"

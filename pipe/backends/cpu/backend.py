@@ -31,7 +31,9 @@ class _Lowered:
 
 
 class CpuBackend:
-    def __init__(self, program: Program, capacity: Capacity, threads: int = 1, on_loaded: OnLoaded = lambda _: None) -> None:
+    def __init__(
+        self, program: Program, capacity: Capacity, threads: int = 1, on_loaded: OnLoaded = lambda _: None
+    ) -> None:
         self._kernels = kernels = load_kernels()
         self._pool = kernels.ThreadPool(threads)
         self._groups = sorted({cache.group for cache in program.caches})
@@ -49,7 +51,8 @@ class CpuBackend:
         }
         self._lowering = Lowering(kernels, weights, caches)
         self._segments = [
-            _Lowered(segment, rows, self._lowering, arena) for segment, rows in sizes.segment_rows(program, capacity)
+            _Lowered(segment, rows, self._lowering, arena)
+            for segment, rows in sizes.segment_rows(program, capacity)
         ]
         self._workspace = arena.take_zeros(sizes.workspace_bytes(program, capacity))
 

@@ -17,7 +17,9 @@ from pipe.program.program import FrameLayout, Segment
 class Lowering:
     """The kernels point into the arrays held here, so this must outlive the segments that it makes."""
 
-    def __init__(self, kernels: ModuleType, weights: Mapping[Tensor, Bytes], caches: Mapping[ops.KvCache, Any]) -> None:
+    def __init__(
+        self, kernels: ModuleType, weights: Mapping[Tensor, Bytes], caches: Mapping[ops.KvCache, Any]
+    ) -> None:
         self._kernels, self._weights, self._caches = kernels, weights, caches
         self._widened: list[np.ndarray] = []
 
@@ -42,12 +44,16 @@ class Lowering:
             case ops.Linear():
                 native.linear(out, at[op.x], self._matrix(op.projection.weight, op.projection.bias))
             case ops.Angles():
-                frequencies = np.array(op.frequencies, np.float32) / (self._floats(op.divisors) if op.divisors else 1)
+                frequencies = np.array(op.frequencies, np.float32) / (
+                    self._floats(op.divisors) if op.divisors else 1
+                )
                 native.angles(out, frequencies.tolist(), op.magnitude)
             case ops.Rope():
                 native.rope(out, at[op.x], at[op.angles], op.head_dim)
             case ops.Attention():
-                native.attention(out, at[op.queries], at[op.keys], at[op.values], self._caches[op.cache], op.scale)
+                native.attention(
+                    out, at[op.queries], at[op.keys], at[op.values], self._caches[op.cache], op.scale
+                )
             case ops.FeedForward():
                 native.feed_forward(out, at[op.x], self._mlp(op.mlp))
             case ops.Route():
@@ -58,12 +64,16 @@ class Lowering:
                 raise NotImplementedError(type(op).__name__)
 
     def _mlp(self, mlp: ops.Mlp) -> Any:
-        return self._kernels.Mlp(*(self._matrix(part.weight, part.bias) for part in (mlp.gate, mlp.up, mlp.down)))
+        return self._kernels.Mlp(
+            *(self._matrix(part.weight, part.bias) for part in (mlp.gate, mlp.up, mlp.down))
+        )
 
     def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Any:
         *stack, rows, columns = (1, *weight.shape)
         offsets = self._floats(bias) if bias else None
-        return self._kernels.Matrix(weight.type.name, self._weights[weight], offsets, prod(stack), rows, columns)
+        return self._kernels.Matrix(
+            weight.type.name, self._weights[weight], offsets, prod(stack), rows, columns
+        )
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
         if tensor.type.name == "F32":

@@ -12,7 +12,9 @@ _READ_BYTES = 32 << 20
 _MOST_READERS = 8
 
 
-def load_weights(tensors: Sequence[Tensor], arena: Arena, threads: int, on_loaded: OnLoaded) -> dict[Tensor, Bytes]:
+def load_weights(
+    tensors: Sequence[Tensor], arena: Arena, threads: int, on_loaded: OnLoaded
+) -> dict[Tensor, Bytes]:
     weights = {tensor: arena.take(tensor.nbytes) for tensor in tensors}
 
     def read(part: tuple[Tensor, int]) -> int:

@@ -75,7 +75,10 @@ def test_dequantization_equals_the_gguf_package(build, rng, kind):
 @pytest.mark.parametrize("kind", RUNNABLE)
 def test_linear(build, rng, kind):
     for rows, width in zip([1, 67, 37], odd_widths(kind)[::-1], strict=False):
-        tensors = {"w.weight": random_tensor(rng, kind, (rows, width)), "w.bias": random_tensor(rng, "F16", (rows,))}
+        tensors = {
+            "w.weight": random_tensor(rng, kind, (rows, width)),
+            "w.bias": random_tensor(rng, "F16", (rows,)),
+        }
         backends = build(tensors, [width], lambda record, x, rows=rows: record.linear(x, "w", rows))
         for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 23):
             got, expected = run(backends, exact_in_int8(rng, tokens, width))
@@ -84,7 +87,9 @@ def test_linear(build, rng, kind):
 
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_rounding_of_activations_is_small(build, rng, kind):
-    backends = build({"w.weight": random_tensor(rng, kind, (33, 1280))}, [1280], lambda r, x: r.linear(x, "w", 33))
+    backends = build(
+        {"w.weight": random_tensor(rng, kind, (33, 1280))}, [1280], lambda r, x: r.linear(x, "w", 33)
+    )
     for tokens in (1, 10):
         assert_close(*run(backends, normal(rng, tokens, 1280)), 0.03)
 
@@ -92,14 +97,14 @@ def test_rounding_of_activations_is_small(build, rng, kind):
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_the_largest_codes_do_not_overflow(build, rng, kind, fill):
-    if fill == 0 and kind in ("Q2_K", "Q4_K", "Q5_K", "Q6_K"):
-        fill = 0x11  # zeros would be their scales too
+    if fill == 0 and kind in ("Q8_0", "Q2_K", "Q4_K", "Q5_K", "Q6_K"):
+        fill = 0x81  # zeros would make all their weights zero
     weight = random_tensor(rng, kind, (5, 256), fill)
     backends = build({"w.weight": weight}, [256], lambda record, x: record.linear(x, "w", 5))
     for tokens in (2, 6):
         x = np.ones((tokens, 256), np.float32)
         x[::2] = -1
-        np.testing.assert_allclose(*run(backends, x), atol=2e-4)
+        np.testing.assert_allclose(*run(backends, x), atol=2e-4, equal_nan=False)
 
 
 def mlp_tensors(rng, pattern, kinds, stack, width, hidden):
@@ -132,7 +137,9 @@ def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
 @pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
 def test_experts(build, rng, kinds, width, hidden, tolerance, count, used):
     tensors = mlp_tensors(rng, "blk.0.ffn_{}_exps", kinds, (count,), width, hidden)
-    backends = build(tensors, [width, count], lambda r, x, logits: r.experts(x, r.route(logits, used), 0, count, hidden))
+    backends = build(
+        tensors, [width, count], lambda r, x, logits: r.experts(x, r.route(logits, used), 0, count, hidden)
+    )
     for tokens in (1, 9, 259):
         got, expected = run(backends, exact_in_int8(rng, tokens, width), normal(rng, tokens, count))
         assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
@@ -169,7 +176,9 @@ def test_rope(build, rng, head_dim, pairs):
 def attention_backends(build, heads, kv_heads, head_dim):
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
     cache = KvCache(0, kv_heads, head_dim)
-    return widths, build({}, widths, lambda record, q, k, v: record.attention(q, k, v, cache, 2 / head_dim**0.5))
+    return widths, build(
+        {}, widths, lambda record, q, k, v: record.attention(q, k, v, cache, 2 / head_dim**0.5)
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (3, 3, 10), (7, 1, 100), (50, 1, 6)])
@@ -178,7 +187,9 @@ def test_attention_over_scattered_blocks(build, rng, heads, kv_heads, head_dim):
     blocks = rng.permutation(CAPACITY.kv_blocks).tolist()
     tables, lengths = [blocks[:20], blocks[20:]], [0, 0]
     for counts in ([1, 31], [249, 1], [13, 1], [1, 257], [280, 1], [1, 1]):
-        chunks = [Chunk([0] * n, at, {"full": table}) for n, at, table in zip(counts, lengths, tables, strict=True)]
+        chunks = [
+            Chunk([0] * n, at, {"full": table}) for n, at, table in zip(counts, lengths, tables, strict=True)
+        ]
         got, expected = run(backends, *(normal(rng, sum(counts), width) for width in widths), chunks=chunks)
         np.testing.assert_allclose(got, expected, atol=2e-5)
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
@@ -186,7 +197,11 @@ def test_attention_over_scattered_blocks(build, rng, heads, kv_heads, head_dim):
 
 def test_attention_ignores_what_an_earlier_sequence_left_and_saturates_large_values(build, rng):
     widths, backends = attention_backends(build, 2, 1, 16)
-    run(backends, *(np.full((32, width), np.nan, "f4") for width in widths), chunks=[Chunk([0] * 32, 0, {"full": [3]})])
+    run(
+        backends,
+        *(np.full((32, width), np.nan, "f4") for width in widths),
+        chunks=[Chunk([0] * 32, 0, {"full": [3]})],
+    )
     queries, keys, values = (normal(rng, 5, width) for width in widths)
     values[0, :3] = 1e9, -1e9, 1e-7
     got, expected = run(backends, queries, keys, values, chunks=[Chunk([0] * 5, 0, {"full": [3]})])
@@ -207,8 +222,14 @@ def test_indices_out_of_bounds_are_refused(build, rng):
     widths, (cpu, _) = attention_backends(build, 1, 1, 8)
     for start, table in ((0, [CAPACITY.kv_blocks]), (0, [-1]), (32, [0])):
         with pytest.raises(IndexError, match="block table"):
-            run([cpu], *(normal(rng, 1, width) for width in widths), chunks=[Chunk([0], start, {"full": table})])
-    cpu, _ = build({"t.weight": random_tensor(rng, "F32", (9, 8))}, [], lambda record: record.embed("t", 9, 8))
+            run(
+                [cpu],
+                *(normal(rng, 1, width) for width in widths),
+                chunks=[Chunk([0], start, {"full": table})],
+            )
+    cpu, _ = build(
+        {"t.weight": random_tensor(rng, "F32", (9, 8))}, [], lambda record: record.embed("t", 9, 8)
+    )
     with pytest.raises(IndexError, match="vocabulary"):
         run([cpu], chunks=[Chunk([9], 0, {})])
     with pytest.raises(ValueError, match="do not fit"):

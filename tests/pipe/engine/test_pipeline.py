@@ -23,7 +23,9 @@ GREEDY = Sampling(temperature=0)
 
 
 def start(checkpoint, stages=2, **settings):
-    return run_locally(make_plan(checkpoint, Settings(devices=",".join(["cpu"] * stages), runtime="local", **settings)))
+    return run_locally(
+        make_plan(checkpoint, Settings(devices=",".join(["cpu"] * stages), runtime="local", **settings))
+    )
 
 
 def answer(coordinator, **request):
@@ -34,14 +36,19 @@ def answer_all(coordinator, requests):
     queues = [queue.SimpleQueue() for _ in requests]
     for request, events in zip(requests, queues, strict=True):
         coordinator.submit(Request(**request), events.put)
-    return [[events.get(timeout=60)[:4] for _ in range(r["max_tokens"])] for r, events in zip(requests, queues, strict=True)]
+    return [
+        [events.get(timeout=60)[:4] for _ in range(r["max_tokens"])]
+        for r, events in zip(requests, queues, strict=True)
+    ]
 
 
 def test_one_two_and_three_stages_give_the_same_bits(moe):
     answers = []
     for stages in (1, 2, 3):
         with start(moe, stages, micro_batch=16) as coordinator:
-            answers.append(answer(coordinator, prompt=PROMPT, max_tokens=40, sampling=Sampling(seed=5), logprobs=101))
+            answers.append(
+                answer(coordinator, prompt=PROMPT, max_tokens=40, sampling=Sampling(seed=5), logprobs=101)
+            )
     assert answers[0] == answers[1] == answers[2]
     first = dict(answers[0][0][2])
     expected = log_softmax(Evaluator(load_model(moe), CpuBackend, 70).logits(PROMPT, 16)[-1])
@@ -59,7 +66,12 @@ def test_the_torch_back_end_serves_too(moe):
 def test_concurrent_requests_get_their_own_answers_even_when_kv_runs_out(moe):
     # Micro-batches of up to three tokens all take the same kernel, so batching cannot change the rounding.
     requests = [
-        {"prompt": PROMPT[n : 8 * n + 1], "max_tokens": 60, "sampling": Sampling(seed=n, repeat_penalty=1.3), "logprobs": 0}
+        {
+            "prompt": PROMPT[n : 8 * n + 1],
+            "max_tokens": 60,
+            "sampling": Sampling(seed=n, repeat_penalty=1.3),
+            "logprobs": 0,
+        }
         for n in range(7)
     ]
     with start(moe, context=128, parallel=4, micro_batch=3) as coordinator:
@@ -81,7 +93,9 @@ def test_endings(moe):
         full = answer(coordinator, prompt=PROMPT, sampling=GREEDY)
         assert [token[3] for token in full] == [None] * 9 + ["length"]
         stop = frozenset([full[0][0]])
-        assert answer(coordinator, prompt=PROMPT, sampling=GREEDY, stop_tokens=stop) == [(*full[0][:3], "stop")]
+        assert answer(coordinator, prompt=PROMPT, sampling=GREEDY, stop_tokens=stop) == [
+            (*full[0][:3], "stop")
+        ]
         ignoring = answer(coordinator, prompt=PROMPT, sampling=GREEDY, stop_tokens=stop, ignore_eos=True)
         assert len(ignoring) == 10
         assert not stop & {token[0] for token in ignoring}
@@ -113,7 +127,9 @@ def test_bad_requests(moe, request_, cause):
 def test_nan_logits_fail_that_request_alone(tmp_path):
     table = np.random.default_rng(0).standard_normal((101, 256), np.float32)
     table[100] = np.nan
-    damaged = random_moe(tmp_path / "nan.gguf", tensors={"token_embd.weight": (table, gguf.GGMLQuantizationType.F32)})
+    damaged = random_moe(
+        tmp_path / "nan.gguf", tensors={"token_embd.weight": (table, gguf.GGMLQuantizationType.F32)}
+    )
     with start(damaged) as coordinator:
         with pytest.raises(PipelineError, match="not numbers"):
             answer(coordinator, prompt=[1, 100, 2], max_tokens=1)

@@ -83,7 +83,15 @@ def test_logits_that_are_not_numbers_give_no_token():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"temperature": -1.5}, {"top_p": 1.1}, {"top_k": 1.5}, {"min_p": float("nan")}, {"seed": "1"}, {"seed": True}]
+    "bad",
+    [
+        {"temperature": -1.5},
+        {"top_p": 1.1},
+        {"top_k": 1.5},
+        {"min_p": float("nan")},
+        {"seed": "1"},
+        {"seed": True},
+    ],
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):
@@ -91,7 +99,11 @@ def test_bad_settings_are_named(bad):
 
 
 def test_the_files_values_are_the_defaults():
-    metadata = {"general.sampling.temp": 1.0, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.5}
+    metadata = {
+        "general.sampling.temp": 1.0,
+        "general.sampling.top_k": 20,
+        "general.sampling.penalty_repeat": 1.5,
+    }
     assert Sampling.from_metadata(metadata) == Sampling(temperature=1.0, top_k=20, repeat_penalty=1.5)
     with pytest.raises(InputError, match=r"general\.sampling"):
         Sampling.from_metadata({"general.sampling.top_p": 7.0})

@@ -54,7 +54,9 @@ jobs = st.tuples(st.integers(1, 60), st.integers(1, 60), st.integers(0, 30), st.
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.integers(1, 4), st.integers(1, 6), st.integers(1, 40), st.integers(4, 9), st.lists(jobs, max_size=10))
+@given(
+    st.integers(1, 4), st.integers(1, 6), st.integers(1, 40), st.integers(4, 9), st.lists(jobs, max_size=10)
+)
 def test_every_request_finishes_on_its_own_kv_and_no_block_leaks(stages, parallel, chunk, blocks, specs):
     """A simulated pipeline, with so few blocks that sequences are preempted, and with cancellations."""
     scheduler = make(stages, parallel, chunk, blocks)

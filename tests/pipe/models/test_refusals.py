@@ -15,7 +15,10 @@ VECTOR = (np.ones(256, np.float32), TYPES.F32)
     ("change", "cause"),
     [
         ({"architecture": "mamba"}, "architecture 'mamba'. Supported: llama, granitemoe"),
-        ({"tensors": {"output.weight": (np.zeros((101, 136), "u1"), TYPES.IQ4_XS)}}, "type IQ4_XS. Supported: .*Q4_K"),
+        (
+            {"tensors": {"output.weight": (np.zeros((101, 136), "u1"), TYPES.IQ4_XS)}},
+            "type IQ4_XS. Supported: .*Q4_K",
+        ),
         ({"tensors": {"blk.0.attn_v.weight": None}}, "lacks the tensor blk.0.attn_v.weight"),
         ({"tensors": {"token_embd.weight": None}}, "no tensor token_embd.weight"),
         ({"tensors": {"blk.0.attn_q_norm.weight": VECTOR}}, "no use for, such as 'blk.0.attn_q_norm.weight'"),

@@ -21,7 +21,10 @@ def plan(checkpoint, host=HOST, **options):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 1000), min_size=8, max_size=40), st.lists(st.integers(1, 16), min_size=1, max_size=8))
+@given(
+    st.lists(st.integers(1, 1000), min_size=8, max_size=40),
+    st.lists(st.integers(1, 16), min_size=1, max_size=8),
+)
 def test_every_layer_is_owned_once(costs, speeds):
     ranges = split_layers(costs, speeds)
     assert len(ranges) == len(speeds)
@@ -36,7 +39,12 @@ def test_the_split_follows_cost_and_speed():
 
 def test_defaults(moe):
     single, triple = plan(moe), plan(moe, devices="cpu,cpu,cpu")
-    assert (single.runtime, single.context, single.warnings, single.stages[0].threads) == ("local", 1024, (), 8)
+    assert (single.runtime, single.context, single.warnings, single.stages[0].threads) == (
+        "local",
+        1024,
+        (),
+        8,
+    )
     assert (triple.runtime, [stage.threads for stage in triple.stages]) == ("ray", [2, 3, 3])
     assert "a single stream is slower" in triple.warnings[0]
 
@@ -48,7 +56,9 @@ def test_json(moe):
         ("cpu", [0, 1], GIB),
         ("cpu", [2, 3], 16 * GIB),
     ]
-    assert sum(stage["bytes"] for stage in data["stages"]) > sum(tensor.nbytes for tensor in moe.tensors.values())
+    assert sum(stage["bytes"] for stage in data["stages"]) > sum(
+        tensor.nbytes for tensor in moe.tensors.values()
+    )
 
 
 @pytest.mark.parametrize(

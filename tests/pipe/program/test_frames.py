@@ -9,7 +9,9 @@ from pipe.program.program import Segment, lay_out_frame
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.tuples(st.integers(1, 100), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=20))
+@given(
+    st.lists(st.tuples(st.integers(1, 100), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=20)
+)
 def test_values_that_are_needed_together_never_overlap(steps):
     values = [Value(0, 40), Value(1, 3)]
     lives = {value: [0, 0] for value in values}

@@ -22,7 +22,9 @@ def test_a_full_ring_keeps_every_message_whole_round_after_round(link):
     sender, receiver = link
     rng = np.random.default_rng(0)
     for _ in range(5):
-        sent = [[rng.random((rows, 993), np.float32), rng.random((rows, 7), np.float32)] for rows in (5, 1, 4)]
+        sent = [
+            [rng.random((rows, 993), np.float32), rng.random((rows, 7), np.float32)] for rows in (5, 1, 4)
+        ]
         for number, matrices in enumerate(sent):
             sender.send({"number": number}, matrices)
         received = [receiver.receive() for _ in sent]
