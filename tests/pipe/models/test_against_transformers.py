@@ -17,7 +17,8 @@ from pipe.text.tokenizer import load_tokenizer
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The lighthouse keeper climbed the 114 steps every evening, trimmed the wick, and wrote down the "
-    "weather. In forty years he had missed one night.\n\ndef mean(values):\n    return sum(values) / len(values)\n"
+    "weather. In forty years he had missed one night.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
 )
 TOKENS = np.random.default_rng(0).integers(0, 97, 90).tolist()
 SIZES = {
