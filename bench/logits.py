@@ -7,7 +7,7 @@ import numpy as np
 from pipe.backends.backend import Backend, Rows
 from pipe.models.model import Model
 from pipe.planning.split import split_layers
-from pipe.program.batch import Capacity, Chunk, blocks_for
+from pipe.program.batch import FULL, RECURRENT, Capacity, Chunk, blocks_for
 from pipe.program.program import Program
 
 MakeBackend = Callable[[Program, Capacity], Backend]
@@ -18,7 +18,7 @@ class Evaluator:
         capacity = Capacity(tokens=context, head_rows=context, kv_blocks=blocks_for(context))
         ranges = split_layers([1] * model.layer_count, [1] * stages)
         self._backends = [make_backend(model.record(layers), capacity) for layers in ranges]
-        self._tables = {"full": list(reversed(range(capacity.kv_blocks)))}
+        self._tables = {group: list(reversed(range(capacity.blocks(group)))) for group in (FULL, RECURRENT)}
 
     def logits(self, tokens: Sequence[int], chunk: int, rows: slice = slice(None)) -> Rows:
         """One row per token, fed `chunk` tokens at a time."""

@@ -44,7 +44,7 @@ class Coordinator:
             slots=plan.links[0].slots,
             parallel=plan.parallel,
             chunk_tokens=plan.capacity.tokens,
-            blocks=dict.fromkeys(plan.state_groups, plan.capacity.kv_blocks),
+            blocks={group: plan.capacity.blocks(group) for group in plan.state_groups},
         )
         self._jobs: dict[Sequence, _Job] = {}
         self._in_flight: deque[list[Piece]] = deque()

@@ -85,7 +85,7 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, count: int) -> Piece:
         start, stop = sequence.fed, sequence.fed + count
-        tables = {group: table[: blocks_for(stop)] for group, table in sequence.tables.items()}
+        tables = {group: table[: blocks_for(stop, group)] for group, table in sequence.tables.items()}
         sequence.fed, sequence.last_turn = stop, self._turn
         sequence.in_flight += 1
         return Piece(sequence, Chunk(sequence.tokens[start:stop], start, tables), scored=not sequence.unfed)
@@ -107,8 +107,11 @@ class Scheduler:
         return True
 
     def _blocks_lacking(self, sequence: Sequence) -> dict[str, int]:
-        needed = blocks_for(len(sequence.tokens))
-        lacking = {group: needed - len(sequence.tables.get(group, ())) for group in self.free_blocks}
+        length = len(sequence.tokens)
+        lacking = {
+            group: blocks_for(length, group) - len(sequence.tables.get(group, ()))
+            for group in self.free_blocks
+        }
         return {group: count for group, count in lacking.items() if count}
 
     def _reserve(self, sequence: Sequence) -> bool:

@@ -1,6 +1,7 @@
 """An architecture's own metadata, with range checks."""
 
 import math
+from collections.abc import Sequence
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
@@ -31,6 +32,26 @@ class Header:
         if not 0 < value < math.inf:
             raise self.error(f"{name} is {value}, but must be a positive number")
         return value
+
+    def real(self, key: str, default: float) -> float:
+        return self._checkpoint.real(self._prefix + key, default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._checkpoint.flag(self._prefix + key, default)
+
+    def has(self, key: str) -> bool:
+        return self._prefix + key in self._checkpoint.metadata
+
+    def per_layer(self, key: str, layers: int, default: float | None = None) -> list[float]:
+        """One number stands for all layers."""
+        name = self._prefix + key
+        value = self._checkpoint.metadata.get(name, default)
+        values = value if isinstance(value, Sequence) else [value] * layers
+        if len(values) < layers or not all(
+            type(each) in (int, float) and each >= 0 for each in values[:layers]
+        ):
+            raise self.error(f"{name} must hold a number, from 0 up, for each of {layers} layers")
+        return list(values[:layers])
 
     def text(self, key: str, default: str) -> str:
         return self._checkpoint.text(self._prefix + key, default)

@@ -4,7 +4,6 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks import DenseMlp, GroupedAttention, Mixture
 from pipe.models.model import Model, Streams
 from pipe.models.rope import RopeOverrides
-from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
 
 
@@ -14,12 +13,9 @@ class Llama(Model):
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header
-        self.epsilon = header.positive("attention.layer_norm_rms_epsilon")
         self.attention = GroupedAttention(header, self.width, rope)
-        self.mlp = Mixture(header) if header.count("expert_count", 0, least=0) else DenseMlp(header)
-
-    def embed(self, record: Recorder) -> Streams:
-        return (record.embed("token_embd", self.vocab_size, self.width),)
+        routed = header.count("expert_count", 0, least=0)
+        self.mlp = Mixture(header, header.count("feed_forward_length")) if routed else DenseMlp(header)
 
     def layer(self, record: Recorder, index: int, streams: Streams) -> Streams:
         (hidden,) = streams
@@ -27,7 +23,3 @@ class Llama(Model):
         hidden = record.add(hidden, self.attention(record, index, x), self.residual_scale)
         x = record.norm(hidden, f"blk.{index}.ffn_norm", self.epsilon)
         return (record.add(hidden, self.mlp(record, index, x), self.residual_scale),)
-
-    def head(self, record: Recorder, streams: Streams) -> Value:
-        x = record.norm(streams[0], "output_norm", self.epsilon)
-        return record.linear(x, "output" if record.has("output") else "token_embd", self.vocab_size)

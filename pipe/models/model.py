@@ -22,20 +22,26 @@ class Model(ABC):
         self.layer_count = self.header.count("block_count", most=MAX_LAYERS)
         self.trained_context = self.header.count("context_length", most=1 << 31)
         self.width = self.header.count("embedding_length")
+        self.epsilon = self.header.positive("attention.layer_norm_rms_epsilon")
 
     @property
     def stream_widths(self) -> tuple[int, ...]:
         """What passes from layer to layer, and so from stage to stage."""
         return (self.width,)
 
-    @abstractmethod
-    def embed(self, record: Recorder) -> Streams: ...
+    def skips(self, tensor_name: str) -> bool:
+        """Whether the tensor is known to play no part in the logits."""
+        return False
+
+    def embed(self, record: Recorder) -> Streams:
+        return (record.embed("token_embd", self.vocab_size, self.width),)
 
     @abstractmethod
     def layer(self, record: Recorder, index: int, streams: Streams) -> Streams: ...
 
-    @abstractmethod
-    def head(self, record: Recorder, streams: Streams) -> Value: ...
+    def head(self, record: Recorder, streams: Streams) -> Value:
+        x = record.norm(streams[0], "output_norm", self.epsilon)
+        return record.linear(x, "output" if record.has("output") else "token_embd", self.vocab_size)
 
     def record(self, layers: range) -> Program:
         """The first layer brings the embedding with it, and the last one the head."""

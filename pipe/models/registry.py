@@ -2,12 +2,13 @@
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
+from pipe.models.bailingmoe3 import BailingMoe3
 from pipe.models.granitemoe import GraniteMoe
 from pipe.models.llama import Llama
 from pipe.models.model import Model
 from pipe.models.rope import RopeOverrides
 
-ARCHITECTURES: dict[str, type[Model]] = {"llama": Llama, "granitemoe": GraniteMoe}
+ARCHITECTURES: dict[str, type[Model]] = {"llama": Llama, "granitemoe": GraniteMoe, "bailingmoe3": BailingMoe3}
 
 
 def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Model:
@@ -20,7 +21,7 @@ def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Mod
     model = ARCHITECTURES[checkpoint.architecture](checkpoint, rope or RopeOverrides())
     used = {tensor.name for tensor in model.record(range(model.layer_count)).tensors}
     # Skipping a tensor would give wrong text without a word.
-    if unused := [name for name in checkpoint.tensors if name not in used]:
+    if unused := [name for name in checkpoint.tensors if name not in used and not model.skips(name)]:
         raise InputError(
             f"{checkpoint.path} holds {len(unused)} tensor(s) that the architecture "
             f"{checkpoint.architecture!r} has no use for, such as {unused[0]!r}"

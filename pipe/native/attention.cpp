@@ -18,11 +18,24 @@ void to_halves(const float* from, int count, Half* to) {
 }
 
 void store_token(const KvCache& cache, int block, int slot, int head, const float* key, const float* value) {
+    to_halves(value, cache.head_dim, cache.values(block, head) + slot * cache.row_halves());
+    if (cache.latent_dim) return;
     Half halves[kMostHeadDim];
     to_halves(key, cache.head_dim, halves);
     Half* keys = cache.keys(block, head) + slot;
     for (int i = 0; i < cache.head_dim; ++i) keys[i * kBlockTokens] = halves[i];
-    to_halves(value, cache.head_dim, cache.values(block, head) + slot * cache.value_dim());
+}
+
+// From [token][dimension] to [dimension][token].
+void transpose_page(const Half* from, int row_halves, Half* to) {
+    for (int token = 0; token < kBlockTokens; token += kLanes) {
+        for (int i = 0; i < row_halves; i += kLanes) {
+            Floats square[kLanes];
+            FOR_UNROLLED (t, kLanes) square[t] = load_halves(from + (token + t) * row_halves + i);
+            transpose(square);
+            FOR_UNROLLED (d, kLanes) store_halves(to + (i + d) * kBlockTokens + token, square[d]);
+        }
+    }
 }
 
 // A matrix of floats times a page's keys or values.
@@ -58,9 +71,9 @@ void multiply_columns(Product product) {
 }
 
 template <int kLeftStride, int kOutStride, bool kAdd>
-void multiply_page(const Product& whole, int queries) {
+void multiply_page(const Product& whole, int queries, int columns) {
     for (int q = 0; q < queries; q += kKernelQueries) {
-        for (int column = 0; column < whole.right_stride; column += kKernelColumns) {
+        for (int column = 0; column < columns; column += kKernelColumns) {
             const Product part{whole.left + q * kLeftStride,
                                whole.right + column,
                                whole.out + q * kOutStride + column,
@@ -83,7 +96,7 @@ class Tile {
     void add_query(const float* query, int position, float scale) {
         std::transform(query, query + cache_.head_dim, queries_[count_],
                        [scale](float v) { return v * scale; });
-        std::fill_n(mixed_[count_], cache_.value_dim(), 0.0f);
+        std::fill_n(mixed_[count_], cache_.row_halves(), 0.0f);
         visible_[count_] = position + 1;
         longest_ = std::max(longest_, position + 1);
         peaks_[count_] = -INFINITY;
@@ -95,10 +108,9 @@ class Tile {
             const int count = std::min(kStride, longest_ - first);
             for (int i = 0; i < count; i += kBlockTokens) {
                 const int block = block_at(first + i);
-                const Product scores{queries_[0],    cache_.keys(block, head_),
-                                     scores_[0] + i, cache_.head_dim,
-                                     kBlockTokens,   cache_.values(block, head_)};
-                multiply_page<kQueryStride, kScoreStride, false>(scores, count_);
+                const Product scores{queries_[0],     keys_of(block), scores_[0] + i,
+                                     cache_.head_dim, kBlockTokens,   cache_.values(block, head_)};
+                multiply_page<kQueryStride, kScoreStride, false>(scores, count_, kBlockTokens);
             }
             for (int q = 0; q < count_; ++q)
                 weigh(q, std::clamp(visible_[q] - first, 0, count), round_up(count, kLanes));
@@ -106,17 +118,17 @@ class Tile {
                 const Half* next_keys =
                     cache_.keys(block_at(std::min(first + kStride + i, longest_ - 1)), head_);
                 // Slots past the sequence's end hold leftovers, which even a weight of 0 may not cancel.
-                const Product mix{scores_[0] + i,     cache_.values(block_at(first + i), head_),
-                                  mixed_[0],          std::min(kBlockTokens, count - i),
-                                  cache_.value_dim(), next_keys};
-                multiply_page<kScoreStride, kQueryStride, true>(mix, count_);
+                const Product mix{scores_[0] + i,      cache_.values(block_at(first + i), head_),
+                                  mixed_[0],           std::min(kBlockTokens, count - i),
+                                  cache_.row_halves(), next_keys};
+                multiply_page<kScoreStride, kQueryStride, true>(mix, count_, cache_.value_dim());
             }
         }
     }
 
     void write(int q, float* out) const {
         const float inverse = 1 / totals_[q];
-        std::transform(mixed_[q], mixed_[q] + cache_.head_dim, out,
+        std::transform(mixed_[q], mixed_[q] + cache_.value_dim(), out,
                        [inverse](float v) { return v * inverse; });
     }
 
@@ -125,6 +137,12 @@ class Tile {
     static constexpr int kQueryStride = kMostHeadDim + 16, kScoreStride = kStride + 16;
 
     int block_at(int position) const { return table_[position / kBlockTokens]; }
+
+    const Half* keys_of(int block) {
+        if (!cache_.latent_dim) return cache_.keys(block, head_);
+        transpose_page(cache_.values(block, head_), cache_.row_halves(), transposed_);
+        return transposed_;
+    }
 
     // Turns a query's scores into weights, and rescales what it has gathered so far to match.
     void weigh(int q, int visible, int padded) {
@@ -151,6 +169,7 @@ class Tile {
 
     alignas(kCacheLine) float queries_[kTileQueries][kQueryStride], mixed_[kTileQueries][kQueryStride];
     alignas(kCacheLine) float scores_[kTileQueries][kScoreStride];
+    alignas(kCacheLine) Half transposed_[kMostHeadDim * kBlockTokens];
     float peaks_[kTileQueries], totals_[kTileQueries];
     int visible_[kTileQueries];
     const KvCache& cache_;
@@ -210,7 +229,7 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
                   [&](const Chunk& chunk, Range range, int head) {
                       const auto place = [&](Value value, int query) {
                           return context.row(value, chunk.rows.first + query / sharing) +
-                                 (head * sharing + query % sharing) * dim;
+                                 (head * sharing + query % sharing) * (value.width / sharing / cache.heads);
                       };
                       Tile tile(cache, chunk.tables[cache.group], head);
                       for (int q = range.first; q < range.end(); ++q)

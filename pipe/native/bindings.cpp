@@ -10,6 +10,8 @@
 
 #include "attention.h"
 #include "projections.h"
+#include "recurrent.h"
+#include "routing.h"
 #include "rowwise.h"
 
 namespace nb = nanobind;
@@ -79,13 +81,20 @@ Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data,
     return {&type, data.data(), bias ? bias->data() : nullptr, rows, columns, row_bytes};
 }
 
-KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int group) {
-    const KvCache cache{reinterpret_cast<Half*>(data.data()), blocks, heads, head_dim, group};
+KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim, int group) {
+    const KvCache cache{reinterpret_cast<Half*>(data.data()), blocks, heads, head_dim, latent_dim, group};
     require(head_dim <= kMostHeadDim, "the heads are too wide");
     require(data.size() == sizeof(Half) * cache.page_halves() * blocks * heads,
             "the planned cache has the wrong size");
     return cache;
 }
+
+RecurrentState make_state(Array<float> data, int slots, size_t floats, int group) {
+    require(data.size() >= slots * floats, "the planned state is too small");
+    return {data.data(), slots, floats, group};
+}
+
+Vector make_vector(Array<const float> data) { return {data.data(), int(data.size())}; }
 
 std::vector<std::string_view> instruction_sets() {
     std::vector<std::string_view> names{"portable"};
@@ -112,7 +121,9 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::new_(&make_matrix), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
-    nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
+    nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix, float>());
+    nb::class_<Vector>(module, "Vector").def(nb::new_(&make_vector));
+    nb::class_<RecurrentState>(module, "RecurrentState").def(nb::new_(&make_state));
     nb::class_<KvCache>(module, "KvCache").def(nb::new_(&make_cache));
     nb::class_<Batch>(module, "Batch").def(nb::init<int>()).def_static("of_chunks", make_batch);
     nb::class_<Segment>(module, "Segment")
@@ -123,6 +134,13 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("add", appends(add))
         .def("norm", appends(norm))
         .def("linear", appends(linear))
+        .def("head_linear", appends(head_linear))
+        .def("gate", appends(gate))
+        .def("columns", appends(columns))
+        .def("join", appends(join))
+        .def("convolve", appends(convolve))
+        .def("delta_rule", appends(delta_rule))
+        .def("route_by_sigmoid", appends(route_by_sigmoid))
         .def("angles", appends(angles))
         .def("rope", appends(rope))
         .def("attention", appends(attention))

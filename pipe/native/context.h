@@ -12,6 +12,12 @@ struct Value {
     int offset, width;
 };
 
+// Weights that are plain floats.
+struct Vector {
+    const float* data;
+    int size;
+};
+
 // Consecutive tokens of one sequence.
 struct Chunk {
     Range rows;

@@ -40,14 +40,19 @@ void for_each_task(const Context& context, const std::vector<Group>& groups, int
                      [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
 }
 
-Activations prepare(Context& context, Value x, bool quantized) {
-    if (!quantized) return {x.width, context.row(x, 0)};
-    const size_t spans_per_row = divide_up(x.width, kSpan);
-    auto* spans = context.workspace.take<QuantizedSpan>(context.batch.rows * spans_per_row);
+// Each head of a token becomes a row of its own.
+Activations prepare(Context& context, Value x, bool quantized, int heads = 1) {
+    const int width = x.width / heads;
+    if (!quantized) return {width, context.row(x, 0)};
+    const size_t spans_per_row = divide_up(width, kSpan);
+    auto* spans = context.workspace.take<QuantizedSpan>(context.batch.rows * spans_per_row * heads);
     context.for_each_row(x.width, [&](int row) {
-        quantize(context.row(x, row), 0, x.width, x.width, spans + row * spans_per_row);
+        for (int head = 0; head < heads; ++head) {
+            quantize(context.row(x, row) + head * width, 0, width, width,
+                     spans + (row * heads + head) * spans_per_row);
+        }
     });
-    return {x.width, context.row(x, 0), spans};
+    return {width, context.row(x, 0), spans};
 }
 
 // Row i of `x` gives row i of `out`, through the expert of the group whose range holds i.
@@ -78,8 +83,9 @@ Activations activate(Context& context, const std::vector<Group>& groups, const M
         multiply(stack.up.expert(group.expert), rows, input, group.tokens, {ups[0], kMostGateRows});
         for (int t = 0; t < group.tokens.count; ++t) {
             for (int r = 0; r < rows.count; r += kLanes) {
-                const Floats gate = load_some(gates[t] + r, rows.count - r);
-                store(gates[t] + r, gate / (1 + exponential(-gate)) * load_some(ups[t] + r, rows.count - r));
+                const Floats gate = silu(load_some(gates[t] + r, rows.count - r));
+                const Floats up = clamp_magnitude(load_some(ups[t] + r, rows.count - r), stack.limit);
+                store(gates[t] + r, (gate > stack.limit ? splat<Floats>(stack.limit) : gate) * up);
             }
         }
         for (int t = 0; t < group.tokens.count; ++t) {
@@ -125,6 +131,21 @@ struct Visits {
 void linear(Context context, Value out, Value x, const Matrix& weights) {
     const Activations input = prepare(context, x, weights.quantized());
     project(context, all_rows(context), weights, input, context.row(out, 0));
+}
+
+void head_linear(Context context, Value out, Value x, const Matrix& stack) {
+    const int heads = x.width / stack.columns, tokens = context.batch.rows;
+    const Activations input = prepare(context, x, stack.quantized(), heads);
+    std::vector<int> by_head(heads * tokens);
+    std::vector<Group> groups;
+    for (int head = 0; head < heads; ++head) {
+        for (int t = 0; t < tokens; ++t) by_head[head * tokens + t] = t * heads + head;
+        add_groups(groups, head, {{head * tokens, tokens}, by_head.data()});
+    }
+    for_each_task(context, groups, stack.rows, rows_per_task(stack), [&](const Group& group, Range rows) {
+        float* first = context.row(out, 0) + size_t(group.tokens[0]) * stack.rows + rows.first;
+        multiply(stack.expert(group.expert), rows, input, group.tokens, {first, size_t(out.width)});
+    });
 }
 
 void feed_forward(Context context, Value out, Value x, const Mlp& mlp) {

@@ -27,19 +27,53 @@ void add(Context context, Value out, Value x, Value y, float factor) {
     });
 }
 
-void norm(Context context, Value out, Value x, const Matrix& weight, float epsilon) {
+void norm(Context context, Value out, Value x, Vector weight, float epsilon) {
     context.for_each_row(out.width, [&](int row) {
-        const float* from = context.row(x, row);
-        Floats squares{};
-        for (int i = 0; i < out.width; i += kLanes) {
-            const Floats values = load_some(from + i, out.width - i);
-            squares = multiply_add(values, values, squares);
+        for (int head = 0; head < out.width; head += weight.size) {
+            const float* from = context.row(x, row) + head;
+            const float inverse = 1 / std::sqrt(sum_of_squares(from, weight.size) / weight.size + epsilon);
+            std::transform(from, from + weight.size, weight.data, context.row(out, row) + head,
+                           [inverse](float v, float w) { return v * inverse * w; });
         }
-        const float inverse = 1 / std::sqrt(sum_lanes(squares) / out.width + epsilon);
+    });
+}
+
+void gate(Context context, Value out, Value x, Value logits) {
+    const int sharing = x.width / logits.width;
+    context.for_each_row(out.width, [&](int row) {
+        const float *from = context.row(x, row), *own = context.row(logits, row);
         float* to = context.row(out, row);
-        weight.type->expand_row(weight, 0, to);
-        std::transform(from, from + out.width, to, to,
-                       [inverse](float v, float w) { return v * inverse * w; });
+        if (sharing == 1) {
+            for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
+                store_some(to + i, load_some(from + i, left) * sigmoid(load_some(own + i, left)), left);
+            }
+            return;
+        }
+        for (int head = 0; head < logits.width; ++head, from += sharing, to += sharing) {
+            std::transform(from, from + sharing, to,
+                           [factor = sigmoid(own[head])](float v) { return v * factor; });
+        }
+    });
+}
+
+void columns(Context context, Value out, Value x, int heads, int first) {
+    const int width = out.width / heads, stride = x.width / heads;
+    context.for_each_row(out.width, [&](int row) {
+        for (int head = 0; head < heads; ++head) {
+            std::copy_n(context.row(x, row) + head * stride + first, width,
+                        context.row(out, row) + head * width);
+        }
+    });
+}
+
+void join(Context context, Value out, Value x, Value y, int heads) {
+    context.for_each_row(out.width, [&](int row) {
+        float* to = context.row(out, row);
+        for (int head = 0; head < heads; ++head) {
+            for (Value part : {x, y})
+                to =
+                    std::copy_n(context.row(part, row) + head * (part.width / heads), part.width / heads, to);
+        }
     });
 }
 
@@ -67,27 +101,5 @@ void rope(Context context, Value out, Value x, Value turns, int head_dim) {
             }
             std::copy(from + turns.width, from + head_dim, to + turns.width);
         }
-    });
-}
-
-void route(Context context, Value out, Value logits) {
-    const int used = out.width / 2;
-    context.for_each_row(logits.width * used, [&](int row) {
-        const float* scores = context.row(logits, row);
-        float *chosen = context.row(out, row), *shares = chosen + used;
-        // An insertion sort that keeps the best few. Even NaNs leave it with distinct, valid experts.
-        for (int expert = 0; expert < logits.width; ++expert) {
-            int rank = std::min(expert, used);
-            for (; rank > 0 && scores[expert] > shares[rank - 1]; --rank) {
-                if (rank < used) chosen[rank] = chosen[rank - 1], shares[rank] = shares[rank - 1];
-            }
-            if (rank < used) chosen[rank] = expert, shares[rank] = scores[expert];
-        }
-        const float best = shares[0];
-        // A broken router must show in the logits, even if its NaN was not chosen.
-        float total =
-            std::any_of(scores, scores + logits.width, [](float v) { return std::isnan(v); }) ? NAN : 0;
-        for (int rank = 0; rank < used; ++rank) total += shares[rank] = std::exp(shares[rank] - best);
-        for (int rank = 0; rank < used; ++rank) shares[rank] /= total;
     });
 }

@@ -6,7 +6,9 @@
 void embed(Context context, Value out, const Matrix& table);
 void scale(Context context, Value out, Value x, float factor);
 void add(Context context, Value out, Value x, Value y, float factor);
-void norm(Context context, Value out, Value x, const Matrix& weight, float epsilon);
+void norm(Context context, Value out, Value x, Vector weight, float epsilon);
+void gate(Context context, Value out, Value x, Value logits);
+void columns(Context context, Value out, Value x, int heads, int first);
+void join(Context context, Value out, Value x, Value y, int heads);
 void angles(Context context, Value out, const std::vector<float>& frequencies, float magnitude);
 void rope(Context context, Value out, Value x, Value turns, int head_dim);
-void route(Context context, Value out, Value logits);

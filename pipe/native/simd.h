@@ -44,6 +44,19 @@ INLINE Floats exponential(Floats x) {
     return x < -kLimit ? Floats{} : result;
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+INLINE float sigmoid(float x) { return sigmoid(splat<Floats>(x))[0]; }
+INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+inline float sum_of_squares(const float* values, int count) {
+    Floats sums{};
+    for (int i = 0; i < count; i += kLanes) {
+        const Floats some = load_some(values + i, count - i);
+        sums = multiply_add(some, some, sums);
+    }
+    return sum_lanes(sums);
+}
+
 // Eight floats with the same total.
 INLINE Floats8 fold_to_eight(Floats values) {
     Floats8 halves[2] = {};

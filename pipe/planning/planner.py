@@ -74,6 +74,7 @@ class _Placement:
             ),
             head_rows=min(parallel, HEAD_ROWS),
             kv_blocks=blocks_for(context) + parallel - 1,  # each sequence may end in a part-filled block
+            sequences=parallel,
         )
         stages = tuple(self._stage(index, capacity) for index in range(count))
         links = size_links(count, model.stream_widths, capacity, parallel)
@@ -89,7 +90,7 @@ class _Placement:
             parallel=parallel,
             capacity=capacity,
             state_groups=tuple(
-                sorted({cache.group for program in self.programs for cache in program.caches})
+                sorted({group for program in self.programs for group in program.state_groups})
             ),
             stages=stages,
             links=links,

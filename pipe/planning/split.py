@@ -34,4 +34,4 @@ def _cost(segment: Segment) -> int:
         prod(projection.weight.shape[-2:]) * (op.used if isinstance(op, ops.Experts) else 1)
         for op in segment.ops
         for projection in ops.parts(op, ops.Projection)
-    )
+    ) + sum(prod(op.stack.shape) for op in segment.ops if isinstance(op, ops.HeadLinear))

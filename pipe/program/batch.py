@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 BLOCK_TOKENS = 32  # positions in one block of the paged KV cache
 
+# The state groups. A sequence has a block table in each that its model uses.
+FULL, RECURRENT = "full", "recurrent"
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+
+def blocks_for(tokens: int, group: str = FULL) -> int:
+    return 1 if group == RECURRENT else -(-tokens // BLOCK_TOKENS)
 
 
 class Chunk(NamedTuple):
@@ -25,3 +28,7 @@ class Capacity:
     tokens: int  # in one micro-batch
     head_rows: int  # in one call of the head
     kv_blocks: int
+    sequences: int = 1
+
+    def blocks(self, group: str) -> int:
+        return self.sequences if group == RECURRENT else self.kv_blocks

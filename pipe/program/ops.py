@@ -3,11 +3,13 @@
 An op is plain data: it reads values and checkpoint tensors, and writes one new value, `out`.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pipe.formats.checkpoint import Tensor
+from pipe.program.batch import FULL, RECURRENT
 
 Part = TypeVar("Part")
 
@@ -30,11 +32,12 @@ class Projection:
 
 @dataclass(frozen=True)
 class Mlp:
-    """y = down(silu(gate(x)) * up(x))."""
+    """y = down(silu(gate(x)) * up(x)), with the first factor capped at `limit`, and the second within it."""
 
     gate: Projection
     up: Projection
     down: Projection
+    limit: float = math.inf
 
     @property
     def hidden_width(self) -> int:
@@ -48,7 +51,35 @@ class KvCache:
     layer: int
     heads: int
     head_dim: int
-    group: str = "full"
+    latent_dim: int = 0  # if set, no values are stored: they are the first so many dimensions of the keys
+    group: str = FULL
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A fixed number of float32s for each sequence, which start as zeros at its position 0."""
+
+    name: str
+    floats: int
+    group: str = RECURRENT
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Experts are chosen by sigmoid(logit) + bias, and weighed by the sigmoid alone, times `scale`.
+
+    They form consecutive groups, and only the groups whose two best add up to most take part.
+    """
+
+    bias: Tensor
+    groups: int
+    groups_used: int
+    normalize: bool  # divide the weights by their sum
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -78,7 +109,7 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """Root-mean-square normalization."""
+    """Root-mean-square normalization of each stretch of `x` that is as wide as the weight."""
 
     x: Value
     weight: Tensor
@@ -89,6 +120,65 @@ class Norm(Op):
 class Linear(Op):
     x: Value
     projection: Projection
+
+
+@dataclass(frozen=True)
+class HeadLinear(Op):
+    """Each head of `x` goes through its own matrix of the stack."""
+
+    x: Value
+    stack: Tensor
+
+
+@dataclass(frozen=True)
+class Columns(Op):
+    """Of each of the heads, the columns from `first` on."""
+
+    x: Value
+    heads: int
+    first: int
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    """Each head of `x`, followed by that head of `y`."""
+
+    x: Value
+    y: Value
+    heads: int
+
+
+@dataclass(frozen=True)
+class Gate(Op):
+    """x * sigmoid(logits). Where there are fewer logits, each serves as many neighbouring columns."""
+
+    x: Value
+    logits: Value
+
+
+@dataclass(frozen=True)
+class Convolve(Op):
+    """SiLU of a causal convolution of each channel over time. The state holds the inputs before."""
+
+    x: Value
+    taps: Tensor  # (channel, tap); the last tap meets the current token
+    state: RecurrentState
+
+
+@dataclass(frozen=True)
+class DeltaRule(Op):
+    """Linear attention with a decay for each key channel (KDA). The state holds each head's matrix."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    decays: Value  # log decay = lowest_log_decay * sigmoid(decay_scales[head] * (decays + decay_bias))
+    strengths: Value  # one logit for each head
+    decay_scales: Tensor
+    decay_bias: Tensor
+    lowest_log_decay: float
+    epsilon: float
+    state: RecurrentState
 
 
 @dataclass(frozen=True)
@@ -115,7 +205,7 @@ class Attention(Op):
 
     queries: Value
     keys: Value
-    values: Value
+    values: Value | None  # None with a latent cache
     cache: KvCache
     scale: float
 
@@ -128,12 +218,13 @@ class FeedForward(Op):
 
 @dataclass(frozen=True)
 class Route(Op):
-    """Chooses the experts with the largest logits, and weighs them by a softmax over the chosen.
+    """Chooses experts. Without a rule, those with the largest logits, weighed by a softmax over them.
 
     A row of `out` holds their numbers, best first (exact as floats), then their weights.
     """
 
     logits: Value
+    rule: SigmoidRouting | None
 
     @property
     def used(self) -> int:
@@ -158,6 +249,6 @@ def parts(holder: object, kind: type[Part]) -> Iterator[Part]:
     """The values, tensors or caches that an op names, at any depth."""
     if isinstance(holder, kind):
         yield holder
-    elif isinstance(holder, Op | Mlp | Projection):
+    elif isinstance(holder, Op | Mlp | Projection | SigmoidRouting):
         for field in vars(holder).values():
             yield from parts(field, kind)

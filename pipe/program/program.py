@@ -1,9 +1,10 @@
 """A stage's share of a model, as flat lists of ops."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipe.formats.checkpoint import Tensor
-from pipe.program.ops import KvCache, Op, Part, Value, parts
+from pipe.program.ops import KvCache, Op, Part, RecurrentState, Value, parts
 
 
 @dataclass(frozen=True)
@@ -14,19 +15,31 @@ class Segment:
     ops: tuple[Op, ...]
     outputs: tuple[Value, ...]
 
+    @cached_property
+    def layout(self) -> "FrameLayout":
+        return _lay_out_frame(self)
+
 
 @dataclass(frozen=True)
 class Program:
     body: Segment  # runs on every token of a micro-batch
     head: Segment | None  # on the last stage; runs on the rows that are scored
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return self._distinct(Tensor)
 
-    @property
+    @cached_property
     def caches(self) -> list[KvCache]:
         return self._distinct(KvCache)
+
+    @cached_property
+    def states(self) -> list[RecurrentState]:
+        return self._distinct(RecurrentState)
+
+    @property
+    def state_groups(self) -> list[str]:
+        return sorted({cache.group for cache in self.caches} | {state.group for state in self.states})
 
     def _distinct(self, kind: type[Part]) -> list[Part]:
         ops = self.body.ops + (self.head.ops if self.head else ())
@@ -51,7 +64,7 @@ def last_uses(segment: Segment) -> dict[Value, int]:
     return dict.fromkeys(segment.inputs, 0) | reads | dict.fromkeys(segment.outputs, len(segment.ops))
 
 
-def lay_out_frame(segment: Segment) -> FrameLayout:
+def _lay_out_frame(segment: Segment) -> FrameLayout:
     """Give each value the lowest gap among the values that are still needed."""
     last_use = last_uses(segment)
     births = [(0, value) for value in segment.inputs] + list(enumerate(op.out for op in segment.ops))

@@ -12,8 +12,8 @@ from pipe.backends.cpu.lowering import Lowering
 from pipe.backends.cpu.weights import load_weights
 from pipe.native.loader import load_kernels
 from pipe.program.batch import Capacity, Chunk
-from pipe.program.ops import Value
-from pipe.program.program import Program, Segment, lay_out_frame
+from pipe.program.ops import KvCache, RecurrentState, Value
+from pipe.program.program import Program, Segment
 
 
 class _Lowered:
@@ -21,12 +21,11 @@ class _Lowered:
 
     def __init__(self, segment: Segment, rows: int, lowering: Lowering, arena: Arena) -> None:
         self.segment = segment
-        self._layout = lay_out_frame(segment)
-        self.native = lowering.lower(segment, self._layout)
+        self.native = lowering.lower(segment)
         self.frame = arena.take_zeros(sizes.frame_bytes(segment, rows)).view(np.float32)
 
     def view(self, value: Value, rows: int) -> Rows:
-        start = self._layout.offsets[value] * rows
+        start = self.segment.layout.offsets[value] * rows
         return self.frame[start : start + rows * value.width].reshape(rows, value.width)
 
 
@@ -36,19 +35,25 @@ class CpuBackend:
     ) -> None:
         self._kernels = kernels = load_kernels()
         self._pool = kernels.ThreadPool(threads)
-        self._groups = sorted({cache.group for cache in program.caches})
+        self._groups = program.state_groups
         arena = Arena(sizes.footprint(program, capacity).total)
         weights = load_weights(program.tensors, arena, threads, on_loaded)
-        caches = {
+        caches: dict[KvCache | RecurrentState, Any] = {
             cache: kernels.KvCache(
                 arena.take_zeros(sizes.kv_bytes(cache, capacity)),
                 capacity.kv_blocks,
                 cache.heads,
                 cache.head_dim,
+                cache.latent_dim,
                 self._groups.index(cache.group),
             )
             for cache in program.caches
         }
+        for state in program.states:
+            floats = arena.take_zeros(sizes.state_bytes(state, capacity)).view(np.float32)
+            caches[state] = kernels.RecurrentState(
+                floats, capacity.sequences, state.floats, self._groups.index(state.group)
+            )
         self._lowering = Lowering(kernels, weights, caches)
         self._segments = [
             _Lowered(segment, rows, self._lowering, arena)

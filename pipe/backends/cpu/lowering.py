@@ -11,21 +11,27 @@ from pipe.backends.cpu.arena import Bytes
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.reads import read_float32
 from pipe.program import ops
-from pipe.program.program import FrameLayout, Segment
+from pipe.program.program import Segment
 
 
 class Lowering:
     """The kernels point into the arrays held here, so this must outlive the segments that it makes."""
 
     def __init__(
-        self, kernels: ModuleType, weights: Mapping[Tensor, Bytes], caches: Mapping[ops.KvCache, Any]
+        self,
+        kernels: ModuleType,
+        weights: Mapping[Tensor, Bytes],
+        caches: Mapping[ops.KvCache | ops.RecurrentState, Any],
     ) -> None:
         self._kernels, self._weights, self._caches = kernels, weights, caches
         self._widened: list[np.ndarray] = []
 
-    def lower(self, segment: Segment, layout: FrameLayout) -> Any:
+    def lower(self, segment: Segment) -> Any:
         native = self._kernels.Segment()
-        places = {value: self._kernels.Value(offset, value.width) for value, offset in layout.offsets.items()}
+        places = {
+            value: self._kernels.Value(offset, value.width)
+            for value, offset in segment.layout.offsets.items()
+        }
         for op in segment.ops:
             self._append(native, op, places)
         return native
@@ -40,9 +46,23 @@ class Lowering:
             case ops.Add():
                 native.add(out, at[op.x], at[op.y], op.factor)
             case ops.Norm():
-                native.norm(out, at[op.x], self._matrix(op.weight), op.epsilon)
+                native.norm(out, at[op.x], self._vector(op.weight), op.epsilon)
             case ops.Linear():
                 native.linear(out, at[op.x], self._matrix(op.projection.weight, op.projection.bias))
+            case ops.HeadLinear():
+                native.head_linear(out, at[op.x], self._matrix(op.stack))
+            case ops.Columns():
+                native.columns(out, at[op.x], op.heads, op.first)
+            case ops.Join():
+                native.join(out, at[op.x], at[op.y], op.heads)
+            case ops.Gate():
+                native.gate(out, at[op.x], at[op.logits])
+            case ops.Convolve():
+                native.convolve(out, at[op.x], self._vector(op.taps), self._caches[op.state])
+            case ops.DeltaRule():
+                inputs = [at[part] for part in (op.queries, op.keys, op.values, op.decays, op.strengths)]
+                decay = self._vector(op.decay_scales), self._vector(op.decay_bias), op.lowest_log_decay
+                native.delta_rule(out, *inputs, *decay, op.epsilon, self._caches[op.state])
             case ops.Angles():
                 frequencies = np.array(op.frequencies, np.float32) / (
                     self._floats(op.divisors) if op.divisors else 1
@@ -52,10 +72,20 @@ class Lowering:
                 native.rope(out, at[op.x], at[op.angles], op.head_dim)
             case ops.Attention():
                 native.attention(
-                    out, at[op.queries], at[op.keys], at[op.values], self._caches[op.cache], op.scale
+                    out,
+                    at[op.queries],
+                    at[op.keys],
+                    at[op.values or op.keys],
+                    self._caches[op.cache],
+                    op.scale,
                 )
             case ops.FeedForward():
                 native.feed_forward(out, at[op.x], self._mlp(op.mlp))
+            case ops.Route() if rule := op.rule:
+                grouping = rule.groups, rule.groups_used
+                native.route_by_sigmoid(
+                    out, at[op.logits], self._vector(rule.bias), *grouping, rule.normalize, rule.scale
+                )
             case ops.Route():
                 native.route(out, at[op.logits])
             case ops.Experts():
@@ -64,9 +94,11 @@ class Lowering:
                 raise NotImplementedError(type(op).__name__)
 
     def _mlp(self, mlp: ops.Mlp) -> Any:
-        return self._kernels.Mlp(
-            *(self._matrix(part.weight, part.bias) for part in (mlp.gate, mlp.up, mlp.down))
-        )
+        matrices = (self._matrix(part.weight, part.bias) for part in (mlp.gate, mlp.up, mlp.down))
+        return self._kernels.Mlp(*matrices, mlp.limit)
+
+    def _vector(self, tensor: Tensor) -> Any:
+        return self._kernels.Vector(self._floats(tensor))
 
     def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Any:
         *stack, rows, columns = (1, *weight.shape)

@@ -4,7 +4,7 @@ from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
-from pipe.program.program import Program, Segment, lay_out_frame
+from pipe.program.program import Program, Segment
 
 ALIGN = 64
 # As in pipe/native/activations.h and attention.h. The kernels refuse buffers that are too small.
@@ -21,12 +21,17 @@ def weight_bytes(tensor: Tensor) -> int:
 
 
 def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
-    halves = cache.heads * (cache.head_dim + round_up(cache.head_dim, _VALUE_DIM_MULTIPLE))
+    row = round_up(cache.head_dim, _VALUE_DIM_MULTIPLE)
+    halves = cache.heads * (row if cache.latent_dim else cache.head_dim + row)
     return 2 * halves * BLOCK_TOKENS * capacity.kv_blocks
 
 
+def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
+    return round_up(4 * state.floats * capacity.sequences)
+
+
 def frame_bytes(segment: Segment, rows: int) -> int:
-    return 4 * rows * lay_out_frame(segment).width
+    return 4 * rows * segment.layout.width
 
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
@@ -44,7 +49,8 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     frames = sum(frame_bytes(segment, rows) for segment, rows in segment_rows(program, capacity))
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
-        kv=sum(kv_bytes(cache, capacity) for cache in program.caches),
+        kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
+        + sum(state_bytes(state, capacity) for state in program.states),
         buffers=frames + workspace_bytes(program, capacity),
     )
 
@@ -53,6 +59,8 @@ def _temporaries(op: ops.Op, rows: int) -> int:
     match op:
         case ops.Linear():
             return _quantized(rows, op.x.width)
+        case ops.HeadLinear():
+            return _quantized(rows * op.stack.shape[0], op.stack.shape[2])
         case ops.FeedForward():
             return _quantized(rows, op.x.width) + _hidden(rows, op.mlp)
         case ops.Experts():

@@ -9,6 +9,7 @@ from pipe.backends.torch.ops import Frame, compute
 from pipe.backends.torch.sizes import kv_shape
 from pipe.backends.torch.weights import Weights
 from pipe.program.batch import Capacity, Chunk
+from pipe.program.ops import KvCache, RecurrentState
 from pipe.program.program import Program, Segment, last_uses
 
 
@@ -26,10 +27,12 @@ class TorchBackend:
         self._program = program
         self._device = torch.device(device)
         self._weights = Weights(program.tensors, self._device, on_loaded)
-        self._caches = {
+        self._caches: dict[KvCache | RecurrentState, torch.Tensor] = {
             cache: torch.zeros(kv_shape(cache, capacity), dtype=kv_type, device=self._device)
             for cache in program.caches
         }
+        for state in program.states:
+            self._caches[state] = torch.zeros(capacity.sequences, state.floats, device=self._device)
 
     def forward(self, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:
         return self._run(self._program.body, chunks, streams)

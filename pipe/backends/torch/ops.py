@@ -1,6 +1,6 @@
 """What each op computes. Other back ends must agree with this file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,13 +16,22 @@ class Frame:
     """One micro-batch on its way through a segment."""
 
     weights: Weights
-    caches: dict[ops.KvCache, Tensor]
+    caches: dict[ops.KvCache | ops.RecurrentState, Tensor]
     device: torch.device
     chunks: Sequence[Chunk]
     values: dict[ops.Value, Tensor]
 
     def __getitem__(self, value: ops.Value) -> Tensor:
         return self.values[value]
+
+    def chunk_rows(self) -> Iterator[tuple[Chunk, slice]]:
+        first = 0
+        for chunk in self.chunks:
+            yield chunk, slice(first, first := first + len(chunk.tokens))
+
+    def state(self, state: ops.RecurrentState, chunk: Chunk) -> Tensor:
+        own = self.caches[state][chunk.tables[state.group][0]]
+        return own if chunk.start else own.zero_()
 
 
 def compute(op: ops.Op, frame: Frame) -> Tensor:
@@ -36,10 +45,29 @@ def compute(op: ops.Op, frame: Frame) -> Tensor:
         case ops.Add():
             return frame[op.x] + op.factor * frame[op.y]
         case ops.Norm():
-            x = frame[op.x]
-            return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon) * weights.vector(op.weight)
+            x = frame[op.x].unflatten(1, (-1, op.weight.shape[0]))
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
+            return (x * weights.vector(op.weight)).flatten(1)
         case ops.Linear():
             return weights.project(frame[op.x], op.projection)
+        case ops.HeadLinear():
+            heads = enumerate(frame[op.x].chunk(op.stack.shape[0], dim=1))
+            return torch.cat([weights.project(x, ops.Projection(op.stack), head) for head, x in heads], dim=1)
+        case ops.Columns():
+            heads_of_x = frame[op.x].unflatten(1, (op.heads, -1))
+            return heads_of_x.narrow(2, op.first, op.out.width // op.heads).flatten(1)
+        case ops.Join():
+            return torch.cat([frame[part].unflatten(1, (op.heads, -1)) for part in (op.x, op.y)], 2).flatten(
+                1
+            )
+        case ops.Gate():
+            return frame[op.x] * frame[op.logits].sigmoid().repeat_interleave(
+                op.x.width // op.logits.width, 1
+            )
+        case ops.Convolve():
+            return _convolve(op, frame)
+        case ops.DeltaRule():
+            return _delta_rule(op, frame)
         case ops.Angles():
             return _angles(op, frame)
         case ops.Rope():
@@ -48,6 +76,8 @@ def compute(op: ops.Op, frame: Frame) -> Tensor:
             return _attention(op, frame)
         case ops.FeedForward():
             return _mlp(frame[op.x], op.mlp, weights)
+        case ops.Route() if op.rule:
+            return _route_by_sigmoid(frame[op.logits], op.used, op.rule, weights)
         case ops.Route():
             logits, experts = frame[op.logits].sort(dim=1, descending=True, stable=True)
             return torch.cat([experts[:, : op.used].float(), logits[:, : op.used].softmax(1)], dim=1)
@@ -74,34 +104,79 @@ def _rope(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def _attention(op: ops.Attention, frame: Frame) -> Tensor:
-    cache = frame.caches[op.cache]
+    cache, head_dim = frame.caches[op.cache], op.cache.head_dim
     largest = torch.finfo(cache.dtype).max
-    lengths = [len(chunk.tokens) for chunk in frame.chunks]
-    queries, keys, values = (
-        frame[value]
-        .unflatten(1, (-1, op.cache.head_dim))
-        .split(lengths)  # (token, head, dimension) per chunk
-        for value in (op.queries, op.keys, op.values)
+    queries = frame[op.queries].unflatten(1, (-1, head_dim))  # (token, head, dimension)
+    entries = torch.cat(
+        [frame[part].unflatten(1, (-1, head_dim)) for part in (op.keys, op.values) if part], dim=2
     )
+    values = slice(0, op.cache.latent_dim) if op.cache.latent_dim else slice(head_dim, None)
     outputs = []
-    for chunk, query, key, value in zip(frame.chunks, queries, keys, values, strict=True):
+    for chunk, rows in frame.chunk_rows():
         positions = torch.arange(chunk.start + len(chunk.tokens), device=frame.device)
         table = torch.tensor(chunk.tables[op.cache.group], device=frame.device)
         slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        cache[:, slots[chunk.start :]] = torch.stack([key, value]).clamp(-largest, largest).to(cache.dtype)
+        cache[slots[chunk.start :]] = entries[rows].clamp(-largest, largest).to(cache.dtype)
         future = positions > positions[chunk.start :, None]
         heads = []
-        for head in range(query.shape[1]):
-            seen_keys, seen_values = cache[:, slots, head * op.cache.heads // query.shape[1]].float()
-            scores = (query[:, head] @ seen_keys.T * op.scale).masked_fill(future, -torch.inf)
-            heads.append(scores.softmax(-1) @ seen_values)
+        for head in range(queries.shape[1]):
+            seen = cache[slots, head * op.cache.heads // queries.shape[1]].float()
+            scores = (queries[rows, head] @ seen[:, :head_dim].T * op.scale).masked_fill(future, -torch.inf)
+            heads.append(scores.softmax(-1) @ seen[:, values])
         outputs.append(torch.cat(heads, dim=1))
     return torch.cat(outputs)
 
 
+def _convolve(op: ops.Convolve, frame: Frame) -> Tensor:
+    taps = frame.weights.vector(op.taps)
+    outputs = []
+    for chunk, rows in frame.chunk_rows():
+        before = frame.state(op.state, chunk).view(-1, op.x.width)
+        inputs = torch.cat([before, frame[op.x][rows]])
+        outputs.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1))
+        before[...] = inputs[-len(before) :]
+    return torch.nn.functional.silu(torch.cat(outputs))
+
+
+def _delta_rule(op: ops.DeltaRule, frame: Frame) -> Tensor:
+    heads, dim = op.strengths.width, op.out.width // op.strengths.width
+    queries, keys, values, decays = (
+        frame[part].unflatten(1, (heads, dim)) for part in (op.queries, op.keys, op.values, op.decays)
+    )
+    queries, keys = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + op.epsilon) for x in (queries, keys))
+    decays = frame.weights.vector(op.decay_scales)[:, None] * (
+        decays + frame.weights.vector(op.decay_bias).view(heads, dim)
+    )
+    decays = (op.lowest_log_decay * decays.sigmoid()).exp()
+    strengths = frame[op.strengths].sigmoid()
+    outputs = []
+    for chunk, rows in frame.chunk_rows():
+        state = frame.state(op.state, chunk).view(heads, dim, dim)  # (head, key, value)
+        for row in range(rows.start, rows.stop):
+            state *= decays[row, :, :, None]
+            change = strengths[row, :, None] * (values[row] - (state * keys[row, :, :, None]).sum(1))
+            state += keys[row, :, :, None] * change[:, None]
+            outputs.append((state * queries[row, :, :, None]).sum(1).flatten() * dim**-0.5)
+    return torch.stack(outputs)
+
+
+def _route_by_sigmoid(logits: Tensor, used: int, rule: ops.SigmoidRouting, weights: Weights) -> Tensor:
+    odds = logits.sigmoid()
+    merits = (odds + weights.vector(rule.bias)).unflatten(1, (rule.groups, -1))
+    if rule.groups > 1:
+        ranking = merits.topk(2).values.sum(-1).argsort(dim=1, descending=True, stable=True)
+        merits = merits.masked_fill((ranking.argsort(dim=1) >= rule.groups_used)[..., None], -torch.inf)
+    experts = merits.flatten(1).argsort(dim=1, descending=True, stable=True)[:, :used]
+    shares = odds.gather(1, experts)
+    if rule.normalize:
+        shares = shares / shares.sum(1, keepdim=True).clamp(min=2**-14)
+    return torch.cat([experts.float(), shares * rule.scale], dim=1)
+
+
 def _mlp(x: Tensor, mlp: ops.Mlp, weights: Weights, expert: int | None = None) -> Tensor:
-    gate, up = weights.project(x, mlp.gate, expert), weights.project(x, mlp.up, expert)
-    return weights.project(torch.nn.functional.silu(gate) * up, mlp.down, expert)
+    gate = torch.nn.functional.silu(weights.project(x, mlp.gate, expert)).clamp(max=mlp.limit)
+    up = weights.project(x, mlp.up, expert).clamp(-mlp.limit, mlp.limit)
+    return weights.project(gate * up, mlp.down, expert)
 
 
 def _experts(op: ops.Experts, frame: Frame) -> Tensor:

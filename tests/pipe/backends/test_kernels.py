@@ -8,13 +8,13 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.batch import Capacity, Chunk
-from pipe.program.ops import KvCache
+from pipe.program.ops import KvCache, SigmoidRouting
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from tests.support.random_weights import random_tensor, write_gguf
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
-CAPACITY = Capacity(tokens=300, head_rows=1, kv_blocks=40)
+CAPACITY = Capacity(tokens=300, head_rows=1, kv_blocks=40, sequences=3)
 
 
 @pytest.fixture
@@ -127,7 +127,9 @@ MLPS = [
 @pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
 def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
     tensors = mlp_tensors(rng, "{}", kinds, (), width, hidden)
-    backends = build(tensors, [width], lambda record, x: record.feed_forward(x, "{}", hidden))
+    backends = build(
+        tensors, [width], lambda record, x: record.feed_forward(x, record.mlp("{}", width, hidden, limit=1.5))
+    )
     for tokens in (1, 3, 13, 259):
         got, expected = run(backends, exact_in_int8(rng, tokens, width))
         assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
@@ -136,9 +138,11 @@ def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
 @pytest.mark.parametrize(("count", "used"), [(7, 3), (2, 2), (5, 1)])
 @pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
 def test_experts(build, rng, kinds, width, hidden, tolerance, count, used):
-    tensors = mlp_tensors(rng, "blk.0.ffn_{}_exps", kinds, (count,), width, hidden)
+    tensors = mlp_tensors(rng, "{}", kinds, (count,), width, hidden)
     backends = build(
-        tensors, [width, count], lambda r, x, logits: r.experts(x, r.route(logits, used), 0, count, hidden)
+        tensors,
+        [width, count],
+        lambda r, x, logits: r.experts(x, r.route(logits, used), r.mlp("{}", width, hidden, count), 0),
     )
     for tokens in (1, 9, 259):
         got, expected = run(backends, exact_in_int8(rng, tokens, width), normal(rng, tokens, count))
@@ -173,17 +177,64 @@ def test_rope(build, rng, head_dim, pairs):
     assert_close(*run(backends, normal(rng, 7, 3 * head_dim), chunks=chunks), 1e-5)
 
 
-def attention_backends(build, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("kind", ["F16", "Q5_0"])
+def test_ops_on_heads(build, rng, kind):
+    def body(record, x, head_logits, logits):
+        first, rest = record.split(x, 32, heads=3)
+        joined = record.join(rest, record.head_linear(first, "w", 3, 9), heads=3)
+        return record.gate(record.gate(record.norm(joined, "n", 1e-5, heads=3), head_logits), logits)
+
+    tensors = {"w.weight": random_tensor(rng, kind, (3, 9, 32)), "n.weight": random_tensor(rng, "F32", (41,))}
+    backends = build(tensors, [192, 3, 123], body)
+    for tokens in (1, 260):
+        inputs = exact_in_int8(rng, tokens, 192), normal(rng, tokens, 3), normal(rng, tokens, 123)
+        assert_close(*run(backends, *inputs), 1e-4)
+
+
+@pytest.mark.parametrize(("groups", "groups_used", "normalize"), [(1, 1, False), (5, 2, True), (7, 7, True)])
+def test_route_by_sigmoid(build, rng, groups, groups_used, normalize):
+    def body(record, logits):
+        return record.route(
+            logits, 4, SigmoidRouting(record.vector("b", 35), groups, groups_used, normalize, 2.5)
+        )
+
+    backends = build({"b": random_tensor(rng, "F32", (35,))}, [35], body)
+    np.testing.assert_allclose(*run(backends, normal(rng, 200, 35)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("heads", "dim", "taps"), [(3, 7, 2), (2, 128, 4), (5, 70, 5)])
+def test_recurrent_ops_keep_each_sequences_state(build, rng, heads, dim, taps):
+    def body(record, x, keys, values, decays, strengths):
+        return record.delta_rule(
+            [record.convolve(x, "c", taps), keys, values, decays, strengths], "s", -5.0, 1e-6
+        )
+
+    width = heads * dim
+    shapes = {"c.weight": (width, taps), "s_a": (heads,), "s_dt.bias": (width,)}
+    widths = [width] * 4 + [heads]
+    backends = build({name: random_tensor(rng, "F32", shape) for name, shape in shapes.items()}, widths, body)
+    # Tokens, start and slot. A new sequence takes over slot 2 in the last micro-batch.
+    for batch in ([(1, 0, 2), (40, 0, 0)], [(1, 40, 0), (2, 1, 2)], [(9, 3, 2)], [(3, 0, 2), (1, 41, 0)]):
+        chunks = [Chunk([0] * count, start, {"recurrent": [slot]}) for count, start, slot in batch]
+        rows = sum(count for count, _, _ in batch)
+        assert_close(*run(backends, *(normal(rng, rows, each) for each in widths), chunks=chunks), 1e-4)
+
+
+def attention_backends(build, heads, kv_heads, head_dim, latent_dim=0):
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-    cache = KvCache(0, kv_heads, head_dim)
-    return widths, build(
-        {}, widths, lambda record, q, k, v: record.attention(q, k, v, cache, 2 / head_dim**0.5)
-    )
+    cache = KvCache(0, kv_heads, head_dim, latent_dim)
+
+    def body(record, queries, keys, values):
+        return record.attention(queries, keys, None if latent_dim else values, cache, 2 / head_dim**0.5)
+
+    return widths, build({}, widths, body)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (3, 3, 10), (7, 1, 100), (50, 1, 6)])
-def test_attention_over_scattered_blocks(build, rng, heads, kv_heads, head_dim):
-    widths, backends = attention_backends(build, heads, kv_heads, head_dim)
+@pytest.mark.parametrize(
+    "shape", [(4, 2, 64), (3, 3, 10), (7, 1, 100), (50, 1, 6), (3, 1, 576, 512), (5, 1, 43, 37)]
+)
+def test_attention_over_scattered_blocks(build, rng, shape):
+    widths, backends = attention_backends(build, *shape)
     blocks = rng.permutation(CAPACITY.kv_blocks).tolist()
     tables, lengths = [blocks[:20], blocks[20:]], [0, 0]
     for counts in ([1, 31], [249, 1], [13, 1], [1, 257], [280, 1], [1, 1]):
@@ -210,8 +261,10 @@ def test_attention_ignores_what_an_earlier_sequence_left_and_saturates_large_val
 
 
 def test_a_nan_is_not_lost_and_stays_in_its_row(build, rng):
-    tensors = mlp_tensors(rng, "blk.0.ffn_{}_exps", ["Q8_0"] * 3, (4,), 64, 32)
-    (cpu, _) = build(tensors, [64, 4], lambda r, x, logits: r.experts(x, r.route(logits, 2), 0, 4, 32))
+    tensors = mlp_tensors(rng, "{}", ["Q8_0"] * 3, (4,), 64, 32)
+    (cpu, _) = build(
+        tensors, [64, 4], lambda r, x, logits: r.experts(x, r.route(logits, 2), r.mlp("{}", 64, 32, 4), 0)
+    )
     x, logits = normal(rng, 20, 64), normal(rng, 20, 4)
     x[3, 40] = logits[7, 3] = np.nan
     (got,) = run([cpu], x, logits)

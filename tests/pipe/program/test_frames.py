@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pipe.models.registry import load_model
 from pipe.program.ops import Add, Value
-from pipe.program.program import Segment, lay_out_frame
+from pipe.program.program import Segment
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -25,7 +25,7 @@ def test_values_that_are_needed_together_never_overlap(steps):
     outputs = (values[len(values) // 2], values[-1])
     for value in outputs:
         lives[value][1] = len(steps)
-    layout = lay_out_frame(Segment(tuple(values[:2]), tuple(ops), outputs))
+    layout = Segment(tuple(values[:2]), tuple(ops), outputs).layout
     at = layout.offsets
     assert all(at[value] + value.width <= layout.width for value in values)
     for a, b in combinations(values, 2):
@@ -35,5 +35,5 @@ def test_values_that_are_needed_together_never_overlap(steps):
 
 def test_a_frame_does_not_grow_with_the_number_of_layers(moe):
     model = load_model(moe)
-    widths = [lay_out_frame(model.record(range(count)).body).width for count in (1, 4)]
+    widths = [model.record(range(count)).body.layout.width for count in (1, 4)]
     assert widths[1] <= widths[0] + model.width

@@ -1,0 +1,8 @@
+// The choice of experts. pipe/backends/torch/ops.py defines it.
+#pragma once
+
+#include "context.h"
+
+void route(Context context, Value out, Value logits);
+void route_by_sigmoid(Context context, Value out, Value logits, Vector bias, int groups, int groups_used,
+                      bool normalize, float scale);
