@@ -6,6 +6,7 @@ from functools import cache
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from bench.ling_shaped import all_tensors
 from bench.logits import Evaluator, exact_backend
@@ -43,6 +44,15 @@ CASES = {
         "num_key_value_heads": 2,
     },
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads wait for each other far longer than these small steps take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
