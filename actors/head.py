@@ -25,7 +25,10 @@ def serve(descriptor: int) -> None:
             channel.sendall(pickle.dumps(report))
 
     orders = pickle.load(channel.makefile("rb"))
-    start_ray(len(orders.plan.stages), lambda server: send(PipelineError(f"Ray's {server} died")))
+    start_ray(
+        len(orders.plan.stages) + bool(orders.plan.cache),
+        lambda server: send(PipelineError(f"Ray's {server} died")),
+    )
     for report in Supervisor(orders).reports():
         send(report)
 
@@ -38,7 +41,7 @@ def start_ray(workers: int, on_server_death: Callable[[str], None]) -> None:
     directory = f"/proc/{os.getpid()}/cwd"
     ray.init(
         address="local",
-        num_cpus=workers,  # Ray starts this many workers early, and each becomes a stage
+        num_cpus=workers,  # Ray starts this many workers early, and each becomes an actor
         num_gpus=0,
         resources={"TPU": 0},  # on finding one, Ray would ask the cloud's metadata service about it
         object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,

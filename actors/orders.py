@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import pipe
 from pipe.errors import InputError, PipelineError
+from pipe.formats.direct import READ_DELAY
 from pipe.native.loader import OVERRIDE
 from pipe.planning.plan import Plan
 
 # With the caller's two CUDA variables, cuda:N is the same card in an actor as it was to the planner.
-_INHERITED = (OVERRIDE, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_INHERITED = (OVERRIDE, READ_DELAY, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Orders:
         return cls(plan, results_address, search_path, {name: os.environ.get(name) for name in _INHERITED})
 
     def stage_environment(self, index: int) -> dict[str, str | None]:
-        on_cpu = self.plan.stages[index].device == "cpu"
+        """The index after the last stage is the expert cache."""
+        on_cpu = index == len(self.plan.stages) or self.plan.stages[index].device == "cpu"
         return self.environment | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
 
 
@@ -43,6 +45,7 @@ class Loaded(NamedTuple):
     """Every stage has loaded, and the first one listens at this address."""
 
     address: str
+    cache_address: str  # empty without an expert cache
 
 
 Failure = InputError | PipelineError

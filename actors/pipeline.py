@@ -10,6 +10,7 @@ from typing import Protocol
 from actors.instance import PrivateInstance
 from actors.orders import Failure, Loaded, Orders, Printed, Report
 from pipe.engine.coordinator import Coordinator
+from pipe.engine.loading import attach_cache, open_planned
 from pipe.engine.wiring import connect_coordinator
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
@@ -34,7 +35,8 @@ def run_on_ray(plan: Plan) -> Iterator[Coordinator]:
         closing(_start(Orders.from_this_process(plan, results.address))) as stages,
     ):
         reports = stages.reports()
-        first_address = _await_loading(reports)
+        first_address, cache_address = _await_loading(reports)
+        cache = attach_cache(plan, open_planned(plan), cache_address) if plan.cache else None
         failure: Future[Failure] = Future()
 
         def watch() -> None:
@@ -47,7 +49,7 @@ def run_on_ray(plan: Plan) -> Iterator[Coordinator]:
 
         threading.Thread(target=watch, name="pipe-supervisor", daemon=True).start()
         try:
-            coordinator = connect_coordinator(plan, first_address, results)
+            coordinator = connect_coordinator(plan, first_address, results, cache)
         except (LinkClosed, PipelineError) as error:
             with suppress(TimeoutError):
                 raise failure.result(_EXPLANATION_SECONDS) from None
@@ -66,9 +68,9 @@ def _start(orders: Orders) -> _Stages:
     return Supervisor(orders)
 
 
-def _await_loading(reports: Iterator[Report]) -> str:
+def _await_loading(reports: Iterator[Report]) -> Loaded:
     while isinstance(report := next(reports), Printed):
         print(report.text, end="", file=sys.stderr, flush=True)
     if isinstance(report, Loaded):
-        return report.address
+        return report
     raise report

@@ -1,4 +1,4 @@
-"""Starts the stage actors on this node of a running Ray instance, links them, and tells of their end."""
+"""Starts the actors on this node of a running Ray instance, links them, and tells of their end."""
 
 import queue
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actors import stage_actor
+from actors import workers
 from actors.orders import Loaded, Orders, Printed, Report
 from pipe.engine.wiring import downstream_addresses
 from pipe.errors import InputError, PipelineError
 
 _KILL_SECONDS = 10.0
 
-cloudpickle.register_pickle_by_value(stage_actor)
+cloudpickle.register_pickle_by_value(workers)
 
 
 class Supervisor:
@@ -31,22 +31,28 @@ class Supervisor:
         self._orders = orders
         self._answers: queue.SimpleQueue[tuple[int, Future[Any]] | None] = queue.SimpleQueue()
         # The planner has divided the cores, so the actors reserve none and never queue for one.
-        actor_class: Any = ray.remote(stage_actor.StageActor)
         this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        placed = actor_class.options(num_cpus=0, scheduling_strategy=this_node)
+        self._stages = range(len(orders.plan.stages))
+        kinds = [workers.StageActor for _ in self._stages] + [workers.CacheActor] * bool(orders.plan.cache)
+        remote: Any = ray.remote
         self._actors = [
-            placed.remote(orders.search_path, orders.stage_environment(index))
-            for index in range(len(orders.plan.stages))
+            remote(kind)
+            .options(num_cpus=0, scheduling_strategy=this_node)
+            .remote(orders.search_path, orders.stage_environment(index))
+            for index, kind in enumerate(kinds)
         ]
+        self._cache = len(self._stages)  # the number of its actor, if there is one
         self._latest_calls: dict[int, Future[Any]] = {}
-        for index in range(len(self._actors)):
-            self._call(index, "load", orders.plan, index)
+        if orders.plan.cache:
+            self._call(self._cache, "load", orders.plan)
+        else:
+            self._load_stages(cache_address="")
 
     def reports(self) -> Iterator[Report]:
         """Ends after a failure, or when closed.
 
-        Every actor always has one call under way, so its death is seen at once: `poll` until all have
-        loaded, then `serve`, during which this sleeps.
+        From its `load` on, every actor has one call under way, so its death is seen at once: `poll` until
+        all have loaded, then `serve`, during which this sleeps. The stages wait for the cache's address.
         """
         addresses: dict[int, str] = {}
         for index, answer in iter(self._answers.get, None):
@@ -60,12 +66,14 @@ class Supervisor:
             if printed:
                 yield Printed(printed)
             if address:
+                if index == self._cache and index not in addresses:
+                    self._load_stages(address)
                 addresses[index] = address
             if len(addresses) < len(self._actors):
                 self._call(index, "poll")
             else:
-                self._link([addresses[stage] for stage in sorted(addresses)])
-                yield Loaded(addresses[0])
+                self._link([addresses[stage] for stage in self._stages])
+                yield Loaded(addresses[0], addresses.get(self._cache, ""))
 
     def close(self) -> None:
         self._answers.put(None)
@@ -79,13 +87,19 @@ class Supervisor:
         answer.add_done_callback(lambda _: self._answers.put((index, answer)))
         self._latest_calls[index] = answer
 
+    def _load_stages(self, cache_address: str) -> None:
+        for index in self._stages:
+            self._call(index, "load", self._orders.plan, index, cache_address)
+
     def _link(self, addresses: list[str]) -> None:
         downstream = downstream_addresses(addresses, self._orders.results_address)
         for index, address in enumerate(downstream):
             self._call(index, "serve", address)
+        if self._orders.plan.cache:
+            self._call(self._cache, "serve")
 
     def _explain(self, index: int, error: RayError) -> InputError | PipelineError:
-        name = self._orders.plan.stage_name(index)
+        name = "the expert cache" if index == self._cache else self._orders.plan.stage_name(index)
         if not isinstance(error, RayTaskError):
             return PipelineError(f"{name} died")
         for kind in (InputError, PipelineError):

@@ -1,12 +1,13 @@
 """pipe for Python programs. See docs/python.md."""
 
 import atexit
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Self
 
 from launch.generation import BlockingGeneration, FinishReason
-from launch.model import ModelName, Options, PlannedModel
+from launch.model import ModelName, Options, PlannedModel, optional_path, optional_size
 from launch.runtime import run_plan
 from pipe.models.rope import RopeOverrides
 from pipe.planning.plan import Plan
@@ -113,6 +114,14 @@ def start(
     rope_freq_scale: float | None = None,
     rope_scaling: str | None = None,
     chat_template: str | None = None,
+    ram: str | int | None = None,
+    experts: str = "auto",
+    expert_cache: str | int | None = None,
+    prefetch: str = "auto",
+    profile: str | os.PathLike[str] | None = None,
+    save_profile: str | os.PathLike[str] | None = None,
+    direct_io: bool = True,
+    check_tensors: bool = False,
 ) -> Pipeline:
     """Load a model, and return once it can answer. The settings are those of the command line."""
     settings = Settings(
@@ -124,6 +133,14 @@ def start(
         runtime=runtime,
         backend=backend,
         rope=RopeOverrides(rope_freq_base, rope_freq_scale, rope_scaling),
+        ram=optional_size(ram, "--ram"),
+        experts=experts,
+        expert_cache=optional_size(expert_cache, "--expert-cache"),
+        prefetch=prefetch,
+        profile=optional_path(profile),
+        save_profile=optional_path(save_profile),
+        direct_io=direct_io,
+        check_tensors=check_tensors,
     )
     return Pipeline(PlannedModel(model, settings, chat_template))
 

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from pipe.errors import InputError
@@ -70,6 +70,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("inspect", _inspect, "show a model's metadata and tensors"),
         ("tokenize", _tokenize, "turn text into a JSON list of token ids"),
         ("convert", _convert, "write a safetensors model as GGUF"),
+        ("selftest", _selftest, "check the kernels and the expert cache on this machine"),
     ):
         add_flags(commands.add_parser(name, help=job, description=job, usage=f"pipe {name} [MODEL] [flags]"))
     if not argv or argv[0] not in commands.choices:
@@ -147,6 +148,18 @@ def _convert(parser: _Parser) -> None:
     parser.add_argument("--type", "--outtype", metavar="TYPE", help="f32, f16, Q8_0 (default) or Q4_0")
 
 
+def _selftest(parser: _Parser) -> None:
+    _model(parser)
+    parser.add_argument("--layer", type=int, metavar="L", help="default: one for each mix of tensor types")
+    parser.add_argument("--expert", type=int, metavar="E", help="default: the first and the last")
+    _direct_io(parser.add_argument)
+    _json(parser)
+
+
+def _direct_io(add: Callable[..., object]) -> None:
+    add("--no-direct-io", dest="direct_io", action="store_false", help="read through the page cache")
+
+
 def _model(parser: _Parser) -> None:
     forms = "a GGUF file or shard, a folder, or a hub name (org/repo[:QUANT])"
     parser.add_argument("model", metavar="MODEL", nargs="?", help=forms)
@@ -184,3 +197,14 @@ def _placement(parser: _Parser, parallel: int | None = None) -> None:
     add("--rope-freq-base", type=float, metavar="X", help="RoPE's base frequency")
     add("--rope-freq-scale", type=float, metavar="X", help="stretches the context by 1/X")
     add("--rope-scaling", metavar="none|linear|yarn", help="how RoPE is stretched")
+    add = parser.add_argument_group("memory and paging").add_argument
+    add("--ram", metavar="SIZE", help="a hard budget for everything, as in 1GiB (default: what is free)")
+    add("--experts", default="auto", metavar="auto|stage|ssd", help="auto pages them if they do not fit")
+    add("--expert-cache", metavar="SIZE", help="page experts through a cache of this size")
+    add(
+        "--prefetch", default="auto", metavar="auto|on|off", help="read the next layer's likely experts early"
+    )
+    add("--profile", metavar="FILE", help="warm the cache with the experts that this profile found hot")
+    add("--save-profile", metavar="FILE", help="at the end, record how often each expert was used")
+    _direct_io(add)
+    add("--check-tensors", action="store_true", help="first look for NaNs and infinities in the whole file")

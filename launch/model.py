@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pipe.engine.requests import Request, Sampling
@@ -12,6 +13,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import DEFAULT_MODEL, open_model
 from pipe.planning.planner import make_plan
 from pipe.planning.settings import Settings
+from pipe.planning.sizes import parse_size
 from pipe.text.chat import ChatTemplate, Messages, load_chat_template
 from pipe.text.stream import TextStream
 from pipe.text.tokenizer import load_tokenizer
@@ -112,6 +114,15 @@ class PlannedModel:
 
 def open_or_default(model: ModelName) -> Checkpoint:
     return open_model(DEFAULT_MODEL if model is None else model)
+
+
+def optional_size(size: str | int | None, flag: str) -> int | None:
+    """An integer counts bytes."""
+    return None if size is None else parse_size(f"{size} B" if isinstance(size, int) else str(size), flag)
+
+
+def optional_path(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
 
 
 def _stops(options: Options) -> Sequence[str]:

@@ -1,17 +1,23 @@
 """Starts a plan on the runtime that it names, and says what is starting."""
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
+from launch.paging_report import reporting
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.local import run_locally
+from pipe.formats.check import check_tensors
+from pipe.formats.gguf_reader import open_gguf
 from pipe.planning.plan import Plan
 from pipe.planning.sizes import format_size
 
 log = logging.getLogger("pipe")
 
 
-def run_plan(plan: Plan) -> AbstractContextManager[Coordinator]:
+@contextmanager
+def run_plan(plan: Plan) -> Iterator[Coordinator]:
     plan.require_fit()
     log.info("%s", summary(plan))
     for index, stage in enumerate(plan.stages):
@@ -19,13 +25,35 @@ def run_plan(plan: Plan) -> AbstractContextManager[Coordinator]:
         log.info(
             "%s: %s, %s back end, %d thread(s)", plan.stage_name(index), size, stage.backend, stage.threads
         )
+    log.info("%s", memory_split(plan))
     for warning in plan.warnings:
         log.warning("%s", warning)
+    if plan.check_tensors:
+        check_tensors(open_gguf(Path(plan.model)), plan.reads)
+    with _start(plan) as coordinator, reporting(coordinator):
+        yield coordinator
+
+
+def _start(plan: Plan) -> AbstractContextManager[Coordinator]:
     if plan.runtime == "local":
         return run_locally(plan)
     from actors.pipeline import run_on_ray  # slow to import
 
     return run_on_ray(plan)
+
+
+def memory_split(plan: Plan) -> str:
+    on_host = [stage.memory for stage in plan.stages if stage.device == "cpu"]
+    shares = {
+        "weights": sum(memory.weights for memory in on_host),
+        "KV and state": sum(memory.kv for memory in on_host),
+        "buffers": sum(memory.buffers for memory in on_host),
+        "processes": plan.process_bytes,
+    }
+    parts = [f"{name} {format_size(size)}" for name, size in shares.items()]
+    if plan.cache:
+        parts.append(f"expert cache {format_size(plan.cache.bytes)} ({plan.cache.share:.0%} of the experts)")
+    return f"RAM: {format_size(plan.bytes_on('cpu'))} of {format_size(plan.ram_bytes)}: {', '.join(parts)}"
 
 
 def summary(plan: Plan) -> str:

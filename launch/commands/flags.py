@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from launch.arguments import SAMPLING_FLAGS
-from launch.model import Options
+from launch.model import Options, optional_path, optional_size
 from pipe.engine.requests import Sampling
 from pipe.errors import InputError
 from pipe.models.rope import RopeOverrides
@@ -20,6 +20,14 @@ def settings_from(arguments: Namespace) -> Settings:
         runtime=arguments.runtime,
         backend=arguments.backend,
         rope=RopeOverrides(arguments.rope_freq_base, arguments.rope_freq_scale, arguments.rope_scaling),
+        ram=optional_size(arguments.ram, "--ram"),
+        experts=arguments.experts,
+        expert_cache=optional_size(arguments.expert_cache, "--expert-cache"),
+        prefetch=arguments.prefetch,
+        profile=optional_path(arguments.profile),
+        save_profile=optional_path(arguments.save_profile),
+        direct_io=arguments.direct_io,
+        check_tensors=arguments.check_tensors,
     )
 
 

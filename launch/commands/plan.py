@@ -7,7 +7,7 @@ from collections import Counter
 
 from launch.commands.flags import settings_from
 from launch.model import open_or_default
-from launch.runtime import summary
+from launch.runtime import memory_split, summary
 from launch.terminal import printable, table
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
@@ -33,5 +33,5 @@ def _describe(plan: Plan) -> str:
         rows.append((index, stage.device, stage.backend, layers, stage.threads, *map(format_size, sizes)))
     lines = [printable(plan.model), summary(plan), "", table(rows), ""]
     lines += [f"experts of {count} layers: {home}" for home, count in Counter(plan.experts).items() if home]
-    lines.append(f"links and processes: {format_size(plan.host_bytes)} more on the host")
+    lines.append(memory_split(plan))
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from launch.generation import BlockingGeneration, Generation
 from launch.model import PlannedModel
 from launch.prompts import read_prompt
 from launch.runtime import run_plan
+from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
 
 
@@ -36,7 +37,9 @@ def execute(arguments: Namespace) -> None:
             load_seconds = time.perf_counter() - started
             generation = BlockingGeneration(coordinator, task)
             if arguments.json:
-                print(json.dumps(_report(generation.wait(), load_seconds)), flush=True)
+                print(
+                    json.dumps(_report(generation.wait(), load_seconds) | _experts(coordinator)), flush=True
+                )
             else:
                 show(generation)
             report_speed(generation, model.plan.context)
@@ -67,3 +70,7 @@ def _report(generation: Generation, load_seconds: float) -> dict[str, Any]:
             "predicted_per_second": generation.predicted_per_second,
         },
     }
+
+
+def _experts(coordinator: Coordinator) -> dict[str, Any]:
+    return {"experts": coordinator.experts.stats()._asdict()} if coordinator.experts else {}

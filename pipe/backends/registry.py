@@ -1,6 +1,6 @@
 """The back ends by name. Only opening the torch back end imports torch."""
 
-from pipe.backends.backend import Backend, Footprint, OnLoaded
+from pipe.backends.backend import Backend, Footprint, OnLoaded, Storage
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity
@@ -12,12 +12,18 @@ def footprint(name: str, program: Program, capacity: Capacity) -> Footprint:
 
 
 def open_backend(
-    name: str, program: Program, capacity: Capacity, device: str, threads: int, on_loaded: OnLoaded
+    name: str,
+    program: Program,
+    capacity: Capacity,
+    device: str,
+    threads: int,
+    on_loaded: OnLoaded,
+    storage: Storage,
 ) -> Backend:
     if name == "torch":
         from pipe.backends.torch.backend import TorchBackend
 
-        return TorchBackend(program, capacity, device, threads, on_loaded)
+        return TorchBackend(program, capacity, device, threads, on_loaded, storage)
     from pipe.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(program, capacity, threads, on_loaded)
+    return CpuBackend(program, capacity, threads, on_loaded, storage)

@@ -16,6 +16,7 @@ from pipe.engine.requests import Finish, Request, Token
 from pipe.engine.sampling import Pick, Score
 from pipe.engine.scheduler import Piece, Scheduler, Sequence
 from pipe.errors import PipelineError
+from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
 
@@ -34,8 +35,11 @@ class _Job:
 class Coordinator:
     """Safe to use from any thread. Sleeps while there is nothing to do."""
 
-    def __init__(self, plan: Plan, first_stage: Sender, last_stage: Receiver) -> None:
+    def __init__(
+        self, plan: Plan, first_stage: Sender, last_stage: Receiver, experts: ExpertCache | None
+    ) -> None:
         self.plan = plan
+        self.experts = experts  # for its figures only
         self.failure: PipelineError | None = None  # once set, no request can be served
         self.busy_seconds = [0.0] * len(plan.stages)
         self._first_stage, self._last_stage = first_stage, last_stage
@@ -151,20 +155,27 @@ class Coordinator:
 
     def _absorb(self, result: Header) -> list[tuple[Listener, Event]]:
         pieces = self._in_flight.popleft()
-        self.busy_seconds = [sum(pair) for pair in zip(self.busy_seconds, result["busy"], strict=True)]
-        scored = [piece.sequence for piece in pieces if piece.scored]
-        events = [
-            (job.listener, self._extend(sequence, job, Pick(*picked) if picked else None))
-            for sequence, picked in zip(scored, result["picks"], strict=True)
-            if (job := self._jobs.get(sequence))
-        ]
+        events: list[tuple[Listener, Event]] = []
+        if "spoiled" in result:
+            for sequence, _, _ in pieces:
+                if job := self._jobs.get(sequence):
+                    self._end(sequence)
+                    events.append((job.listener, PipelineError(result["spoiled"])))
+        else:
+            self.busy_seconds = [sum(pair) for pair in zip(self.busy_seconds, result["busy"], strict=True)]
+            scored = [piece.sequence for piece in pieces if piece.scored]
+            for sequence, picked in zip(scored, result["picks"], strict=True):
+                if job := self._jobs.get(sequence):
+                    events.append((job.listener, self._extend(sequence, job, picked and Pick(*picked))))
         self._scheduler.retire(pieces)
         return events
 
     def _extend(self, sequence: Sequence, job: _Job, picked: Pick | None) -> Event:
         if picked is None:
             self._end(sequence)
-            return PipelineError("the model gave logits that are not numbers; its file may be damaged")
+            return PipelineError(
+                "the model gave logits that are not numbers; --check-tensors finds damage in its file"
+            )
         sequence.tokens.append(picked.token)
         finish: Finish | None = None
         if picked.token in job.request.stop_tokens:

@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from pipe.engine.coordinator import Coordinator
+from pipe.engine.loading import open_planned, start_cache
 from pipe.engine.stage import Stage
 from pipe.engine.wiring import connect_coordinator, downstream_addresses
 from pipe.planning.plan import Plan
@@ -14,19 +15,20 @@ from pipe.transport.ring import RingListener
 @contextmanager
 def run_locally(plan: Plan) -> Iterator[Coordinator]:
     plan.require_fit()
-    stages = [Stage(plan, index) for index in range(len(plan.stages))]
-    with closing(RingListener()) as results:
-        downstream = downstream_addresses([stage.address for stage in stages], results.address)
-        threads = [
-            threading.Thread(target=stage.serve, args=(address,), name="pipe-stage", daemon=True)
-            for stage, address in zip(stages, downstream, strict=True)
-        ]
+    with ExitStack() as running:
+        model = open_planned(plan)
+        cache = running.enter_context(closing(start_cache(plan, model))).cache if plan.cache else None
+        stages = [Stage(plan, index, model, cache) for index in range(len(plan.stages))]
+        del model  # its header is megabytes
+        with closing(RingListener()) as results:
+            downstream = downstream_addresses([stage.address for stage in stages], results.address)
+            threads = [
+                threading.Thread(target=stage.serve, args=(address,), name="pipe-stage", daemon=True)
+                for stage, address in zip(stages, downstream, strict=True)
+            ]
+            for thread in threads:
+                thread.start()
+            coordinator = connect_coordinator(plan, stages[0].address, results, cache)
         for thread in threads:
-            thread.start()
-        coordinator = connect_coordinator(plan, stages[0].address, results)
-    try:
-        yield coordinator
-    finally:
-        coordinator.close()
-        for thread in threads:
-            thread.join()
+            running.callback(thread.join)
+        yield running.enter_context(closing(coordinator))

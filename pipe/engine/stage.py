@@ -2,16 +2,16 @@
 
 import time
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 
-from pipe.backends.backend import Rows
+from pipe.backends.backend import Rows, Storage
 from pipe.backends.registry import open_backend
+from pipe.engine.loading import named_failures
 from pipe.engine.sampling import Pick, Score, pick
-from pipe.errors import PipelineError
-from pipe.formats.gguf_reader import open_gguf
-from pipe.models.registry import load_model
+from pipe.experts.cache import ExpertCache
+from pipe.models.model import Model
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
+from pipe.program.paging import page_experts
 from pipe.progress import progress
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
 from pipe.transport.ring import RingListener, RingSender
@@ -22,18 +22,21 @@ _MAX_REPORT_CHARACTERS = 900
 class Stage:
     """Making one loads its layers and takes all of its memory. Upstream connects to `address`."""
 
-    def __init__(self, plan: Plan, index: int) -> None:
+    def __init__(self, plan: Plan, index: int, model: Model, cache: ExpertCache | None) -> None:
         self._plan, self._index = plan, index
-        own = plan.stages[index]
-        model = load_model(open_gguf(Path(plan.model)), plan.rope)
+        own, name = plan.stages[index], plan.stage_name(index)
         program = model.record(range(own.layers[0], own.layers[1] + 1))
-        try:
-            with progress(f"loading {plan.stage_name(index)}", own.memory.weights) as advance:
-                self._backend = open_backend(
-                    own.backend, program, plan.capacity, own.device, own.threads, advance
-                )
-        except (MemoryError, OSError) as error:
-            raise PipelineError(f"{plan.stage_name(index)} could not be loaded: {error}") from error
+        storage = Storage(plan.reads)
+        if plan.cache:
+            program = page_experts(program, own.rows_on_demand)
+            storage = Storage(plan.reads, cache, plan.cache.prefetch)
+        with (
+            named_failures(name),
+            progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,
+        ):
+            self._backend = open_backend(
+                own.backend, program, plan.capacity, own.device, own.threads, advance, storage
+            )
         self._listener = RingListener()
         self.address = self._listener.address
 
@@ -44,7 +47,7 @@ class Stage:
             size = self._plan.links[self._index + 1]
             downstream = links.enter_context(closing(RingSender(downstream_address, size)))
             upstream = links.enter_context(closing(self._listener.accept()))
-            downstream.send({"error": self._relay(upstream, downstream)[:_MAX_REPORT_CHARACTERS]})
+            downstream.send({"error": _report(self._relay(upstream, downstream))})
 
     def _relay(self, upstream: Receiver, downstream: Sender) -> str:
         """Returns why it stopped."""
@@ -64,8 +67,13 @@ class Stage:
                 return f"{name(self._index)} failed: {type(error).__name__}: {error}"
 
     def _process(self, header: Header, streams: list[Rows]) -> tuple[Header, list[Rows]]:
+        if "spoiled" in header:
+            return header, []
         started, busy = time.perf_counter(), header["busy"]
-        streams = self._backend.forward([Chunk(*chunk) for chunk in header["chunks"]], streams)
+        try:
+            streams = self._backend.forward([Chunk(*chunk) for chunk in header["chunks"]], streams)
+        except OSError as error:
+            return {"spoiled": _report(str(error))}, []
         if self._index == len(self._plan.stages) - 1:
             header, streams = (
                 {"picks": self._pick([Score(*score) for score in header["scores"]], streams)},
@@ -80,3 +88,8 @@ class Stage:
             rows = [score.row for score in group]
             picks += map(pick, self._backend.logits([stream[rows] for stream in streams]), group)
         return picks
+
+
+def _report(text: str) -> str:
+    """Fits any slot. A path may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()[:_MAX_REPORT_CHARACTERS]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pipe.engine.coordinator import Coordinator
+from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
 from pipe.transport.ring import RingListener, RingSender
 
@@ -12,10 +13,12 @@ def downstream_addresses(stage_addresses: Sequence[str], results_address: str) -
     return [*stage_addresses[1:], results_address]
 
 
-def connect_coordinator(plan: Plan, first_address: str, results: RingListener) -> Coordinator:
+def connect_coordinator(
+    plan: Plan, first_address: str, results: RingListener, experts: ExpertCache | None
+) -> Coordinator:
     first_stage = RingSender(first_address, plan.links[0])
     try:
-        return Coordinator(plan, first_stage, results.accept())
+        return Coordinator(plan, first_stage, results.accept(), experts)
     except BaseException:
         first_stage.close()
         raise

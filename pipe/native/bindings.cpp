@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "attention.h"
+#include "experts.h"
 #include "projections.h"
 #include "recurrent.h"
 #include "routing.h"
@@ -41,8 +42,9 @@ struct Segment {
     void run(ThreadPool& pool, const Batch& batch, Array<float> frame, Array<uint8_t> workspace) const {
         require(batch.rows > 0 && batch.rows * frame_width <= frame.size(),
                 "the rows do not fit the planned frame");
-        const Context context{pool, batch, frame.data(), {workspace.data(), workspace.size()}};
-        nb::gil_scoped_release unlocked;
+        const nb::gil_scoped_release unlocked;
+        std::optional<Lease> lease;
+        const Context context{pool, batch, frame.data(), {workspace.data(), workspace.size()}, lease};
         for (const auto& op : ops) op(context);
     }
 };
@@ -70,15 +72,15 @@ Batch make_batch(std::vector<ChunkTuple> chunks) {
     return batch;
 }
 
-Matrix make_matrix(std::string_view type_name, Array<const uint8_t> data,
+Matrix make_matrix(std::string_view type_name, std::optional<Array<const uint8_t>> data,
                    std::optional<Array<const float>> bias, size_t experts, int rows, int columns) {
     const WeightType& type = weight_type(type_name);
     const size_t row_bytes = size_t(columns) / type.block_values * type.block_bytes;
     require(rows > 0 && columns > 0 && columns % type.block_values == 0,
             "a matrix's rows are not whole blocks");
-    require(data.size() == experts * rows * row_bytes, "a matrix's bytes do not match its shape");
+    require(!data || data->size() == experts * rows * row_bytes, "a matrix's bytes do not match its shape");
     require(!bias || bias->size() == experts * rows, "a bias does not match its matrix");
-    return {&type, data.data(), bias ? bias->data() : nullptr, rows, columns, row_bytes};
+    return {&type, data ? data->data() : nullptr, bias ? bias->data() : nullptr, rows, columns, row_bytes};
 }
 
 KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim, int group) {
@@ -112,15 +114,19 @@ std::vector<std::string_view> instruction_sets() {
 
 }  // namespace
 
+void bind_paging(nb::module_& module);
+
 #define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
 
 DEFINE_MODULE(PIPE_MODULE, module) {
     nb::set_leak_warnings(false);  // a stage's thread may outlive the interpreter
+    bind_paging(module);
     module.def("instruction_sets", instruction_sets);
     nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
     nb::class_<Matrix>(module, "Matrix")
-        .def(nb::new_(&make_matrix), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+        .def(nb::new_(&make_matrix), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg());
     nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix, float>());
     nb::class_<Vector>(module, "Vector").def(nb::new_(&make_vector));
     nb::class_<RecurrentState>(module, "RecurrentState").def(nb::new_(&make_state));
@@ -141,6 +147,8 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("convolve", appends(convolve))
         .def("delta_rule", appends(delta_rule))
         .def("route_by_sigmoid", appends(route_by_sigmoid))
+        .def("fetch", appends(fetch))
+        .def("prefetch", appends(prefetch_experts))
         .def("angles", appends(angles))
         .def("rope", appends(rope))
         .def("attention", appends(attention))

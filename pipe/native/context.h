@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "lease.h"
 #include "matrix.h"
 #include "thread_pool.h"
 
@@ -54,6 +55,7 @@ struct Context {
     const Batch& batch;
     float* frame;
     Workspace workspace;
+    std::optional<Lease>& lease;  // from a layer's fetch to its experts
 
     float* row(Value value, int number) const {
         return frame + size_t(value.offset) * batch.rows + size_t(number) * value.width;

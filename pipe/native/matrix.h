@@ -53,7 +53,12 @@ struct Matrix {
     // Where experts are stacked, this matrix is the first of them.
     Matrix expert(int number) const {
         const size_t skipped = size_t(number) * rows;
-        return {type, data + skipped * row_bytes, bias ? bias + skipped : nullptr, rows, columns, row_bytes};
+        return {type,
+                data ? data + skipped * row_bytes : nullptr,
+                bias ? bias + skipped : nullptr,
+                rows,
+                columns,
+                row_bytes};
     }
 };
 

@@ -35,7 +35,7 @@ def _parse_device(entry: str) -> Device:
             "Write cpu or cuda:N for each stage, with commas between, as in cpu,cpu"
         )
     name = "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
-    return Device(name, parse_size(size) if capped else None)
+    return Device(name, parse_size(size, "--devices") if capped else None)
 
 
 def free_gpu_bytes(name: str) -> int:

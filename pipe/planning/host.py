@@ -8,16 +8,25 @@ from pathlib import Path
 
 from pipe.native.loader import instruction_set
 
+_HEADROOM_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Host:
     cores: int  # physical, within the affinity mask and the CPU quota
     free_bytes: int
     instruction_set: str
+    total_bytes: int = 0  # of the machine or container
+
+    @property
+    def default_budget(self) -> int:
+        """Ray kills workers once 95% of all memory is in use."""
+        return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, 0)
 
 
 def probe_host(root: Path = Path("/")) -> Host:
-    return Host(min(_physical_cores(root), *_quota_cores(root)), min(_free_memory(root)), instruction_set())
+    free, total = map(min, zip(*_memory(root), strict=True))
+    return Host(min(_physical_cores(root), *_quota_cores(root)), free, instruction_set(), total)
 
 
 def _physical_cores(root: Path) -> int:
@@ -34,8 +43,10 @@ def _quota_cores(root: Path) -> Iterator[int]:
             yield math.ceil(int(quota) / int(period))
 
 
-def _free_memory(root: Path) -> Iterator[int]:
-    yield 1024 * _counters(root / "proc/meminfo")["MemAvailable:"]
+def _memory(root: Path) -> Iterator[tuple[int, int]]:
+    """(free, total) at each level that has a limit."""
+    machine = _counters(root / "proc/meminfo")
+    yield 1024 * machine["MemAvailable:"], 1024 * machine["MemTotal:"]
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
@@ -45,7 +56,7 @@ def _free_memory(root: Path) -> Iterator[int]:
             cache = sum(
                 counters.get(f"total_{key}", counters.get(key, 0)) for key in ("active_file", "inactive_file")
             )
-            yield max(int(limit) - int(used) + cache, 0)
+            yield max(int(limit) - int(used) + cache, 0), int(limit)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -7,11 +7,13 @@ from pipe.errors import InputError
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmgt])i?b?|b)", re.IGNORECASE | re.ASCII)
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str) -> int:
     """All units are binary: a "10 GB" card holds 10 GiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match:
-        raise InputError(f"{text!r} is not a size. Write a number and a unit, such as 10GiB or 512MiB")
+        raise InputError(
+            f"{flag}: {text[:40]!r} is not a size. Write a number and a unit, such as 10GiB or 512MiB"
+        )
     return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
 
 
@@ -20,3 +22,8 @@ def format_size(size: int) -> str:
         if size >= 1024**power:
             return f"{size / 1024**power:.{1 if power == 2 else 2}f} {unit}"
     return f"{size / 1024:.1f} KiB"
+
+
+def flag_size(size: int) -> str:
+    """Rounded up, to be typed after a flag."""
+    return f"{-(-size // 1024**2)}MiB" if size > 1024**2 else f"{-(-size // 1024)}KiB"

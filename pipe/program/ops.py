@@ -40,6 +40,10 @@ class Mlp:
     limit: float = math.inf
 
     @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return (self.gate.weight, self.up.weight, self.down.weight)
+
+    @property
     def hidden_width(self) -> int:
         return self.gate.weight.shape[-2]
 
@@ -90,6 +94,7 @@ class Op:
 @dataclass(frozen=True)
 class Embed(Op):
     table: Tensor
+    on_demand: bool = False  # the table stays in the file
 
 
 @dataclass(frozen=True)
@@ -239,10 +244,27 @@ class Experts(Op):
     route: Value
     mlp: Mlp
     layer: int
+    paged: bool = False  # the weights come from the expert cache, after a Fetch
 
     @property
     def used(self) -> int:
         return self.route.width // 2
+
+
+@dataclass(frozen=True)
+class Fetch(Op):
+    """Starts reading the paged experts of a route. It computes nothing, so `out` is empty."""
+
+    route: Value
+    layer: int
+
+
+@dataclass(frozen=True)
+class Prefetch(Op):
+    """The same for a route that is only a guess."""
+
+    route: Value
+    layer: int
 
 
 def parts(holder: object, kind: type[Part]) -> Iterator[Part]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pipe.formats.checkpoint import Tensor
-from pipe.program.ops import KvCache, Op, Part, RecurrentState, Value, parts
+from pipe.program.ops import Embed, Experts, KvCache, Op, Part, RecurrentState, Value, parts
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,23 @@ class Segment:
 class Program:
     body: Segment  # runs on every token of a micro-batch
     head: Segment | None  # on the last stage; runs on the rows that are scored
+    eager_body: Segment | None = None  # the body, with guesses at the experts of each next layer
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        return self._distinct(Tensor)
+        """Those that the stage holds in memory."""
+        paged = {
+            stack for op in self.body.ops if isinstance(op, Experts) and op.paged for stack in op.mlp.weights
+        }
+        return [
+            tensor
+            for tensor in self._distinct(Tensor)
+            if tensor not in paged and tensor != self.table_on_demand
+        ]
+
+    @cached_property
+    def table_on_demand(self) -> Tensor | None:
+        return next((op.table for op in self.body.ops if isinstance(op, Embed) and op.on_demand), None)
 
     @cached_property
     def caches(self) -> list[KvCache]:

@@ -4,11 +4,9 @@ import mmap
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipe.backends.cpu.sizes import round_up
-
-Bytes = NDArray[np.uint8]
+from pipe.formats.direct import Bytes
 
 
 class Arena:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipe.backends.cpu.arena import Bytes
+from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.direct import Bytes
 from pipe.formats.reads import read_float32
 from pipe.program import ops
 from pipe.program.program import Segment
@@ -22,8 +23,10 @@ class Lowering:
         kernels: ModuleType,
         weights: Mapping[Tensor, Bytes],
         caches: Mapping[ops.KvCache | ops.RecurrentState, Any],
+        experts: ExpertCache | None,
     ) -> None:
         self._kernels, self._weights, self._caches = kernels, weights, caches
+        self._table = experts and experts.table
         self._widened: list[np.ndarray] = []
 
     def lower(self, segment: Segment) -> Any:
@@ -39,6 +42,11 @@ class Lowering:
     def _append(self, native: Any, op: ops.Op, at: Mapping[ops.Value, Any]) -> None:
         out = at[op.out]
         match op:
+            case ops.Embed() if op.on_demand:
+                rows = self._weights[op.table]
+                native.embed(
+                    out, self._kernels.Matrix(op.table.type.name, rows, None, 1, len(rows), op.out.width)
+                )
             case ops.Embed():
                 native.embed(out, self._matrix(op.table))
             case ops.Scale():
@@ -90,6 +98,10 @@ class Lowering:
                 native.route(out, at[op.logits])
             case ops.Experts():
                 native.experts(out, at[op.x], at[op.route], self._mlp(op.mlp), op.mlp.gate.weight.shape[0])
+            case ops.Fetch():
+                native.fetch(at[op.route], self._table, op.layer)
+            case ops.Prefetch():
+                native.prefetch(at[op.route], self._table, op.layer)
             case _:
                 raise NotImplementedError(type(op).__name__)
 
@@ -104,7 +116,7 @@ class Lowering:
         *stack, rows, columns = (1, *weight.shape)
         offsets = self._floats(bias) if bias else None
         return self._kernels.Matrix(
-            weight.type.name, self._weights[weight], offsets, prod(stack), rows, columns
+            weight.type.name, self._weights.get(weight), offsets, prod(stack), rows, columns
         )
 
     def _floats(self, tensor: Tensor) -> np.ndarray:

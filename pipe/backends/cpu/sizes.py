@@ -2,9 +2,10 @@
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.direct import DISK_BLOCK, block_bytes
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
-from pipe.program.program import Program, Segment
+from pipe.program.program import Program
 
 ALIGN = 64
 # As in pipe/native/activations.h and attention.h. The kernels refuse buffers that are too small.
@@ -17,7 +18,7 @@ def round_up(size: int, multiple: int = ALIGN) -> int:
 
 
 def weight_bytes(tensor: Tensor) -> int:
-    return round_up(tensor.nbytes)
+    return block_bytes(tensor.offset, tensor.nbytes)
 
 
 def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
@@ -30,23 +31,25 @@ def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
     return round_up(4 * state.floats * capacity.sequences)
 
 
-def frame_bytes(segment: Segment, rows: int) -> int:
-    return 4 * rows * segment.layout.width
+def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
+    """Of the body, in either of its forms, and of the head."""
+    body = max(segment.layout.width for segment in (program.body, program.eager_body) if segment)
+    return 4 * capacity.tokens * body, 4 * capacity.head_rows * (
+        program.head.layout.width if program.head else 0
+    )
 
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
     """Room for the temporaries of whichever op needs most."""
-    return max(
-        _temporaries(op, rows) for segment, rows in segment_rows(program, capacity) for op in segment.ops
-    )
-
-
-def segment_rows(program: Program, capacity: Capacity) -> list[tuple[Segment, int]]:
-    return [(program.body, capacity.tokens)] + ([(program.head, capacity.head_rows)] if program.head else [])
+    segments = ((program.body, capacity.tokens), (program.head, capacity.head_rows))
+    return max(_temporaries(op, rows) for segment, rows in segments if segment for op in segment.ops)
 
 
 def footprint(program: Program, capacity: Capacity) -> Footprint:
-    frames = sum(frame_bytes(segment, rows) for segment, rows in segment_rows(program, capacity))
+    frames = sum(frame_bytes(program, capacity))
+    if table := program.table_on_demand:
+        row = table.nbytes // table.shape[0]
+        frames += block_bytes(DISK_BLOCK - 1, row) + round_up(capacity.tokens * row)
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(kv_bytes(cache, capacity) for cache in program.caches)

@@ -4,30 +4,58 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from pipe.backends.backend import OnLoaded
-from pipe.backends.cpu.arena import Arena, Bytes
+from pipe.backends.cpu import sizes
+from pipe.backends.cpu.arena import Arena
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.reads import read_into
+from pipe.formats.direct import DISK_BLOCK, Bytes, OpenFile, ReadPolicy, block_bytes
 
-_READ_BYTES = 32 << 20
-_MOST_READERS = 8
+_PIECE_BYTES = 8 << 20
+_READERS = 8
 
 
 def load_weights(
-    tensors: Sequence[Tensor], arena: Arena, threads: int, on_loaded: OnLoaded
+    tensors: Sequence[Tensor], arena: Arena, policy: ReadPolicy, on_loaded: OnLoaded
 ) -> dict[Tensor, Bytes]:
-    weights = {tensor: arena.take(tensor.nbytes) for tensor in tensors}
+    """Each tensor keeps its place within its disk blocks, so that direct reads need no copy."""
+    files = {path: OpenFile(path, policy) for path in {tensor.path for tensor in tensors}}
+    blocks = {tensor: arena.take(sizes.weight_bytes(tensor)) for tensor in tensors}
 
-    def read(part: tuple[Tensor, int]) -> int:
-        tensor, start = part
-        target = weights[tensor][start : start + _READ_BYTES]
-        read_into(tensor, target, start)
-        return len(target)
+    def read(piece: tuple[Tensor, int]) -> int:
+        tensor, start = piece  # within its blocks
+        origin = tensor.offset - tensor.offset % DISK_BLOCK
+        first, end = (
+            max(origin + start, tensor.offset),
+            min(origin + start + _PIECE_BYTES, tensor.offset + tensor.nbytes),
+        )
+        files[tensor.path].load(first, end - first, blocks[tensor][start:])
+        return end - first
 
-    parts = [(tensor, start) for tensor in tensors for start in range(0, tensor.nbytes, _READ_BYTES)]
-    readers = ThreadPoolExecutor(min(threads, _MOST_READERS))
+    pieces = [(tensor, start) for tensor in tensors for start in range(0, len(blocks[tensor]), _PIECE_BYTES)]
+    readers = ThreadPoolExecutor(_READERS)
     try:
-        for size in readers.map(read, parts):
+        for size in readers.map(read, pieces):
             on_loaded(size)
     finally:
         readers.shutdown(cancel_futures=True)
-    return weights
+    return {tensor: own[tensor.offset % DISK_BLOCK :][: tensor.nbytes] for tensor, own in blocks.items()}
+
+
+class EmbeddingRows:
+    """Stands in for an embedding table that stays in the file: it holds the rows of one micro-batch."""
+
+    def __init__(self, table: Tensor, rows: int, arena: Arena, policy: ReadPolicy) -> None:
+        self.table, self._file = table, OpenFile(table.path, policy)
+        self._row_bytes = table.nbytes // table.shape[0]
+        self._blocks = arena.take_zeros(block_bytes(DISK_BLOCK - 1, self._row_bytes))
+        self.rows = arena.take_zeros(rows * self._row_bytes).reshape(rows, -1)
+
+    def fetch(self, tokens: Sequence[int]) -> dict[int, int]:
+        """Returns the row that each token is now in."""
+        places = {token: row for row, token in enumerate(dict.fromkeys(tokens))}
+        for token, row in places.items():
+            if not 0 <= token < self.table.shape[0]:
+                raise IndexError("a token id is outside the vocabulary")
+            self.rows[row] = self._file.read(
+                self.table.offset + token * self._row_bytes, self._row_bytes, self._blocks
+            )
+        return places

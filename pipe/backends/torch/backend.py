@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pipe.backends.backend import OnLoaded, Rows
+from pipe.backends.backend import RESIDENT, OnLoaded, Rows, Storage
 from pipe.backends.torch.ops import Frame, compute
 from pipe.backends.torch.sizes import kv_shape
 from pipe.backends.torch.weights import Weights
@@ -21,12 +21,13 @@ class TorchBackend:
         device: str = "cpu",
         threads: int = 1,
         on_loaded: OnLoaded = lambda _: None,
+        storage: Storage = RESIDENT,
         kv_type: torch.dtype = torch.float16,  # float32 makes this an evaluation with no rounding of its own
     ) -> None:
         torch.set_num_threads(threads)
         self._program = program
         self._device = torch.device(device)
-        self._weights = Weights(program.tensors, self._device, on_loaded)
+        self._weights = Weights(program.tensors, self._device, on_loaded, storage.cache)
         self._caches: dict[KvCache | RecurrentState, torch.Tensor] = {
             cache: torch.zeros(kv_shape(cache, capacity), dtype=kv_type, device=self._device)
             for cache in program.caches

@@ -83,6 +83,8 @@ def compute(op: ops.Op, frame: Frame) -> Tensor:
             return torch.cat([experts[:, : op.used].float(), logits[:, : op.used].softmax(1)], dim=1)
         case ops.Experts():
             return _experts(op, frame)
+        case ops.Fetch() | ops.Prefetch():
+            return frame[op.route][:, :0]  # this back end reads an expert when it gets to it
     raise NotImplementedError(type(op).__name__)
 
 
@@ -183,7 +185,8 @@ def _experts(op: ops.Experts, frame: Frame) -> Tensor:
     x = frame[op.x]
     chosen, shares = frame[op.route].chunk(2, dim=1)
     results = x.new_empty(len(x), op.used, op.out.width)
-    for expert in chosen.unique().long().tolist():
+    uses = chosen.flatten().long().bincount(minlength=op.mlp.gate.weight.shape[0])
+    for expert in frame.weights.experts(op, uses.tolist(), len(x)):
         tokens, ranks = torch.where(chosen == expert)
         results[tokens, ranks] = _mlp(x[tokens], op.mlp, frame.weights, expert)
     return (results * shares[..., None]).sum(1)

@@ -1,19 +1,24 @@
 """Weights on a torch device, kept as the bytes of the file and expanded a slab at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from pipe.backends.backend import OnLoaded
 from pipe.backends.torch.dequantize import dequantize
 from pipe.backends.torch.sizes import SLAB_VALUES
+from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.reads import read_into
-from pipe.program.ops import Projection
+from pipe.program.ops import Experts, Projection
 
 
 class Weights:
-    def __init__(self, tensors: Iterable[Tensor], device: torch.device, on_loaded: OnLoaded) -> None:
+    def __init__(
+        self, tensors: Iterable[Tensor], device: torch.device, on_loaded: OnLoaded, cache: ExpertCache | None
+    ) -> None:
+        self._device, self._cache = device, cache
+        self._paged: dict[str, torch.Tensor] = {}  # the one expert that is in hand, by the name of its stack
         self._bytes: dict[str, torch.Tensor] = {}
         for tensor in tensors:
             data = torch.empty(tensor.nbytes, dtype=torch.uint8)
@@ -27,8 +32,22 @@ class Weights:
     def rows(self, tensor: Tensor, numbers: torch.Tensor) -> torch.Tensor:
         return dequantize(self._bytes[tensor.name][numbers], tensor.type)
 
+    def experts(self, op: Experts, uses: list[int], tokens: int) -> Iterator[int]:
+        """Each used expert, in any order. `project` can use a paged one only during its turn."""
+        if not op.paged:
+            yield from (expert for expert, count in enumerate(uses) if count)
+            return
+        assert self._cache
+        for expert, parts in self._cache.copies(op.layer, uses, tokens):
+            self._paged = {
+                stack.name: torch.from_numpy(part).reshape(stack.shape[1], -1).to(self._device)
+                for stack, part in zip(op.mlp.weights, parts, strict=True)
+            }
+            yield expert
+
     def project(self, x: torch.Tensor, projection: Projection, expert: int | None = None) -> torch.Tensor:
         weight, which = projection.weight, () if expert is None else expert
-        slabs = self._bytes[weight.name][which].split(max(SLAB_VALUES // weight.shape[-1], 1))
+        rows = self._bytes[weight.name][which] if weight.name in self._bytes else self._paged[weight.name]
+        slabs = rows.split(max(SLAB_VALUES // weight.shape[-1], 1))
         y = torch.cat([x @ dequantize(slab, weight.type).T for slab in slabs], dim=1)
         return y + self.vector(projection.bias)[which] if projection.bias else y

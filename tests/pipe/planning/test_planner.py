@@ -54,7 +54,7 @@ def test_json(moe):
     assert (data["version"], data["fits"], data["experts"]) == (1, True, ["stage"] * 4)
     assert [(s["device"], s["layers"], s["limit_bytes"]) for s in data["stages"]] == [
         ("cpu", [0, 1], GIB),
-        ("cpu", [2, 3], 16 * GIB),
+        ("cpu", [2, 3], HOST.default_budget),
     ]
     assert sum(stage["bytes"] for stage in data["stages"]) > sum(
         tensor.nbytes for tensor in moe.tensors.values()
@@ -140,3 +140,4 @@ def test_a_containers_limits_bind(tmp_path, files):
         (tmp_path / name).write_text(text + "\n")
     host = probe_host(tmp_path)
     assert (host.cores, host.free_bytes) == (1, 500)
+    assert host.total_bytes == 1000

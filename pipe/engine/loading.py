@@ -1,0 +1,60 @@
+"""What every worker does first: open the model that a plan names, and its expert cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipe.errors import InputError, PipelineError
+from pipe.experts.cache import CacheOwner, ExpertCache
+from pipe.experts.page_map import PageMap
+from pipe.experts.profile import load_profile, warm
+from pipe.formats.direct import FileStamp, forget
+from pipe.formats.gguf_reader import open_gguf
+from pipe.models.model import Model
+from pipe.models.registry import load_model
+from pipe.planning.plan import Plan
+
+_READ_AHEAD_BYTES = 32 << 20  # how far past a header the system may have read
+
+
+def open_planned(plan: Plan) -> Model:
+    checkpoint = open_gguf(Path(plan.model))
+    for stamp in plan.reads.stamps:
+        if FileStamp.of(path := Path(stamp.path)) != stamp:
+            raise InputError(f"{path} has changed since it was opened; is it still being written?")
+        if plan.reads.tight:
+            first = min(
+                (each.offset for each in checkpoint.tensors.values() if each.path == path), default=stamp.size
+            )
+            forget(path, first + _READ_AHEAD_BYTES)
+    return load_model(checkpoint, plan.rope)
+
+
+def page_map(model: Model) -> PageMap:
+    return PageMap([model.record(range(model.layer_count))])
+
+
+def start_cache(plan: Plan, model: Model, shared: bool = False) -> CacheOwner:
+    assert plan.cache
+    with named_failures("the expert cache"):
+        pages = page_map(model)
+        owner = CacheOwner(pages, plan.cache.slot_budget, plan.reads, shared)
+        if plan.cache.profile:
+            warm(owner.cache, load_profile(Path(plan.cache.profile), model.checkpoint, pages))
+    return owner
+
+
+def attach_cache(plan: Plan, model: Model, address: str) -> ExpertCache | None:
+    """For a process other than the owner's. None if the plan has no cache."""
+    if not plan.cache:
+        return None
+    with named_failures("the expert cache"):
+        return ExpertCache.attach(page_map(model), plan.cache.slot_budget, address)
+
+
+@contextmanager
+def named_failures(worker: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        raise PipelineError(f"{worker} could not be loaded: {error}") from error

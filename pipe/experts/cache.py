@@ -1,0 +1,108 @@
+"""The expert cache: one arena per host, which its owner fills from disk and all stages compute on in place.
+
+The books are in the arena too (pipe/native/page_table.h), so a hit costs a stage no message.
+"""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pipe.experts.page_map import PagedLayer, PageMap
+from pipe.formats.direct import Bytes, OpenFile, ReadPolicy
+from pipe.native.loader import load_kernels
+
+# Enough reads in flight to saturate an SSD; few enough that a wrong guess can still be dropped unread.
+READER_THREADS = 8
+
+
+class CacheStats(NamedTuple):
+    hits: int
+    misses: int
+    predicted_misses: int  # those whose read began a layer early
+    missed_bytes: int
+    bytes_read: int  # also counts wrong guesses and pre-warming
+    stall_seconds: float  # summed over the stages
+
+
+class ExpertCache:
+    """One process's view of the arena."""
+
+    def __init__(self, pages: PageMap, cache_bytes: int, arena: mmap.mmap) -> None:
+        kernels = load_kernels()
+        self.pages, self.slots = pages, pages.slots(cache_bytes)
+        self.paths = sorted({stack.path for layer in pages.layers.values() for stack in layer.stacks})
+        unpaged = kernels.PagedLayer(0, 0, [kernels.Part(0, 0, 0, 0)] * 3)
+        layers = [unpaged] * (max(pages.layers) + 1)
+        for number, layer in pages.layers.items():
+            parts = [kernels.Part(*part) for part in self._parts(layer)]
+            layers[number] = kernels.PagedLayer(
+                layer.experts, list(self.slots).index(layer.slot_bytes), parts
+            )
+        classes = [kernels.SizeClass(*size_class) for size_class in self.slots.items()]
+        self.table = kernels.PageTable(np.frombuffer(arena, np.uint8), pages.books_bytes, layers, classes)
+
+    @classmethod
+    def attach(cls, pages: PageMap, cache_bytes: int, address: str) -> "ExpertCache":
+        with Path(address).open("r+b") as file:
+            return cls(pages, cache_bytes, mmap.mmap(file.fileno(), 0))
+
+    def stats(self) -> CacheStats:
+        hits, misses, predicted, missed_bytes, bytes_read, stall_ns = self.table.counters()
+        return CacheStats(hits, misses, predicted, missed_bytes, bytes_read, stall_ns / 1e9)
+
+    def uses(self) -> dict[int, list[int]]:
+        """For each layer, how many tokens have chosen each of its experts."""
+        return {layer: self.table.uses(layer) for layer in self.pages.layers}
+
+    def copies(self, layer: int, uses: list[int], tokens: int) -> Iterator[tuple[int, list[Bytes]]]:
+        """Each used expert with its gate, up and down bytes, for back ends that cannot compute in place."""
+        lease = load_kernels().Lease(self.table, layer, uses, tokens)
+        try:
+            while wave := lease.next_wave():
+                for expert in wave:
+                    parts = [np.empty(size, np.uint8) for size in self.pages.layers[layer].part_bytes]
+                    for number, part in enumerate(parts):
+                        lease.copy(expert, number, part)
+                    yield expert, parts
+        finally:
+            lease.release_all()
+
+    def _parts(self, layer: PagedLayer) -> Iterator[tuple[int, int, int, int]]:
+        places = accumulate(layer.part_room, initial=0)
+        for stack, size, place in zip(layer.stacks, layer.part_bytes, places, strict=False):
+            yield self.paths.index(stack.path), stack.offset, size, place
+
+
+class CacheOwner:
+    """Takes the arena's memory, and runs the readers. With `shared`, other processes can use `address`."""
+
+    def __init__(self, pages: PageMap, cache_bytes: int, policy: ReadPolicy, shared: bool = False) -> None:
+        size = pages.arena_bytes(cache_bytes)
+        self.address = ""
+        if shared:
+            self._memfd = os.fdopen(os.memfd_create("pipe-experts"), "r+b")
+            os.posix_fallocate(self._memfd.fileno(), 0, size)
+            arena = mmap.mmap(self._memfd.fileno(), size)
+            self.address = f"/proc/{os.getpid()}/fd/{self._memfd.fileno()}"
+        else:
+            arena = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # unlike shared memory, this gets huge pages
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
+            with suppress(OSError):
+                arena.madvise(advice)
+        np.frombuffer(arena, np.uint8)[:: mmap.PAGESIZE] = 0
+        self.cache = ExpertCache(pages, cache_bytes, arena)
+        self.cache.table.initialize()
+        self._files = [OpenFile(path, policy) for path in self.cache.paths]
+        self._readers = load_kernels().Readers(
+            self.cache.table, [file.native for file in self._files], READER_THREADS
+        )
+
+    def close(self) -> None:
+        """Stages that wait for a page get an error."""
+        self._readers.stop()

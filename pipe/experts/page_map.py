@@ -1,0 +1,83 @@
+"""Where each expert lies in the model's files, and how a cache of some size is divided into slots."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pipe.formats.checkpoint import Tensor
+from pipe.formats.direct import DISK_BLOCK, block_bytes
+from pipe.program import ops
+from pipe.program.program import Program
+
+# At least the sizes in pipe/native/page_table.h, which refuses books that are too small.
+_BOOKS_BYTES, _BYTES_PER_PAGE = 4096, 40
+
+
+def one_expert(stack: Tensor, expert: int) -> Tensor:
+    size = stack.nbytes // stack.shape[0]
+    return replace(
+        stack, name=f"{stack.name}[{expert}]", shape=stack.shape[1:], offset=stack.offset + expert * size
+    )
+
+
+@dataclass(frozen=True)
+class PagedLayer:
+    stacks: tuple[Tensor, ...]  # gate, up and down
+    used: int  # experts per token
+
+    @property
+    def experts(self) -> int:
+        return self.stacks[0].shape[0]
+
+    @cached_property
+    def part_bytes(self) -> list[int]:
+        return [stack.nbytes // self.experts for stack in self.stacks]
+
+    @cached_property
+    def part_room(self) -> list[int]:
+        """For each part, the disk blocks that it takes at the worst alignment among the experts."""
+        return [
+            block_bytes(DISK_BLOCK - 1 if size % DISK_BLOCK else stack.offset, size)
+            for stack, size in zip(self.stacks, self.part_bytes, strict=True)
+        ]
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(self.part_room)
+
+
+class PageMap:
+    """A page is one expert. Layers whose pages need the same room form a size class, and share its slots."""
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        mixtures = [op for program in programs for op in program.body.ops if isinstance(op, ops.Experts)]
+        self.layers = {op.layer: PagedLayer(op.mlp.weights, op.used) for op in mixtures}
+        self.pages: Counter[int] = Counter()  # of each size class, by the bytes of its slots
+        for layer in self.layers.values():
+            self.pages[layer.slot_bytes] += layer.experts
+
+    @property
+    def smallest_bytes(self) -> int:
+        """One slot of each class."""
+        return sum(self.pages)
+
+    @property
+    def whole_bytes(self) -> int:
+        return sum(size * count for size, count in self.pages.items())
+
+    @property
+    def books_bytes(self) -> int:
+        return block_bytes(0, _BOOKS_BYTES + _BYTES_PER_PAGE * self.pages.total())
+
+    def slots(self, cache_bytes: int) -> dict[int, int]:
+        """For each class: one, and an equal share of its other pages."""
+        spare, wanted = (
+            min(cache_bytes, self.whole_bytes) - self.smallest_bytes,
+            self.whole_bytes - self.smallest_bytes,
+        )
+        assert spare >= 0
+        return {size: 1 + (count - 1) * spare // max(wanted, 1) for size, count in self.pages.items()}
+
+    def arena_bytes(self, cache_bytes: int) -> int:
+        return self.books_bytes + sum(size * count for size, count in self.slots(cache_bytes).items())

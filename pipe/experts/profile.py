@@ -1,0 +1,116 @@
+"""Expert profiles: how often each expert was used, saved by one run to warm the cache of the next."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from pipe.errors import InputError
+from pipe.experts.cache import ExpertCache
+from pipe.experts.page_map import PageMap
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.conversion.output import atomic_output
+from pipe.formats.files import read_small_file
+from pipe.formats.json_files import parse_json
+from pipe.formats.reads import read_into
+from pipe.progress import progress
+
+FORMAT, FORMAT_VERSION = "pipe-expert-profile", 1
+MAX_BYTES = 64 << 20
+# Use drifts with the text, so only what most tokens need is pinned, and most slots stay free to follow.
+PINNED_FROM_SHARE, MOST_PINNED_SLOTS = 0.5, 0.25
+_MOST_USES = 2**63
+_ROUTER_BYTES = 4096
+
+Uses = dict[int, list[int]]  # for each layer, and each of its experts
+
+
+def fingerprint(checkpoint: Checkpoint, pages: PageMap) -> str:
+    """Of the routers, which quantization leaves alone, so that a profile serves all files of one model."""
+    digest = hashlib.sha256(checkpoint.architecture.encode())
+    for layer in (min(pages.layers), max(pages.layers)):
+        router = checkpoint.tensors[f"blk.{layer}.ffn_gate_inp.weight"]
+        start = np.empty(min(router.nbytes, _ROUTER_BYTES), np.uint8)
+        read_into(router, start)
+        digest.update(start.data)
+    return digest.hexdigest()
+
+
+def load_profile(path: Path, checkpoint: Checkpoint, pages: PageMap) -> Uses:
+    stored = _read(path)
+    if stored.get("version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: its version is {str(stored.get('version'))[:20]}, and this pipe reads {FORMAT_VERSION}"
+        )
+    if stored.get("fingerprint") != fingerprint(checkpoint, pages):
+        raise InputError(
+            f"{path} is a profile of another model ({str(stored.get('model'))[:200]}), "
+            f"not of {checkpoint.path.name}. Record a new one with --save-profile"
+        )
+    uses = stored.get("uses")
+    if not isinstance(uses, dict):
+        raise InputError(f"{path}: the key uses should hold an object")
+    for number, layer in pages.layers.items():
+        counts = uses.get(str(number))
+        whole = isinstance(counts, list) and all(
+            type(count) is int and 0 <= count < _MOST_USES for count in counts
+        )
+        if not whole or len(uses[str(number)]) != layer.experts:
+            raise InputError(f"{path}: layer {number} should have {layer.experts} counts, from 0 up")
+    return {number: uses[str(number)] for number in pages.layers}
+
+
+def check_destination(path: Path) -> None:
+    """Before the run, whose counts would otherwise be lost."""
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"--save-profile: {path.parent} is not a folder that can be written to")
+    if path.exists() and not (path.is_file() and path.stat().st_size == 0):
+        try:
+            _read(path)
+        except InputError:
+            raise InputError(
+                f"--save-profile: {path} exists and is not a profile, so it is not replaced"
+            ) from None
+
+
+def save_profile(path: Path, model_name: str, model_fingerprint: str, uses: Uses) -> None:
+    stored = {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "model": model_name,
+        "fingerprint": model_fingerprint,
+    }
+    content = json.dumps(stored | {"uses": uses}).encode() + b"\n"
+    with atomic_output(path, len(content)) as file:
+        file.write(content)
+
+
+def warm(cache: ExpertCache, uses: Uses) -> None:
+    """Fills the cache with the most used experts, and pins the very hottest."""
+    layers = cache.pages.layers
+    shares = []
+    for layer, counts in uses.items():
+        tokens = sum(counts) / layers[layer].used
+        shares += [(min(count / tokens, 1), layer, expert) for expert, count in enumerate(counts) if count]
+    loaded: Counter[int] = Counter()
+    with progress("warming the expert cache", min(len(shares), sum(cache.slots.values()))) as advance:
+        for share, layer, expert in sorted(shares, reverse=True):
+            size_class = layers[layer].slot_bytes
+            pinned = (
+                share >= PINNED_FROM_SHARE
+                and loaded[size_class] + 1 <= MOST_PINNED_SLOTS * cache.slots[size_class]
+            )
+            if cache.table.preload(layer, expert, share, pinned):
+                loaded[size_class] += 1
+                advance(1)
+        cache.table.wait_for_loads()
+
+
+def _read(path: Path) -> dict[str, object]:
+    stored = parse_json(path, read_small_file(path, MAX_BYTES))
+    if stored.get("format") != FORMAT:
+        raise InputError(f"{path} is not an expert profile; --save-profile writes one")
+    return stored

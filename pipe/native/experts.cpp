@@ -1,0 +1,170 @@
+#include "experts.h"
+
+#include "tasks.h"
+
+namespace {
+
+constexpr int kMostGateRows = 64;
+
+int chosen(const Context& context, Value route, int row, int rank) {
+    return int(context.row(route, row)[rank]);
+}
+
+std::vector<int> count_uses(const Context& context, Value route, int experts) {
+    std::vector<int> uses(experts);
+    for (int row = 0; row < context.batch.rows; ++row) {
+        for (int rank = 0; rank < route.width / 2; ++rank) ++uses.at(chosen(context, route, row, rank));
+    }
+    return uses;
+}
+
+// A visit is one token's use of one expert. They are numbered by expert, then by token.
+struct Visits {
+    std::vector<int> tokens;   // of each visit
+    std::vector<int> numbers;  // of the visit, for each token and rank of the route
+    std::vector<Group> groups;
+
+    Visits(const Context& context, Value route, int experts)
+        : tokens(context.batch.rows * route.width / 2), numbers(tokens.size()) {
+        std::vector<int> next = count_uses(context, route, experts);
+        for (int expert = 0, first = 0; expert < experts; ++expert) {
+            add_groups(groups, expert, {{first, next[expert]}, tokens.data()});
+            first += std::exchange(next[expert], first);
+        }
+        for (int row = 0, choice = 0; row < context.batch.rows; ++row) {
+            for (int rank = 0; rank < route.width / 2; ++rank, ++choice) {
+                numbers[choice] = next[chosen(context, route, row, rank)]++;
+                tokens[numbers[choice]] = row;
+            }
+        }
+    }
+};
+
+// Takes visits through their MLPs, some groups at a time. Visit i gives row i of the results.
+class MlpRun {
+  public:
+    MlpRun(Context& context, Value x, const Mlp& stack, size_t visits, const Lease* lease)
+        : context_(context),
+          stack_(stack),
+          lease_(lease),
+          input_(prepare(context, x, stack.gate.quantized() || stack.up.quantized())),
+          width_(stack.gate.rows),
+          spans_per_row_(divide_up(width_, kSpan)) {
+        if (stack.down.quantized()) {
+            spans_ = context.workspace.take<QuantizedSpan>(visits * spans_per_row_);
+        } else {
+            floats_ = context.workspace.take<float>(visits * width_);
+        }
+    }
+
+    void operator()(const std::vector<Group>& groups, float* results) const {
+        const int gate_rows = std::min(rows_per_task(stack_.gate), kMostGateRows);
+        for_each_task(context_, groups, width_, gate_rows,
+                      [&](const Group& group, Range rows) { activate(group, rows); });
+        const size_t stride = stack_.down.rows;
+        for_each_task(context_, groups, stride, rows_per_task(stack_.down),
+                      [&](const Group& group, Range rows) {
+                          const Tokens visits{Range{group.tokens}};
+                          multiply(matrix(stack_.down, 2, group), rows, {width_, floats_, spans_}, visits,
+                                   {results + visits.first * stride + rows.first, stride});
+                      });
+    }
+
+  private:
+    Matrix matrix(const Matrix& stack, int part, const Group& group) const {
+        Matrix own = stack.expert(group.expert);
+        if (lease_) own.data = lease_->weights(group.expert, part);
+        return own;
+    }
+
+    // silu(gate(x)) * up(x), in the form that the down projection takes. The tiles never leave the cache.
+    void activate(const Group& group, Range rows) const {
+        alignas(kCacheLine) float gates[kMostGroupTokens][kMostGateRows];
+        alignas(kCacheLine) float ups[kMostGroupTokens][kMostGateRows];
+        multiply(matrix(stack_.gate, 0, group), rows, input_, group.tokens, {gates[0], kMostGateRows});
+        multiply(matrix(stack_.up, 1, group), rows, input_, group.tokens, {ups[0], kMostGateRows});
+        for (int t = 0; t < group.tokens.count; ++t) {
+            for (int r = 0; r < rows.count; r += kLanes) {
+                const Floats gate = silu(load_some(gates[t] + r, rows.count - r));
+                const Floats up = clamp_magnitude(load_some(ups[t] + r, rows.count - r), stack_.limit);
+                store(gates[t] + r, (gate > stack_.limit ? splat<Floats>(stack_.limit) : gate) * up);
+            }
+        }
+        for (int t = 0; t < group.tokens.count; ++t) {
+            const size_t visit = group.tokens.first + t;
+            if (spans_) {
+                quantize(gates[t], rows.first, rows.count, width_, spans_ + visit * spans_per_row_);
+            } else {
+                std::copy_n(gates[t], rows.count, floats_ + visit * width_ + rows.first);
+            }
+        }
+    }
+
+    const Context& context_;
+    const Mlp& stack_;
+    const Lease* lease_;
+    const Activations input_;
+    const int width_, spans_per_row_;
+    QuantizedSpan* spans_ = nullptr;  // the hidden values, in one of these two forms
+    float* floats_ = nullptr;
+};
+
+void run_in_waves(const MlpRun& run, Lease& lease, const std::vector<Group>& groups, float* results) {
+    while (true) {
+        std::vector<Group> ready;
+        for (int expert : lease.next_wave()) {
+            std::ranges::copy(std::ranges::equal_range(groups, expert, {}, &Group::expert),
+                              std::back_inserter(ready));
+        }
+        if (ready.empty()) return;
+        run(ready, results);
+    }
+}
+
+}  // namespace
+
+void feed_forward(Context context, Value out, Value x, const Mlp& mlp) {
+    MlpRun(context, x, mlp, context.batch.rows, nullptr)(all_rows(context), context.row(out, 0));
+}
+
+void fetch(Context context, Value route, PageTable* table, int layer) {
+    context.lease.emplace(*table, layer, count_uses(context, route, table->layer(layer).experts),
+                          context.batch.rows);
+}
+
+void prefetch_experts(Context context, Value route, PageTable* table, int layer) {
+    std::vector<int> likeliest_first;
+    for (int rank = 0; rank < route.width / 2; ++rank) {
+        for (int row = 0; row < context.batch.rows; ++row)
+            likeliest_first.push_back(chosen(context, route, row, rank));
+    }
+    expect(*table, layer, likeliest_first);
+}
+
+void experts(Context context, Value out, Value x, Value route, const Mlp& stack, int count) {
+    const Visits visits(context, route, count);
+    const MlpRun run(context, x, stack, visits.tokens.size(), context.lease ? &*context.lease : nullptr);
+    // Results are kept apart until all are there, so their sum does not depend on which expert came first.
+    float* results = context.workspace.take<float>(visits.tokens.size() * out.width);
+    if (context.lease) {
+        run_in_waves(run, *context.lease, visits.groups, results);
+        context.lease.reset();
+    } else {
+        run(visits.groups, results);
+    }
+
+    const int used = route.width / 2;
+    context.for_each_row(out.width * used, [&](int row) {
+        const float* shares = context.row(route, row) + used;
+        const int* numbers = &visits.numbers[row * used];
+        for (int i = 0; i < out.width; i += kLanes) {
+            Floats sum{};
+            for (int rank = 0; rank < used; ++rank) {
+                const Floats result =
+                    load_some(results + size_t(numbers[rank]) * out.width + i, out.width - i);
+                sum = multiply_add(result, splat<Floats>(shares[rank]), sum);
+            }
+            store_some(context.row(out, row) + i, sum, out.width - i);
+        }
+    });
+}

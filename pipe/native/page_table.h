@@ -1,0 +1,106 @@
+// The expert cache's books. They lie in the shared arena, before its slots, so a stage in any process takes a
+// page without a message to anyone. A page is one expert: its gate, up and down weights.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+constexpr int kParts = 3;
+constexpr int kMostLoads = 256;  // queued or under way
+
+// One of a layer's three stacks. Expert e lies `e * bytes` further into the file.
+struct Part {
+    int file;
+    uint64_t offset, bytes;
+    uint64_t place;  // of its disk blocks within a slot
+};
+
+struct PagedLayer {
+    int experts, size_class;
+    std::array<Part, kParts> parts;
+    int first_page = 0;
+};
+
+struct SizeClass {
+    uint64_t slot_bytes;
+    int slots;
+    int first_slot = 0;
+    uint64_t start = 0;  // of its first slot in the arena
+};
+
+struct Page {
+    enum State : uint8_t { kAbsent, kLoading, kReady, kFailed };
+    uint64_t uses;
+    float worth;  // its recent use, which fades as its layer is visited
+    int layer, slot, holders;
+    State state;
+    uint8_t parts_started, parts_done;
+    bool damaged;    // the read of some part failed
+    bool permanent;  // pinned by a profile
+    bool expected;   // predicted for its layer's next visit
+    bool early;      // and read because of that
+};
+
+struct Counters {
+    uint64_t hits, misses, early_misses;  // in pages; a miss that was predicted is both
+    uint64_t missed_bytes, bytes_read, stall_ns;
+};
+
+struct Books {
+    pthread_mutex_t mutex;
+    pthread_cond_t for_readers, for_stages;
+    bool closed;
+    int load_count, loads[kMostLoads];  // page numbers, oldest first
+    Counters counters;
+    char error[512];  // of the latest read that failed
+};
+
+class PageTable {
+  public:
+    // Every process gives the same layers and classes. The arena starts as zeros.
+    PageTable(uint8_t* arena, size_t arena_bytes, size_t books_bytes, std::vector<PagedLayer> layers,
+              std::vector<SizeClass> classes);
+    void initialize();  // by the arena's owner, once
+    void close();       // ends all waits
+
+    // Guards everything below.
+    class Lock {
+      public:
+        explicit Lock(const PageTable& table) : mutex_(&table.books->mutex) { pthread_mutex_lock(mutex_); }
+        Lock(const Lock&) = delete;
+        ~Lock() { pthread_mutex_unlock(mutex_); }
+        void wait(pthread_cond_t& condition) { pthread_cond_wait(&condition, mutex_); }
+
+      private:
+        pthread_mutex_t* mutex_;
+    };
+
+    const PagedLayer& layer(int number) const { return layers_.at(number); }
+    int slots(int layer) const { return classes_[layers_[layer].size_class].slots; }
+    Page& page(int layer, int expert) const { return pages[layers_[layer].first_page + expert]; }
+    uint64_t file_offset(const Page& page, int part) const;
+    uint8_t* blocks(const Page& page, int part) const;
+
+    // What a load may push out: nothing; pages that no prediction names; or any that nobody holds.
+    enum class Evict { kNothing, kUnexpected, kAny };
+    // Queues the read of an absent page. False if no slot can be had now.
+    bool start_load(int layer, Page& page, Evict evict);
+    void end_load(Page& page);  // also cancels one that no reader has begun
+    void release(Page& page);
+
+    Books* const books;
+    Page* const pages;
+
+  private:
+    std::optional<int> cheapest_slot(const SizeClass& size_class, Evict evict) const;
+    void vacate(Page& page);
+
+    uint8_t* arena_;
+    int* tenants_;  // for each slot, 1 + the number of its page, or 0
+    std::vector<PagedLayer> layers_;
+    std::vector<SizeClass> classes_;
+};

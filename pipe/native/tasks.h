@@ -1,0 +1,56 @@
+// How matrix products are cut into tasks for the threads.
+#pragma once
+
+#include "context.h"
+
+// A task multiplies some rows of one matrix by one group of tokens. Neither size depends on the number of
+// threads, so results do not either.
+constexpr int kMostGroupTokens = 256;
+constexpr int kTaskBytes = 32 * 1024;
+
+struct Group {
+    int expert;
+    Tokens tokens;
+};
+
+inline void add_groups(std::vector<Group>& groups, int expert, Tokens tokens) {
+    const int parts = divide_up(tokens.count, kMostGroupTokens);
+    for (int part = 0; part < parts; ++part) {
+        const int first = tokens.count * part / parts, end = tokens.count * (part + 1) / parts;
+        groups.push_back({expert, {{tokens.first + first, end - first}, tokens.list}});
+    }
+}
+
+inline std::vector<Group> all_rows(const Context& context) {
+    std::vector<Group> groups;
+    add_groups(groups, 0, {{0, context.batch.rows}});
+    return groups;
+}
+
+inline int rows_per_task(const Matrix& weights) {
+    return round_up(divide_up(kTaskBytes, weights.row_bytes), kBlock);
+}
+
+// Calls body(group, rows) for every task.
+template <class Body>
+void for_each_task(const Context& context, const std::vector<Group>& groups, int rows, int size,
+                   const Body& body) {
+    const int parts = divide_up(rows, size);
+    context.pool.run(groups.size() * parts,
+                     [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
+}
+
+// Each head of a token becomes a row of its own.
+inline Activations prepare(Context& context, Value x, bool quantized, int heads = 1) {
+    const int width = x.width / heads;
+    if (!quantized) return {width, context.row(x, 0)};
+    const size_t spans_per_row = divide_up(width, kSpan);
+    auto* spans = context.workspace.take<QuantizedSpan>(context.batch.rows * spans_per_row * heads);
+    context.for_each_row(x.width, [&](int row) {
+        for (int head = 0; head < heads; ++head) {
+            quantize(context.row(x, row) + head * width, 0, width, width,
+                     spans + (row * heads + head) * spans_per_row);
+        }
+    });
+    return {width, context.row(x, 0), spans};
+}

@@ -1,0 +1,80 @@
+"""Chooses the sizes that the user left open, and whether experts are paged, so that the model fits."""
+
+from collections.abc import Iterator
+
+from pipe.planning.placement import Placement, Sizes
+from pipe.planning.plan import Plan
+from pipe.planning.settings import MAX_CONTEXT, Settings
+
+# The defaults of -c and -np, from the roomiest down. The last three are only for when nothing else fits.
+_COMFORTABLE = ((8192, 16), (8192, 4), (4096, 2), (4096, 1), (2048, 1))
+_CRAMPED = ((1024, 1), (512, 1), (256, 1))
+# Larger chunks run a little faster, but a pipeline fills only once a prompt is several chunks long.
+SINGLE_STAGE_CHUNK, PIPELINE_CHUNK = 512, 128
+# Paging reads nearly all experts once per chunk, so there the largest is best.
+_CHUNKS = (2048, 1024, 512, 256, 128, 64, 32, 16)
+# Of the memory that the dense weights leave, the most that is taken from the cache unless it must be.
+_MOST_FOR_STATE, _MOST_FOR_BUFFERS = 1 / 6, 1 / 4
+
+
+def default_sizes(placement: Placement, settings: Settings) -> Sizes:
+    chunk = SINGLE_STAGE_CHUNK if len(placement.devices) == 1 else PIPELINE_CHUNK
+    return Sizes(*_states(placement, settings, _COMFORTABLE)[0], settings.micro_batch or chunk)
+
+
+def fit(placement: Placement, settings: Settings) -> Plan:
+    """The first plan that fits, or else the smallest, which does not."""
+    for sizes in _candidates(placement, settings):
+        if placement.fits(plan := placement.plan(sizes)):
+            break
+    return plan
+
+
+def _candidates(placement: Placement, settings: Settings) -> Iterator[Sizes]:
+    pages, usual = placement.pages, default_sizes(placement, settings)
+    comfortable = _states(placement, settings, _COMFORTABLE)
+    every_state = _states(placement, settings, _COMFORTABLE + _CRAMPED)
+    chunks = [settings.micro_batch] if settings.micro_batch else list(_CHUNKS)
+    if not pages.layers or settings.experts == "stage":
+        yield from (Sizes(*state, usual.chunk) for state in every_state)
+        yield from (Sizes(*every_state[-1], chunk) for chunk in chunks if chunk < usual.chunk)
+        return
+
+    # The context and the number of sequences give way before any expert has to be read twice.
+    if not settings.asks_for_cache:
+        yield from (Sizes(*state, usual.chunk) for state in comfortable)
+    elif (settings.expert_cache or pages.whole_bytes) >= pages.whole_bytes:
+        yield from (Sizes(*state, usual.chunk, pages.whole_bytes) for state in comfortable)
+
+    least = min(settings.expert_cache or pages.smallest_bytes, pages.whole_bytes)
+    for number, state in enumerate(every_state):
+        for chunk in chunks:
+            bare = placement.plan(sizes := Sizes(*state, chunk, least))
+            spare = bare.ram_bytes - bare.bytes_on("cpu")
+            on_host = [stage.memory for stage in bare.stages if stage.device == "cpu"]
+            kv, buffers = sum(memory.kv for memory in on_host), sum(memory.buffers for memory in on_host)
+            room = spare + least + kv + buffers
+            if kv > _MOST_FOR_STATE * room and number < len(comfortable) - 1:
+                break
+            if spare >= 0 and (
+                buffers <= _MOST_FOR_BUFFERS * room or chunk <= max(PIPELINE_CHUNK, chunks[-1])
+            ):
+                # Short of whole: that would bring the embedding table back, which `bare` has no room for.
+                yield (
+                    sizes
+                    if settings.expert_cache
+                    else sizes._replace(cache_bytes=max(min(least + spare, pages.whole_bytes - 1), least))
+                )
+    yield Sizes(*every_state[-1], chunks[-1], least)
+
+
+def _states(
+    placement: Placement, settings: Settings, ladder: tuple[tuple[int, int], ...]
+) -> list[tuple[int, int]]:
+    trained = placement.model.trained_context
+    asked = min(trained, MAX_CONTEXT) if settings.context == 0 else settings.context
+    return list(
+        dict.fromkeys(
+            (asked or min(context, trained), settings.parallel or parallel) for context, parallel in ladder
+        )
+    )

@@ -1,0 +1,53 @@
+"""Rewrites a program so that its routed experts come from the expert cache."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, pairwise
+
+from pipe.program import ops
+from pipe.program.ops import Op, Value
+from pipe.program.program import Program
+
+
+def page_experts(program: Program, rows_on_demand: bool = False) -> Program:
+    """With `rows_on_demand`, the embedding table stays in the file too, unless the head needs it anyway."""
+    body = program.body
+    numbers = count(len(body.inputs) + len(body.ops))
+
+    def fresh(width: int) -> Value:
+        return Value(next(numbers), width)
+
+    mixtures = [op for op in body.ops if isinstance(op, ops.Experts)]
+    makers = {op.out: op for op in body.ops}
+    head_tensors = Program(program.head, None).tensors if program.head else []
+    # What follows each route: the start of its reads, and perhaps a guess at the next layer's.
+    fetches: dict[Value, list[Op]] = {op.route: [ops.Fetch(fresh(0), op.route, op.layer)] for op in mixtures}
+    guesses = {now.route: list(_guess(now, later, makers, fresh)) for now, later in pairwise(mixtures)}
+
+    def rewritten(guessing: bool) -> Iterator[Op]:
+        for op in body.ops:
+            if isinstance(op, ops.Experts):
+                yield replace(op, paged=True)
+            elif isinstance(op, ops.Embed):
+                yield replace(op, on_demand=rows_on_demand and op.table not in head_tensors)
+            else:
+                yield op
+            yield from fetches.get(op.out, ())
+            yield from guesses.get(op.out, ()) if guessing else ()
+
+    plain, eager = (replace(body, ops=tuple(rewritten(guessing))) for guessing in (False, True))
+    return Program(plain, program.head, eager)
+
+
+def _guess(
+    now: ops.Experts, later: ops.Experts, makers: dict[Value, Op], fresh: Callable[[int], Value]
+) -> Iterator[Op]:
+    """The later layer's norm and router, on this layer's residual, which one more layer changes little."""
+    own_norm, norm, route = makers[now.x], makers[later.x], makers[later.route]
+    if isinstance(own_norm, ops.Norm) and isinstance(norm, ops.Norm) and isinstance(route, ops.Route):
+        router = makers[route.logits]
+        if isinstance(router, ops.Linear):
+            yield (norm := replace(norm, out=fresh(norm.out.width), x=own_norm.x))
+            yield (router := replace(router, out=fresh(router.out.width), x=norm.out))
+            yield (route := replace(route, out=fresh(route.out.width), logits=router.out))
+            yield ops.Prefetch(fresh(0), route.out, later.layer)
