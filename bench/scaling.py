@@ -15,12 +15,14 @@ from pipe.planning.planner import make_plan
 from pipe.planning.settings import Settings
 
 SEQUENCES_PER_STAGE = 8
-WORK: dict[str, Callable[[Coordinator], float]] = {
-    "2,048-token prompt": lambda pipeline: prefill_speed(pipeline, 2048),
-    f"decode, {SEQUENCES_PER_STAGE} sequences per stage": lambda pipeline: decode_speed(
-        pipeline, 64, SEQUENCES_PER_STAGE * len(pipeline.plan.stages)
+# Each kind of work, and its turns per round. Short turns keep a machine's drift out of a ratio near 1.
+WORK: dict[str, tuple[Callable[[Coordinator], float], int]] = {
+    "2,048-token prompt": (lambda pipeline: prefill_speed(pipeline, 2048), 1),
+    f"decode, {SEQUENCES_PER_STAGE} sequences per stage": (
+        lambda pipeline: decode_speed(pipeline, 32, SEQUENCES_PER_STAGE * len(pipeline.plan.stages)),
+        1,
     ),
-    "decode, one stream": lambda pipeline: decode_speed(pipeline, 128),
+    "decode, one stream": (lambda pipeline: decode_speed(pipeline, 24), 6),
 }
 
 
@@ -42,8 +44,8 @@ def main() -> None:
             prefill_speed(pipeline, 512)
         for turn in range(args.rounds):
             note(f"round {turn + 1} of {args.rounds}")
-            for work, measure in WORK.items():
-                for pipeline, speeds in zip(pipelines, samples[work], strict=True):
+            for work, (measure, turns) in WORK.items():
+                for pipeline, speeds in list(zip(pipelines, samples[work], strict=True)) * turns:
                     speeds.append(measure(pipeline))
     rows = [
         [work, median_and_range(one), median_and_range(two), f"{median(two) / median(one):.2f}x"]

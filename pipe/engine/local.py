@@ -17,7 +17,8 @@ def run_locally(plan: Plan) -> Iterator[Coordinator]:
     plan.require_fit()
     with ExitStack() as running:
         model = open_planned(plan)
-        cache = running.enter_context(closing(start_cache(plan, model))).cache if plan.cache else None
+        owner = running.enter_context(closing(start_cache(plan, model))) if plan.cache else None
+        cache = owner.cache if owner else None
         stages = [Stage(plan, index, model, cache) for index in range(len(plan.stages))]
         del model  # its header is megabytes
         with closing(RingListener()) as results:
@@ -31,4 +32,6 @@ def run_locally(plan: Plan) -> Iterator[Coordinator]:
             coordinator = connect_coordinator(plan, stages[0].address, results, cache)
         for thread in threads:
             running.callback(thread.join)
+        if owner:
+            running.callback(owner.close)  # before the joins, so that no stage reads on through its chunk
         yield running.enter_context(closing(coordinator))

@@ -11,7 +11,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
-from pipe.program.paging import page_experts
+from pipe.program.paging import with_paging
 from pipe.progress import progress
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
 from pipe.transport.ring import RingListener, RingSender
@@ -26,10 +26,8 @@ class Stage:
         self._plan, self._index = plan, index
         own, name = plan.stages[index], plan.stage_name(index)
         program = model.record(range(own.layers[0], own.layers[1] + 1))
-        storage = Storage(plan.reads)
-        if plan.cache:
-            program = page_experts(program, own.rows_on_demand)
-            storage = Storage(plan.reads, cache, plan.cache.prefetch)
+        program = with_paging(program, plan.cache is not None, own.rows_on_demand)
+        storage = Storage(plan.reads, cache, plan.cache.prefetch if plan.cache else "off")
         with (
             named_failures(name),
             progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,

@@ -48,7 +48,7 @@ def load_profile(path: Path, checkpoint: Checkpoint, pages: PageMap) -> Uses:
     if stored.get("fingerprint") != fingerprint(checkpoint, pages):
         raise InputError(
             f"{path} is a profile of another model ({str(stored.get('model'))[:200]}), "
-            f"not of {checkpoint.path.name}. Record a new one with --save-profile"
+            f"not of {checkpoint.path.name}"
         )
     uses = stored.get("uses")
     if not isinstance(uses, dict):
@@ -63,17 +63,15 @@ def load_profile(path: Path, checkpoint: Checkpoint, pages: PageMap) -> Uses:
     return {number: uses[str(number)] for number in pages.layers}
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, checkpoint: Checkpoint, pages: PageMap) -> None:
     """Before the run, whose counts would otherwise be lost."""
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"--save-profile: {path.parent} is not a folder that can be written to")
     if path.exists() and not (path.is_file() and path.stat().st_size == 0):
         try:
-            _read(path)
-        except InputError:
-            raise InputError(
-                f"--save-profile: {path} exists and is not a profile, so it is not replaced"
-            ) from None
+            load_profile(path, checkpoint, pages)
+        except InputError as error:
+            raise InputError(f"--save-profile replaces only a profile of this model: {error}") from None
 
 
 def save_profile(path: Path, model_name: str, model_fingerprint: str, uses: Uses) -> None:
@@ -112,5 +110,5 @@ def warm(cache: ExpertCache, uses: Uses) -> None:
 def _read(path: Path) -> dict[str, object]:
     stored = parse_json(path, read_small_file(path, MAX_BYTES))
     if stored.get("format") != FORMAT:
-        raise InputError(f"{path} is not an expert profile; --save-profile writes one")
+        raise InputError(f"{path} is not an expert profile")
     return stored

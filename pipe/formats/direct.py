@@ -95,6 +95,9 @@ class OpenFile:
         self._path, self._policy = path, policy
         planned = {Path(stamp.path): stamp for stamp in policy.stamps}
         self._stamp = planned.get(path.absolute()) or FileStamp.of(path)
+        # mincore() calls every page cached unless this user owns the file or may write to it.
+        can_ask = path.stat().st_uid == os.geteuid() or os.access(path, os.W_OK)
+        self._asks_page_cache = policy.direct and not policy.tight and can_ask
         self._buffered = self._open(direct=False)
         self.native = self._open(direct=True) if policy.direct else self._buffered
 
@@ -103,13 +106,14 @@ class OpenFile:
         self.native.read(offset, size, blocks)
         return blocks[offset % DISK_BLOCK :][:size]
 
-    def load(self, offset: int, size: int, blocks: Bytes) -> None:
+    def load(self, offset: int, size: int, blocks: Bytes) -> Bytes:
         """Like `read`, but takes what the page cache already has from there, unless memory is tight."""
         cached = False
-        if self._policy.direct and not self._policy.tight:
+        if self._asks_page_cache:
             with suppress(ValueError):  # past the end of the file, which the read will report
                 cached = cached_bytes(self._path, offset, size) >= _CACHED_SHARE * size
         (self._buffered if cached else self.native).read(offset, size, blocks)
+        return blocks[offset % DISK_BLOCK :][:size]
 
     def _open(self, direct: bool) -> Any:
         descriptor = os.open(self._path, os.O_RDONLY | (os.O_DIRECT if direct else 0))

@@ -1,6 +1,5 @@
 """Reading a tensor's bytes from its file."""
 
-import math
 import os
 
 import numpy as np
@@ -31,11 +30,6 @@ def read_into(tensor: Tensor, buffer: memoryview | np.ndarray, start: int = 0) -
             unfilled, position = unfilled[count:], position + count
 
 
-def read_float32(tensor: Tensor) -> np.ndarray:
-    """The whole of an F32, F16 or BF16 tensor, in its shape."""
-    return read_values(tensor, 0, math.prod(tensor.shape)).reshape(tensor.shape)
-
-
 def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
     """A flat run of an F32, F16 or BF16 tensor's values, as float32."""
     if tensor.type.name not in _FLOAT_STORAGE:
@@ -44,6 +38,12 @@ def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
         )
     stored = np.empty(count, _FLOAT_STORAGE[tensor.type.name])
     read_into(tensor, stored, first * stored.itemsize)
+    return as_float32(tensor, stored)
+
+
+def as_float32(tensor: Tensor, data: np.ndarray) -> np.ndarray:
+    """Flat values from bytes of a float tensor. Those of an F32 one are not copied."""
+    stored = data.view(_FLOAT_STORAGE[tensor.type.name])
     if tensor.type.name == "BF16":
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
     return stored.astype(np.float32, copy=False)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from pipe.native.loader import instruction_set
 
 _HEADROOM_BYTES = 32 << 20
+_MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,15 @@ class Host:
 
     @property
     def default_budget(self) -> int:
-        """Ray kills workers once 95% of all memory is in use."""
-        return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, 0)
+        """Ray kills workers once 95% of memory is in use. On a host that is nearly there, half the rest."""
+        return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, self.free_bytes // 2)
 
 
 def probe_host(root: Path = Path("/")) -> Host:
     free, total = map(min, zip(*_memory(root), strict=True))
+    # A plan counts its own interpreter, which is already running.
+    own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
+    free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
     return Host(min(_physical_cores(root), *_quota_cores(root)), free, instruction_set(), total)
 
 

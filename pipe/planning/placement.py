@@ -1,6 +1,7 @@
 """The layers on their devices, and the plan that each choice of sizes gives."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from pipe.planning.settings import Settings
 from pipe.planning.sizes import format_size
 from pipe.planning.split import layer_costs, split_layers
 from pipe.program.batch import Capacity, blocks_for
-from pipe.program.paging import page_experts
+from pipe.program.paging import with_paging
 from pipe.transport.ring import ring_bytes
 
 HEAD_ROWS = 16
@@ -35,6 +36,7 @@ class Sizes(NamedTuple):
     parallel: int
     chunk: int
     cache_bytes: int | None = None  # None keeps the experts in their stages
+    rows_on_demand: bool = False  # the embedding table stays in the file
 
 
 class Placement:
@@ -47,7 +49,7 @@ class Placement:
         self.layers = split_layers(layer_costs(model), [1] * len(devices) if gpus else self.threads)
         self.programs = [model.record(layers) for layers in self.layers]
         self.pages = PageMap(self.programs)
-        self._paged = cache(lambda index, rows_on_demand: page_experts(self.programs[index], rows_on_demand))
+        self._program = cache(lambda index, *paging: with_paging(self.programs[index], *paging))
         self._stamps = tuple(FileStamp.of(path) for path in model.checkpoint.shards)
 
     @cached_property
@@ -64,11 +66,11 @@ class Placement:
             sequences=sizes.parallel,
         )
         cache_plan = None if sizes.cache_bytes is None else self._cache(sizes.cache_bytes)
-        stages = tuple(self._stage(index, capacity, cache_plan) for index in range(count))
+        stages = tuple(self._stage(index, capacity, sizes) for index in range(count))
         links = size_links(count, model.stream_widths, capacity, sizes.parallel)
         runtime = settings.runtime if settings.runtime != "auto" else "local" if count == 1 else "ray"
         home = "ssd" if cache_plan else "stage"
-        return Plan(
+        plan = Plan(
             model=str(model.checkpoint.path.absolute()),
             architecture=model.checkpoint.architecture,
             vocab_size=model.vocab_size,
@@ -85,14 +87,15 @@ class Placement:
             links=links,
             experts=tuple(home if layer in self.pages.layers else None for layer in range(model.layer_count)),
             cache=cache_plan,
-            reads=ReadPolicy(
-                direct=settings.direct_io and not self.direct_refusal,
-                tight=settings.ram is not None or bool(cache_plan and cache_plan.share < 1),
-                stamps=self._stamps,
-            ),
+            reads=ReadPolicy(direct=settings.direct_io and not self.direct_refusal, stamps=self._stamps),
             check_tensors=settings.check_tensors,
             process_bytes=sum(map(ring_bytes, links)) + self._process_bytes(runtime, stages, cache_plan),
             ram_bytes=self.limits["cpu"],
+        )
+        # The page cache counts against the budget too.
+        no_room = plan.bytes_on("cpu") + sum(stamp.size for stamp in self._stamps) > plan.ram_bytes
+        return replace(
+            plan, reads=replace(plan.reads, tight=no_room or bool(cache_plan and cache_plan.share < 1))
         )
 
     def shortfalls(self, plan: Plan) -> Iterator[str]:
@@ -123,11 +126,12 @@ class Placement:
             save_profile=str(settings.save_profile.absolute()) if settings.save_profile else None,
         )
 
-    def _stage(self, index: int, capacity: Capacity, cache_plan: CachePlan | None) -> StagePlan:
+    def _stage(self, index: int, capacity: Capacity, sizes: Sizes) -> StagePlan:
         device, layers = self.devices[index], self.layers[index]
         backend = "cpu" if device.name == "cpu" and self.settings.backend == "auto" else "torch"
-        rows_on_demand = backend == "cpu" and cache_plan is not None and cache_plan.share < 1
-        program = self._paged(index, rows_on_demand) if cache_plan else self.programs[index]
+        program = self._program(
+            index, sizes.cache_bytes is not None, sizes.rows_on_demand and backend == "cpu"
+        )
         limit = self.limits[device.name]
         return StagePlan(
             device=device.name,

@@ -52,13 +52,15 @@ def _check_cache_settings(placement: Placement) -> None:
     if settings.profile:
         load_profile(settings.profile, checkpoint, pages)
     if settings.save_profile:
-        check_destination(settings.save_profile)
+        check_destination(settings.save_profile, checkpoint, pages)
 
 
 def _advice(smallest: Plan, placement: Placement) -> str:
     settings, context, advice = placement.settings, smallest.context, []
-    if settings.ram is not None and settings.ram < (needed := smallest.bytes_on("cpu")):
-        advice.append(f"The smallest budget that works is --ram {flag_size(needed)}.")
+    needed, free = smallest.bytes_on("cpu"), placement.host.free_bytes
+    if needed > smallest.ram_bytes:
+        lacking = f", but only {format_size(free)} is free" if needed > free else ""
+        advice.append(f"The smallest budget that works is --ram {flag_size(needed)}{lacking}.")
     while context > SMALLEST_SUGGESTED_CONTEXT:
         context = 1 << ((context - 1).bit_length() - 1)  # the next lower power of two
         if placement.fits(fit(placement, replace(settings, context=context))):

@@ -1,4 +1,4 @@
-"""Rewrites a program so that its routed experts come from the expert cache."""
+"""Rewrites a program so that some of its weights stay in the file until they are needed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,8 +9,22 @@ from pipe.program.ops import Op, Value
 from pipe.program.program import Program
 
 
-def page_experts(program: Program, rows_on_demand: bool = False) -> Program:
-    """With `rows_on_demand`, the embedding table stays in the file too, unless the head needs it anyway."""
+def with_paging(program: Program, experts: bool, rows_on_demand: bool) -> Program:
+    program = _leave_table_in_file(program) if rows_on_demand else program
+    return _page_experts(program) if experts else program
+
+
+def _leave_table_in_file(program: Program) -> Program:
+    """Unless the head needs the embedding table anyway."""
+    shared = Program(program.head, None).tensors if program.head else []
+    body = tuple(
+        replace(op, on_demand=op.table not in shared) if isinstance(op, ops.Embed) else op
+        for op in program.body.ops
+    )
+    return replace(program, body=replace(program.body, ops=body))
+
+
+def _page_experts(program: Program) -> Program:
     body = program.body
     numbers = count(len(body.inputs) + len(body.ops))
 
@@ -19,19 +33,13 @@ def page_experts(program: Program, rows_on_demand: bool = False) -> Program:
 
     mixtures = [op for op in body.ops if isinstance(op, ops.Experts)]
     makers = {op.out: op for op in body.ops}
-    head_tensors = Program(program.head, None).tensors if program.head else []
     # What follows each route: the start of its reads, and perhaps a guess at the next layer's.
     fetches: dict[Value, list[Op]] = {op.route: [ops.Fetch(fresh(0), op.route, op.layer)] for op in mixtures}
     guesses = {now.route: list(_guess(now, later, makers, fresh)) for now, later in pairwise(mixtures)}
 
     def rewritten(guessing: bool) -> Iterator[Op]:
         for op in body.ops:
-            if isinstance(op, ops.Experts):
-                yield replace(op, paged=True)
-            elif isinstance(op, ops.Embed):
-                yield replace(op, on_demand=rows_on_demand and op.table not in head_tensors)
-            else:
-                yield op
+            yield replace(op, paged=True) if isinstance(op, ops.Experts) else op
             yield from fetches.get(op.out, ())
             yield from guesses.get(op.out, ()) if guessing else ()
 

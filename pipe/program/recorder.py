@@ -131,7 +131,8 @@ class Recorder:
         if tensor is None:
             raise InputError(f"{path} lacks the tensor {name}")
         # Writers differ in the axes of length 1 that they keep.
-        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+        stored, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
+        if stored != wanted or shape[-1] % tensor.type.block_size:
             raise InputError(f"{path}: {name} has the shape {tensor.shape}, but the metadata implies {shape}")
         if tensor.type.name not in types:
             raise InputError(

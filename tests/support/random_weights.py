@@ -33,8 +33,12 @@ def random_tensor(rng, kind, shape, fill=None):
     return blocks.reshape(*shape[:-1], -1), ggml_type
 
 
-def write_gguf(path, tensors, metadata=None, architecture="llama"):
+def write_gguf(path, tensors, metadata=None, architecture="llama", other_keys=None):
+    """`metadata` is the architecture's own; `other_keys` go by their full names."""
     writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (other_keys or {}).items():
+        value = value if isinstance(value, str | int) else list(value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for key, value in (metadata or {}).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
         add(f"{architecture}.{key}", value)
@@ -47,7 +51,7 @@ def write_gguf(path, tensors, metadata=None, architecture="llama"):
     return open_gguf(path)
 
 
-def random_moe(path, *, layers=4, vocab=101, metadata=None, tensors=None, architecture="llama"):
+def random_moe(path, *, layers=4, vocab=101, metadata=None, tensors=None, **options):
     """A small Mixtral with a mix of types and no tokenizer. An entry of None in `tensors` removes one."""
     rng = np.random.default_rng(0)
     width, hidden, experts = 256, 96, 6
@@ -85,4 +89,10 @@ def random_moe(path, *, layers=4, vocab=101, metadata=None, tensors=None, archit
         "expert_used_count": 2,
     }
     weights = {name: tensor for name, tensor in (weights | (tensors or {})).items() if tensor is not None}
-    return write_gguf(path, weights, header | (metadata or {}), architecture)
+    return write_gguf(path, weights, header | (metadata or {}), **options)
+
+
+def random_mixed_moe(path, **options):
+    """The same, with larger experts in layer 1, so that a cache needs two size classes."""
+    larger = random_tensor(np.random.default_rng(1), "F16", (6, 256, 96))
+    return random_moe(path, tensors={"blk.1.ffn_down_exps.weight": larger}, **options)

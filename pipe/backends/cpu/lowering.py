@@ -10,7 +10,7 @@ import numpy as np
 from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.direct import Bytes
-from pipe.formats.reads import read_float32
+from pipe.formats.reads import as_float32
 from pipe.program import ops
 from pipe.program.program import Segment
 
@@ -27,7 +27,7 @@ class Lowering:
     ) -> None:
         self._kernels, self._weights, self._caches = kernels, weights, caches
         self._table = experts and experts.table
-        self._widened: list[np.ndarray] = []
+        self._widened: dict[Tensor, np.ndarray] = {}
 
     def lower(self, segment: Segment) -> Any:
         native = self._kernels.Segment()
@@ -120,7 +120,4 @@ class Lowering:
         )
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
-        if tensor.type.name == "F32":
-            return self._weights[tensor].view(np.float32)
-        self._widened.append(read_float32(tensor))
-        return self._widened[-1]
+        return self._widened.setdefault(tensor, as_float32(tensor, self._weights[tensor]))

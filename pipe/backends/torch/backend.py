@@ -27,7 +27,7 @@ class TorchBackend:
         torch.set_num_threads(threads)
         self._program = program
         self._device = torch.device(device)
-        self._weights = Weights(program.tensors, self._device, on_loaded, storage.cache)
+        self._weights = Weights(program.tensors, self._device, on_loaded, storage)
         self._caches: dict[KvCache | RecurrentState, torch.Tensor] = {
             cache: torch.zeros(kv_shape(cache, capacity), dtype=kv_type, device=self._device)
             for cache in program.caches

@@ -4,26 +4,25 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from pipe.backends.backend import OnLoaded
+from pipe.backends.backend import OnLoaded, Storage
 from pipe.backends.torch.dequantize import dequantize
 from pipe.backends.torch.sizes import SLAB_VALUES
-from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.reads import read_into
+from pipe.formats.direct import OpenFile, aligned_bytes, block_bytes
 from pipe.program.ops import Experts, Projection
 
 
 class Weights:
     def __init__(
-        self, tensors: Iterable[Tensor], device: torch.device, on_loaded: OnLoaded, cache: ExpertCache | None
+        self, tensors: Iterable[Tensor], device: torch.device, on_loaded: OnLoaded, storage: Storage
     ) -> None:
-        self._device, self._cache = device, cache
+        self._device, self._cache = device, storage.cache
         self._paged: dict[str, torch.Tensor] = {}  # the one expert that is in hand, by the name of its stack
         self._bytes: dict[str, torch.Tensor] = {}
         for tensor in tensors:
-            data = torch.empty(tensor.nbytes, dtype=torch.uint8)
-            read_into(tensor, data.numpy())
-            self._bytes[tensor.name] = data.reshape(*tensor.shape[:-1], -1).to(device)
+            blocks = aligned_bytes(block_bytes(tensor.offset, tensor.nbytes))
+            data = OpenFile(tensor.path, storage.reads).load(tensor.offset, tensor.nbytes, blocks)
+            self._bytes[tensor.name] = torch.from_numpy(data).reshape(*tensor.shape[:-1], -1).to(device)
             on_loaded(tensor.nbytes)
 
     def vector(self, tensor: Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """The coordinator and its stages as threads, on a small MoE with random weights."""
 
-import queue
 import threading
 
 import gguf
@@ -9,37 +8,14 @@ import pytest
 
 from bench.logits import Evaluator, log_softmax
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.engine.local import run_locally
 from pipe.engine.requests import Request, Sampling
 from pipe.errors import InputError, PipelineError
 from pipe.models.registry import load_model
 from pipe.planning.links import MAX_PENALTY_WINDOW
-from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from tests.support.pipelines import PROMPT, answer, answer_all, start
 from tests.support.random_weights import random_moe
 
-PROMPT = np.random.default_rng(0).integers(0, 100, 70).tolist()
 GREEDY = Sampling(temperature=0)
-
-
-def start(checkpoint, stages=2, **settings):
-    return run_locally(
-        make_plan(checkpoint, Settings(devices=",".join(["cpu"] * stages), runtime="local", **settings))
-    )
-
-
-def answer(coordinator, **request):
-    return [token[:4] for token in coordinator.generate(Request(**request))]
-
-
-def answer_all(coordinator, requests):
-    queues = [queue.SimpleQueue() for _ in requests]
-    for request, events in zip(requests, queues, strict=True):
-        coordinator.submit(Request(**request), events.put)
-    return [
-        [events.get(timeout=60)[:4] for _ in range(r["max_tokens"])]
-        for r, events in zip(requests, queues, strict=True)
-    ]
 
 
 def test_one_two_and_three_stages_give_the_same_bits(moe):

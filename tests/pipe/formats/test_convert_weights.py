@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotat
 
 from pipe.formats.convert import convert
 from pipe.formats.gguf_reader import open_gguf
-from pipe.formats.reads import read_float32
+from tests.support.tensors import read_float32
 
 SIZES = {
     "vocab_size": 1100,  # more than one slab

@@ -10,7 +10,8 @@ import pytest
 from pipe.errors import InputError
 from pipe.formats.gguf_reader import open_gguf
 from pipe.formats.quants import RUNNABLE, quant_type
-from pipe.formats.reads import read_float32, read_into
+from pipe.formats.reads import read_into
+from tests.support.tensors import read_float32
 
 WORDS = [f"wörd{number}" * (number % 4) for number in range(3000)]
 

@@ -9,6 +9,13 @@ from tests.support.random_weights import random_moe
 
 TYPES = gguf.GGMLQuantizationType
 VECTOR = (np.ones(256, np.float32), TYPES.F32)
+ROWS_THAT_ARE_NO_BLOCKS = {
+    "metadata": {"feed_forward_length": 1},
+    "tensors": {
+        f"blk.0.ffn_{part}_exps.weight": (np.zeros((6, 272), "u1"), TYPES.Q8_0)
+        for part in ("gate", "up", "down")
+    },
+}
 
 
 @pytest.mark.parametrize(
@@ -23,6 +30,7 @@ VECTOR = (np.ones(256, np.float32), TYPES.F32)
         ({"tensors": {"token_embd.weight": None}}, "no tensor token_embd.weight"),
         ({"tensors": {"blk.0.attn_q_norm.weight": VECTOR}}, "no use for, such as 'blk.0.attn_q_norm.weight'"),
         ({"metadata": {"feed_forward_length": 64}}, "ffn_gate_exps.weight has the shape"),
+        (ROWS_THAT_ARE_NO_BLOCKS, "ffn_down_exps.weight has the shape"),
         ({"metadata": {"block_count": 0}}, "block_count is 0"),
         ({"metadata": {"block_count": 4_000_000_000}}, "block_count is 4000000000"),
         ({"metadata": {"attention.head_count": 0}}, "head_count is 0"),

@@ -1,0 +1,121 @@
+"""The memory of `pipe run` and `pipe launch` under --ram, sampled from outside, and the time to start."""
+
+import argparse
+import json
+import random
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.report import median_and_range, note, print_table
+from pipe.formats.direct import cached_bytes, forget
+from pipe.formats.locate import open_model
+from pipe.text.tokenizer import load_tokenizer
+
+PROMPT_TOKENS, NEW_TOKENS = 2000, 256
+_SAMPLE_SECONDS = 0.05
+_LONGEST_WAIT = 1800
+
+
+@contextmanager
+def watched(model: Path, words: list[str], peaks: list[int]) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs pipe from a cold file. `peaks` gets the summed proportional set sizes of its processes."""
+    forget(model)
+    done = threading.Event()
+    with subprocess.Popen([sys.executable, "-m", "launch", *words], stdout=subprocess.PIPE) as process:
+
+        def sample() -> None:
+            while not done.wait(_SAMPLE_SECONDS):
+                with suppress(psutil.Error):
+                    root = psutil.Process(process.pid)
+                    peaks.append(
+                        sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True)))
+                    )
+
+        threading.Thread(target=sample, daemon=True).start()
+        try:
+            yield process
+        finally:
+            done.set()
+            process.terminate()
+
+
+def run(model: Path, flags: list[str], text: str, new: int, peaks: list[int]) -> dict[str, Any]:
+    words = ["run", str(model), *flags, "-p", text, "-n", str(new), "--ignore-eos", "--json"]
+    with watched(model, words, peaks) as process:
+        assert process.stdout
+        return json.loads(process.stdout.readline())
+
+
+def seconds_to_ready(model: Path, flags: list[str]) -> float:
+    """From starting the command to where it submits its prompt."""
+    forget(model)
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "launch", "run", str(model), *flags, "-p", "Hi", "-n", "1", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        answer = json.loads(process.stdout.readline())
+        elapsed = time.perf_counter() - started
+    return elapsed - len(answer["prompt_tokens"]) / answer["timings"]["prompt_per_second"]
+
+
+def serve(model: Path, flags: list[str], text: str, peaks: list[int]) -> tuple[int, int]:
+    """The tokens of the prompt and of the answer."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": NEW_TOKENS, "ignore_eos": True}
+    with watched(model, ["launch", str(model), *flags, "--port", str(port)], peaks) as process:
+        for _ in range(_LONGEST_WAIT):
+            with suppress(OSError):
+                client.open(f"http://127.0.0.1:{port}/health").close()
+                break
+            if process.poll() is not None:
+                raise SystemExit("pipe launch ended before it was ready")
+            time.sleep(1)
+        url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+        with client.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as reply:
+            usage = json.load(reply)["usage"]
+    return usage["prompt_tokens"], usage["completion_tokens"]
+
+
+def long_text(model: Path) -> str:
+    tokenizer = load_tokenizer(open_model(model))
+    text = tokenizer.decode(random.Random(0).choices(range(tokenizer.size), k=2 * PROMPT_TOKENS))
+    return tokenizer.decode(tokenizer.encode(text.replace("\0", ""))[:PROMPT_TOKENS])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a GGUF file of one shard, such as bench.ling_shaped writes")
+    parser.add_argument("--ram", default="1GiB")
+    args = parser.parse_args()
+    flags, text = ["--ram", args.ram, "-c", "4096"], long_text(args.model)
+
+    rows = []
+    for command in ("run", "launch"):
+        note(f"pipe {command}")
+        peaks: list[int] = []
+        if command == "run":
+            answer = run(args.model, flags, text, NEW_TOKENS, peaks)
+            counts = len(answer["prompt_tokens"]), len(answer["tokens"])
+        else:
+            counts = serve(args.model, flags, text, peaks)
+        sizes = (max(peaks), cached := cached_bytes(args.model), max(peaks) + cached)
+        rows.append([f"pipe {command}", *map(str, counts), *(f"{size / 2**20:.1f}" for size in sizes)])
+    print_table(["command", "prompt", "new tokens", "peak, MiB", "left in the page cache", "together"], rows)
+    ready = [1000 * seconds_to_ready(args.model, flags) for _ in range(5)]
+    print(f"\npipe run is ready after {median_and_range(ready)} ms")
+
+
+if __name__ == "__main__":
+    main()

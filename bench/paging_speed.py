@@ -1,0 +1,103 @@
+"""A model paged inside a budget, against the same model resident and against the disk, taking turns."""
+
+import argparse
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+from bench.disk import bandwidth
+from bench.report import median_and_range, note, print_table
+from launch.runtime import run_plan
+from launch.throughput import prefill_speed
+from pipe.backends.cpu.arena import Arena
+from pipe.backends.cpu.sizes import weight_bytes
+from pipe.backends.cpu.weights import load_weights
+from pipe.engine.coordinator import Coordinator
+from pipe.engine.requests import Request, Sampling
+from pipe.experts.prefetch import MODES
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.direct import ReadPolicy
+from pipe.formats.locate import open_model
+from pipe.models.registry import load_model
+from pipe.planning.planner import make_plan
+from pipe.planning.settings import Settings
+from pipe.planning.sizes import parse_size
+from pipe.program.paging import with_paging
+
+STEPS = 32
+OVERLAP = 0.2  # of the shorter of computing and reading, the least that should hide behind the other
+
+
+def decode(pipeline: Coordinator, seed: int) -> tuple[float, float]:
+    """Milliseconds and missed bytes per token. Tokens are drawn almost evenly from the 1,000 likeliest."""
+    sampling = Sampling(temperature=100, top_k=1000, top_p=1, min_p=0, seed=seed)
+    tokens = pipeline.generate(Request(prompt=[seed + 1], max_tokens=STEPS + 1, sampling=sampling))
+    started = next(tokens).time
+    before = pipeline.experts.stats().missed_bytes if pipeline.experts else 0
+    *_, last = tokens
+    missed = pipeline.experts.stats().missed_bytes - before if pipeline.experts else 0
+    return 1000 * (last.time - started) / STEPS, missed / STEPS
+
+
+def load_speed(checkpoint: Checkpoint) -> float:
+    """Bytes per second for the weights that stay in memory, by direct reads into fresh memory."""
+    model = load_model(checkpoint)
+    tensors = with_paging(model.record(range(model.layer_count)), experts=True, rows_on_demand=True).tensors
+    started = time.perf_counter()
+    load_weights(tensors, Arena(sum(map(weight_bytes, tensors))), ReadPolicy(tight=True), lambda _: None)
+    return sum(tensor.nbytes for tensor in tensors) / (time.perf_counter() - started)
+
+
+def measure(checkpoint: Checkpoint, ram: int, rounds: int) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = defaultdict(list)
+    with ExitStack() as running:
+
+        def start(settings: Settings) -> Coordinator:
+            return running.enter_context(run_plan(make_plan(checkpoint, settings)))
+
+        resident = start(Settings(context=4096, parallel=1, experts="stage"))
+        paged = {mode: start(Settings(context=4096, ram=ram, experts="ssd", prefetch=mode)) for mode in MODES}
+        cache = paged["auto"].experts
+        assert cache
+        read_bytes = min(cache.pages.layers[min(cache.pages.layers)].part_bytes)
+        for pipeline in (resident, *paged.values()):
+            decode(pipeline, rounds)  # fills the cache, and lets `auto` decide
+        for turn in range(rounds):
+            note(f"round {turn + 1} of {rounds}")
+            disk = bandwidth(checkpoint.path, read_bytes, turn)
+            samples["disk, MB/s"].append(disk / 1e6)
+            samples["R: resident decode, ms"].append(computing := decode(resident, turn)[0])
+            for mode, pipeline in paged.items():
+                taken, missed = decode(pipeline, turn)
+                reading = 1000 * missed / disk
+                samples[f"prefetch {mode}: missed, MB"].append(missed / 1e6)
+                samples[f"prefetch {mode}: D, ms"].append(reading)
+                samples[f"prefetch {mode}: paged decode, ms"].append(taken)
+                bound = computing + reading - OVERLAP * min(computing, reading)
+                samples[f"prefetch {mode}: that, as % of R + D - {OVERLAP} min(R, D)"].append(
+                    100 * taken / bound
+                )
+            speeds = [prefill_speed(pipeline, 512, seed=turn) for pipeline in (resident, paged["auto"])]
+            samples["resident prefill of 512, tokens/s"].append(speeds[0])
+            samples["paged prefill, % of that"].append(100 * speeds[1] / speeds[0])
+            loading, disk = load_speed(checkpoint), bandwidth(checkpoint.path, 8 << 20, turn)
+            samples["disk in reads of 8 MiB, MB/s"].append(disk / 1e6)
+            samples["loading dense weights, % of that"].append(100 * loading / disk)
+    return samples
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a GGUF file of one shard, such as bench.ling_shaped writes")
+    parser.add_argument("--ram", default="1GiB")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    samples = measure(open_model(args.model), parse_size(args.ram, "--ram"), args.rounds)
+    print_table(
+        ["", "median (range)"], [[name, median_and_range(values)] for name, values in samples.items()]
+    )
+
+
+if __name__ == "__main__":
+    main()

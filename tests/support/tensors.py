@@ -1,0 +1,7 @@
+from math import prod
+
+from pipe.formats.reads import read_values
+
+
+def read_float32(tensor):
+    return read_values(tensor, 0, prod(tensor.shape)).reshape(tensor.shape)
