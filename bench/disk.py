@@ -21,9 +21,9 @@ def _trial(path: Path, size: int, depth: int, seed: int) -> float:
     generator = random.Random(seed * 100 + depth)
     blocks = (path.stat().st_size - size) // DISK_BLOCK
     offsets = [generator.randrange(blocks) * DISK_BLOCK for _ in range(_BYTES_PER_TRIAL // size)]
-    buffers = [aligned_bytes(size) for _ in range(depth)]
-    for buffer in buffers:
-        buffer.fill(0)
+    memory = aligned_bytes(max(depth * size, 32 << 20))  # enough for huge pages, as the cache has
+    memory.fill(0)
+    buffers = memory[: depth * size].reshape(depth, size)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def read(lane: int) -> int:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 from bench.disk import bandwidth
 from bench.report import median_and_range, note, print_table
@@ -65,25 +66,17 @@ def measure(checkpoint: Checkpoint, ram: int, rounds: int) -> dict[str, list[flo
             decode(pipeline, rounds)  # fills the cache, and lets `auto` decide
         for turn in range(rounds):
             note(f"round {turn + 1} of {rounds}")
-            disk = bandwidth(checkpoint.path, read_bytes, turn)
-            samples["disk, MB/s"].append(disk / 1e6)
-            samples["R: resident decode, ms"].append(computing := decode(resident, turn)[0])
+            samples["disk, MB/s"].append(bandwidth(checkpoint.path, read_bytes, turn) / 1e6)
+            samples["disk in reads of 8 MiB, MB/s"].append(bandwidth(checkpoint.path, 8 << 20, turn) / 1e6)
+            samples["loading dense weights, MB/s"].append(load_speed(checkpoint) / 1e6)
+            samples["resident decode, ms"].append(decode(resident, turn)[0])
             for mode, pipeline in paged.items():
                 taken, missed = decode(pipeline, turn)
-                reading = 1000 * missed / disk
-                samples[f"prefetch {mode}: missed, MB"].append(missed / 1e6)
-                samples[f"prefetch {mode}: D, ms"].append(reading)
-                samples[f"prefetch {mode}: paged decode, ms"].append(taken)
-                bound = computing + reading - OVERLAP * min(computing, reading)
-                samples[f"prefetch {mode}: that, as % of R + D - {OVERLAP} min(R, D)"].append(
-                    100 * taken / bound
-                )
+                samples[f"paged decode, prefetch {mode}, ms"].append(taken)
+                samples["missed per token, MB"].append(missed / 1e6)
             speeds = [prefill_speed(pipeline, 512, seed=turn) for pipeline in (resident, paged["auto"])]
             samples["resident prefill of 512, tokens/s"].append(speeds[0])
-            samples["paged prefill, % of that"].append(100 * speeds[1] / speeds[0])
-            loading, disk = load_speed(checkpoint), bandwidth(checkpoint.path, 8 << 20, turn)
-            samples["disk in reads of 8 MiB, MB/s"].append(disk / 1e6)
-            samples["loading dense weights, % of that"].append(100 * loading / disk)
+            samples["paged prefill of 512, tokens/s"].append(speeds[1])
     return samples
 
 
@@ -97,6 +90,11 @@ def main() -> None:
     print_table(
         ["", "median (range)"], [[name, median_and_range(values)] for name, values in samples.items()]
     )
+    # The disk's best round, since a slow one would flatter the cache.
+    computing = median(samples["resident decode, ms"])
+    reading = 1000 * median(samples["missed per token, MB"]) / max(samples["disk, MB/s"])
+    bound = computing + reading - OVERLAP * min(computing, reading)
+    print(f"\nR = {computing:.1f} ms, D = {reading:.1f} ms, R + D - {OVERLAP} min(R, D) = {bound:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class Pipeline:
     def __init__(self, model: PlannedModel) -> None:
         self._model = model
         self._running = ExitStack()
-        self._coordinator = self._running.enter_context(run_plan(model.plan))
+        self._coordinator = self._running.enter_context(run_plan(model.plan, model.checkpoint))
         self._running.callback(model.close)
         atexit.register(self.close)
 

@@ -44,7 +44,7 @@ def chat(model: PlannedModel, system: list[Message], options: Options) -> None:
     with suppress(ImportError):
         importlib.import_module("readline")  # gives input() editing, history, and lines of any length
     turns: list[Message] = []
-    with run_plan(model.plan) as coordinator:
+    with run_plan(model.plan, model.checkpoint) as coordinator:
         log.info("Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves.")
         while (line := _ask()) != "/exit":
             if line == "/clear":

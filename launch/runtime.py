@@ -9,6 +9,7 @@ from launch.paging_report import reporting
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.local import run_locally
 from pipe.formats.check import check_tensors
+from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf_reader import open_gguf
 from pipe.planning.plan import Plan
 from pipe.planning.sizes import format_size
@@ -17,7 +18,7 @@ log = logging.getLogger("pipe")
 
 
 @contextmanager
-def run_plan(plan: Plan) -> Iterator[Coordinator]:
+def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
     plan.require_fit()
     log.info("%s", summary(plan))
     for index, stage in enumerate(plan.stages):
@@ -30,13 +31,13 @@ def run_plan(plan: Plan) -> Iterator[Coordinator]:
         log.warning("%s", warning)
     if plan.check_tensors:
         check_tensors(open_gguf(Path(plan.model)), plan.reads)
-    with _start(plan) as coordinator, reporting(coordinator):
+    with _start(plan, checkpoint) as coordinator, reporting(coordinator):
         yield coordinator
 
 
-def _start(plan: Plan) -> AbstractContextManager[Coordinator]:
+def _start(plan: Plan, checkpoint: Checkpoint | None) -> AbstractContextManager[Coordinator]:
     if plan.runtime == "local":
-        return run_locally(plan)
+        return run_locally(plan, checkpoint)
     from actors.pipeline import run_on_ray  # slow to import
 
     return run_on_ray(plan)

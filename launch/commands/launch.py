@@ -26,7 +26,7 @@ def execute(arguments: Namespace) -> None:
         # The pipeline closes first, which ends the open streams, so that the server need not wait for them.
         with (
             serving(make_app(service), listener),
-            run_plan(model.plan) as service.coordinator,
+            run_plan(model.plan, model.checkpoint) as service.coordinator,
             suppress(SystemExit),  # SIGTERM is how a server is meant to end
         ):
             logging.getLogger("pipe").info("listening on %s", url_of(listener))

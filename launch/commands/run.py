@@ -33,7 +33,7 @@ def execute(arguments: Namespace) -> None:
         else:
             task = model.chat([*system, {"role": "user", "content": prompt}], options)
         started = time.perf_counter()
-        with run_plan(model.plan) as coordinator:
+        with run_plan(model.plan, model.checkpoint) as coordinator:
             load_seconds = time.perf_counter() - started
             generation = BlockingGeneration(coordinator, task)
             if arguments.json:

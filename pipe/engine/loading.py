@@ -8,6 +8,7 @@ from pipe.errors import InputError, PipelineError
 from pipe.experts.cache import CacheOwner, ExpertCache
 from pipe.experts.page_map import PageMap
 from pipe.experts.profile import load_profile, warm
+from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.direct import FileStamp, forget
 from pipe.formats.gguf_reader import open_gguf
 from pipe.models.model import Model
@@ -17,8 +18,9 @@ from pipe.planning.plan import Plan
 _READ_AHEAD_BYTES = 32 << 20  # how far past a header the system may have read
 
 
-def open_planned(plan: Plan) -> Model:
-    checkpoint = open_gguf(Path(plan.model))
+def open_planned(plan: Plan, checkpoint: Checkpoint | None = None) -> Model:
+    """The process that made the plan can save time by giving its checkpoint."""
+    checkpoint = checkpoint or open_gguf(Path(plan.model))
     for stamp in plan.reads.stamps:
         if FileStamp.of(path := Path(stamp.path)) != stamp:
             raise InputError(f"{path} has changed since it was opened; is it still being written?")

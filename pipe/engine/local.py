@@ -8,15 +8,16 @@ from pipe.engine.coordinator import Coordinator
 from pipe.engine.loading import open_planned, start_cache
 from pipe.engine.stage import Stage
 from pipe.engine.wiring import connect_coordinator, downstream_addresses
+from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.ring import RingListener
 
 
 @contextmanager
-def run_locally(plan: Plan) -> Iterator[Coordinator]:
+def run_locally(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
     plan.require_fit()
     with ExitStack() as running:
-        model = open_planned(plan)
+        model = open_planned(plan, checkpoint)
         owner = running.enter_context(closing(start_cache(plan, model))) if plan.cache else None
         cache = owner.cache if owner else None
         stages = [Stage(plan, index, model, cache) for index in range(len(plan.stages))]

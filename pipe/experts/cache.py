@@ -3,16 +3,13 @@
 The books are in the arena too (pipe/native/page_table.h), so a hit costs a stage no message.
 """
 
-import mmap
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from pipe.experts.arena import SharedArena, map_arena, private_arena
 from pipe.experts.page_map import PagedLayer, PageMap
 from pipe.formats.direct import Bytes, OpenFile, ReadPolicy
 from pipe.native.loader import load_kernels
@@ -33,7 +30,7 @@ class CacheStats(NamedTuple):
 class ExpertCache:
     """One process's view of the arena."""
 
-    def __init__(self, pages: PageMap, cache_bytes: int, arena: mmap.mmap) -> None:
+    def __init__(self, pages: PageMap, cache_bytes: int, arena: Bytes) -> None:
         kernels = load_kernels()
         self.pages, self.slots = pages, pages.slots(cache_bytes)
         self.paths = sorted({stack.path for layer in pages.layers.values() for stack in layer.stacks})
@@ -45,12 +42,11 @@ class ExpertCache:
                 layer.experts, list(self.slots).index(layer.slot_bytes), parts
             )
         classes = [kernels.SizeClass(*size_class) for size_class in self.slots.items()]
-        self.table = kernels.PageTable(np.frombuffer(arena, np.uint8), pages.books_bytes, layers, classes)
+        self.table = kernels.PageTable(arena, pages.books_bytes, layers, classes)
 
     @classmethod
     def attach(cls, pages: PageMap, cache_bytes: int, address: str) -> "ExpertCache":
-        with Path(address).open("r+b") as file:
-            return cls(pages, cache_bytes, mmap.mmap(file.fileno(), 0))
+        return cls(pages, cache_bytes, map_arena(address))
 
     def stats(self) -> CacheStats:
         hits, misses, predicted, missed_bytes, bytes_read, stall_ns = self.table.counters()
@@ -84,18 +80,9 @@ class CacheOwner:
 
     def __init__(self, pages: PageMap, cache_bytes: int, policy: ReadPolicy, shared: bool = False) -> None:
         size = pages.arena_bytes(cache_bytes)
-        self.address = ""
-        if shared:
-            self._memfd = os.fdopen(os.memfd_create("pipe-experts"), "r+b")
-            os.posix_fallocate(self._memfd.fileno(), 0, size)
-            arena = mmap.mmap(self._memfd.fileno(), size)
-            self.address = f"/proc/{os.getpid()}/fd/{self._memfd.fileno()}"
-        else:
-            arena = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # unlike shared memory, this gets huge pages
-        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
-            with suppress(OSError):
-                arena.madvise(advice)
-        np.frombuffer(arena, np.uint8)[:: mmap.PAGESIZE] = 0
+        self._shared = SharedArena(size) if shared else None
+        self.address = self._shared.address if self._shared else ""
+        arena = map_arena(self.address) if shared else private_arena(size)
         self.cache = ExpertCache(pages, cache_bytes, arena)
         self.cache.table.initialize()
         self._files = [OpenFile(path, policy) for path in self.cache.paths]

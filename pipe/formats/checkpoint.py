@@ -5,6 +5,7 @@ import reprlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -25,7 +26,10 @@ class Tensor:
     path: Path
     offset: int
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.name)  # planning looks tensors up thousands of times
+
+    @cached_property
     def nbytes(self) -> int:
         return self.type.nbytes(math.prod(self.shape))
 

@@ -54,7 +54,11 @@ def block_bytes(offset: int, size: int) -> int:
 
 
 def aligned_bytes(size: int) -> Bytes:
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    """In huge pages where the system has them: they spare TLB misses, and the disk gets fewer segments."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def direct_refusal(paths: Iterable[Path]) -> str | None:

@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr float kFadePerVisit = 0.97f, kNegligibleWorth = 1e-20f;
+constexpr float kFadePerVisit = 0.97f, kNegligibleShare = 1e-20f;
 constexpr int kWidestWindow = 32;
 
 }  // namespace
@@ -22,8 +22,9 @@ Lease::Lease(PageTable& table, int layer, const std::vector<int>& uses, int toke
     for (int expert = 0; expert < int(uses.size()); ++expert) {
         Page& page = table.page(layer, expert);
         // A whole chunk weighs as one token, so a prompt does not outbid what decoding keeps using.
-        page.worth =
-            (page.worth > kNegligibleWorth ? page.worth * kFadePerVisit : 0) + float(uses[expert]) / tokens;
+        page.latest_share = float(uses[expert]) / tokens;
+        const float faded = page.usual_share > kNegligibleShare ? page.usual_share * kFadePerVisit : 0;
+        page.usual_share = faded + (1 - kFadePerVisit) * page.latest_share;
         page.uses += uses[expert];
         visits += uses[expert];
         if (uses[expert]) {
@@ -131,7 +132,7 @@ void expect(PageTable& table, int layer, const std::vector<int>& experts) {
 bool preload(PageTable& table, int layer, int expert, float share, bool permanent) {
     PageTable::Lock lock(table);
     Page& page = table.page(layer, expert);
-    page.worth = share / (1 - kFadePerVisit);  // where steady use would have brought it
+    page.usual_share = page.latest_share = share;
     while (table.books->load_count == kMostLoads && !table.books->closed) lock.wait(table.books->for_stages);
     if (page.state != Page::kAbsent || !table.start_load(layer, page, PageTable::Evict::kNothing))
         return false;

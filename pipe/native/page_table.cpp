@@ -1,6 +1,7 @@
 #include "page_table.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 #include <utility>
 
@@ -57,8 +58,16 @@ uint8_t* PageTable::blocks(const Page& page, int part) const {
            layer.parts[part].place;
 }
 
-// By worth, not by age: tokens sweep the layers in a cycle, so the oldest page is the one needed soonest.
-std::optional<int> PageTable::cheapest_slot(const SizeClass& size_class, Evict evict) const {
+// The page whose next use is expected latest. Not the oldest: tokens sweep the layers in a cycle, so that is
+// the one needed soonest.
+std::optional<int> PageTable::cheapest_slot(int layer, Evict evict) const {
+    constexpr float kWeightOfLatest = 0.15f;
+    const SizeClass& size_class = classes_[layers_[layer].size_class];
+    const int cycle = layers_.size();
+    const auto tokens_until_use = [&](const Page& page) {
+        const float chance = std::lerp(page.usual_share, page.latest_share, kWeightOfLatest) + 1e-6f;
+        return 1 / chance + float(page.layer - layer + (page.layer > layer ? 0 : cycle)) / cycle;
+    };
     std::optional<int> cheapest;
     std::pair<bool, float> lowest;
     for (int slot = size_class.first_slot; slot < size_class.first_slot + size_class.slots; ++slot) {
@@ -67,7 +76,7 @@ std::optional<int> PageTable::cheapest_slot(const SizeClass& size_class, Evict e
         if (evict == Evict::kNothing || page.state != Page::kReady || page.holders || page.permanent)
             continue;
         if (page.expected && evict != Evict::kAny) continue;
-        if (const std::pair price{page.expected, page.worth}; !cheapest || price < lowest)
+        if (const std::pair price{page.expected, -tokens_until_use(page)}; !cheapest || price < lowest)
             cheapest = slot, lowest = price;
     }
     return cheapest;
@@ -75,7 +84,7 @@ std::optional<int> PageTable::cheapest_slot(const SizeClass& size_class, Evict e
 
 bool PageTable::start_load(int layer, Page& page, Evict evict) {
     if (books->load_count == kMostLoads) return false;
-    const std::optional<int> slot = cheapest_slot(classes_[layers_[layer].size_class], evict);
+    const std::optional<int> slot = cheapest_slot(layer, evict);
     if (!slot) return false;
     if (tenants_[*slot]) vacate(pages[tenants_[*slot] - 1]);
     tenants_[*slot] = 1 + (&page - pages);

@@ -35,7 +35,7 @@ struct SizeClass {
 struct Page {
     enum State : uint8_t { kAbsent, kLoading, kReady, kFailed };
     uint64_t uses;
-    float worth;  // its recent use, which fades as its layer is visited
+    float usual_share, latest_share;  // of the tokens that chose it: fading over time, and in the last visit
     int layer, slot, holders;
     State state;
     uint8_t parts_started, parts_done;
@@ -96,7 +96,7 @@ class PageTable {
     Page* const pages;
 
   private:
-    std::optional<int> cheapest_slot(const SizeClass& size_class, Evict evict) const;
+    std::optional<int> cheapest_slot(int layer, Evict evict) const;
     void vacate(Page& page);
 
     uint8_t* arena_;

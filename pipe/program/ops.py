@@ -6,7 +6,7 @@ An op is plain data: it reads values and checkpoint tensors, and writes one new 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import FULL, RECURRENT
@@ -14,8 +14,7 @@ from pipe.program.batch import FULL, RECURRENT
 Part = TypeVar("Part")
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     """One float32 row per token. The number of tokens is known only at run time."""
 
     id: int
@@ -267,10 +266,13 @@ class Prefetch(Op):
     layer: int
 
 
+_HOLDERS = (Op, Mlp, Projection, SigmoidRouting)
+
+
 def parts(holder: object, kind: type[Part]) -> Iterator[Part]:
     """The values, tensors or caches that an op names, at any depth."""
-    if isinstance(holder, kind):
-        yield holder
-    elif isinstance(holder, Op | Mlp | Projection | SigmoidRouting):
-        for field in vars(holder).values():
+    for field in vars(holder).values():
+        if isinstance(field, kind):
+            yield field
+        elif isinstance(field, _HOLDERS):
             yield from parts(field, kind)

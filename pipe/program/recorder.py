@@ -138,4 +138,4 @@ class Recorder:
             raise InputError(
                 f"{path}: {name} has the unsupported type {tensor.type.name}. Supported: {', '.join(types)}"
             )
-        return replace(tensor, shape=shape)
+        return tensor if tensor.shape == shape else replace(tensor, shape=shape)

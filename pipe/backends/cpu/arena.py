@@ -1,21 +1,14 @@
 """One block of memory for all that a stage holds."""
 
 import mmap
-from contextlib import suppress
-
-import numpy as np
 
 from pipe.backends.cpu.sizes import round_up
-from pipe.formats.direct import Bytes
+from pipe.formats.direct import Bytes, aligned_bytes
 
 
 class Arena:
     def __init__(self, size: int) -> None:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        # Decode streams through all of it for every token; small pages would cost a TLB miss every 4 KiB.
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._free: Bytes = np.frombuffer(memory, np.uint8)
+        self._free = aligned_bytes(size)
 
     def take(self, size: int) -> Bytes:
         """The system backs a page only once it is written to."""

@@ -1,0 +1,68 @@
+"""The memory of the expert cache, all taken at once, and in huge pages where the system has them.
+
+A direct read into small pages reaches the disk in scattered segments, which can be several times slower.
+"""
+
+import ctypes
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+
+from pipe.formats.direct import Bytes, aligned_bytes
+from pipe.progress import progress
+
+_HUGE_PAGE = 2 << 20
+_STEP_BYTES = 64 << 20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_LABEL = "taking memory for the expert cache"
+
+
+def private_arena(size: int) -> Bytes:
+    arena = aligned_bytes(size)
+    with progress(_LABEL, size) as advance:
+        for start in range(0, size, _STEP_BYTES):
+            step = arena[start : start + _STEP_BYTES]
+            step[:: mmap.PAGESIZE] = 0
+            advance(len(step))
+    return arena
+
+
+class SharedArena:
+    """Other processes of this user can map `address` for as long as this object lives."""
+
+    def __init__(self, size: int) -> None:
+        self._file = os.fdopen(os.memfd_create("pipe-experts"), "r+b")
+        self._file.truncate(size)
+        self.address = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        with progress(_LABEL, size) as advance:
+            for start in range(0, size, _STEP_BYTES):
+                length = min(_STEP_BYTES, size - start)
+                _gather_huge_pages(self._file.fileno(), start, length - length % _HUGE_PAGE)
+                os.posix_fallocate(self._file.fileno(), start, length)  # a shortage shows now, not as SIGBUS
+                advance(length)
+
+
+def map_arena(address: str) -> Bytes:
+    with Path(address).open("r+b") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+
+
+def _gather_huge_pages(descriptor: int, start: int, length: int) -> None:
+    """Shared memory gets them only on request, through an aligned mapping. Linux before 6.1 refuses."""
+    for offset in range(start, start + length, _HUGE_PAGE):
+        os.pwrite(descriptor, b"\0", offset)  # an empty stretch is not gathered
+    reserved = np.frombuffer(mmap.mmap(-1, length + _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    aligned = ctypes.c_void_p(-(-reserved.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE)
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(length)
+    # The new mapping lies within the reserved one, and goes with it.
+    libc.mmap(
+        aligned,
+        size,
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        mmap.MAP_SHARED | _MAP_FIXED,
+        descriptor,
+        ctypes.c_int64(start),
+    )
+    libc.madvise(aligned, size, _MADV_COLLAPSE)
