@@ -15,7 +15,7 @@ from pipe.formats.direct import Bytes, OpenFile, ReadPolicy
 from pipe.native.loader import load_kernels
 
 # Enough reads in flight to saturate an SSD; few enough that a wrong guess can still be dropped unread.
-READER_THREADS = 8
+READER_THREADS = 6
 
 
 class CacheStats(NamedTuple):

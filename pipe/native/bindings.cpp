@@ -43,6 +43,7 @@ struct Segment {
         require(batch.rows > 0 && batch.rows * frame_width <= frame.size(),
                 "the rows do not fit the planned frame");
         const nb::gil_scoped_release unlocked;
+        pool.rest(false);  // a failed read may have left it resting
         std::optional<Lease> lease;
         const Context context{pool, batch, frame.data(), {workspace.data(), workspace.size()}, lease};
         for (const auto& op : ops) op(context);

@@ -109,13 +109,18 @@ class MlpRun {
     float* floats_ = nullptr;
 };
 
-void run_in_waves(const MlpRun& run, Lease& lease, const std::vector<Group>& groups, float* results) {
+// While the disk sets the pace, one thread keeps up with it, and spinning would only take cores from the
+// reads.
+void run_in_waves(const MlpRun& run, Lease& lease, ThreadPool& pool, const std::vector<Group>& groups,
+                  float* results) {
     while (true) {
+        pool.rest(lease.awaits_disk());
         std::vector<Group> ready;
         for (int expert : lease.next_wave()) {
             std::ranges::copy(std::ranges::equal_range(groups, expert, {}, &Group::expert),
                               std::back_inserter(ready));
         }
+        pool.rest(ready.size() == 1 && lease.awaits_disk());
         if (ready.empty()) return;
         run(ready, results);
     }
@@ -147,7 +152,7 @@ void experts(Context context, Value out, Value x, Value route, const Mlp& stack,
     // Results are kept apart until all are there, so their sum does not depend on which expert came first.
     float* results = context.workspace.take<float>(visits.tokens.size() * out.width);
     if (context.lease) {
-        run_in_waves(run, *context.lease, visits.groups, results);
+        run_in_waves(run, *context.lease, context.pool, visits.groups, results);
         context.lease.reset();
     } else {
         run(visits.groups, results);

@@ -112,6 +112,13 @@ const std::vector<int>& Lease::next_wave() {
     return wave_;
 }
 
+bool Lease::awaits_disk() const {
+    if (missed_.empty() || !found_.empty()) return false;
+    const PageTable::Lock lock(table_);
+    return std::ranges::all_of(
+        missed_, [&](int expert) { return table_.page(layer_, expert).state == Page::kLoading; });
+}
+
 const uint8_t* Lease::weights(int expert, int part) const {
     const Page& page = table_.page(layer_, expert);
     return table_.blocks(page, part) + table_.file_offset(page, part) % kDiskBlock;

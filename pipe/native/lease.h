@@ -17,6 +17,7 @@ class Lease {
 
     // Gives up the wave before, and waits for the next. Empty once all have been handed out.
     const std::vector<int>& next_wave();
+    bool awaits_disk() const;  // whether nothing that is still to come is ready
     const uint8_t* weights(int expert, int part) const;
 
   private:

@@ -80,7 +80,7 @@ void ThreadPool::work(int thread) {
         if (!spin_until(announced)) {
             const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
             while (!spin_until(announced)) {
-                if (std::chrono::steady_clock::now() > deadline) job_number_.wait(seen);
+                if (resting_ || std::chrono::steady_clock::now() > deadline) job_number_.wait(seen);
             }
         }
         seen = job_number_;

@@ -19,13 +19,16 @@ class ThreadPool {
     // Calls task(0) to task(count - 1), which must not throw.
     template <class Task>
     void run(int count, const Task& task) {
-        if (count == 1 || workers_.empty()) {
+        if (count == 1 || workers_.empty() || resting_.load(std::memory_order_relaxed)) {
             for (int index = 0; index < count; ++index) task(index);
             return;
         }
         run_job(count, &task,
                 [](const void* erased, int index) { (*static_cast<const Task*>(erased))(index); });
     }
+
+    // While they rest, the other threads sleep at once, and the caller runs all tasks.
+    void rest(bool resting) { resting_.store(resting, std::memory_order_relaxed); }
 
   private:
     using Call = void (*)(const void* task, int index);
@@ -44,6 +47,6 @@ class ThreadPool {
     const void* task_ = nullptr;
     Call call_ = nullptr;
     alignas(kCacheLine) std::atomic<uint32_t> job_number_{0};
-    std::atomic<bool> stopping_{false};
+    std::atomic<bool> stopping_{false}, resting_{false};
     alignas(kCacheLine) std::atomic<int> unfinished_{0};
 };
