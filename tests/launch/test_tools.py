@@ -41,7 +41,7 @@ def test_plan(pipe, smol):
 
 
 def test_a_plan_that_does_not_fit_is_still_printed(pipe, smol):
-    status, out, err = pipe("plan", smol, "--devices", "cpu=200MiB", "--json")
+    status, out, err = pipe("plan", smol, "--devices", "cpu=200MiB", "-c", 8192, "--json")
     assert (status, json.loads(out)["fits"]) == (2, False)
     assert "It fits with -c" in err
 
