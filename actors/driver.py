@@ -19,6 +19,7 @@ from typing import Any
 from actors.keeper import clear
 from actors.orders import Breakdown, Inquiry, Loaded, Orders, Show, Survey
 from pipe.errors import PipelineError
+from pipe.memfd import create_memfd
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 
@@ -73,7 +74,7 @@ class Driver:
         # The keeper makes the directory, so that it never exists without someone to remove it.
         self._directory = Path(tempfile.gettempdir(), f"pipe-ray-{secrets.token_hex(8)}").absolute()
         self._closing = threading.Lock()
-        self._log = os.fdopen(os.memfd_create("pipe-ray-log"), "rb")
+        self._log = os.fdopen(create_memfd("pipe-ray-log"), "rb")
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
             end.setblocking(True)  # whatever socket.setdefaulttimeout() says

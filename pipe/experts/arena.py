@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pipe.formats.direct import Bytes, aligned_bytes
+from pipe.memfd import create_memfd
 from pipe.progress import progress
 
 _HUGE_PAGE = 2 << 20
@@ -36,7 +37,7 @@ class SharedArena:
     """Other processes of this user can map `address` for as long as this object lives."""
 
     def __init__(self, size: int) -> None:
-        self._file = os.fdopen(os.memfd_create("pipe-experts"), "r+b")
+        self._file = os.fdopen(create_memfd("pipe-experts"), "r+b")
         self._file.truncate(size)
         self.address = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         with progress(_LABEL, size) as advance:

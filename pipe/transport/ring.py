@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pipe.errors import PipelineError
+from pipe.memfd import create_memfd
 from pipe.transport.link import CONNECT_SECONDS, Header, LinkClosed, LinkSize, Matrix
 from pipe.transport.slots import Place, Slots, read_message, ring_bytes
 
@@ -61,7 +62,7 @@ class RingSender:
 
     def __init__(self, address: str, size: LinkSize) -> None:
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        descriptor = os.memfd_create("pipe-ring")
+        descriptor = create_memfd("pipe-ring")
         try:
             os.posix_fallocate(descriptor, 0, ring_bytes(size))  # a shortage shows now, not as SIGBUS later
             self._slots = Slots(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE), size)
