@@ -4,7 +4,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import msgpack
@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.engine.requests import PromptToken, Sampling
+from pipe.native.loader import load_kernels
 
 Logits = NDArray[np.float32]
 _GROUP_TOKENS = 64
 NO_TOKEN = -1  # picked when every token is ruled out
+_kernels = cache(load_kernels)  # finding them takes longer than a draw
 
 
 class Score(NamedTuple):
@@ -93,23 +95,12 @@ def _choose(logits: Logits, score: Score, sampling: Sampling) -> int:
 def _sample(logits: Logits, score: Score, sampling: Sampling) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
-    if sampling.top_k or sampling.top_p < 1:
-        tokens = _best(logits, sampling.top_k or len(logits))
-    else:
-        tokens = np.arange(len(logits))  # no filter needs them in order
-    gaps = logits[tokens].astype(np.float64)
-    gaps -= gaps.max()
-    odds = np.exp(gaps)
-    kept = odds >= sampling.min_p
-    if sampling.top_p < 1:
-        mass = odds.cumsum()
-        kept[1:] &= mass[:-1] < sampling.top_p * mass[-1]
-    with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-        bounds = np.exp(gaps[kept] / sampling.temperature).cumsum()
     assert sampling.seed is not None
-    return int(
-        tokens[kept][bounds.searchsorted(_uniform(sampling.seed, score.position) * bounds[-1], "right")]
-    )
+    settings = sampling.top_p, sampling.min_p, sampling.temperature, _uniform(sampling.seed, score.position)
+    if not sampling.top_k:
+        return _kernels().draw_token(logits, *settings)
+    tokens = _best(logits, sampling.top_k)
+    return int(tokens[_kernels().draw_token(logits[tokens], *settings)])
 
 
 def _adjusted(logits: Logits, score: Score, sampling: Sampling) -> Logits:

@@ -1,4 +1,4 @@
-// The Python module. Only pipe/backends/cpu uses it, and keeps alive all the memory that it hands in.
+// The Python module. Its callers keep alive all the memory that they hand in.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -15,6 +15,7 @@
 #include "recurrent.h"
 #include "routing.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 namespace nb = nanobind;
 
@@ -108,6 +109,11 @@ auto read_array(Array<const uint8_t> data, int streams) {
     return read_through(data.data(), data.size(), streams);
 }
 
+int draw_from(Array<const float> logits, double top_p, float min_p, double temperature, double uniform) {
+    require(logits.size() > 0, "there is no token to draw");
+    return draw_token({logits.data(), logits.size()}, top_p, min_p, temperature, uniform);
+}
+
 std::vector<std::string_view> instruction_sets() {
     std::vector<std::string_view> names{"portable"};
 #ifdef __x86_64__
@@ -133,6 +139,7 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     bind_paging(module);
     module.def("instruction_sets", instruction_sets);
     module.def("read_through", read_array);
+    module.def("draw_token", draw_from);
     nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
     nb::class_<Matrix>(module, "Matrix")

@@ -6,6 +6,7 @@ import transformers
 from pipe.engine.requests import Sampling
 from pipe.engine.sampling import NO_TOKEN, Score, pack_sampling, pick, rate
 from pipe.errors import InputError
+from pipe.native.loader import load_kernels
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
 RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]
@@ -160,3 +161,28 @@ def test_the_best_of_a_large_vocabulary_are_those_of_a_full_sort(count):
     logits[-1] = 20  # in no group
     top = [token for token, _ in rate(logits, 0, count).top_logprobs]
     assert top == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+def by_a_full_sort(logits, top_p, min_p, temperature):
+    """The tokens in the order of the draw, and the running share of each, in float64."""
+    order = np.argsort(-logits, kind="stable") if top_p < 1 else np.arange(len(logits))
+    gaps = logits[order].astype(np.float64) - logits.max()
+    mass = np.exp(gaps)
+    kept = (mass >= min_p) & ((mass.cumsum() - mass < top_p * mass.sum()) | (top_p == 1))
+    shares = np.exp(gaps[kept] / temperature).cumsum()
+    return order[kept].tolist(), shares / shares[-1]
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 1, 4, 30])
+@pytest.mark.parametrize(
+    ("top_p", "min_p", "temperature"), [(0.95, 0, 0.8), (0.5, 0.05, 1), (0.999, 0, 5), (1, 0, 1), (1, 0.1, 2)]
+)
+def test_a_draw_from_a_whole_vocabulary_is_that_of_a_full_sort(isa, spread, top_p, min_p, temperature):
+    random = np.random.default_rng(0)
+    logits = (spread * random.standard_normal(20_012).round(2)).astype(np.float32)  # many are equal
+    logits[random.integers(0, len(logits), 99)] = -np.inf
+    tokens, shares = by_a_full_sort(logits, top_p, min_p, temperature)
+    for uniform in (0, *random.random(20), 1 - 2**-53):
+        rank = tokens.index(load_kernels().draw_token(logits, top_p, min_p, temperature, uniform))
+        assert np.isfinite(logits[tokens[rank]])
+        assert (shares[rank - 1] if rank else 0) - 1e-5 <= uniform <= shares[rank] + 1e-5
