@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
 NATIVE := $(wildcard pipe/native/*.cpp pipe/native/*.h)
-CLANG_FORMATTED := $(shell find pipe tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 ifneq ($(shell uname -s),Linux)
 $(error pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` and clone pipe inside it. \

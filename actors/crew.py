@@ -42,6 +42,15 @@ class Crew:
 
     def load(self, network: Network) -> Loaded:
         team, plan = self._team, self._plan
+        # The check of a GPU's kernels takes RAM, so it comes before the cache has taken the budget.
+        checking = {
+            index: self._stages[index]
+            for index, stage in enumerate(plan.stages)
+            if stage.backend == "cuda" and stage.host in self._caches
+        }
+        for index, stage in checking.items():
+            team.load(stage, roles.check_kernels, plan, index)
+        team.until(lambda: all(stage.result for stage in checking.values()))
         for host, cache in self._caches.items():
             team.load(cache, roles.load_cache, plan, host)
         waiting = set(range(len(plan.hosts)))

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from actors.processes import Process, oom_kills
+from pipe.backends.watchdog import Watchdog
 
 PULSE_SECONDS = 1.0
 _STARTING_SECONDS = 0.1
@@ -38,13 +39,15 @@ class Pulse(NamedTuple):
     cpu_seconds: float  # of the working thread alone, so it stands still while that sleeps
     oom_kills: int
     ended: str | None  # why it no longer serves; empty if its links closed
+    gpu_trouble: str | None = None  # a thread that waits for a GPU spins, so its CPU time says nothing
 
 
 class Duty:
     def __init__(self, load: Callable[[], Role]) -> None:
         self._process = Process.of(os.getpid())
         self._thread = ThreadPoolExecutor(1, "pipe-worker")
-        self._clock = time.pthread_getcpuclockid(self._thread.submit(threading.get_ident).result())
+        thread = self._thread.submit(threading.get_ident).result()
+        self._clock, self._watchdog = time.pthread_getcpuclockid(thread), Watchdog(thread)
         self._printed = sys.stderr = _Printed()
         self._loading = self._thread.submit(load)
         self._serving: Future[object] | None = None
@@ -76,6 +79,7 @@ class Duty:
             time.clock_gettime(self._clock),
             oom_kills(),
             ended,
+            self._watchdog.trouble(),
         )
 
     def _why_it_ended(self) -> str | None:

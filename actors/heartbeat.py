@@ -7,7 +7,7 @@ from actors.processes import Activity
 
 LATE_SECONDS = PULSE_SECONDS + 0.25  # then the worker's host is checked
 SILENT_SECONDS = 3.0  # then, and as often, its process is looked at
-STILL_SECONDS = 60.0  # one wait for a card or a disk shows no progress either
+STILL_SECONDS = 60.0  # one wait for a disk shows no progress either
 
 
 class Heartbeat:
@@ -29,6 +29,8 @@ class Heartbeat:
         """A long call that holds the GIL silences a worker too, so silence alone proves nothing."""
         if not self.latest:  # Ray has yet to start it
             return None
+        if self.latest.gpu_trouble:
+            return self.latest.gpu_trouble
         if now - self._looked > SILENT_SECONDS:
             self._looked, seen = now, look()
             if seen == "stopped":

@@ -12,7 +12,7 @@ from actors.orders import Inquiry, Supervision, Survey
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
-from pipe.planning.devices import parse_devices, wants_cards
+from pipe.planning.devices import named_cards, parse_devices, wants_cards
 from pipe.planning.host import Host, probe_host
 from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
@@ -72,7 +72,9 @@ def _inquiry(own_model: str, model: str, settings: Settings, lenient: bool) -> I
 def _this_host(plan: Plan) -> Host:
     """A plan counts Ray's processes, which are running already, so their memory is the plan's to use."""
     shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
-    host, in_use = probe_host(shards, cards=any(stage.card for stage in plan.stages)), 0
+    assert plan.settings
+    cards = named_cards(plan.settings.devices) if any(stage.card for stage in plan.stages) else ()
+    host, in_use = probe_host(shards, cards), 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             memory = process.memory_info()

@@ -3,14 +3,16 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from actors.duty import Progress, Role
 from pipe.backends.cuda.cards import Survey
 from pipe.engine.flights import Flights
 from pipe.engine.loading import attach_cache, open_planned, start_cache
 from pipe.engine.pool import ExpertPool
-from pipe.engine.stage import Stage
+from pipe.engine.stage import Stage, check_stage
 from pipe.engine.wiring import LinkedPool, LinkedStage
 from pipe.experts.cache import ExpertCache
 from pipe.formats.locate import open_model
@@ -20,12 +22,22 @@ from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 
 
+def check_kernels(plan: Plan, index: int) -> Role:
+    check_stage(plan, index, open_planned(plan, host=plan.stages[index].host))
+    return Role(True)
+
+
 def load_stage(plan: Plan, index: int, network: Network, cache_address: str) -> Role:
     host = plan.stages[index].host
     model = open_planned(plan, host=host)
     cache = attach_cache(plan, model, cache_address, host)
     linked = LinkedStage(plan, index, Stage(plan, index, model, cache), network)
-    return Role(linked.address, linked.serve, lambda: _progress(linked.stage.flights, cache))
+
+    def serve(*addresses: Any) -> None:
+        with closing(linked.stage):
+            linked.serve(*addresses)
+
+    return Role(linked.address, serve, lambda: _progress(linked.stage.flights, cache))
 
 
 def load_pool(plan: Plan, host: int, cache_address: str) -> Role:
@@ -49,7 +61,7 @@ def scout(model: str, cards: Sequence[int], compare: bool) -> Role:
     checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index] if visible else str(index) for index in cards]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-    host = probe_host(checkpoint.shards, bool(cards))
+    host = probe_host(checkpoint.shards, range(len(cards)))
     found = host.survey
     numbered = Survey(
         [replace(card, index=cards[card.index]) for card in found.cards],

@@ -74,8 +74,13 @@ class Team:
         return member
 
     def load(self, member: Member, loader: Callable[..., Role], *arguments: object) -> None:
+        """A member that has given its result can load something else."""
         expected = None if member.node.is_home else self._installation
-        self._call(member, "load", expected, pickle.dumps(partial(loader, *arguments)))
+        call = "load", expected, pickle.dumps(partial(loader, *arguments))
+        if member.pulse:
+            member.next_call, member.result = call, None
+        else:
+            self._call(member, *call)
 
     def until(self, condition: Callable[[], object]) -> None:
         """Raises the failure of any member meanwhile."""
@@ -128,7 +133,7 @@ class Team:
         member.heartbeat.hear(pulse, self.now)
         if pulse.printed:
             self._show(pulse.printed)
-        if member.result is None:
+        if member.result is None and member.next_call[0] != "load":
             member.result = pulse.result
         call, member.next_call = member.next_call, ("pulse",)
         self._call(member, *call)

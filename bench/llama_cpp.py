@@ -1,6 +1,7 @@
 """Runs llama.cpp's own tools, from a folder of binaries that the user has built."""
 
 import json
+import os
 import re
 import socket
 import struct
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +28,15 @@ def setting_name(repack: bool, flash: str) -> str:
 
 def bench(folder: Path, model: Path, flags: str) -> tuple[float, ...]:
     """Tokens/s for each test of llama-bench."""
-    results = json.loads(_run(folder / "llama-bench", "-m", model, *flags.split(), "-r", "1", "-o", "json"))
-    return tuple(result["avg_ts"] for result in results)
+    return tuple(row["avg_ts"] for row in bench_rows(folder, model, f"{flags} -r 1"))
+
+
+def bench_rows(folder: Path, model: Path, flags: str, gpus: str | None = None) -> list[dict[str, Any]]:
+    """Returns all that llama-bench says of each test. It sees only the `gpus`, if those are given."""
+    environment = None if gpus is None else os.environ | {"CUDA_VISIBLE_DEVICES": gpus}
+    return json.loads(
+        _run(folder / "llama-bench", "-m", model, *flags.split(), "-o", "json", environment=environment)
+    )
 
 
 def batched_bench(folder: Path, model: Path, flags: str) -> tuple[float, float]:
@@ -95,9 +104,9 @@ def divergences(folder: Path, model: Path, reference: Path, context: int) -> Ite
         yield setting_name(repack, flash), float(found[1])
 
 
-def _run(*command: str | Path) -> str:
+def _run(*command: str | Path, environment: dict[str, str] | None = None) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise SystemExit(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:

@@ -10,6 +10,8 @@ import numpy as np
 
 from bench.random_blocks import random_blocks
 from bench.synthetic_vocabulary import Vocabulary, add_vocabulary
+from pipe.formats import checkpoint
+from pipe.formats.quants import quant_type
 from pipe.progress import progress
 
 WEIGHTS_PER_WRITE = 1 << 22
@@ -64,6 +66,18 @@ class Shape:
     vocabulary: Vocabulary | None
     file_type: gguf.LlamaFileType = gguf.LlamaFileType.MOSTLY_Q4_K_M
     general: Keys = field(default_factory=dict)
+
+
+def header_only(shape: Shape) -> checkpoint.Checkpoint:
+    """Returns a checkpoint whose tensors lie in no file."""
+    fields = {f"{shape.architecture}.{key}": value for key, value in shape.hyperparameters.items()}
+    tensors = {
+        each.name: checkpoint.Tensor(each.name, each.shape, quant_type(each.kind), Path(), 0)
+        for each in shape.tensors
+    }
+    return checkpoint.Checkpoint(
+        Path(shape.name), (), {"general.architecture": shape.architecture} | fields, tensors
+    )
 
 
 def write_shaped(path: Path, shape: Shape, sparse: bool = False) -> None:

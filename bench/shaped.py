@@ -160,6 +160,18 @@ MODELS = {
     ),
 }
 
+TINY = Transformer(
+    name="a tiny llama",
+    layers=2,
+    width=256,
+    heads=4,
+    kv_heads=2,
+    head_width=64,
+    hidden=256,
+    context=256,
+    vocabulary=Vocabulary(6400, "llama-bpe", first_control=6336),
+)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)

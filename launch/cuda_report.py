@@ -54,6 +54,8 @@ def card_section(card: Card) -> Section:
         ("context", f"{card.context_bytes >> 20:,} MiB"),
         ("reads", f"{card.memory_bytes_per_second / 1e9:,.0f} GB/s"),
         ("uploads", f"{card.pcie_bytes_per_second / 1e9:,.1f} GB/s"),
+        ("staged uploads", f"{card.staged_bytes_per_second / 1e9:,.1f} GB/s"),
+        *([] if card.pin_bytes is None else [("pins", f"{card.pin_bytes >> 20:,} MiB: {card.pin_reason}")]),
         ("multiplies", f"{card.matmul_flops / 1e12:,.1f} TFLOP/s"),
     ]
     checks = list(check_card(card))

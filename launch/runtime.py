@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launch.paging_report import reporting
 from launch.plan_text import announce
+from pipe.backends.watchdog import timeout_seconds
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.local import run_locally
 from pipe.formats.check import check_tensors
@@ -18,6 +19,7 @@ from pipe.planning.plan import Plan
 @contextmanager
 def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
     plan.require_fit()
+    timeout_seconds()  # refuses a bad value before any worker starts
     announce(plan)
     if plan.home.cache and checkpoint:
         prepare_experts(checkpoint)  # here, where its progress shows

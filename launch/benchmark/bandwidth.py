@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from pipe.backends.cuda.cards import probe_cards
+from pipe.backends.cuda.cards import survey_cards
 from pipe.formats.direct import DISK_BLOCK, aligned_bytes
 from pipe.native.loader import load_kernels
 from pipe.planning.plan import Plan, StagePlan
@@ -16,7 +16,8 @@ _ROUNDS = 2
 
 def peak_bandwidths(plan: Plan) -> list[float | None]:
     """For each stage alone, in bytes per second. None where it cannot be measured from here."""
-    cards = probe_cards() if any(stage.card and not stage.host for stage in plan.stages) else []
+    own = [int(stage.device.removeprefix("cuda:")) for stage in plan.stages if stage.card and not stage.host]
+    cards = survey_cards(own).cards if own else []
     measured = {card.uuid: card.memory_bytes_per_second for card in cards if not card.untimed}
     room = plan.home.ram_bytes - plan.home.process_bytes
 

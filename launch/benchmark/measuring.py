@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from launch.benchmark.trace import Trace
 from launch.planning import ModelName, Planner, open_planner
 from launch.runtime import run_plan
 from launch.throughput import check_room, timed_run
+from pipe.backends.cuda.cards import Simulation, machine
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.timing import Trip
 from pipe.errors import InputError, PipelineError
@@ -44,6 +45,10 @@ def plan_sweep(model: ModelName, settings: Settings, sweep: Sweep) -> dict[Setup
     return plans
 
 
+def simulated_gpus(plans: Iterable[Plan]) -> Simulation | None:
+    return machine().simulation() if any(stage.card for plan in plans for stage in plan.stages) else None
+
+
 def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Generator[Row, None, None]:
     peaks = peak_bandwidths(plan) if any(case.steps for case in sweep.cases) else []
     names = [plan.stage_name(index) for index in range(len(plan.stages))]
@@ -60,7 +65,9 @@ def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Gene
             if trace:
                 traced = _sample(coordinator, case, sweep.repetitions + 1, traced=True)
                 hosts = [stage.host for stage in plan.stages]
-                trace.add(f"{case}, {len(names)} stage(s)", traced, names, hosts)
+                gpus, title = simulated_gpus([plan]), f"{case}, {len(names)} stage(s)"
+                busy = gpus.busy(traced.run.submitted, traced.run.ended) if gpus else ()
+                trace.add(f"simulation: {title}" if gpus else title, traced, names, hosts, busy)
             pipeline = Pipeline(
                 plan.capacity.tokens, setup.cache_bytes, partial(_bytes_read, plan, case), peaks
             )

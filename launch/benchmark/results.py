@@ -21,7 +21,7 @@ _SUFFIXES = (".json", ".csv", ".png")
 
 @dataclass
 class Results:
-    simulated: bool
+    simulation: str  # what the figures are, if they are not of real hardware
     plans: list[Plan]  # the last has the most stages
     _alike: dict[tuple[Case, int | None, int | None], list[Row]] = field(
         default_factory=lambda: defaultdict(list)
@@ -41,23 +41,23 @@ class Results:
     def to_json(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
-            "simulated": self.simulated,
+            "simulated": bool(self.simulation),
             "cpu": cpu_name(),
             "plan": self.plans[-1].to_json(),
             "results": [asdict(row) for row in self.rows],
         }
 
     def to_text(self) -> str:
-        return f"{SIMULATION}\n{as_table(self.rows)}" if self.simulated else as_table(self.rows)
+        return f"{self.simulation}\n{as_table(self.rows)}" if self.simulation else as_table(self.rows)
 
     def save(self, paths: list[Path]) -> None:
         from launch.benchmark.plot import as_png  # slow to import
 
         document, sheet, picture = paths
         write_json(document, self.to_json())
-        _write(sheet, as_csv(self.rows, self.simulated).encode())
+        _write(sheet, as_csv(self.rows, bool(self.simulation)).encode())
         model = Path(self.plans[-1].home.model).name.encode(errors="replace").decode()
-        _write(picture, as_png(self.rows, f"{model}\n{SIMULATION if self.simulated else cpu_name()}"))
+        _write(picture, as_png(self.rows, f"{model}\n{self.simulation or cpu_name()}"))
 
 
 def output_paths(name: str) -> list[Path]:

@@ -21,7 +21,15 @@ class Trace:
     def to_json(self) -> dict[str, Any]:
         return {"displayTimeUnit": "ms", "traceEvents": self._events}
 
-    def add(self, title: str, sample: Sample, stage_names: Sequence[str], hosts: Sequence[int]) -> None:
+    def add(
+        self,
+        title: str,
+        sample: Sample,
+        stage_names: Sequence[str],
+        hosts: Sequence[int],
+        busy: Sequence[tuple[str, float, float]] = (),
+    ) -> None:
+        """`busy` has further tracks, with the start and the end of each span."""
         self._tests += 1
         self._origin = sample.run.submitted
         self._lanes: dict[str, list[tuple[int, float]]] = {}  # per track: each lane's id, and when it is free
@@ -37,6 +45,8 @@ class Trace:
             self._span("into the coordinator", f"#{number} transfer", left, trip.returned)
         for start, end, size in _bursts(sample.disk_reads):
             self._span("disk", "reads", start, end, {"bytes": size})
+        for track, start, end in busy:
+            self._span(track, "busy", start, end)
 
     def _span(self, track: str, name: str, start: float, end: float, details: Event | None = None) -> None:
         """Spans of one lane must not overlap, so a track grows lanes as it needs them."""

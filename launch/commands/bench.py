@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from launch.benchmark.measuring import measure, plan_sweep
-from launch.benchmark.results import Results, new_file, output_paths, write_json
+from launch.benchmark.measuring import measure, plan_sweep, simulated_gpus
+from launch.benchmark.results import SIMULATION, Results, new_file, output_paths, write_json
 from launch.benchmark.simulating import check_size, simulate_setup
 from launch.benchmark.sweep import Setup, Sweep, doubling_to, sweep_from
 from launch.benchmark.trace import Trace
@@ -30,7 +30,9 @@ def execute(arguments: Namespace) -> None:
     if trace_path and trace_path.resolve() in map(Path.resolve, outputs):
         raise InputError(f"--trace and --output both name {trace_path}")
     plans = (_plan_simulation if arguments.simulate else plan_sweep)(arguments.model, settings, sweep)
-    results, trace = Results(arguments.simulate, list(plans.values())), Trace() if trace_path else None
+    gpus = None if arguments.simulate else simulated_gpus(plans.values())
+    results = Results(SIMULATION if arguments.simulate else gpus.label if gpus else "", list(plans.values()))
+    trace = Trace() if trace_path else None
     try:
         for setup, plan in plans.items():
             run = simulate_setup if arguments.simulate else measure

@@ -12,7 +12,7 @@ from pipe.errors import InputError, PipelineError
 from pipe.formats.direct import ReadPolicy, direct_refusal
 from pipe.models.registry import load_model
 from pipe.native.loader import instruction_set
-from pipe.planning.devices import parse_devices, wants_cards
+from pipe.planning.devices import named_cards, parse_devices, wants_cards
 
 
 def execute(arguments: Namespace) -> None:
@@ -30,8 +30,7 @@ def _cards(text: str) -> list[Card]:
         raise InputError("--devices: pipe selftest checks this machine alone. Run it on the card's own host")
     if not wants_cards(text):
         return []
-    survey = survey_cards()
-    named = {int(device.name.removeprefix("cuda:")) for device in devices if device.name != "cpu"}
+    survey = survey_cards(named := named_cards(text))
     every = {0, *survey.obstacles, *(card.index for card in survey.cards)}
     return [survey.card(index) for index in sorted(named or every)]
 

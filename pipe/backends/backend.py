@@ -17,15 +17,27 @@ OnLoaded = Callable[[int], None]  # told how many more bytes of weights have bee
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """A GPU may read pooled layers from the cache and compute them itself, for long micro-batches."""
+
+    layers: tuple[Experts, ...]
+    from_rows: int
+    from_rows_unpinned: int | None  # takes its place if pinning is refused where the plan did not expect it
+    pin_bytes: int | None = None  # the most of the cache to pin
+
+
+@dataclass(frozen=True)
 class Storage:
     """How a back end comes by its weights."""
 
     reads: ReadPolicy
     cache: ExpertCache | None = None
     prefetch: str = "off"
-    # Pooled layers, which a card may read from the cache and compute itself for micro-batches this long.
-    streamed: tuple[Experts, ...] = ()
-    stream_from: int | None = None
+    streaming: Streaming | None = None
+
+    @property
+    def streamed(self) -> tuple[Experts, ...]:
+        return self.streaming.layers if self.streaming else ()
 
 
 RESIDENT = Storage(ReadPolicy(direct=False))
@@ -44,8 +56,14 @@ class NeedsAnswer:
     """Resume with the answer to the latest question. The back end is done with it when it next yields."""
 
 
-# None lets the stage turn to other micro-batches, as while a card works.
-Pause = Question | NeedsAnswer | None
+class NeedsGpu(NamedTuple):
+    """The next step begins by waiting for the GPU. Until it is due, other micro-batches go first."""
+
+    is_due: Callable[[], bool]
+
+
+# After None the micro-batch can go on at once.
+Pause = Question | NeedsAnswer | NeedsGpu | None
 Steps = Generator[Pause, Rows | None, list[Rows]]
 
 
@@ -83,7 +101,7 @@ def finish(steps: Steps) -> list[Rows]:
     try:
         while True:
             pause = next(steps)
-            assert pause is None
+            assert not isinstance(pause, Question | NeedsAnswer)
     except StopIteration as end:
         return end.value
 

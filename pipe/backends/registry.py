@@ -19,6 +19,16 @@ def footprint(name: str, program: Program, capacity: Capacity, streamed: Sequenc
     return {"cpu": cpu_sizes, "torch": torch_sizes}[name].footprint(program, capacity)
 
 
+def check_backend(
+    name: str, program: Program, capacity: Capacity, device: str, streamed: Sequence[Experts], card: str = ""
+) -> None:
+    """Does the part of `open_backend` that needs RAM which no plan counts, so that it can come first."""
+    if name == "cuda":
+        from pipe.backends.cuda.opening import check_kernels
+
+        check_kernels(program, capacity, _which(device, card), streamed)
+
+
 def open_backend(
     name: str,
     program: Program,
@@ -29,8 +39,7 @@ def open_backend(
     storage: Storage,
     card: str = "",
 ) -> Backend:
-    """`card` is a UUID, which means the same in every process. The N of cuda:N serves only without one."""
-    which = card or int(device.partition(":")[2] or 0)
+    which = _which(device, card)
     if name == "cuda":
         from pipe.backends.cuda.opening import open_on_card
 
@@ -43,3 +52,8 @@ def open_backend(
     from pipe.backends.cpu.backend import CpuBackend
 
     return CpuBackend(program, capacity, threads, on_loaded, storage)
+
+
+def _which(device: str, card: str) -> int | str:
+    """`card` is a UUID, which means the same in every process. The N of cuda:N serves only without one."""
+    return card or int(device.partition(":")[2] or 0)

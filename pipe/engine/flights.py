@@ -1,6 +1,7 @@
 """The micro-batches inside one stage. While one waits for the pool or a card, another computes.
 
-None overtakes an earlier one, since they may share a sequence, whose state must be written in order.
+None overtakes an earlier one, since they may share a sequence, whose state must be written in order. The
+oldest that can go on has the turn, so that the next stage gets it as soon as can be.
 """
 
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipe.backends.backend import NeedsAnswer, Pause, Question, Rows
+from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows
 from pipe.engine.reports import report
 from pipe.engine.timing import StageTimes
 from pipe.errors import PipelineError
@@ -17,6 +18,8 @@ from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
 
 Message = tuple[Header, list[Rows]]
 Work = Generator[Pause, Rows | None, Message]
+
+_QUEUED_ON_A_GPU = 2  # these keep it busy. More would leave the stage in a bunch, and the next one idle
 
 
 class PoolLink(NamedTuple):
@@ -36,13 +39,16 @@ class _Flight:
     frame: int | None = None
     work: Work | None = None
     steps_taken: int = 0
-    last_turn: int = 0
-    needs_answer: bool = False
+    pause: Pause = None  # where it stands
     result: Message | None = None
     started: float = 0.0
     busy: float = 0.0
     pool_busy: float = 0.0
     stalled_before: float = 0.0
+
+    @property
+    def needs_answer(self) -> bool:
+        return isinstance(self.pause, NeedsAnswer)
 
 
 class Flights:
@@ -75,11 +81,23 @@ class Flights:
             if readable:
                 if not answer_due:
                     return False
-                runnable.append(self._asked[0])
+                runnable = [flight for flight in ready if flight in runnable or flight is self._asked[0]]
             try:
-                self._take_turn(min(runnable, key=lambda flight: flight.last_turn))
+                self._take_turn(self._choose(runnable))
             except _PoolGone:
                 return False
+
+    def _choose(self, runnable: list[_Flight]) -> _Flight:
+        """Returns the oldest that need not wait for the GPU, or else the oldest."""
+        queued = 0
+        for flight in self._flights if len(runnable) > 1 else ():
+            pause = flight.pause
+            if flight in runnable and (not isinstance(pause, NeedsGpu) or pause.is_due()):
+                return flight
+            queued += isinstance(pause, NeedsGpu)
+            if queued == _QUEUED_ON_A_GPU:
+                break
+        return runnable[0]
 
     def _unhindered(self) -> list[_Flight]:
         """Those that earlier ones let take a step."""
@@ -101,7 +119,7 @@ class Flights:
 
     def _take_turn(self, flight: _Flight) -> None:
         self.turns += 1
-        flight.last_turn, began = self.turns, time.monotonic()
+        began = time.monotonic()
         if not flight.work:
             flight.frame = self._free_frames.pop()
             flight.work, flight.started = flight.begin(flight.frame), began
@@ -117,7 +135,7 @@ class Flights:
             flight.work.close()
             flight.result = {"spoiled": report(str(error))}, []
         else:
-            flight.needs_answer = isinstance(pause, NeedsAnswer)
+            flight.pause = pause
             if isinstance(pause, Question):
                 self._ask(flight, pause)
         self.computing = False

@@ -1,52 +1,110 @@
 """The local runtime: a plan's stages as threads of this process, on the same links as under Ray."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import TypeVar
 
+from pipe.backends.watchdog import Watchdog
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.loading import open_planned, start_cache
 from pipe.engine.pool import ExpertPool
 from pipe.engine.speculation.draft_model import load_draft
-from pipe.engine.stage import Stage
+from pipe.engine.stage import Stage, check_stage
 from pipe.engine.wiring import LinkedPool, LinkedStage, coordinator_links, downstream_addresses, listen
+from pipe.errors import PipelineError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
+
+_LOOK_SECONDS = 0.5
+_Result = TypeVar("_Result")
 
 
 @contextmanager
 def run_locally(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
     plan.require_fit()
-    network, draft = Network(), load_draft(plan)
+    network, draft, indices = Network(), load_draft(plan), range(len(plan.stages))
     with ExitStack() as running:
         model = open_planned(plan, checkpoint)
+        for index in indices:
+            if plan.home.cache and plan.stages[index].backend == "cuda":
+                _load(plan, index, partial(check_stage, plan, index, model))
         owner = running.enter_context(closing(start_cache(plan, model))) if plan.home.cache else None
         cache = owner.cache if owner else None
         pool = LinkedPool(plan, 0, ExpertPool(plan, 0, model, cache)) if cache and plan.home.pool else None
         stages = [
-            LinkedStage(plan, index, Stage(plan, index, model, cache), network)
-            for index in range(len(plan.stages))
+            LinkedStage(plan, index, _load(plan, index, partial(Stage, plan, index, model, cache)), network)
+            for index in indices
         ]
         del model  # its header is megabytes
         with closing(listen(plan, len(stages), network)) as results:
             downstream = downstream_addresses([stage.address for stage in stages], results.address)
-            serving = [
-                partial(stage.serve, downstream[index], pool.addresses.get(index) if pool else None)
-                for index, stage in enumerate(stages)
-            ]
-            threads = [
-                threading.Thread(target=serve, name="pipe-worker", daemon=True)
-                for serve in (*serving, *([pool.serve] if pool else ()))
-            ]
-            for thread in threads:
-                thread.start()
+            stopped = threading.Barrier(len(stages))
+
+            def serve(index: int) -> None:
+                try:
+                    stages[index].serve(downstream[index], pool.addresses.get(index) if pool else None)
+                finally:
+                    stopped.wait()
+                    stages[index].stage.close()
+
+            threads = [_start(partial(serve, index)) for index in indices]
+            if pool:
+                threads.append(_start(pool.serve))
             coordinator = Coordinator(
                 plan, *coordinator_links(plan, stages[0].address, results, network), cache, draft=draft
             )
-        for thread in threads:
-            running.callback(thread.join)
+        on_gpus = {plan.stage_name(index): threads[index] for index in indices if _is_on_a_gpu(plan, index)}
+
+        def watch() -> None:
+            if trouble := _outlast(on_gpus):
+                coordinator.fail(f"{trouble}. With --runtime ray, such a stage is restarted")
+            else:
+                for thread in threads:
+                    thread.join()
+
+        running.callback(_start(watch).join)
         if owner:
             running.callback(owner.close)  # before the joins, so that no stage reads on through its chunk
         yield running.enter_context(closing(coordinator))
+
+
+def _is_on_a_gpu(plan: Plan, index: int) -> bool:
+    return plan.stages[index].device != "cpu"
+
+
+def _start(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="pipe-worker", daemon=True)
+    thread.start()
+    return thread
+
+
+def _outlast(threads: dict[str, threading.Thread]) -> str | None:
+    """Waits for the threads, or until one hangs in its GPU. Nothing can wake that one, so it is left."""
+    watchdogs = {name: Watchdog(thread.ident or 0) for name, thread in threads.items()}
+    while living := [name for name, thread in threads.items() if thread.is_alive()]:
+        for name in living:
+            if trouble := watchdogs[name].trouble():
+                return f"{name} {trouble}"
+        threads[living[0]].join(_LOOK_SECONDS)
+    return None
+
+
+def _load(plan: Plan, index: int, load: Callable[[], _Result]) -> _Result:
+    """A GPU may hang while its stage loads, so that happens on a thread that can be left."""
+    if not _is_on_a_gpu(plan, index):
+        return load()
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(load())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    if trouble := _outlast({plan.stage_name(index): _start(run)}):
+        raise PipelineError(trouble)
+    return outcome.result()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from pipe.backends.backend import Rows, Storage
-from pipe.backends.registry import open_backend
+from pipe.backends.backend import Rows, Storage, Streaming
+from pipe.backends.registry import check_backend, open_backend
 from pipe.engine.flights import Flights, PoolLink, Work
 from pipe.engine.loading import named_failures
 from pipe.engine.reports import report
@@ -16,8 +16,25 @@ from pipe.models.model import Model
 from pipe.planning.plan import Plan
 from pipe.planning.programs import mixtures, stage_program
 from pipe.program.batch import Chunk, StateCopy
+from pipe.program.ops import Experts
+from pipe.program.program import Program
 from pipe.progress import progress
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
+
+
+def check_stage(plan: Plan, index: int, model: Model) -> None:
+    """Checks a stage's kernels before it loads, while no expert cache has taken the RAM that this needs."""
+    own, (program, streamed) = plan.stages[index], _record(plan, index, model)
+    with named_failures(plan.stage_name(index)):
+        check_backend(own.backend, program, plan.capacity, own.device, streamed, own.card)
+
+
+def _record(plan: Plan, index: int, model: Model) -> tuple[Program, tuple[Experts, ...]]:
+    """Returns a stage's program, and the pooled layers that it may stream."""
+    own = plan.stages[index]
+    whole, outside = model.record(range(own.layers[0], own.layers[1] + 1)), dict(own.outside)
+    streamed = mixtures(whole, outside) if own.stream_from else ()
+    return stage_program(whole, outside, own.pooled, own.rows_on_demand), streamed
 
 
 class Stage:
@@ -28,18 +45,13 @@ class Stage:
         self._discards = Discards(plan.links[index].slots)
         self.flights: Flights | None = None  # while it serves
         own, name = plan.stages[index], plan.stage_name(index)
-        host, outside = plan.hosts[own.host], dict(own.outside)
-        whole = model.record(range(own.layers[0], own.layers[1] + 1))
-        program = stage_program(whole, outside, own.pooled, own.rows_on_demand)
+        host, (program, streamed) = plan.hosts[own.host], _record(plan, index, model)
         self._is_last = program.head is not None
         self._widths = [value.width for value in program.body.outputs]
-        storage = Storage(
-            host.reads,
-            cache,
-            host.cache.prefetch if host.cache else "off",
-            mixtures(whole, outside) if own.stream_from else (),
-            own.stream_from,
-        )
+        streaming = None
+        if streamed and own.stream_from:
+            streaming = Streaming(streamed, own.stream_from, own.stream_from_unpinned, own.pin_bytes)
+        storage = Storage(host.reads, cache, host.cache.prefetch if host.cache else "off", streaming)
         with (
             named_failures(name),
             progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,
@@ -49,14 +61,15 @@ class Stage:
             )
 
     def serve(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None = None) -> None:
-        """Works until a neighbour goes, tells the next stage why, and lets go of its device."""
-        try:
-            for memory in (upstream.memory, downstream.memory, *([pool.answers.memory] if pool else ())):
-                self._backend.expect_traffic(memory)
-            with suppress(LinkClosed):
-                downstream.send({"error": report(self._relay(upstream, downstream, pool))})
-        finally:
-            self._backend.close()
+        """Works until a neighbour goes, and tells the next stage why."""
+        for memory in (upstream.memory, downstream.memory, *([pool.answers.memory] if pool else ())):
+            self._backend.expect_traffic(memory)
+        with suppress(LinkClosed):
+            downstream.send({"error": report(self._relay(upstream, downstream, pool))})
+
+    def close(self) -> None:
+        """Lets go of its device. This waits for the whole GPU, so no stage of the process may be working."""
+        self._backend.close()
 
     def _relay(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None) -> str:
         """Returns why it stopped."""

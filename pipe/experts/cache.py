@@ -3,7 +3,7 @@
 The books are in the arena too (pipe/native/page_table.h), so a hit costs a stage no message.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -67,6 +67,27 @@ class ExpertCache:
     def holds_all(self) -> bool:
         """Then a page that has been read stays where it is."""
         return self.slots == self.pages.pages
+
+    def pieces(self, layers: Collection[int], most_bytes: int) -> list[Bytes]:
+        """Cuts the slots that these layers' experts can lie in into runs of whole slots.
+
+        Once every expert is in place, those are the layers' own slots. Until then they are all.
+        """
+        origin = self.arena.ctypes.data
+        if sum(map(sum, self.resident().values())) == self.pages.pages.total():
+            slots = sorted(
+                (address - origin, self.pages.layers[layer].slot_bytes)
+                for layer in layers
+                for address in filter(None, self.table.slot_addresses(layer))
+            )
+        else:
+            sizes = [size for size, count in self.slots.items() for _ in range(count)]
+            slots = list(zip(accumulate(sizes, initial=self.pages.books_bytes), sizes, strict=False))
+        runs: list[slice] = []
+        for start, size in slots:
+            joins = runs and runs[-1].stop == start and start + size - runs[-1].start <= most_bytes
+            runs.append(slice(runs.pop().start if joins else start, start + size))
+        return [self.arena[run] for run in runs]
 
     def fill(self) -> None:
         """Reads every expert, into a cache that has room for all."""

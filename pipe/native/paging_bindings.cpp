@@ -24,7 +24,7 @@ void read_blocks(const ModelFile& file, uint64_t offset, uint64_t bytes, Memory 
     file.read(offset, bytes, blocks.data());
 }
 
-// These three take no lock, so that they still answer after a process has died holding it.
+// These four take no lock, so that they still answer after a process has died holding it.
 
 std::array<uint64_t, 6> counters(const PageTable& table) {
     const Counters& now = table.books->counters;
@@ -42,6 +42,16 @@ std::vector<bool> resident(const PageTable& table, int layer) {
     for (size_t expert = 0; expert < ready.size(); ++expert)
         ready[expert] = table.page(layer, expert).state == Page::kReady;
     return ready;
+}
+
+// Where the slot of each expert begins, as an address in this process. Absent experts have 0.
+std::vector<uintptr_t> slot_addresses(const PageTable& table, int layer) {
+    std::vector<uintptr_t> starts(table.layer(layer).experts);
+    for (size_t expert = 0; expert < starts.size(); ++expert) {
+        const Page& page = table.page(layer, expert);
+        if (page.state == Page::kReady) starts[expert] = reinterpret_cast<uintptr_t>(table.blocks(page, 0));
+    }
+    return starts;
 }
 
 }  // namespace
@@ -80,6 +90,7 @@ void bind_paging(nb::module_& module) {
         .def("counters", counters)
         .def("uses", uses)
         .def("resident", resident)
+        .def("slot_addresses", slot_addresses)
         .def("preload", preload, Unlocked())
         .def("wait_for_loads", wait_for_loads, Unlocked());
     nb::class_<Readers>(module, "Readers")

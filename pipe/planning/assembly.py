@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipe.backends.backend import Footprint
+from pipe.backends.cuda import costs
 from pipe.formats.direct import ReadPolicy
 from pipe.planning.catalog import Catalog, Outside
 from pipe.planning.disk import DISK_BYTES_PER_SECOND
@@ -13,13 +14,15 @@ from pipe.planning.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, CardPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.processes import coordinator_bytes, grammar_bytes, sdnq_bytes, worker_bytes
 from pipe.planning.speculation import plan_speculation
-from pipe.planning.timing import Speed, StageCost, streaming_break_even
+from pipe.planning.timing import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
 from pipe.program.batch import Capacity, blocks_for, window_blocks
 from pipe.transport.link import LinkSize
 from pipe.transport.ring import ring_bytes
 
 HEAD_ROWS = 16
 _MOST_FOR_GRAMMARS = 1 / 4  # of what could be cache on the coordinator's host
+_PINNED_FOR_WEIGHTS_AND_LOGITS = 64 << 20  # at most, by a GPU's stage
+_PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the questions to the pool, and its answers
 
 
 class Sizes(NamedTuple):
@@ -66,12 +69,17 @@ class Assembly:
             catalog.model.vocab_size,
         )
         self.threads, self.pool_threads = self._divide_cores()
-        self._stream_from = [self._break_even(index) for index in range(len(sites))]
+        self._pin_bytes = [self._pin_budget(index) for index in range(len(sites))]
+        # The parts are still open, so any share of the experts may be outside.
+        self._stream_from = [
+            self._break_even(index, self._pinned_share(index, catalog.all_experts.bytes))
+            for index in range(len(sites))
+        ]
 
-    def speed(self, index: int) -> Speed:
+    def speed(self, index: int) -> Speed | GpuSpeed:
         site = self.sites[index]
         if site.card:
-            return Speed.of_card(site.card).on(site.backend)
+            return GpuSpeed.of(site.card).on(site.backend)
         return self.machine.cpu_speed(site.host, self.threads[index]).on(site.backend)
 
     def pool_speed(self, host: int) -> Speed:
@@ -156,11 +164,26 @@ class Assembly:
                 pool_threads[host] = shares[-1]
         return threads, pool_threads
 
-    def _break_even(self, index: int) -> int | None:
+    def _pin_budget(self, index: int) -> int | None:
+        """The buffers that every token needs are pinned first. The host's GPU stages share the rest."""
+        site = self.sites[index]
+        if not site.card or site.card.pin_bytes is None:
+            return None
+        own = [number for number, other in enumerate(self.sites) if other.card and other.host == site.host]
+        rows_bytes = 4 * self.capacity.frames * self.capacity.tokens * sum(self.catalog.model.stream_widths)
+        buffers = _PINNED_FOR_WEIGHTS_AND_LOGITS + _PINNED_COPIES_OF_A_FRAME * rows_bytes
+        rings = sum(ring_bytes(link) for number in own for link in self._links[number : number + 2])
+        return max((site.card.pin_bytes - rings) // len(own) - buffers, 0)
+
+    def _pinned_share(self, index: int, outside_bytes: float) -> float:
+        budget = self._pin_bytes[index]
+        return 1.0 if budget is None or budget >= outside_bytes else budget / outside_bytes
+
+    def _break_even(self, index: int, pinned_share: float) -> int | None:
         site = self.sites[index]
         if not (site.card and site.backend == "cuda" and site.host in self.pools):
             return None
-        speeds = self.pool_speed(site.host), self.speed(index), site.card.pcie_bytes_per_second
+        speeds = self.pool_speed(site.host), self.speed(index), upload_bandwidth(site.card, pinned_share)
         return streaming_break_even(self.catalog.all_experts, *speeds, self.capacity.tokens)
 
     def _shape(self, index: int, part: Part) -> tuple[range, Outside, bool, bool]:
@@ -217,7 +240,9 @@ class Assembly:
 
     def _stage(self, index: int, part: Part, caches: Mapping[int, CachePlan]) -> StagePlan:
         site, shape = self.sites[index], self._shape(index, part)
-        stream_from = self._stream_from[index] if part.outside else None
+        pinned_share = self._pinned_share(index, self.catalog.divide_experts(*part)[1].bytes)
+        streams = part.outside and self._stream_from[index]
+        stream_from = self._break_even(index, pinned_share) if streams else None
         return StagePlan(
             device=site.device.name,
             backend=site.backend,
@@ -226,18 +251,24 @@ class Assembly:
             rows_on_demand=self.catalog.program(*shape).table_on_demand is not None,
             memory=self.memory(index, part),
             limit_bytes=site.limit_bytes,
-            cost=self._cost(index, part, caches.get(site.host), stream_from),
+            cost=self._cost(index, part, caches.get(site.host), stream_from, pinned_share),
             host=self.hosts.index(site.host),
             card=site.card.uuid if site.card else "",
             outside=part.outside,
             pooled=shape[2],
             stream_from=stream_from,
+            stream_from_unpinned=self._break_even(index, 0) if streams else None,
+            pin_bytes=self._pin_bytes[index],
             entry=site.device.entry,
             context_bytes=site.card.context_bytes if site.card else 0,
         )
 
-    def _cost(self, index: int, part: Part, cache: CachePlan | None, stream_from: int | None) -> StageCost:
+    def _cost(
+        self, index: int, part: Part, cache: CachePlan | None, stream_from: int | None, pinned_share: float
+    ) -> StageCost:
         site, (own, others) = self.sites[index], self.catalog.divide_experts(*part)
+        host_seconds = costs.MICRO_BATCH_SECONDS + len(part.outside) * costs.QUESTION_SECONDS
+        host_seconds += costs.HEAD_SECONDS if part.layers.stop == self.catalog.model.layer_count else 0
         misses = 1 - cache.share if cache else 0
         cost = StageCost(
             self.speed(index),
@@ -245,6 +276,7 @@ class Assembly:
             own + others,
             paged=others,
             disk_seconds_per_byte=misses / DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk],
+            host_seconds=host_seconds if site.card else 0,
         )
         if not (part.outside and self.uses_pool(index)):
             return cost
@@ -255,7 +287,7 @@ class Assembly:
             pool_speed=self.pool_speed(site.host),
             questions=len(part.outside),
             stream_from=stream_from,
-            pcie_bandwidth=site.card.pcie_bytes_per_second if site.card else 0,
+            pcie_bandwidth=upload_bandwidth(site.card, pinned_share) if site.card else 0,
         )
 
     def _host(self, host: int, stages: Sequence[StagePlan], cache: CachePlan | None) -> HostPlan:

@@ -38,8 +38,14 @@ def parse_devices(text: str) -> list[Device]:
 
 
 def wants_cards(text: str) -> bool:
+    return named_cards(text) != set()
+
+
+def named_cards(text: str) -> set[int] | None:
+    """Returns the N of each cuda:N, or None for auto, which may use any."""
     devices = parse_devices(text)
-    return not devices or any(device.name != "cpu" for device in devices)
+    indices = {int(device.name.removeprefix("cuda:")) for device in devices if device.name != "cpu"}
+    return indices if devices else None
 
 
 def _parse_device(entry: str) -> Device:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,15 +37,18 @@ class Host:
         return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, self.free_bytes // 2)
 
 
-def probe_host(shards: Sequence[Path] = (), cards: bool = False, root: Path = Path("/")) -> Host:
-    """`shards` are this host's copy of the model. Looking for `cards` takes a moment where there are some."""
+def probe_host(
+    shards: Sequence[Path] = (), cards: Collection[int] | None = (), root: Path = Path("/")
+) -> Host:
+    """`shards` are this host's copy of the model. It opens only the given `cards`, or with None all."""
     free, total = map(min, zip(*_memory(root), strict=True))
     # A plan counts its own interpreter, which is already running.
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
     free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
     cores = min(_physical_cores(root), *_quota_cores(root))
     files = probe_files(shards, root) if shards else None
-    return Host(cores, free, instruction_set(), total, files, survey_cards() if cards else _NO_CARDS)
+    survey = survey_cards(cards, free) if cards is None or cards else _NO_CARDS
+    return Host(cores, free, instruction_set(), total, files, survey)
 
 
 def _physical_cores(root: Path) -> int:

@@ -12,7 +12,8 @@ from pipe.planning.host import Host
 from pipe.planning.settings import Settings
 from pipe.planning.timing import Speed
 
-IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_FLOPS = 500e9, 12e9, 50e12
+IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_STAGED_BANDWIDTH = 500e9, 12e9, 6e9
+_IMAGINED_MATMUL_FLOPS, _IMAGINED_DOT_OPS, _IMAGINED_FLOAT_FLOPS = 50e12, 50e12, 25e12
 _IMAGINED_CONTEXT_BYTES = 400 << 20
 _MARGIN_BYTES, _MOST_MARGIN_SHARE = 512 << 20, 1 / 16
 
@@ -161,6 +162,9 @@ def _imagined_card(index: int, size: int, like: Card | None) -> Card:
         context_bytes=_IMAGINED_CONTEXT_BYTES,
         memory_bytes_per_second=IMAGINED_BANDWIDTH,
         pcie_bytes_per_second=IMAGINED_PCIE_BANDWIDTH,
-        matmul_flops=_IMAGINED_FLOPS,
+        staged_bytes_per_second=_IMAGINED_STAGED_BANDWIDTH,
+        matmul_flops=_IMAGINED_MATMUL_FLOPS,
+        dot_ops=_IMAGINED_DOT_OPS,
+        float_flops=_IMAGINED_FLOAT_FLOPS,
         capability=(8, 6),
     )

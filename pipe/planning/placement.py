@@ -17,6 +17,8 @@ from pipe.planning.work import NO_EXPERTS
 
 # One split must serve prompts and answers, so it is balanced for a typical request.
 _PROMPT_PER_ANSWER, _PROMPT_CHUNK = 4, 128
+# GPUs that hold everything decode one stream equally fast however they split it, so prompts decide.
+_PROMPT_PER_ANSWER_IN_VRAM = 64
 _LAST_RESORT = 1000  # how much dearer the time of a stage is that nobody asked for
 _BUFFER_SLACK = 1.125  # a range's frame may be a little wider than any one layer's
 
@@ -96,9 +98,10 @@ class Placement:
         if len(self.sites) == 1:
             return [range(self.catalog.model.layer_count)]
         shared = len({site.place for site in self.sites}) == 1
+        in_vram = all(site.card for site in self.sites) and not (spilling or any(exiled))
         takers = []
         for index, site in enumerate(self.sites):
-            seconds = self._layer_seconds(assembly, index, exiled[index])
+            seconds = self._layer_seconds(assembly, index, exiled[index], in_vram)
             if shared and not site.card and not site.device.cap_bytes:  # then the split moves no memory
                 takers.append(Taker(seconds))
             else:
@@ -106,9 +109,13 @@ class Placement:
                 takers.append(self._bounded_taker(assembly, index, seconds, exiled[index], optional))
         return split_layers(takers)
 
-    def _layer_seconds(self, assembly: Assembly, index: int, exiled: Collection[int]) -> list[float]:
+    def _layer_seconds(
+        self, assembly: Assembly, index: int, exiled: Collection[int], in_vram: bool
+    ) -> list[float]:
         site, speed, catalog = self.sites[index], assembly.speed(index), self.catalog
         weight = _LAST_RESORT if index >= len(self.sites) - self.overflow else 1
+        chunk = assembly.capacity.tokens if in_vram else _PROMPT_CHUNK
+        prompt_tokens = _PROMPT_PER_ANSWER_IN_VRAM if in_vram else _PROMPT_PER_ANSWER
         seconds = []
         for layer in range(catalog.model.layer_count):
             work, experts = (
@@ -120,8 +127,8 @@ class Placement:
                 # Stages that share a pool gain nothing from dividing its work in one way or another.
                 share = experts if len({each.host for each in self.sites}) > 1 else NO_EXPERTS
                 cost = StageCost(speed, work, NO_EXPERTS, share, assembly.pool_speed(site.host))
-            prompt = cost.seconds(_PROMPT_CHUNK, 1, TYPICAL_CONTEXT) / _PROMPT_CHUNK
-            seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + _PROMPT_PER_ANSWER * prompt))
+            prompt = cost.seconds(chunk, 1, TYPICAL_CONTEXT) / chunk
+            seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + prompt_tokens * prompt))
         return seconds
 
     def _bounded_taker(

@@ -31,6 +31,8 @@ class StagePlan:
     outside: tuple[tuple[int, int], ...] = ()
     pooled: bool = False  # the pool computes those; otherwise the stage does, on the cache's pages
     stream_from: int | None = None  # a card computes them itself, for micro-batches of so many tokens
+    stream_from_unpinned: int | None = None  # the same, if none of the cache can be pinned
+    pin_bytes: int | None = None  # the most of the cache that it may pin, if its host has a limit
     entry: str = ""  # the device as --devices would name it
     context_bytes: int = 0  # what CUDA itself takes on the card
 

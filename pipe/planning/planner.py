@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.catalog import open_catalog
-from pipe.planning.devices import wants_cards
+from pipe.planning.devices import named_cards
 from pipe.planning.estimate import estimate
 from pipe.planning.host import Host, probe_host
 from pipe.planning.limits import fits
@@ -27,7 +27,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
 
         return follow_saved(settings.plan, checkpoint, settings, hosts)
     catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(cards=wants_cards(settings.devices))], settings, checkpoint.shards)
+    machine = Machine(hosts or [probe_host(cards=named_cards(settings.devices))], settings, checkpoint.shards)
     search = Search(catalog, machine)
     placement, plan = search.best()
     plan = replace(plan, settings=settings, warnings=search.pins.warnings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pipe.backends.cuda.pinning import NOT_PINNED
 from pipe.planning.disk import FAST_DISK
 from pipe.planning.fit import default_sizes
 from pipe.planning.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH
@@ -14,6 +15,7 @@ _MUCH_LARGER = 2
 
 def remarks(plan: Plan, placement: Placement) -> list[str]:
     found = [*_on_devices(plan, placement), *_on_sizes(plan, placement), *_on_idle_flags(plan, placement)]
+    found += _on_pinning(plan, placement)
     found += placement.catalog.model.checkpoint.remarks
     for number, host in enumerate(placement.hosts):
         prefix = f"{plan.hosts[number].name}: " if len(plan.hosts) > 1 else ""
@@ -55,6 +57,19 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
             yield f"left out, as too slow or too full to help: {', '.join(unused)}"
     if any(stage.backend == "torch" for stage in plan.stages):
         yield "the torch back end is the readable reference, and many times slower than the kernels"
+
+
+def _on_pinning(plan: Plan, placement: Placement) -> Iterator[str]:
+    for stage, site in zip(plan.stages, placement.sites, strict=True):
+        card, cost = site.card, stage.cost
+        if card and card.pin_bytes is not None and (stage.pin_bytes or 0) < cost.pooled.bytes:
+            rates = (f"{rate / 1e9:.1f} GB/s" for rate in (cost.pcie_bandwidth, card.pcie_bytes_per_second))
+            share = 1 - (stage.pin_bytes or 0) / cost.pooled.bytes
+            yield (
+                f"only {format_size(card.pin_bytes)} of RAM can be pinned ({card.pin_reason}), so "
+                f"{share:.0%} of {site.device.label}'s part of the expert cache {NOT_PINNED}. "
+                f"The plan counts on streaming it at {' instead of '.join(rates)}"
+            )
 
 
 def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:

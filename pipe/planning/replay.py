@@ -10,7 +10,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.rope import RopeOverrides
 from pipe.planning.assembly import Part, Sizes
 from pipe.planning.catalog import Catalog, open_catalog
-from pipe.planning.devices import parse_devices, wants_cards
+from pipe.planning.devices import named_cards, parse_devices
 from pipe.planning.estimate import estimate
 from pipe.planning.host import Host, probe_host
 from pipe.planning.limits import shortfalls
@@ -42,7 +42,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(cards=wants_cards(settings.devices))], settings, checkpoint.shards)
+    machine = Machine(hosts or [probe_host(cards=named_cards(settings.devices))], settings, checkpoint.shards)
     sites = machine.sites(devices)
     if list(settings.fit_target) == saved.fit_target:
         sites = tuple(map(_with_half_margin, sites))

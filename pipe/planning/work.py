@@ -1,8 +1,9 @@
 """What a range of layers reads and multiplies, counted from its program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
+from pipe.backends.cuda.costs import Calls
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity
@@ -32,21 +33,32 @@ class ExpertWork:
 
     bytes: float = 0  # of all of them
     per_token: Load = Load()
+    count: float = 0
+    calls: Calls = field(default_factory=Calls)
 
     @classmethod
     def of(cls, op: ops.Experts, count: int | None = None) -> "ExpertWork":
         """Of `count` of a layer's experts, or of all."""
         experts, whole = op.mlp.gate.weight.shape[0], _load(*op.mlp.weights)
         share = 1.0 if count is None else count / experts
-        return cls(whole.bytes * share, whole.times(share * op.used / experts, share * op.used / experts))
+        per_token = whole.times(share * op.used / experts, share * op.used / experts)
+        return cls(whole.bytes * share, per_token, experts * share, Calls.of(op).times(share))
 
     def __add__(self, other: "ExpertWork") -> "ExpertWork":
-        return ExpertWork(self.bytes + other.bytes, self.per_token + other.per_token)
+        sizes = self.bytes + other.bytes, self.per_token + other.per_token, self.count + other.count
+        return ExpertWork(*sizes, self.calls + other.calls)
+
+    @property
+    def visits_per_token(self) -> float:
+        """To each expert."""
+        return self.per_token.bytes / self.bytes if self.bytes else 0
+
+    def share_used(self, rows: int) -> float:
+        return 1 - (1 - self.visits_per_token) ** rows
 
     def load(self, rows: int) -> Load:
         """An expert is read once, however many rows choose it."""
-        untouched = (1 - self.per_token.bytes / self.bytes) ** rows if self.bytes else 1
-        return Load(self.bytes * (1 - untouched), self.per_token.products * rows)
+        return Load(self.bytes * self.share_used(rows), self.per_token.products * rows)
 
 
 NO_EXPERTS = ExpertWork()
@@ -63,6 +75,7 @@ class Work:
     full_attention: Load  # for each position seen
     windowed_attention: Load
     window: int
+    calls: Calls  # on a GPU
 
     @classmethod
     def of(cls, program: Program, capacity: Capacity) -> "Work":
@@ -79,7 +92,8 @@ class Work:
         for op in program.head.ops if program.head else ():
             head += _matrices(op)
         window = program.window.size if program.window else 0
-        return cls(len(program.body.ops), matrices, head, state, full, windowed, window)
+        calls = sum((Calls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), Calls())
+        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, calls)
 
     def loads(self, rows: int, sequences: int, context: int) -> list[Load]:
         """Of a micro-batch, whose sequences have `context` tokens each and get one row scored."""

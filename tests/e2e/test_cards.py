@@ -11,8 +11,8 @@ import numpy as np
 import openai
 import pytest
 
-from bench.gpu import TINY
 from bench.random_files import write_shaped
+from bench.shaped import TINY
 from pipe.backends.cuda.cards import survey_cards
 from pipe.formats.gguf_reader import open_gguf
 from tests.e2e.process_tree import DEADLINE_SECONDS, wait_for
@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 PROMPT = [5, 70, 131, 9, 200]
 # Only the small one refuses to pin, so the warning tells which stage has it.
 LARGE = EmulatedCard(4 << 30, uuid_of(10))
-SMALL = EmulatedCard(2 << 30, uuid_of(11), can_pin=False)
+SMALL = EmulatedCard(2 << 30, uuid_of(11), pin_limit=0)
 
 # The client marks text completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(1024) NAME(volatile float* x) {
 def selftest(monkeypatch, tmp_path, capsys):
     """With two emulated cards, and only the first few ops: the kernels have tests of their own."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cards = emulated_cards(1 << 30, EmulatedCard(can_pin=False), log=tmp_path / "log")
+    cards = emulated_cards(1 << 30, EmulatedCard(pin_limit=0), log=tmp_path / "log")
     for name, value in (cards | {"PIPE_CACHE": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
     first_ops = list(islice(verification._every_op(), 3))
@@ -37,7 +37,15 @@ def selftest(monkeypatch, tmp_path, capsys):
 def test_the_report_on_a_card(selftest, tmp_path):
     status, report, _ = selftest("--devices", "cuda:1")
     assert status == 0 and "FAILED" not in report and uuid_of(1) not in report
-    for fact in ("NVRTC", "Emulated card, sm_75", "2,048 MiB", "400 GB/s", "refuses to pin", "ok  Norm"):
+    for fact in (
+        "NVRTC",
+        "Emulated card, sm_75",
+        "2,048 MiB",
+        "400 GB/s",
+        "refuses to pin",
+        "shared memory",
+        "ok  Norm",
+    ):
         assert fact in report
     assert {entry["uuid"] for entry in read_log(tmp_path / "log") if entry["event"] == "launch"} == {
         uuid_of(1)

@@ -98,7 +98,9 @@ def plan_on(checkpoint, cards, *, kept=0, stream_from=None, rows_on_demand=False
     def moved(stage, card):
         outside = tuple((layer, 0 if rank else kept) for rank, (layer, _) in enumerate(stage.outside))
         stage = replace(stage, device="cuda:0", backend="cuda", card=card, outside=outside)
-        return replace(stage, stream_from=stream_from, rows_on_demand=rows_on_demand)
+        return replace(
+            stage, stream_from=stream_from, stream_from_unpinned=stream_from, rows_on_demand=rows_on_demand
+        )
 
     stages = [moved(stage, card) if card else stage for stage, card in zip(plan.stages, cards, strict=True)]
     return replace(

@@ -12,10 +12,9 @@ from pipe.planning.host import Host
 MIB, GIB = 1 << 20, 1 << 30
 
 
-def card(index, size, bandwidth=900e9, pcie=20e9, context=300 * MIB):
-    return Card(
-        index, "test card", f"GPU-{index}", (8, 6), size, size, context, bandwidth, pcie, 80 * bandwidth
-    )
+def card(index, size, bandwidth=900e9, pcie=20e9, context=300 * MIB, **more):
+    rates = bandwidth, pcie, pcie / 3, 80 * bandwidth, 80 * bandwidth, 40 * bandwidth
+    return Card(index, "test card", f"GPU-{index}", (8, 6), size, size, context, *rates, **more)
 
 
 def host(*cards, ram=64 * GIB, cores=8, name="", **more):

@@ -4,20 +4,21 @@ All kernels share one stream. Rows arrive and leave on two others, while another
 """
 
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipe.backends.backend import NeedsAnswer, OnLoaded, Pause, Question, Rows, Steps, Storage
+from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows, Steps, Storage
 from pipe.backends.cuda import footprint
-from pipe.backends.cuda.driver import Driver, Event
+from pipe.backends.cuda.driver import Buffer, Driver, Event
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.pinning import Pins, Warn
 from pipe.backends.cuda.streaming import ExpertStreamer
-from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.cuda.variant import Variant
+from pipe.backends.cuda.workspace import DECODE_ROWS
+from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Answer, Ask, Value
 from pipe.program.program import Program
@@ -45,19 +46,20 @@ class _Frame:
 
 
 class CudaBackend:
-    """Embedded rows come as further streams. Closing this closes the driver."""
+    """Embedded rows come as further streams, and the weights are in VRAM. Closing this closes the driver."""
 
     def __init__(
         self,
         driver: Driver,
+        pins: Pins,
         program: Program,
         capacity: Capacity,
         variant: Variant,
         storage: Storage,
-        on_loaded: OnLoaded,
+        weights: Mapping[Tensor, Buffer],
         warn: Warn,
     ) -> None:
-        self._driver, self._program, self._pins = driver, program, Pins(driver, warn)
+        self._driver, self._program, self._pins = driver, program, pins
         self._close_driver = weakref.finalize(self, driver.close)  # also if a later stage fails to load
         self._close_driver.atexit = False
         self._inputs = after_embedding(program).body.inputs
@@ -66,33 +68,30 @@ class CudaBackend:
         answers = [cut for cut in cuts if isinstance(cut, Answer)]
         self._pooled = list(zip(asks, answers, strict=True))
         self._compute, self._inbound, self._outbound = (driver.new_stream() for _ in range(3))
-        tensors = footprint.card_tensors(program, storage.streamed)
-        weights = upload_weights(driver, self._pins, tensors, storage.reads, on_loaded)
         self._executor = Executor(driver, program, capacity, weights, variant, storage.streamed, warn)
         self.buffers = [*weights.values(), *self._executor.buffers]  # all that decoding reads
-        self._streamer, self._stream_from = None, storage.stream_from or 0
-        if storage.streamed:
-            assert storage.cache
-            self._streamer = ExpertStreamer(
-                driver, self._pins, self._executor, storage.streamed, storage.cache, capacity
-            )
         landing = footprint.landing_floats(program, capacity)
         self._frames = [
             _Frame(number, self._floats(landing), *(driver.new_event() for _ in range(4)))
             for number in range(capacity.frames)
         ]
         self._logits = self._floats(footprint.logit_floats(program, capacity))
+        self._streamer = None
+        if storage.streaming:
+            assert storage.cache
+            self._streamer = ExpertStreamer(
+                driver, self._pins, self._executor, storage.streaming, storage.cache, capacity, warn
+            )
+        self._executor.warm_up(self._compute)
 
     def steps(
         self, frame: int, chunks: Sequence[Chunk], streams: Sequence[Rows], outputs: Sequence[Rows] = ()
     ) -> Steps:
         own, is_last = self._frames[frame], self._program.head is not None
         self._receive(own, chunks, streams)
-        # The last stage pauses here and not below, or the head would queue behind the next micro-batch.
-        if is_last:
-            yield None
+        yield None
         self._driver.wait(self._compute, own.arrived)
-        streaming = self._streamer is not None and own.rows >= self._stream_from
+        streaming = self._streamer is not None and self._streamer.takes(own.rows)
         for layer, (ask, answer) in enumerate(self._pooled):
             self._run(own, 2 * layer)
             yield from (self._stream_experts if streaming else self._ask_pool)(
@@ -100,9 +99,9 @@ class CudaBackend:
             )
         self._run(own, 2 * len(self._pooled))
         results = self._send(own, outputs)
-        if not is_last:
+        if not is_last:  # or the head would queue behind the next micro-batch
             self._driver.await_event(own.answered)  # the pool's slot is lent only until the next pause
-            yield None
+            yield NeedsGpu(lambda: self._holds_a_prompt(besides=own) or self._driver.is_done(own.landed))
         self._driver.await_event(own.landed)
         own.rows = 0
         return results
@@ -127,11 +126,17 @@ class CudaBackend:
         self._pins.hold(np.frombuffer(memory, np.uint8))
 
     def close(self) -> None:
+        if self._streamer:
+            self._streamer.close()
         self._close_driver()
         self._pins.drop()
 
     def _floats(self, count: int) -> Rows:
         return self._pins.take(4 * count).view(np.float32)
+
+    def _holds_a_prompt(self, besides: _Frame) -> bool:
+        """Queueing a prompt can take as long as computing it, so no result may wait behind that."""
+        return any(frame.rows > DECODE_ROWS for frame in self._frames if frame is not besides)
 
     def _receive(self, frame: _Frame, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> None:
         if frame.rows:  # a spoiled micro-batch may have left work behind in it
@@ -168,7 +173,7 @@ class CudaBackend:
         """Pauses as often as `_ask_pool`. The next frame's attention then overlaps this one's copies."""
         assert self._streamer
         (route,) = self._fetch(frame, (ask.route,))
-        yield None
+        yield NeedsGpu(lambda: self._driver.is_done(frame.landed))
         self._driver.await_event(frame.landed)
         sums = self._streamer.compute(self._compute, frame.number, ask, route)
         self._run(frame, meanwhile)

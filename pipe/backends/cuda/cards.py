@@ -3,20 +3,37 @@
 import ctypes
 import importlib
 import json
-import logging
 import os
+import select
 import subprocess
 import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from pipe.backends.cuda.driver import Driver, DriverError, Identity
+from pipe.backends.cuda.pinning import PinLimit
 from pipe.backends.cuda.rates import Rates
+from pipe.backends.cuda.tuning import Arithmetic
+from pipe.backends.watchdog import watched
 from pipe.errors import InputError
 
 MACHINE_OVERRIDE = "PIPE_CUDA_MACHINE"  # names a module to stand in for the real cards
 USE_CPU = "--devices cpu or --devices cpu,cpu runs on the processor"
-SURVEY_SECONDS = 120
+STEP_SECONDS = 120  # for each step of the survey
+_LEAVING_SECONDS = 5  # a process that is stuck in the driver may outlast SIGKILL
+_MOST_REPORT_BYTES = 1 << 16
+
+
+class Simulation(Protocol):
+    """This tells about GPUs that are not real."""
+
+    label: str  # for all figures that were measured on them
+
+    def busy(self, start: float, end: float) -> list[tuple[str, float, float]]:
+        """Returns when each GPU and its PCIe link worked between two instants of time.monotonic()."""
 
 
 class Machine(Protocol):
@@ -32,7 +49,13 @@ class Machine(Protocol):
 
     def rates(self, driver: Driver) -> Rates: ...
 
+    def arithmetic(self, driver: Driver) -> Arithmetic: ...
+
+    def pin_limit(self, driver: Driver, free_ram: int) -> PinLimit: ...
+
     def torch_device(self, index: int) -> str: ...
+
+    def simulation(self) -> Simulation | None: ...
 
 
 @dataclass(frozen=True)
@@ -48,8 +71,14 @@ class Card:
     context_bytes: int  # what each process takes by opening it
     memory_bytes_per_second: float
     pcie_bytes_per_second: float
+    staged_bytes_per_second: float
     matmul_flops: float
-    untimed: str = ""  # why those three rates are assumed instead of measured
+    dot_ops: float
+    float_flops: float
+    tensor_cores: bool = True  # whether prompts use them
+    pin_bytes: int | None = None  # the most that its host pins, if there is a limit
+    pin_reason: str = ""
+    untimed: str = ""  # why the rates are assumed instead of measured
 
 
 class Survey(NamedTuple):
@@ -82,46 +111,82 @@ def machine() -> Machine:
     )
 
 
-def survey_cards() -> Survey:
-    """In a child process, so that this one keeps no context. Without a driver it returns at once."""
+def survey_cards(indices: Collection[int] | None = None, free_ram: int = sys.maxsize) -> Survey:
+    """Examines those GPUs, or all, in a child process, so that this one keeps no context.
+
+    Without a driver it returns at once. One that hangs or crashes the child does not hide the others.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return Survey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every card")
     if not os.environ.get(MACHINE_OVERRIDE) and not _has_driver():
         return Survey([], {}, _no_driver())
-    command = [sys.executable, "-P", "-m", f"{__package__}.survey"]
+    cards, obstacles, absence, first = list[Card](), dict[int, str](), "", 0
+    while True:
+        index, step = None, "starting Python"
+        try:
+            for report in _reports([None if indices is None else list(indices), first, free_ram]):
+                index, step = report.get("index"), report.get("step", step)
+                absence = report.get("absence", absence)
+                if card := report.get("card"):
+                    cards.append(Card(**card | {"capability": tuple(card["capability"])}))
+                elif "obstacle" in report:
+                    obstacles[report["index"]] = report["obstacle"]
+            return Survey(cards, obstacles, absence)
+        except ChildProcessError as error:
+            if index is None:
+                return Survey(cards, obstacles, f"{step} {error}")
+            obstacles[index], first = f"{step} {error}", index + 1
+
+
+def _reports(request: list[object]) -> Iterator[dict[str, Any]]:
+    """Yields the lines of survey.py as they come. Raises ChildProcessError if it stalls or fails."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.survey", json.dumps(request)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    try:
-        child = subprocess.run(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=SURVEY_SECONDS,
+    with tempfile.TemporaryFile() as errors:
+        child = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
         )
-    except subprocess.TimeoutExpired:
-        return Survey([], {}, f"NVIDIA's driver did not answer within {SURVEY_SECONDS} s")
-    if child.returncode:
-        last_words = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        return Survey([], {}, f"looking for cards failed ({last_words})")
-    cards, obstacles, absence = json.loads(child.stdout.splitlines()[-1])
-    return Survey(
-        [Card(**card | {"capability": tuple(card["capability"])}) for card in cards], dict(obstacles), absence
-    )
-
-
-def probe_cards() -> list[Card]:
-    """Those that can be used, with a warning for each that cannot."""
-    survey = survey_cards()
-    for warning in survey.warnings():
-        logging.getLogger("pipe").warning("%s", warning)
-    return survey.cards
+        assert child.stdout
+        readable, pending = select.poll(), b""
+        readable.register(child.stdout, select.POLLIN)
+        try:
+            while readable.poll(1000 * STEP_SECONDS):
+                if not (more := os.read(child.stdout.fileno(), _MOST_REPORT_BYTES)):
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(_LEAVING_SECONDS)
+                    errors.seek(0)
+                    last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+                    raise ChildProcessError(f"failed ({last_words or 'its process died'})")
+                *lines, pending = (pending + more).split(b"\n")
+                for report in map(json.loads, lines):
+                    if report is None:
+                        return
+                    yield report
+            raise ChildProcessError(f"did not end within {STEP_SECONDS} s")
+        finally:
+            child.kill()
+            child.stdout.close()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_LEAVING_SECONDS)
 
 
 def open_driver(card: int | str) -> Driver:
     """By index or UUID. This process keeps the card's context from then on."""
     return machine().open_card(*_find(card))
+
+
+class _WatchedDriver:
+    def __init__(self, driver: Driver) -> None:
+        self.identity, self._driver = driver.identity, driver
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, method := watched(getattr(self._driver, name)))
+        return method
+
+
+def with_watchdog(driver: Driver) -> Driver:
+    """Returns the same driver, with every call marked for the watchdog."""
+    return cast(Driver, _WatchedDriver(driver))
 
 
 def torch_device(card: int | str) -> str:

@@ -1,17 +1,21 @@
 """Everything that can be checked on one card without a model."""
 
+import mmap
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from pipe.backends.cuda.cards import Card, open_driver, torch_device
+from pipe.backends.cuda.cards import Card, machine, open_driver, torch_device
 from pipe.backends.cuda.driver import Driver
+from pipe.backends.cuda.pinning import Pins
 from pipe.backends.cuda.probe import probing
 from pipe.backends.cuda.spill import BATCH_BYTES, spill_warning, under_wsl
-from pipe.backends.cuda.tuning import best_variant, describe_variant
-from pipe.formats.direct import aligned_bytes
+from pipe.backends.cuda.tuning import describe_variant
+from pipe.formats.direct import Bytes, aligned_bytes
+from pipe.memfd import create_memfd
 
 TRANSFER_BYTES = 4 << 20
 MATMUL_SHAPE = (37, 264, 512)
@@ -42,10 +46,31 @@ def check_card(card: Card) -> Iterator[Check]:
 
 
 def _copies(driver: Driver) -> Iterator[Check]:
-    """To the card on one stream; then, after an event, through a graph and back on another."""
     sent, received = aligned_bytes(TRANSFER_BYTES), aligned_bytes(TRANSFER_BYTES)
-    sent[:] = np.random.default_rng(0).integers(0, 256, sent.size, np.uint8)
-    pinned = all([driver.pin(sent), driver.pin(received)])
+    yield _round_trip(driver, "copies, events and graphs", (sent, sent), (received, received))
+    # The two ends of a ring map one memfd, and in the local runtime one process pins both mappings.
+    yield _round_trip(driver, "copies through shared memory", _two_mappings(), _two_mappings())
+
+
+def _two_mappings() -> tuple[Bytes, Bytes]:
+    with os.fdopen(create_memfd("pipe-selftest"), "r+b") as file:
+        file.truncate(TRANSFER_BYTES)
+        first, second = (np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8) for _ in range(2))
+    return first, second
+
+
+def _round_trip(
+    driver: Driver, name: str, inbound: tuple[Bytes, Bytes], outbound: tuple[Bytes, Bytes]
+) -> Check:
+    """To the GPU on one stream; then, after an event, through a graph and back on another.
+
+    Each pair has the memory as the CPU sees it, and as the GPU does.
+    """
+    (written, sent), (read, received), refusals = inbound, outbound, list[str]()
+    written[:] = np.random.default_rng(0).integers(0, 256, sent.size, np.uint8)
+    pins = Pins(driver, refusals.append)
+    for memory in (*inbound, *outbound):
+        pins.hold(memory)
     with probing(driver) as probe:
         first, second = probe.allocate(sent.size), probe.allocate(sent.size)
         uploads, arrived = driver.new_stream(), driver.new_event()
@@ -56,8 +81,7 @@ def _copies(driver: Driver) -> Iterator[Check]:
         driver.replay(probe.stream, graph)
         driver.download(probe.stream, received, second)
         driver.await_stream(probe.stream)
-    detail = "pinned" if pinned else "the system refuses to pin memory, so copies do not overlap work"
-    yield Check("copies, events and graphs", detail, np.array_equal(sent, received))
+    return Check(name, refusals[0] if refusals else "pinned", np.array_equal(written, read))
 
 
 def _matmul(driver: Driver) -> Iterator[Check]:
@@ -84,7 +108,7 @@ def _residence(driver: Driver) -> Iterator[Check]:
 def _kernels(driver: Driver) -> Iterator[Check]:
     from pipe.backends.cuda.verification import verify_all  # imports torch
 
-    variant = best_variant(driver)
+    variant = machine().arithmetic(driver).variant
     yield Check("variant", describe_variant(variant), True)
     for name, error, passed in verify_all(driver, variant, torch_device(driver.identity.uuid)):
         yield Check(name, f"off by {error:.1e}", bool(passed))

@@ -30,6 +30,10 @@ class DriverError(PipelineError):
     """
 
 
+class PinError(DriverError):
+    """The system refuses to pin memory. Copies of it still work, but are slower and do not overlap."""
+
+
 @dataclass(frozen=True, slots=True)
 class Buffer:
     """A stretch of a card's memory."""
@@ -80,11 +84,8 @@ class Driver(Protocol):
     def free(self, buffer: Buffer) -> None:
         """Waits for all streams first, as `unpin` does."""
 
-    def pin(self, memory: HostMemory) -> bool:
-        """False if the system refuses. Copies then still work, but do not overlap.
-
-        Several drivers may pin the same memory. No copy may cross its edge.
-        """
+    def pin(self, memory: HostMemory) -> None:
+        """Raises PinError. Several drivers may pin the same memory. No copy may cross its edge."""
 
     def unpin(self, memory: HostMemory) -> None: ...
 
@@ -96,6 +97,9 @@ class Driver(Protocol):
 
     def wait(self, stream: Stream, event: Event) -> None:
         """For the event's latest record as of now, if there is one."""
+
+    def is_done(self, event: Event) -> bool:
+        """Whether `await_event` would return at once."""
 
     def await_event(self, event: Event) -> None:
         """Blocks the calling thread, without the GIL."""

@@ -5,14 +5,16 @@ There is one workspace, so all calls that compute must be given the same stream.
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipe.backends.backend import Rows
 from pipe.backends.cuda import catalogue, lowering, prefill, sizes
-from pipe.backends.cuda.driver import Buffer, Driver, Event, Stream
+from pipe.backends.cuda.driver import Buffer, Driver, Event, PinError, Stream
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.graphs import Graphs
 from pipe.backends.cuda.launcher import Activations, Launcher, Result
@@ -20,13 +22,16 @@ from pipe.backends.cuda.memory import Frame, Matrices, Memory, pointer_table
 from pipe.backends.cuda.pinning import Warn
 from pipe.backends.cuda.rows import pack, spans
 from pipe.backends.cuda.variant import PLAIN, Variant
-from pipe.backends.cuda.workspace import DECODE_ROWS, bucket
+from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.program import Program
 
 _HEAD = -1  # in place of a frame's number
+# Of queries and keys in a micro-batch. With more, a slow GPU could take longer than the watchdog allows for
+# one wait, so the host stays only a layer ahead.
+_MOST_PAIRS_AT_ONCE = 1 << 23
 
 
 @dataclass
@@ -36,6 +41,7 @@ class _Batch:
     packed: NDArray[np.int32]  # pinned
     uploaded: Event
     rows: int = 0
+    pairs: int = 0
     spans: Sequence[range] = ()
     route: Rows | None = None  # of the Ask that it has reached, once read
 
@@ -50,6 +56,7 @@ class Executor:
         variant: Variant = PLAIN,
         streamed: Sequence[ops.Experts] = (),
         warn: Warn = warnings.warn,
+        tile_values: int = TILE_VALUES,
     ) -> None:
         """The weights must be on the card by now, each in `sizes.weight_bytes`."""
         if any(isinstance(op, ops.Experts) and op.paged for op in program.body.ops):
@@ -63,8 +70,22 @@ class Executor:
         self.buffers = [self._memory.whole]  # all that it took on the card
         self._graphs, self._tensor_cores = Graphs(driver, warn), variant.tensor_cores
         self._packed = np.zeros((capacity.frames, sizes.batch_bytes(capacity) // 4), np.int32)
-        self._pinned = driver.pin(self._packed)
+        with suppress(PinError):  # the stage's larger buffers come next, and their refusal is reported
+            driver.pin(self._packed)
+        self._streamed, self._tile_values, self._attended = streamed, tile_values, driver.new_event()
         self._batches = [_Batch(packed, driver.new_event()) for packed in self._packed]
+
+    def warm_up(self, stream: Stream) -> None:
+        """Makes the driver take now what it would take at first use: one-row graphs, and cuBLAS's memory."""
+        frames = [*range(self._capacity.frames), *([_HEAD] if self._memory.head else [])]
+        for frame in frames:
+            for stretch, steps in enumerate(self._frame(frame).schedule.stretches):
+                if steps:
+                    enqueue = partial(self._enqueue, stream, frame, stretch, 1)
+                    self._graphs.prepare(stream, (frame, stretch, 1), enqueue, essential=True)
+        go = self._launcher(stream, 0, self._capacity.tokens)
+        prefill.warm_up(go, filter(go.expands, (*self._program.body.ops, *self._streamed)))
+        self._driver.await_stream(stream)
 
     def begin(self, stream: Stream, frame: int, chunks: Sequence[Chunk]) -> None:
         rows = sum(len(chunk.tokens) for chunk in chunks)
@@ -76,6 +97,7 @@ class Executor:
         self._driver.upload(stream, on_card, batch.packed[:count])
         self._driver.record(stream, batch.uploaded)
         batch.rows, batch.spans = rows, spans(chunks)
+        batch.pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens)) for chunk in chunks)
 
     def place(self, frame: int, value: ops.Value) -> Buffer:
         """The rows of an input, an output, an Embed, an Answer or what an Ask reads, while that is in use."""
@@ -130,8 +152,7 @@ class Executor:
     def close(self) -> None:
         """Closing the driver does this too."""
         self._memory.close()
-        if self._pinned:
-            self._driver.unpin(self._packed)
+        self._driver.unpin(self._packed)
 
     def _frame(self, frame: int) -> Frame:
         if frame != _HEAD:
@@ -149,18 +170,21 @@ class Executor:
         # A graph serves every batch of its size, however that divides into chunks.
         own = [range(rows)] if rows <= DECODE_ROWS or frame == _HEAD else self._batches[frame].spans
         parts = self._kernels, self._memory, self._capacity, self._frame(frame)
-        return Launcher(self._driver, stream, *parts, rows, own, self._tensor_cores)
+        return Launcher(self._driver, stream, *parts, rows, own, self._tensor_cores, self._tile_values)
 
     def _run(self, stream: Stream, frame: int, stretch: int, rows: int) -> None:
         rows = self._padded(frame, rows)
-        steps = self._frame(frame).schedule.stretches[stretch]
-
-        def enqueue() -> None:
-            go = self._launcher(stream, frame, rows)
-            for step in steps:
-                lowering.enqueue(go, step)
-
-        if rows > DECODE_ROWS or not steps:
+        enqueue = partial(self._enqueue, stream, frame, stretch, rows)
+        if rows > DECODE_ROWS or not self._frame(frame).schedule.stretches[stretch]:
             enqueue()
         else:
             self._graphs.run(stream, (frame, stretch, rows), enqueue, essential=rows == 1)
+
+    def _enqueue(self, stream: Stream, frame: int, stretch: int, rows: int) -> None:
+        go = self._launcher(stream, frame, rows)
+        paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].pairs > _MOST_PAIRS_AT_ONCE
+        for step in go.frame.schedule.stretches[stretch]:
+            lowering.enqueue(go, step)
+            if paced and isinstance(step.op, ops.Attention):
+                self._driver.await_event(self._attended)
+                self._driver.record(stream, self._attended)

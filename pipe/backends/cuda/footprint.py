@@ -15,6 +15,7 @@ UPLOAD_BUFFERS = 8
 MOST_PIECE_BYTES = 4 << 20
 SLABS = 2  # one fills while the other is computed on
 MOST_SLAB_BYTES = 128 << 20
+_PINNED_BYTES_PER_TABLE_BYTE = 512  # if the GPU maps pinned memory in pages of 4 KiB
 
 
 def card_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
@@ -42,6 +43,17 @@ def slab_bytes(streamed: Sequence[Experts]) -> int:
     return max(map(wanted, streamed))
 
 
+def staging_bytes(streamed: Sequence[Experts]) -> int:
+    """Experts that are not pinned pass through these buffers."""
+    return UPLOAD_BUFFERS * min(MOST_PIECE_BYTES, max(max(part_rooms(op)) for op in streamed))
+
+
+def driver_bytes(streamed: Sequence[Experts]) -> int:
+    """This allows for what the driver takes by itself, with its page tables for the pinned experts."""
+    pinned = sum(stack.nbytes for op in streamed for stack in op.mlp.weights)
+    return DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE
+
+
 def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
     return 4 * capacity.tokens * max(op.out.width for op in streamed)
 
@@ -65,9 +77,9 @@ def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] 
     return Footprint(
         weights=sum(map(sizes.weight_bytes, tensors)),
         kv=sizes.kv_bytes(program, capacity),
-        buffers=sizes.buffer_bytes(program, capacity, streamed) + streaming + DRIVER_BYTES,
+        buffers=sizes.buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(streamed),
         on_host=sizes.host_bytes(program, capacity)
         + embedding.host_bytes(program, capacity)
-        + UPLOAD_BUFFERS * piece_bytes(tensors)
+        + max(UPLOAD_BUFFERS * piece_bytes(tensors), staging_bytes(streamed) if streamed else 0)
         + 4 * staged_floats,
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pipe.backends.cuda.driver import Driver, Graph, Stream
 from pipe.backends.cuda.pinning import Warn
 
-LEAST_FREE_BYTES = 64 << 20  # for cuBLAS, which takes its memory at first use and cannot do without
+LEAST_FREE_BYTES = 64 << 20  # for cuBLAS, which loads more kernels as it meets new shapes
 
 
 class Graphs:
@@ -14,10 +14,14 @@ class Graphs:
         self._driver, self._warn = driver, warn
         self._graphs: dict[Hashable, Graph | None] = {}
 
-    def run(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
-        """`enqueue` must queue the same for the same key. An essential graph may take cuBLAS's room."""
+    def prepare(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
+        """An essential graph may take cuBLAS's room."""
         if key not in self._graphs:
             self._graphs[key] = self._capture(stream, enqueue, essential)
+
+    def run(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
+        """`enqueue` must queue the same for the same key."""
+        self.prepare(stream, key, enqueue, essential)
         if (graph := self._graphs[key]) is None:
             enqueue()
         else:

@@ -58,6 +58,7 @@ class Launcher:
     rows: int  # with padding
     spans: Sequence[range]  # see rows.py
     tensor_cores: bool
+    tile_values: int  # at most those that the workspace has room for
 
     def expands(self, op: Op) -> bool:
         return self.tensor_cores and expands(op, self.rows)

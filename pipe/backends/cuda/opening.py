@@ -1,23 +1,34 @@
 """Puts a stage on its card: on the CUDA kernels if they prove sound there, and otherwise on torch."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from pipe.backends.backend import Backend, OnLoaded, Storage
 from pipe.backends.cuda import verdict
 from pipe.backends.cuda.backend import CudaBackend
-from pipe.backends.cuda.cards import USE_CPU, open_driver, torch_device
-from pipe.backends.cuda.driver import DRIVER_BYTES, Driver, DriverError
+from pipe.backends.cuda.cards import USE_CPU, machine, open_driver, torch_device, with_watchdog
+from pipe.backends.cuda.driver import Driver, DriverError
 from pipe.backends.cuda.embedding import HostEmbedding, after_embedding, embeds_of
-from pipe.backends.cuda.footprint import card_tensors, footprint
+from pipe.backends.cuda.footprint import card_tensors, driver_bytes, footprint
 from pipe.backends.cuda.graphs import LEAST_FREE_BYTES
-from pipe.backends.cuda.pinning import Warn
+from pipe.backends.cuda.pinning import Pins, Warn
 from pipe.backends.cuda.spill import spill_warning
-from pipe.backends.cuda.tuning import best_variant
+from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity
+from pipe.program.ops import Experts
 from pipe.program.program import Program
+
+FALLBACK = "THE CUDA KERNELS CANNOT BE USED"
+
+
+def check_kernels(program: Program, capacity: Capacity, card: int | str, streamed: Sequence[Experts]) -> None:
+    """Runs the check that `open_on_card` would, which then reports whatever is wrong."""
+    with suppress(DriverError), closing(with_watchdog(open_driver(card))) as driver:
+        variant = machine().arithmetic(driver).variant
+        verdict.check_ahead(verdict.Trial(driver.identity, program, capacity, variant, tuple(streamed)))
 
 
 def open_on_card(
@@ -26,10 +37,12 @@ def open_on_card(
     """`label` is what the user calls the card. Raises MemoryError if the stage does not fit."""
     warn = partial(_warn, label)
     with ExitStack() as on_failure:
-        driver = open_driver(card)
+        driver = with_watchdog(open_driver(card))
         on_failure.callback(driver.close)
         free = driver.free_bytes()
-        if free < (needed := footprint(program, capacity, storage.streamed).total - DRIVER_BYTES):
+        if free < (
+            needed := footprint(program, capacity, storage.streamed).total - driver_bytes(storage.streamed)
+        ):
             raise MemoryError(
                 f"{label} is out of memory: the stage needs {_mib(needed)} and {_mib(free)} are free. "
                 "Has another program taken some since planning? nvidia-smi lists them"
@@ -38,7 +51,7 @@ def open_on_card(
             backend = _on_kernels(driver, program, capacity, on_loaded, storage, warn)
         except DriverError as error:
             driver.close()
-            warn(f"THE CUDA KERNELS CANNOT BE USED: {error}")
+            warn(f"{FALLBACK}: {error}")
             backend = _on_torch(program, capacity, label, card, free, on_loaded, storage)
         for embed in reversed(embeds_of(program)):
             counted = embed.table in card_tensors(program, ())  # as the head's
@@ -52,9 +65,16 @@ def open_on_card(
 def _on_kernels(
     driver: Driver, program: Program, capacity: Capacity, on_loaded: OnLoaded, storage: Storage, warn: Warn
 ) -> Backend:
-    variant = best_variant(driver)
+    arithmetic = machine().arithmetic(driver)
+    if not (variant := arithmetic.variant).tensor_cores:
+        warn(
+            f"its tensor cores are throttled, busy or missing ({arithmetic.matmul_flops / 1e12:.1f} "
+            "TFLOP/s), so prompts run on the decode kernels. They are timed again at each start"
+        )
     verdict.require_agreement(verdict.Trial(driver.identity, program, capacity, variant, storage.streamed))
-    backend = CudaBackend(driver, program, capacity, variant, storage, on_loaded, warn)
+    tensors, pins = card_tensors(program, storage.streamed), Pins(driver, warn)
+    weights = upload_weights(driver, pins, tensors, storage.reads, on_loaded)
+    backend = CudaBackend(driver, pins, program, capacity, variant, storage, weights, warn)
     if (left := driver.free_bytes()) < LEAST_FREE_BYTES:
         warn(
             f"only {_mib(left)} are free after loading, so it may run out of memory; a smaller -c leaves more"

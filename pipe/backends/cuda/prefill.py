@@ -1,6 +1,6 @@
 """Products on tensor cores, for many rows: tiles of weights are expanded to float16 for `Driver.matmul`."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from pipe.backends.cuda.decode import Routed
 from pipe.backends.cuda.driver import Buffer
 from pipe.backends.cuda.fusion import RUN
 from pipe.backends.cuda.launcher import THREADS, Launcher, Result, blocks
-from pipe.backends.cuda.workspace import tiling
+from pipe.backends.cuda.workspace import DECODE_ROWS, multiplied, tiling
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 
@@ -37,6 +37,19 @@ def linear(go: Launcher, op: ops.Linear, result: Result) -> None:
 
 def feed_forward(go: Launcher, op: ops.FeedForward, result: Result) -> None:
     _mlp(go, go.temporaries(op), go[op.x], op.mlp, _Groups([go.rows]), result)
+
+
+def warm_up(go: Launcher, expanding: Iterable[ops.Op]) -> None:
+    """Multiplies whatever the workspace holds, once in each shape that these ops have."""
+    owners = {
+        (len(matrices) * tiling(*matrices).rows, matrices[0].shape[-1]): op
+        for op in expanding
+        for matrices in multiplied(op)
+    }
+    for shape, op in owners.items():
+        room = go.temporaries(op)
+        for rows in {DECODE_ROWS + 1, go.rows}:
+            go.driver.matmul(go.stream, room["products"], room["halves"], room["tile"], (rows, *shape))
 
 
 def read_route(go: Launcher, route: ops.Value) -> Rows:
@@ -106,7 +119,7 @@ def _multiply(
 ) -> Iterator[tuple[int, int]]:
     """Fills the products with one tile's columns at a time, and yields their first and their number."""
     rows, width = matrices[0].shape[-2:]
-    tile = tiling(*matrices)
+    tile = tiling(*matrices, values=go.tile_values)
     for first in range(0, rows, tile.rows):
         columns = min(tile.rows, rows - first)
         count, outputs = columns * width, len(matrices) * columns

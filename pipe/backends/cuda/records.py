@@ -14,20 +14,28 @@ from pipe.formats.cache import cache_folder
 _DIGEST_BYTES = 32
 
 
-def remembered(kind: str, key: object, make: Callable[[], Any]) -> Any:
+def remembered(
+    kind: str, key: object, make: Callable[[], Any], keep: Callable[[Any], bool] = lambda made: True
+) -> Any:
     """What `make` returns, by way of JSON. `key` is plain data that holds all on which that depends."""
-    return json.loads(remembered_bytes(kind, key, lambda: json.dumps(make()).encode()))
+    stored = remembered_bytes(
+        kind, key, lambda: json.dumps(make()).encode(), lambda made: keep(json.loads(made))
+    )
+    return json.loads(stored)
 
 
-def remembered_bytes(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+def remembered_bytes(
+    kind: str, key: object, make: Callable[[], bytes], keep: Callable[[bytes], bool] = lambda made: True
+) -> bytes:
     path = cache_folder() / "cuda" / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     content = make()
-    with suppress(OSError):
-        _write(path, hashlib.sha256(content).digest() + content)
+    if keep(content):
+        with suppress(OSError):
+            _write(path, hashlib.sha256(content).digest() + content)
     return content
 
 

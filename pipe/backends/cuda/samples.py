@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.traits import traits
-from pipe.backends.cuda.workspace import DECODE_ROWS, expands, round_up
+from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, expands, round_up
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor
@@ -37,6 +37,7 @@ class Builder:
         self._path, self._random = path, np.random.default_rng(0)
         self._inputs: list[Value] = []
         self._ops: list[Op] = []
+        self.tile_values = TILE_VALUES  # with fewer, small matrices take several tiles or waves
 
     def input(self, width: int) -> Value:
         self._inputs.append(self._value(width))
@@ -85,6 +86,7 @@ class Sample(NamedTuple):
     name: str  # samples of the same name check the same
     tolerance: float
     record: Callable[[Builder], list[Value]]
+    deep: bool = False  # it runs on one long sequence
 
 
 def samples_for(op: Op, capacity: Capacity) -> Iterator[Sample]:
@@ -112,6 +114,9 @@ def samples_for(op: Op, capacity: Capacity) -> Iterator[Sample]:
             name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.group}, "
             name += f"{op.queries.width // cache.head_dim}/{cache.heads} heads of {cache.head_dim}"
             yield Sample(name + details, _ROUNDED_CACHE, partial(_attention, op))
+            if not cache.window:
+                name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.head_dim} wide, deep"
+                yield Sample(name, _ROUNDED_CACHE, partial(_attention, _with_one_head(op), sharpness=3), True)
         case _:
             sizes = [value.width for value in ops.parts(op, Value)]
             sizes += [tensor.shape[-1] for tensor in ops.parts(op, Tensor)]
@@ -130,6 +135,7 @@ def _as_it_is(op: Op, build: Builder) -> list[Value]:
 def _linear(kind: QuantType, rows: int, build: Builder) -> list[Value]:
     """Two siblings, and one with a residual. Few rows are made wide enough for several warps."""
     width = _row_width(9 * _WIDTH if rows < _WIDTH else _WIDTH, kind)
+    build.tile_values = width * max(rows // 2, 8)
     x = build.op(ops.Norm, width, build.input(width), build.vector(width), 1e-5, width)
     *siblings, added = (
         build.op(ops.Linear, count, x, ops.Projection(build.tensor(kind, count, width), build.vector(count)))
@@ -167,13 +173,21 @@ def _mlp(op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], build:
     gate, up = like(op.mlp.gate, kinds[0], hidden, width), like(op.mlp.up, kinds[1], hidden, width)
     mlp = ops.Mlp(gate, up, like(op.mlp.down, kinds[2], width, hidden), 2.0, op.mlp.activation)
     x = build.input(width)
+    # Three experts then take two waves, and an MLP two tiles or more.
+    build.tile_values = 4 * hidden * width if stack else hidden * width // 2
     if isinstance(op, ops.FeedForward):
         return [build.op(ops.FeedForward, width, x, mlp)]
     route = build.op(ops.Route, 2 * 2, build.input(*stack), None)
     return [build.op(ops.Experts, width, x, route, mlp, 0, weighs_input=op.weighs_input)]
 
 
-def _attention(op: ops.Attention, build: Builder) -> list[Value]:
+def _with_one_head(op: ops.Attention) -> ops.Attention:
+    keys, out = Value(0, op.cache.head_dim), Value(0, op.cache.value_dim)
+    return ops.Attention(out, keys, keys, op.values and keys, replace(op.cache, heads=1), op.scale, None)
+
+
+def _attention(op: ops.Attention, build: Builder, sharpness: float = 1) -> list[Value]:
+    """Sharp scores let a few keys decide each output. Over a long context, all would be near 0."""
     window, dim = op.cache.window, op.cache.head_dim
     cache = replace(op.cache, window=window and Window(24, window.chunked))
     frequencies = tuple(0.9**pair for pair in range(max(dim // 2, 1)))
@@ -183,7 +197,7 @@ def _attention(op: ops.Attention, build: Builder) -> list[Value]:
         for x, halves in ((op.queries, True), (op.keys, False))  # so that both pairings are checked
     )
     values, sinks = build.like(op.values), build.like(op.sinks)
-    return [build.op(ops.Attention, op.out.width, queries, keys, values, cache, dim**-0.5, sinks)]
+    return [build.op(ops.Attention, op.out.width, queries, keys, values, cache, sharpness * dim**-0.5, sinks)]
 
 
 def _random_groups(

@@ -1,8 +1,10 @@
-"""Moves weights from their files to the card through a few small buffers, so RAM never holds them all."""
+"""Weights reach the GPU through a few small pinned buffers, so RAM need neither hold nor pin them all."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from itertools import accumulate, cycle
 from typing import NamedTuple
 
@@ -10,13 +12,55 @@ import numpy as np
 
 from pipe.backends.backend import OnLoaded
 from pipe.backends.cuda import footprint, sizes
-from pipe.backends.cuda.driver import Buffer, Driver, Event
+from pipe.backends.cuda.driver import Buffer, Driver, Event, Stream
 from pipe.backends.cuda.pinning import Pins
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.direct import DISK_BLOCK, Bytes, ReadPolicy
 from pipe.formats.tensor_files import TensorFiles
 
-_READS_AT_ONCE = footprint.UPLOAD_BUFFERS - 2  # the other buffers are being copied meanwhile
+_FILLS_AT_ONCE = footprint.UPLOAD_BUFFERS - 2  # the other buffers are being copied meanwhile
+
+
+class StagingBuffers:
+    """Threads fill these buffers in turn, and each is uploaded once it is full."""
+
+    def __init__(self, driver: Driver, stream: Stream, pinned: Bytes) -> None:
+        self._driver, self._stream = driver, stream
+        self._size = len(pinned) // footprint.UPLOAD_BUFFERS
+        self._buffers = cycle([(own, driver.new_event()) for own in pinned.reshape(-1, self._size)])
+        self._filling: deque[tuple[Buffer, Future[Bytes], Event]] = deque()
+        self._threads = ThreadPoolExecutor(_FILLS_AT_ONCE, "pipe-staging")
+
+    def send(self, target: Buffer, fill: Callable[[Bytes], Bytes]) -> None:
+        """`fill` gets a buffer, and returns the part of it that goes to `target`."""
+        if len(self._filling) == _FILLS_AT_ONCE:
+            self._upload_oldest()
+        buffer, copied = next(self._buffers)
+        self._driver.await_event(copied)
+        self._filling.append((target, self._threads.submit(fill, buffer), copied))
+
+    def upload(self, target: Buffer, source: Bytes) -> None:
+        """`source` is read until the next `flush`."""
+        for start in range(0, len(source), self._size):
+            self.send(target.part(start), partial(_copy, source[start : start + self._size]))
+
+    def flush(self) -> None:
+        """Afterwards all that was sent is queued on the stream."""
+        while self._filling:
+            self._upload_oldest()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _upload_oldest(self) -> None:
+        target, filled, copied = self._filling.popleft()
+        self._driver.upload(self._stream, target, filled.result())
+        self._driver.record(self._stream, copied)
+
+
+def _copy(source: Bytes, buffer: Bytes) -> Bytes:
+    np.copyto(filled := buffer[: len(source)], source)
+    return filled
 
 
 class _Piece(NamedTuple):
@@ -29,35 +73,24 @@ def upload_weights(
     driver: Driver, pins: Pins, tensors: Sequence[Tensor], policy: ReadPolicy, on_loaded: OnLoaded
 ) -> dict[Tensor, Buffer]:
     """Returns once they are all there."""
-    weights = _allocate(driver, tensors)
+    weights = allocate_weights(driver, tensors)
     files = TensorFiles(tensors, policy)
     size, stream = footprint.piece_bytes(tensors), driver.new_stream()
-    reading: deque[tuple[_Piece, Future[Bytes], Event]] = deque()
-
-    def send_oldest() -> None:
-        piece, read, copied = reading.popleft()
-        driver.upload(stream, weights[piece.tensor].part(piece.start), read.result())
-        driver.record(stream, copied)
-        on_loaded(piece.size)
-
-    with pins.borrow(footprint.UPLOAD_BUFFERS * size) as memory:
-        buffers = [(blocks, driver.new_event()) for blocks in np.split(memory, footprint.UPLOAD_BUFFERS)]
-        readers = ThreadPoolExecutor(_READS_AT_ONCE)
+    with (
+        pins.borrow(footprint.UPLOAD_BUFFERS * size) as memory,
+        closing(StagingBuffers(driver, stream, memory)) as staging,
+    ):
         try:
-            for piece, (blocks, copied) in zip(_pieces(tensors, size), cycle(buffers)):
-                if len(reading) == _READS_AT_ONCE:
-                    send_oldest()
-                driver.await_event(copied)
-                reading.append((piece, readers.submit(files.load, *piece, blocks), copied))
-            while reading:
-                send_oldest()
+            for piece in _pieces(tensors, size):
+                staging.send(weights[piece.tensor].part(piece.start), partial(files.load, *piece))
+                on_loaded(piece.size)
+            staging.flush()
         finally:
-            readers.shutdown(cancel_futures=True)
             driver.await_stream(stream)
     return weights
 
 
-def _allocate(driver: Driver, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
+def allocate_weights(driver: Driver, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
     """In one piece, since the driver rounds each large allocation up to 2 MiB."""
     rooms = [sizes.weight_bytes(tensor) for tensor in tensors]
     whole = driver.allocate(sum(rooms))

@@ -6,6 +6,7 @@ A child process finds out: a fault in a kernel spoils the card for its whole pro
 import hashlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipe.backends.cuda import catalogue, sizes
-from pipe.backends.cuda.cards import open_driver
+from pipe.backends.cuda.cards import open_driver, with_watchdog
 from pipe.backends.cuda.driver import DriverError, Identity
 from pipe.backends.cuda.nvidia.compiler import compiler_version
 from pipe.backends.cuda.records import remembered
@@ -27,6 +28,8 @@ from pipe.program.program import Program
 
 MOST_SECONDS = 600
 _SHUT_OUT = 75  # the child's status if it cannot open the card
+_NO_MEMORY = 76
+_checked_ahead: dict[str, DriverError | None] = {}  # by key, until the stage that asked has loaded
 
 
 class Trial(NamedTuple):
@@ -39,13 +42,27 @@ class Trial(NamedTuple):
 
 def require_agreement(trial: Trial) -> None:
     """Or a DriverError that says what went wrong. Only a pass is remembered, so a repair shows at once."""
-    remembered("verdicts", _key(trial), lambda: examine_in_child(trial))
+    if (key := _key(trial)) not in _checked_ahead:
+        remembered("verdicts", key, lambda: examine_in_child(trial))
+    elif error := _checked_ahead.pop(key):
+        raise error
+
+
+def check_ahead(trial: Trial) -> None:
+    """Runs the check now, and keeps its outcome for the next `require_agreement`."""
+    _checked_ahead.pop(key := _key(trial), None)
+    try:
+        require_agreement(trial)
+    except DriverError as error:
+        _checked_ahead[key] = error
+    else:
+        _checked_ahead[key] = None
 
 
 def examine(trial: Trial) -> None:
     from pipe.backends.cuda.verification import disagreements  # imports torch
 
-    with closing(open_driver(trial.card.uuid)) as driver:
+    with closing(with_watchdog(open_driver(trial.card.uuid))) as driver:
         found = disagreements(driver, trial.program, trial.capacity, trial.variant, streamed=trial.streamed)
     if found:
         raise DriverError(f"kernels disagree with the torch back end: {'; '.join(found)}")
@@ -69,11 +86,20 @@ def examine_in_child(trial: Trial) -> None:
                 raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
     if child.returncode == _SHUT_OUT:  # the card admits one process, or has no room for another context
         examine(trial)
+    elif child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
+        cause = (
+            said.strip().rpartition("\n")[2] if child.returncode == _NO_MEMORY else "its process was killed"
+        )
+        raise MemoryError(
+            f"checking the kernels ran out of memory ({cause}). It needs the RAM to load torch, once"
+        )
+    elif child.returncode < 0:
+        raise DriverError(f"checking the kernels crashed: {signal.strsignal(-child.returncode)}")
     elif child.returncode:
         raise DriverError(said.strip() or f"checking the kernels ended with status {child.returncode}")
 
 
-def _key(trial: Trial) -> object:
+def _key(trial: Trial) -> str:
     ops = sizes.all_ops(trial.program, trial.streamed)
     shapes = {
         (
@@ -85,7 +111,7 @@ def _key(trial: Trial) -> object:
         for op in ops
     }
     kernels = catalogue.sources(ops, trial.capacity, trial.variant)
-    return trial.card, compiler_version(), _code_digest(), trial.variant, kernels, sorted(shapes)
+    return ascii((trial.card, compiler_version(), _code_digest(), trial.variant, kernels, sorted(shapes)))
 
 
 def _code_digest() -> str:
@@ -108,7 +134,10 @@ def _be_the_child() -> None:
         sys.exit(_SHUT_OUT)
     try:
         examine(trial)
-    except (DriverError, MemoryError) as error:
+    except MemoryError as error:
+        print(str(error) or "no RAM is left")
+        sys.exit(_NO_MEMORY)
+    except DriverError as error:
         sys.exit(str(error))
 
 

@@ -17,6 +17,7 @@ from pipe.backends.cuda.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.samples import Builder, Sample, samples_for
 from pipe.backends.cuda.variant import PLAIN, Variant
+from pipe.backends.cuda.workspace import TILE_VALUES
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.quants import quant_type
@@ -30,6 +31,10 @@ _CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_bl
 _TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
 _BATCHES = ((37, 3), (1, 0), (1, 2))  # tokens of two sequences: a prompt, one row, and a padded graph
 _FAR_POSITION = 20_000
+# The sequence goes over its first blocks again, so it has more blocks than splits, and more splits than the
+# warps that merge them.
+_DEEP_TOKENS, _DEEP_TABLE = 288, [4, 8, 1, 6, 0, 9, 3, 7, 2, 4, 8, 1, 5]
+_DEEP_CHUNKS = ((0, _DEEP_TOKENS), (384, 1), (385, 3))  # the position and the tokens of each
 
 
 class Finding(NamedTuple):
@@ -52,9 +57,9 @@ def disagreements(
     return [f"{name} (off by {error:.2g})" for name, error, passed in findings if not passed]
 
 
-def verify_all(driver: Driver, variant: Variant, device: str = "cpu") -> Iterator[Finding]:
-    """Checks every op and every type, without a model."""
-    return _verify(driver, _every_op(), variant, device)
+def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str = "") -> Iterator[Finding]:
+    """Checks every op and every type without a model, or `only` the sample of that name."""
+    return _verify(driver, _every_op(), variant, device, only)
 
 
 class Comparison:
@@ -67,12 +72,13 @@ class Comparison:
         capacity: Capacity,
         variant: Variant = PLAIN,
         device: str = "cpu",
+        tile_values: int = TILE_VALUES,
     ) -> None:
         self._driver, self._body, self.stream = driver, program.body, driver.new_stream()
         self.oracle = TorchBackend(program, capacity, device, torch.get_num_threads())
         self.weights = {tensor: self._upload(tensor) for tensor in sizes.device_tensors(program)}
         driver.await_stream(self.stream)
-        self.executor = Executor(driver, program, capacity, self.weights, variant)
+        self.executor = Executor(driver, program, capacity, self.weights, variant, tile_values=tile_values)
 
     def on_card(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> list[Rows]:
         self.executor.begin(self.stream, 0, chunks)
@@ -103,12 +109,13 @@ class Comparison:
 
 
 def _verify(
-    driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant, device: str
+    driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant, device: str, only: str = ""
 ) -> Iterator[Finding]:
     distinct = {
         sample.name: (sample, replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type))
         for op, capacity in work
         for sample in samples_for(op, capacity)
+        if only in ("", sample.name)
     }
     with progress("Checking the kernels", len(distinct)) as advance:
         for sample, capacity in distinct.values():
@@ -127,16 +134,26 @@ def _error(
 ) -> float:
     program = build.finish(sample.record(build))
     random, results = np.random.default_rng(0), []
-    starts = [0, 0 if program.state_groups else _FAR_POSITION]
-    with closing(Comparison(driver, program, capacity, variant, device)) as comparison:
-        for counts in _BATCHES:
-            sequences = zip(counts, starts, _TABLES, strict=True)
-            chunks = [Chunk([0] * count, start, tables) for count, start, tables in sequences if count]
-            inputs = [random.standard_normal((sum(counts), x.width), np.float32) for x in program.body.inputs]
+    if sample.deep:
+        capacity = replace(capacity, tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
+        batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
+    else:
+        batches = list(_short_batches(0 if program.state_groups else _FAR_POSITION))
+    with closing(Comparison(driver, program, capacity, variant, device, build.tile_values)) as comparison:
+        for chunks in batches:
+            rows = sum(len(chunk.tokens) for chunk in chunks)
+            inputs = [random.standard_normal((rows, x.width), np.float32) for x in program.body.inputs]
             results.append(comparison.both(chunks, inputs))
-            starts = [start + count for start, count in zip(starts, counts, strict=True)]
     got, expected = (np.vstack(side) for side in zip(*results, strict=True))
     return float(np.abs(got - expected).max() / np.abs(expected).max())
+
+
+def _short_batches(second_start: int) -> Iterator[list[Chunk]]:
+    starts = [0, second_start]
+    for counts in _BATCHES:
+        sequences = zip(counts, starts, _TABLES, strict=True)
+        yield [Chunk([0] * count, start, tables) for count, start, tables in sequences if count]
+        starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
 def _every_op() -> Iterator[tuple[ops.Op, Capacity]]:

@@ -12,7 +12,7 @@ DECODE_ROWS = 32  # up to here, products are taken on the blocks and replayed fr
 TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
 _TILE_ROWS = 8192  # bounds the float32 products of a tile
 _SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
-_VISITS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
+VISITS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
 _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest cards
 _MOST_SPLITS = 256
 
@@ -34,8 +34,17 @@ def expands(op: ops.Op, rows: int) -> bool:
         case ops.Linear():
             return is_quantized(op.projection.weight) or op.out.width > _SMALL_MATRIX_ROWS
         case ops.Experts():
-            return rows * op.used > _VISITS_TO_EXPAND * op.mlp.gate.weight.shape[0]
+            return rows * op.used > VISITS_TO_EXPAND * op.mlp.gate.weight.shape[0]
     return isinstance(op, ops.FeedForward)
+
+
+def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
+    """The matrices of an op that expands, in the groups that are multiplied as one."""
+    if isinstance(op, ops.Linear):
+        return [(op.projection.weight,)]
+    assert isinstance(op, ops.FeedForward | ops.Experts)
+    gate, up, down = op.mlp.weights
+    return [(gate, up), (down,)]
 
 
 class Tiling(NamedTuple):
@@ -43,12 +52,12 @@ class Tiling(NamedTuple):
     experts: int
 
 
-def tiling(*matrices: Tensor) -> Tiling:
+def tiling(*matrices: Tensor, values: int = TILE_VALUES) -> Tiling:
     """For matrices of one shape, whose tiles lie one after another and are multiplied as one."""
     *stack, rows, width = matrices[0].shape
-    fitting = min(TILE_VALUES // width, _TILE_ROWS) // len(matrices)
+    fitting = min(values // width, _TILE_ROWS) // len(matrices)
     rows = min(rows, max(fitting // 8 * 8, 8))
-    return Tiling(rows, max(min(TILE_VALUES // (len(matrices) * rows * width), *stack or [1]), 1))
+    return Tiling(rows, max(min(values // (len(matrices) * rows * width), *stack or [1]), 1))
 
 
 def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
@@ -66,7 +75,7 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             partials = max(min(_SPLIT_QUERIES // heads, rows * splits(op, 1, capacity)), rows)
             return {"partials": 4 * partials * op.out.width, "softmaxes": 8 * partials * heads}
         case ops.Linear() if expands(op, rows):
-            return _expanded(rows, (op.projection.weight,))
+            return _expanded(rows, *multiplied(op))
         case ops.FeedForward() | ops.Experts():
             visits = rows * (op.used if isinstance(op, ops.Experts) else 1)
             hidden = ops.Value(0, op.mlp.hidden_width)
@@ -80,8 +89,7 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             else:
                 needs["gates"] = needs["hidden"]
             if expands(op, rows):
-                gate, up, down = op.mlp.weights
-                needs |= _expanded(visits, (gate, up), (down,)) | {"groups": 4 * 3 * visits}
+                needs |= _expanded(visits, *multiplied(op)) | {"groups": 4 * 3 * visits}
             return needs
     return {}
 

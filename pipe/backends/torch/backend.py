@@ -1,6 +1,7 @@
 """Runs a program op by op in PyTorch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Question, Row
 from pipe.backends.torch.kv import KvMemory
 from pipe.backends.torch.ops import Frame, compute
 from pipe.backends.torch.weights import Weights
+from pipe.backends.watchdog import watched
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Answer, Ask
 from pipe.program.program import Program, Segment, last_uses
@@ -27,6 +29,9 @@ class TorchBackend:
         torch.set_num_threads(threads)
         self._program = program
         self._device = torch.device(device)
+        watch = (lambda function: function) if device == "cpu" else watched
+        self._compute, self._to_host = watch(compute), watch(_to_host)
+        self._to_device = watch(partial(torch.tensor, device=self._device))
         self._weights = Weights(program.tensors, self._device, on_loaded, storage)
         self._caches = {cache: KvMemory(cache, capacity, kv_type, self._device) for cache in program.caches}
         self._states = {
@@ -58,16 +63,20 @@ class TorchBackend:
         pass
 
     def _run(self, segment: Segment, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> Steps:
-        inputs = (torch.tensor(stream, device=self._device) for stream in streams)
+        inputs = map(self._to_device, streams)
         values = dict(zip(segment.inputs, inputs, strict=True))
         frame = Frame(self._weights, self._caches, self._states, self._device, chunks, values)
         last_use = last_uses(segment)
         for step, op in enumerate(segment.ops):
             if isinstance(op, Ask):
-                yield Question(op.layer, op.first, frame[op.x].cpu().numpy(), frame[op.route].cpu().numpy())
+                yield Question(op.layer, op.first, self._to_host(frame[op.x]), self._to_host(frame[op.route]))
             elif isinstance(op, Answer):
-                frame.values[op.out] = torch.tensor((yield NeedsAnswer()), device=self._device)
+                frame.values[op.out] = self._to_device((yield NeedsAnswer()))
             else:
-                frame.values[op.out] = compute(op, frame)
+                frame.values[op.out] = self._compute(op, frame)
             frame.values = {value: rows for value, rows in frame.values.items() if last_use[value] > step}
-        return [frame[value].cpu().numpy() for value in segment.outputs]
+        return [self._to_host(frame[value]) for value in segment.outputs]
+
+
+def _to_host(rows: torch.Tensor) -> Rows:
+    return rows.cpu().numpy()

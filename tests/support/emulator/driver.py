@@ -10,7 +10,8 @@ from math import prod
 import numpy as np
 
 from pipe.backends.cuda.arguments import host_address, matmul_operands, slot_format, slot_values
-from pipe.backends.cuda.driver import Buffer, DriverError, Identity
+from pipe.backends.cuda.driver import Buffer, DriverError, Identity, PinError
+from pipe.backends.watchdog import unwatched
 from tests.support.emulator.build import kernel_library
 from tests.support.emulator.memory import CardMemory
 from tests.support.emulator.modules import HostKernel, Ranges, open_module
@@ -43,11 +44,14 @@ def call(capturable=False):
 
 
 class EmulatedDriver:
-    """`edit(file name, text)` gives the text to compile instead. `seed` orders threads and streams."""
+    """`edit(file name, text)` gives the text to compile instead. `seed` orders threads and streams.
 
-    def __init__(self, total_bytes=None, *, identity=TURING, can_pin=True, seed=0, edit=None):
+    It pins at most `pin_limit` bytes in all.
+    """
+
+    def __init__(self, total_bytes=None, *, identity=TURING, pin_limit=None, seed=0, edit=None):
         self.identity = identity._replace(total_bytes=total_bytes or identity.total_bytes)
-        self.can_pin, self.edit = can_pin, edit
+        self.pin_limit, self.edit = pin_limit, edit
         self.calls = Counter()  # by method
         self.kernels_run = Counter()  # by name
         self.memory = CardMemory(self.identity.total_bytes)
@@ -74,13 +78,16 @@ class EmulatedDriver:
 
     @call()
     def pin(self, memory):
-        if (known := self.pinned.get(host_address(memory))) is not None:
-            return memory.nbytes <= known.nbytes
-        crosses_an_edge = 0 < self._pinned_bytes(memory) < memory.nbytes
-        if not (self.can_pin and memory.nbytes and memory.flags.writeable) or crosses_an_edge:
-            return False
+        if not (memory.nbytes and memory.flags.writeable):
+            raise PinError("CUDA_ERROR_INVALID_VALUE")
+        if shared := self._pinned_bytes(memory):
+            if shared < memory.nbytes:
+                raise PinError("CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED")
+            return
+        total = memory.nbytes + sum(each.nbytes for each in self.pinned.values())
+        if self.pin_limit is not None and total > self.pin_limit:
+            raise PinError("CUDA_ERROR_OUT_OF_MEMORY")
         self.pinned[host_address(memory)] = memory
-        return True
 
     @call()
     def unpin(self, memory):
@@ -104,6 +111,13 @@ class EmulatedDriver:
     def wait(self, stream, event):
         if mark := self._find(self._events, event):
             self._enqueue(stream, mark)
+
+    @call()
+    def is_done(self, event):
+        """The seed decides whether the GPU has got that far."""
+        if (mark := self._find(self._events, event)) and self._random.random() < 0.5:
+            self._reach(mark)
+        return not mark or mark.is_reached
 
     @call()
     def await_event(self, event):
@@ -141,7 +155,8 @@ class EmulatedDriver:
 
     @call()
     def load(self, source):
-        module = open_module(kernel_library(source, self.edit), len(source.kernels))
+        with unwatched():
+            module = open_module(kernel_library(source, self.edit), len(source.kernels))
         return {
             name: self._keep(self._kernels, HostKernel(name, module, index))
             for index, name in enumerate(source.kernels)
@@ -208,6 +223,11 @@ class EmulatedDriver:
                 self.memory = CardMemory(self.identity.total_bytes)
                 for kept in (self.pinned, self._streams, self._events, self._graphs):
                     kept.clear()
+
+    @call(capturable=True)
+    def call_back(self, stream, function):
+        """Queues host code, for what the stand-in for NVIDIA's driver offers beyond `Driver`."""
+        self._enqueue(stream, function)
 
     def signature(self, kernel):
         return self._find(self._kernels, kernel).signature

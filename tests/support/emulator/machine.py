@@ -3,16 +3,22 @@
 `emulated_cards` gives the environment. In each process, this module then stands in for the real machine.
 """
 
+import hashlib
 import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from pipe.backends.cuda.cards import MACHINE_OVERRIDE
 from pipe.backends.cuda.driver import Identity
+from pipe.backends.cuda.pinning import probe_pin_limit as pin_limit
 from pipe.backends.cuda.rates import Rates
+from pipe.backends.cuda.tuning import Arithmetic
+
+__all__ = ["pin_limit"]
 
 SETTINGS = "PIPE_EMULATED_CARDS"
 ROOT = Path(__file__).parents[3]
@@ -21,23 +27,37 @@ ROOT = Path(__file__).parents[3]
 class EmulatedCard(NamedTuple):
     total_bytes: int = 2 << 30
     uuid: str = ""  # by default, `uuid_of` its position
-    can_pin: bool = True
+    pin_limit: int | None = None  # in bytes
     context_bytes: int = 0
-    rates: tuple = (400e9, 12e9, 40e12)  # made up: see Rates
+    rates: tuple = (400e9, 12e9, 6e9)  # made up: see Rates
+    arithmetic: tuple = (40e12, 50e12, 12e12)  # likewise
     obstacle: str = ""
+    seed: int = 0
+    clocked: bool = False  # it computes nothing, and takes the time that its rates give
+    hangs_in: str = ""  # a method of the driver, which spins while the file `hang_switch` exists
+    hang_switch: str = ""
+
+
+# Assumed, from the data sheet of an RTX 3090.
+CLOCKED = EmulatedCard(24 << 30, rates=(900e9, 24e9, 8e9), arithmetic=(70e12, 70e12, 35e12), clocked=True)
 
 
 def uuid_of(position):
     return f"GPU-{0xE0000000 + position:08x}-0000-0000-0000-000000000000"
 
 
-def emulated_cards(*cards, log=None):
-    """Variables to add to an environment. Each card is a size or an EmulatedCard. `read_log` reads `log`."""
+def emulated_cards(*cards, log=None, timeline=None):
+    """Variables to add to an environment. Each card is a size or an EmulatedCard. `read_log` reads `log`.
+
+    Clocked GPUs note in the file `timeline` when they work, for `pipe bench --trace`.
+    """
     cards = [card if isinstance(card, EmulatedCard) else EmulatedCard(card) for card in cards]
     cards = [card._replace(uuid=card.uuid or uuid_of(position)) for position, card in enumerate(cards)]
     return {
         MACHINE_OVERRIDE: __name__,
-        SETTINGS: json.dumps({"cards": cards, "log": log and str(log)}),
+        SETTINGS: json.dumps(
+            {"cards": cards, "log": log and str(log), "timeline": timeline and str(timeline)}
+        ),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }
 
@@ -91,7 +111,14 @@ def _note(event, driver):
 
 def identities():
     return [
-        Identity("Emulated card", card.uuid, (7, 5), 4, card.total_bytes, 13000)
+        Identity(
+            "Simulated GPU" if card.clocked else "Emulated card",
+            card.uuid,
+            (7, 5),
+            4,
+            card.total_bytes,
+            13000,
+        )
         for card in _visible(_cards())
     ]
 
@@ -101,6 +128,39 @@ def obstacle(identity):
 
 
 def open_card(index, identity):
+    card = _card(identity)
+    driver = _open_clocked(card, identity) if card.clocked else _open_computing(card, identity)
+    if card.hangs_in:
+        setattr(driver, card.hangs_in, partial(_hang, Path(card.hang_switch), getattr(driver, card.hangs_in)))
+    return driver
+
+
+def _hang(switch, method, *arguments):
+    """Like a wait for a real GPU, it spins without the GIL."""
+    while switch.exists():
+        hashlib.sha256(bytes(1 << 20))
+    return method(*arguments)
+
+
+def _open_clocked(card, identity):
+    from tests.support.emulator.clock import ClockedDriver
+    from tests.support.emulator.dry import DryDriver
+
+    if Path(sys.argv[0]).name == "verdict.py":
+        sys.exit()  # no kernel runs, so there is none to check
+
+    def note_spans(spans):
+        if spans and path:
+            with Path(path).open("a") as timeline:
+                timeline.write(json.dumps([position, spans]) + "\n")
+        spans.clear()
+
+    position, path = _cards().index(card), _settings()["timeline"]
+    dry = DryDriver(identity, card.pin_limit)
+    return ClockedDriver(dry, Rates(*card.rates), Arithmetic(*card.arithmetic), on_wait=note_spans)
+
+
+def _open_computing(card, identity):
     from tests.support.emulator.driver import EmulatedDriver
 
     class LoggedDriver(EmulatedDriver):
@@ -113,8 +173,8 @@ def open_card(index, identity):
             _note("close", self)
             super().close()
 
-    driver = LoggedDriver(identity=identity, can_pin=_card(identity).can_pin)
-    driver.memory.free_bytes -= _card(identity).context_bytes
+    driver = LoggedDriver(identity=identity, pin_limit=card.pin_limit, seed=card.seed)
+    driver.memory.free_bytes -= card.context_bytes
     _note("open", driver)
     return driver
 
@@ -125,6 +185,32 @@ def context_bytes(index, driver):
 
 def rates(driver):
     return Rates(*_card(driver.identity).rates)
+
+
+def arithmetic(driver):
+    return Arithmetic(*_card(driver.identity).arithmetic)
+
+
+class _Simulation:
+    @property
+    def label(self):
+        if all(card.clocked for card in _cards()):
+            return "Simulation: the GPUs compute nothing, and take modelled times. The host's time is real."
+        return "Simulation: the GPUs are emulated on the CPU, so these figures say nothing about a GPU."
+
+    def busy(self, start, end):
+        path = _settings()["timeline"]
+        lines = Path(path).read_text().splitlines() if path and Path(path).exists() else []
+        return [
+            (f"simulated GPU {position}: {engine}", began, ended)
+            for position, engines in map(json.loads, lines)
+            for engine, spans in engines.items()
+            for began, ended in spans
+            if start <= began < end
+        ]
+
+
+simulation = _Simulation
 
 
 def torch_device(index):

@@ -4,12 +4,18 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
+from pipe.backends.watchdog import note_progress
+
 
 class Mark(NamedTuple):
     """All that a stream had been given at some moment. In another stream's queue, a wait for that."""
 
     stream: "LazyStream"
     count: int
+
+    @property
+    def is_reached(self):
+        return self.stream.done >= self.count
 
     def reach(self, hasten):
         """With `hasten`, awaited work runs as early as it may, otherwise as late.
@@ -25,6 +31,7 @@ class Mark(NamedTuple):
             step = stream.queue.popleft()
             stream.done += 1
             step.reach(hasten) if isinstance(step, Mark) else step()
+            note_progress()  # a GPU would long be done with all of it
 
 
 class LazyStream:

@@ -4,6 +4,7 @@ from pipe.backends.cuda.cards import MACHINE_OVERRIDE
 from tests.support.emulator.build import cached_library, run_compiler
 from tests.support.emulator.machine import emulated_cards
 
+MACHINE = "tests.support.nvidia_stand_in.machine"
 EXPORTS = Path(__file__).with_name("exports.cpp")
 
 
@@ -16,4 +17,4 @@ def stand_in_library():
 
 def stand_in_cards(*sizes):
     """Like `emulated_cards`, but the processes reach them through the real driver's code."""
-    return emulated_cards(*sizes) | {MACHINE_OVERRIDE: "tests.support.nvidia_stand_in.machine"}
+    return emulated_cards(*sizes) | {MACHINE_OVERRIDE: MACHINE}

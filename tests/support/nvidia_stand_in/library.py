@@ -4,6 +4,7 @@ Parameters are annotated with their C types. cuda-bindings calls these just as i
 """
 
 import ctypes
+import os
 import struct
 import threading
 import traceback
@@ -12,12 +13,12 @@ from uuid import UUID
 
 import numpy as np
 
-from pipe.backends.cuda.driver import Buffer, DriverError
-from tests.support.emulator.driver import EmulatedDriver
+from pipe.backends.cuda.driver import Buffer, DriverError, PinError
 
 Word = c_uint64  # a handle, an address or a size
 Out, IntOut = POINTER(Word), POINTER(c_int)
-INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, ILLEGAL_ADDRESS, ALREADY_REGISTERED = 1, 2, 100, 700, 712
+INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600
+ILLEGAL_ADDRESS, ALREADY_REGISTERED = 700, 712
 ATTRIBUTES = {
     75: lambda card: card.capability[0],
     76: lambda card: card.capability[1],
@@ -33,8 +34,8 @@ def host(address, size):
 
 
 class Library:
-    def __init__(self, identities):
-        self.cards = [EmulatedDriver(identity=identity) for identity in identities]
+    def __init__(self, cards):
+        self.cards = cards
         self.registered = {}
         for card in self.cards:
             card.pinned = self.registered  # all of it is portable
@@ -137,9 +138,30 @@ class Library:
         self.card.free(Buffer(address, 0))
 
     def cuMemHostRegister(self, address: Word, size: Word, flags: c_uint):
-        assert flags == 1, "portable"
-        if address in self.registered or not self.card.pin(host(address, size)):
+        assert flags & 1, "portable"
+        if address in self.registered:
             return ALREADY_REGISTERED
+        try:
+            self.card.pin(host(address, size))
+        except PinError as error:
+            return OUT_OF_MEMORY if "OUT_OF_MEMORY" in str(error) else ALREADY_REGISTERED
+
+    def cuMemHostGetDevicePointer(self, out: Out, address: Word, flags: c_uint):
+        assert address in self.registered and not flags
+        out[0] = address
+
+    def cuStreamWriteValue32(self, stream: Word, address: Word, value: c_uint, flags: c_uint):
+        assert not flags
+        self.issue(stream, "call_back", lambda: host(address, 4).view(np.uint32).fill(value))
+
+    def cuStreamWaitValue32(self, stream: Word, address: Word, value: c_uint, flags: c_uint):
+        assert flags == 1, "equal"
+
+        def wait():
+            while host(address, 4).view(np.uint32)[0] != value:
+                os.sched_yield()
+
+        self.issue(stream, "call_back", wait)
 
     def cuMemHostUnregister(self, address: Word):
         del self.registered[address]
@@ -165,6 +187,9 @@ class Library:
 
     def cuEventRecord(self, event: Word, stream: Word):
         self.issue(stream, "record", self.find(event, "event"))
+
+    def cuEventQuery(self, event: Word):
+        return 0 if self.card.is_done(self.find(event, "event")) else NOT_READY
 
     def cuEventSynchronize(self, event: Word):
         self.card.await_event(self.find(event, "event"))

@@ -57,9 +57,17 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 DEVICE float fast_exp(float x) { return __expf(x); }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 610
+#define HAS_DOT_PRODUCTS 0
+#endif
+
 // Adds the dot product of four signed bytes. Mining cards throttle dp4a, but not dp2a.
 DEVICE int dot4(int a, int b, int sum) {
-#if defined(USE_DP2A) && USE_DP2A
+#if defined(HAS_DOT_PRODUCTS) && !HAS_DOT_PRODUCTS
+    UNROLL
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+    return sum;
+#elif defined(USE_DP2A) && USE_DP2A
     const int first_pair = permute_bytes(a, 0, 0x9180);  // widened to 16 bits
     const int second_pair = permute_bytes(a, 0, 0xb3a2);
     return __dp2a_hi(second_pair, b, __dp2a_lo(first_pair, b, sum));

@@ -20,7 +20,7 @@ _ALLOCATION_FAILED = 3
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def load_cublas() -> ctypes.CDLL:
     try:
         # The second needs the first, and might otherwise find the system's.
         _, library = (
@@ -52,13 +52,13 @@ class Multiplier:
 
     def __init__(self, stream: int) -> None:
         self._handle = c_void_p()
-        _check(_library().cublasCreate_v2(byref(self._handle)))
-        _check(_library().cublasSetStream_v2(self._handle, stream))
+        _check(load_cublas().cublasCreate_v2(byref(self._handle)))
+        _check(load_cublas().cublasSetStream_v2(self._handle, stream))
 
     def multiply(self, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
         m, n, k = shape
         # cuBLAS sees each matrix transposed, so ask it for out' = weights . x'.
-        status = _library().cublasGemmEx(
+        status = load_cublas().cublasGemmEx(
             *(self._handle, _TRANSPOSED, _PLAIN, n, m, k),
             *(byref(c_float(1)), weights.address, _FLOAT16, k, x.address, _FLOAT16, k),
             *(byref(c_float(0)), out.address, _FLOAT32, n),
@@ -67,7 +67,7 @@ class Multiplier:
         _check(status)
 
     def close(self) -> None:
-        _library().cublasDestroy_v2(self._handle)
+        load_cublas().cublasDestroy_v2(self._handle)
 
 
 def _check(status: int) -> None:

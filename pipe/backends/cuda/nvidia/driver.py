@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from bisect import bisect_right, insort
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,13 +21,15 @@ from pipe.backends.cuda.driver import (
     HostMemory,
     Identity,
     Kernel,
+    PinError,
     Source,
     Stream,
 )
-from pipe.backends.cuda.nvidia.calls import call
+from pipe.backends.cuda.nvidia.calls import call, keep_context, set_context
 from pipe.backends.cuda.nvidia.compiler import architecture_for, compile_source
-from pipe.backends.cuda.nvidia.cublas import Multiplier
+from pipe.backends.cuda.nvidia.cublas import Multiplier, load_cublas
 from pipe.backends.cuda.nvidia.registration import Registration, register, release
+from pipe.backends.watchdog import unwatched
 
 MOST_ARGUMENTS = 64
 
@@ -43,6 +46,7 @@ class NvidiaDriver:
         self._lock = threading.RLock()
         self._allocations: set[int] = set()
         self._pins: dict[int, Registration] = {}
+        self._pin_starts: list[int] = []  # in order, since an expert cache is pinned in hundreds of pieces
         self._streams: list[Stream] = []
         self._multipliers: dict[Stream, Multiplier] = {}
         self._made: list[tuple[Callable[..., Any], Any]] = []  # each with what destroys it
@@ -65,19 +69,21 @@ class NvidiaDriver:
         self._call(cu.cuMemFree, buffer.address)
         self._allocations.discard(buffer.address)
 
-    def pin(self, memory: HostMemory) -> bool:
+    def pin(self, memory: HostMemory) -> None:
         with self._lock:
-            self._enter()
-            if known := self._pins.get(start := host_address(memory)):
-                return known.covers(start, memory.nbytes)
-            if registration := register(memory, self._context):
-                self._pins[start] = registration
-            return registration is not None
+            set_context(self._context)
+            if self._is_pinned(start := host_address(memory), memory.nbytes):
+                return
+            if start in self._pins:
+                raise PinError("a part of it is pinned already")
+            self._pins[start] = register(memory, self._context)
+            insort(self._pin_starts, start)
 
     def unpin(self, memory: HostMemory) -> None:
         with self._lock:
             self._await_all()
-            if registration := self._pins.pop(host_address(memory), None):
+            if registration := self._pins.pop(start := host_address(memory), None):
+                self._pin_starts.remove(start)
                 release(registration)
 
     def new_stream(self) -> Stream:
@@ -90,16 +96,21 @@ class NvidiaDriver:
         return Event(self._own(event, cu.cuEventDestroy))
 
     def record(self, stream: Stream, event: Event) -> None:
-        self._call(cu.cuEventRecord, event, stream)
+        self._queue(cu.cuEventRecord, event, stream)
 
     def wait(self, stream: Stream, event: Event) -> None:
-        self._call(cu.cuStreamWaitEvent, stream, event, 0)
+        self._queue(cu.cuStreamWaitEvent, stream, event, 0)
+
+    def is_done(self, event: Event) -> bool:
+        """A failure counts as done, so that the wait reports it."""
+        keep_context(self._context)
+        return cu.cuEventQuery(event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY
 
     def await_event(self, event: Event) -> None:
-        self._call(cu.cuEventSynchronize, event)
+        self._queue(cu.cuEventSynchronize, event)
 
     def await_stream(self, stream: Stream) -> None:
-        self._call(cu.cuStreamSynchronize, stream)
+        self._queue(cu.cuStreamSynchronize, stream)
 
     def upload(self, stream: Stream, target: Buffer, source: HostMemory) -> None:
         self._transfer(
@@ -115,14 +126,15 @@ class NvidiaDriver:
 
     def copy(self, stream: Stream, target: Buffer, source: Buffer) -> None:
         if size := target.part(0, source.size).size:
-            self._call(cu.cuMemcpyDtoDAsync, target.address, source.address, size, stream)
+            self._queue(cu.cuMemcpyDtoDAsync, target.address, source.address, size, stream)
 
     def zero(self, stream: Stream, target: Buffer) -> None:
         if target.size:
-            self._call(cu.cuMemsetD8Async, target.address, 0, target.size, stream)
+            self._queue(cu.cuMemsetD8Async, target.address, 0, target.size, stream)
 
     def load(self, source: Source) -> Mapping[str, Kernel]:
-        compiled = compile_source(source, architecture_for(self.identity.capability))
+        with unwatched():
+            compiled = compile_source(source, architecture_for(self.identity.capability))
         image = np.frombuffer(compiled.cubin, np.uint8).copy()  # aligned, and alive during the call
         module = self._own(self._call(cu.cuModuleLoadData, host_address(image)), cu.cuModuleUnload)
         return {
@@ -141,13 +153,16 @@ class NvidiaDriver:
     ) -> None:
         with self._lock:
             struct.pack_into(slot_format(arguments), self._slots.data, 0, *slot_values(arguments))
-            self._call(cu.cuLaunchKernel, kernel, *grid, *block, shared_bytes, stream, self._parameters, 0)
+            self._queue(cu.cuLaunchKernel, kernel, *grid, *block, shared_bytes, stream, self._parameters, 0)
 
     def matmul(self, stream: Stream, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
         with self._lock:
-            self._enter()
             if stream not in self._multipliers:
+                with unwatched():  # a cold disk takes its time
+                    load_cublas()
+                set_context(self._context)
                 self._multipliers[stream] = Multiplier(stream)
+            keep_context(self._context)
             self._multipliers[stream].multiply(*matmul_operands(out, x, weights, shape), shape)
 
     def capture(self, stream: Stream, enqueue: Callable[[], None]) -> Graph:
@@ -171,12 +186,13 @@ class NvidiaDriver:
                 cu.cuGraphDestroy(graph)
 
     def replay(self, stream: Stream, graph: Graph) -> None:
-        self._call(cu.cuGraphLaunch, graph, stream)
+        self._queue(cu.cuGraphLaunch, graph, stream)
 
     def close(self) -> None:
         """Failures are ignored: after a fault in a kernel, every call repeats it."""
         with self._lock:
-            cu.cuCtxSetCurrent(self._context)
+            with suppress(DriverError):
+                set_context(self._context)
             while self._streams:
                 cu.cuStreamSynchronize(self._streams.pop())
             while self._multipliers:
@@ -187,15 +203,20 @@ class NvidiaDriver:
             while self._allocations:
                 cu.cuMemFree(self._allocations.pop())
             while self._pins:
-                release(self._pins.popitem()[1])
-
-    def _enter(self) -> None:
-        """Each time, since this thread may have used another card meanwhile."""
-        call(cu.cuCtxSetCurrent, self._context)
+                release(self._pins.pop(self._pin_starts.pop()))
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        self._enter()
+        set_context(self._context)
         return call(function, *arguments)
+
+    def _queue(self, function: Callable[..., Any], *arguments: object) -> None:
+        """For the frequent calls, which all name a stream or an event."""
+        keep_context(self._context)
+        call(function, *arguments)
+
+    def _is_pinned(self, start: int, size: int) -> bool:
+        before = bisect_right(self._pin_starts, start)
+        return before > 0 and self._pins[self._pin_starts[before - 1]].covers(start, size)
 
     def _own(self, handle: Any, destroy: Callable[..., Any]) -> int:
         self._made.append((destroy, handle))
@@ -211,11 +232,10 @@ class NvidiaDriver:
     ) -> None:
         if not memory.nbytes:
             return
-        start = host_address(memory)
         with self._lock:
-            pinned = any(each.covers(start, memory.nbytes) for each in self._pins.values())
+            pinned = self._is_pinned(host_address(memory), memory.nbytes)
             if self._capturing and not pinned:
                 raise DriverError("a copy of unpinned memory is not allowed during a capture")
-            self._call(function, target, source, memory.nbytes, stream)
+            self._queue(function, target, source, memory.nbytes, stream)
         if not pinned:  # nothing keeps it alive, and some systems copy even such memory later
             self.await_stream(stream)

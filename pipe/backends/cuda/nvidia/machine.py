@@ -1,5 +1,6 @@
 """This machine's real cards. See `cards.Machine`."""
 
+from pathlib import Path
 from uuid import UUID
 
 from cuda.bindings import driver as cu
@@ -8,10 +9,12 @@ from pipe.backends.cuda.driver import Driver, DriverError, Identity
 from pipe.backends.cuda.nvidia.calls import SUCCESS, call
 from pipe.backends.cuda.nvidia.driver import NvidiaDriver
 from pipe.backends.cuda.nvidia.support import obstacle
+from pipe.backends.cuda.pinning import PinLimit, probe_pin_limit, probed_bytes
 from pipe.backends.cuda.rates import measure_rates as rates
 from pipe.backends.cuda.records import remembered
+from pipe.backends.cuda.tuning import measure_arithmetic as arithmetic
 
-__all__ = ["context_bytes", "identities", "obstacle", "open_card", "rates", "torch_device"]
+__all__ = ["arithmetic", "obstacle", "rates"]
 
 _USUAL_CONTEXT_BYTES = 500 << 20
 
@@ -61,6 +64,16 @@ def _measure_context(index: int, driver: Driver) -> int:
     call(cu.cuCtxDestroy, context)
     # Another program may have come or gone meanwhile.
     return taken if 0 < taken < 3 * _USUAL_CONTEXT_BYTES else _USUAL_CONTEXT_BYTES
+
+
+def pin_limit(driver: Driver, free_ram: int) -> PinLimit:
+    """It is probed once after each boot, since it depends on the kernel."""
+    key = driver.identity, Path("/proc/sys/kernel/random/boot_id").read_text(), probed_bytes(free_ram)
+    return PinLimit(*remembered("pins", key, lambda: probe_pin_limit(driver, free_ram)))
+
+
+def simulation() -> None:
+    return None
 
 
 def torch_device(index: int) -> str:

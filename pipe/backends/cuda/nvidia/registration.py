@@ -1,14 +1,15 @@
 """Pinned host memory. The driver lets a process register a stretch once, though several stages may use it."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from pipe.backends.cuda.arguments import host_address
-from pipe.backends.cuda.driver import HostMemory
-from pipe.backends.cuda.nvidia.calls import SUCCESS
+from pipe.backends.cuda.driver import DriverError, HostMemory, PinError
+from pipe.backends.cuda.nvidia.calls import SUCCESS, set_context
 
 
 @dataclass(eq=False)
@@ -26,14 +27,15 @@ _lock = threading.Lock()
 _registrations: list[Registration] = []
 
 
-def register(memory: HostMemory, context: Any) -> Registration | None:
-    """`context` is the current one. None if the system refuses."""
+def register(memory: HostMemory, context: Any) -> Registration:
+    """`context` is the current one. Raises PinError."""
     start = host_address(memory)
     with _lock:
         found = next((each for each in _registrations if each.covers(start, memory.nbytes)), None)
         if found is None:
-            if cu.cuMemHostRegister(start, memory.nbytes, cu.CU_MEMHOSTREGISTER_PORTABLE)[0] != SUCCESS:
-                return None
+            (status,) = cu.cuMemHostRegister(start, memory.nbytes, cu.CU_MEMHOSTREGISTER_PORTABLE)
+            if status != SUCCESS:
+                raise PinError(status.name)
             _registrations.append(found := Registration(start, memory, context))
         found.users += 1
         return found
@@ -45,5 +47,6 @@ def release(registration: Registration) -> None:
         registration.users -= 1
         if not registration.users:
             _registrations.remove(registration)
-            cu.cuCtxSetCurrent(registration.context)
+            with suppress(DriverError):
+                set_context(registration.context)
             cu.cuMemHostUnregister(registration.start)

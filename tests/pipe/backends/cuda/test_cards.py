@@ -4,11 +4,13 @@ import sys
 
 import pytest
 
-from pipe.backends.cuda import cards
-from pipe.backends.cuda.cards import open_driver, probe_cards, survey_cards, torch_device
+from pipe.backends.cuda import cards, survey
+from pipe.backends.cuda.cards import open_driver, survey_cards, torch_device
 from pipe.backends.cuda.driver import DriverError
 from pipe.backends.cuda.records import remembered
 from pipe.errors import InputError
+from pipe.planning.planner import make_plan
+from pipe.planning.settings import Settings
 from tests.support.emulator.machine import EmulatedCard, emulated_cards, read_log, uuid_of
 
 GIB = 1 << 30
@@ -26,11 +28,45 @@ def install(monkeypatch, tmp_path):
 
 
 def test_cards_are_examined_in_another_process(install, tmp_path):
-    install(GIB, 2 * GIB, EmulatedCard(3 * GIB, context_bytes=100, rates=(3, 2, 1)), visible="2,0")
-    first, second = probe_cards()
-    assert first == cards.Card(0, "Emulated card", uuid_of(2), (7, 5), 3 * GIB, 3 * GIB, 100, 3, 2, 1)
+    install(
+        GIB,
+        2 * GIB,
+        EmulatedCard(3 * GIB, context_bytes=100, rates=(6, 5, 4), arithmetic=(3, 2, 1)),
+        visible="2,0",
+    )
+    first, second = survey_cards().cards
+    assert first == cards.Card(
+        0, "Emulated card", uuid_of(2), (7, 5), 3 * GIB, 3 * GIB, 100, 6, 5, 4, 3, 2, 1
+    )
     assert (second.index, second.uuid, second.total_bytes) == (1, uuid_of(0), GIB)
     assert os.getpid() not in {entry["pid"] for entry in read_log(tmp_path / "log")}
+
+
+def test_only_the_gpus_that_were_named_are_opened(install, tmp_path, moe):
+    install(GIB, GIB, GIB)
+    make_plan(moe, Settings(devices="cuda:1,cpu"))
+    assert {entry["uuid"] for entry in read_log(tmp_path / "log")} == {uuid_of(1)}
+
+
+def test_a_gpu_that_hangs_hides_no_other_and_its_step_is_named(install, monkeypatch, tmp_path):
+    monkeypatch.setattr(cards, "STEP_SECONDS", 8)
+    install(GIB, EmulatedCard(hangs_in="pin", hang_switch=str(tmp_path)), GIB)
+    survey = survey_cards()
+    assert [card.index for card in survey.cards] == [0, 2]
+    assert survey.obstacles == {1: "pinning memory did not end within 8 s"}
+
+
+def test_the_survey_finds_how_much_can_be_pinned(install):
+    install(EmulatedCard(pin_limit=GIB), GIB)
+    limited, free = survey_cards().cards
+    assert (limited.pin_bytes, free.pin_bytes) == (GIB, None) and "OUT_OF_MEMORY" in limited.pin_reason
+
+
+def test_under_wsl_pinning_is_capped(install, monkeypatch):
+    install(GIB)
+    monkeypatch.setattr(survey, "under_wsl", lambda: True)
+    *_, report = survey._survey(None, 0, GIB)
+    assert report["card"]["pin_bytes"] == 8 * GIB and "WSL2" in report["card"]["pin_reason"]
 
 
 def test_a_card_opens_by_index_or_uuid_only_if_visible(install):
@@ -64,7 +100,7 @@ import sys
 from pipe.backends.cuda import cards
 cards._has_driver = lambda: False
 cards.subprocess = None
-print(cards.probe_cards(), cards.survey_cards().absence, {"torch", "cuda.bindings"} & set(sys.modules))
+print(cards.survey_cards().cards, cards.survey_cards().absence, {"torch", "cuda.bindings"} & set(sys.modules))
 """
     environment = {name: value for name, value in os.environ.items() if "CUDA" not in name}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

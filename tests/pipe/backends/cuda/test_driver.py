@@ -75,9 +75,9 @@ def test_halves_convert_as_in_numpy(driver, kernels, stream):
     assert np.array_equal(from_card(driver, stream, narrowed, np.float16), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("dp2a", [0, 1])
-def test_both_dot_products_are_signed(driver, stream, dp2a):
-    kernel = driver.load(SAMPLES._replace(defines=(("USE_DP2A", 1),) * dp2a))["dot"]
+@pytest.mark.parametrize("defines", [(), (("USE_DP2A", 1),), (("HAS_DOT_PRODUCTS", 0),)], ids=str)
+def test_all_dot_products_are_signed(driver, stream, defines):
+    kernel = driver.load(SAMPLES._replace(defines=defines))["dot"]
     a, b = np.random.default_rng(0).integers(-128, 128, (2, 256, 4), np.int8)
     out = driver.allocate(1024)
     arguments = [out, on_card(driver, stream, a), on_card(driver, stream, b)]
@@ -107,6 +107,15 @@ def test_an_event_orders_two_streams(driver, stream):
     driver.copy(stream, second, first)
     assert from_card(driver, stream, second).tolist() == [0, 0, *range(2, 1024)]
     driver.unpin(host)
+
+
+def test_an_event_is_done_once_it_has_been_awaited(driver, stream):
+    event = driver.new_event()
+    assert driver.is_done(event)
+    driver.zero(stream, driver.allocate(4))
+    driver.record(stream, event)
+    driver.await_event(event)
+    assert driver.is_done(event)
 
 
 def test_matmul_sums_in_float32(driver, stream):

@@ -207,10 +207,11 @@ def test_a_removed_event_wait_gives_a_wrong_result(omitted):
     assert any(double_buffered(seed, omitted) != [2, 4] for seed in range(6))
 
 
-@pytest.mark.parametrize(("can_pin", "arrives"), [(True, 2), (False, 1)])
-def test_pinned_memory_is_read_when_the_copy_runs(can_pin, arrives):
-    rig, host = Rig(can_pin=can_pin), np.ones(1, np.float32)
-    assert rig.driver.pin(host) == can_pin
+@pytest.mark.parametrize(("pinned", "arrives"), [(True, 2), (False, 1)])
+def test_pinned_memory_is_read_when_the_copy_runs(pinned, arrives):
+    rig, host = Rig(), np.ones(1, np.float32)
+    if pinned:
+        rig.driver.pin(host)
     buffer = on_card(rig.driver, rig.stream, host)
     host[0] = 2
     assert rig.get(buffer) == [arrives]

@@ -32,7 +32,9 @@ from tests.support.nvidia_stand_in.machine import library
 drivers = open_driver(0), open_driver(1)
 streams = [driver.new_stream() for driver in drivers]
 shared = np.arange(8, dtype=np.float32)
-assert all(driver.pin(shared) for driver in drivers) and len(library.registered) == 1
+for driver in drivers:
+    driver.pin(shared)
+assert len(library.registered) == 1
 buffers = [on_card(driver, stream, shared) for driver, stream in zip(drivers, streams)]
 
 with pytest.raises(DriverError, match="during a capture"):

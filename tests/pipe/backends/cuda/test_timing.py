@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from pipe.backends.cuda import probe, rates, spill, tuning
-from pipe.backends.cuda.driver import DriverError
 from pipe.backends.cuda.rates import Rates, measure_rates
-from pipe.backends.cuda.tuning import best_variant, describe_variant
+from pipe.backends.cuda.tuning import describe_variant, measure_arithmetic
 from pipe.backends.cuda.variant import Variant
 from tests.support.emulator.driver import TURING, EmulatedDriver
 
@@ -16,10 +15,10 @@ FAST, SLOW = 400e9, 10e9  # bytes a second, in the card's memory and over PCIe
 
 
 class TimedCard(EmulatedDriver):
-    def __init__(self, dp4a_cost=1, fma_cost=1, uuid="GPU-1"):
+    def __init__(self, dp4a_cost=1, fma_cost=1, matmul_flops=50e12, uuid="GPU-1"):
         super().__init__(identity=TURING._replace(uuid=uuid, multiprocessors=1))
         self.now, self.sources, self.spilled = 0, {}, []
-        self.dp4a_cost, self.fma_cost = dp4a_cost, fma_cost
+        self.dp4a_cost, self.fma_cost, self.matmul_flops = dp4a_cost, fma_cost, matmul_flops
 
     def load(self, source):
         kernels = super().load(source)
@@ -43,25 +42,27 @@ class TimedCard(EmulatedDriver):
 
     def matmul(self, stream, out, x, weights, shape):
         super().matmul(stream, out, x, weights, shape)
-        self.now += 2 * shape[0] * shape[1] * shape[2] / 50e12
+        self.now += 2 * shape[0] * shape[1] * shape[2] / self.matmul_flops
 
 
 @pytest.fixture
 def timed(monkeypatch, tmp_path):
     monkeypatch.setenv("PIPE_CACHE", str(tmp_path))
 
-    def timed(matmul_flops=50e12, **settings):
-        def rates_of(driver):
-            if not matmul_flops:
-                raise DriverError("too little of its memory is free to time it")
-            return Rates(FAST, SLOW, matmul_flops)
+    monkeypatch.setattr(tuning, "MATMUL_ROWS", 8)
+    monkeypatch.setattr(tuning, "MATMUL_WIDTH", 64)
 
+    def timed(while_pausing=lambda card: None, **settings):
         card = TimedCard(**settings)
-        monkeypatch.setattr(tuning, "machine", lambda: SimpleNamespace(rates=rates_of))
+        monkeypatch.setattr(tuning, "time", SimpleNamespace(sleep=lambda _: while_pausing(card)))
         monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: card.now))
         return card
 
     return timed
+
+
+def best_variant(card):
+    return measure_arithmetic(card).variant
 
 
 @pytest.mark.parametrize(("dp4a_cost", "fma_cost"), [(1, 1), (14, 1), (1, 16), (14, 16), (2.2, 2.2)])
@@ -76,14 +77,16 @@ def test_each_throttle_is_avoided_by_itself(timed, dp4a_cost, fma_cost):
     [
         (1, 0.3, "dp4a, FMA"),
         (1, 0.2, "dp4a, FMA, no tensor cores"),
-        (1, 0, "dp4a, FMA"),  # the matmul could not be timed
         (14, 0.15, "dp2a, FMA"),  # against dp2a, at half the rate
         (14, 0.1, "dp2a, FMA, no tensor cores"),
     ],
 )
 def test_a_crippled_matmul_is_avoided(timed, dp4a_cost, share, described):
     dp4a_flops = 12 * 256 * 8 * 8 / 1e-3  # blocks, threads, chains, and operations in a dp4a
-    assert describe_variant(best_variant(timed(share * dp4a_flops, dp4a_cost=dp4a_cost))) == described
+    assert (
+        describe_variant(best_variant(timed(matmul_flops=share * dp4a_flops, dp4a_cost=dp4a_cost)))
+        == described
+    )
 
 
 def test_a_card_is_timed_once_and_another_afresh(timed):
@@ -92,16 +95,22 @@ def test_a_card_is_timed_once_and_another_afresh(timed):
     assert best_variant(timed(uuid="GPU-2")).dp4a
 
 
+def test_another_programs_work_does_not_cost_the_tensor_cores_for_good(timed):
+    assert not best_variant(timed(matmul_flops=1e3)).tensor_cores
+    assert best_variant(
+        timed(lambda card: setattr(card, "matmul_flops", 50e12), matmul_flops=1e3)
+    ).tensor_cores
+
+
 def test_rates_are_in_bytes_and_operations_a_second(timed, monkeypatch):
-    for name, size in [
-        ("READ_BYTES", 4096),
-        ("UPLOAD_BYTES", 8192),
-        ("MATMUL_ROWS", 8),
-        ("MATMUL_WIDTH", 64),
-    ]:
-        monkeypatch.setattr(rates, name, size)
+    monkeypatch.setattr(rates, "READ_BYTES", 4096)
+    monkeypatch.setattr(rates, "UPLOAD_BYTES", 8192)
     card = timed()
-    assert measure_rates(card) == pytest.approx((FAST, SLOW, 50e12))
+    assert measure_rates(card) == pytest.approx((FAST, SLOW, SLOW))
+    steps_per_second = 12 * 256 * 8 / 1e-3
+    assert measure_arithmetic(card)[:3] == pytest.approx(
+        (50e12, 8 * steps_per_second, 2 * steps_per_second), 1e-3
+    )
     assert card.free_bytes() == card.identity.total_bytes and not card.pinned
 
 

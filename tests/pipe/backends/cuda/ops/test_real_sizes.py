@@ -1,19 +1,17 @@
 """The launches for models of real sizes keep within a card's limits and their buffers. No kernel runs."""
 
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from bench.random_files import header_only
 from bench.shaped import MODELS
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.arguments import matmul_operands, slot_format, slot_values
 from pipe.backends.cuda.driver import Buffer
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.variant import Variant
-from pipe.formats.checkpoint import Checkpoint, Tensor
-from pipe.formats.quants import quant_type
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
 from tests.support.emulator.driver import _require_limits
@@ -54,18 +52,10 @@ class DryCard:
         route.flat = np.random.default_rng(0).integers(0, self.experts, route.size)
 
 
-def header_of(shape):
-    fields = {f"{shape.architecture}.{key}": value for key, value in shape.hyperparameters.items()}
-    tensors = {
-        each.name: Tensor(each.name, each.shape, quant_type(each.kind), Path(), 0) for each in shape.tensors
-    }
-    return Checkpoint(Path("shaped.gguf"), (), {"general.architecture": shape.architecture} | fields, tensors)
-
-
 @pytest.mark.parametrize("tensor_cores", [True, False])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_last_layers_at_the_end_of_a_long_context(name, tensor_cores):
-    model, card = load_model(header_of(MODELS[name].shape())), DryCard(MODELS[name].experts)
+    model, card = load_model(header_only(MODELS[name].shape())), DryCard(MODELS[name].experts)
     program = model.record(range(model.layer_count - 2, model.layer_count))
     weights = {tensor: card.allocate(sizes.weight_bytes(tensor)) for tensor in sizes.device_tensors(program)}
     executor = Executor(card, program, CAPACITY, weights, Variant(tensor_cores=tensor_cores))

@@ -3,8 +3,8 @@ import torch
 
 from pipe.backends.cuda import opening, verdict
 from pipe.backends.cuda.cards import open_driver, survey_cards
-from pipe.backends.cuda.variant import PLAIN
-from tests.support.emulator.machine import emulated_cards, uuid_of
+from pipe.backends.cuda.pinning import NOT_PINNED
+from tests.support.emulator.machine import EmulatedCard, emulated_cards, uuid_of
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +27,9 @@ def emulate(monkeypatch, tmp_path):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Stages load without timing or checking their kernels, both of which have tests of their own."""
-    monkeypatch.setattr(opening, "best_variant", lambda driver: PLAIN)
+    """Stages load without checking their kernels, which has tests of its own."""
     monkeypatch.setattr(verdict, "require_agreement", lambda trial: None)
+    monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
 
 
 @pytest.fixture
@@ -37,16 +37,25 @@ def emulated(emulate, unchecked):
     return emulate(1 << 30, 1 << 29)
 
 
-@pytest.fixture(params=["emulator", pytest.param("card", marks=pytest.mark.gpu)])
-def cards(request, capsys):
+def pytest_generate_tests(metafunc):
+    """A module may name more `SEEDS`, which order the emulator's threads and streams."""
+    if "cards" in metafunc.fixturenames:
+        seeds = [pytest.param(seed, id=f"emulator{seed}") for seed in getattr(metafunc.module, "SEEDS", [0])]
+        metafunc.parametrize("cards", [*seeds, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
+
+
+@pytest.fixture
+def cards(request, emulate, capsys):
     """Two UUIDs, which are the same on a machine with one card. No stage may fall back on them."""
-    if request.param == "emulator":
-        yield request.getfixturevalue("emulated")
+    if request.param != "card":
+        request.getfixturevalue("unchecked")
+        yield emulate(EmulatedCard(1 << 30, seed=request.param), EmulatedCard(1 << 29, seed=request.param))
     else:
         request.getfixturevalue("real_card")
         real = survey_cards().cards
         yield [real[0].uuid, real[-1].uuid]
-    assert "CANNOT BE USED" not in (printed := capsys.readouterr().err), printed
+    printed = capsys.readouterr().err
+    assert opening.FALLBACK not in printed and NOT_PINNED not in printed, printed
 
 
 @pytest.fixture

@@ -1,20 +1,23 @@
 """One stage on a card: what it takes at load, what it checks, and what it promises its caller."""
 
+import time
 from contextlib import closing
 
 import numpy as np
 import pytest
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, Question, Storage, forward
+from pipe.backends.backend import RESIDENT, NeedsAnswer, NeedsGpu, Question, Storage, Streaming, forward
 from pipe.backends.cuda import footprint as cuda_sizes
 from pipe.backends.cuda import opening, verdict
 from pipe.backends.cuda.cards import open_driver
-from pipe.backends.cuda.driver import DRIVER_BYTES, DriverError
+from pipe.backends.cuda.driver import DriverError
 from pipe.backends.cuda.pinning import Pins
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.cuda.variant import PLAIN
 from pipe.backends.registry import footprint, open_backend
+from pipe.engine import local
 from pipe.engine.local import run_locally
+from pipe.engine.stage import Stage
 from pipe.errors import PipelineError
 from pipe.experts.cache import CacheOwner
 from pipe.experts.page_map import PageMap
@@ -23,9 +26,10 @@ from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
 from pipe.planning.programs import mixtures, stage_program
 from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
-from tests.support.card_stages import TOLERANCE, distance, plan_on, whole_program
+from tests.support.card_stages import CHUNK, TOLERANCE, distance, plan_on, whole_program
 from tests.support.cuda import from_card
 from tests.support.emulator.driver import EmulatedDriver
+from tests.support.emulator.machine import EmulatedCard
 from tests.support.pipelines import PROMPT
 
 CAPACITY = Capacity(tokens=16, head_rows=2, kv_blocks=3, frames=2)
@@ -45,7 +49,7 @@ def pooled(models):
     whole = load_model(models["granitemoe"], RopeOverrides()).record(range(1))
     pages = PageMap([whole])
     with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy())) as owner:
-        storage = Storage(ReadPolicy(), owner.cache, "off", mixtures(whole, [0]), 4)
+        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(mixtures(whole, [0]), 4, 4))
         yield stage_program(whole, {0: 0}, True, False), storage
 
 
@@ -68,9 +72,12 @@ def test_a_stage_takes_its_footprint_and_gives_it_back(models, emulated, drivers
         (driver,) = drivers
         forward(backend, chunk(0, 6), [])
         assert driver.identity.uuid == emulated[1]
-        assert driver.identity.total_bytes - driver.memory.free_bytes == planned.total - DRIVER_BYTES
+        assert (
+            driver.identity.total_bytes - driver.memory.free_bytes
+            == planned.total - cuda_sizes.driver_bytes(storage.streamed)
+        )
         staging = sum(memory.nbytes for memory in driver.pinned.values())
-        assert 0 < staging - (storage.cache.arena.nbytes if streaming else 0) < planned.on_host
+        assert 0 < staging - (storage.cache.pages.whole_bytes if streaming else 0) < planned.on_host
     assert not driver.pinned and not driver.memory.allocations
     assert sum(counted) == sum(tensor.nbytes for tensor in program.tensors)
 
@@ -99,8 +106,8 @@ def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(
         backend.expect_traffic(ring.reshape(-1).data)
         (asking, rows), (streaming, _) = run(backend, 3, False), run(backend, 4, False)
         np.testing.assert_array_equal(run(backend, 3, True)[1], rows)
-    assert [type(pause) for pause in asking] == [Question, NeedsAnswer, type(None)]
-    assert streaming == [None] * 3
+    assert [type(pause) for pause in asking] == [type(None), Question, NeedsAnswer, NeedsGpu]
+    assert [type(pause) for pause in streaming] == [type(None), NeedsGpu, type(None), NeedsGpu]
 
 
 def test_a_copied_block_continues_as_the_original_does(models, cards):
@@ -132,8 +139,7 @@ def test_a_card_that_is_nearly_full_after_loading_is_warned_of(models, emulate, 
 
 class TestTheCheckAtLoad:
     @pytest.fixture
-    def card(self, emulate, monkeypatch):
-        monkeypatch.setattr(opening, "best_variant", lambda driver: PLAIN)
+    def card(self, emulate):
         return emulate(1 << 30)[0]
 
     def edit_kernels(self, monkeypatch, edit):
@@ -195,8 +201,71 @@ class TestTheCheckAtLoad:
         verdict.examine_in_child(trial)
         assert examined == [trial]
 
-    def test_a_child_that_dies_fails_the_check(self, card, monkeypatch, tmp_path):
-        (tmp_path / "torch.py").write_text("import os; os.kill(os.getpid(), 9)")
+    @pytest.mark.parametrize(
+        ("ending", "kind", "words"),
+        [
+            ("import os; os.kill(os.getpid(), 9)", MemoryError, "out of memory .its process was killed"),
+            ("raise MemoryError", MemoryError, "out of memory .no RAM is left"),
+            ("import os; os.kill(os.getpid(), 11)", DriverError, "crashed: Segmentation fault"),
+        ],
+    )
+    def test_a_lack_of_memory_is_not_blamed_on_the_kernels(
+        self, card, monkeypatch, tmp_path, ending, kind, words
+    ):
+        (tmp_path / "torch.py").write_text(ending)
         monkeypatch.syspath_prepend(tmp_path)
-        with closing(open_driver(card)) as driver, pytest.raises(DriverError, match="status -9"):
+        with closing(open_driver(card)) as driver, pytest.raises(kind, match=words):
             verdict.examine_in_child(verdict.Trial(driver.identity, None, CAPACITY, PLAIN, ()))
+
+    @pytest.mark.parametrize("passes", [True, False])
+    def test_it_runs_once_and_before_the_cache_takes_the_ram(self, models, card, monkeypatch, capsys, passes):
+        def examine(trial):
+            order.append("check")
+            if not passes:
+                raise DriverError("wrong")
+
+        order, start_cache = [], local.start_cache
+        monkeypatch.setattr(verdict, "examine_in_child", examine)
+        monkeypatch.setattr(local, "start_cache", lambda *given: order.append("cache") or start_cache(*given))
+        with run_locally(plan_on(models["granitemoe"], [card], experts="pool")):
+            assert order == ["check", "cache"]
+        assert (opening.FALLBACK in capsys.readouterr().err) != passes
+
+
+def test_loading_leaves_nothing_for_the_driver_to_take_at_the_first_token_or_prompt(
+    models, emulated, drivers
+):
+    checkpoint = models["granitemoe"]
+    with run_locally(plan_on(checkpoint, emulated[:1], speculation="off")) as coordinator:
+        at_load = drivers[0].calls.copy()
+        assert at_load["matmul"] and at_load["capture"]
+        distance(coordinator, checkpoint, [PROMPT[:CHUNK]])
+        assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == at_load["capture"]
+
+
+def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emulated, monkeypatch):
+    def full(*arguments):
+        raise MemoryError("cuBLAS: the card is out of memory")
+
+    monkeypatch.setattr(EmulatedDriver, "matmul", full)
+    with pytest.raises(PipelineError, match="could not be loaded: cuBLAS"):
+        run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
+
+
+def test_a_stage_without_tensor_cores_says_so(models, emulate, unchecked, capsys):
+    with open_on(*emulate(EmulatedCard(arithmetic=(1e12, 50e12, 12e12))), whole_program(models["llama"])):
+        assert "tensor cores are throttled, busy or missing (1.0 TFLOP/s)" in capsys.readouterr().err
+
+
+def test_no_stage_closes_its_gpu_while_another_still_works(models, emulated, monkeypatch):
+    def slow_to_stop(stage, *links):
+        serve(stage, *links)
+        time.sleep(0.2 * stage._index)
+        order.append("stopped")
+
+    order, serve, close = [], Stage.serve, Stage.close
+    monkeypatch.setattr(Stage, "serve", slow_to_stop)
+    monkeypatch.setattr(Stage, "close", lambda stage: order.append("closed") or close(stage))
+    with run_locally(plan_on(models["llama"], emulated[:1] * 2)):
+        pass
+    assert order == ["stopped", "stopped", "closed", "closed"]

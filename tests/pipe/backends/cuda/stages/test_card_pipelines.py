@@ -16,6 +16,7 @@ from tests.support.emulator.driver import EmulatedDriver
 from tests.support.emulator.machine import EmulatedCard
 from tests.support.pipelines import PROMPT
 
+SEEDS = (0, 1, 2)
 MIXTURES = ("granitemoe", "bailingmoe3", "llama4")
 
 
@@ -80,7 +81,10 @@ def test_the_planners_own_plan_runs_in_the_memory_that_it_names(models, emulated
         assert distance(coordinator, checkpoint) < TOLERANCE
         assert [driver.identity.uuid for driver in drivers] == emulated[::-1]
         taken = [driver.identity.total_bytes - driver.memory.free_bytes for driver in drivers]
-    assert taken == [stage.bytes - DRIVER_BYTES for stage in plan.stages]
+    for stage, size in zip(plan.stages, taken, strict=True):
+        assert size == stage.bytes - DRIVER_BYTES - (
+            stage.cost.pooled.bytes // 512 if stage.stream_from else 0
+        )
 
 
 def test_the_embedding_table_can_stay_in_the_file(models, cards):
@@ -112,16 +116,18 @@ def test_a_failed_read_while_streaming_spoils_only_its_request(models, cards, mo
 
 
 def test_where_pinning_is_refused_a_stage_says_so_and_works(models, emulate, unchecked, capsys):
-    cards, checkpoint = emulate(EmulatedCard(can_pin=False), EmulatedCard()), models["granitemoe"]
+    cards, checkpoint = emulate(EmulatedCard(pin_limit=0), EmulatedCard()), models["granitemoe"]
     assert run(checkpoint, cards, stream_from=5, **paged(checkpoint)) < TOLERANCE
-    assert capsys.readouterr().err.count("refuses to pin memory") == 1
+    printed = capsys.readouterr().err
+    assert printed.count("CUDA_ERROR_OUT_OF_MEMORY") == 2 and "WSL" not in printed
+    assert "a buffer is not pinned" in printed and "of the expert cache is not pinned" in printed
 
 
 @pytest.mark.parametrize(
     ("method", "caller"),
     [
         (None, None),
-        ("await_event", "upload_weights"),
+        ("await_event", "send"),
         ("wait", "steps"),
         ("await_event", "steps"),
         ("wait", "_send"),
@@ -135,7 +141,7 @@ def test_where_pinning_is_refused_a_stage_says_so_and_works(models, emulate, unc
 )
 def test_a_removed_wait_is_caught(models, emulated, monkeypatch, method, caller):
     def without(driver, *arguments):
-        if sys._getframe(1).f_code.co_name != caller:
+        if sys._getframe(2).f_code.co_name != caller:  # past the watchdog's wrapper
             original(driver, *arguments)
 
     if method:

@@ -1,0 +1,97 @@
+"""A GPU whose calls spin for good is noticed under both runtimes. The weights are random."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from actors.pipeline import run_on_ray
+from pipe.backends import watchdog
+from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, note_progress, unwatched, watched
+from pipe.engine.local import run_locally
+from pipe.engine.requests import Request, Sampling
+from pipe.errors import InputError, PipelineError
+from pipe.planning.planner import make_plan
+from pipe.planning.settings import Settings
+from tests.e2e.process_tree import wait_for
+from tests.support.card_stages import plan_on
+from tests.support.emulator.machine import CLOCKED, EmulatedCard
+from tests.support.pipelines import PROMPT, answer
+
+REQUEST = {"prompt": PROMPT[:5], "max_tokens": 3, "sampling": Sampling(temperature=0)}
+
+
+@pytest.fixture
+def switch(tmp_path, monkeypatch):
+    """The GPU hangs while this file exists."""
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "2")
+    path, earlier = tmp_path / "hang", set(threading.enumerate())
+    yield path
+    path.unlink(missing_ok=True)
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "pipe-worker":
+            thread.join()
+
+
+@pytest.mark.parametrize("call", ["await_event", "replay"])
+def test_the_local_runtime_fails_its_requests_and_still_closes(models, emulate, unchecked, switch, call):
+    cards = emulate(EmulatedCard(), EmulatedCard(hangs_in=call, hang_switch=str(switch)))
+    with run_locally(plan_on(models["llama"], cards)) as coordinator:
+        assert answer(coordinator, **REQUEST)
+        switch.touch()
+        with pytest.raises(PipelineError, match=r"stage 1 .* hung: its GPU has not answered for 2 s"):
+            answer(coordinator, **REQUEST)
+
+
+def test_a_hang_while_loading_ends_the_start(models, emulate, unchecked, switch):
+    switch.touch()
+    cards = emulate(EmulatedCard(hangs_in="await_stream", hang_switch=str(switch)))
+    with pytest.raises(PipelineError, match=r"stage 0 .* hung"):
+        run_locally(plan_on(models["llama"], cards)).__enter__()
+
+
+def test_ray_restarts_the_workers_and_the_request_goes_on(models, emulate, switch):
+    emulate(CLOCKED._replace(hangs_in="replay", hang_switch=str(switch)))
+    plan = make_plan(models["granitemoe"], Settings(devices="cuda:0", experts="pool", runtime="ray"))
+    with run_on_ray(plan) as coordinator:
+        switch.touch()
+        coordinator.submit(Request(**REQUEST), (tokens := []).append)
+        assert "hung: its GPU has not answered for 2 s" in wait_for(lambda: coordinator.outage, "the outage")
+        switch.unlink()
+        wait_for(lambda: len(tokens) == 3, "the answer")
+        assert coordinator.epoch == 1 and tokens[-1].finish
+
+
+def seconds_until_trouble(monkeypatch, each_second=lambda: None, gap=1):
+    """Gives a function that looks at its own thread, on a made-up clock."""
+    monkeypatch.delenv(TIMEOUT_VARIABLE, raising=False)
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    dog = Watchdog(threading.get_ident())
+
+    def look():
+        while clock.now < 1000:
+            each_second()
+            if dog.trouble():
+                return clock.now
+            clock.now += gap
+
+    return look
+
+
+def test_the_limit_is_a_minute_without_progress(monkeypatch):
+    assert watched(seconds_until_trouble(monkeypatch))() == 60
+    assert watched(seconds_until_trouble(monkeypatch, note_progress))() is None
+    assert watched(unwatched()(seconds_until_trouble(monkeypatch)))() is None
+    assert seconds_until_trouble(monkeypatch)() is None
+
+
+def test_a_process_that_was_stopped_for_long_is_not_hung(monkeypatch):
+    assert watched(seconds_until_trouble(monkeypatch, gap=500))() is None
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "nan", "soon"])
+def test_a_bad_limit_is_refused(monkeypatch, text):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, text)
+    with pytest.raises(InputError, match=TIMEOUT_VARIABLE):
+        watchdog.timeout_seconds()

@@ -1,0 +1,115 @@
+"""Full-size shapes on clocked GPUs, in virtual time. Figures are simulated, without the host's time."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench.random_files import write_shaped
+from bench.shaped import MODELS, TINY
+from launch.throughput import timed_run
+from pipe.backends.cuda import costs
+from pipe.backends.cuda.rates import Rates
+from pipe.backends.cuda.tuning import Arithmetic
+from pipe.formats.gguf_reader import open_gguf
+from pipe.planning.planner import make_plan
+from pipe.planning.settings import Settings
+from tests.support.emulator.clock import COMPUTE, QUEUE_DEPTH, UPLOAD, ClockedDriver
+from tests.support.emulator.driver import TURING
+from tests.support.emulator.dry import DryDriver
+from tests.support.emulator.machine import CLOCKED
+from tests.support.hardware import header_of
+from tests.support.virtual_time import VirtualTime, simulated
+
+
+@pytest.fixture
+def plan_for(emulate, tmp_path):
+    def plan_for(shape, devices, gpu=CLOCKED, **settings):
+        emulate(gpu, gpu)
+        sizes = {"context": 8448, "parallel": 1, "speculation": "off", "runtime": "local"}
+        return make_plan(header_of(shape, tmp_path), Settings(devices=devices, **sizes | settings))
+
+    return plan_for
+
+
+@pytest.mark.parametrize("shape", ["30b-a3b", "llama3-8b"])
+def test_two_gpus_overlap_on_a_prompt(plan_for, monkeypatch, shape):
+    speeds = []
+    for devices in ("cuda:0", "cuda:0,cuda:1"):
+        with simulated(plan_for(shape, devices), monkeypatch) as (coordinator, _):
+            speeds.append([timed_run(coordinator, tokens).prefill_speed for tokens in (2048, 8192)])
+    short, long = (two / one for one, two in zip(*speeds, strict=True))
+    assert 1.55 <= short <= 1.65 and 1.8 <= long <= 1.95
+
+
+@pytest.mark.parametrize("tensor_cores", [True, False])
+@pytest.mark.parametrize("shape", ["30b-a3b", "llama3-8b"])
+def test_the_planner_charges_what_the_kernels_do(plan_for, monkeypatch, shape, tensor_cores):
+    for name in ("CALL_SECONDS", "MICRO_BATCH_SECONDS", "HEAD_SECONDS"):
+        monkeypatch.setattr(costs, name, 0)
+    gpu = CLOCKED if tensor_cores else CLOCKED._replace(arithmetic=(1e12, 70e12, 35e12))
+    plan = plan_for(shape, "cuda:0", gpu)
+    cost = plan.stages[0].cost
+    with simulated(plan, monkeypatch) as (coordinator, _):
+        for tokens, steps in ((16, 0), (100, 0), (512, 0), (2048, 2)):
+            run = timed_run(coordinator, tokens, steps)
+            rows = min(tokens, plan.capacity.tokens)
+            planned = rows / cost.seconds(rows, 1, tokens // 2)
+            assert planned == pytest.approx(run.prefill_speed, rel=0.1)
+    assert 1 / cost.seconds(1, 1, 2048) == pytest.approx(run.decode_speed, rel=0.1)
+
+
+def test_streamed_prompts_overlap_on_two_gpus_and_show_when_pcie_idles(emulate, monkeypatch, tmp_path):
+    shape = replace(MODELS["30b-a3b"], layers=4, experts=32).shape()
+    write_shaped(tmp_path / "short.gguf", replace(shape, vocabulary=None), sparse=True)
+    emulate(CLOCKED, CLOCKED)
+    settings = Settings(
+        devices="cuda:0,cuda:1", experts="pool", micro_batch=2048, context=8448, runtime="local"
+    )
+    with simulated(make_plan(open_gguf(tmp_path / "short.gguf"), settings), monkeypatch) as (
+        coordinator,
+        gpus,
+    ):
+        coordinator.watch((trips := []).append)
+        run = timed_run(coordinator, 8192)
+    assert len(trips) == 4 and trips[0].stages[1].started < trips[2].stages[0].started + 1e-9
+    uploading = sum(end - start for start, end in gpus[0].spans[UPLOAD] if start >= run.submitted)
+    assert (
+        4 * coordinator.plan.stages[0].cost.pooled.bytes / 24e9 < uploading < (run.ended - run.submitted) / 2
+    )
+
+
+def test_the_clock_overlaps_engines_and_blocks_on_a_full_queue():
+    clock = VirtualTime()
+    gpu = ClockedDriver(
+        DryDriver(TURING), Rates(1e6 / costs.MEMORY_SHARE, 1e6, 5e5), Arithmetic(1, 1, 1), clock
+    )
+    kernels, copies, buffer = gpu.new_stream(), gpu.new_stream(), gpu.allocate(1_000_000)
+    gpu.pin(pinned := np.zeros(buffer.size, np.uint8))
+    gpu.upload(copies, buffer, pinned)
+    gpu.zero(kernels, buffer)
+    gpu.record(kernels, zeroed := gpu.new_event())
+    assert clock.now() == 0 and not gpu.is_done(zeroed)
+    gpu.upload(copies, buffer, pinned.copy())  # slower, and the host waits
+    assert clock.now() == 3 and gpu.is_done(zeroed)
+    for _ in range(QUEUE_DEPTH + 2):
+        gpu.zero(kernels, buffer)
+    assert clock.now() == pytest.approx(5, abs=1e-3)
+    assert gpu.spans[UPLOAD] == [(0, 3)] and [start for start, _ in gpu.spans[COMPUTE]] == [0, 3]
+
+
+def test_pipe_bench_traces_clocked_gpus_and_calls_its_figures_simulated(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path))
+    write_shaped(model := tmp_path / "tiny.gguf", TINY.shape())
+    flags = (
+        f"--devices cuda:0,cuda:1 --stages 2 --runtime local -p 40 -n 0 -r 1 --trace {tmp_path}/trace.json"
+    )
+    command = [sys.executable, "-m", "tests.support.emulator", "--clock", "bench", model, *flags.split()]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[5], text=True).startswith("Simulation")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert {f"simulated GPU {number}: {engine}" for number in (0, 1) for engine in (COMPUTE, UPLOAD)} < tracks

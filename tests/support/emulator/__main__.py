@@ -1,0 +1,25 @@
+"""Runs a `pipe` command on emulated GPUs."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from launch.main import main
+from pipe.planning.sizes import parse_size
+from tests.support.emulator.machine import CLOCKED, EmulatedCard, emulated_cards
+
+parser = argparse.ArgumentParser(prog="python -m tests.support.emulator", description=__doc__)
+parser.add_argument("--gpus", type=int, default=2, choices=range(1, 9), metavar="N", help="default: 2")
+parser.add_argument("--vram", type=lambda text: parse_size(text, "--vram"), default="24GiB", help="of each")
+parser.add_argument("--pin-limit", type=lambda text: parse_size(text, "--pin-limit"), metavar="SIZE")
+parser.add_argument("--clock", action="store_true", help="compute nothing, and take simulated times")
+parser.add_argument("command", nargs=argparse.REMAINDER, help="what would follow `pipe`")
+arguments = parser.parse_args()
+
+card = CLOCKED if arguments.clock else EmulatedCard()
+card = card._replace(total_bytes=arguments.vram, pin_limit=arguments.pin_limit)
+with tempfile.TemporaryDirectory() as folder:
+    os.environ |= emulated_cards(*[card] * arguments.gpus, timeline=Path(folder, "timeline"))
+    sys.exit(main(arguments.command))

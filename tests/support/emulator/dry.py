@@ -1,0 +1,65 @@
+"""A dry GPU takes every call and computes nothing, so models of any size run on it. Their text is noise."""
+
+from itertools import count
+
+from bench.random_routes import RandomRoutes
+from pipe.backends.cuda.arguments import host_address
+from pipe.backends.cuda.driver import Buffer, PinError
+
+
+class DryDriver:
+    """Downloads leave their target as it was, but for routes, which are random."""
+
+    def __init__(self, identity, pin_limit=None):
+        self.identity, self.pinned, self._pin_limit = identity, {}, pin_limit
+        self._free_bytes, self._next_address = identity.total_bytes, 1 << 40
+        self._handles, self._routes = count(1), RandomRoutes()
+
+    def free_bytes(self):
+        return self._free_bytes
+
+    def allocate(self, size):
+        if size > self._free_bytes:
+            raise MemoryError(f"{size} bytes do not fit on the GPU, which has {self._free_bytes} free")
+        self._free_bytes -= size
+        self._next_address += 1 << 40
+        return Buffer(self._next_address, size)
+
+    def free(self, buffer):
+        self._free_bytes += buffer.size
+
+    def pin(self, memory):
+        total = memory.nbytes + sum(each.nbytes for each in self.pinned.values())
+        if self._pin_limit is not None and total > self._pin_limit:
+            raise PinError("CUDA_ERROR_OUT_OF_MEMORY")
+        self.pinned[host_address(memory)] = memory
+
+    def unpin(self, memory):
+        self.pinned.pop(host_address(memory), None)
+
+    def new_stream(self):
+        return next(self._handles)
+
+    new_event = new_stream
+
+    def load(self, source):
+        return {name: name for name in source.kernels}
+
+    def launch(self, stream, kernel, grid, block, arguments, shared_bytes=0):
+        if kernel == "route":
+            self._routes.note_launch(arguments)
+
+    def download(self, stream, target, source):
+        self._routes.fill(target, source)
+
+    def capture(self, stream, enqueue):
+        enqueue()
+        return next(self._handles)
+
+    def is_done(self, event):
+        return True
+
+    def _ignore(self, *arguments):
+        pass
+
+    record = wait = await_event = await_stream = upload = copy = zero = matmul = replay = close = _ignore
