@@ -1,0 +1,80 @@
+"""The setup is what every step knows: the machine, and the files of random weights that suit it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from bench.random_files import create
+from bench.shaped import MODELS, TINY, Transformer
+from pipe.backends.cuda.cards import Card
+
+GIB = 1 << 30
+DENSE, MOE = "llama3-8b", "30b-a3b"
+SHORT_DENSE, SHORT_MOE = f"{DENSE}-short", f"{MOE}-short"  # a few layers, at their real sizes
+DEPTH = 16384
+_SHORT_LAYERS = 4
+_FIXED_VRAM_BYTES = 5 * GIB // 2  # the context, the head, the buffers and the margin
+_SHARE_OF_RAM = 0.7
+_H100_CPUS, _H100_BYTES_PER_SECOND, _MOST_SLOWNESS = 16, 2e12, 8
+
+_Size = TypeVar("_Size")
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    gpus: tuple[Card, ...]
+    cores: int
+    ram_bytes: int
+    emulated: bool
+    model: Path | None
+    llama_cpp: Path | None
+
+    @property
+    def gpu(self) -> str:
+        return f"cuda:{self.gpus[0].index}"
+
+    @property
+    def two_stages(self) -> list[str]:
+        """They share a lone GPU, which shows order and function, but no scaling."""
+        return [self.gpu, f"cuda:{self.gpus[:2][-1].index}"]
+
+    @property
+    def slowness(self) -> float:
+        """Time limits are for an H100 with 16 CPUs, and grow by this factor."""
+        cpus = _H100_CPUS / len(os.sched_getaffinity(0))
+        return min(
+            max(1, cpus, _H100_BYTES_PER_SECOND / self.gpus[0].memory_bytes_per_second), _MOST_SLOWNESS
+        )
+
+    def size(self, real: _Size, rehearsed: _Size) -> _Size:
+        return rehearsed if self.emulated else real
+
+    def shape(self, name: str) -> Transformer:
+        """A full shape loses the layers that one GPU, or the RAM, could not hold."""
+        whole = MODELS[name.removesuffix("-short")]
+        if self.emulated:
+            return replace(TINY, experts=4, used=2, expert_hidden=256) if whole.experts else TINY
+        layer_bytes = (_bytes(whole) - _bytes(replace(whole, layers=1))) / (whole.layers - 1)
+        kv_bytes = 2 * 2 * DEPTH * whole.kv_heads * whole.head_width
+        vram = min(gpu.free_bytes for gpu in self.gpus[:2]) - _FIXED_VRAM_BYTES
+        fitting = int(min(vram / (layer_bytes + kv_bytes), _SHARE_OF_RAM * self.ram_bytes / layer_bytes))
+        return replace(whole, layers=min(max(fitting, 2), whole.layers if name in MODELS else _SHORT_LAYERS))
+
+    def path(self, name: str) -> Path:
+        size = self.size(f"{self.shape(name).layers}-layers", "tiny")
+        return self.folder / f"{name.removesuffix('-short')}-{size}.gguf"
+
+    def file_bytes(self, name: str) -> int:
+        return _bytes(self.shape(name))
+
+    def file(self, name: str) -> Path:
+        """Writes it, unless an earlier step or run has."""
+        if not (path := self.path(name)).exists():
+            create(path, self.shape(name).shape())
+        return path
+
+
+def _bytes(shape: Transformer) -> int:
+    return sum(tensor.size for tensor in shape.shape().tensors)
