@@ -116,7 +116,6 @@ class _Profiler:
         self._probe, self._names, self._repeats = probe, dict[Kernel, str](), setup.size(10, 1)
         # Reading this between launches empties the GPU's cache, and keeps the host ahead.
         self._flush = partial(probe.read, probe.allocate(setup.size(256 << 20, 16)))
-        self._flush_seconds = self._time(lambda: None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._probe.driver, name)
@@ -152,7 +151,8 @@ class _Profiler:
         if self.seconds is not None:
             self.counts[kind] += 1
             if kind not in self.seconds:
-                self.seconds[kind] = self._time(enqueue) - self._flush_seconds
+                self._probe.driver.await_stream(self._probe.stream)
+                self.seconds[kind] = self._time(enqueue) - self._time(lambda: None)
 
     def _time(self, enqueue: Callable[[], None]) -> float:
         def repeat() -> None:
