@@ -58,7 +58,7 @@ def card_section(card: Card) -> Section:
         *([] if card.pin_bytes is None else [("pins", f"{card.pin_bytes >> 20:,} MiB: {card.pin_reason}")]),
         ("multiplies", f"{card.matmul_flops / 1e12:,.1f} TFLOP/s"),
     ]
-    checks = list(check_card(card))
+    checks = check_card(card)
     rows = [(_result(check.passed), check.name, check.detail) for check in checks]
     data = asdict(card) | {"driver_cuda": cuda, "checks": [check._asdict() for check in checks]}
     del data["uuid"]

@@ -13,14 +13,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from bench.gpu.agreement import RANDOM_TOLERANCE, REAL_TOLERANCE, Answer, compare_with_cpu
+from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, Answer, compare_with_cpu
 from bench.gpu.setup import GIB, SHORT_MOE, Setup
 from bench.gpu.steps import ROOT, Figures, Outcomes, Step, StepFailed, rounded
 from bench.http_client import fetch
@@ -47,6 +47,7 @@ _STORY = "A keeper lived in a lighthouse. Each night he climbed its stairs and l
 
 def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
     yield Step("machine", 30, partial(describe, setup))
+    yield Step("cpu kernel tests", 120, partial(cpu_tests, setup))  # before a hung GPU can use up the time
     yield Step("compile", 120, partial(compile_kernels, setup))
     for gpu in {(gpu.name, gpu.capability): gpu for gpu in reversed(setup.gpus)}.values():
         name, extra = f"selftest cuda:{gpu.index}", gpu is not setup.gpus[0]
@@ -56,7 +57,6 @@ def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
     yield Step("first token", 120, partial(first_token, setup), (SHORT_MOE,))
     yield Step("launch on ray with the pool", 120, partial(launch_random, setup), (SHORT_MOE,))
     yield Step("gpu tests", 240, partial(gpu_tests, setup))
-    yield Step("cpu kernel tests", 120, partial(cpu_tests, setup))
     if setup.model:
         yield Step("real model", 600, partial(launch_real, setup, setup.model, ()), extra=True)
         if any(name.endswith("_exps.weight") for name in open_model(setup.model).tensors):
@@ -137,7 +137,9 @@ def first_token(setup: Setup) -> Figures:
         raise StepFailed(f"pipe run ended with status {done.returncode}")
     report = json.loads(done.stdout)
     yield {"command_seconds": rounded(time.monotonic() - began), "timings": report["timings"]}
-    answer = Answer(report["prompt_tokens"], report["tokens"], report["logprobs"])
+    answer = Answer(
+        report["prompt_tokens"], [[pair] for pair in zip(report["tokens"], report["logprobs"], strict=True)]
+    )
     yield from compare_with_cpu(model, [answer], RANDOM_TOLERANCE)
 
 
@@ -207,12 +209,11 @@ async def _ask(port: int, prompts: Sequence[list[int]], count: int) -> list[tupl
     """All at once. Returns each answer with its text."""
 
     async def ask(prompt: list[int]) -> tuple[Answer, str]:
-        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "repeat_penalty": 1, "n_probs": 1}
+        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "repeat_penalty": 1, "n_probs": RATED}
         reply = json.loads(await fetch(port, "/completion", body))
-        rated = reply["completion_probabilities"]
-        return Answer(prompt, [each["id"] for each in rated], [each["logprob"] for each in rated]), reply[
-            "content"
-        ]
+        steps = [step["top_logprobs"] for step in reply["completion_probabilities"]]
+        rated = [[(each["id"], each["logprob"]) for each in step] for step in steps]
+        return Answer(prompt, rated), reply["content"]
 
     return await asyncio.gather(*map(ask, prompts))
 
@@ -250,7 +251,8 @@ def _pytest(setup: Setup, paths: Sequence[Path], marks: str, processes: int) -> 
             return path, status, list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
 
     with ThreadPoolExecutor(processes) as threads:
-        for path, status, cases in threads.map(run, paths):
+        for done in as_completed([threads.submit(run, path) for path in paths]):
+            path, status, cases = done.result()
             wrong = [case for case in cases if {child.tag for child in case} & {"failure", "error"}]
             skipped = sum(case.find("skipped") is not None for case in cases)
             counts.update(passed=len(cases) - len(wrong) - skipped, skipped=skipped)

@@ -72,7 +72,7 @@ def launch_costs(setup: Setup) -> Figures:
                 driver.launch(probe.stream, kernel, one, one, (word, word, np.int64(0), 1))
             queueing.append((time.perf_counter() - began) / times)
 
-        yield {"launch_us": _us(probe.seconds(partial(launch, count), _TRIES) / count)}
+        probe.seconds(partial(launch, count), _TRIES)
         yield {
             "launch_host_us": _us(min(queueing)),
             "launch_and_wait_us": _us(probe.seconds(partial(launch, 1), 50)),
@@ -138,13 +138,13 @@ class _Profiler:
         shared: int,
     ) -> None:
         launch = partial(self._probe.driver.launch, stream, kernel, grid, block, arguments, shared)
-        self._note(f"{self._names[kernel]} {'x'.join(map(str, grid))}", launch)
+        sizes = " ".join(str(each) for each in arguments if type(each) is int)
+        self._note(f"{self._names[kernel]} grid {'x'.join(map(str, grid))} ({sizes})", launch)
 
     def matmul(self, stream: Stream, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
-        self._note(
-            "cuBLAS n={1} k={2}".format(*shape),
-            partial(self._probe.driver.matmul, stream, out, x, weights, shape),
-        )
+        m, n, k = shape  # experts differ in m, so neighbouring sizes share a timing
+        multiply = partial(self._probe.driver.matmul, stream, out, x, weights, shape)
+        self._note(f"cuBLAS m<={1 << (m - 1).bit_length()} n={n} k={k}", multiply)
 
     def _note(self, kind: str, enqueue: Callable[[], None]) -> None:
         enqueue()
@@ -164,7 +164,7 @@ class _Profiler:
 
 
 def kernel_times(setup: Setup, name: str) -> Figures:
-    """Lists the kernels of micro-batches of several sizes, each with its grid, its count and its time."""
+    """Lists the kernels of micro-batches of several sizes, with their grids, integers, counts and times."""
     model = load_model(open_gguf(setup.file(name)))
     program = after_embedding(model.record(range(model.layer_count)))
     assert program.head

@@ -56,6 +56,9 @@ class Setup:
         whole = MODELS[name.removesuffix("-short")]
         if self.emulated:
             return replace(TINY, experts=4, used=2, expert_hidden=256) if whole.experts else TINY
+        # Free memory drifts, so a later run in this folder keeps the first one's files.
+        if written := next(self.folder.glob(f"{name}-[0-9]*-layers.gguf"), None):
+            return replace(whole, layers=int(written.name.split("-")[-2]))
         layer_bytes = (_bytes(whole) - _bytes(replace(whole, layers=1))) / (whole.layers - 1)
         kv_bytes = 2 * 2 * DEPTH * whole.kv_heads * whole.head_width
         vram = min(gpu.free_bytes for gpu in self.gpus[:2]) - _FIXED_VRAM_BYTES
@@ -64,7 +67,7 @@ class Setup:
 
     def path(self, name: str) -> Path:
         size = self.size(f"{self.shape(name).layers}-layers", "tiny")
-        return self.folder / f"{name.removesuffix('-short')}-{size}.gguf"
+        return self.folder / f"{name}-{size}.gguf"
 
     def file_bytes(self, name: str) -> int:
         return _bytes(self.shape(name))

@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 
 from bench import llama_cpp
-from bench.gpu.agreement import RANDOM_TOLERANCE, Answer, compare_with_cpu, greedy
+from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
 from bench.gpu.setup import DENSE, DEPTH, GIB, MOE, SHORT_MOE, Setup
 from bench.gpu.steps import Figures, Outcomes, Step, StepFailed, rounded
 from bench.shaped import MODELS
@@ -24,7 +24,7 @@ from pipe.engine.coordinator import Coordinator
 from pipe.planning.settings import Settings
 
 _PROMPTS, _SEQUENCES = (128, 512, 2048), (8, 16, 32, 40)
-_FIXED_BYTES = 2 * GIB  # of a stage's VRAM, that do not shrink with its layers
+_FIXED_BYTES = 5 * GIB // 4  # of a stage's VRAM, that do not shrink with its layers
 _ROUNDS = 3
 
 
@@ -135,14 +135,11 @@ def scale(setup: Setup, name: str, settings: Settings, one_gpu: dict[str, object
 def compare(setup: Setup, name: str, settings: Settings) -> Figures:
     """The prompts take the tensor cores, a padded graph and one row in turn."""
     checkpoint, plan = plan_model(setup.file(name), settings)
-    answers = []
+    prompts = [
+        random.Random(count).choices(range(plan.vocab_size), k=count) for count in (setup.size(600, 34), 5)
+    ]
     with run_plan(plan, checkpoint) as coordinator:
-        for count in (setup.size(600, 34), 5):
-            prompt = random.Random(count).choices(range(plan.vocab_size), k=count)
-            tokens = greedy(coordinator, prompt, setup.size(3, 1))
-            answers.append(
-                Answer(prompt, [each.id for each in tokens], [each.logprob or 0 for each in tokens])
-            )
+        answers = [greedy(coordinator, prompt, setup.size(3, 1)) for prompt in prompts]
     yield from compare_with_cpu(setup.file(name), answers, RANDOM_TOLERANCE)
 
 

@@ -7,16 +7,18 @@ launch into a full queue. So threads mark their calls here, and another thread l
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
-from threading import get_ident
+from threading import Thread, get_ident
 from typing import ParamSpec, TypeVar
 
-from pipe.errors import InputError
+from pipe.errors import InputError, PipelineError
 
 TIMEOUT_VARIABLE = "PIPE_GPU_TIMEOUT"
 DEFAULT_SECONDS = 60.0
 _LONGEST_GAP_SECONDS = 2.0  # between two looks; after a longer one the whole process was probably stopped
+_LOOK_SECONDS = 0.5
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -34,15 +36,12 @@ def watched(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
     return marking
 
 
-def note_progress() -> None:
-    """Gives the calling thread's watched call its whole time again."""
-    if (thread := get_ident()) in _calls:
-        _calls[thread] = object()
-
-
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """Leaves out a part of a watched call that is slow without the GPU, such as compiling."""
+    """Leaves out a part of a watched call that is slow without the GPU, such as compiling.
+
+    Afterwards the call has its whole time again.
+    """
     was_watched = _calls.pop(thread := get_ident(), None)
     try:
         yield
@@ -78,3 +77,30 @@ class Watchdog:
         if self._stuck_seconds < self._limit:
             return None
         return f"hung: its GPU has not answered for {self._limit:g} s"
+
+
+def join_unless_hung(threads: Mapping[str, Thread]) -> str | None:
+    """Waits for the named threads, or returns the trouble of one that hangs. Nothing can wake that one."""
+    watchdogs = {name: Watchdog(thread.ident or 0) for name, thread in threads.items()}
+    while living := [name for name, thread in threads.items() if thread.is_alive()]:
+        for name in living:
+            if trouble := watchdogs[name].trouble():
+                return f"{name} {trouble}"
+        threads[living[0]].join(_LOOK_SECONDS)
+    return None
+
+
+def run_unless_hung(name: str, work: Callable[[], _Result]) -> _Result:
+    """Runs `work` on a thread that can be left behind. Raises PipelineError if it hangs."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    (thread := Thread(target=run, name="pipe-worker", daemon=True)).start()
+    if trouble := join_unless_hung({name: thread}):
+        raise PipelineError(trouble)
+    return outcome.result()

@@ -2,24 +2,21 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from pipe.backends.watchdog import Watchdog
+from pipe.backends.watchdog import join_unless_hung, run_unless_hung
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.loading import open_planned, start_cache
 from pipe.engine.pool import ExpertPool
 from pipe.engine.speculation.draft_model import load_draft
 from pipe.engine.stage import Stage, check_stage
 from pipe.engine.wiring import LinkedPool, LinkedStage, coordinator_links, downstream_addresses, listen
-from pipe.errors import PipelineError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 
-_LOOK_SECONDS = 0.5
 _Result = TypeVar("_Result")
 
 
@@ -60,7 +57,7 @@ def run_locally(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Co
         on_gpus = {plan.stage_name(index): threads[index] for index in indices if _is_on_a_gpu(plan, index)}
 
         def watch() -> None:
-            if trouble := _outlast(on_gpus):
+            if trouble := join_unless_hung(on_gpus):
                 coordinator.fail(f"{trouble}. With --runtime ray, such a stage is restarted")
             else:
                 for thread in threads:
@@ -82,29 +79,5 @@ def _start(work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def _outlast(threads: dict[str, threading.Thread]) -> str | None:
-    """Waits for the threads, or until one hangs in its GPU. Nothing can wake that one, so it is left."""
-    watchdogs = {name: Watchdog(thread.ident or 0) for name, thread in threads.items()}
-    while living := [name for name, thread in threads.items() if thread.is_alive()]:
-        for name in living:
-            if trouble := watchdogs[name].trouble():
-                return f"{name} {trouble}"
-        threads[living[0]].join(_LOOK_SECONDS)
-    return None
-
-
 def _load(plan: Plan, index: int, load: Callable[[], _Result]) -> _Result:
-    """A GPU may hang while its stage loads, so that happens on a thread that can be left."""
-    if not _is_on_a_gpu(plan, index):
-        return load()
-    outcome: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(load())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    if trouble := _outlast({plan.stage_name(index): _start(run)}):
-        raise PipelineError(trouble)
-    return outcome.result()
+    return run_unless_hung(plan.stage_name(index), load) if _is_on_a_gpu(plan, index) else load()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from bench.gpu import speed, steps
-from bench.gpu.agreement import RANDOM_TOLERANCE, Answer, compare_with_cpu
+from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
 from bench.gpu.setup import DENSE, MOE, SHORT_DENSE, SHORT_MOE, Setup
 from bench.gpu.steps import Runner, Step, StepFailed
 from bench.gpu.tensor_cores import MMAS, products
@@ -24,6 +25,7 @@ from pipe.formats.gguf_reader import open_gguf
 from pipe.planning.planner import make_plan
 from tests.e2e.process_tree import wait_for
 from tests.support.hardware import GIB, card, host
+from tests.support.pipelines import start
 
 ROOT = Path(__file__).parents[2]
 
@@ -113,10 +115,17 @@ def test_a_step_that_fails_hangs_or_falls_back_stops_no_other(tmp_path, monkeypa
     )
 
 
-def test_a_wrong_answer_fails_the_comparison(tmp_path):
-    write_shaped(model := tmp_path / "tiny.gguf", TINY.shape())
-    with pytest.raises(StepFailed, match="not among the cpu back end's best"):
-        list(compare_with_cpu(model, [Answer([1, 2, 3], [4], [-5.0])], RANDOM_TOLERANCE))
+@pytest.mark.parametrize("lost", ["nothing", "ffn_down_exps", "attn_output"])
+def test_a_gpu_that_loses_its_experts_or_its_attention_fails_the_comparison(tmp_path, lost):
+    shape = replace(TINY, layers=8, experts=16, used=8, expert_hidden=256).shape()
+    write_shaped(model := tmp_path / "whole.gguf", shape)
+    tensors = [replace(each, deviation=0) if lost in each.name else each for each in shape.tensors]
+    write_shaped(tmp_path / "damaged.gguf", replace(shape, tensors=tensors))
+    with start(open_gguf(tmp_path / "damaged.gguf"), 1) as coordinator:
+        answers = [greedy(coordinator, [1, 2, 3, 4, 5], 2)]
+    with nullcontext() if lost == "nothing" else pytest.raises(StepFailed, match="differ from the cpu"):
+        (figures,) = compare_with_cpu(model, answers, RANDOM_TOLERANCE)
+        assert figures["same_as_cpu"] == 2
 
 
 @pytest.mark.parametrize("sizes", [[80], [6], [12, 8]], ids=str)
@@ -127,6 +136,7 @@ def test_the_cases_fit_the_gpus_and_30_gb_of_disk(tmp_path, sizes):
     assert (setup.shape(MOE).layers == 48) == (sizes == [80])
     for name in (DENSE, MOE):
         write_shaped(setup.path(name), replace(setup.shape(name).shape(), vocabulary=None), sparse=True)
+    assert replace(setup, gpus=(card(0, 5 * GIB),)).path(MOE) == setup.path(MOE)
     for step in speed.steps(setup, {}):
         if step.work.func in (speed.measure, speed.scale):
             name, settings = step.work.args[1:3]

@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -63,6 +64,8 @@ _MLA_NAMES = {
 def random_bailing(**settings):
     """`settings` are those of BailingHybridConfig."""
     torch.manual_seed(0)
+    if not hasattr(transformers, "BailingHybridForCausalLM"):
+        pytest.skip(f"transformers {transformers.__version__} has no Ling to compare with")
     model = transformers.BailingHybridForCausalLM(transformers.BailingHybridConfig(**SIZES | settings))
     for name, tensor in model.state_dict().items():
         if "norm" in name:

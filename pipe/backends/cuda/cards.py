@@ -23,7 +23,7 @@ from pipe.errors import InputError
 MACHINE_OVERRIDE = "PIPE_CUDA_MACHINE"  # names a module to stand in for the real cards
 USE_CPU = "--devices cpu or --devices cpu,cpu runs on the processor"
 STEP_SECONDS = 120  # for each step of the survey
-_LEAVING_SECONDS = 5  # a process that is stuck in the driver may outlast SIGKILL
+_LEAVING_SECONDS = 5
 _MOST_REPORT_BYTES = 1 << 16
 
 
@@ -164,15 +164,21 @@ def _reports(request: list[object]) -> Iterator[dict[str, Any]]:
                     yield report
             raise ChildProcessError(f"did not end within {STEP_SECONDS} s")
         finally:
-            child.kill()
             child.stdout.close()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_LEAVING_SECONDS)
+            end_child(child)
+
+
+def end_child(child: subprocess.Popen[bytes]) -> None:
+    """Kills it, and waits only a while: a process that is stuck in the driver may outlast SIGKILL."""
+    child.kill()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_LEAVING_SECONDS)
 
 
 def open_driver(card: int | str) -> Driver:
     """By index or UUID. This process keeps the card's context from then on."""
-    return machine().open_card(*_find(card))
+    cards = machine()
+    return watched(lambda: cards.open_card(*_find(card)))()
 
 
 class _WatchedDriver:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipe.backends.cuda.cards import Card, machine, open_driver, torch_device
+from pipe.backends.cuda.cards import Card, machine, open_driver, torch_device, with_watchdog
 from pipe.backends.cuda.driver import Driver
 from pipe.backends.cuda.pinning import Pins
 from pipe.backends.cuda.probe import probing
 from pipe.backends.cuda.spill import BATCH_BYTES, spill_warning, under_wsl
 from pipe.backends.cuda.tuning import describe_variant
+from pipe.backends.watchdog import run_unless_hung
+from pipe.errors import PipelineError
 from pipe.formats.direct import Bytes, aligned_bytes
 from pipe.memfd import create_memfd
 
@@ -28,10 +30,19 @@ class Check(NamedTuple):
     passed: bool
 
 
-def check_card(card: Card) -> Iterator[Check]:
-    """A step that fails becomes a row, since the report matters most when something is broken."""
+def check_card(card: Card) -> list[Check]:
+    """A step that fails or hangs becomes a row, since the report matters most when something is broken."""
+    checks: list[Check] = []
+    try:
+        run_unless_hung("the next check", lambda: checks.extend(_checks(card)))
+    except PipelineError as error:
+        return [*checks, Check("progress", str(error), False)]
+    return checks
+
+
+def _checks(card: Card) -> Iterator[Check]:
     yield Check("timing", card.untimed or "measured", not card.untimed)
-    with closing(open_driver(card.uuid)) as driver:
+    with closing(with_watchdog(open_driver(card.uuid))) as driver:
         steps: dict[str, Callable[[Driver], Iterator[Check]]] = {
             "copies": _copies,
             "matmul": _matmul,

@@ -41,11 +41,11 @@ def feed_forward(go: Launcher, op: ops.FeedForward, result: Result) -> None:
 
 def warm_up(go: Launcher, expanding: Iterable[ops.Op]) -> None:
     """Multiplies whatever the workspace holds, once in each shape that these ops have."""
-    owners = {
-        (len(matrices) * tiling(*matrices).rows, matrices[0].shape[-1]): op
-        for op in expanding
-        for matrices in multiplied(op)
-    }
+    owners: dict[tuple[int, int], ops.Op] = {}
+    for op in expanding:
+        for matrices in multiplied(op):
+            (rows, width), tile = matrices[0].shape[-2:], tiling(*matrices).rows
+            owners |= {(len(matrices) * columns, width): op for columns in (tile, rows % tile or tile)}
     for shape, op in owners.items():
         room = go.temporaries(op)
         for rows in {DECODE_ROWS + 1, go.rows}:

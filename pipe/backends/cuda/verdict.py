@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipe.backends.cuda import catalogue, sizes
-from pipe.backends.cuda.cards import open_driver, with_watchdog
+from pipe.backends.cuda.cards import end_child, open_driver, with_watchdog
 from pipe.backends.cuda.driver import DriverError, Identity
 from pipe.backends.cuda.nvidia.compiler import compiler_version
 from pipe.backends.cuda.records import remembered
@@ -70,20 +70,21 @@ def examine(trial: Trial) -> None:
 
 def examine_in_child(trial: Trial) -> None:
     print(f"compiling and checking the kernels on {trial.card.name}; this is done once", file=sys.stderr)
-    with subprocess.Popen(
+    child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-    ) as child:
-        assert child.stdin
-        with os.fdopen(os.dup(child.stdin.fileno()), "wb"):  # the child leaves once this closes
-            try:
-                said = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0].decode(errors="replace")
-            except subprocess.TimeoutExpired:
-                child.kill()
-                raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
+    )
+    assert child.stdin
+    with os.fdopen(os.dup(child.stdin.fileno()), "wb"):  # the child leaves once this closes
+        try:
+            said = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
+        finally:
+            end_child(child)
     if child.returncode == _SHUT_OUT:  # the card admits one process, or has no room for another context
         examine(trial)
     elif child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels

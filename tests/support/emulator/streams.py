@@ -4,7 +4,7 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
-from pipe.backends.watchdog import note_progress
+from pipe.backends.watchdog import unwatched
 
 
 class Mark(NamedTuple):
@@ -31,7 +31,8 @@ class Mark(NamedTuple):
             step = stream.queue.popleft()
             stream.done += 1
             step.reach(hasten) if isinstance(step, Mark) else step()
-            note_progress()  # a GPU would long be done with all of it
+            with unwatched():  # restarts the watchdog's count: a GPU would long be done with all of it
+                pass
 
 
 class LazyStream:

@@ -1,5 +1,6 @@
 """This machine's real cards. See `cards.Machine`."""
 
+from functools import partial
 from pathlib import Path
 from uuid import UUID
 
@@ -12,11 +13,12 @@ from pipe.backends.cuda.nvidia.support import obstacle
 from pipe.backends.cuda.pinning import PinLimit, probe_pin_limit, probed_bytes
 from pipe.backends.cuda.rates import measure_rates as rates
 from pipe.backends.cuda.records import remembered
-from pipe.backends.cuda.tuning import measure_arithmetic as arithmetic
+from pipe.backends.cuda.tuning import Arithmetic, measure_arithmetic
 
-__all__ = ["arithmetic", "obstacle", "rates"]
+__all__ = ["obstacle", "rates"]
 
 _USUAL_CONTEXT_BYTES = 500 << 20
+_timed: dict[Identity, Arithmetic] = {}
 
 
 def identities() -> list[Identity]:
@@ -66,10 +68,18 @@ def _measure_context(index: int, driver: Driver) -> int:
     return taken if 0 < taken < 3 * _USUAL_CONTEXT_BYTES else _USUAL_CONTEXT_BYTES
 
 
+def arithmetic(driver: Driver) -> Arithmetic:
+    """It is timed at most once in a process, so that a stage loads the variant that it has checked."""
+    if driver.identity not in _timed:
+        _timed[driver.identity] = measure_arithmetic(driver)
+    return _timed[driver.identity]
+
+
 def pin_limit(driver: Driver, free_ram: int) -> PinLimit:
-    """It is probed once after each boot, since it depends on the kernel."""
+    """Finding none holds until the next boot. A limit may be another program's doing, so it is not kept."""
     key = driver.identity, Path("/proc/sys/kernel/random/boot_id").read_text(), probed_bytes(free_ram)
-    return PinLimit(*remembered("pins", key, lambda: probe_pin_limit(driver, free_ram)))
+    probe = partial(probe_pin_limit, driver, free_ram)
+    return PinLimit(*remembered("pins", key, probe, keep=lambda limit: PinLimit(*limit).most_bytes is None))
 
 
 def simulation() -> None:

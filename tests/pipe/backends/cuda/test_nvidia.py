@@ -13,7 +13,7 @@ from pipe.backends.cuda.nvidia import compiler, support
 from pipe.backends.cuda.nvidia.libraries import TorchBuild
 from pipe.backends.cuda.rates import ASSUMED_RATES
 from pipe.errors import InputError
-from tests.support.emulator.machine import SETTINGS, uuid_of
+from tests.support.emulator.machine import SETTINGS, EmulatedCard, uuid_of
 from tests.support.nvidia_stand_in.build import stand_in_cards
 from tests.support.nvidia_stand_in.library import CONTEXT_BYTES
 
@@ -90,6 +90,13 @@ def test_a_card_too_full_to_time_is_still_offered(monkeypatch):
     assert survey.warnings() == [
         "the speed of cuda:0 is assumed: too little of its memory is free to time it"
     ]
+
+
+def test_a_limit_on_pinning_is_not_kept(monkeypatch, tmp_path):
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path))
+    for limit in (GIB, None):
+        monkeypatch.setenv(SETTINGS, stand_in_cards(EmulatedCard(pin_limit=limit))[SETTINGS])
+        assert survey_cards().card(0).pin_bytes == limit
 
 
 def test_a_driver_without_cards(monkeypatch):

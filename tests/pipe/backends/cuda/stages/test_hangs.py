@@ -1,13 +1,18 @@
 """A GPU whose calls spin for good is noticed under both runtimes. The weights are random."""
 
+import json
 import threading
 from types import SimpleNamespace
 
 import pytest
 
 from actors.pipeline import run_on_ray
+from launch.main import main
 from pipe.backends import watchdog
-from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, note_progress, unwatched, watched
+from pipe.backends.cuda import checkup
+from pipe.backends.cuda.cards import machine
+from pipe.backends.cuda.driver import DriverError
+from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watched
 from pipe.engine.local import run_locally
 from pipe.engine.requests import Request, Sampling
 from pipe.errors import InputError, PipelineError
@@ -50,6 +55,26 @@ def test_a_hang_while_loading_ends_the_start(models, emulate, unchecked, switch)
         run_locally(plan_on(models["llama"], cards)).__enter__()
 
 
+def test_a_hang_while_opening_the_gpu_ends_the_start(models, emulated, switch, monkeypatch):
+    def open_card(*arguments):
+        wait_for(lambda: not switch.exists(), "the end of the test")
+        raise DriverError("it is gone")
+
+    switch.touch()
+    monkeypatch.setattr(machine(), "open_card", open_card)
+    with pytest.raises(PipelineError, match=r"stage 0 .* hung"):
+        run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
+
+
+def test_the_selftest_reports_a_hang_with_the_checks_before_it(emulate, switch, capsys, monkeypatch):
+    monkeypatch.setattr(checkup, "_kernels", lambda driver: iter(()))
+    switch.touch()
+    emulate(EmulatedCard(hangs_in="matmul", hang_switch=str(switch)))
+    assert main(["selftest", "--devices", "cuda:0", "--json"]) == 1
+    *before, last = json.loads(capsys.readouterr().out)["cards"][0]["checks"]
+    assert len(before) == 3 and not last["passed"] and "has not answered" in last["detail"]
+
+
 def test_ray_restarts_the_workers_and_the_request_goes_on(models, emulate, switch):
     emulate(CLOCKED._replace(hangs_in="replay", hang_switch=str(switch)))
     plan = make_plan(models["granitemoe"], Settings(devices="cuda:0", experts="pool", runtime="ray"))
@@ -81,7 +106,7 @@ def seconds_until_trouble(monkeypatch, each_second=lambda: None, gap=1):
 
 def test_the_limit_is_a_minute_without_progress(monkeypatch):
     assert watched(seconds_until_trouble(monkeypatch))() == 60
-    assert watched(seconds_until_trouble(monkeypatch, note_progress))() is None
+    assert watched(seconds_until_trouble(monkeypatch, unwatched()(lambda: None)))() is None
     assert watched(unwatched()(seconds_until_trouble(monkeypatch)))() is None
     assert seconds_until_trouble(monkeypatch)() is None
 
