@@ -1,7 +1,10 @@
 """Writes a GGUF file with a real model's shapes and types, and random weights or none."""
 
 import math
+import os
+from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from pipe.formats.quants import quant_type
 from pipe.progress import progress
 
 WEIGHTS_PER_WRITE = 1 << 22
+_WRITES_AT_ONCE = 4  # filling the page cache takes longer than making the weights
 
 Keys = Mapping[str, bool | int | float | str | list[int]]
 
@@ -84,13 +88,27 @@ def write_shaped(path: Path, shape: Shape, sparse: bool = False) -> None:
     """A sparse file has the header alone. Its weights read as zeros, and take no room on the disk."""
     _write_header(path, shape)
     rng, total = np.random.default_rng(0), sum(tensor.size for tensor in shape.tensors)
-    with path.open("r+b") as file, progress("writing", total) as advance:
+    writing: deque[Future[None]] = deque()
+    with progress("writing", total) as advance, ThreadPoolExecutor(_WRITES_AT_ONCE) as writers:
         end = path.stat().st_size
         for tensor in shape.tensors:
-            end = file.seek(end + -end % gguf.GGUF_DEFAULT_ALIGNMENT) + tensor.size
+            place = end + -end % gguf.GGUF_DEFAULT_ALIGNMENT
+            end = place + tensor.size
             for piece in () if sparse else tensor.pieces(rng):
-                advance(file.write(piece.data))
-        file.truncate(end)
+                if len(writing) == _WRITES_AT_ONCE:
+                    writing.popleft().result()
+                writing.append(writers.submit(_write_at, path, place, piece))
+                place += piece.nbytes
+                advance(piece.nbytes)
+        for write in writing:
+            write.result()
+    os.truncate(path, end)
+
+
+def _write_at(path: Path, place: int, piece: np.ndarray) -> None:
+    with path.open("r+b") as file:
+        file.seek(place)
+        file.write(piece.data)
 
 
 def create(output: Path, shape: Shape, sparse: bool = False) -> None:

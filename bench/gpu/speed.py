@@ -90,9 +90,9 @@ def measure(setup: Setup, name: str, settings: Settings) -> Figures:
 
         def memory(when: str) -> dict[str, int | None]:
             own = psutil.Process()
-            rss = sum(process.memory_info().rss for process in (own, *own.children(recursive=True)))
+            ram = sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True)))
             free = gpu.free_bytes() >> 20 if gpu else None
-            return {f"rss_mib_{when}": rss >> 20, f"free_vram_mib_{when}": free}
+            return {f"pss_mib_{when}": ram >> 20, f"free_vram_mib_{when}": free}
 
         yield memory("before")
         began = time.monotonic()

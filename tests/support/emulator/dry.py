@@ -2,18 +2,22 @@
 
 from itertools import count
 
+import numpy as np
+
 from bench.random_routes import RandomRoutes
 from pipe.backends.cuda.arguments import host_address
 from pipe.backends.cuda.driver import Buffer, PinError
+from pipe.planning.assembly import HEAD_ROWS
 
 
 class DryDriver:
-    """Downloads leave their target as it was, but for routes, which are random."""
+    """A download gives random routes, random logits, or whatever its target held."""
 
     def __init__(self, identity, pin_limit=None):
         self.identity, self.pinned, self._pin_limit = identity, {}, pin_limit
         self._free_bytes, self._next_address = identity.total_bytes, 1 << 40
         self._handles, self._routes = count(1), RandomRoutes()
+        self._filled = set()
 
     def free_bytes(self):
         return self._free_bytes
@@ -50,6 +54,10 @@ class DryDriver:
             self._routes.note_launch(arguments)
 
     def download(self, stream, target, source):
+        # Logits that are all equal would take the sampler far longer than real ones.
+        if len(target) <= HEAD_ROWS and (place := (host_address(target), target.size)) not in self._filled:
+            self._filled.add(place)
+            target[...] = np.random.default_rng(0).standard_normal(target.shape)
         self._routes.fill(target, source)
 
     def capture(self, stream, enqueue):

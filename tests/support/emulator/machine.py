@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 from pipe.backends.cuda.cards import MACHINE_OVERRIDE
 from pipe.backends.cuda.driver import Identity
-from pipe.backends.cuda.pinning import probe_pin_limit as pin_limit
+from pipe.backends.cuda.pinning import probe_pin_limit
 from pipe.backends.cuda.rates import Rates
 from pipe.backends.cuda.tuning import Arithmetic
-
-__all__ = ["pin_limit"]
 
 SETTINGS = "PIPE_EMULATED_CARDS"
 ROOT = Path(__file__).parents[3]
@@ -189,6 +187,10 @@ def rates(driver):
 
 def arithmetic(driver):
     return Arithmetic(*_card(driver.identity).arithmetic)
+
+
+def pin_limit(driver, free_ram):
+    return probe_pin_limit(driver, free_ram)
 
 
 class _Simulation:
