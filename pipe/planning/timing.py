@@ -73,10 +73,9 @@ class GpuSpeed:
         return self if backend == "cuda" else (self.tensor_cores or self.decode).on(backend)
 
     def layer_seconds(self, work: Work, rows: int, sequences: int, context: int) -> float:
-        _, _, *attention = work.loads(rows, sequences, context)
-        gpu = self.attention.seconds(*attention) + self.decode.seconds(
-            work.head.times(1, _computed(sequences))
-        )
+        _matrices, _head, *attention = work.loads(rows, sequences, context)
+        gpu = self.attention.seconds(*attention)
+        gpu += self.decode.seconds(work.head.times(1, _computed(sequences)))
         if self.tensor_cores and rows > DECODE_ROWS:
             gpu += _expanded_seconds(
                 self.tensor_cores, work.matrices, work.matrices.products * rows, work.calls, rows
@@ -147,15 +146,14 @@ class StageCost:
 
     def times(self, rows: int, sequences: int, context: int) -> Times:
         speed = self.speed
-        device = speed.layer_seconds(self.work, rows, sequences, context) + speed.expert_seconds(
-            self.experts, rows
-        )
+        device = self.host_seconds + speed.layer_seconds(self.work, rows, sequences, context)
+        device += speed.expert_seconds(self.experts, rows)
         disk, pooled = self.paged.load(rows).bytes * self.disk_seconds_per_byte, self.pooled.load(rows)
         if self.stream_from and rows >= self.stream_from:
             device += speed.expert_seconds(self.pooled, rows, streamed=True)
-            return Times(device + self.host_seconds, 0, disk, pooled.bytes / self.pcie_bandwidth)
+            return Times(device, 0, disk, pooled.bytes / self.pcie_bandwidth)
         pool = self.pool_speed.seconds(pooled) if self.pool_speed else 0
-        return Times(device + self.host_seconds, pool + 2 * self.questions * RING_SECONDS, disk, 0)
+        return Times(device, pool + 2 * self.questions * RING_SECONDS, disk, 0)
 
     def seconds(self, rows: int, sequences: int, context: int) -> float:
         """From entering the stage to leaving it, with nothing else in flight."""

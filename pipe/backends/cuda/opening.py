@@ -40,9 +40,8 @@ def open_on_card(
         driver = with_watchdog(open_driver(card))
         on_failure.callback(driver.close)
         free = driver.free_bytes()
-        if free < (
-            needed := footprint(program, capacity, storage.streamed).total - driver_bytes(storage.streamed)
-        ):
+        needed = footprint(program, capacity, storage.streamed).total - driver_bytes(storage.streamed)
+        if free < needed:
             raise MemoryError(
                 f"{label} is out of memory: the stage needs {_mib(needed)} and {_mib(free)} are free. "
                 "Has another program taken some since planning? nvidia-smi lists them"

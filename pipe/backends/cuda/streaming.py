@@ -69,10 +69,10 @@ class ExpertStreamer:
         self._from_rows = streaming.from_rows_unpinned if refusal else streaming.from_rows
         if refusal:
             rest = sum(map(len, pieces[len(pinned) :])) >> 20
-            outcome = f"from {self._from_rows} tokens on" if self._from_rows else "never: the pool is faster"
+            outcome = f"streamed from {self._from_rows} tokens on" if self._from_rows else "left to the pool"
             warn(
                 f"the system refuses to pin memory ({refusal}), so {rest:,} MiB of the expert cache "
-                f"{NOT_PINNED}. Prompts are slower than planned, and experts are streamed {outcome}"
+                f"{NOT_PINNED}. Prompts are slower than planned, and experts are {outcome}"
             )
 
     def takes(self, rows: int) -> bool:
