@@ -4,7 +4,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
 export PROMPT
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
 NATIVE := $(wildcard pipe/native/*.cpp pipe/native/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -19,7 +19,8 @@ endif
 run: install
 	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
 
-test: lint tools $(OLD_SDNQ)
+test: $(VENV)/.dev
+	$(MAKE) --jobs 2 lint tools $(OLD_SDNQ)
 	OMP_NUM_THREADS=1 PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
 		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 

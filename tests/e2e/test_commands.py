@@ -120,7 +120,7 @@ def test_terminal_chat():
         read_until(b"\n> ")
         assert "Paris" in say(QUESTION)
         assert "leaves no room" in say("word " * 150)
-        assert "Rome" in say("And of Italy?")  # the refusal lost nothing
+        assert "Tokyo" in say("And that of Japan?")  # the refusal lost nothing
         assert "context of 128 tokens is full" in say("Write a very long story about a dragon.")
         reply = say(QUESTION)
         assert "forgotten" in reply and "Paris" in reply

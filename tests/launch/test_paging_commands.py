@@ -40,9 +40,10 @@ def test_a_saved_profile_turns_misses_into_hits_and_keeps_counting(pipe, model, 
     def total():
         return sum(map(sum, json.loads((tmp_path / "p.json").read_text())["uses"].values()))
 
-    cold, _ = run(pipe, model, "--save-profile", tmp_path / "p.json")
+    saving = "--save-profile", tmp_path / "p.json", "--speculation", "off"  # wrong drafts would count too
+    cold, _ = run(pipe, model, *saving)
     first = total()
-    warm, _ = run(pipe, model, "--profile", tmp_path / "p.json", "--save-profile", tmp_path / "p.json")
+    warm, _ = run(pipe, model, "--profile", tmp_path / "p.json", *saving)
     assert first == 4 * 2 * (len(cold["prompt_tokens"]) + 11)
     assert (warm["experts"]["misses"], total()) == (0, 2 * first)
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bench.gpu import TINY
 from bench.random_files import write_shaped
+from bench.shaped import TINY
 
 
 def write_tiny(folder, **sizes):

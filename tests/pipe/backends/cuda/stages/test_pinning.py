@@ -77,8 +77,8 @@ def test_a_refusal_that_the_plan_did_not_expect_moves_the_break_even(
     plan = replace(plan, stages=(replace(plan.stages[0], stream_from_unpinned=unpinned_from),))
     monkeypatch.setattr(Pins, "hold_most", lambda *_: ([], "SOME_ERROR after 0 MiB"))
     with run_locally(plan) as coordinator:
-        assert distance(coordinator, checkpoint, [PROMPT[50:60]]) < TOLERANCE and not staged
-        assert distance(coordinator, checkpoint, [PROMPT[:25]]) < TOLERANCE
+        assert distance(coordinator, checkpoint, [PROMPT[:12]]) < TOLERANCE and not staged
+        assert distance(coordinator, checkpoint, [PROMPT[20:45]]) < TOLERANCE
     assert bool(staged) == bool(unpinned_from)
     printed = capsys.readouterr().err
     assert "SOME_ERROR" in printed and printed.count(NOT_PINNED) == 1
