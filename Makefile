@@ -4,7 +4,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
 export PROMPT
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
 NATIVE := $(wildcard pipe/native/*.cpp pipe/native/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
