@@ -138,7 +138,7 @@ class Library:
         self.card.free(Buffer(address, 0))
 
     def cuMemHostRegister(self, address: Word, size: Word, flags: c_uint):
-        assert flags & 1, "portable"
+        assert flags in (1, 3), "portable, and at most mapped too"
         if address in self.registered:
             return ALREADY_REGISTERED
         try:
