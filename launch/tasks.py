@@ -28,6 +28,12 @@ class Options:
     cache_prompt: bool = True
     schema: Json | None = None  # the answer is JSON of this form
     gbnf: str | None = None  # or follows this grammar
+    thinking: bool | None = None  # None: a model that can think does
+    reasoning_effort: str | None = None
+    reasoning_format: str = "auto"  # or deepseek, deepseek-legacy, none
+    reasoning_budget: int = -1  # tokens; -1 sets no limit
+    reasoning_budget_message: str = ""  # ends reasoning that the budget cuts short
+    prefill_assistant: bool = True  # a last assistant message is continued
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's own values
 
