@@ -28,6 +28,14 @@ def add_placement(parser: ArgumentParser, parallel: int | None = None) -> None:
     add("--rope-freq-base", type=float, metavar="X", help="RoPE's base frequency")
     add("--rope-freq-scale", type=float, metavar="X", help="stretches the context by 1/X")
     add("--rope-scaling", metavar="none|linear|yarn", help="how RoPE is stretched")
+    add("--rope-scale", type=float, metavar="X", help="stretches the context by X")
+    add("--yarn-orig-ctx", type=int, metavar="N", help="the context that YaRN stretches; 0: the file's")
+    add(
+        "--override-kv",
+        action="append",
+        metavar="KEY=TYPE:VALUE,...",
+        help="replace the file's metadata; TYPE is int, float, bool or str",
+    )
     add_manual(parser)
     _add_state(parser.add_argument_group("KV and state").add_argument)
     _add_speculation(parser.add_argument_group("speculation").add_argument)
@@ -71,7 +79,7 @@ def _add_speculation(add: Callable[..., object]) -> None:
 
 
 def _add_memory(add: Callable[..., object]) -> None:
-    add("--ram", metavar="SIZE", help="a hard budget for each host, as in 1GiB (default: what is free)")
+    add("--ram", metavar="SIZE", help="what the plan may use of each host, as in 1GiB (default: all free)")
     add("-fitt", "--fit-target", metavar="MiB,...", help="memory to leave free on every card, or on each")
     add("--mlock", action="store_true", help="keep the model in RAM, out of swap")
     add("--experts", default="auto", metavar="auto|stage|pool|ssd", help="where routed experts live")
