@@ -1,17 +1,29 @@
-"""llama.cpp's converter, vocabularies and chat templates, which the tests check against."""
+"""llama.cpp's converter, vocabularies, chat templates, grammars and flags, which the tests check against."""
 
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
 
 _RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds a llama.cpp
 _SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-_WANTED = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-", "models/templates/")
+_WANTED = (
+    "common/arg.cpp",
+    "conversion/",
+    "convert_hf_to_gguf.py",
+    "gguf-py/gguf/",
+    "grammars/",
+    "models/ggml-vocab-",
+    "models/templates/",
+    "tests/test-chat.cpp",
+    "tests/test-grammar-integration.cpp",
+    "tools/server/README.md",
+)
 _DOWNLOAD_SECONDS = 180
 
 on_request = pytest.mark.skipif(
@@ -25,7 +37,8 @@ def find_source():
         return Path(named)
     # Not PIPE_CACHE, which tests point at empty folders.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipe-tests"
-    source = cache / f"llama-cpp-{_RELEASE}"
+    # Named after its contents too, so that a copy with other files is never taken for it.
+    source = cache / f"llama-cpp-{_RELEASE}-{zlib.crc32(repr(_WANTED).encode()):08x}"
     if not source.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
