@@ -56,7 +56,7 @@ class Job:
         ids = min(self._recent, self.longest(plan.context)) + len(self._banned)
         size = score_bytes(ids, len(self._biases), mask)
         caches = self.request.cache_prompt and plan.cache_prompt
-        self.sequence = Sequence(self.tokens.copy(), caches, self._echoed(), size)
+        self.sequence = Sequence(self.tokens.copy(), caches, self._echoed(), size, self.request.cache_scope)
         self.admitted_tokens = len(self.tokens)
         return self.sequence
 

@@ -1,6 +1,7 @@
 """Finds computed state by the tokens that led to it: a tree with one node for each block of tokens.
 
-Nodes are keyed by the tokens themselves, not by a hash, so no prompt can be given another's state.
+Nodes are keyed by the tokens themselves, not by a hash, so no prompt can be given another's state. Each
+scope has a tree of its own, since a hit tells that somebody has sent those tokens before.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ Key = tuple[int, ...]
 
 @dataclass(eq=False, slots=True)
 class Node:
-    parent: "Node | None"  # None for the root, and once evicted
+    parent: "Node | None"  # None for a root, and once evicted
     key: Key  # a leaf may have less than a block of tokens
     children: dict[Key, "Node"] = field(default_factory=dict)
     blocks: dict[str, int] = field(default_factory=dict)  # its KV, per group; the windowed one may be gone
@@ -34,7 +35,8 @@ class PrefixCache:
 
     def __init__(self, pools: Mapping[str, BlockPool], window: Window | None) -> None:
         self._pools, self._window = pools, window
-        self._root = Node(None, ())
+        self._roots: dict[str, Node] = {}  # by scope, while it has any blocks
+        self._scopes: dict[Node, str] = {}  # of each root
         self._homes: dict[tuple[str, int], tuple[Node, Key]] = {}  # of each kept block
 
     def take(self, group: str) -> int:
@@ -43,10 +45,10 @@ class PrefixCache:
             self._evict(group, next(iter(pool.idle)))
         return pool.take_free()
 
-    def match(self, tokens: list[int], limit: int) -> Match:
+    def match(self, tokens: list[int], limit: int, scope: str = "") -> Match:
         """The longest start of tokens[:limit] that every group has state for, if that fills a block."""
         path: list[Node] = []
-        node, known = self._root, 0
+        node, known = self._roots.get(scope) or Node(None, ()), 0
         while known + BLOCK_TOKENS <= limit:
             if not (child := node.children.get(tuple(tokens[known : known + BLOCK_TOKENS]))):
                 break
@@ -64,13 +66,18 @@ class PrefixCache:
         return Match(known=known)
 
     def store(
-        self, path: list[Node], tokens: list[int], length: int, tables: Mapping[str, list[int]]
+        self,
+        path: list[Node],
+        tokens: list[int],
+        length: int,
+        tables: Mapping[str, list[int]],
+        scope: str = "",
     ) -> None:
         """Keeps the KV of tokens[:length]. `path` lists the whole blocks stored so far, and grows."""
         if path and not path[-1].parent:  # evicted, after another sequence's copy took its place
             path.clear()
         for index in range(len(path), blocks_for(length)):
-            parent = path[-1] if path else self._root
+            parent = path[-1] if path else self._root(scope)
             key = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
             node = parent.children.get(key) or parent.children.setdefault(key, Node(parent, key))
             for group, table in tables.items():
@@ -87,6 +94,12 @@ class PrefixCache:
             self._forget(RECURRENT, node.snapshots[key])
         node.snapshots[key] = block
         self._keep(RECURRENT, block, node, key)
+
+    def _root(self, scope: str) -> Node:
+        if scope not in self._roots:
+            root = self._roots[scope] = Node(None, ())
+            self._scopes[root] = scope
+        return self._roots[scope]
 
     def _resumable(self, path: list[Node], tokens: list[int], known: int) -> Iterator[tuple[int, int | None]]:
         """Lengths, longest first, each with its snapshot."""
@@ -123,6 +136,8 @@ class PrefixCache:
     def _prune(self, branch: Node) -> None:
         assert branch.parent
         del branch.parent.children[branch.key]
+        if not branch.parent.children and branch.parent in self._scopes:
+            del self._roots[self._scopes.pop(branch.parent)]
         nodes = [branch]
         while nodes:
             node = nodes.pop()

@@ -244,6 +244,7 @@ class Scheduler:
             # The first comparison is only a quick way out.
             if (
                 other.tokens[stop - 1 : stop] == tokens[stop - 1 : stop]
+                and other.scope == sequence.scope
                 and other.tokens[:stop] == tokens[:stop]
             ):
                 return other

@@ -24,6 +24,7 @@ class Sequence:
     caches: bool = True  # whether it uses the state of others, and leaves its own
     reusable: int = sys.maxsize  # rows from this position on must be computed
     score_bytes: int = 0  # what it adds to a header, besides its tokens and tables
+    scope: str = ""  # it shares state only with sequences of the same scope
     # The rest is the scheduler's to change.
     running: bool = False
     fed: int = 0  # how many tokens and drafts have been sent down the pipeline, or were found cached

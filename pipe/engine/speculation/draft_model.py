@@ -27,6 +27,7 @@ class DraftModel:
             plan.capacity.tokens,
         )
         self._computed: list[int] = []
+        self._scope = ""  # of those tokens
         self._logits = np.full(vocab_size, -np.inf, np.float32)
         with (
             named_failures("the draft model"),
@@ -36,9 +37,11 @@ class DraftModel:
                 "cpu", program, plan.capacity, "cpu", plan.threads, advance, Storage(reads)
             )
 
-    def step(self, tokens: list[int]) -> Logits | None:
+    def step(self, tokens: list[int], scope: str = "") -> Logits | None:
         """Computes one chunk. Gives the logits that follow `tokens` once it has got through them."""
-        start = _common_length(self._computed, tokens[:-1])
+        # How soon drafts come would tell how much of another scope's prompt is the same.
+        start = _common_length(self._computed, tokens[:-1]) if scope == self._scope else 0
+        self._scope = scope
         new = tokens[start : start + self._chunk]
         self._computed[start:] = new
         tables = {group: list(range(blocks_for(len(self._computed)))) for group in self._groups}

@@ -82,7 +82,7 @@ class Drafter:
             job, tokens = self._job, self._known + self._ahead
             # The same draw as the answer's own, so the two agree far more often than by chance.
             score = job.score_after(self._score, self._ahead)
-        logits = self._model.step(tokens)
+        logits = self._model.step(tokens, job.request.cache_scope)
         if logits is None:
             return True
         picked = pick(logits, score)
