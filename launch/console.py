@@ -96,7 +96,7 @@ def _fit(
         room = min(room, options.max_tokens)
     first, context, template = 0, model.plan.context, model.template
     while first + 1 < len(turns):
-        prompt = template.prompt(system + turns[first:], variables=options.template_variables)
+        prompt = model.prompt(system + turns[first:], options)
         with suppress(TooManyTokens):
             if len(template.encode(prompt, at_most=context)) + room <= context:
                 break

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launch.planning import ModelName, plan_model
-from launch.tasks import Options, PromptTooLong, Structure, Task
-from pipe.engine.requests import Request, Sampling
+from launch.tasks import Options, Structure, Task
+from pipe.engine.requests import PromptTooLong, Request, Sampling
 from pipe.errors import InputError
 from pipe.planning.processes import grammar_bytes
 from pipe.planning.settings import Settings
@@ -81,15 +81,31 @@ class PlannedModel:
     def chat(self, messages: Messages, options: Options, structure: Structure | None = None) -> Task:
         """Without a `structure`, the answer is left as the model wrote it."""
         template = self.template
-        prompt = template.prompt(messages, structure.tools if structure else (), options.template_variables)
+        prompt = self.prompt(messages, options, structure)
         tokens = self._encode_bounded(partial(template.encode, prompt))
         stops = [*_stops(options), *(() if options.ignore_eos else template.stop_strings)]
         shown = self._markers(structure) if structure else ()
-        new_stream = partial(TextStream, self.tokenizer, stops, strip_space_prefix=True, shown=shown)
+        new_stream = partial(
+            TextStream, self.tokenizer, stops, strip_space_prefix=not prompt.continued, shown=shown
+        )
         task = self._task(tokens, options, new_stream)
         if structure is None:
             return replace(task, matcher=self._matcher(options))
+        if options.reasoning_format == "none":
+            structure = replace(structure, reasoning=False)
         return self._structured(task, prompt, options, structure)
+
+    def prompt(self, messages: Messages, options: Options, structure: Structure | None = None) -> Prompt:
+        """What `chat` would have the model read."""
+        return self.template.prompt(
+            messages,
+            structure.tools if structure else (),
+            options.template_variables,
+            thinking=options.thinking if options.reasoning_budget else False,
+            effort=options.reasoning_effort,
+            continue_last=options.prefill_assistant,
+            add_generation_prompt=options.add_generation_prompt,
+        )
 
     def check(self, options: Options) -> None:
         """For options that come before any prompt does."""
@@ -112,6 +128,7 @@ class PlannedModel:
             prompt_logprobs=options.top_logprobs if options.prompt_logprobs else None,
             logit_bias={**dict.fromkeys(self.tokenizer.suppressed, -math.inf), **options.logit_bias},
             cache_prompt=options.cache_prompt,
+            cache_scope=options.cache_scope,
         )
         request.check(self.plan.context, self.plan.vocab_size)
         new_stream()  # refuses bad stop strings

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pipe.engine.requests import Request
-from pipe.errors import InputError
 from pipe.text.stream import TextStream
 from pipe.text.tools import Json
 
@@ -26,6 +25,7 @@ class Options:
     prompt_logprobs: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     cache_prompt: bool = True
+    cache_scope: str = ""  # only requests of the same scope share a prefix
     schema: Json | None = None  # the answer is JSON of this form
     gbnf: str | None = None  # or follows this grammar
     thinking: bool | None = None  # None: a model that can think does
@@ -34,6 +34,7 @@ class Options:
     reasoning_budget: int = -1  # tokens; -1 sets no limit
     reasoning_budget_message: str = ""  # ends reasoning that the budget cuts short
     prefill_assistant: bool = True  # a last assistant message is continued
+    add_generation_prompt: bool = True  # False opens no turn after the last message
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's own values
 
@@ -65,13 +66,6 @@ class Task:
         if sampling.seed is None or not number:
             return self
         reseeded = replace(sampling, seed=(sampling.seed + number) % 2**64)
+        if reseeded.seed is None:  # the sum is the one seed that means "draw one"
+            reseeded = replace(sampling, seed=2**63 + number)
         return replace(self, request=replace(self.request, sampling=reseeded))
-
-
-class PromptTooLong(InputError):
-    def __init__(self, tokens: int, context: int, *, exact: bool = True) -> None:
-        super().__init__(
-            f"the prompt has {'' if exact else 'at least '}{tokens} tokens, which leaves no room for an "
-            f"answer in a context of {context} tokens. Shorten it, or raise -c"
-        )
-        self.tokens, self.context = tokens, context

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from launch.server.wire import Json, json_response
-from launch.tasks import PromptTooLong
+from pipe.engine.requests import PromptTooLong
 from pipe.errors import InputError, PipelineError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -17,6 +17,7 @@ from pipe.planning.links import (
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_BIAS = 1e9
+_RANDOM_SEED = 2**32 - 1  # -1 as llama.cpp stores and reports it
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 1000),
     "top_k": (int, 0, _LARGEST_COUNT),
@@ -57,6 +58,8 @@ class Sampling:
         for name, meaning in (("top_k", 0), ("repeat_last_n", MAX_PENALTY_WINDOW), ("seed", None)):
             if getattr(self, name) == -1:
                 object.__setattr__(self, name, meaning)
+        if self.seed == _RANDOM_SEED:
+            object.__setattr__(self, "seed", None)
         for name, (kind, least, most) in _RANGES.items():
             if name != "seed" or self.seed is not None:
                 _check(name, getattr(self, name), kind, least, most)
@@ -74,6 +77,18 @@ class Sampling:
             return cls(**{name: metadata[key] for name, key in keys.items() if key in metadata})
         except InputError as error:
             raise InputError(f"the model's general.sampling.* metadata is wrong: {error}") from None
+
+
+class PromptTooLong(InputError):
+    """Clients know this refusal by its words: Anthropic's first, and then llama-server's."""
+
+    def __init__(self, tokens: int, context: int, *, exact: bool = True) -> None:
+        super().__init__(
+            "the prompt is too long, and exceeds the available context size: "
+            f"the prompt has {'' if exact else 'at least '}{tokens} tokens, which leaves no room for an "
+            f"answer in a context of {context} tokens. Shorten it, or raise -c"
+        )
+        self.tokens, self.context = tokens, context
 
 
 class Constraint(Protocol):
@@ -101,16 +116,14 @@ class Request:
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     constraint: Constraint | None = None
     cache_prompt: bool = True  # False neither uses the state of other requests nor leaves any
+    cache_scope: str = ""  # only requests of the same scope share state
     speculate: bool = True  # False never sends drafts, as for measuring plain decoding
 
     def check(self, context: int, vocab_size: int) -> None:
         if not self.prompt:
             raise InputError("the prompt is empty")
         if len(self.prompt) >= context:
-            raise InputError(
-                f"the prompt has {len(self.prompt)} tokens, which leaves no room for an answer "
-                f"in a context of {context}. Shorten it, or raise -c"
-            )
+            raise PromptTooLong(len(self.prompt), context)
         for token in (*self.prompt, *self.stop_tokens, *self.logit_bias):
             _check("a token id", token, int, 0, vocab_size - 1)
         _check("the number of stop tokens", len(self.stop_tokens), int, 0, MAX_BANNED_TOKENS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pipe.errors import InputError
 
@@ -56,6 +57,27 @@ def _llama2(turns: Turns, open_answer: bool, eos: str) -> str:
     return "".join(parts)
 
 
+def _mistral(forms: dict[str, str], turns: Turns, open_answer: bool, eos: str) -> str:
+    """Where `forms` has none for a system message, that goes into the next of the user's."""
+    _check_roles("mistral", turns)
+    parts, waiting = [], ""
+    for role, text in turns:
+        if role not in forms:
+            waiting += f"{text}\n\n"
+            continue
+        if role == "user":
+            text = waiting + text
+        elif waiting:
+            parts.append(forms["user"].format(waiting))
+        parts.append(forms[role].format(text) + ((eos or "</s>") if role == "assistant" else ""))
+        waiting = ""
+    return "".join(parts) + (forms["user"].format(waiting) if waiting else "")
+
+
+def _mistral_template(**forms: str) -> BuiltinTemplate:
+    return BuiltinTemplate(partial(_mistral, forms), "</s>")
+
+
 def _check_roles(name: str, turns: Turns) -> None:
     for role, _ in turns:
         if role not in ("system", "user", "assistant"):
@@ -66,4 +88,13 @@ BUILTIN_TEMPLATES = {
     "alpaca": BuiltinTemplate(_alpaca, "### Instruction:"),
     "chatml": BuiltinTemplate(_chatml, "<|im_end|>"),
     "llama2": BuiltinTemplate(_llama2, "</s>"),
+    "mistral-v1": _mistral_template(user=" [INST] {} [/INST]", assistant=" {}"),
+    "mistral-v3": _mistral_template(user="[INST] {}[/INST]", assistant=" {}"),
+    "mistral-v3-tekken": _mistral_template(user="[INST]{}[/INST]", assistant="{}"),
+    "mistral-v7": _mistral_template(
+        system="[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]", user="[INST] {}[/INST]", assistant=" {}"
+    ),
+    "mistral-v7-tekken": _mistral_template(
+        system="[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]", user="[INST]{}[/INST]", assistant="{}"
+    ),
 }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipe.errors import InputError
@@ -19,27 +20,34 @@ from pipe.text.answer_formats import (
 )
 from pipe.text.answers import AnswerParser
 from pipe.text.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate
+from pipe.text.continuation import OpenTurn, continue_turn
 from pipe.text.history import (
+    PROBE,
+    QUESTION,
     REASONING_FIELDS,
     ToolSupport,
     find_tool_support,
     keeps_every_system_message,
     with_one_system_message,
 )
-from pipe.text.sandbox import SandboxedTemplate
+from pipe.text.sandbox import SandboxedTemplate, TemplateFault
 from pipe.text.shield import Shield
 from pipe.text.special import SpecialTokens
 from pipe.text.tokenizer import Tokenizer
 from pipe.text.tools import Json
+from pipe.text.usual_templates import usual_template
 
 if TYPE_CHECKING:
     from pipe.formats.checkpoint import Checkpoint
 
 Messages = Sequence[Mapping[str, Any]]
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates are told to think
+
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _FALLBACK = "chatml"
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_TELLING_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
 
 
 class Prompt(NamedTuple):
@@ -47,6 +55,8 @@ class Prompt(NamedTuple):
 
     shielded: str
     shield: Shield
+    answer: str = ""  # what it holds of the answer, shielded and as the model would write it: "<think>\n"
+    continued: bool = False  # that is a message of the conversation
 
     @property
     def text(self) -> str:
@@ -64,6 +74,12 @@ class ChatTemplate(ABC):
         self.reasoning = find_reasoning_format(source)
         self.tool_format: ToolFormat = find_tool_format(source) or HERMES
         self._tokenizer = tokenizer
+        self._for_tools: ChatTemplate | None = None
+
+    def use_for_tools(self, other: ChatTemplate) -> None:
+        """Leaves the conversations that come with tools to another template."""
+        self._for_tools, self.tool_format = other, other.tool_format
+        self.reasoning = self.reasoning or other.reasoning
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The template's own text, with nothing adapted. `variables` are for a file's own template."""
@@ -71,32 +87,50 @@ class ChatTemplate(ABC):
         return self._render(messages, add_generation_prompt, variables)
 
     def prompt(
-        self, messages: Messages, tools: Sequence[Json] = (), variables: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        tools: Sequence[Json] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        thinking: bool | None = None,
+        effort: str | None = None,
+        continue_last: bool = False,
+        add_generation_prompt: bool = True,
     ) -> Prompt:
-        """Tools and their calls have OpenAI's shape, with arguments as objects."""
+        """Tools and their calls have OpenAI's shape, with arguments as objects.
+
+        `variables` count for more than `thinking` and `effort`, and a last message's `prefix` for more than
+        `continue_last`. A `prefix` of "content" closes the reasoning even if there is no content yet.
+        """
         _check_roles(messages)
         for name in _OWN_VARIABLES:
             if variables and name in variables:
                 raise InputError(f"{name!r} cannot be given as a variable of the chat template")
-        shield = Shield()
+        template = self._for_tools if tools and self._for_tools else self
+        continued, shield = _is_continued(messages[-1], continue_last), Shield()
         try:
-            turns = [self._turn(message, shield) for message in messages]
-            listed, extra = shield.hide([tools, variables or {}], self._markers)
+            turns = [template._turn(message, shield) for message in messages[: -1 if continued else None]]
+            listed, given = shield.hide([tools, variables or {}], template._markers)
+            last = template._begun(messages[-1], shield) if continued else None
         except RecursionError:
             raise InputError("the conversation is nested too deeply") from None
-        if any(turn["role"] == "system" for turn in turns[1:]) and not self._keeps_every_system_message:
-            turns = with_one_system_message(turns)
-        if tools or any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns):
-            turns = self.tool_support.adapt(turns, listed)
-            if tools and self.tool_support.lists_tools:
-                extra["tools"] = listed
-        return Prompt(self._render(turns, True, extra), shield)
+        thinking, extra = template._with_switches(given, thinking, shield.hide(effort, template._markers))
+        opens = add_generation_prompt or continued
+        text = template._conversation(turns or [{"role": "user", "content": ""}], listed, extra, opens)
+        reasoning = template.reasoning
+        turn = OpenTurn.of(text, reasoning) if opens else OpenTurn(text)
+        render = partial(template._try_with, extra)
+        if last:
+            turn = continue_turn(turn, *last, reasoning, render)
+        elif opens and thinking is False and template._ignores_switch(turn):
+            turn = continue_turn(turn, "", "", reasoning, render)
+        return Prompt(turn.before + turn.begun, shield, turn.answer(reasoning), last is not None)
 
     def encode(self, conversation: Messages | Prompt, *, at_most: float = math.inf) -> list[int]:
         """The prompt as ids. It starts with one BOS if the template or the tokenizer asks for any."""
-        text, shield = conversation if isinstance(conversation, Prompt) else self.prompt(conversation)
+        prompt = conversation if isinstance(conversation, Prompt) else self.prompt(conversation)
         tokens = self._tokenizer.encode(
-            text, add_bos=True, parse_special=True, restore=shield.restore, at_most=at_most
+            prompt.shielded, add_bos=True, parse_special=True, restore=prompt.shield.restore, at_most=at_most
         )
         first = 0
         while tokens[first : first + 2] == [self._tokenizer.bos] * 2:
@@ -120,10 +154,90 @@ class ChatTemplate(ABC):
         return keeps_every_system_message(self._try)
 
     def _try(self, messages: Messages, tools: Sequence[Json]) -> str:
+        return self._try_with({"tools": tools} if tools else {}, messages, True)
+
+    def _try_with(self, variables: Json, messages: Messages, add_generation_prompt: bool) -> str:
         try:
-            return self._render(messages, True, {"tools": tools or None})
+            return self._render(messages, add_generation_prompt, variables)
         except InputError:
             return ""
+
+    def _conversation(self, turns: list[Json], tools: Sequence[Json], variables: Json, opens: bool) -> str:
+        """Its text, which is sure to hold the user's last message."""
+        text = self._adapted(turns, tools, variables, opens)
+        last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+        if last is None or not (content := turns[last].get("content")) or not isinstance(content, str):
+            return text
+        # A template may rewrite a message, so only a probe in its place shows that it is lost.
+        if len(content.strip()) < _TELLING_CHARACTERS or content.strip() not in text:
+            probed = [*turns[:last], turns[last] | {"content": PROBE}, *turns[last + 1 :]]
+            if PROBE not in self._adapted(probed, tools, variables, opens):
+                raise InputError(
+                    "the chat template leaves out the user's message. Give another with "
+                    f"--chat-template-file, or --chat-template and one of {', '.join(BUILTIN_TEMPLATES)}"
+                )
+        return text
+
+    def _adapted(self, turns: list[Json], tools: Sequence[Json], variables: Json, opens: bool) -> str:
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._keeps_every_system_message:
+            turns = with_one_system_message(turns)
+        if tools or any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns):
+            turns = self.tool_support.adapt(turns, tools)
+            if tools and self.tool_support.lists_tools:
+                variables = variables | {"tools": tools}
+        return self._render(turns, opens, variables)
+
+    def _with_switches(
+        self, given: Json, thinking: bool | None, effort: str | None
+    ) -> tuple[bool | None, Json]:
+        """Whether to think, and the variables with that and the effort, under the template's own names."""
+        if not isinstance(given.get("enable_thinking"), bool | None):  # "false" would count as true
+            raise InputError("the template's variable enable_thinking must be true or false")
+        variables = {name: value for name, value in given.items() if name not in THINKING_SWITCHES}
+        if effort == "none":
+            thinking, effort = False, None
+        thinking = next(
+            (given[name] for name in THINKING_SWITCHES if type(given.get(name)) is bool), thinking
+        )
+        if thinking is None and self.reasoning:
+            thinking = True
+        if thinking is not None:
+            variables[self._switch or THINKING_SWITCHES[0]] = thinking
+        if not isinstance(given.get("thinking"), bool | None):
+            variables["thinking"] = given["thinking"]
+        if thinking is False and not self._switch:
+            effort = effort or "low"  # the least that gpt-oss knows
+        return thinking, {"reasoning_effort": effort} | variables if effort else variables
+
+    @cached_property
+    def _switch(self) -> str | None:
+        """The one of THINKING_SWITCHES that it reads. Many use the second name for a message's reasoning."""
+        first, second = THINKING_SWITCHES
+        if first in self.source:
+            return first
+        if not re.search(rf"\b{second}\b", self.source):
+            return None
+        on, off = (self._try_with({second: value}, [QUESTION], True) for value in (True, False))
+        return second if on != off else None
+
+    def _ignores_switch(self, turn: OpenTurn) -> bool:
+        """Whether the model would think although it was told not to, unless its reasoning is closed."""
+        if not self.reasoning or self.reasoning.closing in turn.begun:
+            return False
+        return bool(turn.begun) or not (self._switch or self.reasoning.framing)
+
+    def _begun(self, message: Mapping[str, Any], shield: Shield) -> tuple[str, str | None] | None:
+        """The reasoning of a message to be continued, and its content unless the reasoning goes on."""
+        text = message.get("content") or ""
+        if not isinstance(text, str):
+            raise InputError("the content of the last message is not text")
+        # The probe shows which channel is open, and keeps the white space before it.
+        turn = self._turn({**message, "content": text + PROBE}, shield)
+        thought = next((str(turn[name]) for name in REASONING_FIELDS if turn.get(name)), "")
+        thought, content = thought.removesuffix(PROBE), turn["content"].removesuffix(PROBE)
+        if content or message.get("prefix") == "content" or (text and turn["content"]):
+            return thought, content
+        return (thought, None) if self.reasoning and (thought or text) else None
 
     def _turn(self, message: Mapping[str, Any], shield: Shield) -> Json:
         if message["role"] != "assistant":
@@ -150,8 +264,10 @@ class ChatTemplate(ABC):
             {token: text for token, text in self._tokenizer.control.items() if text not in kept}
         )
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """End the process that renders a file's template now, not when this object goes."""
+        if self._for_tools:
+            self._for_tools.close()
 
     @abstractmethod
     def _render(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]) -> str: ...
@@ -166,6 +282,7 @@ class _FileTemplate(ChatTemplate):
         self._template = SandboxedTemplate(source) if isinstance(source, str) else None
 
     def close(self) -> None:
+        super().close()
         if self._template is not None:
             self._template.close()
 
@@ -178,17 +295,17 @@ class _FileTemplate(ChatTemplate):
             if given := [entry[name] for name in REASONING_FIELDS if name in entry]:
                 entry["reasoning_content"] = given[0]
                 entry.setdefault("thinking", given[0])
-        return self._template.render(
-            {
-                "bos_token": self._spelling(self._tokenizer.bos),
-                "eos_token": self._spelling(self._tokenizer.eos),
-                "tools": None,
-                "documents": None,
-                **variables,
-                "messages": present,
-                "add_generation_prompt": add_generation_prompt,
-            }
-        )
+        given = {
+            "bos_token": self._spelling(self._tokenizer.bos),
+            "eos_token": self._spelling(self._tokenizer.eos),
+            **variables,
+            "messages": present,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:  # transformers makes these null, and llama.cpp leaves them undefined
+            return self._template.render({"tools": None, "documents": None} | given)
+        except TemplateFault:
+            return self._template.render(given)
 
 
 class _NamedTemplate(ChatTemplate):
@@ -215,9 +332,26 @@ def load_chat_template(
     if jinja is not None:
         return _FileTemplate(tokenizer, jinja)
     if name is None:
-        source = checkpoint.metadata.get(_TEMPLATE_KEY, "")
-        if not isinstance(source, str) or source.strip():
-            return _FileTemplate(tokenizer, source)
+        return _own_template(checkpoint, tokenizer)
+    if name not in BUILTIN_TEMPLATES:
+        raise InputError(f"there is no chat template {name[:80]!r}; built in: {', '.join(BUILTIN_TEMPLATES)}")
+    return _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
+
+
+def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
+    """Some files hold only the name of a format, and some a second template for chats with tools."""
+    source, for_tools = (checkpoint.metadata.get(_TEMPLATE_KEY + end, "") for end in ("", ".tool_use"))
+    name = source.strip() if isinstance(source, str) else None
+    if name == "" and for_tools:
+        return _FileTemplate(tokenizer, for_tools)
+    if name == "" and (usual := usual_template(tokenizer)):
+        logging.getLogger("pipe").warning(
+            "%s has no chat template, so chats use pipe's own for %s; --chat-template-file gives the model's",
+            checkpoint.path,
+            usual[0],
+        )
+        return _FileTemplate(tokenizer, usual[1])
+    if name == "":
         logging.getLogger("pipe").warning(
             "%s has no chat template, so chats use %s; --chat-template picks one of %s.",
             checkpoint.path,
@@ -225,9 +359,22 @@ def load_chat_template(
             ", ".join(BUILTIN_TEMPLATES),
         )
         name = _FALLBACK
-    if name not in BUILTIN_TEMPLATES:
-        raise InputError(f"there is no chat template {name[:80]!r}; built in: {', '.join(BUILTIN_TEMPLATES)}")
-    return _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
+    template = (
+        _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
+        if name in BUILTIN_TEMPLATES
+        else _FileTemplate(tokenizer, source)
+    )
+    if for_tools:
+        template.use_for_tools(_FileTemplate(tokenizer, for_tools))
+    return template
+
+
+def _is_continued(last: Mapping[str, Any], by_default: bool) -> bool:
+    """A message with calls is complete, since their arguments are."""
+    possible = last["role"] == "assistant" and not last.get("tool_calls")
+    if last.get("prefix") and not possible:
+        raise InputError("only a last message of the assistant's, without tool calls, can be continued")
+    return possible and bool(by_default if last.get("prefix") is None else last["prefix"])
 
 
 def _without_channels(message: Mapping[str, Any], reasoning: ReasoningFormat) -> Mapping[str, Any]:

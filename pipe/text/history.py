@@ -18,7 +18,8 @@ Trial = Callable[[Sequence[Json], Sequence[Json]], str]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
-_QUESTION = {"role": "user", "content": "?"}
+PROBE = "70413659820571"  # digits, since no filter alters them
+QUESTION = {"role": "user", "content": f"{PROBE}0"}
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,9 @@ def find_tool_support(form: ToolFormat, trial: Trial) -> ToolSupport:
     ]
 
     def shown(support: ToolSupport, rounds: int = 1) -> str:
-        return trial(support.adapt([_QUESTION, *exchange * rounds], ()), tools)
+        return trial(support.adapt([QUESTION, *exchange * rounds], ()), tools)
 
-    support = ToolSupport(form, "probe_name" in trial([_QUESTION], tools), True, True)
+    support = ToolSupport(form, "probe_name" in trial([QUESTION], tools), True, True)
     support = replace(support, writes_calls=not form.garbled_by_templates and "probe_value" in shown(support))
     support = replace(support, writes_results="probe_result" in shown(support))
     if form.numbered_id:
@@ -129,7 +130,7 @@ def find_tool_support(form: ToolFormat, trial: Trial) -> ToolSupport:
 
 def keeps_every_system_message(trial: Trial) -> bool:
     first, second = ({"role": "system", "content": f"probe_{number}"} for number in (1, 2))
-    text = trial([first, _QUESTION, {"role": "assistant", "content": "!"}, second, _QUESTION], ())
+    text = trial([first, QUESTION, {"role": "assistant", "content": "!"}, second, QUESTION], ())
     return "probe_1" in text and "probe_2" in text
 
 

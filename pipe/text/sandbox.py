@@ -26,6 +26,10 @@ MAX_MEMORY_BYTES = 256 << 20
 MAX_CPU_SECONDS = 5.0
 
 
+class TemplateFault(InputError):
+    """An error in a template's own code, as opposed to a refusal or a passed limit."""
+
+
 class SandboxedTemplate:
     """Threads may share one. Its process starts at the first rendering, and again after a kill."""
 
@@ -47,7 +51,8 @@ class SandboxedTemplate:
                 self._worker = _Worker(self._source)
             reply = self._worker.ask(request)
         if "error" in reply:
-            raise InputError(f"the chat template {reply['error']}")
+            kind = TemplateFault if reply["error"].startswith("failed:") else InputError
+            raise kind(f"the chat template {reply['error']}")
         return reply["text"]
 
     def close(self) -> None:

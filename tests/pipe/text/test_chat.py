@@ -150,9 +150,11 @@ def test_null_fields_count_as_absent(template_of):
 @pytest.mark.parametrize("wanted", [True, False])
 @pytest.mark.parametrize("written", [0, 1, 2])
 def test_one_bos_where_one_is_due(wanted, written, make_checkpoint, spm_fields):
-    checkpoint = make_checkpoint("{{ bos_token }}" * written + "the", add_bos_token=wanted, **spm_fields)
+    checkpoint = make_checkpoint(
+        "{{ bos_token }}" * written + "{{ messages[0].content }}", add_bos_token=wanted, **spm_fields
+    )
     tokenizer = load_tokenizer(checkpoint)
-    expected = ([1] if wanted or written else []) + tokenizer.encode("the")
+    expected = ([1] if wanted or written else []) + tokenizer.encode("Hi")
     assert load_chat_template(checkpoint, tokenizer).encode(QUESTION) == expected
 
 
