@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from launch.terminal import printable, table
+from pipe.planning.estimate import TYPICAL_CONTEXT
 from pipe.planning.manual.layers import describe_runs
 from pipe.planning.plan import Plan, StagePlan
 from pipe.planning.sizes import format_size
@@ -28,6 +29,8 @@ _HOMES = {"stage": "in their stages", "pool": "in the CPU pool", "ssd": "paged f
 
 def announce(plan: Plan) -> None:
     log.info("%s", _summary(plan))
+    if plan.context_note:
+        log.info("%s", plan.context_note)
     for index, stage in enumerate(plan.stages):
         size = format_size(stage.bytes)
         log.info(
@@ -51,7 +54,7 @@ def describe(plan: Plan) -> str:
     unnamed = ("CUDA",) if plan.draft else ("CUDA", "draft model")
     legend = "  ".join(f"{mark} {name}" for name, mark in _MARKS.items() if name not in unnamed)
     paragraphs = [
-        _summary(plan),
+        f"{_summary(plan)}\n{plan.context_note}".strip(),
         table(rows),
         printable("\n".join(_experts(plan)), keep="\n"),
         f"{table(bars)}\n{legend}",
@@ -61,8 +64,9 @@ def describe(plan: Plan) -> str:
 
 
 def _summary(plan: Plan) -> str:
+    sequences = f", shared by up to {plan.parallel} sequences" if plan.parallel > 1 else " for 1 sequence"
     return (
-        f"{plan.architecture}: context {plan.context}, {plan.parallel} sequence(s), micro-batches of "
+        f"{plan.architecture}: context {plan.context}{sequences}, micro-batches of "
         f"{plan.capacity.tokens}, {plan.runtime} runtime, instruction set {plan.home.instruction_set}, "
         f"{_drafts(plan)}"
     )
@@ -149,8 +153,9 @@ def _bar(shares: dict[str, int], limit: int) -> str:
 def _speed(plan: Plan) -> str:
     if not (speed := plan.estimate):
         return ""
+    depth = min(plan.context, TYPICAL_CONTEXT)
     return (
-        "estimate for one sequence (not measured):\n"
+        f"estimate for one sequence (not measured), at a depth of {depth} tokens:\n"
         f"  prompt: {_rate(speed.prefill_tokens_per_second)} tokens/s, bound by {speed.prefill_bottleneck}\n"
         f"  answer: {_rate(speed.decode_tokens_per_second)} tokens/s, bound by {speed.decode_bottleneck}"
     )

@@ -21,7 +21,8 @@ class StateTables:
     def match(self, sequence: Sequence) -> Match:
         if not sequence.caches:
             return Match()
-        return self._cache.match(sequence.tokens, min(len(sequence.tokens) - 1, sequence.reusable))
+        limit = min(len(sequence.tokens) - 1, sequence.reusable)
+        return self._cache.match(sequence.tokens, limit, sequence.scope)
 
     def open(self, sequence: Sequence, match: Match, stop: int, batch: Batch) -> bool:
         """Gives it the matched state, and room for a first chunk up to `stop`, which must go into `batch`.
@@ -129,7 +130,7 @@ class StateTables:
 
     def _store(self, sequence: Sequence) -> None:
         if sequence.caches and sequence.done >= BLOCK_TOKENS:
-            self._cache.store(sequence.path, sequence.tokens, sequence.done, sequence.tables)
+            self._cache.store(sequence.path, sequence.tokens, sequence.done, sequence.tables, sequence.scope)
 
     def _release(self, group: str, blocks: list[int]) -> None:
         for block in blocks:

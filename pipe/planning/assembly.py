@@ -12,7 +12,13 @@ from pipe.planning.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.links import micro_batches_in_flight, size_links, size_pool_link
 from pipe.planning.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, CardPlan, HostPlan, Plan, PoolPlan, StagePlan
-from pipe.planning.processes import coordinator_bytes, grammar_bytes, sdnq_bytes, worker_bytes
+from pipe.planning.processes import (
+    coordinator_bytes,
+    grammar_bytes,
+    prefix_cache_bytes,
+    sdnq_bytes,
+    worker_bytes,
+)
 from pipe.planning.speculation import plan_speculation
 from pipe.planning.timing import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
 from pipe.program.batch import Capacity, blocks_for, window_blocks
@@ -335,6 +341,7 @@ class Assembly:
             merges = model.checkpoint.metadata.get("tokenizer.ggml.merges")
             count = len(merges) if isinstance(merges, Sized) else 0
             total += coordinator_bytes(model.vocab_size, count, self.runtime, self.machine.is_cluster)
+            total += prefix_cache_bytes(self.sizes.context)
         return total + sum(map(ring_bytes, self._links_on(host)))
 
     def _links_on(self, host: int) -> list[LinkSize]:
@@ -344,10 +351,10 @@ class Assembly:
 
     @staticmethod
     def _sparing_page_cache(plan: Plan, number: int) -> HostPlan:
-        """It counts against the budget too."""
+        """It counts against the budget too. Direct reads add nothing to it, and end before KV is written."""
         host = plan.hosts[number]
         files = sum(stamp.size for stamp in host.reads.stamps)
-        tight = plan.bytes_on("cpu", number) + files > host.ram_bytes or bool(
-            host.cache and host.cache.share < 1
-        )
+        kv = sum(stage.memory.kv for stage in plan.stages if (stage.host, stage.device) == (number, "cpu"))
+        held = plan.bytes_on("cpu", number) - (kv if host.reads.direct else 0)
+        tight = held + files > host.ram_bytes or bool(host.cache and host.cache.share < 1)
         return replace(host, reads=replace(host.reads, tight=tight))

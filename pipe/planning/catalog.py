@@ -81,6 +81,7 @@ class Catalog:
 
 def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:
     """Refuses settings for the expert cache that no placement could satisfy."""
+    checkpoint = checkpoint.overridden(settings.overrides)
     catalog = Catalog(load_model(checkpoint, settings.rope), settings)
     if not settings.asks_for_cache:
         return catalog

@@ -1,6 +1,7 @@
 """Chooses the sizes that the user left open, and whether experts are paged, so that the model fits."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pipe.planning.assembly import Sizes
 from pipe.planning.limits import card_excess, fits, ram_excess
@@ -10,7 +11,7 @@ from pipe.planning.settings import MAX_CONTEXT
 
 State = tuple[int, int, int]  # -c, -np, and snapshots of recurrent state
 
-# From the roomiest down. The cramped ones are only for when nothing else fits.
+# From the roomiest down. The cramped ones are only for when nothing else fits. The context may grow later.
 _COMFORTABLE = ((8192, 16, 16), (8192, 4, 4), (4096, 2, 2), (4096, 1, 2), (2048, 1, 2))
 _FRUGAL = (2048, 1, 0)
 _CRAMPED = ((1024, 1, 0), (512, 1, 0), (256, 1, 0))
@@ -23,27 +24,50 @@ _MOST_FOR_STATE, _MOST_FOR_BUFFERS = 1 / 6, 1 / 4
 _MOST_OF_A_CARD_FOR_BUFFERS = 1 / 8
 
 
+class Fit(NamedTuple):
+    """This is a plan, with the sizes that it was made from."""
+
+    sizes: Sizes
+    plan: Plan
+
+
 def default_sizes(placement: Placement) -> Sizes:
     chunk = _USUAL_CHUNK if placement.has_cards or len(placement.sites) == 1 else _SHORT_CHUNK
     return Sizes(*_states(placement, _COMFORTABLE)[0], placement.machine.settings.micro_batch or chunk)
 
 
-def fit(placement: Placement, cramped: bool = True) -> Plan | None:
+def fit(placement: Placement, cramped: bool = True) -> Fit | None:
     """The roomiest plan that fits. Sizes give way before any expert has to be read twice."""
-    if _might_hold_all(placement) and fits(plan := placement.plan(default_sizes(placement), paging=False)):
-        return _with_longer_chunks(placement, plan)
-    if not fits(least := smallest(placement)):
+    if _might_hold_all(placement) and fits((usual := _resident(placement, default_sizes(placement))).plan):
+        return with_longer_chunks(placement, usual)
+    if not fits((least := smallest(placement)).plan):
         return None
-    return next(filter(fits, _tighter_plans(placement, cramped)), least if cramped else None)
+    tighter = (each for each in _tighter_plans(placement, cramped) if fits(each.plan))
+    return next(tighter, least if cramped else None)
 
 
-def smallest(placement: Placement) -> Plan:
+def smallest(placement: Placement) -> Fit:
     """If this does not fit, nothing does."""
     chunk = placement.machine.settings.micro_batch or _CHUNKS[-1]
     sizes = Sizes(*_states(placement, _CRAMPED)[-1], chunk, rows_on_demand=True)
     modes = [False] * _may_hold_all(placement) + [True] * _may_page(placement)
     plans = [placement.plan(sizes, paging) for paging in modes]
-    return min(plans, key=lambda plan: (card_excess(plan), ram_excess(plan)))
+    return Fit(sizes, min(plans, key=lambda plan: (card_excess(plan), ram_excess(plan))))
+
+
+def with_longer_chunks(placement: Placement, usual: Fit) -> Fit:
+    """Returns the plan with the longest chunks that a GPU has room to stream the pool's experts for."""
+    if placement.machine.settings.micro_batch or not (placement.has_cards and usual.plan.stages_by_pool):
+        return usual
+    for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.chunk):
+        _, plan = longer = _resident(placement, usual.sizes._replace(chunk=chunk))
+        if fits(plan) and _spares_cards(plan) and any(stage.stream_from for stage in plan.stages):
+            return longer
+    return usual
+
+
+def _resident(placement: Placement, sizes: Sizes) -> Fit:
+    return Fit(sizes, placement.plan(sizes, paging=False))
 
 
 def _may_page(placement: Placement) -> bool:
@@ -65,25 +89,12 @@ def _might_hold_all(placement: Placement) -> bool:
     return _may_hold_all(placement) and (pages_anyway or placement.catalog.all_experts.bytes <= room)
 
 
-def _with_longer_chunks(placement: Placement, plan: Plan) -> Plan:
-    usual = default_sizes(placement)
-    if placement.machine.settings.micro_batch or not (
-        placement.has_cards and plan.workers > len(plan.stages)
-    ):
-        return plan
-    for chunk in (chunk for chunk in _CHUNKS if chunk > usual.chunk):
-        longer = placement.plan(usual._replace(chunk=chunk), paging=False)
-        if fits(longer) and _spares_cards(longer) and any(stage.stream_from for stage in longer.stages):
-            return longer
-    return plan
-
-
-def _tighter_plans(placement: Placement, cramped: bool) -> Iterator[Plan]:
+def _tighter_plans(placement: Placement, cramped: bool) -> Iterator[Fit]:
     roomy = (*_COMFORTABLE, _FRUGAL)
     rungs = _resident_sizes(placement, roomy, _SHORT_CHUNK)
     tightest = placement.plan(rungs[-1], paging=False) if rungs else None
     if tightest and fits(tightest):
-        yield from (placement.plan(sizes, paging=False) for sizes in rungs)
+        yield from (_resident(placement, sizes) for sizes in rungs)
     # Paging frees nothing on a card.
     if not (tightest and placement.has_cards and card_excess(tightest)):
         yield from _paging(placement, roomy)
@@ -91,7 +102,7 @@ def _tighter_plans(placement: Placement, cramped: bool) -> Iterator[Plan]:
         if not (tightest and placement.has_cards) or ram_excess(tightest):
             yield from _paging(placement, _CRAMPED)
         rungs = _resident_sizes(placement, _CRAMPED, _CHUNKS[-1])
-        yield from (placement.plan(sizes, paging=False) for sizes in rungs)
+        yield from (_resident(placement, sizes) for sizes in rungs)
 
 
 def _resident_sizes(placement: Placement, ladder: tuple[State, ...], least_chunk: int) -> list[Sizes]:
@@ -103,7 +114,7 @@ def _resident_sizes(placement: Placement, ladder: tuple[State, ...], least_chunk
     return rungs + [rungs[-1]._replace(chunk=chunk) for chunk in chunks if least_chunk <= chunk < usual]
 
 
-def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Plan]:
+def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
     if not _may_page(placement):
         return
     asked = placement.machine.settings.micro_batch
@@ -115,14 +126,15 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Plan]:
             if card_excess(placement.plan(modest, paging=True)):
                 continue
         for chunk in chunks:
-            plan = placement.plan(Sizes(*state, chunk, rows_on_demand=True), paging=True)
+            sizes = Sizes(*state, chunk, rows_on_demand=True)
+            plan = placement.plan(sizes, paging=True)
             kv, buffers = _shares_of_room(plan)
             if kv > _MOST_FOR_STATE and state in generous:
                 break
             if chunk <= max(_SHORT_CHUNK, chunks[-1]) or (
                 buffers <= _MOST_FOR_BUFFERS and _spares_cards(plan)
             ):
-                yield plan
+                yield Fit(sizes, plan)
 
 
 def _shares_of_room(plan: Plan) -> tuple[float, float]:

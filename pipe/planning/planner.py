@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.catalog import open_catalog
+from pipe.planning.context import cost_of_more, grow_context
 from pipe.planning.devices import named_cards
 from pipe.planning.estimate import estimate
+from pipe.planning.fit import Fit
 from pipe.planning.host import Host, probe_host
 from pipe.planning.limits import fits
 from pipe.planning.machine import Machine
@@ -29,8 +31,10 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     catalog = open_catalog(checkpoint, settings)
     machine = Machine(hosts or [probe_host(cards=named_cards(settings.devices))], settings, checkpoint.shards)
     search = Search(catalog, machine)
-    placement, plan = search.best()
-    plan = replace(plan, settings=settings, warnings=search.pins.warnings)
+    placement, sizes, plan = search.best()
+    sizes, plan = grow_context(placement, Fit(sizes, plan))
+    plan = replace(plan, settings=settings, warnings=(*search.pins.warnings, *plan.warnings))
     if not fits(plan):
         return replace(plan, shortfall=refusal(plan, catalog, machine))
-    return replace(plan, estimate=estimate(plan), warnings=(*plan.warnings, *remarks(plan, placement)))
+    warnings, note = (*plan.warnings, *remarks(plan, placement)), cost_of_more(placement, sizes, plan)
+    return replace(plan, estimate=estimate(plan), warnings=warnings, context_note=note)

@@ -12,6 +12,8 @@ _DRIVER_BYTES, _HEAD_BYTES, _ACTOR_BYTES = 140 * _MIB, 80 * _MIB, 63 * _MIB
 _GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 9 * _MIB, 170
 # Each process that opens an SDNQ folder parses its tokenizer.json, and repacks weights through buffers.
 _SDNQ_BYTES, _SDNQ_BYTES_PER_TOKEN = 32 * _MIB, 1100
+# The prefix cache's tree and the block pools. Those of the first tokens are part of the figures above.
+_BYTES_PER_CACHED_TOKEN, _TOKENS_INCLUDED = 80, 8192
 _LIBRARY_BYTES = {"cpu": 0, "torch": 250 * _MIB, "cuda": 500 * _MIB}  # assumed
 
 
@@ -23,6 +25,11 @@ def coordinator_bytes(vocab_size: int, merges: int, runtime: str, on_cluster: bo
         + _BYTES_PER_MERGE * max(merges - vocab_size, 0)
         + ray
     )
+
+
+def prefix_cache_bytes(context: int) -> int:
+    """Returns what the coordinator holds besides, once a long context is full."""
+    return _BYTES_PER_CACHED_TOKEN * max(context - _TOKENS_INCLUDED, 0)
 
 
 def grammar_bytes(vocab_size: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipe.errors import InputError
+from pipe.planning.assembly import Sizes
 from pipe.planning.catalog import Catalog
 from pipe.planning.devices import MAX_STAGES, Device, parse_devices
 from pipe.planning.estimate import estimate
@@ -20,6 +21,7 @@ _WORTH_A_DEVICE_LESS = 1.1  # in the speed of one sequence: more stages serve pr
 
 class Found(NamedTuple):
     placement: Placement
+    sizes: Sizes
     plan: Plan
 
 
@@ -58,7 +60,7 @@ class Search:
             # One device alone spares the memory of Ray.
             for count in dict.fromkeys([len(ranking), 1] if self._is_free_to_choose else [len(ranking)]):
                 for placement in self._placements(ranking[:count]):
-                    yield Found(placement, smallest(placement))
+                    yield Found(placement, *smallest(placement))
 
     def _rankings(self) -> list[list[Device]]:
         """The kinds of pipeline to try, each with its best device first."""
@@ -112,8 +114,8 @@ class Search:
         placements = self._placements(devices)
         for cramped in (False, True) if len(placements) > 1 else (True,):
             for placement in placements:
-                if plan := fit(placement, cramped):
-                    return Found(placement, plan)
+                if found := fit(placement, cramped):
+                    return Found(placement, *found)
         return None
 
     def _placements(self, devices: Sequence[Device]) -> list[Placement]:

@@ -1,14 +1,17 @@
-"""One block of memory for all that a stage holds."""
+"""The blocks of memory that a stage divides among all that it holds."""
 
 import mmap
+from contextlib import suppress
+
+import numpy as np
 
 from pipe.backends.cpu.sizes import round_up
 from pipe.formats.direct import Bytes, aligned_bytes
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
-        self._free = aligned_bytes(size)
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
+        self._free = aligned_bytes(size) if huge_pages else _in_small_pages(size)
 
     def take(self, size: int) -> Bytes:
         """The system backs a page only once it is written to."""
@@ -21,3 +24,10 @@ class Arena:
         taken = self.take(size)
         taken[:: mmap.PAGESIZE] = 0
         return taken
+
+
+def _in_small_pages(size: int) -> Bytes:
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages does not know the advice
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -41,7 +41,10 @@ class CpuBackend:
         self._pool = self._kernels.ThreadPool(threads)
         self._groups = program.state_groups
         self._prefetch = PrefetchChoice(storage.prefetch)
-        arena = Arena(sizes.footprint(program, capacity).total)
+        kv_bytes = sum(sizes.kv_bytes(cache, capacity) for cache in program.caches)
+        arena = Arena(sizes.footprint(program, capacity).total - kv_bytes)
+        # Each head of each layer has its own run of blocks, so one token would touch a huge page in each.
+        kv_arena = Arena(kv_bytes, huge_pages=False)
         weights = load_weights(program.tensors, arena, storage.reads, on_loaded)  # first, for its alignment
         self._embedding = None
         if table := program.table_on_demand:
@@ -50,7 +53,7 @@ class CpuBackend:
         # Per state group, arrays whose first axis is the block.
         self._blocks: dict[str, list[np.ndarray]] = {}
         self._lowering = Lowering(
-            self._kernels, weights, self._make_state(program, capacity, arena), storage.cache
+            self._kernels, weights, self._make_state(program, capacity, kv_arena, arena), storage.cache
         )
         body_bytes, head_bytes = sizes.frame_bytes(program, capacity)
         self._frames = [arena.take_zeros(body_bytes).view(np.float32) for _ in range(capacity.frames)]
@@ -94,11 +97,12 @@ class CpuBackend:
         pass
 
     def _make_state(
-        self, program: Program, capacity: Capacity, arena: Arena
+        self, program: Program, capacity: Capacity, kv_arena: Arena, arena: Arena
     ) -> dict[KvCache | RecurrentState, Any]:
+        """Writes nothing, so a block takes RAM only once a sequence has used it."""
         made: dict[KvCache | RecurrentState, Any] = {}
         for cache in program.caches:
-            memory, count = arena.take_zeros(sizes.kv_bytes(cache, capacity)), capacity.blocks(cache.group)
+            memory, count = kv_arena.take(sizes.kv_bytes(cache, capacity)), capacity.blocks(cache.group)
             shape = (count, cache.heads, cache.head_dim, cache.latent_dim)
             quantized = (kind == "q8_0" for kind in stored_types(cache, capacity))
             window, group = self._kernels.Window(*cache.window or (0, False)), self._groups.index(cache.group)
@@ -106,7 +110,7 @@ class CpuBackend:
             pages = memory.reshape(cache.heads, count, -1)
             self._blocks.setdefault(cache.group, []).append(pages.swapaxes(0, 1))
         for state in program.states:
-            floats = arena.take_zeros(sizes.state_bytes(state, capacity)).view(np.float32)
+            floats = arena.take(sizes.state_bytes(state, capacity)).view(np.float32)
             count = capacity.blocks(state.group)
             made[state] = self._kernels.RecurrentState(
                 floats, count, state.floats, self._groups.index(state.group)

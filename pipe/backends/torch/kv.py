@@ -1,4 +1,7 @@
-"""A layer's keys and values, by slot: the number of the block times its tokens, plus the place in it."""
+"""A layer's keys and values, by slot: the number of the block times its tokens, plus the place in it.
+
+A slot is read only after it was written, so none is cleared, and on a CPU unused ones take no RAM.
+"""
 
 import torch
 from torch import Tensor
@@ -12,7 +15,7 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 class FloatRows:
     def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
-        self._rows = torch.zeros(shape, dtype=dtype, device=device)
+        self._rows = torch.empty(shape, dtype=dtype, device=device)
         self.arrays = [self._rows]
 
     def write(self, slots: Tensor, rows: Tensor) -> None:
@@ -28,9 +31,9 @@ class QuantizedRows:
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         slots, heads, self._dims = shape
-        self._codes = torch.zeros(shape, dtype=torch.int8, device=device)
+        self._codes = torch.empty(shape, dtype=torch.int8, device=device)
         groups = -(-self._dims // GROUP_DIMS)
-        self._scales = torch.zeros(slots, heads, groups, dtype=torch.float16, device=device)
+        self._scales = torch.empty(slots, heads, groups, dtype=torch.float16, device=device)
         self.arrays = [self._codes, self._scales]
 
     def write(self, slots: Tensor, rows: Tensor) -> None:
