@@ -34,12 +34,14 @@ _WORD_LEAD = r"[^\p{L}\p{N}\r\n]?"
 _SPACES = r"\s*[\r\n]|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
+# Counted from the right. The look-behind keeps a long number from being scanned once per group.
+_THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
 _GPT2 = r"'(?:[dmst]|ll|[rv]e)| ?(?:\p{L}+|\p{N}+|[^\p{L}\p{N}\s]+)|\s+(?!\S)|\s+"
 
 
-def _gpt4_style(number: str, letters: str = r"\p{L}") -> str:
-    symbols = rf" ?[^{letters}\p{{N}}\s]+[\r\n]*"
-    return "|".join([_CONTRACTION, f"{_WORD_LEAD}[{letters}]+", number, symbols, _SPACES])
+def _gpt4_style(number: str, letters: str = r"\p{L}", after_symbols: str = r"[\r\n]*", word: str = "") -> str:
+    symbols = rf" ?[^{letters}\p{{N}}\s]+{after_symbols}"
+    return "|".join([_CONTRACTION, _WORD_LEAD + (word or f"[{letters}]+"), number, symbols, _SPACES])
 
 
 def _cut_at_capitals(number: str, ending: str = "", *, after_symbols: str = r"\r\n/", less: str = "") -> str:
@@ -52,6 +54,7 @@ def _cut_at_capitals(number: str, ending: str = "", *, after_symbols: str = r"\r
 _ENDING = f"(?:{_CONTRACTION})?"
 _KIMI = r"\p{Han}+|" + _cut_at_capitals(_THREE_DIGITS, _ENDING, after_symbols=r"\r\n", less=r"\p{Han}")
 _GPT4 = (_gpt4_style(_THREE_DIGITS),)
+_GPT4O = (_cut_at_capitals(_THREE_DIGITS, _ENDING),)
 _ASIAN_SCRIPTS = r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
 # DeepSeek LLM's alphabet: the cased letters, less some blocks.
 _DEEPSEEK_LETTER = (
@@ -64,6 +67,14 @@ _TRAILING_SPACES = r"(?<!\s)\s++\Z"
 _DEEPSEEK_V3_WORD = (
     r"[[!-~]--[0-9A-Za-z]][A-Za-z]+|[^\p{L}\p{P}\p{S}\r\n]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 )
+_HAN_AND_KANA = r"[\u3040-\u30ff\u4e00-\u9fa5]+"
+# Hangul, punctuation and Bopomofo.
+_YOUTU_SCRIPTS = (
+    r"[\u3131-\u318e\uac00-\ud7a3]+|"
+    r"[\u2014\u2018\u2019\u201c\u201d\u2026\u3001-\u303f\ufe30-\ufe4f\uff01\uff0c\uff1a\uff1b]+|"
+    r"[\u3105-\u312f]+|" + _HAN_AND_KANA
+)
+_BLOOM_WORD = r" ?[^\s()|.,!?\u060c\u06d4\u0964\u2026\u3001\u3002\uff0c]+"
 
 _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^|~]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
@@ -76,12 +87,25 @@ _FAMILIES = {
         _GPT4, whole_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_GPT4),
+    "minicpm5": PreTokenizer((_THREE_DIGITS, _gpt4_style(r"\p{N}+")), whole_words=True),
+    "k2-horizon": PreTokenizer((_gpt4_style(_THREE_DIGITS, word=r"[\p{L}\p{M}\u200c\u200d]+"),)),
     "glm4 glm5": PreTokenizer(_GPT4, whole_words=True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 "
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2 "
     "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_gpt4_style(_DIGIT),)),
+    "seed-coder": PreTokenizer((_gpt4_style(_DIGIT, after_symbols=""),)),
+    "ufakzeka": PreTokenizer((_gpt4_style(_DIGIT).removeprefix(f"{_CONTRACTION}|"),)),
+    "laguna": PreTokenizer((r"\n+", _gpt4_style(_DIGIT))),
+    "exaone-moe": PreTokenizer(
+        (_gpt4_style(_DIGIT, after_symbols=r"[\r\n/]?", word=r"\p{L}(?:[\p{L}\p{M}]++| \p{L})*+"),)
+    ),
     "qwen35": PreTokenizer((_gpt4_style(_DIGIT, letters=r"\p{L}\p{M}"),)),
     "tekken pixtral": PreTokenizer((_cut_at_capitals(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_cut_at_capitals(_THREE_DIGITS, _ENDING),)),
+    "tekken-num3": PreTokenizer((_cut_at_capitals(_THOUSANDS),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer(_GPT4O),
+    "inkling2": PreTokenizer(_GPT4O, whole_words=True),
+    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _cut_at_capitals(_DIGIT, _ENDING)), whole_words=True),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM_WORD,)),
+    "viking": PreTokenizer((_BLOOM_WORD, _DIGIT)),
     "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, _DIGIT)),
     "deepseek-llm": PreTokenizer(
@@ -94,9 +118,18 @@ _FAMILIES = {
             r"\p{N}+",
         )
     ),
-    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
-        (_THREE_DIGITS, r"[\u3040-\u30ff\u4e00-\u9fa5]+", _DEEPSEEK_V3_WORD)
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": PreTokenizer(
+        (_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3_WORD)
     ),
 }
 
 PRETOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}
+
+# A token and its id, by which a well-known vocabulary tells its pre-tokenizer where the file names none.
+LANDMARKS = (
+    ("llama-bpe", ("<|eot_id|>", 128009)),
+    ("llama4", ("<|eot|>", 200008)),
+    ("gpt-4o", ("<|return|>", 200002)),
+    ("qwen2", ("<|im_end|>", 151645)),
+    ("qwen35", ("<|im_end|>", 248046)),
+)

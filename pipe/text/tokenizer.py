@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipe.errors import InputError
 from pipe.text.algorithms import Algorithm, BytePairs, SentencePiece
-from pipe.text.pretokenizers import PRETOKENIZERS, PreTokenizer
+from pipe.text.pretokenizers import LANDMARKS, PRETOKENIZERS, PreTokenizer
 from pipe.text.special import SpecialTokens
 from pipe.text.vocabulary import PREFIX, Kind, Vocabulary
 
@@ -135,7 +135,7 @@ class Tokenizer:
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     model = checkpoint.text(PREFIX + "model", "none")
-    if model == "gemma4" or (model == "gpt2" and checkpoint.text(PREFIX + "pre", "") == "gemma4"):
+    if model == "gemma4" or (model in ("gpt2", "llama") and checkpoint.text(PREFIX + "pre", "") == "gemma4"):
         return _load_gemma4(checkpoint)
     if model == "gpt2":
         return _load_byte_pairs(checkpoint)
@@ -150,8 +150,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def _load_byte_pairs(checkpoint: Checkpoint) -> Tokenizer:
-    pretokenizer = _choose_pretokenizer(checkpoint)
     vocabulary = Vocabulary(checkpoint, default_bos=None, default_eos=None)
+    pretokenizer = _choose_pretokenizer(checkpoint, vocabulary)
     adds_bos = _wants_bos(checkpoint, vocabulary, pretokenizer.adds_bos)
     return Tokenizer(vocabulary, BytePairs(vocabulary, pretokenizer), adds_bos=adds_bos)
 
@@ -180,13 +180,16 @@ def _load_gemma4(checkpoint: Checkpoint) -> Tokenizer:
     )
 
 
-def _choose_pretokenizer(checkpoint: Checkpoint) -> PreTokenizer:
+def _choose_pretokenizer(checkpoint: Checkpoint, vocabulary: Vocabulary) -> PreTokenizer:
     name = checkpoint.text(PREFIX + "pre", "")
+    if name in ("", "default"):  # Ollama's converter writes `default` for one that it does not know
+        name = next((name for name, (text, token) in LANDMARKS if vocabulary.ids.get(text) == token), "")
     if not name:
         logging.getLogger("pipe").warning(
             "%s names no pre-tokenizer, so llama.cpp's 'default' is used. The model may have been trained "
-            "with another and answer worse; converting it again fixes that.",
+            "with another and answer worse; convert it again, or give --override-kv %spre=str:NAME.",
             checkpoint.path,
+            PREFIX,
         )
         name = "default"
     if name not in PRETOKENIZERS:
@@ -198,7 +201,9 @@ def _choose_pretokenizer(checkpoint: Checkpoint) -> PreTokenizer:
 def _wants_bos(checkpoint: Checkpoint, vocabulary: Vocabulary, default: bool) -> bool:
     wanted = checkpoint.flag(PREFIX + "add_bos_token", default)
     if wanted and vocabulary.bos is None:
-        raise vocabulary.fault(f"starts every text with BOS, but has no {PREFIX}bos_token_id")
+        raise vocabulary.fault(
+            f"starts every text with BOS, but has no {PREFIX}bos_token_id; --override-kv can set it"
+        )
     return wanted
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Collection
 from enum import IntEnum
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 PREFIX = "tokenizer.ggml."
 MAX_TOKENS = 1 << 21
-MAX_SUPPRESSED = 256
+MAX_LISTED = 256  # of suppressed tokens, and of EOS tokens
 
 
 class Kind(IntEnum):
@@ -33,7 +34,7 @@ class Kind(IntEnum):
 _STOP_SPELLINGS = (
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
     *("<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "[e~["),
-    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<EOT>", "_<EOT>", "[EOT]"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 )
 _GLM_STOPS = {"<|user|>", "<|observation|>"}
@@ -55,6 +56,8 @@ _INFILL_ENDS = {
 
 # The harmony format's framing must reach whoever parses the answer.
 _ALWAYS_SHOWN = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# So must Gemma 4's, which Ollama's files call control tokens.
+_GEMMA4_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 
 
 class Vocabulary:
@@ -78,13 +81,7 @@ class Vocabulary:
         self.bos = self._declared("bos", default_bos)
         self.eos = self._declared("eos", default_eos)
         self.stop_tokens = self._assign_roles()
-        # Never to be generated, such as the placeholders of images.
-        listed = (
-            self.array("suppress_tokens", {int}) if PREFIX + "suppress_tokens" in checkpoint.metadata else []
-        )
-        if len(listed) > MAX_SUPPRESSED:
-            raise self.fault(f"suppresses {len(listed):,} tokens; the limit is {MAX_SUPPRESSED}")
-        self.suppressed: list[int] = [token for token in listed if 0 <= token < len(self.texts)]
+        self.suppressed = self._listed("suppress_tokens")  # never generated: the placeholders of images
 
     def fault(self, problem: str) -> InputError:
         return InputError(f"{self._checkpoint.path}: the vocabulary {problem}")
@@ -114,12 +111,18 @@ class Vocabulary:
 
     def _declared(self, role: str, default: int | None = None) -> int | None:
         key = f"{PREFIX}{role}_token_id"
-        if key not in self._checkpoint.metadata:
-            return default if default is not None and default < len(self.texts) else None
-        token = self._checkpoint.integer(key)
-        if not 0 <= token < len(self.texts):
-            raise self.fault(f"has {len(self.texts):,} tokens, but {key} is {token}")
-        return token
+        if (token := self._checkpoint.integer(key, None)) is not None:
+            if 0 <= token < len(self.texts):
+                return token
+            problem = self.fault(f"has {len(self.texts):,} tokens, but {key} is {token}")
+            logging.getLogger("pipe").warning("%s, so that key is ignored", problem)
+        return default if default is not None and default < len(self.texts) else None
+
+    def _listed(self, name: str) -> list[int]:
+        listed = self.array(name, {int}) if PREFIX + name in self._checkpoint.metadata else []
+        if len(listed) > MAX_LISTED:
+            raise self.fault(f"has {len(listed):,} entries in {PREFIX}{name}; the limit is {MAX_LISTED}")
+        return [token for token in listed if 0 <= token < len(self.texts)]
 
     def _mark(self, kind: Kind, spellings: Collection[str]) -> list[int]:
         tokens = [self.ids[text] for text in spellings if text in self.ids]
@@ -136,7 +139,7 @@ class Vocabulary:
     def _assign_roles(self) -> frozenset[int]:
         """Correct the kinds of well-known markers, and return the tokens that end generation."""
         stops = set(self._mark(Kind.CONTROL, _STOP_SPELLINGS))
-        declared = (self.eos, self._declared("eot"), self._declared("eom"))
+        declared = (self.eos, self._declared("eot"), self._declared("eom"), *self._listed("eos_token_ids"))
         stops.update(token for token in declared if token is not None)
         for roles, spellings in _INFILL_SECTIONS.items():
             self._infill_marker(roles, spellings)
@@ -154,4 +157,6 @@ class Vocabulary:
         if "<|tool_response>" in known:
             # Gemma 4's </s> is the HTML tag.
             stops.difference_update(self._mark(Kind.NORMAL, ["</s>"]))
+            self._mark(Kind.USER_DEFINED, _GEMMA4_SHOWN)
+            self._mark(Kind.BYTE, [f"<0x{byte:02X}>" for byte in range(256)])  # plain text in Ollama's files
         return frozenset(stops)

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
@@ -163,6 +164,19 @@ def test_stop_tokens(tiny):
     assert gemma.stop_tokens == {6, 7}
 
 
+def test_llama4_and_listed_stop_tokens(tiny):
+    assert tiny({"<|eom|>": CONTROL, "<|eot|>": CONTROL, "<|header_end|>": CONTROL}).stop_tokens == {6, 7}
+    assert tiny(eos_token_id=0, eos_token_ids=[0, 2, 99]).stop_tokens == {0, 2}
+
+
+@pytest.mark.parametrize("role", ["bos", "eos", "eot", "fim_pre", "fim_pad"])
+@pytest.mark.parametrize("token", [6, -1])
+def test_a_special_id_outside_the_vocabulary_is_ignored(tiny, caplog, role, token):
+    tokenizer = tiny(**{f"{role}_token_id": token})
+    assert (tokenizer.bos, tokenizer.eos, tokenizer.stop_tokens) == (None, None, set())
+    assert f"{role}_token_id is {token}" in caplog.text
+
+
 def test_suppressed_tokens(tiny):
     assert tiny(suppress_tokens=[2, 99]).suppressed == [2]
 
@@ -211,6 +225,16 @@ PUBLISHED = {
     "qwen35": [CONTRACTION + "|" + LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES],
     "gpt-4o": [O200K],
     "tekken": [O200K.replace(CONTRACTION + "?", "").replace("{1,3}", "")],
+    "seed-coder": [CONTRACTION + "|" + LEAD + r"\p{L}+|\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+|" + SPACES],
+    "minicpm5": [r"\p{N}{1,3}", LLAMA3.replace("{1,3}", "+")],
+    "tekken-num3": [
+        O200K.replace(CONTRACTION + "?", "").replace("{1,3}", r"{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}")
+    ],
+    "viking": [r" ?[^(\s|.,!?…。，、।۔،)]+", r"\p{N}"],
+    "youtu": [
+        "[가-힣ㄱ-ㆎ]+|[！…“”‘’—：；，、-〿︰-﹏]+|[ㄅ-ㄯ]+|[\u4e00-\u9fa5\u3040-\u30ff]+",
+        O200K.replace("{1,3}", ""),
+    ],
     "kimi-k2": [r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")],
     "deepseek-v3": [
         r"\p{N}{1,3}",
@@ -237,8 +261,9 @@ def test_pretokenizers_lose_nothing(odd_texts):
             assert "".join(pretokenizer.split(text)) == text
 
 
-def test_a_missing_pretokenizer_is_announced(tiny, caplog):
-    assert tiny(pre=None).encode("ab") == [4]
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_a_missing_pretokenizer_is_announced(tiny, caplog, pre):
+    assert tiny(pre=pre).encode("ab") == [4]
     assert "names no pre-tokenizer" in caplog.text
 
 
@@ -259,9 +284,8 @@ def test_a_missing_pretokenizer_is_announced(tiny, caplog):
         ({"merges": None}, "has no tokenizer.ggml.merges"),
         ({"merges": 3}, "merges to be an array"),
         ({"merges": ["ab"]}, "'ab', which is not a pair"),
-        ({"suppress_tokens": [0] * 257}, "suppresses 257 tokens; the limit is 256"),
-        ({"eos_token_id": 6}, "eos_token_id is 6"),
-        ({"bos_token_id": -1}, "bos_token_id is -1"),
+        ({"suppress_tokens": [0] * 257}, "257 entries in tokenizer.ggml.suppress_tokens; the limit is 256"),
+        ({"eos_token_ids": 2}, "eos_token_ids to be an array of int"),
         ({"eos_token_id": "2"}, "should be an integer"),
         ({"add_bos_token": True}, "has no tokenizer.ggml.bos_token_id"),
         ({"model": "llama", "scores": [0.0]}, "1 entries in tokenizer.ggml.scores"),
@@ -300,6 +324,13 @@ def test_bad_text_and_ids(spm):
             spm.piece(token)
 
 
+def llama_cpp_cases(path):
+    """The texts that come with one of its vocabularies, and their ids."""
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    return texts if texts[-1] else texts[:-1], [list(map(int, line.split())) for line in lines]
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -309,10 +340,26 @@ def test_bad_text_and_ids(spm):
 )
 def test_llama_cpp_vocabularies(name, llama_cpp_models):
     path = llama_cpp_models / f"ggml-vocab-{name}.gguf"
-    tokenizer = load_tokenizer(open_gguf(path))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    texts = texts if texts[-1] else texts[:-1]
-    expected = [
-        list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
-    ]
+    tokenizer, (texts, expected) = load_tokenizer(open_gguf(path)), llama_cpp_cases(path)
     assert [tokenizer.encode(text) for text in texts] == expected
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "gemma-4"])
+def test_vocabularies_as_ollama_writes_them(name, llama_cpp_models, caplog):
+    checkpoint = open_gguf(llama_cpp_models / f"ggml-vocab-{name}.gguf")
+    keys = {"pre": "default", "add_bos_token": None}
+    if name == "gemma-4":
+        plain = {BYTE: NORMAL, USER_DEFINED: CONTROL}
+        kinds = [plain.get(kind, kind) for kind in checkpoint.metadata["tokenizer.ggml.token_type"]]
+        keys = {"model": "llama", "pre": "gemma4", "token_type": kinds}
+    changed = {**checkpoint.metadata, **{f"tokenizer.ggml.{key}": keys[key] for key in keys}}
+    metadata = {key: value for key, value in changed.items() if value is not None}
+    tokenizer = load_tokenizer(replace(checkpoint, metadata=metadata))
+
+    texts, expected = llama_cpp_cases(checkpoint.path)
+    assert [tokenizer.encode(text, add_bos=True) for text in texts] == [
+        [tokenizer.bos, *ids] for ids in expected
+    ]
+    text = '<|channel>\U0010ffff<channel|><|tool_call><|"|>'
+    assert tokenizer.decode(tokenizer.encode(text, parse_special=True)) == text
+    assert not caplog.text
