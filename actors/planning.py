@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,9 +32,7 @@ def cluster_planner(
 def plan_around_others(supervision: Supervision, plan: Plan) -> Plan:
     """Another job has taken a part of what was free at planning."""
     checkpoint, settings = open_model(Path(plan.home.model)), _same_promises(plan)
-    plan = cluster_planner(supervision, checkpoint, plan.model_name, settings)(settings)
-    plan.require_fit()
-    return plan
+    return _fitting(cluster_planner(supervision, checkpoint, plan.model_name, settings), settings, plan)
 
 
 def plan_after_breakdown(supervision: Supervision, plan: Plan, anew: bool) -> Plan:
@@ -49,9 +48,18 @@ def plan_after_breakdown(supervision: Supervision, plan: Plan, anew: bool) -> Pl
         return plan
     settings = _on_what_remains(settings, plan, found.hosts)
     checkpoint = open_model(Path(plan.home.model))
-    fresh = _plan(checkpoint, plan.model_name, settings, found)
-    fresh.require_fit()
+    fresh = _fitting(partial(_plan, checkpoint, plan.model_name, found=found), settings, plan)
     return replace(fresh, settings=plan.settings)  # a node that comes back can then be used again
+
+
+def _fitting(planner: Callable[[Settings], Plan], settings: Settings, before: Plan) -> Plan:
+    """A default context took what was spare at the time, so it may shrink now."""
+    assert before.settings
+    plan = planner(settings)
+    if not plan.fits and before.settings.context is None:
+        plan = planner(replace(settings, context=None))
+    plan.require_fit()
+    return plan
 
 
 def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: Survey) -> Plan:

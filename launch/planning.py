@@ -7,19 +7,24 @@ from functools import partial
 from pathlib import Path
 
 from actors.address import cluster_address
+from launch.overrides import check_overrides
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.locate import DEFAULT_MODEL, open_model
+from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
+from pipe.formats.overrides import Overrides
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
+from pipe.planning.runnable import check_runnable
 from pipe.planning.settings import Settings
 
 ModelName = str | os.PathLike[str] | None
 Planner = Callable[[Settings], Plan]
 
 
-def open_or_default(model: ModelName) -> Checkpoint:
-    return open_model(DEFAULT_MODEL if model is None else model)
+def open_or_default(model: ModelName, overrides: Overrides = ()) -> Checkpoint:
+    """The file as it is. A hub model is fetched only if it can run with the `overrides`."""
+    name = DEFAULT_MODEL if model is None else model
+    return open_model(name, lambda header: check_runnable(header.overridden(overrides)))
 
 
 def plan_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
@@ -29,13 +34,19 @@ def plan_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
 
 
 def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Planner]:
-    """For several plans on these settings' devices, or on some of them. A cluster is surveyed only once."""
-    address = cluster_address(settings)
-    if model is None and settings.plan:
-        from pipe.planning.saved import planned_model  # pydantic is slow to import
+    """For several plans on these settings' devices, or on some of them. A cluster is surveyed only once.
 
-        model = planned_model(settings.plan)
-    checkpoint = open_or_default(model)
+    The checkpoint comes with its metadata overridden.
+    """
+    address = cluster_address(settings)
+    if settings.plan:
+        from pipe.planning.saved import planned_model, with_saved_overrides  # pydantic is slow to import
+
+        model = planned_model(settings.plan) if model is None else model
+        settings = with_saved_overrides(settings.plan, settings)
+    checkpoint = open_or_default(model, settings.overrides)
+    check_overrides(checkpoint, settings)
+    checkpoint = checkpoint.overridden(settings.overrides)
     if not address:
         return checkpoint, partial(make_plan, checkpoint)
     from actors.pipeline import supervise  # slow to import
@@ -43,7 +54,8 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
 
     with supervise(address) as supervision:
         settings = replace(settings, address=address)
-        return checkpoint, cluster_planner(supervision, checkpoint, _name_for_other_nodes(model), settings)
+        name = pinned_name(_name_for_other_nodes(model), checkpoint)
+        return checkpoint, cluster_planner(supervision, checkpoint, name, settings)
 
 
 def _name_for_other_nodes(model: ModelName) -> str:

@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
-from launch.prompts import read_exactly
+from launch.prompts import exact_text
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
 from pipe.text.tokenizer import load_tokenizer
@@ -13,8 +13,8 @@ from pipe.text.tokenizer import load_tokenizer
 def execute(arguments: Namespace) -> None:
     if arguments.prompt is None and arguments.file is None and sys.stdin and sys.stdin.isatty():
         raise InputError("there is no text: give -p TEXT or -f FILE")
-    tokenizer = load_tokenizer(open_model(arguments.model))
-    text = read_exactly(arguments.file) if arguments.prompt is None else arguments.prompt
+    tokenizer = load_tokenizer(open_model(arguments.model, load_tokenizer))
+    text = exact_text(arguments.prompt, arguments.file)
     print(
         json.dumps(tokenizer.encode(text, add_bos=arguments.add_bos, parse_special=arguments.parse_special))
     )

@@ -33,7 +33,7 @@ def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0
                 (each.offset for each in checkpoint.tensors.values() if each.path == path), default=stamp.size
             )
             forget(path, first + _READ_AHEAD_BYTES)
-    return load_model(checkpoint, plan.rope)
+    return load_model(checkpoint.overridden(plan.overrides), plan.rope)
 
 
 def page_map(model: Model, kept: Mapping[int, int] | None = None) -> PageMap:

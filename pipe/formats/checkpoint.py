@@ -4,12 +4,13 @@ import math
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from pipe.errors import InputError
+from pipe.formats.overrides import Overrides
 from pipe.formats.quants import QuantType
 
 Default = TypeVar("Default")
@@ -140,3 +141,6 @@ class Checkpoint(CheckedKeys):
     @property
     def architecture(self) -> str:
         return self.text("general.architecture")
+
+    def overridden(self, overrides: Overrides) -> "Checkpoint":
+        return replace(self, metadata={**self.metadata, **dict(overrides)}) if overrides else self

@@ -54,13 +54,10 @@ class BailingMoe3(Decoder):
         return record.linear(record.gate(mixed, gate), f"blk.{index}.attn_output", self.width)
 
     def _kda(self, record: Recorder, block: str, x: Value) -> Value:
+        widths = {f"{block}.attn_{part}": self.kda_width for part in "qkv"}
         inputs = [
-            record.convolve(
-                record.linear(x, f"{block}.attn_{part}", self.kda_width),
-                f"{block}.ssm_conv1d_{part}",
-                self.taps,
-            )
-            for part in "qkv"
+            record.convolve(projected, f"{block}.ssm_conv1d_{part}", self.taps)
+            for part, projected in zip("qkv", record.linears(x, widths, f"{block}.attn_qkv"), strict=True)
         ]
         inputs.append(record.linear(x, f"{block}.ssm_f_a", self.kda_width))
         inputs.append(record.linear(x, f"{block}.ssm_beta", self.heads))

@@ -1,7 +1,7 @@
 """`gemma4`, text only: dense, with experts beside the dense MLP, or with an embedding for each layer."""
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.models.blocks.mlp import Mixture
+from pipe.models.blocks.mlp import Mixture, read_expert_width
 from pipe.models.blocks.shared_kv import SharingAttention
 from pipe.models.model import Model, Streams
 from pipe.models.rope import RopeOverrides
@@ -19,7 +19,7 @@ class Gemma4(Model):
         self.dense_widths = header.counts("feed_forward_length", self.layer_count)
         self.mixture = None
         if header.count("expert_count", 0, least=0):
-            expert_width = header.count("expert_feed_forward_length")
+            expert_width = read_expert_width(header)
             self.mixture = Mixture(header, expert_width, activation=Activation.GELU)
         self.layer_input_width = header.count("embedding_length_per_layer_input", 0, least=0)
         self.cap = (

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention, read_windows
-from pipe.models.blocks.mlp import Mixture
+from pipe.models.blocks.mlp import Mixture, read_expert_width
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Activation, Value
@@ -22,7 +22,7 @@ class GptOss(Decoder):
         # The published models' YaRN does not round, though most of their files do not say so.
         self.attention = replace(read_attention(header, rope, yarn_rounds=False), halves=True, sinks=True)
         self.windows = read_windows(header, self.layer_count, period=2)
-        expert_width = header.count("expert_feed_forward_length")
+        expert_width = read_expert_width(header)
         self.mixture = Mixture(header, expert_width, activation=Activation.SHIFTED_SWISH)
 
     def attend(self, record: Recorder, index: int, x: Value) -> Value:

@@ -86,6 +86,11 @@ class Header:
             raise self.error(f"{tensor} is a single number, and should be a matrix")
         return found.shape[0]
 
+    def columns(self, tensor: str) -> int | None:
+        """None without that tensor."""
+        found = self._checkpoint.tensors.get(tensor)
+        return found.shape[-1] if found and found.shape else None
+
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._checkpoint.path}: {cause}")
 

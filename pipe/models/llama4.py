@@ -15,7 +15,7 @@ from pipe.program.recorder import Recorder
 _CHUNK_TOKENS = 8192
 _LAYERS_PER_FULL_LAYER = 4
 _TEMPERATURE_STEP, _TEMPERATURE_GAIN = 8192, 0.1
-_EXPERTS_WITHOUT_QK_NORM = 128  # nothing else in a file tells Maverick from Scout
+_EXPERTS_WITHOUT_QK_NORM = 128  # nothing else in llama.cpp's files tells Maverick from Scout
 
 
 class Llama4(Decoder):
@@ -38,6 +38,7 @@ class Llama4(Decoder):
         expert_width = header.count("expert_feed_forward_length")
         self.mixture = Mixture(header, expert_width, expert_width, weighs_input=True)
         self.dense = DenseMlp(header)
+        self.normalizes = header.flag("use_qk_norm", self.mixture.count != _EXPERTS_WITHOUT_QK_NORM)
 
     def feed_forward(self, record: Recorder, index: int, x: Value) -> Value:
         if (index + 1) % self.mixture_period:
@@ -51,7 +52,7 @@ class Llama4(Decoder):
             queries = record.position_scale(queries, self.temperature_gain, self.temperature_step, offset=1)
             return attention.attend(record, index, queries, keys, values)
         queries, keys = attention.rotate(record, queries), attention.rotate(record, keys)
-        if self.mixture.count != _EXPERTS_WITHOUT_QK_NORM:
+        if self.normalizes:
             queries = record.norm(queries, None, self.epsilon, attention.heads)
             keys = record.norm(keys, None, self.epsilon, attention.kv_heads)
         return replace(attention, window=self.window).attend(record, index, queries, keys, values)

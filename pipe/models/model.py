@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.header import Header
-from pipe.models.rope import RopeOverrides
+from pipe.models.rope import RopeOverrides, read_stretch, read_trained_context
 from pipe.program.ops import Value
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
@@ -24,7 +24,8 @@ class Model(ABC):
         # The last blocks may be drafts of later tokens, which the logits do not depend on.
         self.layer_count = blocks - self.header.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self._draft_prefixes = tuple(f"blk.{block}." for block in range(self.layer_count, blocks))
-        self.trained_context = self.header.count("context_length", most=1 << 31)
+        self.trained_context = read_trained_context(self.header, rope)
+        self.stretch = read_stretch(self.header, rope)
         self.width = self.header.count("embedding_length")
         self.epsilon = self.header.positive("attention.layer_norm_rms_epsilon")
         if not self.header.flag("attention.causal", True):

@@ -1,23 +1,25 @@
 """The frequencies of rotary position embeddings, and their scalings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipe.errors import InputError
-from pipe.models.header import Header
+from pipe.models.header import MAX_COUNT, Header
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
 
 SCALINGS = ("none", "linear", "yarn")
+MAX_TRAINED_CONTEXT = 1 << 31
 
 
 @dataclass(frozen=True)
 class RopeOverrides:
-    """What --rope-freq-base, --rope-freq-scale and --rope-scaling say. None, or 0, keeps the file's value."""
+    """What the --rope flags and --yarn-orig-ctx say. None, or 0, keeps the file's value."""
 
     freq_base: float | None = None
     freq_scale: float | None = None
     scaling: str | None = None
+    original_context: int | None = None
 
     def __post_init__(self) -> None:
         if self.freq_base and not 1 < self.freq_base < math.inf:
@@ -26,6 +28,26 @@ class RopeOverrides:
             raise InputError(f"--rope-freq-scale must be from 1e-6 to 1e6, not {self.freq_scale}")
         if self.scaling not in (None, *SCALINGS):
             raise InputError(f"--rope-scaling must be one of {', '.join(SCALINGS)}, not {self.scaling!r}")
+        original = self.original_context
+        if original is not None and not (type(original) is int and 0 <= original <= MAX_COUNT):
+            raise InputError(
+                f"--yarn-orig-ctx must be a whole number from 0 to {MAX_COUNT}, not {original!r}"
+            )
+
+    def over(self, others: "RopeOverrides") -> "RopeOverrides":
+        """These flags, with `others` for those that were not given."""
+        if self.freq_scale and others.scaling == "none":
+            others = replace(others, scaling=None)
+        return replace(others, **{name: value for name, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """How far RoPE stretches the context that the model first learned."""
+
+    kind: str  # one of SCALINGS
+    factor: float
+    original_context: int  # 0 where neither the file nor a flag states it
 
 
 @dataclass(frozen=True)
@@ -61,29 +83,56 @@ def read_rotation(
     """
     dims = _read_dims(header, "rope.dimension_count", head_dim)
     base = overrides.freq_base or _read_base(header, "rope.freq_base")
-    scaling = overrides.scaling or header.text("rope.scaling.type", "linear")
-    if scaling not in SCALINGS:
-        raise header.error(f"unsupported RoPE scaling {scaling!r}. Supported: {', '.join(SCALINGS)}")
-    if scaling == "none" and overrides.freq_scale and not overrides.scaling:
-        scaling = "linear"  # the flag outranks the file
-    factor = header.positive("rope.scaling.factor", header.positive("rope.scale_linear", 1.0))
-    if overrides.freq_scale:
-        factor = 1 / overrides.freq_scale
+    stretch = read_stretch(header, overrides)
     magnitude, score_gain = header.positive("rope.scaling.attn_factor", 1.0), 1.0
 
     # How far each pair is slowed down: 0 keeps its frequency, 1 divides it by the whole factor.
-    shares = [float(scaling == "linear")] * (dims // 2)
-    if scaling == "yarn":
-        shares = _yarn_shares(header, dims, base, header.flag("rope.scaling.yarn_truncate", yarn_rounds))
-        stretch = math.log(max(factor, 1))
-        if scales_scores and header.real(key := "rope.scaling.yarn_log_multiplier", 0.0):
-            score_gain = (1 + header.positive(key) * stretch) ** 2
-        else:
-            magnitude *= 1 + 0.1 * stretch
+    shares = [1.0] * (dims // 2)
+    if stretch.kind == "yarn":
+        rounds = header.flag("rope.scaling.yarn_truncate", yarn_rounds)
+        shares = _yarn_shares(header, dims, base, stretch.original_context, rounds)
+        gain, score_gain = _yarn_gains(header, stretch.factor, scales_scores)
+        magnitude *= gain
     frequencies = (
-        base ** (-2 * pair / dims) * (1 - share + share / factor) for pair, share in enumerate(shares)
+        base ** (-2 * pair / dims) * (1 - share + share / stretch.factor) for pair, share in enumerate(shares)
     )
     return Rotation(tuple(frequencies), magnitude, score_gain)
+
+
+def read_stretch(header: Header, overrides: RopeOverrides) -> Stretch:
+    kind = overrides.scaling or header.text("rope.scaling.type", "linear")
+    if kind not in SCALINGS:
+        raise header.error(f"unsupported RoPE scaling {kind!r}. Supported: {', '.join(SCALINGS)}")
+    if kind == "none" and overrides.freq_scale and not overrides.scaling:
+        kind = "linear"  # the flag outranks the file
+    factor = 1 / overrides.freq_scale if overrides.freq_scale else _read_factor(header)
+    original = header.count("rope.scaling.original_context_length", 0, least=0)
+    if kind == "yarn":
+        original = overrides.original_context or original
+    return Stretch(kind, 1.0 if kind == "none" else factor, original)
+
+
+def read_trained_context(header: Header, overrides: RopeOverrides) -> int:
+    """The file's length, or the one that a stretch leads to."""
+    stated, stretch = (
+        header.count("context_length", most=MAX_TRAINED_CONTEXT),
+        read_stretch(header, overrides),
+    )
+    stated_kind = header.text("rope.scaling.type", "linear")
+    stated_factor = 1.0 if stated_kind == "none" else _read_factor(header)
+    if stretch.factor == stated_factor and not (stretch.kind == "yarn" and overrides.original_context):
+        # Qwen's users add YaRN to a config, and leave its length as it was.
+        length = max(stated, stretch.original_context * stretch.factor * (stretch.kind == "yarn"))
+    elif stretch.factor == stated_factor == 1:
+        length = stated
+    else:
+        unstretched = stated if "yarn" in (stated_kind, stretch.kind) else stated / stated_factor
+        length = (stretch.original_context or unstretched) * stretch.factor
+    return min(max(round(length), 1), MAX_TRAINED_CONTEXT)
+
+
+def _read_factor(header: Header) -> float:
+    return header.positive("rope.scaling.factor", header.positive("rope.scale_linear", 1.0))
 
 
 def _read_dims(header: Header, key: str, head_dim: int) -> int:
@@ -100,10 +149,25 @@ def _read_base(header: Header, key: str) -> float:
     return base
 
 
-def _yarn_shares(header: Header, dims: int, base: float, rounds: bool) -> list[float]:
+def _yarn_gains(header: Header, factor: float, scales_scores: bool) -> tuple[float, float]:
+    """Of the rotated part of queries and keys, and of whole scores."""
+    log_factor, key = math.log(max(factor, 1)), "rope.scaling.yarn_log_multiplier"
+    multiplier = header.positive(key) if header.real(key, 0.0) else 0.0
+    # The key holds transformers' mscale_all_dim, but for latent attention a tenth of it.
+    if scales_scores and multiplier:
+        gain, score_gain = 1.0, (1 + multiplier * log_factor) ** 2
+    else:
+        gain, score_gain = (1 + 0.1 * log_factor) / (1 + 0.1 * multiplier * log_factor), 1.0
+    stated = header.positive("rope.scaling.yarn_attn_factor", gain)
+    # llama.cpp's converter also puts a config's attn_factor there, which transformers ignores.
+    # DeepSeek-R1-0528-Qwen3-8B has one: the inverse of the usual gain.
+    inverse = math.isclose(stated * (1 + 0.1 * math.log(_read_factor(header))), 1, abs_tol=1e-4)
+    return gain if inverse and stated != 1 else stated, score_gain
+
+
+def _yarn_shares(header: Header, dims: int, base: float, original_context: int, rounds: bool) -> list[float]:
     """YaRN keeps the pairs that turn often within the trained length, and slows those that hardly turn."""
-    trained = header.count("rope.scaling.original_context_length", 0, least=0)
-    trained = trained or header.count("context_length")
+    trained = original_context or header.count("context_length")
 
     def pair_turning(times: float) -> float:
         return dims / 2 * math.log(trained / (times * math.tau), base)

@@ -6,6 +6,7 @@ from typing import Any
 from pipe.backends.backend import Footprint
 from pipe.errors import InputError
 from pipe.formats.direct import ReadPolicy
+from pipe.formats.overrides import Overrides
 from pipe.models.rope import RopeOverrides
 from pipe.planning.settings import Settings
 from pipe.planning.timing import StageCost
@@ -134,11 +135,17 @@ class Plan:
     settings: Settings | None = None  # what was asked for, to plan again with
     model_name: str = ""  # as the user typed it
     warnings: tuple[str, ...] = ()
+    context_note: str = ""  # what a longer context would cost, if the model is trained for one
     shortfall: str | None = None  # why it does not fit, and what would
 
     @property
     def fits(self) -> bool:
         return self.shortfall is None
+
+    @property
+    def overrides(self) -> Overrides:
+        """Whoever opens the model applies these."""
+        return self.settings.overrides if self.settings else ()
 
     @property
     def home(self) -> HostPlan:
@@ -200,5 +207,6 @@ class Plan:
             entry["bytes"] = stage.bytes
         for number, entry in enumerate(data["hosts"]):
             entry["bytes"] = self.bytes_on("cpu", number)
+        data["override_kv"] = dict(self.overrides)
         data["warnings"] = list(self.warnings)
         return {"version": FORMAT_VERSION, "fits": self.fits} | data

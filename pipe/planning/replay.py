@@ -7,9 +7,9 @@ from typing import Any
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.models.rope import RopeOverrides
 from pipe.planning.assembly import Part, Sizes
 from pipe.planning.catalog import Catalog, open_catalog
+from pipe.planning.context import cost_of_more
 from pipe.planning.devices import named_cards, parse_devices
 from pipe.planning.estimate import estimate
 from pipe.planning.host import Host, probe_host
@@ -18,12 +18,14 @@ from pipe.planning.machine import Machine, Site
 from pipe.planning.placement import Placement, assemble
 from pipe.planning.plan import Plan
 from pipe.planning.remarks import remarks
-from pipe.planning.saved import SavedPlan, read_plan, tensor_digest
-from pipe.planning.settings import Settings
+from pipe.planning.saved import SavedPlan, read_plan, tensor_digest, with_saved_overrides
+from pipe.planning.settings import MAX_CONTEXT, Settings
 
 
 def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Sequence[Host]) -> Plan:
     saved = read_plan(path)
+    asked = with_saved_overrides(path, asked)
+    checkpoint = checkpoint.overridden(asked.overrides)
     if saved.tensors != tensor_digest(checkpoint):
         raise InputError(
             f"{path} is a plan for other tensors ({saved.model!r}) than those of {checkpoint.path}"
@@ -48,7 +50,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
         sites = tuple(map(_with_half_margin, sites))
     parts = _parts(path, saved, catalog, sites)
     assert settings.context is not None and settings.parallel and settings.micro_batch
-    context = settings.context or catalog.model.trained_context
+    context = settings.context or min(catalog.model.trained_context, MAX_CONTEXT)
     snapshots = saved.snapshots if asked.snapshots is None else asked.snapshots * settings.parallel
     snapshots *= settings.cache_prompt and bool(catalog.whole.states)
     sizes = Sizes(context, settings.parallel, snapshots, settings.micro_batch, saved.rows_on_demand)
@@ -60,8 +62,10 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
         return replace(
             plan, shortfall=f"the plan in {path} does not fit now: {short}. Leave out --plan to plan anew"
         )
-    warnings = (*asked.manual.notes, *remarks(plan, Placement(catalog, machine, sites)))
-    return replace(plan, estimate=estimate(plan), warnings=warnings)
+    placement = Placement(catalog, machine, sites)
+    warnings = (*asked.manual.notes, *remarks(plan, placement))
+    note = cost_of_more(placement, sizes, plan)
+    return replace(plan, estimate=estimate(plan), warnings=warnings, context_note=note)
 
 
 def _merged(saved: SavedPlan, asked: Settings) -> Settings:
@@ -70,7 +74,6 @@ def _merged(saved: SavedPlan, asked: Settings) -> Settings:
         "devices": saved.devices,
         "micro_batch": saved.micro_batch,
         "fit_target": tuple(saved.fit_target),
-        "rope": RopeOverrides(**saved.rope.model_dump()),
     }
     unset = Settings()
     open_names = [

@@ -1,6 +1,7 @@
 """The file of a saved plan. It holds the decisions alone: all sizes are worked out again when it is run."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,15 +12,19 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.conversion.output import atomic_output
 from pipe.formats.files import read_small_file
 from pipe.formats.json_files import parse_json
+from pipe.formats.overrides import MAX_CHARACTERS
 from pipe.models.model import MAX_LAYERS
+from pipe.models.rope import RopeOverrides
 from pipe.planning.devices import MAX_STAGES
 from pipe.planning.plan import FORMAT_VERSION, Plan, StagePlan
+from pipe.planning.settings import Settings
 
 FORMAT = "pipe-plan"
 MAX_BYTES = 1 << 20
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Text = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+LongText = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 
 
 class _Checked(BaseModel):
@@ -56,6 +61,7 @@ class SavedRope(_Checked):
     freq_base: float | None
     freq_scale: float | None
     scaling: Text | None
+    original_context: Count | None = None
 
 
 class SavedPlan(_Checked):
@@ -65,6 +71,7 @@ class SavedPlan(_Checked):
     tensors: Text  # a digest of their names, shapes and types
     settings: SavedSettings
     rope: SavedRope
+    override_kv: dict[LongText, bool | int | float | LongText] = {}
     fit_target: Annotated[list[Count], Field(max_length=MAX_STAGES)]
     micro_batch: Count
     snapshots: Annotated[int, Field(ge=0, le=1 << 20)]
@@ -89,18 +96,19 @@ def save_plan(path: Path, plan: Plan, checkpoint: Checkpoint) -> None:
         format="pipe-plan",
         version=FORMAT_VERSION,
         model=str(checkpoint.path.absolute()).encode(errors="replace").decode(),
-        tensors=tensor_digest(checkpoint),
+        tensors=tensor_digest(checkpoint.overridden(plan.overrides)),
         settings=SavedSettings.model_validate(
             settings | {"context": plan.context, "parallel": plan.parallel}
         ),
         rope=SavedRope(**vars(plan.rope)),
+        override_kv=dict(plan.overrides),
         fit_target=list(plan.settings.fit_target),
         micro_batch=plan.capacity.tokens,
         snapshots=plan.snapshots,
         rows_on_demand=plan.stages[0].rows_on_demand,
         stages=[_saved_stage(plan, stage) for stage in plan.stages],
     )
-    content = saved.model_dump_json(indent=1).encode() + b"\n"
+    content = saved.model_dump_json(indent=1, exclude_defaults=True).encode() + b"\n"
     with atomic_output(path, len(content)) as file:
         file.write(content)
 
@@ -123,6 +131,16 @@ def read_plan(path: Path) -> SavedPlan:
 def planned_model(path: Path) -> Path:
     """The file that a plan was made for."""
     return Path(read_plan(path).model)
+
+
+def with_saved_overrides(path: Path, asked: Settings) -> Settings:
+    """The plan's RoPE flags and --override-kv, each where the command line does not give it."""
+    saved = read_plan(path)
+    try:
+        rope = asked.rope.over(RopeOverrides(**saved.rope.model_dump()))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return replace(asked, rope=rope, overrides=tuple((saved.override_kv | dict(asked.overrides)).items()))
 
 
 def _saved_stage(plan: Plan, stage: StagePlan) -> SavedStage:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.experts.prefetch import MODES
+from pipe.formats.overrides import Overrides
 from pipe.models.rope import RopeOverrides
 from pipe.planning.manual.request import Manual
 from pipe.program.batch import KV_TYPES
@@ -35,6 +36,7 @@ class Settings:
     runtime: str = "auto"
     address: str | None = None  # of a Ray cluster
     rope: RopeOverrides = field(default_factory=RopeOverrides)
+    overrides: Overrides = ()  # of the model's metadata
     key_type: str = "f16"
     value_type: str = "f16"
     cache_prompt: bool = True  # requests reuse the prefixes of earlier ones

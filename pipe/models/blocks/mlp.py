@@ -68,6 +68,11 @@ class Mixture:
         return record.experts(x, route, stack, layer, self.weighs_input)
 
 
+def read_expert_width(header: Header) -> int:
+    """For models with experts from the first layer on. Some writers leave the key out."""
+    return header.count("expert_feed_forward_length", header.columns("blk.0.ffn_down_exps.weight"))
+
+
 class Router:
     """DeepSeek's way to choose experts: within the best groups, by softmax or by a biased sigmoid."""
 

@@ -95,6 +95,12 @@ def test_random_models(tmp_path, case):
     [
         ({}, RopeOverrides(freq_base=500.0, freq_scale=0.25), LINEAR),
         ({}, RopeOverrides(500.0, 0.25, "yarn"), YARN | {"original_max_position_embeddings": 256}),
+        ({}, RopeOverrides(500.0, 0.25, "yarn", 64), YARN | TRAINED),
+        (
+            {"rope_parameters": YARN | TRAINED},
+            RopeOverrides(freq_scale=0.125, original_context=32),
+            YARN | {"factor": 8.0, "original_max_position_embeddings": 32},
+        ),
         (
             {"rope_parameters": LINEAR},
             RopeOverrides(scaling="none"),
@@ -105,6 +111,22 @@ def test_random_models(tmp_path, case):
 def test_rope_flags_override_the_file(tmp_path, in_file, overrides, meant):
     model = load_model(converted(random_model("Llama", in_file), tmp_path), overrides)
     expected = logits_of(random_model("Llama", {"rope_parameters": meant}), TOKENS)
+    np.testing.assert_allclose(Evaluator(model, exact_backend, 90).logits(TOKENS, 90), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "meant"),
+    [
+        ({"yarn_attn_factor": 1.5}, {"attention_factor": 1.5}),
+        ({"yarn_attn_factor": 1.0}, {"attention_factor": 1.0}),
+        ({"yarn_attn_factor": 0.87824887}, {}),  # a config's attn_factor, which transformers ignores
+        ({"yarn_log_multiplier": 0.7}, {"mscale": 1.0, "mscale_all_dim": 0.7}),
+    ],
+)
+def test_yarn_keys_of_llama_cpps_converter(tmp_path, keys, meant):
+    checkpoint = converted(random_model("Llama", {"rope_parameters": YARN | TRAINED}), tmp_path)
+    model = load_model(checkpoint.overridden([(f"llama.rope.scaling.{key}", keys[key]) for key in keys]))
+    expected = logits_of(random_model("Llama", {"rope_parameters": YARN | TRAINED | meant}), TOKENS)
     np.testing.assert_allclose(Evaluator(model, exact_backend, 90).logits(TOKENS, 90), expected, atol=2e-4)
 
 

@@ -1,6 +1,7 @@
 """Small random `bailingmoe3` models against transformers' `bailing_hybrid`."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import gguf
@@ -15,6 +16,7 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.models.registry import load_model
 from tests.support.bailing import SIZES, bailing_logits, random_bailing, write_bailing
+from tests.support.random_weights import write_gguf
 
 LAYERS = SIZES["num_hidden_layers"]
 TOKENS, OTHER_TOKENS = np.random.default_rng(0).integers(0, SIZES["vocab_size"], (2, 71)).tolist()
@@ -107,6 +109,15 @@ def test_a_text_leaves_nothing_behind_for_the_next(build, backend, chunk):
     fresh, used = (Evaluator(model, backend, CONTEXT, 2) for _ in range(2))
     used.logits(OTHER_TOKENS, 30)
     np.testing.assert_array_equal(used.logits(TOKENS[:20], chunk), fresh.logits(TOKENS[:20], chunk))
+
+
+def test_a_kda_layer_with_fused_queries_keys_and_values(build, tmp_path):
+    model, expected = build("every feature")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(model.checkpoint.path).tensors}
+    tensors["blk.0.attn_qkv.weight"] = np.vstack([tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"])
+    f32 = gguf.GGMLQuantizationType.F32
+    fused = write_gguf(tmp_path / "fused.gguf", {name: (data, f32) for name, data in tensors.items()})
+    assert_exact(load_model(replace(fused, metadata=model.checkpoint.metadata)), expected)
 
 
 def test_prediction_blocks_are_not_layers(build):
