@@ -99,6 +99,8 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> None: ...
 
+    def copy(self) -> "Constraint": ...
+
     @property
     def finished(self) -> bool:
         """Nothing more may follow."""
