@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import quote
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf_reader import open_gguf
-from pipe.formats.sources import HubRepo, list_folder
+from pipe.formats.hub import store
+from pipe.formats.sources import MAIN, HubRepo, list_folder
 
 # Raise this whenever the converter would write another file from the same source.
 CONVERT_VERSION = 1
@@ -48,25 +50,45 @@ def open_safetensors(source: Path | HubRepo, quant: str | None) -> Checkpoint:
 def cached_conversion(source: Path | HubRepo, quant: str) -> Checkpoint:
     """Open the conversion of `source`, making it first if the cache has no sound one."""
     path = _conversion_path(source, quant)
-    entry = path.parent
     with suppress(InputError):
         return open_gguf(path)
-    with _locked(entry):
+    with _locked(path.parent):
         with suppress(InputError):  # another process may have made it meanwhile
             return open_gguf(path)
-        from pipe.formats.convert import convert_source  # slow to import, and rarely needed
-
-        _create(entry)  # a process that failed meanwhile has removed it
-        try:
-            convert_source(source, path, quant)
-        except InputError:
-            with suppress(OSError):
-                entry.rmdir()  # only if empty: a mistyped name leaves no folder
-            raise
-        for outdated in entry.glob(f"{quant}-v*.gguf"):
-            if outdated != path:
-                outdated.unlink(missing_ok=True)
+        _convert(source, path, quant)
         return open_gguf(path)
+
+
+def has_conversion(repo: HubRepo, quant: str) -> bool:
+    """Whether there is one, even by another version of the converter."""
+    return any(_conversion_path(repo, quant).parent.glob(f"{quant}-v*.gguf"))
+
+
+def update_conversion(repo: HubRepo, quant: str | None) -> None:
+    """Fetches the hub's newest safetensors, and converts again if the conversion is of another commit."""
+    from pipe.formats.conversion.hub import update_checkpoint  # slow to import
+
+    path = _conversion_path(repo, quant := quant or DEFAULT_QUANT)
+    commit = update_checkpoint(repo).name
+    if path.exists():
+        with _locked(path.parent):
+            if converted_commit(repo, path) != commit:
+                _convert(repo, path, quant)
+
+
+def converted_commit(repo: HubRepo, conversion: Path) -> str | None:
+    """The commit that it was made from: as noted beside it, or else the last one fetched before it."""
+    with suppress(OSError, ValueError):
+        return conversion.with_suffix(".commit").read_text()
+    with suppress(OSError):
+        fetched = {
+            (each.folder / "config.json").lstat().st_mtime_ns: each.commit
+            for each in store.all_snapshots(repo)
+            if each.holds(store.SAFETENSORS)
+        }
+        if earlier := [time for time in fetched if time <= conversion.stat().st_mtime_ns]:
+            return fetched[max(earlier)]
+    return None
 
 
 def cached_file(
@@ -91,37 +113,51 @@ def cached_file(
     return path
 
 
-def _hub_folder(repo: HubRepo) -> Path:
-    """A link remembers a download that opens as it is, so that it needs no network again."""
-    link = _entry_folder(repo) / "download"
-    if link.is_dir():
-        return link.resolve()
-    from pipe.formats.conversion.hub import fetch_checkpoint
-    from pipe.formats.sdnq.opening import opens_directly
+def _convert(source: Path | HubRepo, path: Path, quant: str) -> None:
+    from pipe.formats.convert import convert_source  # slow to import, and rarely needed
 
-    folder = fetch_checkpoint(repo)
-    if opens_directly(folder):
+    entry = path.parent
+    _create(entry)  # a process that failed meanwhile has removed it
+    try:
+        folder = convert_source(source, path, quant)
+    except InputError:
         with suppress(OSError):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            link.symlink_to(folder.absolute())
-    return folder
+            entry.rmdir()  # only if empty: a mistyped name leaves no folder
+        raise
+    if isinstance(source, HubRepo):
+        path.with_suffix(".commit").write_text(folder.name)
+    for outdated in entry.glob(f"{quant}-v*.gguf"):
+        if outdated != path:
+            outdated.unlink(missing_ok=True)
+
+
+def _hub_folder(repo: HubRepo) -> Path:
+    from pipe.formats.conversion.hub import fetch_checkpoint  # slow to import
+
+    return fetch_checkpoint(repo)
 
 
 def _conversion_path(source: Path | HubRepo, quant: str) -> Path:
-    return _entry_folder(source) / f"{quant}-v{CONVERT_VERSION}{_fingerprint(source)}.gguf"
+    name = f"{quant}-v{CONVERT_VERSION}{_fingerprint(source)}.gguf"
+    path = _entry_folder(source) / name
+    if isinstance(source, HubRepo) and source.revision != MAIN and not path.exists():
+        of_main = _entry_folder(HubRepo(source.name)) / name
+        if of_main.exists() and store.is_commit(source.revision, converted_commit(source, of_main) or ""):
+            return of_main
+    return path
 
 
 def _entry_folder(source: Path | HubRepo) -> Path:
     if isinstance(source, HubRepo):
-        return cache_folder() / "hub" / source.name.lower()  # the hub ignores case
+        revision = "" if source.revision == MAIN else f"@{quote(source.revision, safe='')}"
+        return cache_folder() / "hub" / (source.name.lower() + revision)  # the hub ignores a name's case
     folder = source.resolve()
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)[:64]
     return cache_folder() / "folders" / f"{label}-{digest(str(folder))}"
 
 
 def _fingerprint(source: Path | HubRepo) -> str:
-    """Changes when any file that the converter might read does. A hub model is never checked again."""
+    """Changes when any file that the converter might read does. A hub model changes only on request."""
     if isinstance(source, HubRepo):
         return ""
     stamps = []

@@ -25,7 +25,8 @@ def convert(source: str | os.PathLike[str], output: Path, quant: str = "Q8_0") -
     convert_source(parsed, Path(output), convertible_type(named_quant or quant))
 
 
-def convert_source(source: Path | HubRepo, output: Path, quant: str) -> None:
+def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
+    """Returns the folder that it has read."""
     check_replaceable(output)
     if isinstance(source, HubRepo):
         from pipe.formats.conversion.hub import fetch_checkpoint  # a folder needs no hub client
@@ -46,3 +47,4 @@ def convert_source(source: Path | HubRepo, output: Path, quant: str) -> None:
     metadata = folder_metadata(folder, name, about_file)
     print(f"Converting {source} to {quant}: {output}", file=sys.stderr)
     write_gguf(output, metadata, weights, tensors, quant)
+    return folder

@@ -4,7 +4,7 @@ import math
 import os
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -84,8 +84,14 @@ class Header:
 
 
 def read_header(path: Path, descriptor: int) -> Header:
-    _check_signature(path, os.pread(descriptor, SNIFF_BYTES, 0))
-    cursor = _Cursor(path, descriptor)
+    return parse_header(path, os.fstat(descriptor).st_size, lambda at: os.pread(descriptor, _READ_AHEAD, at))
+
+
+def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) -> Header:
+    """The header of a file anywhere. `read_from` gives a few KiB or more from a position on."""
+    start = read_from(0)
+    _check_signature(path, start[:SNIFF_BYTES])
+    cursor = _Cursor(path, file_size, read_from, start)
     cursor.take(8)
     tensor_count = cursor.limited(cursor.number("Q"), MAX_TENSORS, "tensors")
     key_count = cursor.limited(cursor.number("Q"), MAX_KEYS, "metadata keys")
@@ -147,11 +153,10 @@ def _other_format(head: bytes) -> str:
 class _Cursor:
     """Reads ahead into a buffer. A memory map would die of SIGBUS if the file shrank."""
 
-    def __init__(self, path: Path, descriptor: int) -> None:
+    def __init__(self, path: Path, file_size: int, read_from: Callable[[int], bytes], start: bytes) -> None:
         self.position = 0
-        self._path, self._descriptor = path, descriptor
-        self._file_size = os.fstat(descriptor).st_size
-        self._buffer = bytearray()
+        self._path, self._file_size, self._read_from = path, file_size, read_from
+        self._buffer = bytearray(start)
         self._arrays = self._array_items = 0
 
     def error(self, cause: str) -> InputError:
@@ -229,8 +234,8 @@ class _Cursor:
     def _load(self, end: int) -> None:
         self.limited(end, MAX_HEADER_BYTES, "bytes of header")
         while (loaded := len(self._buffer)) < end:
-            more = os.pread(self._descriptor, _READ_AHEAD, loaded) if end <= self._file_size else b""
+            more = self._read_from(loaded) if end <= self._file_size else b""
             if not more:
-                missing = end - os.fstat(self._descriptor).st_size
+                missing = end - (self._file_size if end > self._file_size else loaded)
                 raise self.error(f"truncated inside its header: at least {missing:,} bytes are missing")
             self._buffer += more

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.expert_layouts import with_expert_stacks
 from pipe.formats.files import open_regular
 from pipe.formats.gguf_header import MAGIC, MAX_TENSORS, Header, read_header, round_up
+from pipe.formats.ollama import in_usual_layout
 
 MAX_SHARDS = 9999
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I)
@@ -17,22 +19,47 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5
 
 def open_gguf(path: Path) -> Checkpoint:
     """Open the model that `path` holds or is a shard of."""
-    named = _open_file(Path(path).absolute())
-    whole = _with_other_shards(named) if named.integer("split.count", 0) > 1 else named
-    return replace(whole, tensors=with_expert_stacks(whole.tensors), as_stored=whole.tensors)
+    return from_shards(Path(path).absolute(), _open_file, lambda each: os.access(each, os.F_OK))
 
 
-def _with_other_shards(named: Checkpoint) -> Checkpoint:
+def from_shards(
+    path: Path, open_file: Callable[[Path], Checkpoint], exists: Callable[[Path], bool]
+) -> Checkpoint:
+    """The model of that shard, wherever its files are."""
+    named = open_file(path)
+    whole = _with_other_shards(named, open_file, exists) if named.integer("split.count", 0) > 1 else named
+    usual = in_usual_layout(whole)
+    return replace(usual, tensors=with_expert_stacks(usual.tensors), as_stored=whole.tensors)
+
+
+def one_shard(path: Path, header: Header, file_size: int) -> Checkpoint:
+    """The checkpoint of one file, whose tensors must lie within it and apart."""
+    end, previous = header.end, ""
+    for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset < end:
+            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
+        end, previous = tensor.offset + tensor.nbytes, tensor.name
+    if file_size < end:
+        raise InputError(
+            f"{path}: truncated: {end - file_size:,} of {end:,} bytes are missing; "
+            "resume or repeat the download"
+        )
+    return Checkpoint(path, (path,), header.metadata, {tensor.name: tensor for tensor in header.tensors})
+
+
+def _with_other_shards(
+    named: Checkpoint, open_file: Callable[[Path], Checkpoint], exists: Callable[[Path], bool]
+) -> Checkpoint:
     paths = _shard_paths(named)
-    if missing := [each.name for each in paths if not os.access(each, os.F_OK)]:
+    if missing := [each.name for each in paths if not exists(each)]:
         listed = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
         raise InputError(f"{named.path}: missing {len(missing)} of {len(paths)} shards: {listed}")
 
-    first = named if named.path == paths[0] else _open_file(paths[0])
+    first = named if named.path == paths[0] else open_file(paths[0])
     expected = first.integer("split.tensors.count", None)
     tensors: dict[str, Tensor] = {}
     for index, each in enumerate(paths):
-        shard = first if index == 0 else _open_file(each)
+        shard = first if index == 0 else open_file(each)
         if (shard.integer("split.no"), shard.integer("split.count")) != (index, len(paths)):
             raise _misnamed(shard)
         if shard.integer("split.tensors.count", expected) != expected:
@@ -50,8 +77,9 @@ def _with_other_shards(named: Checkpoint) -> Checkpoint:
 def _open_file(path: Path) -> Checkpoint:
     with open_regular(path) as descriptor:
         header = read_header(path, descriptor)
-        _check_extent(path, descriptor, header)
-    return Checkpoint(path, (path,), header.metadata, {tensor.name: tensor for tensor in header.tensors})
+        shard = one_shard(path, header, os.fstat(descriptor).st_size)
+        _refuse_joined(path, descriptor, header)
+    return shard
 
 
 def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:
@@ -62,17 +90,8 @@ def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:
     tensors[tensor.name] = tensor
 
 
-def _check_extent(path: Path, descriptor: int, header: Header) -> None:
-    end, previous = header.end, ""
-    for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset < end:
-            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
-        end, previous = tensor.offset + tensor.nbytes, tensor.name
-    size = os.fstat(descriptor).st_size
-    if size < end:
-        raise InputError(
-            f"{path}: truncated: {end - size:,} of {end:,} bytes are missing; resume or repeat the download"
-        )
+def _refuse_joined(path: Path, descriptor: int, header: Header) -> None:
+    end = max((tensor.offset + tensor.nbytes for tensor in header.tensors), default=header.end)
     # Writers differ on whether they pad the end of a file.
     if any(os.pread(descriptor, len(MAGIC), at) == MAGIC for at in (end, round_up(end, header.alignment))):
         raise InputError(

@@ -1,26 +1,50 @@
 """From what the user typed as MODEL to an open checkpoint."""
 
+import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.cache import DEFAULT_QUANT, cache_folder, open_safetensors
+from pipe.formats.cache import (
+    DEFAULT_QUANT,
+    converted_commit,
+    has_conversion,
+    open_safetensors,
+    update_conversion,
+)
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.gguf_choice import gguf_candidates, only_one
+from pipe.formats.gguf_choice import (
+    DEFAULT_QUANTS,
+    Candidate,
+    gguf_candidates,
+    matching,
+    only_one,
+    refuse_parts,
+)
 from pipe.formats.gguf_reader import open_gguf
-from pipe.formats.sources import CONVERTIBLE, HubRepo, convertible_type, list_folder, parse_source
+from pipe.formats.hub import store
+from pipe.formats.hub.choice import evident_choice
+from pipe.formats.hub.store import SAFETENSORS
+from pipe.formats.sources import CONVERTIBLE, HUB_SCHEME, HubRepo, convertible_type, list_folder, parse_source
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MAX_SUBFOLDERS = 1024
 
+Check = Callable[[Checkpoint], object]
+log = logging.getLogger("pipe")
 
-def open_model(model: str | os.PathLike[str]) -> Checkpoint:
-    """Open a GGUF file, shard, folder or hub model, or a safetensors folder or hub model."""
+
+def open_model(model: str | os.PathLike[str], check: Check | None = None) -> Checkpoint:
+    """Open a GGUF file, shard, folder or hub model, or a safetensors folder or hub model.
+
+    `check` may refuse a hub's GGUF model by its header, before the weights are fetched.
+    """
     source, quant = parse_source(model)
     if isinstance(source, HubRepo):
-        gguf_file = _gguf_on_hub(source, quant)
-    elif source.is_dir():
+        return _open_on_hub(source, quant, check)
+    if source.is_dir():
         named_safetensors = os.fspath(model).endswith(".safetensors")
         gguf_file = None if named_safetensors else _gguf_in(source, quant)
     elif quant:
@@ -30,13 +54,73 @@ def open_model(model: str | os.PathLike[str]) -> Checkpoint:
     return open_gguf(gguf_file) if gguf_file else open_safetensors(source, quant and convertible_type(quant))
 
 
-def _gguf_on_hub(repo: HubRepo, choice: str | None) -> Path | None:
-    entry, quant = cache_folder() / "hub" / repo.name.lower(), choice or DEFAULT_QUANT
-    if quant in CONVERTIBLE and ((entry / "download").is_dir() or any(entry.glob(f"{quant}-v*.gguf"))):
-        return None  # its safetensors have been fetched before
-    from pipe.formats.hub.gguf import fetch_gguf  # slow to import
+def update_model(model: str | None, check: Check | None = None) -> None:
+    """Makes a hub name, or the default model's, stand for the hub's newest copy of the same file."""
+    repo, choice = parse_source(DEFAULT_MODEL if model is None else model)
+    if not isinstance(repo, HubRepo):
+        raise InputError(f"{model}: only a hub model can be updated, and this is a path")
+    file = _known_model(repo, choice)
+    if file != SAFETENSORS:
+        from pipe.formats.hub.gguf import update_gguf  # slow to import
 
-    return fetch_gguf(repo, choice)
+        file = update_gguf(repo, choice, file, check)
+    if file == SAFETENSORS:
+        update_conversion(repo, choice)
+    store.remember(repo, choice, file)
+    if copy := store.cached_copy(repo, file):
+        log.info("%s is up to date, at commit %s", repo, copy.commit)
+
+
+def pinned_name(model: str, checkpoint: Checkpoint) -> str:
+    """A name that gives any machine the commit and file that `model` has opened. A path stays as it is."""
+    with suppress(InputError):  # a path that only other machines have
+        repo, choice = parse_source(model)
+        if not isinstance(repo, HubRepo):
+            return model
+        snapshots = store.storage_folder(repo) / "snapshots"
+        if checkpoint.path.is_relative_to(snapshots):
+            commit, _, file = str(checkpoint.path.relative_to(snapshots)).partition("/")
+            return f"{HUB_SCHEME}{repo.name}@{commit}" + (
+                f":{file}" if file.lower().endswith(".gguf") else ""
+            )
+        if source := converted_commit(repo, checkpoint.path):
+            return f"{HUB_SCHEME}{repo.name}@{source}:{choice or DEFAULT_QUANT}"
+    return model
+
+
+def _open_on_hub(repo: HubRepo, choice: str | None, check: Check | None) -> Checkpoint:
+    """Only a name that stands for nothing cached asks the hub."""
+    file = _known_model(repo, choice)
+    if not file or (file != SAFETENSORS and not store.cached_copy(repo, file)):
+        from pipe.formats.hub.gguf import fetch_model  # slow to import
+
+        file = fetch_model(repo, choice, file, check)
+    if file == SAFETENSORS:
+        checkpoint = open_safetensors(repo, choice)
+        if (copy := store.cached_copy(repo, file)) and store.is_kept(copy, file):
+            store.keep(copy, file)  # a pinned name may have got the branch's conversion
+    else:
+        if not (copy := store.cached_copy(repo, file)):
+            raise InputError(f"{repo}: {file} has just been removed from the cache; run this again")
+        store.keep(copy, file)
+        if not (choice or matching([Candidate.of(file)], None)):
+            log.warning(
+                "%s: no type is named, and this runs %s, not %s", repo, file, " or ".join(DEFAULT_QUANTS)
+            )
+        checkpoint = open_gguf(copy.folder / file)
+    store.remember(repo, choice, file)
+    return checkpoint
+
+
+def _known_model(repo: HubRepo, choice: str | None) -> str | None:
+    """The first file of the model that the name stands for, if this machine can tell."""
+    store.repair(repo)
+    if file := store.remembered(repo, choice):
+        return file
+    quant = choice or DEFAULT_QUANT
+    return (
+        SAFETENSORS if quant in CONVERTIBLE and has_conversion(repo, quant) else evident_choice(repo, choice)
+    )
 
 
 def _gguf_in(folder: Path, quant: str | None) -> Path | None:
@@ -50,6 +134,7 @@ def _gguf_in(folder: Path, quant: str | None) -> Path | None:
         # Any shard that is there will do: opening it names those that are not.
         files = only_one(folder, candidates, quant).files
         return folder / next((name for name in files if name in everything), files[0])
+    refuse_parts(folder, everything, quant)
     if "model_index.json" in names:
         raise InputError(
             f"{folder}: this is a diffusion pipeline, and generating images is not supported; "

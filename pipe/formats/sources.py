@@ -4,13 +4,20 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from pipe.errors import InputError
 
 CONVERTIBLE = ("F32", "F16", "Q8_0", "Q4_0")
 HUB_SCHEME = "hf://"  # before a name, so that no path of that name can win
+MAIN = "main"
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_HUB_SITE = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.I)
+_HUB_PAGE = re.compile(
+    r"(?P<name>[^/]+/[^/]+)/(tree|blob|resolve)/(?P<revision>refs/pr/[0-9]+|[^/]+)(/(?P<file>.+))?"
+)
+_REVISION = re.compile(r"(?=.{1,80}$)\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 _MOST_CHOICE_CHARACTERS = 1024
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
 
@@ -18,9 +25,10 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
 @dataclass(frozen=True)
 class HubRepo:
     name: str
+    revision: str = MAIN  # a branch, tag or commit
 
     def __str__(self) -> str:
-        return self.name
+        return self.name if self.revision == MAIN else f"{self.name}@{self.revision}"
 
 
 def parse_source(model: str | os.PathLike[str]) -> tuple[Path | HubRepo, str | None]:
@@ -31,26 +39,48 @@ def parse_source(model: str | os.PathLike[str]) -> tuple[Path | HubRepo, str | N
     text = os.fspath(model)
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a model: name a file, a folder or a hub repository (org/repo)")
-    if text.startswith(("http://", "https://")):
-        raise InputError(f"{text}: is a URL; download the file, or name a hub repository as org/repo")
     if text.startswith(HUB_SCHEME):
-        name, colon, choice = text.removeprefix(HUB_SCHEME).partition(":")
-        if not _HUB_NAME.fullmatch(name):
-            raise InputError(f"{name!r} is not the name of a hub repository (org/repo[:QUANT])")
-        return HubRepo(name), _choice(choice) if colon else None
+        return _on_hub(text.removeprefix(HUB_SCHEME))
+    if text.lower().startswith(("http://", "https://")):
+        if _HUB_SITE.match(text):
+            return _on_hub(text)
+        raise InputError(f"{text}: is a URL; download the file, or name a hub repository as org/repo")
     name, quant = text, None
     if ":" in text and not _exists(text):
         name, _, quant = text.rpartition(":")
-    source: Path | HubRepo
     if _exists(name):
         source = _path(name)
         if source.suffix == ".safetensors" and not source.is_dir():
             source = source.parent
-    elif isinstance(model, str) and _HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
-        source = HubRepo(name)
-    else:
-        raise InputError(f"{text}: no such file or folder")
-    return source, None if quant is None else _choice(quant)
+        return source, None if quant is None else _choice(quant)
+    could_be_repo = _HUB_NAME.fullmatch(name.partition("@")[0]) and not name.lower().endswith(_FILE_SUFFIXES)
+    if isinstance(model, str) and (could_be_repo or _HUB_SITE.match(name)):
+        return _on_hub(text)
+    raise InputError(f"{text}: no such file or folder")
+
+
+def _on_hub(text: str) -> tuple[HubRepo, str | None]:
+    """Reads org/repo[@REVISION][:QUANT], or the address of a repository's page or of one of its files."""
+    if site := _HUB_SITE.match(text):
+        text = re.split(r"[?#]", text[site.end() :])[0].rstrip("/")
+        if page := _HUB_PAGE.fullmatch(text):
+            text = unquote(f"{page['name']}@{page['revision']}")
+            if (file := unquote(page["file"] or "")) and not file.endswith(".safetensors"):
+                text += f":{file}"
+    repo, colon, choice = text.partition(":")
+    name, at, revision = repo.partition("@")
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"{name[:200]!r} is not the name of a hub repository (org/repo[@REVISION][:QUANT])")
+    if "@" in choice and not names_a_file(choice):
+        raise InputError(f"{text[:200]}: the revision comes before the type, as in {name}@REVISION:QUANT")
+    if at and not _REVISION.fullmatch(revision):
+        raise InputError(
+            f"{name}: after the @ comes a branch, tag or commit of up to 80 characters, not {revision[:90]!r}"
+        )
+    if re.fullmatch(r"[0-9A-F]{40}", revision):
+        revision = revision.lower()
+    is_default = not colon or choice.lower() == "latest"  # Ollama's name for it
+    return HubRepo(name, revision or MAIN), None if is_default else _choice(choice)
 
 
 def names_a_file(choice: str) -> bool:

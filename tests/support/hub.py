@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants, hf_api
 
-from pipe.formats.hub import download
+from pipe.formats.hub import failures
 
 
 @dataclass
@@ -107,7 +107,7 @@ def mock_hub(home, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-    monkeypatch.setattr(download, "PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(failures, "PAUSES_SECONDS", (0, 0))
     try:
         yield hub
     finally:

@@ -7,8 +7,12 @@ from huggingface_hub import errors
 
 from pipe.errors import InputError
 from pipe.formats.conversion.config import read_config
-from pipe.formats.hub.download import download_weights
-from pipe.formats.hub.listing import OUT_OF_REACH, cached_snapshots, explained_failures, latest_snapshot
+from pipe.formats.conversion.describe import folder_metadata
+from pipe.formats.hub import store
+from pipe.formats.hub.download import download_weights, locate, publish
+from pipe.formats.hub.failures import explained_failures
+from pipe.formats.hub.listing import latest_snapshot
+from pipe.formats.hub.store import SAFETENSORS, Snapshot
 from pipe.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_shards
 from pipe.formats.sources import HubRepo
 
@@ -24,38 +28,60 @@ _SETTINGS = (
 
 
 def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
-    """Download only what converting reads, weights last, and return the folder that holds it."""
-    with explained_failures(repo):
-        return _fetch(repo, any_architecture)
+    """The folder of the cached copy. If there is none, it downloads what converting reads, weights last."""
+    store.repair(repo)
+    copy = store.cached_copy(repo, SAFETENSORS)
+    if copy is None:
+        with explained_failures(repo, "no such file or folder, no whole copy of it is cached"):
+            latest = latest_snapshot(repo, patient=True)
+        return _fetch_newest(latest, any_architecture)
+    usable = any_architecture or not copy.names.isdisjoint(_VOCABULARIES)
+    if not (usable and store.is_kept(copy, SAFETENSORS)):
+        # Another program fetched it, and may have left out a file that changes the model, like its template.
+        try:
+            with explained_failures(repo, f"its {' or '.join(_VOCABULARIES)} is not cached"):
+                whole = latest_snapshot(repo, patient=not usable, commit=copy.commit)
+        except InputError:
+            if not usable:
+                raise
+        else:
+            _fetch(whole, any_architecture)
+            copy = whole
+    store.keep(copy, SAFETENSORS)
+    return copy.folder
 
 
-def _fetch(repo: HubRepo, any_architecture: bool) -> Path:
-    latest = latest_snapshot(repo)
-    known = [latest] if latest else cached_snapshots(repo)
-    snapshot = next((each for each in known if each.names & {SINGLE_FILE, INDEX_FILE}), None)
-    if snapshot is None:
-        if not latest:
-            raise InputError(f"{repo}: no such file or folder, and {OUT_OF_REACH}")
-        if any(name.endswith(".gguf") for name in latest.names):
+def update_checkpoint(repo: HubRepo) -> Path:
+    """The folder of the hub's newest copy."""
+    with explained_failures(repo, "it cannot be updated"):
+        latest = latest_snapshot(repo, patient=True)
+    return _fetch_newest(latest, any_architecture=False)
+
+
+def _fetch_newest(latest: Snapshot, any_architecture: bool) -> Path:
+    _fetch(latest, any_architecture)
+    publish(latest, SAFETENSORS)
+    return latest.folder
+
+
+def _fetch(snapshot: Snapshot, any_architecture: bool) -> None:
+    repo, names, folder = snapshot.repo, set(snapshot.names), snapshot.folder
+    if not names & {SINGLE_FILE, INDEX_FILE}:
+        if any(name.endswith(".gguf") for name in names):
             raise InputError(f"{repo}: this repository holds GGUF files, which run as they are")
         raise InputError(f"{repo}: this repository has no {SINGLE_FILE} (pickled weights are never loaded)")
-    names, commit, folder = set(snapshot.names), snapshot.commit, snapshot.folder
 
     def download(*wanted: str) -> None:
-        for name in names.intersection(wanted) if latest else ():
-            try:
-                huggingface_hub.hf_hub_download(repo.name, name, revision=commit)
-            except errors.RemoteEntryNotFoundError:  # a mirror may list more than it has
-                names.remove(name)
+        for name in names.intersection(wanted):
+            with explained_failures(repo):
+                try:
+                    huggingface_hub.hf_hub_download(repo.name, name, revision=snapshot.commit)
+                except errors.RemoteEntryNotFoundError:  # a mirror may list more than it has
+                    names.remove(name)
 
     def require(*choices: str) -> None:
         if not names.intersection(choices):
-            lacking = " or ".join(choices)
-            raise InputError(
-                f"{repo}: the hub has no {lacking} for this model"
-                if latest
-                else f"{repo}: its {lacking} is not cached, and {OUT_OF_REACH}"
-            )
+            raise InputError(f"{repo}: the hub has no {' or '.join(choices)} for this model")
 
     download("config.json")
     require("config.json")
@@ -70,5 +96,8 @@ def _fetch(repo: HubRepo, any_architecture: bool) -> Path:
         weights = indexed_shards(folder / INDEX_FILE)
     for name in weights:
         require(name)
-    download_weights(snapshot, weights)
-    return folder
+    absent = [name for name in weights if not (folder / name).is_file()]
+    if absent and not any_architecture:
+        folder_metadata(folder)  # and an unsupported tokenizer
+    with explained_failures(repo):
+        download_weights(snapshot, [locate(snapshot, name) for name in absent])

@@ -6,10 +6,10 @@ import logging
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,10 +17,11 @@ import huggingface_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from pipe.errors import InputError
-from pipe.formats.hub.listing import TIMEOUT_SECONDS, Snapshot, is_refusal, storage_folder
+from pipe.formats.hub import store
+from pipe.formats.hub.failures import TIMEOUT_SECONDS, Attempts, cause, is_refusal, patiently
+from pipe.formats.hub.store import Snapshot
 from pipe.progress import progress
 
-PAUSES_SECONDS = (1, 2, 4, 8, 16)  # between attempts that bring no new byte
 REQUEST_BYTES = 1 << 30  # the hub's servers refuse to send more than 50 GB in one answer
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -28,7 +29,9 @@ log = logging.getLogger("pipe")
 
 
 @dataclass(frozen=True)
-class _Blob:
+class Blob:
+    """A file on the hub, and its place in the cache."""
+
     name: str
     url: str
     size: int
@@ -45,9 +48,8 @@ class _Blob:
         return self.size
 
 
-def download_weights(snapshot: Snapshot, names: Sequence[str]) -> None:
-    """Puts those that the snapshot's folder lacks there, if the disk has room for all."""
-    blobs = [_locate(snapshot, name) for name in names if not (snapshot.folder / name).is_file()]
+def download_weights(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
+    """Puts them in the snapshot's folder, if the disk has room for all."""
     if absent := [blob for blob in blobs if not blob.path.is_file()]:
         folder, needed = absent[0].path.parent, sum(blob.missing_bytes for blob in absent)
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,23 +58,43 @@ def download_weights(snapshot: Snapshot, names: Sequence[str]) -> None:
                 f"{snapshot.repo}: the download needs {_size(needed)} in {folder}, which has {_size(free)} "
                 "free; make room, or set HF_HUB_CACHE to a folder on another disk"
             )
+        store.start_records(snapshot.repo)
         log.info("downloading %s in %d file(s) of %s", _size(needed), len(absent), snapshot.repo)
         with progress(f"downloading {snapshot.repo}", sum(blob.size for blob in absent)) as advance:
             for blob in absent:
                 _complete(blob, advance)
-    for blob in blobs:  # the client finds the blob, and links it as this file system allows
-        huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit)
+    for blob in blobs:
+        _link(snapshot, blob)
 
 
-def _locate(snapshot: Snapshot, name: str) -> _Blob:
+def locate(snapshot: Snapshot, name: str) -> Blob:
     url = huggingface_hub.hf_hub_url(snapshot.repo.name, name, revision=snapshot.commit)
-    found = huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+    found = patiently(partial(huggingface_hub.get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS))
     if found.size is None or not found.etag or not re.fullmatch(r"[\w-]{1,128}", found.etag, re.ASCII):
         raise InputError(f"{snapshot.repo}: the hub gives no size or checksum for {name}; check HF_ENDPOINT")
-    return _Blob(name, url, found.size, storage_folder(snapshot.repo) / "blobs" / found.etag)
+    return Blob(name, url, found.size, store.storage_folder(snapshot.repo) / "blobs" / found.etag)
 
 
-def _complete(blob: _Blob, advance: Callable[[int], None]) -> None:
+def publish(snapshot: Snapshot, model: str) -> None:
+    """Keeps a model that has just been fetched, and moves the revision's ref to it, as the client would."""
+    before = store.client_snapshot(snapshot.repo)
+    store.keep(snapshot, model)
+    if before and before.commit != snapshot.commit:
+        # Offline, the client looks in one snapshot, so that one gets the cached files that have not changed.
+        with suppress(Exception):  # the model is whole without them
+            for name in sorted(before.names & snapshot.names):
+                if not (snapshot.folder / name).exists() and (blob := locate(snapshot, name)).path.is_file():
+                    _link(snapshot, blob)
+        store.point_client_to(snapshot)
+        store.repair(snapshot.repo)
+
+
+def _link(snapshot: Snapshot, blob: Blob) -> None:
+    """The client finds the blob, and links it as this file system allows."""
+    huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit)
+
+
+def _complete(blob: Blob, advance: Callable[[int], None]) -> None:
     try:
         with blob.partial.open("a+b") as file:
             _lock(file)
@@ -85,7 +107,7 @@ def _complete(blob: _Blob, advance: Callable[[int], None]) -> None:
             for chunk in iter(lambda: file.read(1 << 20), b""):
                 digest.update(chunk)
                 advance(len(chunk))
-            for chunk in _chunks(blob, file.tell()):
+            for chunk in chunks(blob, file.tell(), blob.size):
                 file.write(chunk)
                 digest.update(chunk)
                 advance(len(chunk))
@@ -112,34 +134,32 @@ def _lock(file: BinaryIO) -> None:
             fcntl.flock(file, fcntl.LOCK_EX)
 
 
-def _chunks(blob: _Blob, position: int) -> Iterator[bytes]:
-    """The rest of a file, over as many connections as it takes."""
-    pauses = iter(PAUSES_SECONDS)
-    while position < blob.size:
-        start, cause = position, "the answer was empty"
+def chunks(blob: Blob, position: int, end: int) -> Iterator[bytes]:
+    """A range of a file, over as many connections as it takes."""
+    attempts = Attempts()
+    while position < end:
+        start = position
+        failure: Exception = EOFError("the answer was empty")
         try:
-            for chunk in _request(blob, start):
+            for chunk in _request(blob, start, end):
                 position += len(chunk)
                 yield chunk
         except Exception as error:
             if is_refusal(error):
                 raise
-            cause = str(error) or type(error).__name__
+            failure = error
         if position > start:
-            pauses = iter(PAUSES_SECONDS)
-        elif (pause := next(pauses, None)) is not None:
-            log.warning("the download of %s broke off (%s); trying again", blob.name, cause)
-            time.sleep(pause)
-        else:
+            attempts = Attempts()
+        elif not attempts.wait_after(failure):
             raise InputError(
-                f"{blob.name}: the download broke off at {position / blob.size:.0%} ({cause}); "
+                f"{blob.name}: the download broke off at {position / blob.size:.0%} ({cause(failure)}); "
                 "run this again to resume it"
             )
 
 
-def _request(blob: _Blob, start: int) -> Iterator[bytes]:
+def _request(blob: Blob, start: int, end: int) -> Iterator[bytes]:
     """The session drops the token when a redirect leads to another host."""
-    wanted = {"Range": f"bytes={start}-{min(start + REQUEST_BYTES, blob.size) - 1}"}
+    wanted = {"Range": f"bytes={start}-{min(start + REQUEST_BYTES, end) - 1}"}
     headers = build_hf_headers() | wanted | {"Accept-Encoding": "identity"}
     with huggingface_hub.get_session().stream(
         "GET", blob.url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
@@ -147,8 +167,8 @@ def _request(blob: _Blob, start: int) -> Iterator[bytes]:
         hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # a server may ignore the range
         for chunk in response.iter_bytes():
-            yield chunk[max(start - position, 0) : blob.size - position]
-            if (position := position + len(chunk)) >= blob.size:
+            yield chunk[max(start - position, 0) : end - position]
+            if (position := position + len(chunk)) >= end:
                 return
 
 

@@ -1,82 +1,84 @@
-"""Picks a GGUF model of a hub repository, and fetches all its shards."""
+"""Picks a GGUF model from the hub's list of a repository, checks its header, and fetches all its shards."""
 
-import logging
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.gguf_choice import Candidate, gguf_candidates, matching, only_one
-from pipe.formats.hub.download import download_weights
-from pipe.formats.hub.listing import (
-    OUT_OF_REACH,
-    Snapshot,
-    cached_snapshots,
-    explained_failures,
-    latest_snapshot,
-)
-from pipe.formats.sources import CONVERTIBLE, HubRepo, names_a_file
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.gguf_choice import Candidate, listing
+from pipe.formats.gguf_header import parse_header
+from pipe.formats.gguf_reader import from_shards, one_shard
+from pipe.formats.hub.choice import best_of, cached_models, choose
+from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
+from pipe.formats.hub.failures import explained_failures
+from pipe.formats.hub.listing import latest_snapshot
+from pipe.formats.hub.store import SAFETENSORS, Snapshot
+from pipe.formats.sources import HubRepo
+
+Check = Callable[[Checkpoint], object]
+
+FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what has been read
 
 
-def fetch_gguf(repo: HubRepo, choice: str | None) -> Path | None:
-    """`choice` is a type or a file's name. None leaves it to the repository's safetensors checkpoint."""
+def fetch_model(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
+    """The model that the name stands for, which is now cached unless it is SAFETENSORS.
+
+    `known` is what it stood for before. No other cached model takes the place of that one.
+    """
+    cached = cached_models(repo)
+    stand_in = None if known else best_of(repo, cached, choice)
+    lacking = "no such file or folder, no whole copy of it is cached"
+    if cached:
+        lacking = f"{known or choice or 'its default model'} is not cached (only {listing(sorted(cached))})"
     try:
-        with explained_failures(repo):
-            latest = latest_snapshot(repo)
-    except InputError:  # the repository may be gone, or the token missing, since it was cached
-        with suppress(InputError):
-            if cached := _cached(repo, choice):
-                return cached
-        raise
-    if latest is None:
-        return _cached(repo, choice)
-    if (model := _choose(latest, choice)) is None:
-        return None
-    if missing := [name for name in model.files if name not in latest.names]:
-        raise InputError(f"{repo}: the repository lacks the shard {missing[0]}")
-    try:
-        with explained_failures(repo):
-            download_weights(latest, model.files)
-    except InputError as error:
-        if (older := _whole_copy(cached_snapshots(repo), model)) is None:
+        with explained_failures(repo, lacking):
+            latest = latest_snapshot(repo, patient=not stand_in)
+        model = known if known and known in latest.names else choose(repo, latest.names, choice)
+    except InputError:
+        if not stand_in:
             raise
-        logging.getLogger("pipe").warning("%s\nUsing the copy of an older revision", error)
-        return older
-    return latest.folder / model.files[0]
+        return stand_in
+    if model != SAFETENSORS and model not in cached:
+        _fetch(latest, model, check)
+    return model
 
 
-def _cached(repo: HubRepo, choice: str | None) -> Path | None:
-    snapshots = cached_snapshots(repo)
-    together = Snapshot(repo, "", frozenset(name for each in snapshots for name in each.names))
-    if not gguf_candidates(together.names):
-        if choice is None or choice in CONVERTIBLE:
-            return None
-        raise InputError(f"{repo}: no GGUF file of it is cached, and {OUT_OF_REACH}")
-    try:
-        model = _choose(together, choice)
-    except InputError as error:
-        raise InputError(f"{error}. Only these are cached, and {OUT_OF_REACH}") from None
-    path = _whole_copy(snapshots, model) if model else None
-    if model and not path:
-        raise InputError(f"{repo}: not every shard of {model.files[0]} is cached, and {OUT_OF_REACH}")
-    return path
+def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
+    """The same, but the model is the hub's newest. The older copy stays in use if anything fails."""
+    with explained_failures(repo, "it cannot be updated"):
+        latest = latest_snapshot(repo, patient=True)
+    model = known if known and known in latest.names else choose(repo, latest.names, choice)
+    if model != SAFETENSORS:
+        _fetch(latest, model, check)
+    return model
 
 
-def _whole_copy(snapshots: list[Snapshot], model: Candidate) -> Path | None:
-    whole = (each for each in snapshots if each.names.issuperset(model.files))
-    return next((each.folder / model.files[0] for each in whole), None)
+def _fetch(snapshot: Snapshot, model: str, check: Check | None) -> None:
+    files = Candidate.of(model).files
+    if missing := [name for name in files if name not in snapshot.names]:
+        raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")
+    if not all((snapshot.folder / name).is_file() for name in files):
+        with explained_failures(snapshot.repo):
+            blobs = [locate(snapshot, name) for name in files]
+            absent = not all(blob.path.is_file() for blob in blobs)
+            headers = _open_headers(snapshot.repo, blobs) if absent else None
+        if headers and check:
+            check(headers)
+        with explained_failures(snapshot.repo):
+            download_weights(snapshot, blobs)
+    publish(snapshot, model)
 
 
-def _choose(snapshot: Snapshot, choice: str | None) -> Candidate | None:
-    repo, candidates = snapshot.repo, gguf_candidates(snapshot.names)
-    if choice and names_a_file(choice) and choice in snapshot.names:
-        return Candidate.of(choice)
-    matches = matching(candidates, choice)
-    converts = choice is None or choice in CONVERTIBLE
-    has_safetensors = any(name.endswith(".safetensors") for name in snapshot.names)
-    if converts and not matches and (has_safetensors or not candidates):
-        return None
-    if not candidates:
-        raise InputError(
-            f"{repo}: holds no GGUF model, so no {choice}; safetensors convert to f32, f16, Q8_0 or Q4_0"
-        )
-    return only_one(repo, matches or candidates, choice)
+def _open_headers(repo: HubRepo, blobs: Sequence[Blob]) -> Checkpoint:
+    """The model, from range requests. Its paths only name the files, so no tensor can be read."""
+    by_path = {Path(repo.name, blob.name): blob for blob in blobs}
+
+    def open_file(path: Path) -> Checkpoint:
+        blob = by_path[path]
+
+        def read_from(start: int) -> bytes:
+            return b"".join(chunks(blob, start, min(max(2 * start, FIRST_RANGE_BYTES), blob.size)))
+
+        return one_shard(path, parse_header(path, blob.size, read_from), blob.size)
+
+    return from_shards(next(iter(by_path)), open_file, by_path.__contains__)

@@ -1,0 +1,199 @@
+"""The hub's cache on this machine: which copy of a model pipe runs, and the refs that keep it.
+
+`hf cache prune` deletes each snapshot without a ref, and a branch's ref names only one. So pipe adds to a
+repository's folder:
+
+    refs/pipe/REVISION/FILE    the commit of the copy that runs, where FILE is a model's first file
+    pipe/REVISION/QUANT        the FILE that this type stood for; QUANT is `default` if none was named
+    pipe/.inherited            the FILEs that were there, with no ref at all, when pipe first looked
+
+A cache that cannot be written still serves.
+"""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from pipe.errors import InputError
+from pipe.formats.gguf_choice import Candidate
+from pipe.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_shards
+from pipe.formats.sources import MAIN, HubRepo, names_a_file
+
+SAFETENSORS = SINGLE_FILE  # as a FILE, it also stands for a sharded checkpoint
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The files of one commit: all that the hub lists, or those that are cached."""
+
+    repo: HubRepo
+    commit: str
+    names: frozenset[str]
+
+    @property
+    def folder(self) -> Path:
+        return storage_folder(self.repo) / "snapshots" / self.commit
+
+    def holds(self, model: str) -> bool:
+        """Whether all the weights of the model with this first file are there."""
+        if model != SAFETENSORS:
+            return self.names.issuperset(Candidate.of(model).files)
+        with suppress(InputError):
+            weights = [SINGLE_FILE] if SINGLE_FILE in self.names else indexed_shards(self.folder / INDEX_FILE)
+            return self.names.issuperset(["config.json", *weights])
+        return False
+
+    @property
+    def models(self) -> set[str]:
+        firsts = {Candidate.of(name).files[0] for name in self.names if names_a_file(name)}
+        return set(filter(self.holds, {*firsts, SAFETENSORS}))
+
+
+def storage_folder(repo: HubRepo) -> Path:
+    from huggingface_hub import constants  # it reads the environment, which flags may yet change
+
+    return Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo.name.split("/")])
+
+
+def cached_snapshots(repo: HubRepo) -> list[Snapshot]:
+    """Those that are or were the repository's revision, newest first."""
+    refs, own = _refs(repo), _own_ref(repo, "")
+    commits = {commit for name, commit in refs.items() if name == repo.revision or name.startswith(own)}
+    return [
+        each
+        for each in all_snapshots(repo)
+        if each.commit in commits
+        or is_commit(repo.revision, each.commit)
+        or (repo.revision == MAIN and each.commit not in refs.values())
+    ]
+
+
+def all_snapshots(repo: HubRepo) -> list[Snapshot]:
+    """Those of any revision, newest first."""
+    folders = sorted(storage_folder(repo).glob("snapshots/*/"), key=lambda each: -each.stat().st_mtime_ns)
+    return [
+        Snapshot(
+            repo,
+            folder.name,
+            frozenset(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()),
+        )
+        for folder in folders
+    ]
+
+
+def is_commit(revision: str, commit: str) -> bool:
+    """Whether the revision spells this commit, perhaps shortened."""
+    return bool(re.fullmatch(r"[0-9a-f]{7,}", revision)) and commit.startswith(revision)
+
+
+def cached_copy(repo: HubRepo, model: str) -> Snapshot | None:
+    """The copy that pipe last ran, or else the newest."""
+    whole = [each for each in cached_snapshots(repo) if each.holds(model)]
+    kept = _refs(repo).get(_own_ref(repo, model))
+    return next((each for each in whole if each.commit == kept), whole[0] if whole else None)
+
+
+def is_kept(snapshot: Snapshot, model: str) -> bool:
+    """Whether pipe has taken this copy before, under any revision."""
+    return snapshot.commit in _kept_commits(_refs(snapshot.repo), model)
+
+
+def keep(snapshot: Snapshot, model: str) -> None:
+    """Makes this the copy that runs, which `hf cache prune` leaves and the hub's client finds."""
+    _write(storage_folder(snapshot.repo) / "refs" / _own_ref(snapshot.repo, model), snapshot.commit)
+    if not client_snapshot(snapshot.repo):
+        point_client_to(snapshot)
+
+
+def client_snapshot(repo: HubRepo) -> Snapshot | None:
+    """Where the hub's client looks for this revision's files when it is offline."""
+    commit = _refs(repo).get(repo.revision)
+    return next((each for each in all_snapshots(repo) if each.commit == commit), None)
+
+
+def point_client_to(snapshot: Snapshot) -> None:
+    if snapshot.repo.revision != snapshot.commit:
+        _write(storage_folder(snapshot.repo) / "refs" / snapshot.repo.revision, snapshot.commit)
+
+
+def remembered(repo: HubRepo, choice: str | None) -> str | None:
+    """The model that this name has stood for."""
+    if choice and names_a_file(choice):
+        return Candidate.of(choice).files[0]
+    return _read(_choice_file(repo, choice))
+
+
+def remember(repo: HubRepo, choice: str | None, model: str) -> None:
+    # The hub's tools call a repository's folder without snapshots corrupt.
+    if not (choice and names_a_file(choice)) and (storage_folder(repo) / "snapshots").is_dir():
+        _write(_choice_file(repo, choice), model)
+
+
+def inherited(repo: HubRepo) -> set[str]:
+    """The models that were fetched before pipe kept records."""
+    return set((_read(_inherited_file(repo)) or "").splitlines()) if repo.revision == MAIN else set()
+
+
+def start_records(repo: HubRepo) -> None:
+    """Comes before a download, so that one that is interrupted is not taken for inherited."""
+    if _read(_inherited_file(repo)) is None:
+        _write(_inherited_file(repo), "")
+
+
+def repair(repo: HubRepo) -> None:
+    """Keeps each model that has no ref and no newer copy."""
+    repo = HubRepo(repo.name)
+    refs, seen, found = _refs(repo), set[str](), []
+    for snapshot in all_snapshots(repo):
+        models = snapshot.models
+        if snapshot.commit not in refs.values():
+            found += [(snapshot, model) for model in sorted(models - seen) if not _kept_commits(refs, model)]
+        seen |= models
+    if found and not refs and _read(_inherited_file(repo)) is None:
+        _write(_inherited_file(repo), "\n".join(model for _, model in found))
+    for snapshot, model in found:
+        keep(snapshot, model)
+
+
+def _refs(repo: HubRepo) -> dict[str, str]:
+    folder = storage_folder(repo) / "refs"
+    return {str(path.relative_to(folder)): commit for path in folder.rglob("*") if (commit := _read(path))}
+
+
+def _kept_commits(refs: dict[str, str], model: str) -> set[str]:
+    return {commit for name, commit in refs.items() if name.split("/", 2)[::2] == ["pipe", model]}
+
+
+def _own_ref(repo: HubRepo, model: str) -> str:
+    return f"pipe/{quote(repo.revision, safe='')}/{model}"
+
+
+def _choice_file(repo: HubRepo, choice: str | None) -> Path:
+    return storage_folder(repo) / _own_ref(repo, quote(choice or "default", safe=""))
+
+
+def _inherited_file(repo: HubRepo) -> Path:
+    return storage_folder(repo) / "pipe" / ".inherited"
+
+
+def _read(path: Path) -> str | None:
+    with suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return None
+
+
+def _write(path: Path, text: str) -> None:
+    """Readers see the old text or the new. The hub's client takes a ref with a newline for corrupt."""
+    if _read(path) != text:
+        partial = path.with_name(f"{secrets.token_hex(8)}.tmp")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(os.fsencode(text))
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
