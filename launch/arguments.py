@@ -1,54 +1,22 @@
 """The grammar of the command line. Imports nothing slow; the library checks the values."""
 
 import argparse
+import logging
+import os
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from launch.flags.bench import add_bench
 from launch.flags.generation import add_generation
-from launch.flags.placement import add_placement
+from launch.flags.parser import Parser
+from launch.flags.placement import add_placement, take_nearest
 from launch.flags.plan import add_plan
 from launch.flags.selftest import add_selftest
 from launch.flags.server import add_server
-from pipe.errors import InputError
+from launch.flags.variables import unread
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
-
-    def attach_values(self, typed: Sequence[str]) -> Iterator[str]:
-        """Read flags as llama.cpp does: whole, with the next word as the value.
-
-        Left alone, argparse takes `-fa` for `-f a`, and refuses a prompt that starts with a dash.
-        """
-        actions = {flag: action for action in self._actions for flag in action.option_strings}
-        words = deque(typed)
-        while words:
-            word = words.popleft()
-            flag, equals, value = word.partition("=")
-            if flag.startswith("--"):  # llama.cpp takes --ctx_size too
-                flag = flag.replace("_", "-")
-                word = flag + equals + value
-            if word == "--":
-                yield from (word, *words)
-                return
-            elif not word.startswith("-") or re.fullmatch(r"-[a-z]\d+", word):
-                yield word
-            elif flag not in actions:
-                self.error(f"there is no flag {flag[:80]}")
-            elif word != flag or actions[flag].nargs == 0:
-                yield word
-            elif actions[flag].nargs == "?":  # the next word is its value only if it is one of its choices
-                given = words and words[0] in (actions[flag].choices or ())
-                value = words.popleft() if given else actions[flag].const
-                yield f"{actions[flag].option_strings[-1]}={value}"
-            elif not words or (value := words.popleft()) == "--":
-                self.error(f"{flag} needs a value")
-            else:
-                yield f"{actions[flag].option_strings[-1]}={value}"
+log = logging.getLogger("pipe")
 
 
 class _Version(argparse.Action):
@@ -63,7 +31,7 @@ class _Version(argparse.Action):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="pipe", description="Run a language model as a pipeline of stages.")
+    parser = Parser(prog="pipe", description="Run a language model as a pipeline of stages.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_flags, job in (
@@ -76,34 +44,60 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("convert", _convert, "write a safetensors model as GGUF or SDNQ"),
         ("selftest", _selftest, "check the kernels, the expert cache or a card"),
     ):
-        add_flags(commands.add_parser(name, help=job, description=job, usage=f"pipe {name} [MODEL] [flags]"))
+        command = commands.add_parser(name, help=job, description=job, usage=f"pipe {name} [MODEL] [flags]")
+        if name in argv[:1]:
+            add_flags(command)
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv or ["--help"])
     command = commands.choices[argv[0]]
-    arguments = command.parse_intermixed_args(list(command.attach_values(argv[1:])))
+    arguments = command.read(argv[1:], os.environ)
     arguments.command = argv[0]
     if "model_flag" in arguments:
         arguments.model = _named_model(command, arguments)
     if arguments.command in ("inspect", "tokenize") and arguments.model is None:
         command.error("name a MODEL")
+    if command.places_a_model:
+        _check_draft(command, arguments.draft)
+        has_model = arguments.model is not None or arguments.plan is not None
+        if names := unread(os.environ, serves=arguments.command == "launch", has_model=has_model):
+            log.warning("pipe has no flag for these variables, and ignores them: %s", ", ".join(names))
+        for note in take_nearest(arguments):
+            log.warning("%s", note)
     return arguments
 
 
-def _named_model(parser: _Parser, arguments: argparse.Namespace) -> str | None:
+def _check_draft(parser: Parser, draft: str | None) -> None:
+    if draft and draft.isdecimal() and not os.path.exists(draft):  # noqa: PTH110
+        parser.error(f"--draft names a model; for a number of drafts, write --draft-max {draft[:20]}")
+
+
+def _named_model(parser: Parser, arguments: argparse.Namespace) -> str | None:
     """One name says it all, so that it can travel to other nodes."""
     repo, file = arguments.hf_repo, arguments.hf_file
     if file is not None:
         if repo is None or not file.lower().endswith(".gguf"):
             parser.error("--hf-file names a .gguf file in the repository of -hf")
-        repo = f"{repo.partition(':')[0]}:{file}"
+        repo = f"{re.sub(':(?!//).*', '', repo)}:{file}"
     on_hub = None if repo is None else f"hf://{repo}"
     names = [name for name in (arguments.model, arguments.model_flag, on_hub) if name is not None]
     if len(names) > 1:
-        parser.error(f"two models are named: {names[0]} and {names[1]}")
+        parser.error(f"two models are named: {names[0]} and {names[1]}{parser.prompt_hint}")
+    if parser.prompt_hint and _is_a_sentence(arguments.model):
+        parser.error(f"{arguments.model[:80]}: no such file or folder{parser.prompt_hint}")
     return names[0] if names else None
 
 
-def _run(parser: _Parser) -> None:
+def _is_a_sentence(model: str | None) -> bool:
+    # Path.exists raises for a name that is too long.
+    return bool(
+        model
+        and re.fullmatch(r"[^/:]*[\s?].*", model, re.DOTALL)
+        and not model.lower().endswith(".gguf")
+        and not os.path.lexists(model.partition(":")[0])
+    )
+
+
+def _run(parser: Parser) -> None:
     _model(parser)
     _text(parser)
     form = parser.add_mutually_exclusive_group()
@@ -114,21 +108,21 @@ def _run(parser: _Parser) -> None:
     add_placement(parser)
 
 
-def _launch(parser: _Parser) -> None:
+def _launch(parser: Parser) -> None:
     _model(parser)
     add_server(parser)
     add_generation(parser)
     add_placement(parser)
 
 
-def _plan(parser: _Parser) -> None:
+def _plan(parser: Parser) -> None:
     _model(parser)
     add_plan(parser)
     _json(parser)
     add_placement(parser)
 
 
-def _bench(parser: _Parser) -> None:
+def _bench(parser: Parser) -> None:
     _model(parser)
     _json(parser)
     parser.conflict_handler = "resolve"
@@ -136,13 +130,13 @@ def _bench(parser: _Parser) -> None:
     add_bench(parser)
 
 
-def _inspect(parser: _Parser) -> None:
+def _inspect(parser: Parser) -> None:
     _model(parser)
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     _json(parser)
 
 
-def _tokenize(parser: _Parser) -> None:
+def _tokenize(parser: Parser) -> None:
     _model(parser)
     _text(parser)
     parser.add_argument("--add-bos", action="store_true", help="start with BOS, if the model uses one")
@@ -150,7 +144,7 @@ def _tokenize(parser: _Parser) -> None:
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)  # it prints nothing else
 
 
-def _convert(parser: _Parser) -> None:
+def _convert(parser: Parser) -> None:
     parser.usage = "pipe convert SOURCE [OUTPUT] [flags]"
     parser.add_argument("source", metavar="SOURCE", help="a safetensors folder, or a hub name (org/repo)")
     parser.add_argument("output", metavar="OUTPUT", nargs="?", help="default: NAME-TYPE.gguf, here")
@@ -159,28 +153,36 @@ def _convert(parser: _Parser) -> None:
     formats = ("gguf", "sdnq")
     parser.add_argument("--to", choices=formats, default="gguf", type=str.lower, help="default: gguf")
     parser.add_argument("--config", metavar="FILE", help="for --to sdnq: a quantization_config.json")
+    _hub(parser)
 
 
-def _selftest(parser: _Parser) -> None:
+def _selftest(parser: Parser) -> None:
     _model(parser)
     add_selftest(parser)
     _json(parser)
 
 
-def _model(parser: _Parser) -> None:
-    forms = "a GGUF file or shard, a folder, or a hub name (org/repo[:QUANT])"
+def _model(parser: Parser) -> None:
+    forms = "a GGUF file or shard, a folder, or a hub name (org/repo[@REVISION][:QUANT])"
     parser.add_argument("model", metavar="MODEL", nargs="?", help=forms)
     parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
-    parser.add_argument("-hf", "-hfr", "--hf-repo", metavar="ORG/REPO[:QUANT]", help="a model on the hub")
+    parser.add_argument("-hf", "-hfr", "--hf-repo", metavar="NAME", help="a model on the hub")
     parser.add_argument("-hff", "--hf-file", metavar="FILE", help="one of its GGUF files, in place of QUANT")
     parser.add_argument("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the saved login")
+    _hub(parser)
 
 
-def _text(parser: _Parser) -> None:
+def _hub(parser: Parser) -> None:
+    reach = parser.add_mutually_exclusive_group()
+    reach.add_argument("--offline", action="store_true", help="never call the hub")
+    reach.add_argument("--update", action="store_true", help="first fetch the hub's newest copy of the model")
+
+
+def _text(parser: Parser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
     source.add_argument("-f", "--file", help="a file that holds it; with neither, standard input")
 
 
-def _json(parser: _Parser) -> None:
+def _json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")

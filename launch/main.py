@@ -6,11 +6,12 @@ import logging
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
 from launch.arguments import parse_arguments
-from launch.platforms import require_linux
+from launch.platforms import in_ray_job, require_linux
 from launch.terminal import printable
 from pipe.errors import InputError, PipelineError
 
@@ -22,11 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         require_linux()
-        if token := vars(arguments).pop("hf_token", None):
-            os.environ["HF_TOKEN"] = token
+        _warn_of_logged_secrets(arguments)
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, _unwind)
+        _prepare_hub(arguments)
         importlib.import_module(f"launch.commands.{arguments.command}").execute(arguments)
         sys.stdout.flush()
     except InputError as error:
@@ -45,6 +46,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_output()
         return 1
     return 0
+
+
+def _warn_of_logged_secrets(arguments: Namespace) -> None:
+    for flag, instead in (("--api-key", "--api-key-file"), ("--hf-token", "`hf auth login` or HF_TOKEN")):
+        if flag in arguments.typed and in_ray_job():
+            log.warning(
+                "Ray shows a job's command, and so the value of %s, to all who can read its log. "
+                "Replace that secret, and use %s",
+                flag,
+                instead,
+            )
+
+
+def _prepare_hub(arguments: Namespace) -> None:
+    """Comes before any command is imported, since the hub's library reads the environment on import."""
+    if token := vars(arguments).pop("hf_token", None):
+        os.environ["HF_TOKEN"] = token
+    if arguments.offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if arguments.update:
+        from launch.commands.update import update_models
+
+        update_models(arguments)
 
 
 def _unwind(number: int, frame: object) -> NoReturn:

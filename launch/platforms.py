@@ -13,3 +13,7 @@ def require_linux() -> None:
             "pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` (or, to upgrade WSL1, "
             "`wsl --set-version DISTRO 2`) and install pipe there; on macOS, use a Linux container or VM"
         )
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

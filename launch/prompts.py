@@ -3,9 +3,9 @@
 import codecs
 import logging
 import re
-import sys
 from pathlib import Path
 
+from launch.piped import offers_text, read_input
 from pipe.errors import InputError
 from pipe.text.tokenizer import MAX_TEXT_BYTES
 
@@ -14,6 +14,23 @@ _WIDE_ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16",
 }
+
+
+def joined_text(prompt: str | None, file: str | None) -> str:
+    """Returns the text of -p or -f, after any piped text and an empty line."""
+    if prompt is None and file is None:
+        return read_prompt(None)
+    given = read_prompt(file) if prompt is None else prompt
+    piped = read_prompt(None) if offers_text(besides=file) else ""
+    return "\n\n".join(text for text in (piped, given) if text) if piped.strip() else given
+
+
+def exact_text(prompt: str | None, file: str | None) -> str:
+    """Returns the one text of -p, -f or standard input: joining two would add tokens that neither has."""
+    if (prompt, file) != (None, None) and offers_text(besides=file) and _read(None)[1]:
+        flag = "-f" if prompt is None else "-p"
+        raise InputError(f"both {flag} and standard input give a text: leave out {flag}, or add </dev/null")
+    return read_exactly(file) if prompt is None else prompt
 
 
 def read_prompt(file: str | None) -> str:
@@ -39,7 +56,7 @@ def _read(file: str | None) -> tuple[str, bytes]:
     name = "standard input" if file is None else file
     try:
         if file is None:
-            content = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
+            content = read_input(MAX_TEXT_BYTES)
         else:
             with Path(file).open("rb") as stream:  # may be a pipe, so its size is unknown
                 content = stream.read(MAX_TEXT_BYTES + 1)

@@ -1,7 +1,6 @@
 """`pipe launch`: serve the OpenAI API."""
 
 import logging
-import os
 import signal
 import socket
 from argparse import Namespace
@@ -10,6 +9,7 @@ from contextlib import closing, suppress
 from launch.commands.access import access_from
 from launch.commands.flags import settings_from
 from launch.commands.options import model_from, options_from
+from launch.platforms import in_ray_job
 from launch.runtime import run_plan
 from launch.server.app import make_app
 from launch.server.heap import share_one_arena
@@ -37,7 +37,7 @@ def execute(arguments: Namespace) -> None:
         access = access_from(arguments, loopback=is_loopback(listener))
         if not is_loopback(listener) and not access.keys:
             log.warning(
-                "%s is not a loopback address, and there is no --api-key: all who reach it can use it",
+                "%s is not a loopback address, and there is no API key: all who reach it can use it",
                 arguments.host,
             )
         with closing(model_from(arguments, settings)) as model:
@@ -59,22 +59,18 @@ def execute(arguments: Namespace) -> None:
 
 def _announce(listener: socket.socket) -> None:
     log.info("listening on %s", url_of(listener))
-    if _in_ray_job() and is_loopback(listener):
+    if in_ray_job() and is_loopback(listener):
         log.info(
-            "only %s itself can reach that; for other machines, add --host 0.0.0.0 --api-key KEY",
+            "only %s itself can reach that; for other machines, add --host 0.0.0.0 --api-key-file FILE",
             socket.gethostname(),
         )
     elif listener.getsockname()[0] in ("0.0.0.0", "::"):
         log.info("from other machines: http://%s:%d", socket.gethostname(), listener.getsockname()[1])
 
 
-def _in_ray_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-
-
 def _drain_seconds(arguments: Namespace) -> float:
     if arguments.drain_timeout is None:
-        return DRAIN_SECONDS_IN_A_JOB if _in_ray_job() else DRAIN_SECONDS
+        return DRAIN_SECONDS_IN_A_JOB if in_ray_job() else DRAIN_SECONDS
     if not 0 <= arguments.drain_timeout <= MAX_DRAIN_SECONDS:
         raise InputError(
             f"--drain-timeout must be from 0 to {MAX_DRAIN_SECONDS}, not {arguments.drain_timeout:g}"

@@ -5,12 +5,6 @@ from argparse import Namespace
 from launch.model import optional_path
 from pipe.planning.manual.request import Manual
 
-_NOTES = {
-    "flash_attn": "-fa changes nothing: pipe has one attention kernel for each device",
-    "jinja": "--jinja changes nothing: chat templates always run as Jinja",
-    "no_mmap": "--no-mmap changes nothing: weights are always read, never mapped",
-}
-
 
 def manual_from(arguments: Namespace) -> Manual:
     return Manual(
@@ -20,5 +14,5 @@ def manual_from(arguments: Namespace) -> Manual:
         split_mode=arguments.split_mode,
         main_gpu=arguments.main_gpu,
         rules=optional_path(arguments.rules),
-        notes=tuple(note for flag, note in _NOTES.items() if getattr(arguments, flag)),
+        notes=tuple(arguments.notes),
     )

@@ -13,24 +13,40 @@ from pipe.errors import InputError
 from pipe.planning.settings import Settings
 from pipe.text.sandbox import check_template
 
+_FILL_CONTEXT = -2  # as llama.cpp says it; an answer never goes further
+
 
 def options_from(arguments: Namespace) -> Options:
-    if arguments.n_predict < 1 and arguments.n_predict != -1:
+    if arguments.reasoning_budget < -1:
+        raise InputError(
+            f"--reasoning-budget must be at least 0, or -1 for no limit, not {arguments.reasoning_budget}"
+        )
+    if arguments.n_predict < 1 and arguments.n_predict not in (-1, _FILL_CONTEXT):
         raise InputError(f"-n must be at least 1, or -1 for no limit, not {arguments.n_predict}")
     sampling = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
     Sampling(**sampling)  # refuses a bad value now, not after a download
     return Options(
-        max_tokens=arguments.n_predict,
+        max_tokens=max(arguments.n_predict, -1),
         ignore_eos=arguments.ignore_eos,
         sampling=sampling,
-        template_variables=_template_variables(arguments.chat_template_kwargs),
+        schema=_schema(arguments),
+        gbnf=_grammar(arguments),
+        thinking=arguments.reasoning,
+        reasoning_effort=None
+        if arguments.reasoning_effort in ("", "default")
+        else arguments.reasoning_effort,
+        reasoning_format=arguments.reasoning_format,
+        reasoning_budget=arguments.reasoning_budget,
+        reasoning_budget_message=arguments.reasoning_budget_message,
+        prefill_assistant=arguments.prefill_assistant,
+        template_variables=_template_variables(arguments),
     )
 
 
 def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
-    jinja = None
+    name, jinja = arguments.chat_template, None
     if (file := arguments.chat_template_file) is not None:
-        if arguments.chat_template is not None:
+        if name is not None:
             raise InputError("give --chat-template or --chat-template-file, not both")
         jinja = read_prompt(file) + "\n"  # Jinja drops the last line end itself
         if "{{" not in jinja or (jinja.lstrip().startswith("{") and jinja.lstrip()[1] not in "{%#"):
@@ -39,14 +55,44 @@ def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
             check_template(jinja)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
-    return PlannedModel(arguments.model, settings, arguments.chat_template, jinja)
+    elif name is not None and "{{" in name:  # llama.cpp takes the template itself here
+        name, jinja = None, name
+        check_template(jinja)
+    return PlannedModel(arguments.model, settings, name, jinja)
 
 
-def _template_variables(text: str | None) -> dict[str, Any]:
-    try:
-        variables = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"--chat-template-kwargs is not JSON: {error}") from None
-    if not isinstance(variables, dict):
-        raise InputError('--chat-template-kwargs must be a JSON object, such as {"enable_thinking": false}')
+def _grammar(arguments: Namespace) -> str | None:
+    grammar: str | None = arguments.grammar
+    if arguments.grammar_file is not None:
+        grammar = read_prompt(arguments.grammar_file) + "\n"
+    if grammar is not None and not grammar.strip():
+        raise InputError(f"{arguments.grammar_file or '--grammar'} holds no grammar")
+    return grammar
+
+
+def _schema(arguments: Namespace) -> dict[str, Any] | None:
+    example = '{"type": "object"}'
+    if (file := arguments.json_schema_file) is not None:
+        return _json_object(read_prompt(file), file, example)
+    text = arguments.json_schema
+    return None if text is None else _json_object(text, "--json-schema", example)
+
+
+def _template_variables(arguments: Namespace) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if (keep := arguments.reasoning_preserve) is not None:  # each family of templates has its own word
+        variables = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), keep)
+        variables |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keep)
+    if (text := arguments.chat_template_kwargs) is not None:
+        variables |= _json_object(text, "--chat-template-kwargs", '{"enable_thinking": false}')
     return variables
+
+
+def _json_object(text: str, source: str, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"{source} must be a JSON object, such as {example}")
+    return parsed

@@ -13,7 +13,8 @@ from launch.commands.options import model_from, options_from
 from launch.console import chat, report_speed, show
 from launch.generation import BlockingGeneration, Generation
 from launch.parts import text_of
-from launch.prompts import read_prompt
+from launch.piped import warn_of_late_text
+from launch.prompts import joined_text
 from launch.runtime import run_plan
 from launch.tasks import Structure, Task
 from pipe.engine.coordinator import Coordinator
@@ -46,6 +47,7 @@ def execute(arguments: Namespace) -> None:
             else:
                 show(generation, task)
             report_speed(generation, model.plan.context)
+    warn_of_late_text()
 
 
 def _prompt(arguments: Namespace) -> str | None:
@@ -54,7 +56,7 @@ def _prompt(arguments: Namespace) -> str | None:
         if arguments.raw or arguments.json:
             raise InputError("--raw and --json need a prompt: give -p TEXT or -f FILE")
         return None
-    prompt = read_prompt(arguments.file) if arguments.prompt is None else arguments.prompt
+    prompt = joined_text(arguments.prompt, arguments.file)
     if not prompt and not arguments.raw:  # a raw one may still be a BOS
         raise InputError("the prompt is empty: give -p TEXT or -f FILE, or chat from a terminal")
     return prompt

@@ -4,8 +4,6 @@ from argparse import ArgumentParser, ArgumentTypeError
 
 from pipe.planning.manual.request import CpuMoe
 
-_SWITCH_WORDS = ("on", "off", "auto", "enabled", "disabled", "true", "false", "1", "0", "-1")
-
 
 def add_manual(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("placement by hand").add_argument
@@ -46,10 +44,6 @@ def add_manual(parser: ArgumentParser) -> None:
     add("-sm", "--split-mode", metavar="layer|none", help="none uses one card alone")
     add("-mg", "--main-gpu", type=int, metavar="N", help="the card for -sm none")
     add("--rules", metavar="FILE", help="place the model as a KTransformers rule file does")
-    add = parser.add_argument_group("accepted from llama.cpp, with no effect").add_argument
-    add("-fa", "--flash-attn", nargs="?", const="on", choices=_SWITCH_WORDS, metavar="on|off|auto")
-    add("--jinja", action="store_true")
-    add("--no-mmap", action="store_true")
 
 
 def _first_layers(text: str) -> CpuMoe:

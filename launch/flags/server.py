@@ -8,8 +8,13 @@ def add_server(parser: ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
     add("-a", "--alias", metavar="NAME", help="the model's name in replies")
-    add("--api-key", metavar="KEY,...", help="require one of these keys (default: $PIPE_API_KEY, if set)")
-    add("--api-key-file", metavar="FILE", help="the same, with one key to a line")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY,...",
+        help="require one of these keys (default: $PIPE_API_KEY, if set)",
+    )
+    add("--api-key-file", action="append", metavar="FILE", help="the same, with one key to a line")
     add("--cors-origins", metavar="ORIGIN,...", help="web pages that may call the server; * is any")
     add(
         "--allowed-hosts", metavar="NAME,...", help="on loopback, further names for the Host header; * is any"

@@ -32,6 +32,50 @@ def test_a_file_of_keys(tmp_path, newline, encoding):
     assert access("--api-key-file", tmp_path / "keys").keys == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sk-a1,sk-b2",
+        "sk-a1; sk-b2,",
+        '"sk-a1", "sk-b2"',
+        "sk-a1  # laptop, old\nsk-b2\t#phone",
+        "PIPE_API_KEY=sk-a1\nexport LLAMA_API_KEY='sk-b2' # phone",
+        'api_key = "sk-a1,sk-b2"',
+    ],
+)
+def test_keys_as_people_write_them(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    assert access("--api-key-file", tmp_path / "keys").keys == ["sk-a1", "sk-b2"]
+
+
+def test_a_key_keeps_its_own_punctuation(tmp_path):
+    keys = ["QUJD==", "QU_dRA=", "a#b", "x/y+z=w", "p$d!9"]
+    (tmp_path / "keys").write_text("\n".join([*keys, '"x,$9"', '"AB=cd"']))
+    assert access("--api-key-file", tmp_path / "keys").keys == [*keys, "x,$9", "AB=cd"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["sk b2", "port=8080", "PIPE_API_KEY=", "PIPE_API_KEY=${KEY}", "x,$9q", "```text", "[keys]", "---"],
+)
+def test_a_line_that_is_no_key_is_named_but_not_quoted(tmp_path, line):
+    (tmp_path / "keys").write_text(f"# keys\nsk-a1\n{line}\n")
+    with pytest.raises(InputError, match="keys: line 3") as refusal:
+        access("--api-key-file", tmp_path / "keys")
+    assert line not in str(refusal.value)
+
+
+def test_the_variable_for_a_file_of_keys_guards_the_server(tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", str(tmp_path / "a"))
+    assert access().keys == ["a"]
+    monkeypatch.setenv("LLAMA_API_KEY", "c")
+    assert access().keys == ["a", "c"]
+    assert access("--api-key", "d", "--api-key", "e").keys == ["d", "e", "a"]
+    assert access("--api-key-file", tmp_path / "b").keys == ["b"]
+
+
 def test_the_host_header_is_checked_on_loopback_or_on_request():
     assert access().hosts is not None
     assert access(loopback=False).hosts is access("--allowed-hosts", "*").hosts is None

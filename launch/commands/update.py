@@ -1,0 +1,24 @@
+"""`--update` fetches the hub's newest copy of each model that a command names, before the command runs."""
+
+from argparse import Namespace
+
+from pipe.errors import InputError
+from pipe.formats.locate import DEFAULT_MODEL, update_model
+from pipe.formats.sources import HubRepo, parse_source
+
+
+def update_models(arguments: Namespace) -> None:
+    given = vars(arguments)
+    model = given.get("source", given.get("model"))
+    if model is None and given.get("plan") is not None:
+        raise InputError("a saved plan is for the copy that it was made with: with --update, name the MODEL")
+    names = [DEFAULT_MODEL if model is None else model, *filter(None, [given.get("draft")])]
+    if not (on_hub := [name for name in names if isinstance(parse_source(name)[0], HubRepo)]):
+        raise InputError(f"--update is for models on the hub, and {names[0]} is on this machine")
+    for name in on_hub:
+        if arguments.command in ("inspect", "tokenize", "convert"):
+            update_model(name)
+        else:
+            from pipe.planning.runnable import check_runnable  # slow to import
+
+            update_model(name, check_runnable)

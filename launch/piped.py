@@ -1,0 +1,103 @@
+"""This reads standard input, and tells text that is meant for pipe from a pipe that was merely left open."""
+
+import logging
+import os
+import select
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+# How long a silent pipe may stay so, when no program is known to be writing to it.
+OWN_PIPE_SECONDS = 5.0
+INHERITED_PIPE_SECONDS = 0.5
+NOTICE_SECONDS = 2.0
+
+log = logging.getLogger("pipe")
+
+
+def read_input(limit: int) -> bytes:
+    """Reads to the end, or until there are more than `limit` bytes."""
+    if not sys.stdin:
+        return b""
+    if _pipe() is None:
+        return sys.stdin.buffer.read(limit + 1)
+    content, patience = bytearray(), NOTICE_SECONDS
+    while len(content) <= limit:
+        if not _ready(patience):
+            log.info("waiting for standard input to end; add </dev/null if no text is to come from it")
+            patience = float("inf")
+        elif chunk := os.read(sys.stdin.fileno(), 1 << 16):
+            content += chunk
+        else:
+            break
+    return bytes(content)
+
+
+def offers_text(besides: str | None = None) -> bool:
+    """Says whether to read standard input although a flag gives a text, perhaps from the file `besides`."""
+    if not sys.stdin:
+        return False
+    with suppress(OSError):  # a replaced sys.stdin has no descriptor
+        status = os.fstat(sys.stdin.fileno())
+        if stat.S_ISCHR(status.st_mode) or (besides and _is_same(Path(besides), status)):
+            return False  # a terminal, /dev/null, or -f /dev/stdin
+    if sys.stdin.seekable():
+        if sys.stdin.buffer.tell() == 0:
+            return True
+        log.info("standard input is left alone: another program, such as a shell's loop, is reading it")
+        return False
+    if (pipe := _pipe()) is None:
+        return False
+    if _ready(0) or _has_producer(pipe):
+        return True
+    if _is_same(Path(f"/proc/{os.getppid()}/fd/0"), pipe):
+        return _ready(INHERITED_PIPE_SECONDS)
+    if not _ready(OWN_PIPE_SECONDS):
+        log.info("standard input stayed silent for %g s; give /dev/null to skip that wait", OWN_PIPE_SECONDS)
+    return _ready(0)
+
+
+def warn_of_late_text() -> None:
+    """For the end of a command that took standard input to be idle."""
+    if _pipe() is not None:
+        import fcntl
+        import termios
+
+        if any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4))):
+            log.warning("text came on standard input too late to be used; -f /dev/stdin waits for it")
+
+
+def _pipe() -> os.stat_result | None:
+    """Returns the status of standard input if it is a pipe or a socket."""
+    with suppress(OSError):
+        if sys.stdin:
+            status = os.fstat(sys.stdin.fileno())
+            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+                return status
+    return None
+
+
+def _ready(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], None if seconds == float("inf") else seconds)[0])
+
+
+def _has_producer(pipe: os.stat_result) -> bool:
+    """Says whether a program's output feeds the pipe, as in a shell's pipeline, which may take any time."""
+    if stat.S_ISSOCK(pipe.st_mode):
+        return False
+    if any(_is_same(each / "fd/1", pipe) for each in Path("/proc").iterdir() if each.name.isdecimal()):
+        return True
+    # Another user's program, as after sudo, is hidden. But a parent that holds no end has given both away.
+    with suppress(OSError):
+        parent = os.getppid()
+        held = list(Path(f"/proc/{parent}/fd").iterdir())
+        return os.getsid(parent) == os.getsid(0) and not any(_is_same(each, pipe) for each in held)
+    return False
+
+
+def _is_same(path: Path, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), status)
+    except OSError:
+        return False
