@@ -100,7 +100,8 @@ KNOWN = (
     QuantType("Q2_0", 42, 64, 18),
     QuantType("F8_E4M3", 43, 1, 1),
 )
-BY_ID = {known.id: known for known in KNOWN}
+# Ollama's first gpt-oss used a retired id. Its files open far enough to be refused by name.
+BY_ID = {known.id: known for known in (*KNOWN, QuantType("MXFP4_OLLAMA", 4, 32, 17))}
 _BY_NAME = {known.name: known for known in KNOWN}
 
 RUNNABLE: tuple[str, ...] = (
