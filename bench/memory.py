@@ -13,7 +13,7 @@ from bench.report import note, print_table
 
 _MIB = 1 << 20
 _ALLOWED_SHARE, _ALLOWED_BYTES = 0.05, 30e6
-_NEW_TOKENS = 32
+_NEW_TOKENS, _TEMPLATE_TOKENS = 32, 128
 HOMES = {"resident": [], "pooled": ["--experts", "pool"], "paged": ["--expert-cache", "200MiB"]}
 RUNTIMES = {"local": ["--devices", "cpu"], "ray": ["--devices", "cpu,cpu", "--runtime", "ray"]}
 
@@ -45,14 +45,16 @@ def main() -> None:
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
     parser.add_argument("--commands", nargs="+", choices=("run", "launch"), default=["run", "launch"])
     parser.add_argument("--prompt-tokens", type=int, default=600)
-    parser.add_argument("--flags", default="-c 4096 -np 2", help="for every run")
+    parser.add_argument("--flags", default="-np 1 --ctx-checkpoints 0", help="for every run")
     args = parser.parse_args()
+    # KV and state take RAM only once they are used, so the run must fill what is planned.
+    context = args.prompt_tokens + _TEMPLATE_TOKENS + _NEW_TOKENS
     rows = []
     for model in args.models:
         text = long_text(model, args.prompt_tokens)
         for case in product(args.experts, args.runtimes, args.commands):
             home, runtime, command = case
-            flags = [*shlex.split(args.flags), *HOMES[home], *RUNTIMES[runtime]]
+            flags = ["-c", str(context), *shlex.split(args.flags), *HOMES[home], *RUNTIMES[runtime]]
             predicted, peak = predicted_bytes(model, flags), peak_bytes(model, flags, command, text)
             sizes = (f"{size / _MIB:.0f}" for size in (predicted, peak, predicted - peak))
             rows.append([model.stem, *case, *sizes, f"{predicted / peak - 1:.1%}", verdict(predicted, peak)])

@@ -155,7 +155,8 @@ def main() -> None:
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "launch", "launch", args.model, *flags]
+    # KV takes RAM as it is first used, so the warm-up must be able to fill the context.
+    command = [sys.executable, "-m", "launch", "launch", args.model, "-c", "8192", *flags]
     server = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdin=subprocess.DEVNULL)
     try:
         passed = asyncio.run(soak(server, port, args))

@@ -8,6 +8,7 @@ from pipe.formats.locate import open_model
 from pipe.models.model import Model
 from pipe.models.registry import load_model
 from pipe.planning.plan import DraftPlan
+from pipe.planning.runnable import check_runnable
 from pipe.program.batch import Capacity, blocks_for
 
 MOST_PADDING = 256  # sizes of one family pad the same vocabulary to different lengths
@@ -29,7 +30,7 @@ class Draft:
 
 def open_draft(name: str, target: Model) -> Draft:
     try:
-        model = load_model(open_model(name))
+        model = load_model(open_model(name, check_runnable))
     except InputError as error:
         hint = ". --draft names a model; --draft-max takes a number" if name.isdigit() else ""
         raise InputError(f"--draft: {error}{hint}") from None

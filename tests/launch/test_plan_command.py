@@ -56,7 +56,7 @@ def test_a_saved_plan_runs(pipe, smol, tmp_path):
     assert pipe("plan", smol, *flags, "--save", tmp_path / "plan.json").status == 0
     outcome = pipe("run", "--plan", tmp_path / "plan.json", "-p", "Hi", "-n", 2)
     assert outcome.status == 0, outcome.err
-    assert "context 300, 16 sequence(s), micro-batches of 64, local" in outcome.err
+    assert "context 300, shared by up to 16 sequences, micro-batches of 64, local" in outcome.err
     assert "stage 1 (cpu" in outcome.err
 
 
@@ -68,7 +68,7 @@ def test_a_saved_plan_runs(pipe, smol, tmp_path):
         (["--devices", "cuda:0=-1GiB"], "'-1GiB' is not a size"),
         (["--devices", "elsewhere/cpu"], "there is no cluster"),
         (["--fit-target", "1,,2"], "--fit-target: '' is not a size"),
-        (["-ctk", "q4_0"], "-ctk must be one of f16, q8_0"),
+        (["-ctk", "q3_0"], "-ctk must be one of f16, q8_0"),
         (["--plan", ""], "--plan needs the name of a file"),
     ],
 )

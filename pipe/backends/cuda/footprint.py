@@ -1,6 +1,7 @@
 """All the memory of a stage on a card: the executor's, and what moves data to and from it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from pipe.backends.backend import Footprint
 from pipe.backends.cuda import embedding, sizes
@@ -69,17 +70,23 @@ def logit_floats(program: Program, capacity: Capacity) -> int:
     return capacity.head_rows * program.head.outputs[0].width if program.head else 0
 
 
+@lru_cache(maxsize=64)  # the planner asks again for each size that it tries
+def _weight_and_piece_bytes(program: Program, streamed: tuple[Experts, ...]) -> tuple[int, int]:
+    tensors = card_tensors(program, streamed)
+    return sum(map(sizes.weight_bytes, tensors)), piece_bytes(tensors)
+
+
 def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> Footprint:
     """Without the context, which a process takes once for all of its stages on a card."""
-    tensors = card_tensors(program, streamed)
+    weights, piece = _weight_and_piece_bytes(program, tuple(streamed))
     streaming = SLABS * slab_bytes(streamed) + sums_bytes(streamed, capacity) if streamed else 0
     staged_floats = capacity.frames * landing_floats(program, capacity) + logit_floats(program, capacity)
     return Footprint(
-        weights=sum(map(sizes.weight_bytes, tensors)),
+        weights=weights,
         kv=sizes.kv_bytes(program, capacity),
         buffers=sizes.buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(streamed),
         on_host=sizes.host_bytes(program, capacity)
         + embedding.host_bytes(program, capacity)
-        + max(UPLOAD_BUFFERS * piece_bytes(tensors), staging_bytes(streamed) if streamed else 0)
+        + max(UPLOAD_BUFFERS * piece, staging_bytes(streamed) if streamed else 0)
         + 4 * staged_floats,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from pipe.backends.cuda.fusion import schedule
@@ -111,8 +112,13 @@ def buffer_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Ex
         capacity.frames * (frame_bytes(program.body, capacity.tokens) + batch_bytes(capacity))
         + frame_bytes(program.head, capacity.head_rows)
         + workspace_bytes(program, capacity, streamed)
-        + sum(map(round_up, constants(program, streamed).values()))
+        + _constant_bytes(program, tuple(streamed))
     )
+
+
+@lru_cache(maxsize=64)  # the planner asks again for each size that it tries
+def _constant_bytes(program: Program, streamed: tuple[ops.Experts, ...]) -> int:
+    return sum(map(round_up, constants(program, streamed).values()))
 
 
 def host_bytes(program: Program, capacity: Capacity) -> int:

@@ -62,8 +62,12 @@ def test_the_embedding_table_and_then_sequences_give_way_before_experts_are_page
 
 
 def test_the_page_cache_is_spared_only_where_the_budget_has_no_room_for_it(model):
-    needed = plan(model).bytes_on("cpu")
-    assert [plan(model, ram=ram).home.reads.tight for ram in (needed, 8 * GIB)] == [True, False]
+    def is_tight(ram=None, **options):
+        return plan(model, ram=ram or plan(model, **options).bytes_on("cpu"), **options).home.reads.tight
+
+    assert [is_tight(context=32, parallel=1), is_tight(8 * GIB)] == [True, False]
+    # While direct reads load the weights, the room of the KV cache is still free.
+    assert [is_tight(context=65536, direct_io=direct) for direct in (True, False)] == [False, True]
 
 
 def test_a_small_model_runs_on_a_large_host_that_is_nearly_full(model):

@@ -40,7 +40,7 @@ def warned(plan, words):
 )
 def test_scout_fits_two_small_cards(shaped, ram, context, home):
     found = plan(shaped("scout"), devices=TWO_SMALL, ram=ram * GIB, context=context)
-    assert (found.fits, found.context, devices(found)) == (True, 8192, ["cuda:0", "cuda:1"])
+    assert (found.fits, found.context, devices(found)) == (True, context or 32768, ["cuda:0", "cuda:1"])
     assert sum(layer_counts(found)) == 48
     assert set(found.experts) - {"mixed"} == {"stage", home}
     assert found.bytes_on("cpu") <= ram * GIB
@@ -106,8 +106,8 @@ def test_experts_that_fit_only_with_an_uneven_split_need_no_pool(shaped):
 def test_the_default_context_shrinks_before_layers_leave_the_card(shaped):
     roomy = plan(shaped("llama3-8b"), host(24 * GIB)).stages[0].bytes
     found = plan(shaped("llama3-8b"), host(roomy - 300 * MIB), fit_target=(0,))
-    assert (devices(found), found.context) == (["cuda:0"], 4096)
-    assert warned(found, "shrink to -c 4096")
+    assert (devices(found), found.context) == (["cuda:0"], 6144)
+    assert warned(found, "shrink to -c 6144")
 
 
 def test_a_cpu_stage_takes_only_what_the_card_cannot_hold(shaped):
