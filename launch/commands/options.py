@@ -56,8 +56,8 @@ def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
     elif name is not None and "{{" in name:  # llama.cpp takes the template itself here
+        check_template(name)
         name, jinja = None, name
-        check_template(jinja)
     return PlannedModel(arguments.model, settings, name, jinja)
 
 

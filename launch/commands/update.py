@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from pipe.errors import InputError
-from pipe.formats.locate import DEFAULT_MODEL, update_model
+from pipe.formats.locate import DEFAULT_MODEL, Check, update_model
+from pipe.formats.overrides import parse_overrides
 from pipe.formats.sources import HubRepo, parse_source
 
 
@@ -16,9 +17,14 @@ def update_models(arguments: Namespace) -> None:
     if not (on_hub := [name for name in names if isinstance(parse_source(name)[0], HubRepo)]):
         raise InputError(f"--update is for models on the hub, and {names[0]} is on this machine")
     for name in on_hub:
-        if arguments.command in ("inspect", "tokenize", "convert"):
-            update_model(name)
-        else:
-            from pipe.planning.runnable import check_runnable  # slow to import
+        update_model(name, _check(arguments, is_draft=name != names[0]))
 
-            update_model(name, check_runnable)
+
+def _check(arguments: Namespace, *, is_draft: bool) -> Check | None:
+    """A new copy that cannot run must not replace one that can. Commands that run nothing take any."""
+    if arguments.command in ("inspect", "tokenize", "convert"):
+        return None
+    from pipe.planning.runnable import check_runnable  # slow to import
+
+    overrides = parse_overrides(() if is_draft else getattr(arguments, "override_kv", None) or ())
+    return lambda header: check_runnable(header.overridden(overrides))

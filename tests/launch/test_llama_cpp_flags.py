@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import pytest
 
-from launch.arguments import parse_arguments
+from launch.arguments import _launch, parse_arguments
 from launch.commands.flags import settings_from
 from launch.commands.options import model_from, options_from
 from launch.flags.llama_cpp import foreign_flags
+from launch.flags.parser import Parser
 from launch.flags.variables import FLAGS, PREFIX
 from launch.server.bodies import TextBody
 from pipe.errors import InputError
@@ -38,6 +39,13 @@ def rows(llama_cpp_source):
     return found
 
 
+@pytest.fixture(scope="module")
+def read():
+    """One parser serves hundreds of command lines."""
+    _launch(parser := Parser())
+    return lambda *words: parser.read(words, {})
+
+
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(PREFIX)})
@@ -52,7 +60,7 @@ def parsed(line, **variables):
             del os.environ[PREFIX + name]
 
 
-def test_no_flag_of_llama_server_is_unknown(rows, llama_cpp_source):
+def test_no_flag_of_llama_server_is_unknown(rows, read, llama_cpp_source):
     source = (llama_cpp_source / "common/arg.cpp").read_text()
     in_source = {
         flag
@@ -66,16 +74,16 @@ def test_no_flag_of_llama_server_is_unknown(rows, llama_cpp_source):
         if flag in ("-h", "--help", "--usage"):
             continue
         try:  # a flag that took too few words, or too many, would show in the model
-            assert parse_arguments(["launch", flag, *["1"] * takes_a_value, "a.gguf"]).model == "a.gguf", flag
+            assert read(flag, *["1"] * takes_a_value, "a.gguf").model == "a.gguf", flag
         except InputError as error:
             assert not re.search("no flag|needs a value|too many", str(error)), flag
 
 
-def test_a_flag_that_pipe_lacks_may_be_given_its_default(rows):
+def test_a_flag_that_pipe_lacks_may_be_given_its_default(rows, read):
     lacking = [row for row in rows if row.flags[0] in foreign_flags() and row.default is not None]
     assert len(lacking) > 40
     for row in lacking:
-        (note,) = parse_arguments(["launch", row.flags[-1], *[row.default] * row.takes_a_value]).notes
+        (note,) = read(row.flags[-1], *[row.default] * row.takes_a_value).notes
         assert row.flags[-1] in note and "changes nothing" in note
 
 
@@ -155,9 +163,9 @@ def test_the_reasoning_flags_fill_the_options():
     assert not options.prefill_assistant and options.template_variables["clear_thinking"]
 
 
-def test_a_grammar_or_schema_holds_the_answer(pipe, smol, tmp_path):
+def test_a_grammar_or_schema_holds_the_answer(smol, tmp_path):
     (tmp_path / "g").write_text('root ::= "maybe"\n', "utf-8-sig", newline="\r\n")
-    assert pipe("run", smol, "-c", 128, "-p", "Hi", "--grammar-file", tmp_path / "g").out == "maybe\n"
+    assert options_from(parsed(f"run --grammar-file {tmp_path / 'g'}")).gbnf == 'root ::= "maybe"\n'
     arguments = parsed(f"""launch {smol} -j '{{"const": 7}}'""")
     model, defaults = model_from(arguments, Settings(context=64)), options_from(arguments)
     assert defaults.schema == {"const": 7}

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from launch.arguments import parse_arguments
@@ -103,6 +105,12 @@ def test_bad_flags(pipe, smol, flags, cause):
 def test_a_wider_address_without_a_key_gets_a_warning(pipe, monkeypatch, flags, warned):
     monkeypatch.setattr(launch, "is_loopback", lambda listener: False)
     assert ("not a loopback address" in pipe("launch", "absent.gguf", "--port", 0, *flags).err) == warned
+
+
+def test_a_template_may_be_given_as_text(smol):
+    arguments = parse_arguments(["run", str(smol), "--chat-template", "Q: {{ messages[0].content }}"])
+    with closing(model_from(arguments, Settings(context=64))) as model:
+        assert model.template.render([{"role": "user", "content": "Hi"}]) == "Q: Hi"
 
 
 def test_a_template_file(smol, tmp_path):
