@@ -1,9 +1,10 @@
 """pipe for Python programs. See docs/python.md."""
 
 import atexit
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self, Unpack
+from dataclasses import replace
+from typing import Any, Self, Unpack
 
 from launch.generation import BlockingGeneration, FinishReason
 from launch.model import PlannedModel
@@ -78,7 +79,7 @@ class Pipeline:
         **sampling: float | None,
     ) -> Answer:
         """Continue a text, or a list of token ids."""
-        task = self._model.completion(prompt, _options(max_tokens, stop, ignore_eos, sampling))
+        task = self._model.completion(_well_formed(prompt), _options(max_tokens, stop, ignore_eos, sampling))
         return Answer(BlockingGeneration(self._coordinator, task), task)
 
     def chat(
@@ -88,10 +89,19 @@ class Pipeline:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = True,
         **sampling: float | None,
     ) -> Answer:
-        """Answer a list of {"role": ..., "content": ...} messages."""
-        task = self._model.chat(messages, _options(max_tokens, stop, ignore_eos, sampling), Structure())
+        """Answer a list of {"role": ..., "content": ...} messages, or continue the assistant's last one."""
+        options = replace(
+            _options(max_tokens, stop, ignore_eos, sampling),
+            thinking=thinking,
+            reasoning_effort=reasoning_effort,
+            prefill_assistant=continue_final_message,
+        )
+        task = self._model.chat(_well_formed(messages), options, Structure())
         return Answer(BlockingGeneration(self._coordinator, task), task)
 
     def close(self) -> None:
@@ -117,4 +127,17 @@ def _options(
     max_tokens: int | None, stop: str | Sequence[str], ignore_eos: bool, sampling: dict[str, float | None]
 ) -> Options:
     given = {name: value for name, value in sampling.items() if value is not None}
-    return Options(max_tokens=max_tokens, stop=stop, ignore_eos=ignore_eos, logprobs=True, sampling=given)
+    return Options(
+        max_tokens=max_tokens, stop=_well_formed(stop), ignore_eos=ignore_eos, logprobs=True, sampling=given
+    )
+
+
+def _well_formed(value: Any, depth: int = 64) -> Any:
+    """A copy in which half a surrogate pair is U+FFFD. What lies deeper is left to be refused later."""
+    if isinstance(value, str):
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if depth and isinstance(value, Mapping):
+        return {_well_formed(key, 0): _well_formed(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_well_formed(item, depth - 1) for item in value]
+    return value

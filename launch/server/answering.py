@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -13,6 +13,7 @@ from launch.generation import Generation
 from launch.server.bodies import Body
 from launch.server.choices import Choice, Step
 from launch.server.errors import describe
+from launch.server.guard import key_number
 from launch.server.replies import Reply
 from launch.server.service import Service
 from launch.server.wire import event, json_response, parse_object, read_body
@@ -64,7 +65,9 @@ class Answering:
         service, loop, news = self.service, asyncio.get_running_loop(), asyncio.Event()
         coordinator = service.ready_coordinator()
         with service.admitted(), suppress(ClientDisconnect), ExitStack() as cleanup:
-            body, tasks = await asyncio.to_thread(self._prepare, await read_body(Request(scope, receive)))
+            content = await read_body(Request(scope, receive))
+            body, tasks = await asyncio.to_thread(self._prepare, content, key_number(scope))
+            del content  # up to megabytes, for as long as the answer takes
             cleanup.enter_context(service.admitted(len(tasks) - 1))
             eager = body.stream or tasks[0].new_parser is not None  # a parser may end an answer early
 
@@ -87,9 +90,10 @@ class Answering:
                 response = await asyncio.to_thread(lambda: json_response(reply.whole(steps)))
                 await response(scope, receive, send)
 
-    def _prepare(self, content: bytes) -> tuple[Body, list[Task]]:
+    def _prepare(self, content: bytes, key: int) -> tuple[Body, list[Task]]:
         body = self.body_type.parse(parse_object(content))
-        return body, body.tasks(self.service.model, self.service.defaults)
+        self.service.unknown_fields.note(body.unknown_fields)
+        return body, body.tasks(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
 
     def _retire(self, generation: Generation) -> None:
         generation.cancel()
@@ -113,8 +117,7 @@ async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[Step]:
 
 async def _stream(reply: Reply, choices: Sequence[Choice], news: asyncio.Event, send: Send) -> None:
     loop = asyncio.get_running_loop()
-    pending = list(filter(None, [reply.opening()]))
-
+    pending: list[str] = []
     written = loop.time()
 
     async def ping() -> None:

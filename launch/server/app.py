@@ -30,7 +30,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
-    doorbell = Doorbell()
+    doorbell, shared = Doorbell(), len(set(access.keys)) > 1
     gets: dict[str, Callable[[], Response]] = {
         "/": page_response,
         "/health /v1/health": lambda: _health(service, discreet=bool(access.keys)),
@@ -39,7 +39,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         ),
         "/v1/models/{name:path}": lambda: json_response(lookups.model_card(service)),
         "/props": lambda: json_response(lookups.properties(service)),
-        "/status": lambda: json_response(status(service.name, service.ready_coordinator())),
+        "/status": lambda: json_response(status(service.name, service.ready_coordinator(), shared=shared)),
         "/metrics": lambda: metrics_response(service.tally, service.coordinator),
     }
     posts: dict[str, Answering | Endpoint] = {

@@ -8,16 +8,20 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from launch.model import PlannedModel
-from launch.server.fields import require_harmless, unify_spellings
+from launch.server.fields import is_known, require_harmless, unify_spellings
+from launch.server.samplers import read_samplers, with_only
 from launch.server.wire import Json
 from launch.tasks import Options, Task
 from pipe.engine.requests import MAX_BIASES, Sampling
 from pipe.errors import InputError
+from pipe.planning.links import MAX_PENALTY_WINDOW
 
 MAX_CHOICES = 128  # n, times the number of prompts
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 1 << 20  # that the choices of a request with several may hold together
 MAX_BIAS_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
+MAX_RESPONSE_FIELDS = 64
 
 _FILL_CONTEXT = -2  # in llama-server, where -1 may shift the context instead
 
@@ -85,30 +89,40 @@ class Body(Strict):
     stop: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed)] = []
     ignore_eos: bool | None = None
     cache_prompt: bool = True
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_CHARACTERS)] = ""
     logit_bias: Any = None
     response_format: _ResponseFormat | None = None
     json_schema: Json | None = None
     grammar: str = ""
+    n_probs: Annotated[int, Field(ge=0)] = 0
     _sampling: Json
-    _samplers: list[Any] | None
+    _samplers: list[str] | None
+    _unknown: list[str]
 
     @classmethod
     def parse(cls, given: Json) -> Self:
         given = unify_spellings(given)
         sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
-        for name, value in given.items():
-            if name not in cls.model_fields:
-                require_harmless(name, value)
+        implemented = {*cls.model_fields, "samplers"}
+        others = [name for name in given if name not in implemented]
+        for name in others:
+            require_harmless(name, given)
         body = super().parse(given)
-        body._sampling, body._samplers = sampling, given.get("samplers")
+        body._sampling, body._samplers = sampling, read_samplers(given.get("samplers"))
+        body._unknown = [name for name in others if not is_known(name)]
         return body
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        """Those that were ignored because neither OpenAI nor llama-server has them on this route."""
+        return self._unknown
 
     def tasks(self, model: PlannedModel, defaults: Options) -> list[Task]:
         """One for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._tasks(model, self._options(model, defaults))
-        if self._samplers and "penalties" not in self._samplers and prompts[0].request.sampling.penalizes:
-            raise InputError("samplers leaves out the penalties; list them, or set them to neutral values")
         tasks = [task.variant(number) for task in prompts for number in range(self.n)]
+        if len(tasks) > 1 and self.max_completion_tokens is None:
+            tasks = [_within_logprobs(task, MAX_LOGPROBS // len(tasks)) for task in tasks]
         if len(tasks) > 1 and sum(_most_logprobs(task, model.plan.context) for task in tasks) > MAX_LOGPROBS:
             raise InputError(
                 f"the choices could hold more than the limit of {MAX_LOGPROBS:,} log-probabilities; "
@@ -123,6 +137,17 @@ class Body(Strict):
         schema = self.response_format.wanted() if self.response_format else None
         if sum(form is not None for form in (schema, self.json_schema, self.grammar or None)) > 1:
             raise InputError("give only one of response_format, json_schema and grammar")
+        if self.response_format or self.json_schema is not None or self.grammar:
+            schema = self.json_schema if schema is None else schema
+            defaults = replace(defaults, schema=schema, gbnf=self.grammar or None)
+        sampling = {**defaults.sampling, **self._sampling}
+        window = sampling.get("repeat_last_n")
+        if type(window) is int and window > MAX_PENALTY_WINDOW:  # front ends set it to their context
+            shorter = sampling | {"repeat_last_n": MAX_PENALTY_WINDOW}
+            if model.plan.context <= MAX_PENALTY_WINDOW or not replace(model.sampling, **shorter).penalizes:
+                sampling = shorter
+        if self._samplers is not None:
+            sampling = vars(with_only(self._samplers, replace(model.sampling, **sampling)))
         limit = self.max_completion_tokens
         if limit is not None and type(limit) is not int:
             raise InputError("max_tokens must be a whole number")
@@ -132,10 +157,9 @@ class Body(Strict):
             stop=self.stop,
             ignore_eos=defaults.ignore_eos if self.ignore_eos is None else self.ignore_eos,
             cache_prompt=self.cache_prompt,
+            cache_scope=f"{defaults.cache_scope}:{self.cache_salt}",
             logit_bias=_biases(self.logit_bias, model),
-            schema=self.json_schema if schema is None else schema,
-            gbnf=self.grammar or None,
-            sampling={**defaults.sampling, **self._sampling},
+            sampling=sampling,
         )
 
 
@@ -172,11 +196,15 @@ class TextBody(PromptBody):
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None
     best_of: int | None = None
 
+    @property
+    def top(self) -> int | None:
+        """How many of the best tokens to report, if any log-probabilities are wanted."""
+        return self.n_probs or self.logprobs
+
     def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
         if self.best_of not in (None, 1, self.n):
             raise InputError("best_of is not supported; leave it out, or set it to n")
-        scored = self.logprobs is not None
-        top = self.logprobs or 0
+        scored, top = self.top is not None, self.top or 0
         options = replace(options, logprobs=scored, prompt_logprobs=scored and self.echo, top_logprobs=top)
         return super()._tasks(model, options)
 
@@ -184,11 +212,28 @@ class TextBody(PromptBody):
 class NativeBody(PromptBody):
     """llama-server's /completion"""
 
-    n_probs: Annotated[int, Field(ge=0)] = 0
+    logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_count)] = None
     return_tokens: bool = False
+    response_fields: Annotated[list[str], Field(max_length=MAX_RESPONSE_FIELDS, fail_fast=True)] = []
+
+    @property
+    def top(self) -> int:
+        """How many of the best tokens to report."""
+        return self.n_probs or self.logprobs or 0
 
     def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
-        return super()._tasks(model, replace(options, logprobs=self.n_probs > 0, top_logprobs=self.n_probs))
+        return super()._tasks(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
+
+
+def _within_logprobs(task: Task, share: int) -> Task:
+    """Ends an answer where its log-probabilities would pass its share, which a long context allows."""
+    request = task.request
+    if request.logprobs is None:
+        return task
+    most = share // (request.logprobs + 1) - (0 if request.prompt_logprobs is None else len(request.prompt))
+    if most < 1 or (request.max_tokens is not None and request.max_tokens <= most):
+        return task
+    return replace(task, request=replace(request, max_tokens=most))
 
 
 def _most_logprobs(task: Task, context: int) -> int:

@@ -8,25 +8,56 @@ from pydantic import BeforeValidator, Field
 
 from launch.model import PlannedModel
 from launch.server.bodies import Body, Strict, TopLogprobs
+from launch.server.thinking import ThinkingFields
 from launch.server.wire import Json, count_values, count_written_values, parse_object
 from launch.tasks import Options, Structure, Task
 from pipe.errors import InputError
+from pipe.text.chat import is_continued
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_VALUES = 100_000  # numbers too, unlike in a prompt of ids: each passes through the template
 
 
+_TEXT_PARTS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}  # with their keys
+_THOUGHT_PARTS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": ""}
+
+
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-        texts.append(part[kind])
-    return "\n".join(texts)
+    texts = [
+        part.get(_TEXT_PARTS.get(_type_of(part), "")) if _type_of(part) in _TEXT_PARTS else None
+        for part in content
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+    return "\n".join(map(str, texts))
+
+
+def _type_of(part: Any) -> str:
+    return str(part.get("type")) if isinstance(part, dict) else ""
+
+
+def _as_message(given: Any) -> Any:
+    """An answer may come back with its reasoning among its parts, or in OpenAI's older form of a call."""
+    if not isinstance(given, dict) or given.get("role") != "assistant":
+        return given
+    if given.get("function_call") and not given.get("tool_calls"):
+        given = given | {"tool_calls": [{"function": given["function_call"]}]}
+    thoughts = [given["thinking"]] if isinstance(given.get("thinking"), str) else []
+    if isinstance(parts := given.get("content"), list):
+        thoughts += [part.get(key) for part in parts if (key := _THOUGHT_PARTS.get(_type_of(part)))]
+        given = given | {"content": [part for part in parts if _type_of(part) not in _THOUGHT_PARTS]}
+    if thoughts and not given.get("reasoning_content"):
+        texts = [{"type": "text", "text": _as_text(thought or "")} for thought in thoughts]
+        given = given | {"reasoning_content": _as_text(texts)}
+    return given
 
 
 def _as_object(arguments: Any) -> Any:
@@ -54,7 +85,7 @@ class _Call(Strict):
 
 
 class _Message(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str | None, BeforeValidator(_as_text)] = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -62,12 +93,13 @@ class _Message(Strict):
     refusal: str | None = None
     tool_calls: Annotated[list[_Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
-    function_call: None = None
+    prefix: bool | None = None  # DeepSeek's and Mistral's word for a message that is to be continued
+    partial: bool | None = None  # Moonshot's
     audio: None = None
 
     def for_template(self) -> Json:
         return {
-            "role": "system" if self.role == "developer" else self.role,
+            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
             "content": self.content or self.refusal or "",
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -122,16 +154,23 @@ class _ToolChoice(Strict):
     tools: Tools | None = None
 
 
-class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+class ChatBody(Body, ThinkingFields):
+    messages: Annotated[
+        list[Annotated[_Message, BeforeValidator(_as_message)]],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+    ]
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Tools = Field(default_factory=list)
     tool_choice: Annotated[_ToolChoice | None, BeforeValidator(_as_allowed)] = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    reasoning_effort: str | None = None
-    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+    continue_final_message: Literal[True, False, "content", "reasoning_content"] | None = None
+    add_generation_prompt: bool | None = None
+    echo: bool = False
+
+    @property
+    def scored(self) -> bool:
+        return self.logprobs or self.n_probs > 0
 
     @classmethod
     def parse(cls, given: Json) -> Self:
@@ -145,29 +184,46 @@ class ChatBody(Body):
         return super().parse(given)
 
     def prompt_text(self, model: PlannedModel, defaults: Options) -> str:
-        variables = self._variables(defaults)
-        return model.template.prompt(self._conversation(), self._structure().tools, variables).text
+        return model.prompt(self._conversation(), self._for_template(defaults), self._structure()).text
+
+    def echoed(self, defaults: Options) -> tuple[str, str]:
+        """The reasoning and the content of a continued message, if the reply is to repeat them."""
+        last = self._conversation()[-1] if self.echo else None
+        if not last or not is_continued(last, defaults.prefill_assistant):
+            return "", ""
+        return last["reasoning_content"] or "", last["content"]
 
     def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        variables = self._variables(options)
-        options = replace(
-            options, logprobs=self.logprobs, top_logprobs=self.top_logprobs, template_variables=variables
-        )
-        return [model.chat(self._conversation(), options, self._structure())]
+        options = replace(options, logprobs=self.scored, top_logprobs=self.top_logprobs or self.n_probs)
+        if self.tools:  # the server's own grammar would leave no room for a call
+            options = replace(options, gbnf=self.grammar or None)
+        return [model.chat(self._conversation(), self._for_template(options), self._structure())]
 
     def _conversation(self) -> list[Json]:
         for index, message in enumerate(self.messages):
-            if message.content is None and message.role not in ("assistant", "tool"):
+            if message.content is None and message.role not in ("assistant", "tool", "function"):
                 raise InputError(f"messages.{index}.content: Field required")
-        return [message.for_template() for message in self.messages]
+        turns = [message.for_template() for message in self.messages]
+        if turns and (prefix := self._prefix()) is not None:
+            turns[-1] |= {"prefix": prefix} | ({"content": ""} if prefix == "reasoning_content" else {})
+        return turns
 
-    def _variables(self, defaults: Options) -> Json:
-        effort: Json = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        if self.reasoning_effort == "none":
-            effort = {"enable_thinking": False}
-        return {**defaults.template_variables, **effort, **self.chat_template_kwargs}
+    def _prefix(self) -> bool | str | None:
+        """Whether, or which part of, the last message is to be continued. None leaves it to the server."""
+        last = self.messages[-1]
+        said = next(
+            (it for it in (self.continue_final_message, last.prefix, last.partial) if it is not None), None
+        )
+        if said and self.add_generation_prompt:
+            raise InputError("add_generation_prompt cannot be true when the last message is to be continued")
+        return False if self.add_generation_prompt else said
+
+    def _for_template(self, defaults: Options) -> Options:
+        return replace(
+            self.with_thinking(defaults), add_generation_prompt=self.add_generation_prompt is not False
+        )
 
     def _structure(self) -> Structure:
         choice = self.tool_choice or _ToolChoice(mode="auto")
@@ -182,7 +238,6 @@ class ChatBody(Body):
             raise InputError("tool_choice asks for a call, but there are no tools")
         offered = [] if choice.mode == "none" or allowed == [] else self.tools
         return Structure(
-            reasoning=self.reasoning_format != "none",
             tools=[tool.for_template() for tool in offered],
             allowed=allowed,
             required=required,
@@ -193,7 +248,8 @@ class ChatBody(Body):
 def _written_arguments(given: Json) -> Iterator[str]:
     """Of a request that has not been checked yet."""
     for message in _list_in(given, "messages"):
-        for call in _list_in(message, "tool_calls"):
+        older = {"function": message.get("function_call")} if isinstance(message, dict) else None
+        for call in (*_list_in(message, "tool_calls"), older):
             match call:
                 case {"function": {"arguments": str(text)}}:
                     yield text

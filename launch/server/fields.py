@@ -1,10 +1,16 @@
-"""Which fields of OpenAI's and llama-server's pass without being implemented, and which are the same."""
+"""The fields of OpenAI's and llama-server's requests that pipe lacks, and which of them may pass."""
 
 import json
+import logging
+import threading
+from collections.abc import Iterable
 from typing import Any
 
+from launch.server.samplers import is_switched_off
 from launch.server.wire import Json
 from pipe.errors import InputError
+
+MAX_LOGGED_NAMES = 256
 
 # Of two spellings in one request, the one on the right counts.
 _SPELLINGS = {
@@ -12,38 +18,51 @@ _SPELLINGS = {
     "n_predict": "max_completion_tokens",
     "repetition_penalty": "repeat_penalty",
     "n_cmpl": "n",
+    "thinking_budget_tokens": "reasoning_budget_tokens",
 }
-# These cannot change an answer.
+# These cannot change an answer, or are only hints.
 _IGNORED = {
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("id_slot", "slot_id", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose"),
-    *("return_progress", "sse_ping_interval", "api_key", "chat_id", "session_id", "keep_alive", "usage"),
+    *("id_slot", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose", "grammar_type"),
+    *("return_progress", "sse_ping_interval", "reasoning_control"),
     # These only tune something that has to be off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 }
-# The values that ask for nothing.
+# These would change the answer, unless they have one of the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "dry_multiplier", "top_a"), (0,)),
-    **dict.fromkeys(("xtc_probability", "n_indent", "n_probs", "min_tokens"), (0,)),
-    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "t_max_prompt_ms"), (0, -1)),
+    **dict.fromkeys(("typical_p", "best_of"), (1,)),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_indent"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
     **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens"), (-1,)),
-    **dict.fromkeys(("echo", "post_sampling_probs", "grammar_lazy", "continue_final_message"), (False,)),
-    **dict.fromkeys(("penalize_nl", "add_generation_prompt"), (True,)),
-    **dict.fromkeys(("tools", "functions", "lora", "response_fields", "grammar_triggers"), ([],)),
-    **dict.fromkeys(("image_data", "preserved_tokens", "stop_token_ids", "bad_words"), ([],)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
-    "skip_special_tokens": (True,),
-    "extra_body": ({},),
+    **dict.fromkeys(("echo", "post_sampling_probs", "grammar_lazy"), (False,)),
+    **dict.fromkeys(("tools", "functions", "lora", "grammar_triggers", "preserved_tokens"), ([],)),
+    **dict.fromkeys(("image_data", "reasoning_budget_end_tags"), ([],)),
+    **dict.fromkeys(("suffix", "reasoning_budget_start_tag", "reasoning_budget_end_tag"), ("",)),
+    **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
     "min_keep": (0, 1),
-    "suffix": ("",),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
 }
-_SAMPLER_ORDER = ["top_k", "top_p", "min_p", "temperature"]
+
+
+class UnknownFields:
+    """Logs each ignored name once, so that a misspelt field can be found. Threads may share one."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._lock = threading.Lock()
+
+    def note(self, names: Iterable[str]) -> None:
+        with self._lock:
+            new = [name for name in dict.fromkeys(name[:80] for name in names) if name not in self._logged]
+            new = new[: MAX_LOGGED_NAMES - len(self._logged)]
+            self._logged.update(new)
+            end = "; no further names will be logged" if len(self._logged) == MAX_LOGGED_NAMES else ""
+        if new:
+            listed = ", ".join(map(ascii, new))
+            logging.getLogger("pipe").warning("ignoring request fields that are unknown: %s%s", listed, end)
 
 
 def unify_spellings(given: Json) -> Json:
@@ -55,23 +74,25 @@ def unify_spellings(given: Json) -> Json:
     }
     if type(seed := fields.get("seed")) is int and -(2**63) <= seed < -1:  # OpenAI's seeds have a sign
         fields["seed"] = seed + 2**64
+    if (
+        fields.get("json_schema") == {} and "grammar" in fields
+    ):  # SillyTavern's blank box, sent with the other
+        del fields["json_schema"]
     for name, meaning in _SPELLINGS.items():
         if name in fields:
             fields.setdefault(meaning, fields.pop(name))
     return fields
 
 
-def require_harmless(name: str, value: Any) -> None:
-    """For a field that is not implemented."""
-    if name in _IGNORED or name.startswith("speculative"):
+def is_known(name: str) -> bool:
+    return name in _IGNORED or name in _NEUTRAL or name.partition(".")[0] == "speculative"
+
+
+def require_harmless(name: str, request: Json) -> None:
+    """For a field of the request that is not implemented."""
+    if name not in _NEUTRAL or is_switched_off(name, request):
         return
-    if name == "samplers":
-        order = [kind for kind in value if kind in _SAMPLER_ORDER] if isinstance(value, list) else None
-        if order != _SAMPLER_ORDER:
-            raise InputError(f"samplers: the order is fixed as {', '.join(_SAMPLER_ORDER)}")
-    elif name not in _NEUTRAL:
-        raise InputError(f"the field {name[:80]!r} is not supported; leave it out")
-    elif not any(value == off and isinstance(value, bool) == isinstance(off, bool) for off in _NEUTRAL[name]):
-        raise InputError(
-            f"{name} is not supported; leave it out, or set it to {json.dumps(_NEUTRAL[name][0])}"
-        )
+    value, neutral = request[name], _NEUTRAL[name]
+    if not any(value == off and isinstance(value, bool) == isinstance(off, bool) for off in neutral):
+        advice = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
+        raise InputError(f"{name} is not supported; leave it out{advice}")

@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launch.server.errors import error_response
 
+_KEY_NUMBER = "pipe.key_number"
+
 
 @dataclass(frozen=True)
 class Access:
@@ -29,7 +31,7 @@ def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
             _check_host(access, headers)
             _check_origin(access, headers)
             if access.keys and scope["path"] not in public:
-                _check_key(access, headers)
+                scope[_KEY_NUMBER] = _find_key(access, headers)
         except HTTPException as refusal:
             await error_response(refusal)(scope, receive, send)
         else:
@@ -38,6 +40,11 @@ def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
     if not access.origins:
         return guard
     return CORSMiddleware(guard, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+
+def key_number(scope: Scope) -> int:
+    """Which of the keys a request that has passed the guard came with."""
+    return scope.get(_KEY_NUMBER, 0)
 
 
 def _check_host(access: Access, headers: Headers) -> None:
@@ -57,16 +64,21 @@ def _names_loopback(name: str) -> bool:
 
 
 def _check_origin(access: Access, headers: Headers) -> None:
-    """Without CORS headers a browser hides the reply, but it still sends a simple POST."""
+    """Without CORS headers a browser hides the reply, but it still sends a simple POST.
+
+    Another port of loopback is no safer than any other origin: local servers show pages from anywhere.
+    """
     origin = headers.get("origin", "").lower()
     own = origin.partition("://")[2] == headers.get("host", "").lower()
     if origin and not own and origin not in access.origins and "*" not in access.origins:
         raise HTTPException(403, f"pages from {origin[:80]!r} may not call; --cors-origins would admit them")
 
 
-def _check_key(access: Access, headers: Headers) -> None:
+def _find_key(access: Access, headers: Headers) -> int:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip().encode()
-    if not any(secrets.compare_digest(given, key.encode()) for key in access.keys):
-        problem = "the API key is wrong" if given else "send an API key, as `Authorization: Bearer KEY`"
-        raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+    for number, key in enumerate(access.keys):
+        if secrets.compare_digest(given, key.encode()):
+            return number
+    problem = "the API key is wrong" if given else "send an API key, as `Authorization: Bearer KEY`"
+    raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})

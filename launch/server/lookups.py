@@ -44,7 +44,9 @@ def detokenize(service: Service, given: Json) -> Json:
 
 
 def apply_template(service: Service, given: Json) -> Json:
-    return {"prompt": ChatBody.parse(given).prompt_text(service.model, service.defaults)}
+    body = ChatBody.parse(given)
+    service.unknown_fields.note(body.unknown_fields)
+    return {"prompt": body.prompt_text(service.model, service.defaults)}
 
 
 def model_card(service: Service) -> Json:

@@ -17,7 +17,7 @@ from pipe.text.answers import Part
 
 
 class Reply:
-    """`whole` takes each choice's only step. A stream is `opening`, `events` for each step, and `closing`."""
+    """`whole` takes each choice's only step. A stream is `events` for each step, and then `closing`."""
 
     def __init__(self, service: Service, body: Any, choices: Sequence[Choice]) -> None:
         self._service, self._tokenizer = service, service.model.tokenizer
@@ -26,9 +26,6 @@ class Reply:
 
     def whole(self, steps: Sequence[Step]) -> object:
         raise NotImplementedError
-
-    def opening(self) -> str:
-        return ""
 
     def events(self, choice: Choice, step: Step) -> Iterator[str]:
         raise NotImplementedError
@@ -88,7 +85,7 @@ class TextReply(_OpenAiReply):
 
     def __init__(self, service: Service, body: TextBody, choices: Sequence[Choice]) -> None:
         super().__init__(service, body, choices)
-        self._columns = [Columns(self._tokenizer) for _ in choices] if body.logprobs is not None else None
+        self._columns = [Columns(self._tokenizer) for _ in choices] if body.top is not None else None
 
     def whole(self, steps: Sequence[Step]) -> Json:
         pairs = zip(self._choices, steps, strict=True)
@@ -120,34 +117,34 @@ class ChatReply(_OpenAiReply):
     def __init__(self, service: Service, body: ChatBody, choices: Sequence[Choice]) -> None:
         super().__init__(service, body, choices)
         self._calls = [0] * len(choices)
+        thought, content = body.echoed(service.defaults)
+        self._echoed = [part for part in (Part("reasoning", thought), Part("content", content)) if part.text]
+        self._hides_reasoning = body.hides_reasoning
 
     def whole(self, steps: Sequence[Step]) -> Json:
         choices = []
         for choice, step in zip(self._choices, steps, strict=True):
             message: Json = {"role": "assistant", "content": "", "refusal": None}
-            message |= self._delta(choice, step.parts)
+            message |= self._delta(choice, step)
             for call in message.get("tool_calls", ()):
                 del call["index"]
                 message["content"] = message["content"] or None
             choices.append(_choice(choice, {"message": message}, self._logprobs(step), step.finish))
         return self._head | {"choices": choices} | self._totals()
 
-    def opening(self) -> str:
-        return "".join(
-            self._chunk(one, {"delta": {"role": "assistant", "content": ""}}) for one in self._choices
-        )
-
     def events(self, choice: Choice, step: Step) -> Iterator[str]:
-        delta, logprobs = self._delta(choice, step.parts), self._logprobs(step)
+        if step.first:  # no sooner, since benchmarks time the first token by the first chunk
+            yield self._chunk(choice, {"delta": {"role": "assistant", "content": ""}})
+        delta, logprobs = self._delta(choice, step), self._logprobs(step)
         if delta or (logprobs and logprobs["content"]):
             yield self._chunk(choice, {"delta": delta}, logprobs)
         if step.finish:
             yield self._chunk(choice, {"delta": {}}, finish=step.finish)
 
-    def _delta(self, choice: Choice, parts: Sequence[Part]) -> Json:
+    def _delta(self, choice: Choice, step: Step) -> Json:
         delta: Json = {}
         calls: list[Json] = []
-        for kind, text in parts:
+        for kind, text in [*self._echoed, *step.parts] if step.first else step.parts:
             if kind == "call":
                 call = {"index": self._calls[choice.index], "id": _call_id(), "type": "function"}
                 calls.append(call | {"function": {"name": text, "arguments": ""}})
@@ -155,13 +152,13 @@ class ChatReply(_OpenAiReply):
             elif kind == "arguments":
                 calls = calls or [{"index": self._calls[choice.index] - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += text
-            else:
+            elif kind == "content" or not self._hides_reasoning:
                 field = "content" if kind == "content" else "reasoning_content"
                 delta[field] = delta.get(field, "") + text
         return delta | {"tool_calls": calls} if calls else delta
 
     def _logprobs(self, step: Step) -> Json | None:
-        if not self._body.logprobs:
+        if not self._body.scored:
             return None
         spelled = [token for token in step.tokens if token.finish != "stop"]
         return {"content": token_entries(self._tokenizer, spelled), "refusal": None}
@@ -172,7 +169,7 @@ class NativeReply(Reply):
 
     def whole(self, steps: Sequence[Step]) -> object:
         pairs = zip(self._choices, steps, strict=True)
-        results = [self._news(choice, step) | self._summary(choice) for choice, step in pairs]
+        results = [self._chosen(self._news(choice, step) | self._summary(choice)) for choice, step in pairs]
         return results if len(results) > 1 else results[0]
 
     def events(self, choice: Choice, step: Step) -> Iterator[str]:
@@ -182,10 +179,21 @@ class NativeReply(Reply):
         if step.finish:
             yield event(self._news(choice, Step(False, [], [], None)) | self._summary(choice))
 
+    def _chosen(self, result: Json) -> Json:
+        """Only the `response_fields`, if there are any. `a/b` names a field within another."""
+        nested = {
+            f"{name}/{key}": inner
+            for name, value in result.items()
+            if isinstance(value, dict)
+            for key, inner in value.items()
+        }
+        named, wanted = result | nested, self._body.response_fields
+        return {name: named[name] for name in wanted if name in named} if wanted else result
+
     def _news(self, choice: Choice, step: Step) -> Json:
         ids = [token.id for token in step.tokens] if self._body.stream or self._body.return_tokens else []
         news = {"index": choice.index, "content": step.text(), "tokens": ids, "stop": False}
-        if self._body.n_probs:
+        if self._body.top:
             news["completion_probabilities"] = token_entries(self._tokenizer, step.tokens, ids=True)
         return news
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from starlette.exceptions import HTTPException
 
 from launch.model import PlannedModel
+from launch.server.fields import UnknownFields
 from launch.server.heap import Trimmer
 from launch.server.metrics import Tally
 from launch.tasks import Options
@@ -26,6 +27,7 @@ class Service:
         self.coordinator: Coordinator | None = None
         self.started = int(time.time())
         self.tally = Tally()
+        self.unknown_fields = UnknownFields()
         self.open_answers = 0
         self._draining = False
         self._trimmer = Trimmer(lambda: not self.open_answers)

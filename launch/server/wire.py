@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,14 @@ MAX_BODY_BYTES = 4 << 20
 MAX_BODY_SECONDS = 30
 MAX_JSON_DEPTH = 32
 MAX_JSON_ITEMS = 100_000  # strings, keys, lists and objects; each costs microseconds at every later step
+
+# Half of a UTF-16 pair is what JavaScript leaves where it cuts a text within an emoji.
+_HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_SURROGATES = re.compile(rb"%b%b|(%b|%b)" % (_HIGH, _LOW, _HIGH, _LOW), re.IGNORECASE)
+# Or one that is encoded as if it were a character.
+_RAW_HALF = re.compile(
+    rb"(?<!\xed[\xa0-\xaf].)\xed[\xb0-\xbf][\x80-\xbf]|\xed[\xa0-\xaf][\x80-\xbf](?!\xed[\xb0-\xbf])"
+)
 
 
 async def read_body(request: Request) -> bytes:
@@ -42,8 +51,8 @@ def parse_object(content: bytes) -> Json:
         raise InputError(
             f"the body has more strings, keys, lists and objects than the limit of {MAX_JSON_ITEMS:,}"
         )
-    try:  # unlike the json module, this parser refuses lone surrogates, and runaway nesting at once
-        unmarked = content.removeprefix(codecs.BOM_UTF8)
+    try:  # unlike the json module, this parser refuses runaway nesting at once
+        unmarked = _without_half_pairs(content.removeprefix(codecs.BOM_UTF8))
         # Its cache would keep pieces of prompts for good.
         parsed = pydantic_core.from_json(unmarked, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -68,6 +77,15 @@ def count_values(parsed: Any, limit: int) -> int:
 def count_written_values(content: bytes) -> int:
     """The same for JSON that is not parsed yet. An empty list or object counts twice."""
     return sum(map(_outside_strings(content)[0].count, b",[{"))
+
+
+def _without_half_pairs(content: bytes) -> bytes:
+    """Each becomes U+FFFD, or one bad character in a conversation would refuse all its later turns."""
+    mended = bytearray(content)
+    for found in _SURROGATES.finditer(content.replace(b"\\\\", b"  ")):  # a second backslash starts no escape
+        if found[1]:
+            mended[found.start() : found.end()] = rb"\ufffd"
+    return _RAW_HALF.sub("\ufffd".encode(), mended) if b"\xed" in mended else bytes(mended)
 
 
 def _containers_in(level: list[Any]) -> list[Any]:

@@ -107,7 +107,7 @@ class ChatTemplate(ABC):
             if variables and name in variables:
                 raise InputError(f"{name!r} cannot be given as a variable of the chat template")
         template = self._for_tools if tools and self._for_tools else self
-        continued, shield = _is_continued(messages[-1], continue_last), Shield()
+        continued, shield = is_continued(messages[-1], continue_last), Shield()
         try:
             turns = [template._turn(message, shield) for message in messages[: -1 if continued else None]]
             listed, given = shield.hide([tools, variables or {}], template._markers)
@@ -193,7 +193,9 @@ class ChatTemplate(ABC):
         """Whether to think, and the variables with that and the effort, under the template's own names."""
         if not isinstance(given.get("enable_thinking"), bool | None):  # "false" would count as true
             raise InputError("the template's variable enable_thinking must be true or false")
-        variables = {name: value for name, value in given.items() if name not in THINKING_SWITCHES}
+        variables = {
+            name: value for name, value in given.items() if value is not None or name not in THINKING_SWITCHES
+        }
         if effort == "none":
             thinking, effort = False, None
         thinking = next(
@@ -202,9 +204,7 @@ class ChatTemplate(ABC):
         if thinking is None and self.reasoning:
             thinking = True
         if thinking is not None:
-            variables[self._switch or THINKING_SWITCHES[0]] = thinking
-        if not isinstance(given.get("thinking"), bool | None):
-            variables["thinking"] = given["thinking"]
+            variables.setdefault(self._switch or THINKING_SWITCHES[0], thinking)
         if thinking is False and not self._switch:
             effort = effort or "low"  # the least that gpt-oss knows
         return thinking, {"reasoning_effort": effort} | variables if effort else variables
@@ -295,7 +295,7 @@ class _FileTemplate(ChatTemplate):
             if given := [entry[name] for name in REASONING_FIELDS if name in entry]:
                 entry["reasoning_content"] = given[0]
                 entry.setdefault("thinking", given[0])
-        given = {
+        context = {
             "bos_token": self._spelling(self._tokenizer.bos),
             "eos_token": self._spelling(self._tokenizer.eos),
             **variables,
@@ -303,9 +303,9 @@ class _FileTemplate(ChatTemplate):
             "add_generation_prompt": add_generation_prompt,
         }
         try:  # transformers makes these null, and llama.cpp leaves them undefined
-            return self._template.render({"tools": None, "documents": None} | given)
+            return self._template.render({"tools": None, "documents": None} | context)
         except TemplateFault:
-            return self._template.render(given)
+            return self._template.render(context)
 
 
 class _NamedTemplate(ChatTemplate):
@@ -369,8 +369,8 @@ def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
     return template
 
 
-def _is_continued(last: Mapping[str, Any], by_default: bool) -> bool:
-    """A message with calls is complete, since their arguments are."""
+def is_continued(last: Mapping[str, Any], by_default: bool) -> bool:
+    """Whether a last message goes on. One with calls does not, since their arguments are complete."""
     possible = last["role"] == "assistant" and not last.get("tool_calls")
     if last.get("prefix") and not possible:
         raise InputError("only a last message of the assistant's, without tool calls, can be continued")

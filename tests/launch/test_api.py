@@ -26,6 +26,11 @@ def test_chat(pipeline):
     assert len(pipeline.plan.stages) == 2
 
 
+def test_a_begun_answer_goes_on(pipeline):
+    messages = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": COUNTING}]
+    assert pipeline.chat(messages, max_tokens=6, temperature=0).text == " 5, 6,"
+
+
 def test_ids_continue_where_text_left_off(pipeline):
     whole = pipeline.generate([33, 28, 216, 34, 28], max_tokens=4, temperature=0)
     assert whole.text == pipeline.generate("1, 2,", max_tokens=4, temperature=0).text

@@ -284,7 +284,7 @@ def test_a_grammar_needs_room_in_the_budget(service, send, monkeypatch, fields):
 
     def leave(spare):
         home = replace(plan.home, ram_bytes=plan.bytes_on("cpu") + spare)
-        monkeypatch.setattr(service.model, "plan", replace(plan, hosts=(home,)))
+        monkeypatch.setattr(service.model.grammars, "_plan", replace(plan, hosts=(home,)))
 
     leave(grammar_bytes(plan.vocab_size) - 1)
     assert "Raise --ram" in message_of(complete(send, **fields), 400)
@@ -331,7 +331,6 @@ def test_the_body_has_limits(send, monkeypatch):
         ({"messages": [{"role": "user", "content": "word " * 5000}]}, "tokens, which leaves no room"),
         ({"messages": [{"role": "user", "content": "word " * 60_000}]}, "the prompt has at least"),
         ({"chat_template_kwargs": {"a": [{}, "", []] * 33_334}}, "limit of 100,000"),
-        ({"samplers": ["top_k", "top_p", "min_p", "temperature"], "repeat_penalty": 2}, "the penalties"),
         ({"logit_bias": [[token, 1] for token in range(1023)] + [["Hello Hello", 1]]}, "stands for more"),
         ({"top_k": 1.5}, "top_k must be"),
         ({"temperature": "hot"}, "temperature must be"),
@@ -347,8 +346,7 @@ def test_the_body_has_limits(send, monkeypatch):
         ({"logit_bias": {"1": "a"}}, "a logit bias must be"),
         ({"logit_bias": [1]}, "logit_bias: should be"),
         ({"mirostat": 2}, "mirostat is not supported; leave it out, or set it to 0"),
-        ({"samplers": ["temperature", "top_k"]}, "order is fixed"),
-        ({"temprature": 1}, "'temprature' is not supported"),
+        ({"samplers": ["temperature", "top_p"]}, "order is fixed"),
         ({"tools": TOOLS * 2}, "listed twice"),
         ({"tools": [{"type": "custom"}]}, "tools.0.type"),
         ({"tool_choice": "required"}, "no tools"),
@@ -356,7 +354,7 @@ def test_the_body_has_limits(send, monkeypatch):
         ({"tool_choice": "any"}, "tool_choice: should be"),
         ({"response_format": {"type": "json_schema"}}, "schema: Field required"),
         ({"json_schema": {"type": "word"}}, "cannot be enforced"),
-        ({"json_schema": {}, "grammar": "root ::= [a]"}, "only one of"),
+        ({"json_schema": {"type": "object"}, "grammar": "root ::= [a]"}, "only one of"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot be given"),
     ],
 )
@@ -370,7 +368,6 @@ def test_bad_fields_are_refused_before_a_stream_opens(send, fields, cause):
         (b'{"prompt": "Hi"', "not valid JSON"),
         (b'{"prompt": "Hi", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "Hi", "temperature": 1e999}', "temperature must be"),
-        (b'{"prompt": "Hi", "stop": "\\ud800"}', "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"prompt": "Hi", "json_schema": ' + b'{"items":' * 31 + b"{}" + b"}" * 32, "limit of 32 levels"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="runaway nesting"),

@@ -7,6 +7,8 @@ import socket
 import threading
 from contextlib import contextmanager
 
+import openai
+
 from launch.server.app import make_app
 from launch.server.guard import Access
 from launch.server.hosting import listen, serving
@@ -37,6 +39,31 @@ class MockEngine:
 
     def next_job(self):
         return self._jobs.get(timeout=PATIENCE)
+
+
+class ScriptedEngine:
+    """A mock engine that answers each request at once with `text`, and keeps the last one."""
+
+    def __init__(self, tokenizer, text="Yes"):
+        self.failure = self.outage = self.request = None
+        self.text, self._tokenizer = text, tokenizer
+
+    @property
+    def prompt(self):
+        return self._tokenizer.decode(self.request.prompt, special=True)
+
+    def submit(self, request, listener, on_prefill):
+        self.request = request
+        tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos]
+        MockJob(request, listener, on_prefill).answer(tokens, "stop")
+        return lambda: None
+
+
+def openai_client(send, key="unused"):
+    http = openai.DefaultHttpxClient(verify=False)  # loading certificates takes longer than most tests
+    return openai.OpenAI(
+        base_url=f"http://127.0.0.1:{send.port}/v1", api_key=key, max_retries=0, http_client=http
+    )
 
 
 @contextmanager

@@ -78,7 +78,8 @@ function drawHeat(experts) {
   const { uses, resident, hits, misses } = experts;
   $("hits").textContent = hits + misses ? `${percent(hits / (hits + misses))} hits` : "";
   const canvas = $("heat");
-  [canvas.width, canvas.height] = [Math.max(...uses.map((row) => row.length)), uses.length];
+  for (const part of [canvas, canvas.nextElementSibling]) part.style.display = uses.length ? "" : "none";
+  [canvas.width, canvas.height] = [Math.max(0, ...uses.map((row) => row.length)), uses.length];
   const pen = canvas.getContext("2d");
   uses.forEach((row, y) => {
     const most = Math.max(...row, 1);

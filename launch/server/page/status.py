@@ -9,7 +9,8 @@ from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
 
 
-def status(model_name: str, coordinator: Coordinator) -> dict[str, Any]:
+def status(model_name: str, coordinator: Coordinator, *, shared: bool = False) -> dict[str, Any]:
+    """A server that is `shared` among keys has no heat map: the experts that tokens take give them away."""
     plan, stats = coordinator.plan, coordinator.stats()
     busy = {f"stage {index}": seconds for index, seconds in enumerate(stats.busy_seconds)}
     if pools := plan.workers - len(plan.stages):
@@ -24,7 +25,7 @@ def status(model_name: str, coordinator: Coordinator) -> dict[str, Any]:
         "prompt_tokens": stats.prompt_tokens,
         "generated_tokens": stats.generated_tokens,
         "busy_seconds": busy,
-        "experts": coordinator.experts and _heat(coordinator.experts),
+        "experts": coordinator.experts and _heat(coordinator.experts, shared),
     }
 
 
@@ -39,8 +40,8 @@ def _picture(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _heat(cache: ExpertCache) -> dict[str, Any]:
-    stats, uses, resident = cache.stats(), cache.uses(), cache.resident()
+def _heat(cache: ExpertCache, shared: bool) -> dict[str, Any]:
+    stats, uses, resident = cache.stats(), cache.uses(), {} if shared else cache.resident()
     return {
         "hits": stats.hits,
         "misses": stats.misses,
