@@ -37,6 +37,7 @@ class Recovery:
     ) -> None:
         self._supervision, self._network, self._epoch, self._announce = supervision, network, epoch, announce
         self._idle_breakdowns = 0
+        self._ended_uses = epoch.experts.ended if epoch.experts else {}
         self._out_of_memory_at: float | None = None
         # The supervisor hears of a break from the workers, since closing the links stops them.
         self.coordinator = Coordinator(
@@ -78,6 +79,8 @@ class Recovery:
         coordinator.interrupt(str(breakdown))
         coordinator.outage = str(breakdown)
         breakdown = self._supervision.dismiss(breakdown)
+        if experts := self._epoch.experts:
+            self._ended_uses[experts.epoch] = experts.uses()
         self._epoch.free_expert_cache()
         coordinator.outage = described(breakdown)
         stats = coordinator.stats()
@@ -104,6 +107,8 @@ class Recovery:
             except Taken as refusal:
                 breakdown = Breakdown(str(refusal))
             else:
+                if epoch.experts:
+                    epoch.experts.epoch, epoch.experts.ended = len(self._ended_uses), self._ended_uses
                 self.coordinator.relink(plan, epoch.first_stage, epoch.last_stage, epoch.experts)
                 return
         raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(breakdown)}")

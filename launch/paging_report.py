@@ -1,14 +1,14 @@
 """What a paged run leaves to tell: the cache's figures, the memory used, and a profile."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from pipe.engine.coordinator import Coordinator
-from pipe.experts.cache import ExpertCache
+from pipe.experts.cache import ExpertCache, added
 from pipe.experts.profile import fingerprint, load_profile, save_profile
 from pipe.formats.locate import open_model
 from pipe.planning.sizes import format_size
@@ -57,20 +57,28 @@ def _cache_summary(cache: ExpertCache) -> str:
 
 @contextmanager
 def _recording(coordinator: Coordinator) -> Iterator[None]:
-    cache, own = coordinator.experts, coordinator.plan.home
-    if not (cache and own.cache and own.cache.save_profile):
-        yield
-        return
-    checkpoint, pages = open_model(Path(own.model)), cache.pages
-    identity = (checkpoint.path.name, fingerprint(checkpoint, pages))
-    earlier = load_profile(Path(own.cache.profile), checkpoint, pages) if own.cache.profile else {}
-    del checkpoint
+    save = _profile_saver(coordinator)
     try:
         yield
     finally:
-        uses = (coordinator.experts or cache).uses()
-        for layer, counts in earlier.items():
-            uses[layer] = [sum(pair) for pair in zip(uses[layer], counts, strict=True)]
+        if save := save or _profile_saver(coordinator):  # a new plan may have brought this host a cache
+            save()
+
+
+def _profile_saver(coordinator: Coordinator) -> Callable[[], None] | None:
+    """Reads the model and the earlier profile now, since either may be gone by the end of the run."""
+    cache, own = coordinator.experts, coordinator.plan.home
+    if not (cache and own.cache and own.cache.save_profile):
+        return None
+    checkpoint = open_model(Path(own.model)).overridden(coordinator.plan.overrides)
+    destination = Path(own.cache.save_profile)
+    identity = (checkpoint.path.name, fingerprint(checkpoint, cache.pages))
+    earlier = [load_profile(Path(own.cache.profile), checkpoint, cache.pages)] if own.cache.profile else []
+
+    def save() -> None:
+        uses = added((coordinator.experts or cache).uses_of_run(), *earlier)
         if any(map(any, uses.values())):  # a run that did nothing must not replace a good profile
-            save_profile(Path(own.cache.save_profile), *identity, uses)
-            log.info("saved the expert profile to %s", own.cache.save_profile)
+            save_profile(destination, *identity, uses)
+            log.info("saved the expert profile to %s", destination)
+
+    return save

@@ -17,6 +17,8 @@ from pipe.progress import progress
 # Enough reads in flight to saturate an SSD; few enough that a wrong guess can still be dropped unread.
 READER_THREADS = 6
 
+Uses = dict[int, list[int]]  # for each layer, and each of its experts
+
 
 class CacheStats(NamedTuple):
     hits: int
@@ -25,6 +27,10 @@ class CacheStats(NamedTuple):
     missed_bytes: int
     bytes_read: int  # also counts wrong guesses and pre-warming
     stall_seconds: float  # summed over the stages
+
+
+def added(*uses: Uses) -> Uses:
+    return {layer: list(map(sum, zip(*(each[layer] for each in uses), strict=True))) for layer in uses[0]}
 
 
 class ExpertCache:
@@ -43,6 +49,8 @@ class ExpertCache:
             )
         classes = [kernels.SizeClass(*size_class) for size_class in self.slots.items()]
         self.table = kernels.PageTable(arena, pages.books_bytes, layers, classes)
+        self.epoch = 0
+        self.ended: dict[int, Uses] = {}  # by epoch; the caches that follow each other in a run share it
 
     @classmethod
     def attach(cls, pages: PageMap, cache_bytes: int, address: str) -> "ExpertCache":
@@ -52,12 +60,16 @@ class ExpertCache:
         hits, misses, predicted, missed_bytes, bytes_read, stall_ns = self.table.counters()
         return CacheStats(hits, misses, predicted, missed_bytes, bytes_read, stall_ns / 1e9)
 
-    def uses(self) -> dict[int, list[int]]:
+    def uses(self) -> Uses:
         """For each layer, how many tokens have chosen each of its experts."""
         return {
             number: self.table.uses(number) if number in self.pages.layers else [0] * layer.experts
             for number, layer in self.pages.all_layers.items()
         }
+
+    def uses_of_run(self) -> Uses:
+        """The same, with those of the caches that recoveries have ended."""
+        return added(*(self.ended | {self.epoch: self.uses()}).values())
 
     def resident(self) -> dict[int, list[bool]]:
         """For each of the cache's layers, which experts are in memory now."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.experts.cache import ExpertCache
+from pipe.experts.cache import ExpertCache, Uses
 from pipe.experts.page_map import PageMap
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.conversion.output import atomic_output
@@ -24,8 +24,6 @@ MAX_BYTES = 64 << 20
 PINNED_FROM_SHARE, MOST_PINNED_SLOTS = 0.5, 0.25
 _MOST_USES = 2**63
 _ROUTER_BYTES = 4096
-
-Uses = dict[int, list[int]]  # for each layer, and each of its experts
 
 
 def fingerprint(checkpoint: Checkpoint, pages: PageMap) -> str:

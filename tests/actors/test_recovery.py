@@ -3,14 +3,17 @@
 Micro-batches of one token make a replay round exactly as the first pass did, so every bit must stand.
 """
 
+import json
 import queue
 import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from actors import planning
 from actors.pipeline import run_on_ray
+from launch.paging_report import reporting
 from pipe.engine.requests import Request, Sampling
 from pipe.errors import PipelineError
 from pipe.formats.gguf_reader import open_gguf
@@ -57,22 +60,27 @@ def answer_with(coordinator, at_fifth_token=lambda: None, after_submitting=lambd
     raise event
 
 
-def test_streams_outlast_each_kind_of_actor(moe, expected, tree, caplog):
-    plan = make_plan(moe, Settings(devices="cpu,cpu", micro_batch=1, experts="pool", cache_prompt=False))
-    with run_on_ray(plan) as coordinator:
+def test_streams_and_the_profile_outlast_each_kind_of_actor(moe, expected, tree, caplog, tmp_path):
+    settings = Settings(devices="cpu,cpu", micro_batch=1, experts="pool", cache_prompt=False)
+    plan, caches = make_plan(moe, replace(settings, save_profile=tmp_path / "profile.json")), []
+    with run_on_ray(plan) as coordinator, reporting(coordinator):
+        caches.append(coordinator.experts)
         first_epoch = coordinator.epoch
         assert answer_with(coordinator, at_fifth_token=tree.named("ray::StageActor")[0].kill) == expected
         assert any(f"{plan.stage_name(index)} died; restarting" in caplog.text for index in (0, 1))
+        caches.append(coordinator.experts)
 
         (pool,) = tree.named("ray::PoolActor")
         pool.suspend()  # so that it dies in the prompt
         assert answer_with(coordinator, after_submitting=pool.kill) == expected
         assert "the expert pool died; restarting" in caplog.text
+        caches.append(coordinator.experts)
 
         tree.named("ray::CacheActor")[0].kill()
         assert wait_for(lambda: coordinator.outage, "word of the death") == "the expert cache died"
         assert answer_with(coordinator) == expected
         assert coordinator.experts.stats().hits and not coordinator.outage
+        caches.append(coordinator.experts)
 
         stopped = tree.named("ray::StageActor")[1]
         assert (
@@ -82,6 +90,12 @@ def test_streams_outlast_each_kind_of_actor(moe, expected, tree, caplog):
         assert stopped not in tree.living()
         assert (coordinator.epoch - first_epoch, coordinator.plan) == (4, plan)
         assert [len(tree.named(f"ray::{kind}Actor")) for kind in ("Stage", "Pool", "Cache")] == [2, 1, 1]
+        caches.append(coordinator.experts)
+    saved = json.loads((tmp_path / "profile.json").read_text())["uses"]
+    assert len(set(caches)) == 5 and saved
+    for layer, counts in saved.items():
+        assert counts == np.sum([cache.uses()[int(layer)] for cache in caches], axis=0).tolist()
+        assert sum(counts) >= 4 * (len(PROMPT) + len(expected) - 1)
 
 
 def test_a_kill_for_memory_leads_to_paging_and_a_second_to_an_error(
