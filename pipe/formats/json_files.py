@@ -1,6 +1,7 @@
-"""The JSON files of a Hugging Face checkpoint."""
+"""JSON files: those of a Hugging Face checkpoint, and those that users write."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,14 @@ from pipe.formats.files import SNIFF_BYTES, failed_download, read_small_file
 MAX_JSON_BYTES = 128 << 20
 MAX_JSON_VALUES = 1 << 24  # a small value takes twenty times its bytes once it is parsed
 MAX_COUNT = (1 << 31) - 1
+
+# What the parser stopped at, and the slip that this shows.
+_SLIPS = (
+    (r"//|/\*|#", "a comment, which JSON does not allow"),
+    (r",\s*[]}]", "a comma before a closing bracket"),
+    (r"['\u2018\u2019\u201c\u201d]", 'quotes other than the straight double ones (")'),
+    (r"True|False|None", "Python's spelling of true, false or null"),
+)
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,11 @@ def parse_settings(path: Path, content: bytes) -> Settings:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path, read_small_file(path, MAX_JSON_BYTES))
+    return parse_json(path, read_small_file(path, MAX_JSON_BYTES), downloaded=True)
 
 
-def parse_json(path: Path, content: bytes) -> dict[str, Any]:
+def parse_json(path: Path, content: bytes, downloaded: bool = False) -> dict[str, Any]:
+    """The object in a file that the user has made, or else has `downloaded`."""
     if (values := sum(map(content.count, (b",", b"[", b"{")))) > MAX_JSON_VALUES:
         raise InputError(f"{path}: too large: about {values:,} values, and the limit is {MAX_JSON_VALUES:,}")
     try:
@@ -67,12 +77,28 @@ def parse_json(path: Path, content: bytes) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path}: not valid JSON: nested too deeply") from None
     except ValueError as error:
-        raise InputError(
-            f"{path}: not valid JSON: {failed_download(content[:SNIFF_BYTES]) or error}"
-        ) from None
+        mistake = failed_download(content[:SNIFF_BYTES]) if content or downloaded else None
+        raise InputError(f"{path}: not valid JSON: {mistake or _cause(error)}") from None
     if not isinstance(parsed, dict):
         raise InputError(f"{path}: should hold a JSON object")
     return parsed
+
+
+def _cause(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    text, at = error.doc, error.pos
+    if not text.strip():
+        return "the file is empty"
+    if re.search(r"^[ \t]*(```|~~~)", text, re.MULTILINE):
+        return "it is inside a Markdown fence (```); keep only what is between the fences"
+    if text[at : at + 1] in ("]", "}") and (before := text[:at].rstrip()).endswith(","):
+        at = len(before) - 1  # where Python 3.13 stops
+    for pattern, slip in _SLIPS:
+        if re.compile(pattern).match(text, at):
+            line = text.count("\n", 0, at) + 1
+            return f"line {line} has {slip}"
+    return str(error)
 
 
 def _settings(path: Path, values: dict[str, Any]) -> Settings:

@@ -1,5 +1,6 @@
 """An SDNQ quantization config."""
 
+import difflib
 import re
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,34 @@ _INTEGERS = re.compile(r"(u?)int([2-8])")
 _MINIMUM = re.compile(r"(?:minimum)?[-_]*(u?)(?:int)?([0-9]{1,2})[-_]*(?:bits?)?")
 _INTEGER_MATMULS = ("int8", "uint8")
 _FLOAT_MATMULS = ("fp8", "float8_e4m3fn", "float8_e5m2", "fp16", "float16")
+# All that the package writes, up to NEWEST_VERSION.
+_KEYS = (
+    *(
+        "quant_method",
+        "sdnq_version",
+        "weights_dtype",
+        "weights_dtype_order",
+        "scale_dtype",
+        "zero_point_dtype",
+    ),
+    *(
+        "group_size",
+        "dequantize_fp32",
+        "use_hadamard",
+        "hadamard_group_size",
+        "use_svd",
+        "svd_rank",
+        "svd_steps",
+    ),
+    *("use_quantized_matmul", "use_quantized_matmul_conv", "quantized_matmul_dtype", "quant_conv"),
+    *("quant_embedding", "use_codebook", "use_codebook_scale", "codebook_steps", "use_stochastic_rounding"),
+    *("use_static_quantization", "use_dynamic_quantization", "dynamic_loss_threshold"),
+    *(f"dynamic_loss_{error}_error_weight" for error in ("average", "max_row", "max")),
+    *("add_skip_keys", "minimum_allowed_numel", "minimum_allowed_channel_size", "modules_to_not_convert"),
+    *("modules_to_not_use_matmul", "modules_dtype_dict", "modules_quant_config", "quantization_device"),
+    *("return_device", "non_blocking", "use_grad_ckpt", "is_integer", "is_unsigned", "is_training"),
+)
+_MOST_UNKNOWN_KEYS = 64
 
 
 class SdnqConfig:
@@ -82,6 +111,15 @@ class SdnqConfig:
             )
         return size
 
+    def unknown_keys(self) -> list[str]:
+        """Those that sdnq does not have, also in a layer's own settings. A misspelt one is refused."""
+        sections = [self.settings, *map(self._overrides.section, self._overrides.metadata)]
+        unknown = sorted({key for section in sections for key in section.metadata}.difference(_KEYS))
+        if len(unknown) > _MOST_UNKNOWN_KEYS:
+            raise InputError(f"{self.path}: has more than {_MOST_UNKNOWN_KEYS} keys that sdnq does not know")
+        _refuse_misspelt(self.path, unknown)
+        return unknown
+
     def _names(self, key: str) -> NameList:
         return NameList(self.path, key, self.settings.metadata.get(key, []))
 
@@ -118,6 +156,7 @@ def parse_config(path: Path, content: bytes) -> SdnqConfig:
     if "quantization_config" in settings.metadata:
         settings = settings.section("quantization_config")
     if not settings.metadata.keys() & {"quant_method", "weights_dtype"}:
+        _refuse_misspelt(path, list(settings.metadata)[:_MOST_UNKNOWN_KEYS])
         raise InputError(f"{path}: not an SDNQ config: it has neither quant_method nor weights_dtype")
     return SdnqConfig(settings)
 
@@ -135,6 +174,12 @@ def folder_config(folder: Path) -> SdnqConfig | None:
         "quant_method", "sdnq" if "weights_dtype" in settings.metadata else ""
     )
     return SdnqConfig(settings) if str(method).lower().startswith("sdnq") else None
+
+
+def _refuse_misspelt(path: Path, keys: list[str]) -> None:
+    for key in keys:
+        if key not in _KEYS and (meant := difflib.get_close_matches(key[:80].lower(), _KEYS, 1, cutoff=0.8)):
+            raise InputError(f"{path}: sdnq has no key {key[:80]!r}; write {meant[0]!r}, or remove it")
 
 
 def _version(settings: Settings) -> Version:

@@ -47,6 +47,8 @@ def convert_to_sdnq(source: Path | HubRepo, output: Path, config: SdnqConfig) ->
             f"{config.path}: use_dynamic_quantization is not supported; "
             "set it to false to take the types from weights_dtype and modules_dtype_dict"
         )
+    if unknown := ", ".join(repr(key[:80]) for key in config.unknown_keys()):
+        print(f"Note: keys that sdnq does not have are left out: {unknown}", file=sys.stderr)
     folder = _fetched(source)
     tensors, model = index_safetensors(folder), read_settings(folder / "config.json", optional=True)
     if "quantization_config" in model.metadata:

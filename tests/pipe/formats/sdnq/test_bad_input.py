@@ -118,6 +118,27 @@ def test_a_config_reads_however_it_was_saved():
         assert parse_config(Path("messy"), content).recipe(f"{Q}.weight") == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "meant"),
+    [
+        ({"groupsize": 32}, "group_size"),
+        ({"Use-SVD": True}, "use_svd"),
+        ({"modules_quant_config": {"q_proj": {"weight_dtype": "int4"}}}, "weights_dtype"),
+    ],
+)
+def test_a_misspelt_key_is_refused(folder, tmp_path, settings, meant):
+    with pytest.raises(InputError, match=f"sdnq has no key .*; write '{meant}'"):
+        convert(folder, tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_only_a_key_that_the_package_lacks_gets_a_note(folder, tmp_path, capsys):
+    theirs = named_release("newest").package.SDNQConfig().to_dict()
+    assert parse_config(Path("theirs"), json.dumps(theirs).encode()).unknown_keys() == []
+    convert(folder, tmp_path / "out", comment="mine")
+    assert "are left out: 'comment'" in capsys.readouterr().err
+
+
 def test_a_config_of_too_many_values_is_refused_unparsed():
     with pytest.raises(InputError, match="too large: about 18,000,002 values"):
         parse_config(Path("huge"), b'{"a": [' + b"{}," * 9_000_000)
