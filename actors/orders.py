@@ -23,13 +23,15 @@ class Orders:
     # These two are for the workers on the caller's machine; other nodes have their own.
     search_path: list[str]
     environment: dict[str, str]
+    everywhere: dict[str, str]  # variables for the workers of all nodes
 
     @classmethod
     def from_this_process(cls, address: str | None, workers: int = 0) -> "Orders":
         packages = str(Path(pipe.__file__).absolute().parents[1])
         search_path = [packages, *(entry for entry in map(str, sys.path) if Path(entry).is_absolute())]
         own = {name: value for name, value in os.environ.items() if name.startswith("PIPE_")}
-        return cls(address, workers, search_path, own)
+        offline = {name: value for name, value in os.environ.items() if name == "HF_HUB_OFFLINE"}
+        return cls(address, workers, search_path, own, offline)
 
 
 class Inquiry(NamedTuple):

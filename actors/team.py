@@ -64,7 +64,7 @@ class Team:
     ) -> Member:
         """It sees only the card with that UUID, none if that is empty, or with None all of the node's."""
         search_path = self._orders.search_path if node.is_home else []
-        environment = dict(self._orders.environment if node.is_home else {})
+        environment = self._orders.everywhere | (self._orders.environment if node.is_home else {})
         if card is not None:
             environment["CUDA_VISIBLE_DEVICES"] = card
         remote: Any = ray.remote

@@ -132,6 +132,8 @@ def _convert(source: Path | HubRepo, path: Path, quant: str) -> None:
 
 
 def _hub_folder(repo: HubRepo) -> Path:
+    if (copy := store.cached_copy(repo, store.SAFETENSORS)) and store.is_kept(copy, store.SAFETENSORS):
+        return copy.folder
     from pipe.formats.conversion.hub import fetch_checkpoint  # slow to import
 
     return fetch_checkpoint(repo)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from pipe.formats.gguf_choice import (
 )
 from pipe.formats.gguf_reader import open_gguf
 from pipe.formats.hub import store
+from pipe.formats.hub.choice import Check as Check
 from pipe.formats.hub.choice import evident_choice
 from pipe.formats.hub.store import SAFETENSORS
 from pipe.formats.sources import CONVERTIBLE, HUB_SCHEME, HubRepo, convertible_type, list_folder, parse_source
@@ -32,7 +32,6 @@ from pipe.formats.sources import CONVERTIBLE, HUB_SCHEME, HubRepo, convertible_t
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MAX_SUBFOLDERS = 1024
 
-Check = Callable[[Checkpoint], object]
 log = logging.getLogger("pipe")
 
 

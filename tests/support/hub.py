@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, scan_cache_dir
 
 from pipe.formats.hub import failures
+from pipe.formats.locate import open_model
+
+SHARDS = [f"UD-Q2_K_XL/m-UD-Q2_K_XL-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
 
 
 @dataclass
@@ -19,6 +22,10 @@ class Hub:
     url: str = ""
     files: dict = field(default_factory=dict)  # a content of None is listed, but absent
     commit: str = "a" * 40
+    earlier: dict = field(default_factory=dict)  # the files of each earlier commit
+    tags: dict = field(default_factory=dict)
+    busy: dict = field(default_factory=dict)  # for a part of a request's line: the next statuses and headers
+    requests: list = field(default_factory=list)
     status: int = 200  # of every answer, if it is another
     token: str | None = None  # gates the files
     cut_after: int | None = None  # bytes of one answer
@@ -32,30 +39,50 @@ class Hub:
     def downloaded(self):
         return {name for name, _, _ in self.sent}
 
+    def push(self, commit, **changes):
+        """A new commit on the main branch. A content of None removes the file."""
+        self.earlier[self.commit] = self.files
+        self.commit = commit
+        self.files = {name: each for name, each in (self.files | changes).items() if each is not None}
+
+    def revision(self, name):
+        """Its commit and files, or None twice."""
+        commits = self.earlier | {self.commit: self.files}
+        start = (self.tags | {"main": self.commit}).get(name or "main", name)
+        return next((each for each in commits.items() if each[0].startswith(start)), (None, None))
+
 
 class _Handler(BaseHTTPRequestHandler):
     """As on the real hub, a file's address redirects to another server, which stores it."""
 
     def do_GET(self):
-        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        resolve = re.fullmatch(r"/[^/]+/[^/]+/resolve/[^/]+/(.+)", path)
-        if hub.status != 200:
+        hub, path = self.server.hub, urlsplit(self.path).path
+        hub.requests.append(line := f"{self.command} {path}")
+        listing = re.fullmatch(r"/api/models/[^/]+/[^/]+(?:/revision/(?P<revision>[^/]+))?", path)
+        resolve = re.fullmatch(r"/(?:stored|[^/]+/[^/]+/resolve)/(?P<revision>[^/]+)/(?P<name>.+)", path)
+        route = listing or resolve
+        commit, files = hub.revision(unquote(route["revision"] or "") if route else "")
+        name = resolve and unquote(resolve["name"])
+        if answers := next((each for part, each in hub.busy.items() if part in line and each), None):
+            status, headers = answers.pop(0)
+            self._answer(status, headers=headers)
+        elif hub.status != 200:
             self._answer(hub.status, headers={"X-Error-Code": "RepoNotFound"} if hub.status == 404 else {})
+        elif commit is None:
+            self._answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/stored/"):
-            self._send_file(hub, path.removeprefix("/stored/"))
-        elif re.fullmatch(r"/api/models/[^/]+/[^/]+", path):
-            siblings = [{"rfilename": name} for name in hub.files]
-            self._answer(
-                200, json.dumps({"id": "org/repo", "sha": hub.commit, "siblings": siblings}).encode()
-            )
+            self._send_file(hub, name, files[name])
+        elif listing:
+            siblings = [{"rfilename": name} for name in files]
+            self._answer(200, json.dumps({"id": "org/repo", "sha": commit, "siblings": siblings}).encode())
         elif hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             self._answer(401, headers={"X-Error-Code": "GatedRepo"})
-        elif not resolve or (content := hub.files.get(resolve[1])) is None:
+        elif (content := files.get(name)) is None:
             self._answer(404, headers={"X-Error-Code": "EntryNotFound"})
         else:
             headers = {
-                "Location": f"{self.server.storage_url}/stored/{resolve[1]}",
-                "X-Repo-Commit": hub.commit,
+                "Location": f"{self.server.storage_url}/stored/{commit}/{resolve['name']}",
+                "X-Repo-Commit": commit,
                 "X-Linked-Etag": f'"{hashlib.sha256(content).hexdigest()}"',
                 "X-Linked-Size": len(content),
             }
@@ -63,8 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _send_file(self, hub, name):
-        content = hub.files[name][::-1] if hub.damages else hub.files[name]
+    def _send_file(self, hub, name, content):
+        content = content[:-1] + bytes([content[-1] ^ 1]) if hub.damages else content
         asked = hub.honours_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, end = (int(asked[1]), int(asked[2] or len(content) - 1) + 1) if asked else (0, len(content))
         body = content[: hub.cut_at][start:end][: hub.cut_after]
@@ -84,6 +111,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def contents(model):
+    return [path.read_bytes() for path in open_model(model).shards]
+
+
+def prune():
+    """Runs the client's own `hf cache prune` on the mock's cache."""
+    from huggingface_hub.cli import cache
+
+    cache.prune(cache_dir=constants.HF_HUB_CACHE, yes=True)
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Which model of a hub repository a name stands for. Nothing here asks the hub."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from pipe.errors import InputError
+from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf_choice import (
     Candidate,
     gguf_candidates,
@@ -15,6 +16,8 @@ from pipe.formats.gguf_choice import (
 from pipe.formats.hub import store
 from pipe.formats.hub.store import SAFETENSORS
 from pipe.formats.sources import CONVERTIBLE, HubRepo, names_a_file
+
+Check = Callable[[Checkpoint], object]  # raises for a model that is not worth fetching
 
 
 def choose(repo: HubRepo, names: Collection[str], choice: str | None) -> str:

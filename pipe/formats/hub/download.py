@@ -59,7 +59,8 @@ def download_weights(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
                 "free; make room, or set HF_HUB_CACHE to a folder on another disk"
             )
         store.start_records(snapshot.repo)
-        log.info("downloading %s in %d file(s) of %s", _size(needed), len(absent), snapshot.repo)
+        more = f" and {len(absent) - 1} more" if absent[1:] else ""
+        log.info("downloading %s of %s: %s%s", _size(needed), snapshot.repo, absent[0].name, more)
         with progress(f"downloading {snapshot.repo}", sum(blob.size for blob in absent)) as advance:
             for blob in absent:
                 _complete(blob, advance)

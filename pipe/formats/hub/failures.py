@@ -89,10 +89,9 @@ def explained_failures(repo: HubRepo, lacking: str = "it could not be fetched") 
             f"{repo}: no such file or folder, and no such hub repository (a private one needs HF_TOKEN)"
         ) from None
     except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise InputError(
-                f"{error.filename}: {error.strerror}; set HF_HUB_CACHE to another folder"
-            ) from None
+        if isinstance(error, OSError) and error.errno:  # the client's own errors have none
+            place = error.filename or constants.HF_HUB_CACHE
+            raise InputError(f"{place}: {error.strerror}; set HF_HUB_CACHE to another folder") from None
         raise InputError(f"{repo}: {lacking}, and {cause(error)}") from None
 
 
@@ -104,9 +103,9 @@ def _what_happened(error: Exception) -> str:
 
 def _response(error: BaseException | None) -> Any:
     """The hub's answer, which the client may have wrapped in an error about its cache."""
-    while error and not isinstance(error, errors.HfHubHTTPError):
-        error = error.__cause__
-    return error and error.response
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response
+    return error and _response(error.__cause__)
 
 
 def _asked_pause(error: Exception) -> float:

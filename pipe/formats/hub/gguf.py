@@ -1,21 +1,19 @@
 """Picks a GGUF model from the hub's list of a repository, checks its header, and fetches all its shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf_choice import Candidate, listing
 from pipe.formats.gguf_header import parse_header
-from pipe.formats.gguf_reader import from_shards, one_shard
-from pipe.formats.hub.choice import best_of, cached_models, choose
+from pipe.formats.gguf_reader import from_shards, one_shard, open_gguf
+from pipe.formats.hub.choice import Check, best_of, cached_models, choose
 from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
 from pipe.formats.hub.listing import latest_snapshot
 from pipe.formats.hub.store import SAFETENSORS, Snapshot
 from pipe.formats.sources import HubRepo
-
-Check = Callable[[Checkpoint], object]
 
 FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what has been read
 
@@ -57,12 +55,14 @@ def _fetch(snapshot: Snapshot, model: str, check: Check | None) -> None:
     files = Candidate.of(model).files
     if missing := [name for name in files if name not in snapshot.names]:
         raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")
-    if not all((snapshot.folder / name).is_file() for name in files):
+    if all((snapshot.folder / name).is_file() for name in files):
+        if check:
+            check(open_gguf(snapshot.folder / model))
+    else:
         with explained_failures(snapshot.repo):
             blobs = [locate(snapshot, name) for name in files]
-            absent = not all(blob.path.is_file() for blob in blobs)
-            headers = _open_headers(snapshot.repo, blobs) if absent else None
-        if headers and check:
+            headers = _open_headers(snapshot.repo, blobs)
+        if check:
             check(headers)
         with explained_failures(snapshot.repo):
             download_weights(snapshot, blobs)

@@ -20,6 +20,8 @@ def latest_snapshot(repo: HubRepo, patient: bool, commit: str | None = None) -> 
     info = patiently(ask, in_reach=False) if patient else ask()
     if not re.fullmatch(r"[0-9a-f]{40,64}", info.sha or ""):
         raise InputError(f"{repo}: the hub names no valid commit; check HF_ENDPOINT")
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision) and revision != info.sha:
+        raise InputError(f"{repo}: the hub answers with the commit {info.sha}; check HF_ENDPOINT")
     names = (sibling.rfilename for sibling in info.siblings or ())
     return Snapshot(repo, str(info.sha), frozenset(filter(_stays_inside, names)))
 

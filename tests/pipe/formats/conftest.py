@@ -8,6 +8,8 @@ import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from tests.support.hub import SHARDS, mock_hub
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -33,6 +35,17 @@ def write_gguf(tmp_path):
         return paths
 
     return write
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, write_gguf):
+    """A mock hub with two whole models, a split one and a vision projector."""
+    with mock_hub(tmp_path / "hf", monkeypatch) as hub:
+        for number, name in enumerate(("m-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf")):
+            hub.files[name] = write_gguf(name, count=20 + number)[0].read_bytes()
+        shards = write_gguf("split.gguf", split_max_tensors=1)
+        hub.files |= {name: path.read_bytes() for name, path in zip(SHARDS, shards, strict=True)}
+        yield hub
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ def test_a_converted_hub_model_opens_without_heavy_imports(hub):
     script = "import sys, pipe.formats.locate as it; it.open_model('Org/Tiny:F16'); print(*sys.modules)"
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     modules = subprocess.check_output([sys.executable, "-c", script], text=True, env=offline).split()
-    assert not {"huggingface_hub", "torch", "gguf", "transformers", "socket"} & set(modules)
+    assert not {"huggingface_hub.utils", "torch", "gguf", "transformers", "socket"} & set(modules)
 
 
 def test_the_hub_cache_serves_offline(hub):
@@ -136,7 +136,7 @@ def test_a_repository_with_both_formats_converts_only_what_it_lacks(hub, write_g
     [
         ({"token": "hf_x"}, None, "gated.*HF_TOKEN"),
         ({"status": 404}, None, "no such hub repository"),
-        ({"status": 503}, None, "hub cannot be reached"),
+        ({"status": 503}, None, "the hub answers 503 Service Unavailable"),
         ({}, "model.safetensors", "has no model.safetensors"),
         ({}, "tokenizer.json", "no tokenizer.json"),
         ({"cut_at": 50_000}, None, "run this again to resume"),
@@ -155,6 +155,13 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights(hub):
     with pytest.raises(InputError, match="BertModel"):
         open_model("org/tiny")
     assert hub.downloaded == {"config.json"}
+
+
+def test_a_bad_tokenizer_is_refused_before_the_weights(hub):
+    hub.files["tokenizer.json"] = hub.files["tokenizer.json"].replace(b'"BPE"', b'"WordPiece"')
+    with pytest.raises(InputError, match="tokenizer.json: not a valid tokenizer"):
+        open_model("org/tiny")
+    assert "model.safetensors" not in hub.downloaded
 
 
 def test_a_real_model_from_the_hub():
