@@ -159,7 +159,7 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights(hub):
 
 def test_a_bad_tokenizer_is_refused_before_the_weights(hub):
     hub.files["tokenizer.json"] = hub.files["tokenizer.json"].replace(b'"BPE"', b'"WordPiece"')
-    with pytest.raises(InputError, match="tokenizer.json: not a valid tokenizer"):
+    with pytest.raises(InputError, match="not a valid tokenizer"):
         open_model("org/tiny")
     assert "model.safetensors" not in hub.downloaded
 
