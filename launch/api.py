@@ -8,11 +8,10 @@ from typing import Any, Self, Unpack
 
 from launch.generation import BlockingGeneration, FinishReason
 from launch.model import PlannedModel
-from launch.parts import parts_of, text_of
 from launch.planning import ModelName
 from launch.runtime import run_plan
 from launch.settings import Keywords, build_settings
-from launch.tasks import Options, Structure, Task
+from launch.tasks import Options, Structure
 from pipe.planning.manual.request import Manual as Manual
 from pipe.planning.plan import Plan
 from pipe.text.chat import Messages
@@ -21,19 +20,19 @@ from pipe.text.chat import Messages
 class Answer:
     """Iterate over it for the text as it comes. Its properties wait for the end."""
 
-    def __init__(self, generation: BlockingGeneration, task: Task) -> None:
-        self._generation, self._task = generation, task
+    def __init__(self, generation: BlockingGeneration) -> None:
+        self._generation = generation
 
     def __iter__(self) -> Iterator[str]:
-        return (text for kind, text in parts_of(self._generation, self._task) if kind == "content")
+        return (text for kind, text in self._generation if kind == "content")
 
     @property
     def text(self) -> str:
-        return text_of(self._generation, self._task)
+        return self._generation.wait().text
 
     @property
     def reasoning(self) -> str:
-        return text_of(self._generation, self._task, "reasoning")
+        return self._generation.wait().reasoning
 
     @property
     def tokens(self) -> list[int]:
@@ -80,7 +79,7 @@ class Pipeline:
     ) -> Answer:
         """Continue a text, or a list of token ids."""
         task = self._model.completion(_well_formed(prompt), _options(max_tokens, stop, ignore_eos, sampling))
-        return Answer(BlockingGeneration(self._coordinator, task), task)
+        return Answer(BlockingGeneration(self._coordinator, task))
 
     def chat(
         self,
@@ -102,7 +101,7 @@ class Pipeline:
             prefill_assistant=continue_final_message,
         )
         task = self._model.chat(_well_formed(messages), options, Structure())
-        return Answer(BlockingGeneration(self._coordinator, task), task)
+        return Answer(BlockingGeneration(self._coordinator, task))
 
     def close(self) -> None:
         """End all stages. Answers still under way raise PipelineError."""

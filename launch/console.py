@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from launch.generation import BlockingGeneration, Generation
 from launch.model import PlannedModel
-from launch.parts import parts_of, text_of
 from launch.runtime import run_plan
 from launch.tasks import Options, Structure, Task
 from launch.terminal import printable
@@ -21,11 +20,11 @@ _DIM = "\x1b[2m{}\x1b[22m"
 log = logging.getLogger("pipe")
 
 
-def show(generation: BlockingGeneration, task: Task) -> None:
+def show(generation: BlockingGeneration) -> None:
     """The reasoning goes to standard error, so that only the answer is piped on."""
     thinking = False
     try:
-        for kind, text in parts_of(generation, task):
+        for kind, text in generation:
             if thinking and kind != "reasoning":
                 print("\n", file=sys.stderr, flush=True)
             thinking = kind == "reasoning"
@@ -71,8 +70,8 @@ def chat(model: PlannedModel, system: list[Message], options: Options) -> None:
                     continue
                 generation = BlockingGeneration(coordinator, task)
                 with suppress(KeyboardInterrupt):
-                    show(generation, task)
-                turns.append({"role": "assistant", "content": text_of(generation.pieces, task)})
+                    show(generation)
+                turns.append({"role": "assistant", "content": generation.text})
                 report_speed(generation, model.plan.context)
 
 

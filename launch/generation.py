@@ -1,4 +1,4 @@
-"""One answer under way: the coordinator's tokens become pieces of text."""
+"""One answer under way: the coordinator's tokens become its reasoning, content and calls."""
 
 import itertools
 import threading
@@ -11,6 +11,7 @@ from launch.tasks import Task
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.engine.requests import Prefill, Token
 from pipe.errors import PipelineError
+from pipe.text.answers import Part
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -26,11 +27,12 @@ class Generation:
         self.prompt = task.request.prompt
         self.prefill: Prefill | None = None
         self.tokens: list[Token] = []
-        self.pieces: list[str] = []
+        self.parts: list[Part] = []
         self.finish_reason: FinishReason | None = None
         self.error: PipelineError | None = None
         self.submitted = time.perf_counter()
         self._stream, self._known_tokens, self._changed = task.new_stream(), task.known_tokens, changed
+        self._parser = task.new_parser() if task.new_parser else None
         self._lock = threading.Lock()
         # Events may come before submit returns, even on this thread.
         self._withdraw: Callable[[], None] | None = None
@@ -40,7 +42,11 @@ class Generation:
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(part.text for part in self.parts if part.kind == "content")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
 
     @property
     def ended(self) -> bool:
@@ -49,7 +55,12 @@ class Generation:
     @property
     def stop_string(self) -> str:
         """The one that ended the answer, if any did."""
-        return self._stream.stopped
+        return self._stream.stopped or (self._parser.stop_string if self._parser else "")
+
+    @property
+    def made_calls(self) -> bool:
+        """It holds tool calls, and each is whole."""
+        return bool(self._parser and self._parser.made_calls)
 
     @property
     def cached_tokens(self) -> int:
@@ -95,6 +106,7 @@ class Generation:
                 self.prefill = event
                 self.finish_reason = "length" if self.request.max_tokens == 0 else None
             elif event is None:
+                self._split("", last=True)
                 self.finish_reason = "cancelled"
             else:
                 self.error = event
@@ -112,11 +124,18 @@ class Generation:
         piece = self._stream.push(token.id) if spelled else ""
         if token.finish:
             piece += self._stream.flush()
-        if piece:
-            self.pieces.append(piece)
+        self._split(piece, last=bool(token.finish or self._stream.stopped))
         self.tokens.append(token)
-        if self._stream.stopped or token.finish:
-            self.finish_reason = "length" if token.finish == "length" and not self._stream.stopped else "stop"
+        if self._stream.stopped or (self._parser and self._parser.finished):
+            self.finish_reason = "stop"
+        elif token.finish:
+            self.finish_reason = "length" if token.finish == "length" else "stop"
+
+    def _split(self, piece: str, *, last: bool) -> None:
+        if self._parser:
+            self.parts += self._parser.push(piece, last=last)
+        elif piece:
+            self.parts.append(Part("content", piece))
 
 
 class BlockingGeneration(Generation):
@@ -126,15 +145,15 @@ class BlockingGeneration(Generation):
         self._news = threading.Condition()
         super().__init__(coordinator, task, self._wake)
 
-    def __iter__(self) -> Iterator[str]:
-        """All pieces from the first, as they come. Raises if the pipeline fails."""
+    def __iter__(self) -> Iterator[Part]:
+        """All parts from the first, as they come. Raises if the pipeline fails."""
         for index in itertools.count():
             with self._news:
-                while index == len(self.pieces) and not self.ended:
+                while index == len(self.parts) and not self.ended:
                     self._news.wait()
-            if index == len(self.pieces):
+            if index == len(self.parts):
                 break
-            yield self.pieces[index]
+            yield self.parts[index]
         if self.error:
             raise self.error
 

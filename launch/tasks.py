@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from pipe.engine.requests import Request
+from pipe.engine.requests import Constraint, Request
 from pipe.text.stream import TextStream
 from pipe.text.tools import Json
 
 if TYPE_CHECKING:
     from pipe.text.answers import AnswerParser
-    from pipe.text.matcher import Matcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +56,7 @@ class Task:
     request: Request
     new_stream: Callable[[], TextStream]
     known_tokens: int  # a model may have more rows than its tokenizer has tokens; those spell nothing
-    matcher: "Matcher | None" = None
+    matcher: Constraint | None = None
     new_parser: "Callable[[], AnswerParser] | None" = None
 
     def variant(self, number: int) -> Self:

@@ -42,8 +42,10 @@ def execute(arguments: Namespace) -> None:
             )
         with closing(model_from(arguments, settings)) as model:
             model.check(defaults)
-            if problem := model.lack_of_room_for_grammars:
-                log.warning("some requests will be refused: %s", problem)
+            if problem := model.grammars.lack_of_room:
+                log.warning(
+                    "tool calls go unchecked, and requests that insist on a format are refused: %s", problem
+                )
             service = Service(model, arguments.alias or _public_name(arguments.model), defaults)
             # The pipeline closes first, which ends any open streams, so the server need not wait for them.
             with (

@@ -12,11 +12,10 @@ from launch.commands.flags import settings_from
 from launch.commands.options import model_from, options_from
 from launch.console import chat, report_speed, show
 from launch.generation import BlockingGeneration, Generation
-from launch.parts import text_of
 from launch.piped import warn_of_late_text
 from launch.prompts import joined_text
 from launch.runtime import run_plan
-from launch.tasks import Structure, Task
+from launch.tasks import Structure
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
 
@@ -41,11 +40,11 @@ def execute(arguments: Namespace) -> None:
             generation = BlockingGeneration(coordinator, task)
             if arguments.json:
                 print(
-                    json.dumps(_report(generation.wait(), task, load_seconds) | _experts(coordinator)),
+                    json.dumps(_report(generation.wait(), load_seconds) | _experts(coordinator)),
                     flush=True,
                 )
             else:
-                show(generation, task)
+                show(generation)
             report_speed(generation, model.plan.context)
     warn_of_late_text()
 
@@ -62,10 +61,10 @@ def _prompt(arguments: Namespace) -> str | None:
     return prompt
 
 
-def _report(generation: Generation, task: Task, load_seconds: float) -> dict[str, Any]:
+def _report(generation: Generation, load_seconds: float) -> dict[str, Any]:
     return {
-        "text": text_of(generation.pieces, task),
-        "reasoning": text_of(generation.pieces, task, "reasoning"),
+        "text": generation.text,
+        "reasoning": generation.reasoning,
         "prompt_tokens": generation.prompt,
         "tokens": [token.id for token in generation.tokens],
         "logprobs": [token.logprob for token in generation.tokens],

@@ -69,15 +69,14 @@ class Answering:
             body, tasks = await asyncio.to_thread(self._prepare, content, key_number(scope))
             del content  # up to megabytes, for as long as the answer takes
             cleanup.enter_context(service.admitted(len(tasks) - 1))
-            eager = body.stream or tasks[0].new_parser is not None  # a parser may end an answer early
 
             def changed(generation: Generation) -> None:
-                if eager or generation.ended:
+                if body.stream or generation.ended:
                     self.doorbell.ring(loop, news)
 
             choices = []
             for index, task in enumerate(tasks):
-                choices.append(Choice(index, Generation(coordinator, task, changed), task))
+                choices.append(Choice(index, Generation(coordinator, task, changed)))
                 cleanup.callback(self._retire, choices[-1].generation)
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, choices))
             cleanup.callback(watcher.cancel)

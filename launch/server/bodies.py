@@ -184,7 +184,10 @@ class PromptBody(Body):
         first = model.completion(prompts[longest], options)
         plain = replace(options, schema=None, gbnf=None)  # one compilation serves them all
         tasks = {
-            index: replace(model.completion(prompts[index], plain), matcher=first.matcher) for index in others
+            index: replace(
+                model.completion(prompts[index], plain), matcher=first.matcher, new_stream=first.new_stream
+            )
+            for index in others
         }
         return [tasks.get(index, first) for index in range(len(prompts))]
 

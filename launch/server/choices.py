@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 from launch.generation import Generation
 from launch.server.wire import Json
-from launch.tasks import Task
 from pipe.engine.requests import Token
 from pipe.text.answers import Part
 
@@ -24,12 +23,11 @@ class Step(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, generation: Generation, task: Task) -> None:
+    def __init__(self, index: int, generation: Generation) -> None:
         self.index, self.generation = index, generation
         self.finished = False
-        self._parser = task.new_parser() if task.new_parser else None
-        self._pieces = self._tokens = 0
-        self._begun = self._called = False
+        self._parts = self._tokens = 0
+        self._begun = False
 
     def step(self) -> Step | None:
         """None while there is nothing to tell. Raises the generation's error."""
@@ -39,19 +37,15 @@ class Choice:
             return None
         if generation.error:
             raise generation.error
-        tokens, pieces = generation.tokens[self._tokens :], generation.pieces[self._pieces :]
+        tokens, parts = generation.tokens[self._tokens :], generation.parts[self._parts :]
         if not (tokens or ended):
             return None
         self._tokens += len(tokens)
-        self._pieces += len(pieces)
-        parts = self._parse("".join(pieces), ended)
+        self._parts += len(parts)
         finish: Finish | None = None
-        if self._parser and self._parser.called_once:
-            generation.cancel()
-            finish = "tool_calls"
-        elif ended:
+        if ended:
             cut = generation.finish_reason != "stop"
-            finish = "length" if cut else "tool_calls" if self._called else "stop"
+            finish = "length" if cut else "tool_calls" if generation.made_calls else "stop"
         first, self._begun, self.finished = not self._begun, True, finish is not None
         return Step(first, parts, tokens, finish)
 
@@ -81,10 +75,3 @@ class Choice:
             }
         drafts = generation.draft_counts
         return timings | drafts if drafts["draft_n"] else timings
-
-    def _parse(self, text: str, last: bool) -> list[Part]:
-        if self._parser is None:
-            return [Part("content", text)] if text else []
-        parts = self._parser.push(text, last=last)
-        self._called = self._called or any(part.kind == "call" for part in parts)
-        return parts

@@ -19,7 +19,6 @@ from pipe.engine.stats import Stats
 from pipe.engine.timing import Trip
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
-from pipe.planning.links import mask_bytes
 from pipe.planning.plan import Plan
 from pipe.transport.link import LinkClosed, Receiver, Sender
 
@@ -242,15 +241,12 @@ class Coordinator:
         self._constraints.submit(self._advance_constraint, job, token)
 
     def _advance_constraint(self, job: Job, token: Token | None) -> None:
-        constraint, size = job.request.constraint, mask_bytes(self.plan.vocab_size)
-        assert constraint
+        assert job.masks
         try:
-            if token:
-                constraint.advance(token.id)
-            mask = None if token and constraint.finished else bytes(constraint.mask())[:size]
+            mask = job.masks.advance(token.id) if token else job.masks.first()
             outcome = partial(self._dispatcher.resume, job, token, mask)
         except BaseException as error:  # a panic in native code is not an Exception
-            outcome = partial(self._dispatcher.end, job, f"the request's constraint failed: {error}")
+            outcome = partial(self._dispatcher.refuse, job, error)
         with self._failing_on_error(), self._lock:
             outcome()
             self._feed()

@@ -10,6 +10,7 @@ from typing import Any
 from pipe.engine.guesses import Drafts
 from pipe.engine.headers import Sent, make_header
 from pipe.engine.jobs import Job
+from pipe.engine.masks import Masks
 from pipe.engine.requests import Prefill, PromptToken, Token
 from pipe.engine.sampling import NO_TOKEN
 from pipe.engine.scheduler import Limits, Scheduler
@@ -58,7 +59,8 @@ class Dispatcher:
 
     def add(self, job: Job) -> None:
         self.jobs[job] = None
-        if job.awaits_mask:
+        if constraint := job.request.constraint:
+            job.masks = Masks(constraint, self.plan.vocab_size)
             self._constrain(job, None)
         self._offer(job)
 
@@ -112,7 +114,7 @@ class Dispatcher:
         picks |= following
         for sequence in (*sent.finishing, *following):
             if job := self._scheduled.get(sequence):
-                self._answer(job, picks.get(sequence))
+                self._answer(job, picks.get(sequence), verifies=sequence in following)
         if self._speculator:
             self._speculator.observe(trip, overlapped, self._scheduled)
         self._tuner.observe(trip, self._scheduler.decoding)
@@ -126,6 +128,9 @@ class Dispatcher:
             self._extend(job, token if mask is not None else token._replace(finish="complete"))
         else:
             self._offer(job)
+
+    def refuse(self, job: Job, error: BaseException) -> None:
+        self.end(job, f"the request's constraint failed: {error}")
 
     def lose_state(self, cause: str) -> None:
         """The pipeline broke. Finds out, break by break, whether a request is to blame."""
@@ -252,8 +257,8 @@ class Dispatcher:
                 job.speculates = False
                 self._scheduler.retract(sequence)
                 continue
-            while len(own) > 1 and own[0][0] == sequence.drafts[0]:
-                self._answer(job, own.pop(0))
+            while len(own) > 1 and [own[0][0]] == sequence.drafts[:1]:
+                self._answer(job, own.pop(0), verifies=True)
             following[sequence] = own[0]
         return following
 
@@ -263,7 +268,9 @@ class Dispatcher:
             if job := self._scheduled.get(sequence):
                 self.end(job, cause)
 
-    def _answer(self, job: Job, picked: tuple[int, float | None, list[Any]] | None) -> None:
+    def _answer(
+        self, job: Job, picked: tuple[int, float | None, list[Any]] | None, *, verifies: bool
+    ) -> None:
         """Its last row is back, with a `Pick` unless it asked for no token."""
         now = time.perf_counter()
         if not job.prefilled and job.on_prefill:
@@ -283,11 +290,18 @@ class Dispatcher:
         token = Token(
             chosen, logprob, top and _pairs(top), "stop" if stops else None, now, job.drafted, job.accepted
         )
-        if job.request.constraint and not stops:
+        if not job.masks or stops:
+            self._extend(job, token)
+        elif verifies or (job.sequence and job.sequence.guesses):  # the scheduler must hear of it at once
+            try:
+                mask = job.masks.advance(chosen)
+            except BaseException as error:  # a panic in native code is not an Exception
+                self.refuse(job, error)
+            else:
+                self.resume(job, token, mask)
+        else:
             job.awaits_mask = True
             self._constrain(job, token)
-        else:
-            self._extend(job, token)
 
     def _extend(self, job: Job, token: Token) -> None:
         job.tokens.append(token.id)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+from pipe.engine.masks import Masks
 from pipe.engine.requests import Prefill, PromptToken, Request, Token
 from pipe.engine.sampling import Score, pack_sampling
 from pipe.engine.scoring import Echo
@@ -32,8 +33,8 @@ class Job:
         self.cached_tokens = 0
         self.prefilled = False
         self.prompt_logprobs: list[PromptToken] = []
-        # A mask would have to be computed on drafts, and then taken back.
-        self.speculates = request.speculate and request.constraint is None
+        self.speculates = request.speculate
+        self.masks: Masks | None = None  # once it is added, if it has a constraint
         self.lookup = Lookup()
         self.drafted = self.accepted = 0
         self.breaks = 0  # in a row, with it in flight and no further than before
@@ -78,8 +79,9 @@ class Job:
     def score_after(self, score: Score, drafts: list[int]) -> Score:
         """What `score` would be so many rows on, if the drafts were right."""
         recent = (score.recent + drafts)[-self._recent :] if self._recent else []
-        return Score(
-            score.row + len(drafts), score.position + len(drafts), score.sampling, recent, *score[4:]
+        mask = self.masks.after(len(drafts)) if self.masks and drafts else score.mask
+        return score._replace(
+            row=score.row + len(drafts), position=score.position + len(drafts), recent=recent, mask=mask
         )
 
     def echo(self, chunk: Chunk, first_row: int) -> Echo | None:

@@ -11,6 +11,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from pipe.engine.masks import is_allowed
 from pipe.engine.requests import PromptToken, Sampling
 from pipe.native.loader import load_kernels
 
@@ -82,6 +83,12 @@ def _choose(logits: Logits, score: Score, sampling: Sampling) -> int:
     if score.mask is None:
         logits[score.banned] = -np.inf
         return _sample(logits, score, sampling) if logits.max() > -np.inf else NO_TOKEN
+    if sampling.top_k or not sampling.temperature:  # most masks ban none of the tokens that can be drawn
+        best = _best(logits, sampling.top_k).tolist() if sampling.temperature else [int(logits.argmax())]
+        if logits[best[-1]] > -np.inf and all(
+            is_allowed(score.mask, token) and token not in score.banned for token in best
+        ):
+            return best[_sample(logits[best], score, sampling)]
     bits = np.unpackbits(
         np.frombuffer(score.mask.ljust(1, b"\0"), np.uint8), count=len(logits), bitorder="little"
     )

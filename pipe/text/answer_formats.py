@@ -2,7 +2,7 @@
 
 A format is stated as examples of the model's own text, with the words NAME, ARGUMENTS, ID, INDEX, KEY, VALUE,
 IS_STRING and HEADER for what varies. The parser, the grammars and the writing of past calls all follow from
-those. Where there are several examples, all are read, and the first is the one that pipe writes or forces.
+those. Where there are several examples, all are read and allowed; pipe writes the first.
 """
 
 from dataclasses import dataclass, replace
@@ -30,8 +30,6 @@ class ToolFormat:
     argument: str | None = None  # one argument, where they are not a JSON object
     quote: str | None = None  # what else encloses strings, in objects whose keys may be bare
     unmarked: bool = False  # a call looks like any JSON, so only a known name makes it one
-    trigger: str = ""  # what commits free text to a call, if that is not its first tag; NAME follows it
-    ends_reasoning: bool = False  # the model may call without closing its reasoning
     short_ids: bool = False  # the template insists on nine letters or digits
     numbered_id: str = ""  # the model knows a call, and its result, by an id of this form
     garbled_by_templates: bool = False  # so pipe writes past calls itself
@@ -111,7 +109,27 @@ TOOL_FORMATS = (
         closing="]",
     ),
     ToolFormat(
-        "llama3", ('"parameters": dictionary',), _json_calls("parameters"), separator=None, unmarked=True
+        "llama3",
+        ('"parameters": dictionary',),
+        tuple(call for call in _json_calls("parameters") if call.endswith("ARGUMENTS}")),
+        separator=None,
+        unmarked=True,
+    ),
+    ToolFormat(
+        "solar",
+        ("<|tool_call:begin|>",),
+        ("<|tool_call:begin|>ID<|tool_call:name|>NAME<|tool_call:args|>ARGUMENTS<|tool_call:end|>",),
+        openings=("<|tool_calls|>",),
+        beside_content=False,
+    ),
+    ToolFormat(
+        "gigachat3.1", ("<|function_call|>",), _json_calls(around="<|function_call|>CALL"), separator=None
+    ),
+    ToolFormat(
+        "gigachat3",
+        ("<|role_sep|>", "'function call'"),
+        _json_calls(around="<|message_sep|>\n\nfunction call<|role_sep|>\nCALL"),
+        separator=None,
     ),
     ToolFormat(
         "mistral-id",
@@ -137,8 +155,8 @@ TOOL_FORMATS = (
             for head in _HARMONY_HEADS
             for kind in (" <|constrain|>json", " json", " code", "")
         ),
+        openings=("", "<|start|>assistant"),
         separator=None,
-        trigger="to=functions.",
         beside_content=False,
     ),
     ToolFormat(
@@ -146,7 +164,6 @@ TOOL_FORMATS = (
         ("<|tool_call>call:",),
         ("<|tool_call>call:NAMEARGUMENTS<tool_call|>",),
         quote='<|"|>',
-        ends_reasoning=True,
         beside_content=False,
     ),
     ToolFormat(
@@ -155,7 +172,6 @@ TOOL_FORMATS = (
         ("<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
         openings=("<|tool_calls_section_begin|>", ""),
         closing="<|tool_calls_section_end|>",
-        ends_reasoning=True,
         numbered_id="functions.NAME:INDEX",
     ),
     replace(
@@ -198,6 +214,13 @@ REASONING_FORMATS = (
     ),
     ReasoningFormat(
         "<|channel>thought", "<|channel>thought", "<channel|>", framing=("<|channel>", "<channel|>")
+    ),
+    ReasoningFormat(
+        "<|begin|>assistant<|think|>",
+        "<|think|>",
+        "<|end|><|begin|>assistant",
+        framing=("<|content|>", "<|end|>", "<|begin|>assistant"),
+        answer_opening="<|content|>",
     ),
     ReasoningFormat(
         "<response></response>",

@@ -1,21 +1,29 @@
-"""Writes the grammar of an answer, in llguidance's dialect of Lark."""
+"""Writes the grammar of a whole answer: its reasoning, and then text, JSON or calls.
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+The grammar sees the same text as the parser, and both follow from the format's examples. Free text is
+whatever holds no start of a call, so each call that the parser finds has been through the grammar. The parser
+takes more kinds of spacing than the grammar allows.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
+
+import regex
 
 from pipe.errors import InputError
 from pipe.text.answer_formats import ReasoningFormat, ToolFormat
-from pipe.text.schema_limits import MAX_SCHEMA_BYTES, check_schemas
-from pipe.text.special import SpecialTokens
-from pipe.text.tools import Json, Tool, split_slots, types_of
+from pipe.text.answer_patterns import GAP as LOOSE_GAP
+from pipe.text.answer_patterns import SLOTS, loosely, tags_of, words_of
+from pipe.text.lark import ANYTHING, GAP, SPACE, Lark, either, expression, literal
+from pipe.text.schemas import Json, Unenforceable, check_size, resolve
+from pipe.text.tools import Tool, split_slots
+from pipe.text.value_grammars import JsonValues, QuotedValues, TaggedArguments
 
-# Unbounded white space would let a weak model pad until the context is full.
-_SPACING = {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
-_DEFINITIONS = ("$defs", "definitions")
-_STRING_BOUNDS = {"pattern", "format", "minLength", "maxLength"}
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", *_DEFINITIONS}
+Compiled = TypeVar("Compiled")
 
 
 @dataclass(frozen=True)
@@ -28,168 +36,210 @@ class Calls:
     parallel: bool
 
 
-def answer_grammar(
-    control: SpecialTokens,
+def compile_answer(
+    compile_lark: Callable[[str], Compiled],
     schema: Json | None,
     calls: Calls | None = None,
     reasoning: ReasoningFormat | None = None,
-    *,
-    thinking: bool = False,
-    thought: bool = False,
+) -> Compiled:
+    """A tool that is not strict takes any arguments where its schema cannot be compiled."""
+    try:
+        return compile_lark(answer_grammar(schema, calls, reasoning))
+    except InputError:
+        if not calls:
+            raise
+
+    def checked(tool: Tool) -> Tool:
+        try:
+            compile_lark(answer_grammar(None, replace(calls, tools=[tool], required=True)))
+        except InputError as error:
+            if tool.strict:
+                raise InputError(f"strict tool {tool.name}: {error}") from None
+            return replace(tool, parameters={})
+        return tool
+
+    tools = [checked(tool) for tool in calls.tools]
+    while True:
+        try:
+            return compile_lark(answer_grammar(schema, replace(calls, tools=tools), reasoning))
+        except InputError:
+            # Together they are too much, so the larger half goes.
+            loose = [tool for tool in tools if tool.parameters and not tool.strict]
+            if not loose:
+                raise
+            large = {tool.name for tool in sorted(loose, key=lambda tool: len(str(tool)))[len(loose) // 2 :]}
+            tools = [replace(tool, parameters={}) if tool.name in large else tool for tool in tools]
+
+
+def answer_grammar(
+    schema: Json | None, calls: Calls | None = None, reasoning: ReasoningFormat | None = None
 ) -> str:
-    """Free reasoning; then calls, or else JSON, or else any text. The keywords are `AnswerParser`'s."""
-    schemas = [schema, *(tool.parameters for tool in (calls.tools if calls else ()))]
-    check_schemas(schemas)
-    writer = _Writer(control)
-    choices = []
-    if calls:
-        choices.append(writer.calls(calls, after_text=not calls.required and schema is None))
-    if not calls or not calls.required:
-        opening = writer.text(reasoning.answer_opening) if reasoning and reasoning.framing else ""
-        choices.append("TEXT?" if schema is None else f"{opening} {writer.json(schema)}")
-    start = f"({' | '.join(choices)})"
-    is_free = choices[-1] == "TEXT?"
-    after_thought = start if is_free else f"GAP? {start}"
-    if thought:
-        start = after_thought
-    elif reasoning:
-        rest = f"{writer.until(reasoning.closing)} {after_thought}"
-        start = rest if thinking else f"{writer.opening(reasoning.opening)} {rest} | {start}"
-    return "\n".join([f"start: {start}", *writer.rules, r"TEXT: /(?s:.)+/", r"GAP: /[ \n]{1,4}/"])
-
-
-class _Writer:
-    """Each method returns an expression, and adds the rules that it needs."""
-
-    def __init__(self, control: SpecialTokens) -> None:
-        self.rules: list[str] = []
-        self._control = control
-        self._bytes = 0
-
-    def text(self, text: str) -> str:
-        return " ".join(map(_literal, self._control.split(text)))
-
-    def opening(self, text: str) -> str:
-        """After any gap. Lazy, or else free text would take it for its own start."""
-        first, *rest = self._control.split(text)
-        if isinstance(first, int):
-            return f"GAP? {self.text(text)}"
-        return " ".join([self._rule(f"GAP? {_literal(first)}", "[lazy]"), *map(_literal, rest)])
-
-    def until(self, text: str) -> str:
-        """Anything up to the first tag of `text`, and then the rest of it."""
-        first, *rest = self._control.split(text)
-        if isinstance(first, int):
-            return f"TEXT? {self.text(text)}"
-        tag, end, more = first.partition(">")
-        lazy = self._rule(f"/(?s:.)*/ {_literal(tag + end)}", "[lazy]")
-        return " ".join([lazy, *map(_literal, filter(None, [more])), *map(_literal, rest)])
-
-    def json(self, schema: Any, *, lenient: bool = False) -> str:
-        options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-        text = json.dumps((schema if isinstance(schema, dict) else {}) | {"x-guidance": options})
-        self._bytes += len(text)
-        if self._bytes > 8 * MAX_SCHEMA_BYTES:  # each tagged argument repeats its tool's definitions
-            raise InputError("the tools' definitions ($defs) are too large to enforce in this model's format")
-        return self._rule(f"%json {text}")
-
-    def calls(self, calls: Calls, *, after_text: bool) -> str:
-        form = calls.format
-        lead, _, rest = form.calls[0].partition("NAME")
-        options = [self._call(form, tool, "NAME" + rest) for tool in calls.tools]
-        call = self._rule(" | ".join(options))
-        first = form.openings[0] + lead
-        opening = self.until(form.trigger or first) if after_text else self.text(first)
-        several = calls.parallel and form.separator is not None
-        more = f"({self.text((form.separator or '') + lead)} {call})*" if several else ""
-        return f"{opening} {call} {more} {self.text(form.closing)}"
-
-    def _call(self, form: ToolFormat, tool: Tool, example: str) -> str:
-        def arguments() -> str:
-            if form.argument:
-                return self._tagged(form.argument, tool)
-            if form.quote and _is_plain_list(tool):
-                return self._quoted(form.quote, tool)
-            return self.json(_as_object(tool.parameters), lenient=not tool.strict)
-
-        slots = {"ARGUMENTS": arguments, "ID": lambda: "/[a-zA-Z0-9]{9}/", "INDEX": lambda: "/[0-9]{1,5}/"}
-        return self._spell(example, {"NAME": tool.name}, slots)
-
-    def _tagged(self, example: str, tool: Tool) -> str:
-        optional = tool.optional
-        return " ".join(
-            f"({self._argument(example, tool, key)}){'?' * (key in optional)}" for key in tool.properties
+    """Optional reasoning; then calls, or else JSON, or else any text. A call may end the reasoning."""
+    check_size([schema, *(tool.parameters for tool in (calls.tools if calls else ()))])
+    lark = Lark()
+    writer = _CallWriter(lark, calls, reasoning) if calls else None
+    if writer and calls and schema is None and not calls.required:
+        return lark.text(writer.anywhere())
+    choices = [writer.at_once()] if writer else []
+    if schema is not None and not (calls and calls.required):
+        if not (value := JsonValues(lark).value(resolve(schema, strict=True))):
+            raise Unenforceable("no value fits it")
+        opening = (
+            literal(reasoning.answer_opening)
+            if reasoning and reasoning.framing and reasoning.answer_opening
+            else ""
         )
-
-    def _quoted(self, quote: str, tool: Tool) -> str:
-        """In the template's order, which is the alphabet's. Only keys and plain strings differ from JSON."""
-        keys, optional = sorted(tool.properties, key=str.lower), tool.optional
-        rules = []
-        for key in keys:
-            schema = tool.properties[key]
-            if types_of(schema) == {"string"} and not schema.keys() & _STRING_BOUNDS:
-                rules.append(self._rule(self._argument(f"KEY:{quote}VALUE{quote}", tool, key)))
-            else:
-                rules.append(self._rule(f"{self.text(key + ':')} {self._value(tool, schema)}"))
-        first = next((index for index, key in enumerate(keys) if key not in optional), None)
-        if first is None:
-            one = self._rule(" | ".join(rules))
-            return f'"{{" ({one} ("," {one}){{0,{len(rules)}}})? "}}"'
-        before = [f'({rule} ",")?' for rule in rules[:first]]
-        after = [f'("," {rule}){"?" * (key in optional)}' for key, rule in zip(keys, rules, strict=True)]
-        return " ".join(['"{"', *before, rules[first], *after[first + 1 :], '"}"'])
-
-    def _value(self, tool: Tool, schema: Any) -> str:
-        shared = {name: tool.parameters[name] for name in _DEFINITIONS if name in tool.parameters}
-        return self.json(shared | schema if isinstance(schema, dict) else {}, lenient=not tool.strict)
-
-    def _argument(self, example: str, tool: Tool, key: str) -> str:
-        schema = tool.properties[key]
-        is_text = types_of(schema) - {"null"} == {"string"}
-        before, after = example.split("VALUE")
-        opening = self._spell(before, {"KEY": key, "IS_STRING": json.dumps(is_text)}, {})
-        if not is_text:
-            return f"{opening} {self._value(tool, schema)} {self.text(after)}"
-        choices = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(choices, list) and choices:
-            texts = (choice if isinstance(choice, str) else json.dumps(choice) for choice in choices)
-            return f"{opening} ({' | '.join(self.text(text + after) for text in texts)})"
-        if tool.strict and (bound := schema.keys() & _STRING_BOUNDS):
-            raise InputError(
-                f"strict tool {tool.name}: {min(bound)} cannot be enforced in this model's format"
-            )
-        return f"{opening} {self.until(after)}"
-
-    def _spell(self, example: str, words: dict[str, str], slots: dict[str, Callable[[], str]]) -> str:
-        """Words join the text around them, so that a token may span the joint."""
-        parts, text = [], ""
-        for index, bit in enumerate(split_slots(example)):
-            if index % 2 and bit in slots:
-                parts += [self.text(text), slots[bit]()]
-                text = ""
-            else:
-                text += words[bit] if index % 2 else bit
-        return " ".join([*parts, self.text(text)])
-
-    def _rule(self, body: str, attributes: str = "") -> str:
-        name = f"rule{len(self.rules)}"
-        self.rules.append(f"{name}{attributes}: {body}")
-        return name
-
-
-def _literal(part: str | int) -> str:
-    return f"<[{part}]>" if isinstance(part, int) else json.dumps(part, ensure_ascii=False)
-
-
-def _is_plain_list(tool: Tool) -> bool:
-    """Whether its schema only lists arguments, with names that need no quotes."""
-    keywords = {name for name, value in tool.parameters.items() if value is not False}
-    return (
-        bool(tool.properties) and keywords <= _PLAIN_KEYWORDS and all(map(str.isidentifier, tool.properties))
+        choices.append(f"{opening} {value}")
+    answer = lark.rule(choices)
+    if not reasoning:
+        return lark.text(answer)
+    ends = [expression(loosely(marker)) for marker in (reasoning.closing, *reasoning.framing)]
+    thought = (
+        f"{GAP} {literal(reasoning.opening)} {lark.without(*ends, *(writer.triggers if writer else ()))}"
+    )
+    closed = lark.lexeme(f"{thought} {literal(reasoning.closing)}")
+    return lark.text(
+        " | ".join([answer, f"{closed} {GAP} {answer}", *([writer.after(thought)] if writer else [])])
     )
 
 
-def _as_object(parameters: Json) -> Json:
-    """A tool takes the parameters that it lists, although JSON Schema would allow any others."""
-    closed = {"additionalProperties": False} if "properties" in parameters else {}
-    return {"type": "object"} | closed | parameters
+class _Lead(NamedTuple):
+    """The start of an example, which commits the text to a call."""
+
+    example: str
+    name: str = ""  # where only a tool's name makes it a call
+
+    @property
+    def is_plain(self) -> bool:
+        """It could be prose, so it counts only where an answer begins."""
+        return self.example.lstrip()[0].isalpha()
+
+
+class _CallWriter:
+    """A call is cut in two: its lead, and the rest, which depends on the tool."""
+
+    def __init__(self, lark: Lark, calls: Calls, reasoning: ReasoningFormat | None) -> None:
+        form = calls.format
+        self._lark, self._form = lark, form
+        tags = tags_of(form)
+        self._values = (
+            TaggedArguments(lark, tags)
+            if tags
+            else QuotedValues(lark, form.quote)
+            if form.quote
+            else JsonValues(lark)
+        )
+        rests: dict[_Lead, list[str]] = defaultdict(list)
+        for tool in calls.tools:
+            for lead, rest in self._halves(tool):
+                rests[lead].append(rest)
+        self._rests = {lead: lark.rule(choices) for lead, choices in rests.items()}
+        self._call = lark.rule(f"{self._spelled(*lead)} {rest}" for lead, rest in self._rests.items())
+        separator = ";" if form.unmarked else form.separator
+        more = (
+            f"({self._joined(separator)} {GAP} {self._call})*"
+            if calls.parallel and separator is not None
+            else ""
+        )
+        late = f"({self._joined(reasoning.closing)})?" if reasoning and not reasoning.framing else ""
+        self._ending = f"{more} {self._joined(form.closing)} {late} {GAP}"
+        self._leads = {
+            lead._replace(example=opening + lead.example): rest
+            for opening in form.openings
+            for lead, rest in self._rests.items()
+        }
+        self._plain = [lead for lead in self._leads if lead.is_plain]
+        marked = [lead for lead in self._leads if not lead.is_plain]
+        heads = [_Lead(call.partition("ARGUMENTS")[0]) for call in form.calls] if self._plain else []
+        self.triggers = [self._loose(marked + [head for head in heads if head.is_plain])]
+
+    def at_once(self) -> str:
+        openings = self._lark.rule(
+            f"{self._spelled(text)} {GAP}" if text else '""' for text in self._form.openings
+        )
+        return f"{openings} {self._call} {self._ending}"
+
+    def after(self, text: str, first: str = "") -> str:
+        """Calls that follow this text. `first` may stand before a lead that is plain."""
+        by_rest: dict[tuple[str, str], list[_Lead]] = defaultdict(list)
+        for lead, rest in self._leads.items():
+            if before := first if lead.is_plain else text:
+                by_rest[before, rest].append(lead)
+        choices = (
+            f"{self._lark.lexeme(f'{before} {self._loose(leads)}')} {rest}"
+            for (before, rest), leads in by_rest.items()
+        )
+        return f"{self._lark.rule(choices)} {self._ending}"
+
+    def anywhere(self) -> str:
+        text, space = self._lark.without(*self.triggers), expression(LOOSE_GAP)
+        if self._plain:
+            text = self._lark.lexeme(f"{text} & ~({space} {self._loose(self._plain)} {ANYTHING})")
+        return f"{text}? | {self.after(text, space)}"
+
+    def _halves(self, tool: Tool) -> Iterable[tuple[_Lead, str]]:
+        schema = resolve(tool.parameters, strict=tool.strict)
+        if not (arguments := self._values.arguments(schema)):
+            raise Unenforceable("no object of arguments fits it, as this model writes them")
+        arguments = self._lark.rule([arguments])
+        middles: dict[tuple[_Lead, str, str | None], list[str]] = defaultdict(list)
+        for example in self._form.calls:
+            head, has_arguments, after = example.partition("ARGUMENTS")
+            if not has_arguments and not schema.accepts({}):
+                continue
+            if self._form.unmarked:
+                lead, name, middle = _Lead(head, tool.name), "", ""
+            else:
+                lead, name, middle = _cut(self._form, head)
+            middles[lead, name, after if has_arguments else None].append(middle)
+        for (lead, name, tail), choices in middles.items():
+            ends_in_word = name.endswith("NAME")
+            middle = self._lark.rule(self._spelled(text, after_word=ends_in_word) or '""' for text in choices)
+            if tail is None:
+                rest = ""
+            elif self._form.argument:
+                rest = arguments
+            else:
+                rest = f"{GAP} {arguments} {self._joined(tail, tool.name)}"
+            yield lead, f"{self._spelled(name, tool.name)} {middle} {rest}"
+
+    def _joined(self, example: str, name: str = "") -> str:
+        return f"{GAP} {self._spelled(example.lstrip(), name)}" if example.strip() else ""
+
+    def _spelled(self, example: str, name: str = "", *, after_word: bool = False) -> str:
+        """Word by word, with a gap where the example has one, or where JSON may."""
+        parts, previous = [], "a" * after_word
+        for word in words_of(example):
+            text = word.lstrip()
+            if text != word and previous[-1:].isalnum() and text[0].isalnum():
+                parts.append(SPACE)
+            elif text != word or (previous and (previous in "{}," or text in "{},")):
+                parts.append(GAP)
+            bits = [
+                literal(name) if bit == "NAME" else expression(SLOTS[bit]) if index % 2 else literal(bit)
+                for index, bit in enumerate(split_slots(text))
+                if bit
+            ]
+            parts.append(self._lark.lexeme(" ".join(bits)))
+            previous = text
+        return " ".join(parts)
+
+    def _loose(self, leads: list[_Lead]) -> str:
+        """With all the spacing that the parser takes."""
+        return either(
+            expression(loosely(example, SLOTS | {"NAME": regex.escape(name)} if name else SLOTS))
+            for example, name in leads
+        )
+
+
+@cache
+def _cut(form: ToolFormat, head: str) -> tuple[_Lead, str, str]:
+    """The lead, what follows it up to the tool's name, and the rest of a call before its arguments."""
+
+    def before_name(example: str) -> list[str]:
+        return list(takewhile(lambda word: "NAME" not in word, words_of(example.partition("ARGUMENTS")[0])))
+
+    # A lead that went on after another would never let the lexer end that one.
+    words, named = words_of(head), len(before_name(head)) + 1
+    cut = min(len(lead) for lead in map(before_name, form.calls) if lead and words[: len(lead)] == lead)
+    return _Lead("".join(words[:cut])), "".join(words[cut:named]), "".join(words[named:])

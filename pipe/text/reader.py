@@ -33,10 +33,11 @@ class Reader:
             self.text = self.text[match.end() :]
         return match
 
-    def skip(self, pattern: regex.Pattern[str]) -> Reading[None]:
+    def skip(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
         """The same, but the text may also end inside it."""
-        if not (yield from self.take(pattern)) and pattern.match(self.text, partial=True):
+        if not (match := (yield from self.take(pattern))) and pattern.match(self.text, partial=True):
             self.text = ""
+        return match
 
     def skip_space(self) -> Reading[None]:
         while not self.text.strip() and not self.ended:
@@ -44,10 +45,17 @@ class Reader:
             yield
         self.text = self.text.lstrip()
 
-    def until(self, pattern: regex.Pattern[str], sink: Sink) -> Reading[regex.Match[str] | None]:
-        """Pass text on as soon as it cannot be part of the pattern, then read the pattern."""
+    def until(
+        self, pattern: regex.Pattern[str], last: regex.Pattern[str] | None = None, *, sink: Sink
+    ) -> Reading[regex.Match[str] | None]:
+        """Pass text on as soon as it cannot be part of the pattern, then read the pattern.
+
+        `last` is a start of the pattern that will do where the text ends.
+        """
         while True:
             match = pattern.search(self.text, partial=not self.ended)
+            if last and self.ended and not match:
+                match = last.search(self.text)
             if match and not match.partial and not self.ended:
                 # The library prefers any whole match, even to one that starts earlier and is still coming.
                 coming = _unfinished(pattern).search(self.text, partial=True)

@@ -10,12 +10,48 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 
 
+class StopStrings:
+    """Cuts a text before its first stop string, holding back whatever may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = ""
+        self._stops = [text for text in stops if text]
+        self._held = ""
+        self._hidden: list[int] = []  # places in the held text
+
+    def push(self, text: str, *, hidden: bool = False) -> str:
+        """`hidden` text counts towards a stop string, but is never passed on."""
+        if self.found:
+            return ""
+        if hidden:
+            self._hidden += range(len(self._held), len(self._held) + len(text))
+        self._held += text
+        if matches := [(start, stop) for stop in self._stops if (start := self._held.find(stop)) >= 0]:
+            # The one that is complete first, which does not depend on how the text came.
+            start, self.found = min(matches, key=lambda match: (match[0] + len(match[1]), match[0]))
+            self._held = self._held[:start]
+            return self.flush()
+        return self._release(
+            min([len(self._held), *(_possible_start(stop, self._held) for stop in self._stops)])
+        )
+
+    def flush(self) -> str:
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        if hidden := set(self._hidden):
+            text = "".join(character for place, character in enumerate(text) if place not in hidden)
+            self._hidden = [place - count for place in self._hidden if place >= count]
+        return text
+
+
 class TextStream:
     """One answer's text: what `push` and a last `flush` return adds up to it, cut before any stop string.
 
     `strip_space_prefix` is for chat answers. A SentencePiece model opens one with the space that its
     tokenizer puts before every text, which is no part of the answer. Other tokenizers are unaffected.
-    Control tokens spell nothing, except those in `shown`.
+    Control tokens spell nothing, except those in `shown`, but a stop string may name any.
     """
 
     def __init__(
@@ -26,42 +62,41 @@ class TextStream:
         strip_space_prefix: bool = False,
         shown: Collection[int] = (),
     ) -> None:
-        stop = [stop] if isinstance(stop, str) else stop
-        if len(stop) > MAX_STOP_STRINGS:
-            raise InputError(f"there are {len(stop):,} stop strings; the limit is {MAX_STOP_STRINGS}")
-        if (longest := max(map(len, stop), default=0)) > MAX_STOP_LENGTH:
-            raise InputError(f"a stop string has {longest:,} characters; the limit is {MAX_STOP_LENGTH}")
-        self.stopped = ""  # the stop string that ended the text
+        stop = checked_stops(stop)
+        self._stops, self._named = StopStrings(stop), "\0".join(stop)
         self._shown = shown
         self._tokenizer = tokenizer
-        self._stops = [text for text in stop if text]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._expects_space = strip_space_prefix and tokenizer.adds_space_prefix
-        self._held = ""
+
+    @property
+    def stopped(self) -> str:
+        """The stop string that ended the text."""
+        return self._stops.found
 
     def push(self, token: int) -> str:
-        piece = self._tokenizer.piece(token, special=token in self._shown)
-        return self._release(self._decoder.decode(piece), final=False)
+        spelling = self._tokenizer.control.get(token)
+        if spelling and spelling in self._named and token not in self._shown:
+            return self._stops.push(spelling, hidden=True)
+        text = self._decoder.decode(self._tokenizer.piece(token, special=token in self._shown))
+        if text and self._expects_space:
+            text, self._expects_space = text.removeprefix(" "), False
+        return self._stops.push(text)
 
     def flush(self) -> str:
         """Whatever is still held when generation ends. An unfinished character becomes U+FFFD."""
-        return self._release(self._decoder.decode(b"", final=True), final=True)
+        return self._stops.push(self._decoder.decode(b"", final=True)) + self._stops.flush()
 
-    def _release(self, new_text: str, *, final: bool) -> str:
-        if self.stopped:
-            return ""
-        if new_text and self._expects_space:
-            new_text, self._expects_space = new_text.removeprefix(" "), False
-        text = self._held + new_text
-        matches = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            start, self.stopped = min(matches)
-            return text[:start]
-        safe = len(text)
-        if not final:
-            safe = min((_possible_start(stop, text) for stop in self._stops), default=safe)
-        self._held = text[safe:]
-        return text[:safe]
+
+def checked_stops(stop: str | Sequence[str]) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    if not all(isinstance(each, str) for each in stops):
+        raise InputError("stop must be a string or a list of strings")
+    if len(stops) > MAX_STOP_STRINGS:
+        raise InputError(f"there are {len(stops):,} stop strings; the limit is {MAX_STOP_STRINGS}")
+    if (longest := max(map(len, stops), default=0)) > MAX_STOP_LENGTH:
+        raise InputError(f"a stop string has {longest:,} characters; the limit is {MAX_STOP_LENGTH}")
+    return stops
 
 
 def _possible_start(stop: str, text: str) -> int:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipe.text.answer_formats import ToolFormat
-
-Json = dict[str, Any]
+from pipe.text.schemas import Json as Json
 
 
 @dataclass(frozen=True)
@@ -22,16 +21,6 @@ class Tool:
         function = tool["function"]
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         return cls(function["name"], parameters, bool(function.get("strict")))
-
-    @property
-    def properties(self) -> Json:
-        properties = self.parameters.get("properties")
-        return properties if isinstance(properties, dict) else {}
-
-    @property
-    def optional(self) -> set[str]:
-        required = self.parameters.get("required")
-        return self.properties.keys() - set(map(str, required if isinstance(required, list) else ()))
 
 
 def write_calls(form: ToolFormat, calls: Sequence[Json]) -> str:
@@ -57,17 +46,6 @@ def split_slots(example: str) -> list[str]:
 
 def fill(example: str, **slots: str) -> str:
     return "".join(slots[bit] if index % 2 else bit for index, bit in enumerate(split_slots(example)))
-
-
-def types_of(schema: Any) -> set[str]:
-    """The JSON types that a schema names, which tell a string without quotes from a number."""
-    if not isinstance(schema, dict):
-        return set()
-    options = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(options, list):
-        return {kind for option in options for kind in types_of(option) or {"any"}}
-    named = schema.get("type", [])
-    return set(map(str, named if isinstance(named, list) else [named]))
 
 
 def _write_arguments(form: ToolFormat, arguments: Json) -> str:

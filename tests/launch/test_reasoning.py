@@ -27,16 +27,16 @@ def answered(model):
     engine, task = MockEngine(), model.chat([{"role": "user", "content": "?"}], Options(), Structure())
     generation = BlockingGeneration(engine, task)
     engine.next_job().answer([*model.tokenizer.encode(WRITTEN), model.tokenizer.eos], "stop")
-    return generation, task
+    return generation
 
 
 def test_only_the_answer_goes_to_standard_output(answered, capsys):
-    show(*answered)
+    show(answered)
     assert capsys.readouterr() == ("Yes {}.\n", "Hm.\n\n")
 
 
 def test_an_answer_keeps_its_reasoning_apart(answered):
-    answer = Answer(*answered)
+    answer = Answer(answered)
     assert (answer.reasoning, answer.text, "".join(answer)) == ("Hm.", "Yes {}.", "Yes {}.")
 
 

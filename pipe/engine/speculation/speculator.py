@@ -64,7 +64,7 @@ class Speculator:
 
     def _drafts(self, sequence: Sequence, job: Job, room: Room) -> list[int]:
         tokens, sent = job.tokens, sequence.drafts
-        if (in_flight := _live_chunks(sequence)) >= room.chunks:
+        if job.awaits_mask or (in_flight := _live_chunks(sequence)) >= room.chunks:
             return []
         job.lookup.follow(tokens)
         most = len(sent) + room.rows[-1]
@@ -86,6 +86,8 @@ class Speculator:
         del drafts[
             next((n for n, token in enumerate(drafts) if token in job.request.stop_tokens), len(drafts)) :
         ]
+        if job.masks and drafts:
+            drafts = job.masks.foresee(sent, drafts)
         return drafts if len(drafts) >= self._least else []
 
     def _last_row(self, job: Job) -> int:

@@ -1,21 +1,14 @@
-"""Parsing reasoning and tool calls, and the grammars that force them."""
+"""Parsing reasoning and tool calls."""
 
 import json
 import random
-import re
-from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import pytest
 
-from pipe.errors import InputError
 from pipe.text.answer_formats import HERMES, TOOL_FORMATS, find_reasoning_format
 from pipe.text.answers import AnswerParser
-from pipe.text.grammars import Calls
-from pipe.text.matcher import lark_from_gbnf
-from pipe.text.tokenizer import load_tokenizer
 from pipe.text.tools import Tool, write_calls
-from tests.support.answers import CALLS, SCHEMA, TOOLS, Grammars, as_openai, decoded, parse
+from tests.support.answers import CALLS, TOOLS, as_openai, decoded, parse
 
 FORMATS = {form.name: form for form in TOOL_FORMATS}
 THINK, HARMONY = find_reasoning_format("<think>"), find_reasoning_format("<|channel|>analysis")
@@ -24,7 +17,7 @@ THINK, HARMONY = find_reasoning_format("<think>"), find_reasoning_format("<|chan
 @pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
 def test_what_is_written_is_read(form):
     reasoning, content, calls = parse(
-        f"Hm.\n</think>\n\nSure.\n{write_calls(form, as_openai(CALLS))}", THINK, form, thinking=True
+        f"Hm.\n</think>\n\nSure.\n{write_calls(form, as_openai(CALLS))}", THINK, form, begun="<think>"
     )
     assert (reasoning, content, decoded(calls)) == ("Hm.", "Sure.", CALLS)
 
@@ -98,7 +91,7 @@ def test_what_is_no_call_stays_content(name, text):
 
 def test_reasoning():
     assert parse("<think>\na <\n</think>\n\nb ", THINK) == ("a <", "b ", [])
-    assert parse("a</thi", THINK, thinking=True) == ("a</thi", "", [])
+    assert parse("a</thi", THINK, begun="<think>") == ("a</thi", "", [])
     analysis = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
     assert parse(f"{analysis}<|channel|>final<|message|> b", HARMONY) == ("a", " b", [])
     call = "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}"
@@ -139,14 +132,123 @@ def test_no_marker_reaches_the_answer(sign, text, expected):
 
 
 def test_a_gap_after_reasoning_that_the_prompt_closed_is_dropped():
-    assert parse("\nHi", THINK, thought=True) == ("", "Hi", [])
+    assert parse("\nHi", THINK, begun="<think></think>") == ("", "Hi", [])
 
 
-@pytest.mark.parametrize("name", ["kimi-k2", "gemma4"])
-def test_a_call_may_end_the_reasoning_unless_it_would_escape_a_grammar(name):
-    text = "a" + write_calls(FORMATS[name], as_openai(CALLS[1:]))
-    assert parse(text, THINK, FORMATS[name], thinking=True) == ("a", "", [("clock", "{}")])
-    assert parse(text, THINK, FORMATS[name], thinking=True, enforced=True) == (text, "", [])
+@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
+@pytest.mark.parametrize("after", ["", "\n</think>\n"])
+def test_a_call_ends_open_reasoning(form, after):
+    text = "Hm.\n" + write_calls(form, as_openai(CALLS[1:])) + after
+    assert parse(text, THINK, form, everywhere=False, begun="<think>\n") == ("Hm.", "", [("clock", "{}")])
+
+
+@pytest.mark.parametrize(
+    ("begun", "text", "expected"),
+    [
+        ("1, 2, ", "3", ("", "3")),
+        ("1, 2,", " 3", ("", " 3")),
+        ("<think>\nSo <", "b> </think>\nYes", ("b>", "Yes")),
+        ("<think>a</think>\n\nIt is\n", "\nso", ("", "\nso")),
+    ],
+)
+def test_only_what_is_new_comes_out_of_a_continued_answer(begun, text, expected):
+    assert parse(text, THINK, HERMES, begun=begun) == (*expected, [])
+
+
+def test_stop_strings_apply_to_the_content_alone():
+    call = write_calls(HERMES, as_openai([("weather", {"text": "Q: a"})]))
+    options = {"begun": "<think>\n", "stop": ["Q:", "\n\n"]}
+    assert parse("Q: easy.\n</think>\n\n4 Q: 5", THINK, **options) == ("Q: easy.", "4 ", [])
+    assert parse(f"</think>Q{call}", THINK, HERMES, **options) == ("", "Q", [("weather", '{"text": "Q: a"}')])
+    assert parse(f"</think>a Q: {call}", THINK, HERMES, **options) == ("", "a ", [])
+
+
+def test_json_content_holds_no_calls_and_no_markers():
+    text = json.dumps({"a": "<tool_call>clock</tool_call> <|end|>"})
+    assert parse(text, HARMONY, FORMATS["glm4.7"], is_json=True) == ("", text, [])
+
+
+STRING, VERSIONS = {"type": "string"}, {"enum": ["3.9", "3.10"]}
+BY_KIND = [
+    {"properties": {"a": {"type": kind}, "kind": {"const": kind}}, "required": ["kind"]}
+    for kind in ("number", "string")
+]
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "bailing", "glm4.7"])
+@pytest.mark.parametrize(
+    ("parameters", "written", "expected"),
+    [
+        ({"properties": {"a": VERSIONS}}, "3.10", "3.10"),
+        ({"properties": {"a": {"$ref": "#/$defs/s"}}, "$defs": {"s": STRING}}, '{"b": 1}', '{"b": 1}'),
+        ({"allOf": [{"properties": {"a": {"allOf": [STRING]}}}]}, "true", "true"),
+        ({"additionalProperties": STRING}, "7", "7"),
+        ({"properties": {"a": {"anyOf": [STRING, {"type": "null"}]}}}, "7", "7"),
+        ({"properties": {"a": {"anyOf": [STRING, {"type": "null"}]}}}, "None", None),
+        ({"properties": {"a": {"anyOf": [STRING, {"type": "integer", "minimum": 5}]}}}, "3", "3"),
+        ({"properties": {"a": {"anyOf": [STRING, {"type": "integer", "minimum": 5}]}}}, "7", 7),
+        ({"properties": {"a": {"type": "array"}}}, "['x', None]", ["x", None]),
+        ({"oneOf": BY_KIND}, "3.10", "3.10"),
+        ({"$ref": "#/absent"}, "7", 7),
+    ],
+)
+def test_the_schema_gives_a_tagged_value_its_type(name, parameters, written, expected):
+    text = write_calls(FORMATS[name], as_openai([("f", {"a": written, "kind": "string"})]))
+    calls = parse(text, form=FORMATS[name], everywhere=False, tools=[Tool("f", parameters)])[2]
+    assert json.dumps(decoded(calls)) == json.dumps([("f", {"a": expected, "kind": "string"})])
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("x\n<parameter=unit>\nC\n</parameter>\n</function>\n</tool_call>", {"text": "x", "unit": "C"}),
+        ("x\n</function>\n</tool_call>", {"text": "x"}),
+        ("x</parameter>\n</function>\n</tool_call>", {"text": "x"}),
+        ("x\n</parameter>\n</tool_call>", {"text": "x"}),
+        ("x\n</parameter>\n", {"text": "x"}),
+        (
+            "x\n</parameter>\ny</parameter>\n</parameter>\n</function>",
+            {"text": "x\n</parameter>\ny</parameter>"},
+        ),
+    ],
+)
+def test_where_a_tagged_value_ends(written, arguments):
+    text = f"<tool_call>\n<function=weather>\n<parameter=text>\n{written}"
+    assert decoded(parse(text, form=FORMATS["qwen3-coder"])[2]) == [("weather", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("{a:['12']}", {"a": ["12"]}),
+        ("{a:'http://h/p, {x}',b:'it's'}", {"a": "http://h/p, {x}", "b": "it's"}),
+        ('{a:"x",b="y"}', {"a": "x", "b": "y"}),
+        ("{a:http://h/p, b:[1,2,],}", {"a": "http://h/p", "b": [1, 2]}),
+    ],
+)
+def test_gemma_strays_into_python(written, arguments):
+    calls = parse(f"<|tool_call>call:f{written}<tool_call|>", form=FORMATS["gemma4"])[2]
+    assert decoded(calls) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
+def test_calls_count_only_if_they_are_json(form):
+    """Whatever a model writes without a grammar, the parser does not fail, or vouch for broken JSON."""
+    generator, verdicts = random.Random(0), set()
+    for _ in range(60):
+        text = write_calls(form, as_openai(CALLS[:1]))
+        start = generator.randrange(len(text))
+        text = (
+            text[:start]
+            + generator.choice(["", *"'\"{[<,\\"])
+            + text[start + generator.choice([0, 1, 9, 99]) :]
+        )
+        parser = AnswerParser(THINK, form, TOOLS)
+        parts = parser.push(text, last=True)
+        verdicts.add(parser.made_calls)
+        if parser.made_calls:
+            assert isinstance(json.loads("".join(text for kind, text in parts if kind == "arguments")), dict)
+    assert verdicts == {True, False}
 
 
 @pytest.mark.parametrize(("name", "tool"), [("kimi-k2", "a:1"), ("harmony", "to_json"), ("glm4.7", "a.b:c")])
@@ -172,125 +274,3 @@ def test_a_number_is_passed_on_as_written(name):
 
 def test_one_call():
     assert decoded(parse(write_calls(HERMES, as_openai(CALLS)), form=HERMES, one_call=True)[2]) == CALLS[:1]
-
-
-@pytest.fixture(scope="module", params=["text", "control"])
-def grammars(request, make_checkpoint, spm_fields):
-    """A vocabulary that spells the formats' tags, and one that has control tokens for them."""
-    tags = (
-        "<tool_call> </tool_call> <|tool_call|> [TOOL_CALLS] [ARGS] <think> </think> <arg_value> </arg_value>"
-    )
-    tags += ' <|tool_call> <tool_call|> <|"|> <|tool_calls_section_begin|> <|tool_call_begin|>'
-    tags += " <|channel|> <|message|> <|constrain|> <|start|> <|end|> <|call|> <|return|>"
-    tags = tags.split() if request.param == "control" else []
-    # SentencePiece would read the ▁ in these as a space.
-    tags += sorted(set(re.findall("<[^>]*>", write_calls(FORMATS["deepseek"], as_openai(CALLS[1:])))))
-    added = {"tokens": tags, "scores": [0.0] * len(tags), "token_type": [3] * len(tags)}
-    fields = spm_fields | {name: spm_fields[name] + values for name, values in added.items()}
-    tokenizer = load_tokenizer(make_checkpoint(**fields))
-    return Grammars(tokenizer)
-
-
-@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
-def test_a_forced_call_is_read_and_fits_its_schema(grammars, form):
-    bounded = SCHEMA | {
-        "properties": SCHEMA["properties"] | {"text": {"type": "string", "enum": ["1", 'é"']}}
-    }
-    tools = {"weather": Tool("weather", bounded), "clock": TOOLS[1]}
-    matcher = grammars.matcher(None, Calls(form, list(tools.values()), required=True, parallel=True))
-    generator = random.Random(0)
-    for _ in range(4):
-        _, content, calls = parse(
-            grammars.wander(matcher, generator), form=form, everywhere=False, enforced=True
-        )
-        assert calls and not content
-        for name, arguments in decoded(calls):
-            jsonschema.validate(arguments, tools[name].parameters)
-
-
-@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
-@pytest.mark.parametrize("required", [True, False])
-def test_what_a_grammar_of_calls_accepts(grammars, form, required):
-    matcher = grammars.matcher(None, Calls(form, TOOLS, required, parallel=False), THINK, thinking=True)
-    one, two = (write_calls(form, as_openai(CALLS[:count])) for count in (1, 2))
-    assert grammars.accepts(matcher, f"Hm <b>.</think>\n\n{one}")
-    assert (
-        grammars.accepts(matcher, "</think>Hello")
-        == grammars.accepts(matcher, f"</think>So: {one}")
-        != required
-    )
-    for wrong in (two, one.replace("weather", "other"), one.replace("2]", "8]")):
-        assert not grammars.accepts(matcher, f"</think>{wrong}")
-
-
-def test_harmony_under_a_grammar_may_still_think_and_answer(grammars):
-    form, thought = FORMATS["harmony"], f"{HARMONY.opening}use to=functions.x{HARMONY.closing}"
-    call, final = write_calls(form, as_openai(CALLS[:1])), HARMONY.answer_opening
-    free = grammars.matcher(None, Calls(form, TOOLS, required=False, parallel=True), HARMONY)
-    assert all(
-        grammars.accepts(free, text) for text in (thought + call, f"{thought}{final}Hi", f"{final}Hi", call)
-    )
-    for channel in ("commentary", "analysis"):
-        assert not grammars.accepts(free, f"{thought}<|channel|>{channel} to=functions.other<|message|>{{}}")
-    assert grammars.accepts(grammars.matcher({"type": "integer"}, None, HARMONY), f"{thought}{final}7")
-
-
-def test_gemma4_is_forced_in_its_own_syntax_where_that_loses_no_rule(grammars):
-    def accepts(parameters, arguments):
-        calls = Calls(FORMATS["gemma4"], [Tool("f", parameters, strict=True)], required=True, parallel=False)
-        return grammars.accepts(grammars.matcher(None, calls), f"<|tool_call>call:f{arguments}<tool_call|>")
-
-    listed = {"properties": {"b": {"type": "string"}, "a": {"type": "string", "maxLength": 1}}}
-    assert accepts(listed, "{}") and accepts(listed, '{a:"x",b:<|"|>y<|"|>}')
-    assert accepts(listed | {"required": ["b"]}, '{b:<|"|><|"|>}')
-    assert not accepts(listed | {"required": ["b"]}, '{a:"x"}') and not accepts(listed, '{a:"xx"}')
-    assert accepts(listed | {"additionalProperties": True}, '{"c": 1}')
-
-
-def test_json_after_optional_reasoning(grammars):
-    matcher = grammars.matcher(SCHEMA, None, THINK)
-    answer = {"text": "a", "days": [1]}
-    for text in (
-        json.dumps(answer),
-        json.dumps(answer, indent=4),
-        f"\n<think>{{</think>\n{json.dumps(answer)}",
-    ):
-        assert grammars.accepts(matcher, text)
-    for text in ("Hello", '{"text": "a"}', json.dumps(answer).replace(" ", " " * 99)):
-        assert not grammars.accepts(matcher, text)
-
-
-def chain(links):
-    definitions = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(links)}
-    return {"$ref": "#/$defs/0", "$defs": definitions | {str(links): {"const": 7}}}
-
-
-def test_the_longest_chain_of_references_fits_a_threads_stack(grammars):
-    with ThreadPoolExecutor() as pool:
-        assert grammars.accepts(pool.submit(grammars.matcher, chain(510)).result(), "7")
-
-
-def test_gbnf(grammars):
-    matcher = grammars.compiler.compile(lark_from_gbnf('root ::= ("yes" | "no") [0-9]'))
-    assert grammars.accepts(matcher, "no7") and not grammars.accepts(matcher, "maybe")
-    with pytest.raises(InputError, match="cannot be enforced"):
-        lark_from_gbnf("root = (")
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
-        ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"$ref": "#"}, "cannot be enforced"),
-        ({"type": "string", "pattern": "("}, "cannot be enforced"),
-        (chain(511), "more objects around a \\$ref than the limit of 512"),
-        ({"properties": {str(key): True for key in range(1025)}}, "limit of 1,024"),
-        ({"anyOf": [{}] * 8192}, "limit of 8,192"),
-        ({"enum": ["a" * 300_000]}, "limit of 256 KiB"),
-    ],
-)
-def test_a_schema_that_cannot_be_enforced_is_refused(grammars, schema, cause):
-    with pytest.raises(InputError, match=cause):
-        grammars.matcher(schema)

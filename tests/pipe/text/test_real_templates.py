@@ -57,6 +57,7 @@ def test_calls_as_real_templates_write_them(name, llama_cpp_models, make_checkpo
         {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefgh0", "name": "weather"},
     ]
     variables = {"chat_template": source, "bos_token": "<s>", "eos_token": "</s>", "tools": tools}
+    variables["enable_thinking"] = bool(template.reasoning)
     text = render_jinja_template([messages], add_generation_prompt=True, **variables)[0][0]
     assert decoded(parse(text.rpartition("QUESTION")[2], form=form, everywhere=False)[2]) == calls
     ours = template.prompt(messages, tools).text
@@ -177,13 +178,13 @@ def test_a_turn_as_the_template_writes_it_is_read_and_may_be_forced(family, spm)
     shared = re.sub("<[^>]*$", "", shared)  # the start of two different tags
     stop = r"<\|(im_end|call|end_of_text|assistant)\|>|<\|tool_response>|<.end▁of▁sentence.>"
     answer = re.split(stop, after[len(shared) :])[0]
-    thinking = bool(reasoning and shared.rstrip().endswith(reasoning.opening))
-    thought, content, read = parse(answer, reasoning, form, thinking=thinking)
+    begun = reasoning.opening if reasoning and shared.rstrip().endswith(reasoning.opening) else ""
+    thought, content, read = parse(answer, reasoning, form, begun=begun)
     assert (thought, content.strip(), decoded(read)) == ("THOUGHT" * shows_reasoning, "", calls)
-    if "deepseek" not in form.name and form.name != "harmony":  # ▁ is a space here; harmony has two headers
+    if "deepseek" not in form.name:  # ▁ is a space here
         grammars = Grammars(spm)
         forced = Calls(form, TOOLS, required=True, parallel=True)
-        assert grammars.accepts(grammars.matcher(None, forced, reasoning, thinking=thinking), answer.strip())
+        assert grammars.accepts(grammars.matcher(None, forced, reasoning), begun + answer.strip())
 
 
 def test_a_raw_answer_with_channels_can_come_back(template_named):

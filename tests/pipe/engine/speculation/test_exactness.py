@@ -16,7 +16,7 @@ from pipe.errors import InputError
 from pipe.planning.planner import make_plan
 from pipe.planning.settings import Settings
 from tests.support.bailing import random_bailing, write_bailing
-from tests.support.constraints import Spelling
+from tests.support.constraints import Fickle
 from tests.support.llama4 import random_llama4
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.random_weights import random_moe
@@ -65,10 +65,15 @@ def test_a_split_changes_nothing_whatever_the_times(moe):
     assert answers[0] == answers[1] == answers[2]
 
 
-def test_a_constraint_gets_no_drafts(moe, eager):
-    with start(moe, threads=1) as coordinator:
-        tokens = answer(coordinator, prompt=[1, 2] * 9, constraint=Spelling([1, 2] * 9))
-        assert (len(tokens), coordinator.stats().drafted_tokens) == (18, 0)
+@pytest.mark.parametrize(("kind", "stages"), [("full", 1), ("full", 3), ("recurrent", 2)])
+def test_drafts_change_no_bit_under_a_constraint(models, eager, kind, stages):
+    with start(models[kind], stages, context=256, parallel=1, threads=1) as coordinator:
+        for sampling in (Sampling(temperature=0), PENALIZED):
+            request = FEW | {"sampling": sampling, "cache_prompt": False}
+            plain = answer(coordinator, **request, constraint=Fickle(60), speculate=False)
+            assert answer(coordinator, **request, constraint=Fickle(60)) == plain and len(plain) == 60
+        stats = coordinator.stats()
+    assert 5 < stats.accepted_tokens < stats.drafted_tokens - 5
 
 
 @pytest.fixture
