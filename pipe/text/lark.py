@@ -11,12 +11,17 @@ from functools import lru_cache
 
 import llguidance
 
+from pipe.text.schemas import Unenforceable
+
+MAX_CHAIN = 1024  # llguidance compiles rules by recursion, and would overflow the stack
+
 ANYTHING = "/(?s:.*)/"
 # Unbounded white space would let a weak model pad until the context is full.
 SPACE = r"/ |\n\n?[ \t]{0,40}/"
 GAP = f"{SPACE}?"
 
 _MAX_ERROR_CHARACTERS = 300
+_RULE = re.compile(r'"(?:[^"\\]|\\.)*"|/(?:[^/\\]|\\.)*/|(rule\d+)')
 _PATTERN_PARTS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
@@ -56,8 +61,23 @@ class Lark:
         self._lines.append(f"{name}: " + "\n  | ".join(choices))
 
     def text(self, start: str) -> str:
+        self._check_depth(start)
         # Forcing the tokens of fixed text would spell out a tag whose start is all that is fixed.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
+
+    def _check_depth(self, start: str) -> None:
+        """Follows the rules as llguidance does: from left to right, and each of them once."""
+        unseen = {_RULE.findall(line[:16])[0]: line for line in self._lines if line.startswith("rule")}
+        path = [iter(_RULE.findall(start))]
+        while path:
+            if len(path) > MAX_CHAIN:
+                raise Unenforceable(
+                    f"its grammar has a longer chain of rules than the limit of {MAX_CHAIN:,}"
+                )
+            if (name := next(path[-1], None)) is None:
+                path.pop()
+            elif name in unseen:
+                path.append(iter(_RULE.findall(unseen.pop(name))))
 
 
 def literal(text: str) -> str:

@@ -221,7 +221,7 @@ class _Document:
     def step(self, count: int = 1) -> None:
         self._steps += count
         if self._steps > MAX_STEPS:
-            raise Unenforceable(f"resolving its unions takes more steps than the limit of {MAX_STEPS:,}")
+            raise Unenforceable(f"resolving it takes more steps than the limit of {MAX_STEPS:,}")
 
     def schema(self, parts: Iterable[Any]) -> Schema:
         kept = {id(part): part for part in parts if part is not True and part != {}}

@@ -12,7 +12,7 @@ from pipe.text.answer_patterns import BARE_KEY, TAGGED_KEY, Tags, matches_whole
 from pipe.text.lark import GAP, Lark, either, expression, fault_in, literal, searching
 from pipe.text.schemas import Alternative, Schema, Unenforceable, exactly, resolve
 
-MAX_DEPTH = 64  # llguidance compiles rules by recursion
+MAX_DEPTH = 64
 MAX_RULES = 4096
 
 _PARAMETER_BITS = 64

@@ -372,6 +372,7 @@ def test_the_longest_chains_of_references_fit_a_threads_stack(grammars):
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"$ref": "#"}, "cannot be enforced"),
         ({"type": "string", "pattern": "("}, "unclosed group"),
+        ({"const": [1] * 1100}, "longer chain of rules than the limit of 1,024"),
         (chain(65, nested), "nested deeper than the limit of 64"),
         ({"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]} for _ in range(30)]}, "more steps"),
         ({"properties": {str(key): True for key in range(1025)}}, "limit of 1,024"),
