@@ -143,6 +143,9 @@ def _inline(rules: Mapping[str, Node]) -> dict[str, Node]:
     built: dict[Node, Node] = {}
 
     def replace(node: Node) -> Node:
+        if isinstance(node, Sequence) and len(node.parts) > 2 and node.parts[-1].parts:
+            # If trailing blanks have to be split from a lexeme, the rest can stay whole.
+            return Sequence([Sequence(node.parts[:-1]), node.parts[-1]])
         body = done.get(node.name) if isinstance(node, Reference) else None
         return body if body and body.depth <= _MAX_INLINED_DEPTH else node
 
@@ -198,7 +201,6 @@ class _Writer:
     def __init__(self, rules: Mapping[str, Node]) -> None:
         self._rules = rules
         nodes = walk(rules.values())
-        _check_size(sum(isinstance(node, Choice | Repeat) for node in nodes))
         self._lexemes = choose_lexemes(rules)
         self._bodies: dict[str, str] = {}
         self._count = 0
@@ -255,14 +257,15 @@ class _Writer:
         if node is NOTHING:
             return [f'{self._symbol(node)} "x"']
         parts = [self._symbol(part, lexical) for part in node.parts]
+        if not lexical and isinstance(node, Sequence):  # optional parts all go into one row of the parser
+            self._spend(sum(not isinstance(part, Characters) for part in node.parts) // 2)
         if isinstance(node, Repeat):
             return [self._counted(parts[0], node.low, node.high, lexical)]
         return parts if isinstance(node, Choice) else [" ".join(parts)]
 
     def _counted(self, symbol: str, low: int, high: int | None, lexical: bool) -> str:
         if not lexical:  # llguidance writes a count out as rules, several for each binary digit
-            self._count += 8 * ((high or low) // 2).bit_length()
-            _check_size(self._count)
+            self._spend(8 * ((high or low) // 2).bit_length())
         return f"{symbol}{{{low},{high or ''}}}"
 
     def _cut(self, low: int, high: int) -> list[Range]:
@@ -302,20 +305,19 @@ class _Writer:
         return self._add(name, [self._after(before, part) for part in parts])
 
     def _new_name(self) -> str:
-        self._count += 1
-        _check_size(self._count)
+        self._spend(1)
         return f"r{self._count}"
+
+    def _spend(self, rules: int) -> None:
+        self._count += rules
+        if self._count > MAX_LARK_RULES:
+            raise InputError(
+                f"the grammar has more rules, groups and repetitions than the limit of {MAX_LARK_RULES:,}"
+            )
 
     def _add(self, name: str, options: Iterable[str]) -> str:
         self._bodies[name] = " | ".join(option.strip() or '""' for option in options)
         return name
-
-
-def _check_size(rules: int) -> None:
-    if rules > MAX_LARK_RULES:
-        raise InputError(
-            f"the grammar has more rules, groups and repetitions than the limit of {MAX_LARK_RULES:,}"
-        )
 
 
 def _regex(word: Iterable[Characters]) -> str:

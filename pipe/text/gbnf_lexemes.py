@@ -16,7 +16,7 @@ from functools import cache
 from pipe.text.gbnf_parser import NOTHING, Characters, Choice, Node, Reference, Repeat, Sequence, Tokens, walk
 
 _MAX_UNROLLED = 2500  # characters in a lexeme: each takes about ten of the lexer's states
-_MAX_STEPS = 200_000
+_MAX_STEPS = 600_000  # of the check, after which each character is a lexeme
 # The lexer decides at a character's first byte, so all that are not ASCII count as one.
 _NOT_ASCII = 128
 _ANY_TOKEN = 129
@@ -45,7 +45,7 @@ def choose_lexemes(rules: Mapping[str, Node]) -> set[Node]:
             lexemes -= overrunning
     except _TooMuchWork:
         lexemes = set()
-    # Counting prose character by character is too much for the parser at once, for the lexer only in time.
+    # Counted prose overwhelms the parser at its first mask, but the lexer only late in a long answer.
     split = (node.parts[0] for node in short - lexemes if isinstance(node, Repeat))
     if rules["root"] in regular and any(_bits(part) >> _NOT_ASCII == 1 for part in split):
         return regular

@@ -261,7 +261,8 @@ class _Parser:
         return low, None if high > MAX_COUNT else high
 
     def _tokens(self) -> Node:
-        negated, ranges = self._take("!"), []
+        negated = self._take("!")
+        ranges: list[Range] = []
         if self._take("<["):
             while not ranges or self._take(","):
                 low = int(self._match(_NUMBER, "a token id"))

@@ -265,8 +265,10 @@ def test_masks_stay_within_their_limits_in_a_real_vocabulary(hub_model, llama_cp
 
 def test_strings_stay_whole_lexemes(small, llama_cpp_source):
     """A mask costs ten times as much where the parser sees each character."""
-    for name in ("json", "c"):
-        lark = lark_from_gbnf((llama_cpp_source / f"grammars/{name}.gbnf").read_text(), small.tokenizer)
+    any_json, c = ((llama_cpp_source / f"grammars/{name}.gbnf").read_text() for name in ("json", "c"))
+    members = ' "," ws '.join(rf'"\"key{n}\"" ws ":" ws {("string", "value")[n % 2]}' for n in range(20))
+    for gbnf in (any_json, c, f'{any_json}\nroot ::= "{{" ws {members} "}}"'):
+        lark = lark_from_gbnf(gbnf, small.tokenizer)
         with_any_character = [line for line in lark.splitlines() if "10ffff" in line]
         assert with_any_character and all(line.startswith("R") for line in with_any_character)
 
