@@ -21,7 +21,7 @@ MAX_COUNT = 2000
 
 _MAX_DEPTH = 32  # a deeper expression becomes a rule of its own, so that trees can be walked by recursion
 _MAX_MERGED_RANGES = 256  # merging copies them
-_NAME = re.compile(r"[a-zA-Z0-9-]+")
+_NAME = re.compile(r"[a-zA-Z0-9_-]+")  # llama.cpp refuses the underscore, which people write anyway
 _NUMBER = re.compile(r"[0-9]{1,20}")
 _BLANKS = re.compile(r"(?:[ \t]|#[^\r\n]*)*")
 _BLANK_LINES = re.compile(r"(?:[ \t\r\n]|#[^\r\n]*)*")
@@ -161,7 +161,7 @@ class _Parser:
 
     def parse(self) -> dict[str, Node]:
         while self._skip(lines=True) < len(self._text):
-            start, name = self._at, self._match(_NAME, "a rule name of letters, digits and hyphens")
+            start, name = self._at, self._match(_NAME, "a rule name of letters, digits, - and _")
             self._skip()
             self._expect("::=")
             self._define(name, self._body(), start)  # a second definition replaces the first

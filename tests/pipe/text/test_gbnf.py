@@ -200,7 +200,7 @@ FAULTS = {
     "line 2 .* the rule b is not defined": "root ::= a\r\na ::= b",
     "line 2 .* the rule a can start with itself": 'root ::= a\na ::= "x"? a "y" | "z"',
     "line 1 .* expected ::=, but found '= \\('": "root = (",
-    "line 1 .* but found '_b": 'root ::= a_b\na_b ::= "a"',
+    "line 1 .* but found '%b": 'root ::= a_b %b\na_b ::= "a"',
     "line 2 .* expected a rule name": 'root ::= "a"\n| "b"',
     "line 1 .* but found '\\*'": "root ::= *",
     "line 2 .* or \\), but found the end": 'root ::= ("a"\n',
