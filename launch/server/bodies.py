@@ -46,7 +46,9 @@ class Strict(BaseModel):
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(str(step)[:80] for step in first["loc"])
-            raise InputError(f"{place}: {first['msg'].removeprefix('Value error, ')}") from None
+            # pydantic's own words for this name a private class.
+            cause = "should be an object" if first["type"] == "model_type" else first["msg"]
+            raise InputError(f"{place}: {cause.removeprefix('Value error, ')}") from None
 
 
 def _listed(value: Any) -> Any:
@@ -120,8 +122,10 @@ class Body(Strict):
     def tasks(self, model: PlannedModel, defaults: Options) -> list[Task]:
         """One for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._tasks(model, self._options(model, defaults))
+        for task in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
+            _require_within_window(task)
         tasks = [task.variant(number) for task in prompts for number in range(self.n)]
-        if len(tasks) > 1 and self.max_completion_tokens is None:
+        if len(tasks) > 1 and self.max_completion_tokens in (None, -1, _FILL_CONTEXT):
             tasks = [_within_logprobs(task, MAX_LOGPROBS // len(tasks)) for task in tasks]
         if len(tasks) > 1 and sum(_most_logprobs(task, model.plan.context) for task in tasks) > MAX_LOGPROBS:
             raise InputError(
@@ -129,6 +133,12 @@ class Body(Strict):
                 "lower max_tokens, or ask for fewer choices at once"
             )
         return tasks
+
+    @property
+    def _window_is_cut(self) -> bool:
+        """Front ends set repeat_last_n to their whole context."""
+        window = self._sampling.get("repeat_last_n")
+        return type(window) is int and window > MAX_PENALTY_WINDOW
 
     def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
         raise NotImplementedError
@@ -141,11 +151,8 @@ class Body(Strict):
             schema = self.json_schema if schema is None else schema
             defaults = replace(defaults, schema=schema, gbnf=self.grammar or None)
         sampling = {**defaults.sampling, **self._sampling}
-        window = sampling.get("repeat_last_n")
-        if type(window) is int and window > MAX_PENALTY_WINDOW:  # front ends set it to their context
-            shorter = sampling | {"repeat_last_n": MAX_PENALTY_WINDOW}
-            if model.plan.context <= MAX_PENALTY_WINDOW or not replace(model.sampling, **shorter).penalizes:
-                sampling = shorter
+        if self._window_is_cut:
+            sampling["repeat_last_n"] = MAX_PENALTY_WINDOW
         if self._samplers is not None:
             sampling = vars(with_only(self._samplers, replace(model.sampling, **sampling)))
         limit = self.max_completion_tokens
@@ -226,6 +233,15 @@ class NativeBody(PromptBody):
 
     def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
         return super()._tasks(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
+
+
+def _require_within_window(task: Task) -> None:
+    request = task.request
+    if request.sampling.penalizes and len(request.prompt) + (request.max_tokens or 0) > MAX_PENALTY_WINDOW:
+        raise InputError(
+            f"the penalties look back at most {MAX_PENALTY_WINDOW} tokens, and the prompt and max_tokens "
+            "come to more; lower repeat_last_n to that, or set it to -1"
+        )
 
 
 def _within_logprobs(task: Task, share: int) -> Task:

@@ -73,7 +73,7 @@ def is_switched_off(field: str, request: Json) -> bool:
     if field == "xtc_probability":
         value = request.get("xtc_threshold")
         return isinstance(value, int | float) and value > 0.5
-    return field != "typical_p" and isinstance(value, int | float) and value < 0
+    return isinstance(value, int | float) and (value > 1 if field == "typical_p" else value < 0)
 
 
 def _is_on(name: str, sampling: Sampling) -> bool:

@@ -31,7 +31,10 @@ _RAW_HALF = re.compile(
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+    # Clients that can shorten a conversation look for the first words.
+    too_large = HTTPException(
+        413, f"the prompt is too long: the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+    )
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     content = bytearray()

@@ -340,7 +340,7 @@ def test_the_body_has_limits(send, monkeypatch):
         ({"chat_template_kwargs": {"a": [1] * 100_000}}, "more values than the limit of 100,000"),
         ({"messages": [DENSE_CALL] * 2}, "more values than the limit of 100,000"),
         ({"n": 129}, "n: Input should be less than or equal to 128"),
-        ({"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": -1}, "limit of 1,048,576"),
+        ({"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 9999}, "limit of 1,048,576"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"49152": 1}}, "a token id must be"),
         ({"logit_bias": {"1": "a"}}, "a logit bias must be"),

@@ -11,7 +11,7 @@ import pytest
 
 from launch import api
 from launch.model import PlannedModel
-from launch.server import answering, fields
+from launch.server import answering, fields, wire
 from launch.server.bodies import TextBody
 from launch.server.chat_body import ChatBody
 from launch.server.service import Service
@@ -198,6 +198,7 @@ def test_older_and_foreign_forms_of_messages(chat, engine):
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot be true"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "must be true or false"),
         ({"thinking": {"type": "sometimes"}}, "thinking.type"),
+        ({"response_format": "json"}, "response_format: should be an object"),
         ({"cache_salt": "a" * 1025}, "cache_salt"),
         ({"dry_multiplier": 0.8}, "dry_multiplier is not supported"),
         ({"xtc_probability": 0.5, "samplers": "kpx"}, "xtc_probability is not supported"),
@@ -211,12 +212,15 @@ def test_refusals(chat, body, cause):
         chat(**body)
 
 
-def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(chat):
+def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(chat, monkeypatch):
     with pytest.raises(
         openai.BadRequestError, match=r"prompt is too long.*exceeds the available context size"
     ) as refusal:
         chat({"role": "user", "content": "word " * 600})
     assert refusal.value.code == "context_length_exceeded"
+    monkeypatch.setattr(wire, "MAX_BODY_BYTES", 100)
+    with pytest.raises(openai.APIStatusError, match=r"413.*prompt is too long"):
+        chat({"role": "user", "content": "word " * 20})
 
 
 def test_every_field_of_the_openai_package_is_known(server):
@@ -241,6 +245,16 @@ def test_silly_tavern(server, engine, older, penalty):
     assert (sampling.temperature, sampling.top_p, sampling.repeat_penalty) == (0.7, 0.5, penalty)
 
 
+def test_a_long_penalty_window_is_refused_only_where_it_would_count(server, engine, monkeypatch):
+    monkeypatch.setattr(server.model, "plan", replace(server.model.plan, context=131_072))
+    assert native(server, SILLY_TAVERN)["content"] == "Yes"
+    assert engine.request.sampling.repeat_last_n == 8192
+    long = SILLY_TAVERN | {"prompt": [7] * 7893}
+    assert native(server, long | {"repeat_penalty": 1})["content"] == "Yes"
+    with pytest.raises(openai.BadRequestError, match="lower repeat_last_n"):
+        native(server, long)
+
+
 def test_open_web_ui(chat, engine):
     ollamas = {
         "num_ctx": 2048,
@@ -250,7 +264,7 @@ def test_open_web_ui(chat, engine):
         "keep_alive": "5m",
         "tfs_z": 2,
     }
-    deltas = chat(stream=True, think=False, mirostat=0, verbosity="low", top_k=3, **ollamas)
+    deltas = chat(stream=True, think=False, mirostat=0, typical_p=2, verbosity="low", top_k=3, **ollamas)
     assert "".join(delta.content or "" for delta in deltas) == "Yes" and engine.request.sampling.top_k == 3
 
 
@@ -324,9 +338,10 @@ def test_llama_cpps_random_seed_draws_one_and_no_other_choice_does(server, chat,
     assert engine.request.sampling.seed is not None
 
 
+@pytest.mark.parametrize("limit", [None, -1, -2])
 def test_choices_without_a_limit_share_the_log_probabilities_of_a_long_context(
-    server, chat, engine, monkeypatch
+    server, chat, engine, monkeypatch, limit
 ):
     monkeypatch.setattr(server.model, "plan", replace(server.model.plan, context=131_072))
-    chat(n=2, logprobs=True, top_logprobs=7)
+    chat(n=2, logprobs=True, top_logprobs=7, max_tokens=limit)
     assert engine.request.max_tokens == 2**20 // 2 // 8
