@@ -20,7 +20,7 @@ from pipe.text.answer_formats import (
 )
 from pipe.text.answers import AnswerParser
 from pipe.text.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate
-from pipe.text.continuation import OpenTurn, continue_turn
+from pipe.text.continuation import OpenTurn, continue_turn, without_reasoning
 from pipe.text.history import (
     PROBE,
     QUESTION,
@@ -122,8 +122,8 @@ class ChatTemplate(ABC):
         render = partial(template._try_with, extra)
         if last:
             turn = continue_turn(turn, *last, reasoning, render)
-        elif opens and thinking is False and template._ignores_switch(turn):
-            turn = continue_turn(turn, "", "", reasoning, render)
+        elif opens and thinking is False and reasoning and template._ignores_switch(turn):
+            turn = without_reasoning(turn, reasoning, render)
         return Prompt(turn.before + turn.begun, shield, turn.answer(reasoning), last is not None)
 
     def encode(self, conversation: Messages | Prompt, *, at_most: float = math.inf) -> list[int]:
@@ -224,7 +224,8 @@ class ChatTemplate(ABC):
         """Whether the model would think although it was told not to, unless its reasoning is closed."""
         if not self.reasoning or self.reasoning.closing in turn.begun:
             return False
-        return bool(turn.begun) or not (self._switch or self.reasoning.framing)
+        has_tags = self.reasoning.opening in self.source or self.reasoning.closing in self.source
+        return bool(turn.begun) or (has_tags and not (self._switch or self.reasoning.framing))
 
     def _begun(self, message: Mapping[str, Any], shield: Shield) -> tuple[str, str | None] | None:
         """The reasoning of a message to be continued, and its content unless the reasoning goes on."""

@@ -51,12 +51,21 @@ def continue_turn(
         if reasoning.closing in content and turn.begun.strip() == reasoning.opening:
             return turn._replace(begun=turn.begun + content)
     layout = _templates_layout(bool(thought), content is not None, reasoning, render)
-    if reasoning and (layout is None or (turn.begun and not layout.strip())):
+    left_open = reasoning and turn.begun and content is not None and reasoning.closing not in (layout or "")
+    if reasoning and (layout is None or left_open or (turn.begun and not layout.strip())):
         layout = _formats_layout(turn.begun, bool(thought), content is not None, reasoning)
     start, _, between = (layout or "").partition(_THOUGHT)
     if reasoning and thought:
         return turn._replace(begun=start + thought + between + (content or ""))
     return turn._replace(begun=start + (content or ""))
+
+
+def without_reasoning(turn: OpenTurn, reasoning: ReasoningFormat, render: Rendering) -> OpenTurn:
+    """Writes an empty reasoning, also where the template leaves it to the model to open one."""
+    closed = continue_turn(turn, "", "", reasoning, render)
+    if closed.begun.strip():
+        return closed
+    return turn._replace(begun=_formats_layout(reasoning.opening, False, True, reasoning))
 
 
 def _templates_layout(

@@ -69,6 +69,24 @@ def test_what_a_prompt_holds_of_the_answer(name, llama_cpp_models, template_of):
             )
 
 
+@pytest.mark.parametrize(
+    ("opened", "closed"), [("", "<think></think>"), ("<think>\n", "<think>\n\n</think>\n\n")]
+)
+def test_reasoning_is_closed_where_the_template_has_no_way_to(template_of, opened, closed):
+    """DeepSeek-R1-0528's leaves the opening to the model, and Nemotron's opens every answer."""
+    start = "{{ " + repr(opened) + " }}"
+    with closing(
+        template_of(
+            "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}" + start + "{% endif %}"
+            "{{ m.content.split('</think>')[-1] }}{% endfor %}"
+            "{% if add_generation_prompt %}<assistant>" + start + "{% endif %}"
+        )
+    ) as template:
+        assert template.prompt([QUESTION]).text == "<user>Count<assistant>" + opened
+        assert template.prompt([QUESTION], thinking=False).text == "<user>Count<assistant>" + closed
+        assert continued(template, content="1,").answer == (opened and closed) + "1,"
+
+
 @on_request
 def test_every_real_template_continues_as_in_transformers(llama_cpp_models, template_of):
     messages, compared = [QUESTION, {"role": "assistant", "content": "1, 2,"}], 0
