@@ -9,6 +9,7 @@ from pathlib import Path
 from actors.address import cluster_address
 from launch.overrides import check_overrides
 from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.hub.store import pin
 from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
 from pipe.formats.overrides import Overrides
 from pipe.formats.sources import HubRepo, parse_source
@@ -42,7 +43,9 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
     if settings.plan:
         from pipe.planning.saved import planned_model, with_saved_overrides  # pydantic is slow to import
 
-        model = planned_model(settings.plan) if model is None else model
+        if model is None:
+            model = planned_model(settings.plan)
+            pin(model)
         settings = with_saved_overrides(settings.plan, settings)
     checkpoint = open_or_default(model, settings.overrides)
     check_overrides(checkpoint, settings)

@@ -10,6 +10,7 @@ from launch.plan_text import describe
 from launch.planning import plan_model
 from launch.settings import file_path
 from launch.terminal import printable
+from pipe.formats.hub.store import pin
 from pipe.planning.manual.request import Manual
 
 
@@ -36,4 +37,5 @@ def execute(arguments: Namespace) -> None:
         from pipe.planning.saved import save_plan  # pydantic is slow to import
 
         save_plan(destination, plan, checkpoint)
+        pin(checkpoint.path)
         logging.getLogger("pipe").info("saved the plan to %s", destination)

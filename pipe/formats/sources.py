@@ -17,6 +17,8 @@ _HUB_SITE = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.I)
 _HUB_PAGE = re.compile(
     r"(?P<name>[^/]+/[^/]+)/(tree|blob|resolve)/(?P<revision>refs/pr/[0-9]+|[^/]+)(/(?P<file>.+))?"
 )
+# As the hub's own client spells a file after hf://.
+_HUB_FILE = re.compile(r"(?P<repo>[^/:@]+/[^/:@]+(@refs/pr/[0-9]+|@[^/:]+)?)/(?P<file>[^:]+\.gguf)", re.I)
 _REVISION = re.compile(r"(?=.{1,80}$)\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 _MOST_CHOICE_CHARACTERS = 1024
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
@@ -67,6 +69,8 @@ def _on_hub(text: str) -> tuple[HubRepo, str | None]:
             text = unquote(f"{page['name']}@{page['revision']}")
             if (file := unquote(page["file"] or "")) and not file.endswith(".safetensors"):
                 text += f":{file}"
+    if within := _HUB_FILE.fullmatch(text):
+        text = f"{unquote(within['repo'])}:{within['file']}"
     repo, colon, choice = text.partition(":")
     name, at, revision = repo.partition("@")
     if not _HUB_NAME.fullmatch(name):

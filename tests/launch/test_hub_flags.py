@@ -1,12 +1,13 @@
 """--update and --offline, against a mock hub that holds random weights."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from pipe.formats.locate import open_model
-from tests.support.hub import mock_hub
+from pipe.formats.locate import open_model, update_model
+from tests.support.hub import mock_hub, prune
 from tests.support.random_weights import random_moe
 
 TOKENIZER = {
@@ -45,6 +46,21 @@ def test_update_fetches_the_model_and_its_draft_unless_they_cannot_run(pipe, hub
     assert pipe(*command, "--update").status == 2
     assert cached() == {new}
     assert "is on this machine" in pipe("plan", tmp_path / "a.gguf", "--update").err
+
+
+@pytest.mark.parametrize("loses_refs", [False, True])
+def test_the_copy_of_a_saved_plan_outlasts_an_update_and_a_prune(pipe, hub, tmp_path, loses_refs):
+    random_moe(path := tmp_path / "m.gguf", layers=1, vocab=259, other_keys=TOKENIZER)
+    hub.files["m-Q8_0.gguf"], plan = path.read_bytes(), tmp_path / "plan.json"
+    assert pipe("plan", "org/repo", "-c", 64, "--save", plan).status == 0
+    if loses_refs:
+        shutil.rmtree(tmp_path / "hf/hub/models--org--repo/refs")
+        assert pipe("plan", "--plan", plan).status == 0
+    hub.push("b" * 40, **{"m-Q8_0.gguf": path.read_bytes() + bytes(32)})
+    update_model("org/repo")
+    prune()
+    assert "a" * 40 in pipe("plan", "--plan", plan).out
+    assert "b" * 40 in open_model("org/repo").path.parts
 
 
 def test_offline_fetches_nothing(hub, tmp_path):

@@ -109,6 +109,16 @@ def keep(snapshot: Snapshot, model: str) -> None:
         point_client_to(snapshot)
 
 
+def pin(file: Path) -> None:
+    """Keeps a GGUF model through updates, if this path to it lies in the cache."""
+    found = re.fullmatch(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/(.+)", str(file.absolute()))
+    if found and names_a_file(found[4]) and os.path.isfile(file):  # noqa: PTH113  (Path's own may raise)
+        snapshot = Snapshot(HubRepo(f"{found[1]}/{found[2]}", found[3]), found[3], frozenset())
+        if file.absolute().is_relative_to(snapshot.folder):
+            repair(snapshot.repo)  # first, since it passes over a snapshot that has a ref
+            keep(snapshot, Candidate.of(found[4]).files[0])
+
+
 def client_snapshot(repo: HubRepo) -> Snapshot | None:
     """Where the hub's client looks for this revision's files when it is offline."""
     commit = _refs(repo).get(repo.revision)

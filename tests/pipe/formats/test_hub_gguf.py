@@ -107,6 +107,8 @@ def test_a_model_in_plain_pieces_is_named_and_so_is_what_runs_instead(hub, caplo
         ("org/repo:latest", "main", None),
         ("https://hf.co/org/repo@v1.0:Q8_0", "v1.0", "Q8_0"),
         ("https://huggingface.co/org/repo/", "main", None),
+        ("hf://org/repo/a/b.gguf", "main", "a/b.gguf"),
+        ("hf.co/org/repo@refs/pr/3/b.gguf", "refs/pr/3", "b.gguf"),
         ("hf://hf.co/org/repo:a/b.gguf", "main", "a/b.gguf"),
         ("hf://https://huggingface.co/org/repo/tree/refs%2Fpr%2F3", "refs/pr/3", None),
         ("https://huggingface.co/org/repo/resolve/dev/a/m%2B.gguf?download=true", "dev", "a/m+.gguf"),
