@@ -51,11 +51,16 @@ def offers_text(besides: str | None = None) -> bool:
         return False
     if _ready(0) or _has_producer(pipe):
         return True
-    if _is_same(Path(f"/proc/{os.getppid()}/fd/0"), pipe):
+    if is_inherited():
         return _ready(INHERITED_PIPE_SECONDS)
     if not _ready(OWN_PIPE_SECONDS):
         log.info("standard input stayed silent for %g s; give /dev/null to skip that wait", OWN_PIPE_SECONDS)
     return _ready(0)
+
+
+def is_inherited() -> bool:
+    """Says whether standard input is a pipe that the parent has as its own, as a shell's loop does."""
+    return (pipe := _pipe()) is not None and _is_same(Path(f"/proc/{os.getppid()}/fd/0"), pipe)
 
 
 def warn_of_late_text() -> None:

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from launch.piped import offers_text, read_input
+from launch.piped import is_inherited, offers_text, read_input
 from pipe.errors import InputError
 from pipe.text.tokenizer import MAX_TEXT_BYTES
 
@@ -27,7 +27,8 @@ def joined_text(prompt: str | None, file: str | None) -> str:
 
 def exact_text(prompt: str | None, file: str | None) -> str:
     """Returns the one text of -p, -f or standard input: joining two would add tokens that neither has."""
-    if (prompt, file) != (None, None) and offers_text(besides=file) and _read(None)[1]:
+    given = (prompt, file) != (None, None)
+    if given and not is_inherited() and offers_text(besides=file) and _read(None)[1]:
         flag = "-f" if prompt is None else "-p"
         raise InputError(f"both {flag} and standard input give a text: leave out {flag}, or add </dev/null")
     return read_exactly(file) if prompt is None else prompt

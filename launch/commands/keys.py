@@ -13,7 +13,9 @@ _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z][\w-]*)\s*=\s*(?![=\s])(.*)")
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
 _BEARER_TOKEN = re.compile(r"[\w.~+/-]+=*")  # RFC 6750's characters
 # Markup or a placeholder would be a key that anyone can guess.
-_NO_KEY = re.compile(r"\W+|```.*|[\[{<\"'].*[\]}>\"']|.*:|\$\{?[A-Z_]+\}?")
+_NO_KEY = re.compile(r"\W+|```.*|[\[{<].*[\]}>\"']|[\"'].*|.*:|\$\{?[A-Z_]+\}?")
+_COMMENT = re.compile(r"^\s*;|(?:^|\s)(?:#|//\s)")
+_WORD = re.compile(r"[A-Za-z]{1,15}")
 
 
 def keys_from(arguments: Namespace) -> list[str]:
@@ -40,9 +42,7 @@ def _listed(text: str, where: str) -> list[str]:
 def _keys_in(file: str) -> list[str]:
     keys = []
     for number, line in enumerate(read_prompt(os.path.expanduser(file)).split("\n"), 1):  # noqa: PTH111
-        keys += _keys_on(
-            re.split(r"(?:^|\s)(?:#|//\s)", line, maxsplit=1)[0].strip(), f"{file}: line {number}"
-        )
+        keys += _keys_on(_COMMENT.split(line, maxsplit=1)[0].strip(), f"{file}: line {number}")
     return keys
 
 
@@ -63,6 +63,9 @@ def _keys_on(line: str, where: str) -> list[str]:
     # A piece of a password that holds a comma would be a short key.
     if re.search("[,;]", line) and not all(map(_BEARER_TOKEN.fullmatch, keys)):
         raise InputError(f"{where} is not a plain list of keys: write one to a line. {quote_it}")
+    # As in a table of users and their keys, whose names anyone could guess.
+    if any(map(_WORD.fullmatch, keys)) and not all(map(_WORD.fullmatch, keys)):
+        raise InputError(f"{where} has a plain word beside a key: put a # before a name or a remark")
     if any(map(_NO_KEY.fullmatch, keys)):
         raise InputError(f"{where} looks like a heading or a placeholder: start it with #. {quote_it}")
     return _checked(keys, where)

@@ -53,7 +53,7 @@ def _add_reasoning(parser: ArgumentParser) -> None:
         default="auto",
         type=str.lower,
         choices=("auto", "deepseek", "deepseek-legacy", "none"),
-        help="deepseek: apart from the content (default); none: within it; deepseek-legacy: both",
+        help="none: within the content; any other: apart from it (default)",
     )
     add("--reasoning-effort", metavar="LEVEL", help="low, medium, high and so on, for templates that ask")
     add(

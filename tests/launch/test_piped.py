@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from launch import piped
-from launch.prompts import joined_text
+from launch.prompts import exact_text, joined_text
 
 
 @pytest.fixture
@@ -94,6 +94,16 @@ def test_tokenize_refuses_two_texts(pipe, smol, stdin):
     assert status == 2 and "both -p and standard input" in err
     stdin(holding(b""))
     assert pipe("tokenize", smol, "-p", "Hi").status == 0
+
+
+def test_tokenize_leaves_a_loop_its_input(stdin, monkeypatch):
+    stdin(holding(b"two\n"))
+    with subprocess.Popen(["sleep", "60"], stdin=sys.stdin) as loop:
+        try:
+            monkeypatch.setattr(os, "getppid", lambda: loop.pid)
+            assert (exact_text("one", None), os.read(sys.stdin.fileno(), 9)) == ("one", b"two\n")
+        finally:
+            loop.kill()
 
 
 @pytest.mark.parametrize("words", [("a.gguf", "Why not?"), ("-m", "a.gguf", "Why"), ("Why is it blue?",)])

@@ -50,6 +50,15 @@ def test_keys_as_people_write_them(tmp_path, text):
     assert access("--api-key-file", tmp_path / "keys").keys == ["sk-a1", "sk-b2"]
 
 
+def test_no_remark_or_name_becomes_a_key(tmp_path):
+    (file := tmp_path / "keys").write_text("; staff\n;sk-old1\nsk-a1\nalpha,beta\n")
+    assert access("--api-key-file", file).keys == ["sk-a1", "alpha", "beta"]
+    for line in ("alice,sk-a1", "sk-a1 ; phone", '"a #b"'):
+        file.write_text(f"name,key\n{line}\n")
+        with pytest.raises(InputError, match="line 2"):
+            access("--api-key-file", file)
+
+
 def test_a_key_keeps_its_own_punctuation(tmp_path):
     keys = ["QUJD==", "QU_dRA=", "a#b", "x/y+z=w", "p$d!9"]
     (tmp_path / "keys").write_text("\n".join([*keys, '"x,$9"', '"AB=cd"']))
