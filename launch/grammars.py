@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from pipe.text.matcher import GrammarCompiler, Matcher
 
 
+class CannotContinue(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the last message is to be continued, but it does not start as the response_format or the tools "
+            "say that the answer must"
+        )
+
+
 class Grammars:
     """These are one model's grammars. llguidance is imported at first use. Threads may share one."""
 
@@ -84,11 +92,8 @@ class Grammars:
         if last is None or last[0] != key:
             self._last = last = key, compile_answer(compile_lark, options.schema, calls, reasoning)
         matcher = last[1].copy()
-        if begun and not matcher.take(compiler.encode(begun)):
-            raise InputError(
-                "the last message is to be continued, but it does not start as the response_format or the "
-                "tools say that the answer must"
-            )
+        if begun and (not matcher.take(compiler.encode(begun)) or matcher.finished):
+            raise CannotContinue
         return matcher
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from launch.grammars import Grammars
+from launch.grammars import CannotContinue, Grammars
 from launch.planning import ModelName, plan_model
 from launch.tasks import Options, Structure, Task
 from pipe.engine.requests import Constraint, PromptTooLong, Request, Sampling
@@ -69,7 +69,13 @@ class PlannedModel:
         )
         if structure is None:
             return self._plain(tokens, stops, options, opens=not prompt.continued)
-        return self._structured(tokens, stops, prompt, options, structure)
+        try:
+            return self._structured(tokens, stops, prompt, options, structure)
+        except CannotContinue:
+            if not prompt.continued or messages[-1].get("prefix"):
+                raise
+        # Agents ask for JSON or for a call after an answer that is complete.
+        return self.chat(messages, replace(options, prefill_assistant=False), structure)
 
     def prompt(self, messages: Messages, options: Options, structure: Structure | None = None) -> Prompt:
         """What `chat` would have the model read."""
@@ -132,7 +138,6 @@ class PlannedModel:
         reasoning, form = self.template.reasoning, self.template.tool_format if structure.tools else None
         matcher = self.grammars.chat(options, structure, reasoning, self.template.tool_format, prompt.answer)
         begun = prompt.answer if options.gbnf is None else ""  # such a grammar leaves no room for reasoning
-        parsed = reasoning if structure.reasoning and options.reasoning_format != "none" else None
         markers = text_of(reasoning, form)
         shown = {part for part in self._control.split(markers) if isinstance(part, int)}
         shown.update(self.grammars.markers if matcher else ())
@@ -141,20 +146,19 @@ class PlannedModel:
         early = [stop for stop in stops if tags_in(stop) & tags or list(self._control.split(stop)) != [stop]]
         new_parser = partial(
             AnswerParser,
-            parsed,
+            reasoning,
             form,
             [Tool.from_openai(tool) for tool in structure.tools],
             begun=begun,
             stop=[stop for stop in stops if stop not in early],
             one_call=not structure.parallel,
-            is_json=options.schema is not None and parsed == reasoning,
+            is_json=options.schema is not None,
+            splits_reasoning=structure.reasoning and options.reasoning_format != "none",
         )
         constraint: Constraint | None = matcher
         if reasoning and options.reasoning_budget >= 0 and options.gbnf is None:
             limits = options.reasoning_budget, options.reasoning_budget_message
             constraint = ReasoningBudget(self.tokenizer, reasoning, form, matcher, begun, *limits)
-        if not parsed and not form:
-            return self._task(tokens, options, constraint, stops, shown, opens=not prompt.continued)
         task = self._task(tokens, options, constraint, early, shown, opens=not prompt.continued)
         return replace(task, new_parser=new_parser)
 

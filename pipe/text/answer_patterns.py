@@ -11,18 +11,18 @@ import regex
 
 from pipe.text.answer_formats import ReasoningFormat, ToolFormat
 
-GAP = r"[ \t\r\n]*"
+SPACING = r"[ \t\r\n]*"
 BARE_KEY = r"""[^\s"'<{}\[\],:=](?:[^\n"<{}\[\],:=]{0,254}[^\s"<{}\[\],:=])?"""
 TAGGED_KEY = r'[^\s<>"](?:[^\n<>"]{0,254}[^\s<>"])?'
 SLOTS = {"NAME": "[A-Za-z0-9_.:/-]+", "ID": "[A-Za-z0-9_-]{1,64}", "INDEX": "[0-9]{1,9}", "HEADER": ""}
 
 _READ_SLOTS = SLOTS | {
     "NAME": r"(?P<name>[A-Za-z0-9_.:/-]{1,128})(?![\w./-])",  # it may end before a colon, and only there
-    "KEY": f"{GAP}(?P<key>{TAGGED_KEY})",
+    "KEY": f"{SPACING}(?P<key>{TAGGED_KEY})",
     "IS_STRING": "(?P<is_string>true|false)",
     "HEADER": r"[^<]{0,160}+(?=<|\Z)",
 }
-_LEADING_GAP = r"[ \t\r\n]{0,128}"  # bounded, since text that ends in it is held back
+_LEADING_SPACING = r"[ \t\r\n]{0,128}"  # bounded, since text that ends in it is held back
 _SLOT = regex.compile(r"(NAME|KEY|IS_STRING|INDEX|HEADER|\bID\b)")
 _BETWEEN_WORDS = regex.compile(
     r"(\s+|(?<=[{},:>\]])|(?=[{},:<\]]|ARGUMENTS)|(?<=[=.])(?=NAME)|(?<=ARGUMENTS))"
@@ -70,7 +70,7 @@ class Tags:
         """A closing tag is part of the value unless the format goes on after it."""
         following = "|".join(map(regex.escape, self.following))
         padding = regex.escape(self.padded_closing.removesuffix(self.closing))
-        closed = f"(?:{padding})?{regex.escape(self.closing)}{GAP}(?P<following>{following})"
+        closed = f"(?:{padding})?{regex.escape(self.closing)}{SPACING}(?P<following>{following})"
         pattern = f"{closed}|\n(?P<unclosed>{'|'.join(map(regex.escape, self.unclosed))})"
         return pattern.replace("\\\n", r"\n").replace("\n", r"\n")
 
@@ -100,7 +100,7 @@ def words_of(example: str) -> list[str]:
 
 def loosely(example: str, slots: Mapping[str, str] = SLOTS) -> str:
     """A pattern for the example with any spacing between its words, and with what fills its slots."""
-    return GAP.join(
+    return SPACING.join(
         "".join(
             slots[bit] if index % 2 else regex.escape(bit)
             for index, bit in enumerate(_SLOT.split(word.strip()))
@@ -124,6 +124,10 @@ def text_of(*forms: ReasoningFormat | ToolFormat | None) -> str:
     return "\n".join(texts)
 
 
+def starts_with_tag(text: str) -> bool:
+    return bool(_TAG.match(text.lstrip()))
+
+
 def tags_in(text: str) -> set[str]:
     return set(_TAG.findall(text))
 
@@ -138,8 +142,9 @@ def heads(calls: ToolFormat, leads: tuple[str, ...]) -> regex.Pattern[str]:
     """A call up to its arguments. The group `whole` marks one that has none."""
     starts = [call.partition("ARGUMENTS")[0] for call in calls.calls if "ARGUMENTS" in call]
     whole = [call for call in calls.calls if "ARGUMENTS" not in call]
-    ahead = "(?=<)" if calls.argument else '(?=[{"])'
-    return regex.compile(f"{_either(leads)}(?:{_either(starts)}{GAP}{ahead}|(?P<whole>{_either(whole)}))")
+    tags = tags_of(calls)
+    ahead = f"(?={'|'.join(map(regex.escape, tags.following))})" if tags else '(?=[{"])'
+    return regex.compile(f"{_either(leads)}(?:{_either(starts)}{SPACING}{ahead}|(?P<whole>{_either(whole)}))")
 
 
 @cache
@@ -162,7 +167,7 @@ def breaks(reasoning: ReasoningFormat | None, calls: ToolFormat | None, closing:
 def _either(examples: Iterable[str]) -> str:
     """It may start with white space, and ends at none."""
     patterns = [
-        _LEADING_GAP * bool(example.strip()) + loosely(example, _READ_SLOTS)
+        _LEADING_SPACING * bool(example.strip()) + loosely(example, _READ_SLOTS)
         for example in dict.fromkeys(examples)
     ]
     return f"(?:{'|'.join(patterns or ['(?!)'])})"

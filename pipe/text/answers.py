@@ -1,7 +1,7 @@
 """Splits an answer into reasoning, content and tool calls, while it is being written."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import regex
 
@@ -13,6 +13,7 @@ from pipe.text.stream import StopStrings
 from pipe.text.tools import Tool
 
 _NOTHING = any_of()
+_SPACE = regex.compile(r"\s*+(?=\S)")
 
 
 class Part(NamedTuple):
@@ -35,12 +36,15 @@ class AnswerParser:
         stop: Sequence[str] = (),
         one_call: bool = False,
         is_json: bool = False,
+        splits_reasoning: bool = True,
     ) -> None:
         """`begun` is the start of the answer that the prompt holds. `stop` applies to the content alone.
 
-        `one_call` ends at the first call. With `is_json`, content holds no markers and no calls.
+        `one_call` ends at the first call. With `is_json`, content holds no markers and no calls. Unless it
+        `splits_reasoning`, that stays in the content with its markers, where no stop string applies to it.
         """
         self._reasoning, self._calls, self._one_call, self._is_json = reasoning, calls, one_call, is_json
+        self._splits_reasoning = splits_reasoning
         self._tools = {tool.name: tool for tool in tools}
         self._stops = StopStrings(stop)
         self._reader = Reader()
@@ -81,12 +85,15 @@ class AnswerParser:
 
     def _answer(self) -> Reading[None]:
         reader, reasoning, closing = self._reader, self._reasoning, ""
-        if reasoning and (yield from reader.take(any_of(reasoning.opening))):
+        if reasoning and not self._splits_reasoning:
+            yield from self._unsplit_thought(reasoning)
+            reasoning = None
+        elif reasoning and (yield from reader.take(any_of(reasoning.opening))):
             yield from self._thought(reasoning)
             if reasoning.answer_closing and (yield from reader.take(any_of(reasoning.answer_opening))):
                 closing = reasoning.answer_closing
         if self._is_json:
-            yield from self._json_answer()
+            yield from self._json_answer(reasoning)
         pattern = breaks(reasoning, self._calls, closing)
         while not self.finished and (match := (yield from reader.until(pattern, sink=self._add_content))):
             if match["call"] is not None:
@@ -104,8 +111,29 @@ class AnswerParser:
                 break
         yield from reader.skip_space()
 
-    def _json_answer(self) -> Reading[None]:
-        reader, reasoning = self._reader, self._reasoning
+    def _unsplit_thought(self, reasoning: ReasoningFormat) -> Reading[None]:
+        def keep(text: str) -> None:
+            self._add("content", self._new(text))
+
+        def keep_read(match: regex.Match[str]) -> None:
+            reader.text = match[0] + reader.text
+            reader.pass_on(len(match[0]), keep)
+
+        reader = self._reader
+        if not (opening := (yield from reader.take(any_of(reasoning.opening)))):
+            return
+        keep_read(opening)
+        while end := (yield from reader.until(breaks(None, self._calls, reasoning.closing), sink=keep)):
+            if not end["call"]:
+                keep_read(end)
+                if gap := (yield from reader.take(_SPACE)):
+                    keep_read(gap)
+                return
+            if (yield from self._run_of_calls(end, keep)):
+                return
+
+    def _json_answer(self, reasoning: ReasoningFormat | None) -> Reading[None]:
+        reader = self._reader
         if self._calls and (head := (yield from reader.take(heads(self._calls, self._calls.openings)))):
             yield from self._run_of_calls(head, self._add_content)
         elif reasoning and reasoning.framing:
@@ -138,7 +166,9 @@ class AnswerParser:
                 otherwise(head[0] + "".join(held))
                 return False
             self._begin_call(tail["name"])
-            self._add_arguments("".join(held))
+            written = Reader()
+            written.text, written.ended = "".join(held), True
+            yield from read_arguments(written, calls, self._parameters(tail["name"]), self._add_arguments)
         elif calls.unmarked and name not in self._tools:
             otherwise(head[0])
             return False
@@ -147,10 +177,12 @@ class AnswerParser:
             self._add_arguments("{}")
         else:
             self._begin_call(name)
-            tool = self._tools.get(name)
-            yield from read_arguments(reader, calls, tool.parameters if tool else True, self._add_arguments)
+            yield from read_arguments(reader, calls, self._parameters(name), self._add_arguments)
             yield from reader.skip(tails(calls))
         return True
+
+    def _parameters(self, name: str) -> Any:
+        return self._tools[name].parameters if name in self._tools else True
 
     def _begin_call(self, name: str) -> None:
         self._add("content", self._stops.flush())

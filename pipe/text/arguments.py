@@ -15,23 +15,32 @@ import regex
 
 from pipe.errors import InputError
 from pipe.text.answer_formats import ToolFormat
-from pipe.text.answer_patterns import BARE_KEY, GAP, Tags, any_of, tags_of
+from pipe.text.answer_patterns import BARE_KEY, SPACING, Tags, any_of, tags_of
 from pipe.text.reader import Reader, Reading, Sink
 from pipe.text.schemas import Alternative, Schema, resolve
 
 _MAX_PYTHON_CHARACTERS = 1 << 16
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _CLOSER = regex.compile(r"\s*+,?\s*+[]}]")
+_OBJECT = regex.compile(r"\s*+\{")
+_MEMBER = regex.compile(
+    r'(?P<comma>\s*+, ?)?\s*+(?P<key>"(?:[^"\\]|\\.)*+")\s*+:\s*+'
+    r'(?:(?=["\[{])|(?P<plain>[\w.+-]++)(?=[\s,}]))'
+)
 _COMMA = regex.compile(r"\s*+,")
 _NESTED = regex.compile(r"(?=[\[{])")
 
 
 def read_arguments(reader: Reader, form: ToolFormat, parameters: Any, sink: Sink) -> Reading[None]:
     """`parameters` is the tool's schema."""
+    schema = _resolved(parameters)
+    with suppress(InputError):
+        if keys := schema.omissible:
+            sink = _WithoutNulls(keys, sink).push
     if form.quote:
         yield from _read_quoted(reader, form.quote, sink)
     elif tags := tags_of(form):
-        yield from _read_tagged(reader, tags, _objects_of(parameters), sink)
+        yield from _read_tagged(reader, tags, schema.objects, sink)
     elif reader.text.startswith("{"):
         yield from reader.json_value(sink)
     else:  # some models write them as OpenAI sends them: in a string
@@ -39,6 +48,31 @@ def read_arguments(reader: Reader, form: ToolFormat, parameters: Any, sink: Sink
         yield from reader.json_value(held.append)
         with suppress(ValueError):
             sink(json.loads("".join(held)))
+
+
+class _WithoutNulls:
+    """Passes a JSON object on as it comes, but for some of its keys where they are null."""
+
+    def __init__(self, keys: set[str], sink: Sink) -> None:
+        self._keys, self._sink, self._reader = {_json(key) for key in keys}, sink, Reader()
+        self._reading = self._members()
+
+    def push(self, text: str) -> None:
+        self._reader.text += text
+        next(self._reading, None)
+
+    def _members(self) -> Reading[None]:
+        reader, has_any = self._reader, False
+        if opening := (yield from reader.take(_OBJECT)):
+            self._sink(opening[0])
+        while member := (yield from reader.take(_MEMBER)):
+            if member["key"] in self._keys and member["plain"] == "null":
+                continue
+            self._sink(member[0] if has_any else member[0][len(member["comma"] or "") :])
+            has_any = True
+            if not member["plain"]:
+                yield from reader.json_value(self._sink)
+        yield from reader.until(any_of(), sink=self._sink)
 
 
 def is_json_object(text: str) -> bool:
@@ -93,7 +127,7 @@ def _value_ends(tags: Tags) -> tuple[regex.Pattern[str], regex.Pattern[str]]:
     """Within the text, and where the text ends."""
     starts = {tag[:count] for tag in tags.following for count in range(len(tag))}
     padded = f"{regex.escape(tags.padded_closing)}|{regex.escape(tags.closing)}"
-    last = rf"(?:{padded}){GAP}(?:{'|'.join(map(regex.escape, starts))})\Z"
+    last = rf"(?:{padded}){SPACING}(?:{'|'.join(map(regex.escape, starts))})\Z"
     return regex.compile(tags.end_of_value), regex.compile(last)
 
 
@@ -137,11 +171,11 @@ def _python_value(text: str) -> Any:
         return ast.literal_eval(text)
 
 
-def _objects_of(parameters: Any) -> list[Alternative]:
+def _resolved(parameters: Any) -> Schema:
     with suppress(InputError):
-        if objects := resolve(parameters, strict=False).objects:
-            return objects
-    return resolve(True, strict=False).objects
+        if (schema := resolve(parameters, strict=False)).objects:
+            return schema
+    return resolve(True, strict=False)
 
 
 def _under(alternative: Alternative, key: str) -> Schema:

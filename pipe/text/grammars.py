@@ -16,8 +16,7 @@ import regex
 
 from pipe.errors import InputError
 from pipe.text.answer_formats import ReasoningFormat, ToolFormat
-from pipe.text.answer_patterns import GAP as LOOSE_GAP
-from pipe.text.answer_patterns import SLOTS, loosely, tags_of, words_of
+from pipe.text.answer_patterns import SLOTS, SPACING, loosely, starts_with_tag, tags_of, words_of
 from pipe.text.lark import ANYTHING, GAP, SPACE, Lark, either, expression, literal
 from pipe.text.schemas import Json, Unenforceable, check_size, resolve
 from pipe.text.tools import Tool, split_slots
@@ -99,7 +98,7 @@ def answer_grammar(
     )
     closed = lark.lexeme(f"{thought} {literal(reasoning.closing)}")
     return lark.text(
-        " | ".join([answer, f"{closed} {GAP} {answer}", *([writer.after(thought)] if writer else [])])
+        " | ".join([answer, f"{closed} {GAP} {answer}", *([writer.ending(thought)] if writer else [])])
     )
 
 
@@ -111,8 +110,8 @@ class _Lead(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """It could be prose, so it counts only where an answer begins."""
-        return self.example.lstrip()[0].isalpha()
+        """It could be prose, so it counts only at the start of a line."""
+        return not self.name and not starts_with_tag(self.example)
 
 
 class _CallWriter:
@@ -120,7 +119,7 @@ class _CallWriter:
 
     def __init__(self, lark: Lark, calls: Calls, reasoning: ReasoningFormat | None) -> None:
         form = calls.format
-        self._lark, self._form = lark, form
+        self._lark, self._calls, self._form = lark, calls, form
         tags = tags_of(form)
         self._values = (
             TaggedArguments(lark, tags)
@@ -142,16 +141,22 @@ class _CallWriter:
             else ""
         )
         late = f"({self._joined(reasoning.closing)})?" if reasoning and not reasoning.framing else ""
-        self._ending = f"{more} {self._joined(form.closing)} {late} {GAP}"
+        self._closing = f"{more} {self._joined(form.closing)}"
+        self._ending = f"{self._closing} {late} {GAP}"
         self._leads = {
             lead._replace(example=opening + lead.example): rest
             for opening in form.openings
             for lead, rest in self._rests.items()
         }
-        self._plain = [lead for lead in self._leads if lead.is_plain]
-        marked = [lead for lead in self._leads if not lead.is_plain]
-        heads = [_Lead(call.partition("ARGUMENTS")[0]) for call in form.calls] if self._plain else []
-        self.triggers = [self._loose(marked + [head for head in heads if head.is_plain])]
+        self.triggers = [self._trigger(lead, '"\\n"' if lead.is_plain else "") for lead in self._leads]
+        if tags or any(lead.is_plain for lead in self._leads):  # the parser finds these heads anywhere
+            heads = [
+                _Lead(opening + call.partition("ARGUMENTS")[0])
+                for opening in form.openings
+                for call in form.calls
+            ]
+            ahead = f"{expression(SPACING)} {either(map(literal, tags.following))}" if tags else ""
+            self.triggers.append(f"{self._loose(heads)} {ahead}")
 
     def at_once(self) -> str:
         openings = self._lark.rule(
@@ -159,27 +164,48 @@ class _CallWriter:
         )
         return f"{openings} {self._call} {self._ending}"
 
-    def after(self, text: str, first: str = "") -> str:
-        """Calls that follow this text. `first` may stand before a lead that is plain."""
-        by_rest: dict[tuple[str, str], list[_Lead]] = defaultdict(list)
-        for lead, rest in self._leads.items():
-            if before := first if lead.is_plain else text:
-                by_rest[before, rest].append(lead)
-        choices = (
-            f"{self._lark.lexeme(f'{before} {self._loose(leads)}')} {rest}"
-            for (before, rest), leads in by_rest.items()
-        )
-        return f"{self._lark.rule(choices)} {self._ending}"
+    def ending(self, thought: str) -> str:
+        """Calls that end this reasoning."""
+        return f"{self._first_call(thought)} {self._ending}"
 
     def anywhere(self) -> str:
-        text, space = self._lark.without(*self.triggers), expression(LOOSE_GAP)
-        if self._plain:
-            text = self._lark.lexeme(f"{text} & ~({space} {self._loose(self._plain)} {ANYTHING})")
-        return f"{text}? | {self.after(text, space)}"
+        lark, form = self._lark, self._form
+        space = expression(SPACING)
+        at_start = (f" & ~({self._trigger(lead, space)} {ANYTHING})" for lead in self._leads if lead.is_plain)
+        text = lark.lexeme(lark.without(*self.triggers) + "".join(at_start))
+        call = self._first_call(text, space)
+        if not self._calls.parallel or (form.openings[0] and not form.closing):
+            return f"{text}? | {call} {self._ending}"
+        # Without a closing, the next call is found in the text like the first.
+        return f"({call} {self._closing if form.closing else ''})* {text}?"
+
+    def _first_call(self, text: str, first: str = "") -> str:
+        """A call after this text. One that is plain starts a line, or follows `first`."""
+        by_rest: dict[tuple[str, str], list[_Lead]] = defaultdict(list)
+        for lead, rest in self._leads.items():
+            before = either(filter(None, [f'{text} "\\n"', first])) if lead.is_plain else text
+            by_rest[before, rest].append(lead)
+        return self._lark.rule(
+            f"{self._lark.lexeme(f'{before} {self._loose(leads)} {self._line_end}')} {rest}"
+            for (before, rest), leads in by_rest.items()
+        )
+
+    def _trigger(self, lead: _Lead, before: str) -> str:
+        """Models speak of the tags that their prompt describes, so those count only if a name follows.
+
+        The lexer then ends the lead at that character, since free text cannot take it.
+        """
+        name = f"{self._line_end} /[A-Za-z0-9_]/" if self._line_end else ""
+        return f"{before} {self._loose([lead])} {name}"
+
+    @property
+    def _line_end(self) -> str:
+        """What may stand between a tag and a name that follows it directly."""
+        return '"\\n"?' if self._form.argument and not self._form.openings[0] else ""
 
     def _halves(self, tool: Tool) -> Iterable[tuple[_Lead, str]]:
         schema = resolve(tool.parameters, strict=tool.strict)
-        if not (arguments := self._values.arguments(schema)):
+        if not (arguments := self._values.arguments(schema, forced=self._calls.required)):
             raise Unenforceable("no object of arguments fits it, as this model writes them")
         arguments = self._lark.rule([arguments])
         middles: dict[tuple[_Lead, str, str | None], list[str]] = defaultdict(list)

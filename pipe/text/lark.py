@@ -47,6 +47,9 @@ class Lark:
             self.define(self._names[key], [body])
         return self._names[key]
 
+    def is_lexeme(self, name: str) -> bool:
+        return name.isupper()
+
     def without(self, *lexemes: str) -> str:
         """Any text that holds none of these."""
         banned = f" & ~({ANYTHING} {either(lexemes)} {ANYTHING})" if lexemes else ""

@@ -15,7 +15,7 @@ from pipe.text.tokenizer import Tokenizer
 # These bound a matcher's memory, its compilation, and the work of one step. A row has items for each tool.
 _LIMITS = llguidance.LLParserLimits(
     max_lexer_states=50_000,
-    step_lexer_fuel=1_000_000,
+    step_lexer_fuel=5_000_000,
     max_grammar_size=200_000,
     max_items_in_row=10_000,
     verbose_errors=False,

@@ -60,7 +60,7 @@ class Reader:
                 # The library prefers any whole match, even to one that starts earlier and is still coming.
                 coming = _unfinished(pattern).search(self.text, partial=True)
                 match = coming if coming and coming.start() <= match.start() else match
-            self._pass_on(match.start() if match else len(self.text), sink)
+            self.pass_on(match.start() if match else len(self.text), sink)
             if match and not match.partial:
                 self.text = self.text[len(match[0]) :]
                 return match
@@ -81,14 +81,14 @@ class Reader:
                 elif not in_string:
                     depth += (mark[0] in "{[") - (mark[0] in "}]")
                 if not depth and not in_string:
-                    self._pass_on(mark.end(), sink)
+                    self.pass_on(mark.end(), sink)
                     return
-            self._pass_on(end, sink)
+            self.pass_on(end, sink)
             if self.ended:
                 return
             yield
 
-    def _pass_on(self, count: int, sink: Sink) -> None:
+    def pass_on(self, count: int, sink: Sink) -> None:
         if count:
             sink(self.text[:count])
             self.text = self.text[count:]

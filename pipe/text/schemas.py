@@ -23,9 +23,12 @@ MAX_SCHEMA_BYTES = 256 << 10
 MAX_SCHEMA_ENTRIES = 8192  # objects and their keys
 MAX_SCHEMA_KEYS = 1024  # in one object, or required of one
 MAX_STEPS = 100_000  # unions within unions multiply
+MAX_LENIENT_LENGTH = 1024  # each character that a string may have costs states of the lexer, and a new mask
 
 _PATTERN_SECONDS = 0.02
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
+_WORD = r"[\p{L}\p{N}_]"
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _NUMBER = (int, float)
 _BOUNDS = {
     "minimum": operator.ge,
@@ -98,6 +101,23 @@ class Schema:
     @property
     def strict(self) -> bool:
         return self._document.strict
+
+    @property
+    def is_false(self) -> bool:
+        return any(part is False for part in self._parts)
+
+    @property
+    def has_skipped(self) -> bool:
+        """Whether anything has been left out so far, in this schema or in another of its document."""
+        return self._document.has_skipped
+
+    @property
+    def omissible(self) -> set[str]:
+        """The keys for which a null means that they are left out. Models write that for optional ones."""
+        if self.strict or len(objects := self.objects) != 1 or objects[0].least:
+            return set()
+        optional = set(objects[0].keys) - set(objects[0].required)
+        return {key for key in optional if not objects[0].under(key).accepts(None)}
 
     def skip(self, cause: str) -> None:
         self._document.skip(cause)
@@ -210,6 +230,7 @@ class _Document:
 
     def __init__(self, root: Any, strict: bool) -> None:
         self.strict, self._root, self._steps = strict, root, 0
+        self.has_skipped = False
         self._schemas: dict[frozenset[int], Schema] = {}
         self._alternatives: dict[tuple[str, frozenset[int]], Alternative] = {}
 
@@ -217,6 +238,7 @@ class _Document:
         """Lets something go unenforced, unless the schema is strict."""
         if self.strict:
             raise Unenforceable(cause)
+        self.has_skipped = True
 
     def step(self, count: int = 1) -> None:
         self._steps += count
@@ -319,13 +341,13 @@ class _Document:
         if unknown := named - {*_TYPES, "integer"}:
             self.skip(f"there is no type {min(unknown)[:40]!r}")
             return set()
-        return named
+        return named | {"null"} if named and part.get("nullable") is True and not self.strict else named
 
     def _listed_values(self, part: Json) -> Iterator[list[Any]]:
         if "const" in part:
             yield [part["const"]]
         if isinstance(part.get("enum"), list) and part["enum"]:
-            yield part["enum"]
+            yield [*part["enum"], None] if part.get("nullable") is True and not self.strict else part["enum"]
         elif "enum" in part:
             self.skip("an enum lists no values")
 
@@ -351,6 +373,14 @@ class _Document:
                 kept[name] = value
             elif value is not None:
                 self.skip(f"{name} cannot be {json.dumps(value)[:40]}")
+        if kept.get("format") not in _FORMATS or not self.strict:  # by default, a format is only a hint
+            kept.pop("format", None)
+        if not self.strict and kept.get("maxLength", 0) > MAX_LENIENT_LENGTH:
+            del kept["maxLength"]
+        if not self.strict and "pattern" in kept:  # as Python reads it, lest a name lose its accents
+            kept["pattern"] = regex.sub(
+                r"\\.", lambda found: _WORD if found[0] == r"\w" else found[0], kept["pattern"]
+            )
         return kept
 
 
@@ -406,7 +436,7 @@ def _among(value: Any, values: list[Any]) -> bool:
 
 def _search(pattern: str, text: str) -> bool:
     try:
-        return bool(regex.search(pattern, text, timeout=_PATTERN_SECONDS))
+        return bool(regex.search(pattern, text, regex.VERSION1, timeout=_PATTERN_SECONDS))
     except (regex.error, TimeoutError):
         return False
 

@@ -1,30 +1,23 @@
 """The grammar of the values that fit a schema: in JSON, in Gemma's notation, or as tagged arguments.
 
-llguidance can compile a schema itself, but only to JSON, and only with its keys in one order. It is left the
-numbers and strings that have bounds.
+llguidance can compile a schema itself, but only to JSON, and only with its keys in one order.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from pipe.text.answer_patterns import BARE_KEY, TAGGED_KEY, Tags, matches_whole
-from pipe.text.lark import GAP, Lark, either, expression, fault_in, literal, searching
+from pipe.text.lark import ANYTHING, GAP, Lark, either, expression, fault_in, literal, searching
+from pipe.text.scalar_grammars import KEY_CHARACTER, PLAIN_CHARACTER, json_scalar, unescaped_text
 from pipe.text.schemas import Alternative, Schema, Unenforceable, exactly, resolve
 
 MAX_DEPTH = 64
 MAX_RULES = 4096
 
 _PARAMETER_BITS = 64
-_PLAIN_CHARACTER = r'[^"\\\x00-\x1f]'
-_KEY_CHARACTER = rf'(?:{_PLAIN_CHARACTER}|\\["\\bfnrt])'  # one spelling each, so none hides a listed key
-_ESCAPE = r"\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})"
-_PLAIN = {
-    "string": rf'/"(?:{_KEY_CHARACTER}|\\\/|{_ESCAPE})*"/',
-    "integer": "/-?(?:0|[1-9][0-9]{0,399})/",
-    "number": r"/-?(?:0|[1-9][0-9]{0,399})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,3})?/",
-}
 _CONSTANTS: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
+_NULL = resolve({"type": "null"}, strict=False)
 
 
 class _Member(NamedTuple):
@@ -47,13 +40,17 @@ class JsonValues:
         schema.check_one_of()
         return self._any_of([self._alternative(schema, each) for each in schema.alternatives])
 
-    def arguments(self, schema: Schema) -> str | None:
-        """A tool takes the parameters that it lists, although JSON Schema would allow any others."""
+    def arguments(self, schema: Schema, *, forced: bool) -> str | None:
+        """A tool takes the parameters that it lists, although JSON Schema would allow any others.
+
+        One that lists none may describe them in words, so it takes any unless the call is `forced`.
+        """
         schema.check_one_of()
         choices = []
         for each in schema.objects:
-            is_open = each.all("additionalProperties") or each.key_patterns or not each.all("properties")
-            choices.append(self._object(schema, each, closed=not is_open))
+            lists = each.keys if not (forced or schema.strict) else each.all("properties")
+            is_open = each.all("additionalProperties") or each.key_patterns or schema.has_skipped or not lists
+            choices.append(self._object(schema, each, closed=not is_open, nulls=schema.omissible))
         return self._any_of(choices)
 
     def _any_of(self, choices: list[str | None]) -> str | None:
@@ -92,31 +89,7 @@ class JsonValues:
         return [json.dumps(value, ensure_ascii=False), json.dumps(value)]
 
     def _scalar(self, schema: Schema, alternative: Alternative) -> str:
-        def bounded(keywords: list[dict[str, object]]) -> str:
-            options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
-            return "%json " + json.dumps({"type": alternative.type, "allOf": keywords, "x-guidance": options})
-
-        kept: list[dict[str, object]] = []
-        for part in alternative.parts:
-            for name in sorted(part):
-                if fault := fault_in(bounded([*kept, {name: part[name]}])):
-                    schema.skip(f"{name} {json.dumps(part[name])[:80]}: {fault}")
-                else:
-                    kept.append({name: part[name]})
-        return self._lark.rule([bounded(kept)]) if kept else self._lark.lexeme(_PLAIN[alternative.type])
-
-    def _text(self, schema: Schema, alternative: Alternative, *banned: str) -> str:
-        """A string without escapes, which holds none of `banned`."""
-        bounds = [self._lark.without(*banned)]
-        if alternative.least or alternative.most is not None:
-            most = "" if alternative.most is None else alternative.most
-            bounds.append(f"/(?s:.{{{alternative.least},{most}}})/")
-        for pattern in alternative.all("pattern"):
-            if fault := fault_in(searching(pattern)):
-                schema.skip(f"pattern {json.dumps(pattern)[:80]}: {fault}")
-            else:
-                bounds.append(searching(pattern))
-        return self._lark.lexeme(" & ".join(bounds))
+        return json_scalar(self._lark, schema, alternative)
 
     def _array(self, alternative: Alternative) -> str | None:
         least, most = alternative.least, alternative.most
@@ -136,8 +109,10 @@ class JsonValues:
             rest = self._lark.rule([f"{items[index]} {rest}"]) + "?" * (index >= least)
         return f'"[" {rest} {GAP} "]"'
 
-    def _object(self, schema: Schema, alternative: Alternative, *, closed: bool = False) -> str | None:
-        members = self._members(schema, alternative, closed)
+    def _object(
+        self, schema: Schema, alternative: Alternative, *, closed: bool = False, nulls: Collection[str] = ()
+    ) -> str | None:
+        members = self._members(schema, alternative, closed, nulls)
         return self._any_of(
             [members and f'"{{" {GAP} {members}', f'"{{" {GAP} "}}"' * alternative.accepts({})]
         )
@@ -150,7 +125,7 @@ class JsonValues:
 
     def _unlisted_key(self, listed: list[str], condition: str) -> str:
         """`condition` narrows the key's text further."""
-        characters = _PLAIN_CHARACTER if condition else _KEY_CHARACTER
+        characters = PLAIN_CHARACTER if condition else KEY_CHARACTER
         taken = "".join(f" & ~{literal(json.dumps(key, ensure_ascii=False)[1:-1])}" for key in listed)
         return self._lark.lexeme(f'"\\"" (/{characters}*/{taken}{condition}) "\\""')
 
@@ -158,13 +133,24 @@ class JsonValues:
         value = self.value(schema)
         return [_Member(f'{key} {GAP} ":" {GAP} {value}', f'{GAP} "," {GAP}', f'{GAP} "}}"')] if value else []
 
-    def _members(self, schema: Schema, alternative: Alternative, closed: bool) -> str | None:
-        """One or more, in any order, and then the end."""
+    def _null_member(self, key: str, schema: Schema) -> list[_Member]:
+        return self._member(key, _NULL)
+
+    def _members(
+        self, schema: Schema, alternative: Alternative, closed: bool, nulls: Collection[str]
+    ) -> str | None:
+        """One or more, in any order, and then the end. The keys in `nulls` may also be null."""
         listed = {}
         for key in alternative.keys:
-            if (written := self._key(key)) and (
-                members := self._member(written, self._under(schema, alternative, key))
-            ):
+            if not (written := self._key(key)):
+                continue
+            under = self._under(schema, alternative, key)
+            members = self._member(written, under)
+            if not (members or schema.strict or under.is_false):  # it contradicts itself, by a slip
+                members = self._member(written, resolve(True, strict=False))
+            elif members and key in nulls:
+                members += self._null_member(written, under)
+            if members:
                 listed[key] = members
         if not all(key in listed for key in alternative.required):
             return None
@@ -204,11 +190,11 @@ class QuotedValues(JsonValues):
 
     def _scalar(self, schema: Schema, alternative: Alternative) -> str:
         as_json = super()._scalar(schema, alternative)
-        if alternative.type != "string" or (schema.strict and alternative.all("format")):
+        if alternative.type != "string" or "ipv6" in alternative.all("format"):
             return as_json
         quote = literal(self._quote)
-        quoted = self._lark.lexeme(f"{quote} {self._text(schema, alternative, quote)} {quote}")
-        return self._lark.rule([quoted, as_json])
+        text = unescaped_text(self._lark, schema, alternative, self._lark.without(quote))
+        return self._lark.rule([self._lark.lexeme(f"{quote} {text} {quote}"), as_json])
 
     def _key(self, key: str) -> str | None:
         return self._lark.lexeme(
@@ -217,7 +203,9 @@ class QuotedValues(JsonValues):
 
     def _unlisted_key(self, listed: list[str], condition: str) -> str:
         bare = self._lark.lexeme(_other_key(BARE_KEY, listed, condition))
-        return self._lark.rule([bare, super()._unlisted_key(listed, condition)])
+        quote = literal(self._quote)
+        quoted = self._lark.lexeme(f"{quote} ({_other_key(TAGGED_KEY, listed, condition)}) {quote}")
+        return self._lark.rule([bare, quoted, super()._unlisted_key(listed, condition)])
 
 
 class _TaggedConstants(JsonValues):
@@ -237,9 +225,9 @@ class TaggedArguments(JsonValues):
         self._tags, self._json, self._outermost = tags, JsonValues(lark), _TaggedConstants(lark)
 
     def _under(self, schema: Schema, alternative: Alternative, key: str) -> Schema:
-        """While a value may be a string of another branch of a union, the lexer never ends it as JSON.
+        """Where branches of a union share a key, one's string hides the other's JSON from the lexer.
 
-        So it is left free, or else, in a strict tool, the key that decides the branch has to come before it.
+        The value is then left free. In a strict tool, the key that picks the branch has to come before it.
         """
         own = alternative.under(key)
         if (
@@ -254,8 +242,10 @@ class TaggedArguments(JsonValues):
         rivals = [each for each in others if each.type == "string" and each.values is None]
         return own if all(each in own.alternatives for each in rivals) else resolve(True, strict=False)
 
-    def _object(self, schema: Schema, alternative: Alternative, *, closed: bool = False) -> str | None:
-        members, tags = self._members(schema, alternative, closed), self._tags
+    def _object(
+        self, schema: Schema, alternative: Alternative, *, closed: bool = False, nulls: Collection[str] = ()
+    ) -> str | None:
+        members, tags = self._members(schema, alternative, closed, nulls), self._tags
         opening, end = (self._lark.lexeme(f"{GAP} {literal(text)}") for text in (tags.opening, tags.end))
         return self._any_of([members and f"{opening} {members}", end * alternative.accepts({})])
 
@@ -265,54 +255,81 @@ class TaggedArguments(JsonValues):
     def _unlisted_key(self, listed: list[str], condition: str) -> str:
         return self._lark.lexeme(_other_key(TAGGED_KEY, listed, condition))
 
+    def _null_member(self, key: str, schema: Schema) -> list[_Member]:
+        """Where a string may stand, null is one."""
+        is_text = not self._tags.names_strings and any(each.type == "string" for each in schema.alternatives)
+        return [] if is_text else self._member(key, _NULL)
+
     def _member(self, key: str, schema: Schema) -> list[_Member]:
         schema.check_one_of()
+        lark, tags = self._lark, self._tags
         possible = [each for each in schema.alternatives if not each.is_empty]
         strings = [each for each in possible if each.type == "string"]
-        members = [self._string_member(key, schema, each) for each in strings]
-        is_any_text = any(not each.parts and each.values is None for each in strings)
-        if is_any_text and not self._tags.names_strings:
-            return members
+        if any(not each.parts and each.values is None for each in strings) and not tags.names_strings:
+            return [self._string_member(key, None)]
+        texts = [
+            either(map(literal, each.values)) if each.values else unescaped_text(lark, schema, each, ANYTHING)
+            for each in strings
+        ]
         values = [
             (self._outermost if each.type in _CONSTANTS else self._json)._alternative(schema, each)
             for each in possible
             if each.type != "string"
         ]
+        if any(each.values is None for each in strings) and not tags.names_strings:
+            # The lexer ends no JSON value while a string could go on, so they must be one lexeme.
+            if all(lark.is_lexeme(value) for value in values if value):
+                return [self._string_member(key, either([*texts, *filter(None, values)]))]
+            schema.skip("this model's calls cannot tell a string with bounds from the rest of its union")
+            return [self._string_member(key, None)]
+        members = [self._string_member(key, either(texts))] if texts else []
         if value := self._any_of(values):
-            start = f"{key} {literal(self._tags.after_key(is_string=False))} {value}"
-            members.append(_Member(start, *map(self._lark.lexeme, self._endings(exact=False))))
+            more, last = map(self._after_json, (tags.opening, tags.end))
+            members.append(_Member(f"{key} {literal(tags.after_key(is_string=False))} {value}", more, last))
         return members
 
-    def _string_member(self, key: str, schema: Schema, alternative: Alternative) -> _Member:
+    def _string_member(self, key: str, bounds: str | None) -> _Member:
         tags, lark = self._tags, self._lark
-        if alternative.all("format") and alternative.values is None:
-            schema.skip("format is not supported in the way that this model writes its calls")
-        # Once a value is plainly closed, only the right tags may follow: others would pass for its text.
-        ends = [expression(tags.end_of_value), literal(tags.padded_closing + tags.between + "<")]
-        early_end = f'{literal(tags.closing)} "\\n"? "</"'
-        if alternative.values is None:
-            texts = [self._text(schema, alternative, *ends, *more) for more in ([early_end], [])]
+        if bounds:  # with the finer rules below, these would take the lexer ten times as long
+            ends = (tags.closing, *(f"\n{tag}" for tag in tags.unclosed))
+            more = last = lark.lexeme(f"{lark.without(*map(literal, ends))} & {bounds}")
         else:
-            texts = [f"({either(map(literal, alternative.values))} & {lark.without(*ends)})"] * 2
-        endings = self._endings(exact=bool(alternative.parts) or alternative.values is not None)
-        more, last = (lark.lexeme(f"{text} {ending}") for text, ending in zip(texts, endings, strict=True))
-        return _Member(f"{key} {literal(tags.after_key(is_string=True))}", more, last)
-
-    def _endings(self, *, exact: bool) -> list[str]:
-        """From a value's end to the next key, and to the end of the call. Unless `exact`, as models stray."""
-        tags = self._tags
-        closing = (
-            literal(tags.padded_closing)
-            if exact
-            else either(map(literal, (tags.padded_closing, tags.closing)))
-        )
-        return [
-            either(
-                [f"{closing} {GAP} {literal(following)}"]
-                + [literal(f"\n{following}")] * (not exact and following in tags.unclosed)
+            # Once a value is plainly closed, only the right tags may follow: others would pass for its text.
+            # It is not plainly closed if it has opened a tag of that name itself, as XML may.
+            unopened = lark.without(literal(tags.closing.replace("</", "<")[:-1]))
+            closed = literal(f"{tags.padded_closing}{tags.between}<")
+            early = f'{literal(tags.closing)} "\\n"? "</"'
+            more, last = (
+                lark.lexeme(
+                    f"{lark.without(expression(tags.end_of_value))} & ~({unopened} {sign} {ANYTHING})"
+                )
+                for sign in (either([closed, early]), closed)
             )
-            for following in (tags.opening, tags.end)
-        ]
+        start = f"{key} {literal(tags.after_key(is_string=True))}"
+        return _Member(
+            start,
+            self._through(more, tags.opening, bool(bounds)),
+            self._through(last, tags.end, bool(bounds)),
+        )
+
+    def _through(self, text: str, following: str, is_bounded: bool) -> str:
+        """A string, and all up to the end of the tag that follows it."""
+        tags = self._tags
+        choices = [f"{text} {literal(tags.padded_closing)} {GAP}"]
+        if tags.padded_closing != tags.closing:  # the parser would take a last line end for the padding
+            unpadded = f'({text} & ~({ANYTHING} "\\n"))' if is_bounded else text
+            choices.append(f"{unpadded} {literal(tags.closing)} {GAP}")
+        if following in tags.unclosed:
+            choices.append(f'{text} "\\n"')
+        return self._lark.lexeme(f"{either(choices)} {literal(following)}")
+
+    def _after_json(self, following: str) -> str:
+        """From the end of a value through the tag that follows it."""
+        tags = self._tags
+        choices = [f"{literal(closing)} {GAP}" for closing in (tags.padded_closing, tags.closing)]
+        if following in tags.unclosed:
+            choices.append('"\\n"')
+        return self._lark.lexeme(f"{either(choices)} {literal(following)}")
 
 
 def _other_key(pattern: str, listed: list[str], condition: str) -> str:

@@ -68,7 +68,8 @@ def test_run_streams_an_answer_without_slow_imports(monkeypatch):
     assert "Paris" in out and out == out.strip() + "\n"
     assert "instruction set" in err and re.search(r"answer: \d+ token\(s\), [\d.]+ tokens/s", err)
     assert "numpy" in imported(err)
-    assert not imported(err) & {"torch", "ray", "starlette", "huggingface_hub", "llguidance"}
+    assert not imported(err) & {"torch", "ray", "starlette", "llguidance"}
+    assert "huggingface_hub.utils" not in err  # its constants are quick
 
 
 def test_json_is_the_same_from_ray_and_from_one_process():

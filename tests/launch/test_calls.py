@@ -147,6 +147,17 @@ def test_stop_strings(qwen, stop, expected, parameters):
     assert qwen.ask(text, stop=[stop], parameters=parameters) == (*expected, [], "stop")
 
 
+def test_stop_strings_pass_over_reasoning_that_stays_in_the_content(qwen):
+    answer = qwen.ask("Q: easy.\n</think>\n\n4 Q: 5", stop=["Q:", "\n\n"], reasoning_format="none")
+    assert answer == ("", "Q: easy.\n</think>\n\n4 ", [], "stop")
+
+
+def test_a_required_call_follows_a_finished_turn(qwen):
+    messages = [QUESTION, {"role": "assistant", "content": "Let me see."}]
+    answer = qwen.ask(f"Hm.\n{call(a='3.9')}", messages=messages, parameters=TWO, tool_choice="required")
+    assert answer == ("Hm.", "", [{"a": "3.9"}], "tool_calls")
+
+
 def test_a_stop_string_does_not_cut_a_call(qwen):
     assert qwen.ask(call(a="3.9"), parameters=TWO, stop=["\n", "3"])[2:] == ([{"a": "3.9"}], "tool_calls")
 
@@ -166,14 +177,16 @@ def test_a_budget_ends_the_reasoning(qwen, parameters):
 
 
 def test_json_goes_on_from_a_begun_answer(qwen):
-    def ask(begun, *texts):
-        messages = [QUESTION, {"role": "assistant", "content": begun}]
+    def ask(begun, *texts, **more):
+        messages = [QUESTION, {"role": "assistant", "content": begun, **more}]
         form = {"type": "json_schema", "json_schema": {"name": "n", "schema": TWO}}
         return qwen.ask(*texts, messages=messages, response_format=form)[1]
 
     assert ask('{"a":', " true", ' "3.9"}').strip() == '"3.9"}'
+    for finished in ("Well.", '{"a": "3.10"}'):
+        assert ask(finished, '</think>{"a": "3.9"}') == '{"a": "3.9"}'
     with pytest.raises(openai.BadRequestError, match="does not start as"):
-        ask("Well", "{}")
+        ask("Well", "{}", prefix=True)
 
 
 def test_a_gbnf_grammar_may_end_where_a_repetition_could_go_on(qwen):

@@ -34,7 +34,8 @@ def test_plan(pipe, smol):
     assert status == 0 and plan["fits"] and plan["runtime"] == "ray"
     assert (plan["context"], plan["parallel"], plan["capacity"]["tokens"]) == (16384, 3, 40)
     assert plan["rope"]["freq_scale"] == 0.5
-    assert "warning: -c 16384 is past the trained length of 8192" in err
+    assert "past the trained length" not in err  # which the RoPE flag doubles
+    assert "warning: -c 16384 is past the trained length of 8192" in pipe("plan", smol, *flags[:-2]).err
     table = pipe("plan", smol, *flags).out
     first, second = (stage["layers"] for stage in plan["stages"])
     assert f" 0-{first[1]} " in table and f" {second[0]}-29 " in table

@@ -20,7 +20,6 @@ _WANTED = (
     "grammars/",
     "models/ggml-vocab-",
     "models/templates/",
-    "tests/test-chat.cpp",
     "tests/test-grammar-integration.cpp",
     "tools/server/README.md",
 )

@@ -295,6 +295,81 @@ def test_a_lenient_matcher_lets_go_where_another_fails(grammars):
         other.advance(token)
 
 
+def read_back(grammars, name, parameters, text, *, strict=False):
+    """The arguments, or None if the grammar bans the text."""
+    form, tools = FORMATS[name], [Tool("f", parameters, strict)]
+    text = text if isinstance(text, str) else write_calls(form, as_openai([("f", text)]))
+    if grammars.accepts(grammars.matcher(None, Calls(form, tools, required=False, parallel=True)), text):
+        return [arguments for _, arguments in decoded(parse(text, None, form, False, tools)[2])]
+    return None
+
+
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, 3.5e-07, 1e22),
+        ({"type": "integer", "nullable": True}, None, "x"),
+        (STRING | {"pattern": r"^[\w.]+$"}, "José", "a b"),
+        (STRING | {"format": "time", "maxLength": 5}, "07:30", "07:30:00"),
+        (STRING | {"minLength": 2, "maxLength": 1025}, "x" * 1026, "x"),
+        ({"anyOf": [STRING | {"minLength": 5}, {"type": "null"}]}, None, "abc"),
+        ({"type": "array", "enum": ["u", "v"]}, ["u"], ...),
+        (STRING, "<parameter>1</parameter>\n</bean>", ...),
+    ],
+)
+def test_what_a_tool_that_is_not_strict_takes(grammars, name, schema, good, bad):
+    parameters = {"properties": {"a": schema, "b": INTEGER}, "required": ["a", "b"]}
+    assert read_back(grammars, name, parameters, {"a": good, "b": 1}) == [{"a": good, "b": 1}]
+    assert bad is ... or read_back(grammars, name, parameters, {"a": bad, "b": 1}) is None
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gemma4"])
+def test_an_optional_argument_that_is_null_is_left_out(grammars, name):
+    parameters = {"properties": {"a": INTEGER, "b": INTEGER, "c": {}}, "required": ["b"]}
+    for written in ({"a": None, "b": 1, "c": None}, {"b": 1, "c": None, "a": None}):
+        assert read_back(grammars, name, parameters, written) == [{"b": 1, "c": None}]
+        assert read_back(grammars, name, parameters, written, strict=True) is None
+    assert read_back(grammars, name, parameters, {"b": None}) is None
+
+
+@pytest.mark.parametrize("listed", [{"properties": {}}, {"properties": {"b": {}}, "if": {}, "then": {}}])
+def test_a_tool_is_open_where_its_list_of_parameters_may_be_incomplete(grammars, listed):
+    assert read_back(grammars, "hermes", listed, {"a": 1}) == [{"a": 1}]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gemma4"])
+def test_the_formats_of_a_strict_tool(grammars, name):
+    values = {
+        "date-time": "2024-02-29T07:30:00Z",
+        "email": "a.b@c.de",
+        "uri": "http://h/p?q=%20",
+        "path": "?",
+    }
+    parameters = {"properties": {key: STRING | {"format": key} for key in values}}
+    assert read_back(grammars, name, parameters, values, strict=True) == [values]
+    assert read_back(grammars, name, parameters, {"date-time": "2024-02-30T07:30:00Z"}, strict=True) is None
+
+
+def test_ways_to_stray_that_the_grammar_allows(grammars):
+    parameters = {"properties": {"a": STRING | {"minLength": 1}, "b": {"type": "object"}}}
+    text = "So:\n<function=f>\n<parameter=a>\nx</parameter>\n</function>\n</tool_call>"
+    assert read_back(grammars, "qwen3-coder", parameters, text) == [{"a": "x"}]
+    text = '<|tool_call>call:f{b:{<|"|>a:b<|"|>:1}}<tool_call|>'
+    assert read_back(grammars, "gemma4", parameters, text) == [{"b": {"a:b": 1}}]
+    text = " and then ".join([write_calls(HERMES, as_openai([("f", {})]))] * 2) + " Done."
+    assert read_back(grammars, "hermes", parameters, text) == [{}, {}]
+
+
+@pytest.mark.parametrize("name", ["glm4.7", "bailing", "qwen3-coder", "hermes"])
+def test_a_model_may_speak_of_its_tags(grammars, name):
+    text = "Use the <tool_call> format</think>, as in `<tool_call>`, <function=example> or <function=(.*)>."
+    assert read_back(grammars, name, {}, text) == []
+
+
 def test_harmony_under_a_grammar_may_still_think_and_answer(grammars):
     form, thought = FORMATS["harmony"], f"{HARMONY.opening}use to=functions.x{HARMONY.closing}"
     call, final = write_calls(form, as_openai(CALLS[:1])), HARMONY.answer_opening
@@ -322,7 +397,6 @@ def test_json_or_calls_after_optional_reasoning(grammars, name):
     ("schema", "cause"),
     [
         ({"type": "string", "pattern": "^(?!b)[a-z]$"}, "pattern.*look-?around"),
-        ({"type": "string", "format": "no such"}, "format"),
         ({"type": "string", "not": {"const": "b"}}, "not is not supported"),
         ({"type": "text"}, "no type 'text'"),
         ({"$ref": "http://localhost/other.json"}, "leads to no other part"),

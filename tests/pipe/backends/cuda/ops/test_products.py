@@ -49,7 +49,7 @@ def test_the_variant_for_throttled_cards(build, rng, kind):
 
 @pytest.mark.parametrize("kinds", [("Q4_K",) * 4, ("F16", "Q6_K", "F16", "Q6_K")])
 def test_projections_of_one_input_and_residuals(build, rng, small_tiles, kinds):
-    sizes = dict(zip("abcd", (517, 3, 70, 13), strict=True))
+    sizes = dict(zip("bdce", (517, 3, 70, 13), strict=True))
     tensors = {
         f"{name}.weight": random_tensor(rng, kind, (sizes[name], 256))
         for name, kind in zip(sizes, kinds, strict=True)
