@@ -14,13 +14,16 @@ $(error pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` and cl
 On macOS, use a Linux virtual machine or container)
 endif
 
-.PHONY: run test sanitize lint format install tools
+.PHONY: run test pytest sanitize lint format install tools
 
 run: install
 	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
 
+# Side by side, since mypy takes over a minute of one core on a fresh machine.
 test: $(VENV)/.dev
-	$(MAKE) --jobs 2 lint tools $(OLD_SDNQ)
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: $(VENV)/.dev tools $(OLD_SDNQ)
 	OMP_NUM_THREADS=1 PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
 		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
