@@ -153,7 +153,7 @@ class PlannedModel:
             stop=[stop for stop in stops if stop not in early],
             one_call=not structure.parallel,
             is_json=options.schema is not None,
-            splits_reasoning=structure.reasoning and options.reasoning_format != "none",
+            splits_reasoning=options.reasoning_format != "none",
         )
         constraint: Constraint | None = matcher
         if reasoning and options.reasoning_budget >= 0 and options.gbnf is None:

@@ -42,7 +42,6 @@ class Options:
 class Structure:
     """What a chat answer may hold besides its content."""
 
-    reasoning: bool = True  # False leaves it in the content
     tools: Sequence[Json] = ()  # as OpenAI describes them
     allowed: Sequence[str] | None = None  # the names that may be called, if not all
     required: bool = False

@@ -10,6 +10,7 @@ from functools import cache
 import regex
 
 from pipe.text.answer_formats import ReasoningFormat, ToolFormat
+from pipe.text.tools import split_slots
 
 SPACING = r"[ \t\r\n]*"
 BARE_KEY = r"""[^\s"'<{}\[\],:=](?:[^\n"<{}\[\],:=]{0,254}[^\s"<{}\[\],:=])?"""
@@ -23,7 +24,6 @@ _READ_SLOTS = SLOTS | {
     "HEADER": r"[^<]{0,160}+(?=<|\Z)",
 }
 _LEADING_SPACING = r"[ \t\r\n]{0,128}"  # bounded, since text that ends in it is held back
-_SLOT = regex.compile(r"(NAME|KEY|IS_STRING|INDEX|HEADER|\bID\b)")
 _BETWEEN_WORDS = regex.compile(
     r"(\s+|(?<=[{},:>\]])|(?=[{},:<\]]|ARGUMENTS)|(?<=[=.])(?=NAME)|(?<=ARGUMENTS))"
 )
@@ -103,7 +103,7 @@ def loosely(example: str, slots: Mapping[str, str] = SLOTS) -> str:
     return SPACING.join(
         "".join(
             slots[bit] if index % 2 else regex.escape(bit)
-            for index, bit in enumerate(_SLOT.split(word.strip()))
+            for index, bit in enumerate(split_slots(word.strip()))
         )
         for word in words_of(example)
     )

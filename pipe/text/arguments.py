@@ -18,6 +18,7 @@ from pipe.text.answer_formats import ToolFormat
 from pipe.text.answer_patterns import BARE_KEY, SPACING, Tags, any_of, tags_of
 from pipe.text.reader import Reader, Reading, Sink
 from pipe.text.schemas import Alternative, Schema, resolve
+from pipe.text.tools import to_json
 
 _MAX_PYTHON_CHARACTERS = 1 << 16
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
@@ -54,7 +55,7 @@ class _WithoutNulls:
     """Passes a JSON object on as it comes, but for some of its keys where they are null."""
 
     def __init__(self, keys: set[str], sink: Sink) -> None:
-        self._keys, self._sink, self._reader = {_json(key) for key in keys}, sink, Reader()
+        self._keys, self._sink, self._reader = {to_json(key) for key in keys}, sink, Reader()
         self._reading = self._members()
 
     def push(self, text: str) -> None:
@@ -94,11 +95,11 @@ def _read_tagged(reader: Reader, tags: Tags, objects: Sequence[Alternative], sin
         key, declared = match["key"], match.groupdict().get("is_string")
         types = {each.type for one in objects for each in _under(one, key).alternatives}
         if not is_union:
-            sink(f"{lead}{_json(key)}: ")
+            sink(f"{lead}{to_json(key)}: ")
             lead = ", "
         if not is_union and (declared == "true" if declared else types == {"string"}):
             sink('"')
-            if not (yield from _read_value(reader, tags, lambda text: sink(_json(text)[1:-1]))):
+            if not (yield from _read_value(reader, tags, lambda text: sink(to_json(text)[1:-1]))):
                 return
             sink('"')
             continue
@@ -135,7 +136,7 @@ def _best_reading(written: list[tuple[str, str, str | None]], objects: Sequence[
     readings = []
     for each in objects:
         pairs = (
-            f"{_json(key)}: {_typed(text, declared, _under(each, key))}" for key, text, declared in written
+            f"{to_json(key)}: {_typed(text, declared, _under(each, key))}" for key, text, declared in written
         )
         readings.append(f"{{{', '.join(pairs)}}}")
     fitting = (text for text, each in zip(readings, objects, strict=True) if _fits(each, text))
@@ -144,7 +145,7 @@ def _best_reading(written: list[tuple[str, str, str | None]], objects: Sequence[
 
 def _typed(text: str, declared: str | None, schema: Schema) -> str:
     """Without quotes, only the schema tells a string from a number. Where it allows both, the number wins."""
-    string, other = _json(text), None if declared == "true" else _other_than_string(text)
+    string, other = to_json(text), None if declared == "true" else _other_than_string(text)
     if other is None or declared == "false":
         return other or string
     if _fits(schema, other) and (text == text.strip() or not _fits(schema, string)):
@@ -207,7 +208,7 @@ def _read_quoted(reader: Reader, quote: str, sink: Sink) -> Reading[None]:
         if closers[-1:] == ["}"]:
             if not (key := (yield from reader.skip(keys))):
                 return
-            lead += f"{key['json'] or _json(key['key'])}: "
+            lead += f"{key['json'] or to_json(key['key'])}: "
         if not (value := (yield from reader.skip(values))):
             return
         sink(lead + (value["open"] or ""))
@@ -216,19 +217,19 @@ def _read_quoted(reader: Reader, quote: str, sink: Sink) -> Reading[None]:
             closers.append("}" if value["open"] == "{" else "]")
         elif value["quote"]:
             sink('"')
-            if not (yield from reader.until(closing_quote, sink=lambda text: sink(_json(text)[1:-1]))):
+            if not (yield from reader.until(closing_quote, sink=lambda text: sink(to_json(text)[1:-1]))):
                 return
             sink('"')
         elif text := value["python"]:
             sink(
-                _json(
+                to_json(
                     regex.sub(
                         r"\\(.)", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), text[1:-1]
                     )
                 )
             )
         elif word := value["word"]:
-            sink(_other_than_string(word) or _json(word.strip()))
+            sink(_other_than_string(word) or to_json(word.strip()))
         else:
             yield from reader.json_value(sink)
         if not closers:
@@ -251,7 +252,3 @@ def _quoted_patterns(quote: str) -> tuple[regex.Pattern[str], ...]:
         regex.compile(rf"(?s)\s*+(?:{values})"),
         regex.compile(mark),
     )
-
-
-def _json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -32,20 +32,18 @@ from pipe.text.gbnf_parser import (
     sequence,
     walk,
 )
+from pipe.text.lark import MAX_CHAIN, OPTIONS
 
 if TYPE_CHECKING:
     from pipe.text.tokenizer import Tokenizer
 
 MAX_LARK_RULES = 4096
-MAX_LARK_DEPTH = 1024  # llguidance compiles by recursion, and overflows 8 MiB of stack before 3,000
 MAX_TOKEN_RANGES = 256
 
 _MAX_INLINED_DEPTH = 48
 _MAX_TAIL_CALLS = 1500  # that are rewritten: each takes a rule or two
 _MAX_WORD = 64  # ranges of characters that are written out at each use, and need no rule
 _MAX_JOINED = 400  # expressions joined to what precedes them: each adds items to the parser's rows
-# Forcing would allow only one spelling in tokens of fixed text, which may be endless.
-_OPTIONS = '%llguidance {"no_forcing": true}'
 _LARK_NAME = re.compile(r"\b[rR][0-9]+")
 _ENDLESS = "(endless)"
 
@@ -227,11 +225,11 @@ class _Writer:
                 self._names[node, lexical], [self._after("", node)] if joins else self._options(node, lexical)
             )
         for _, depth in _depth_first("start", lambda name: _LARK_NAME.findall(self._bodies[name])):
-            if depth > MAX_LARK_DEPTH:
+            if depth > MAX_CHAIN:
                 raise InputError(
-                    f"the grammar's rules and groups nest deeper than the limit of {MAX_LARK_DEPTH:,}"
+                    f"the grammar's rules and groups nest deeper than the limit of {MAX_CHAIN:,}"
                 )
-        return "\n".join([_OPTIONS, *(f"{name}: {body}" for name, body in self._bodies.items())])
+        return "\n".join([OPTIONS, *(f"{name}: {body}" for name, body in self._bodies.items())])
 
     def _symbol(self, node: Node, lexical: bool = False) -> str:
         """`lexical` says that the node is part of a lexeme."""

@@ -13,7 +13,9 @@ import llguidance
 
 from pipe.text.schemas import Unenforceable
 
-MAX_CHAIN = 1024  # llguidance compiles rules by recursion, and would overflow the stack
+MAX_CHAIN = 1024  # llguidance compiles rules by recursion, and overflows 8 MiB of stack before 3,000
+# Forcing allows one spelling in tokens of fixed text, which may be endless, or only the start of a tag.
+OPTIONS = '%llguidance {"no_forcing": true}'
 
 ANYTHING = "/(?s:.*)/"
 # Unbounded white space would let a weak model pad until the context is full.
@@ -65,8 +67,7 @@ class Lark:
 
     def text(self, start: str) -> str:
         self._check_depth(start)
-        # Forcing the tokens of fixed text would spell out a tag whose start is all that is fixed.
-        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
+        return "\n".join([OPTIONS, f"start: {start}", *self._lines])
 
     def _check_depth(self, start: str) -> None:
         """Follows the rules as llguidance does: from left to right, and each of them once."""

@@ -41,7 +41,7 @@ def write_calls(form: ToolFormat, calls: Sequence[Json]) -> str:
 
 def split_slots(example: str) -> list[str]:
     """Text and slots, in turns."""
-    return re.split(r"(NAME|ARGUMENTS|KEY|VALUE|IS_STRING|INDEX|\bID\b)", example)
+    return re.split(r"(NAME|ARGUMENTS|KEY|VALUE|IS_STRING|INDEX|HEADER|\bID\b)", example)
 
 
 def fill(example: str, **slots: str) -> str:
@@ -52,13 +52,13 @@ def _write_arguments(form: ToolFormat, arguments: Json) -> str:
     if form.quote:
         return _write_quoted(arguments, form.quote)
     if form.argument is None:
-        return _json(arguments)
+        return to_json(arguments)
     return "".join(
         fill(
             form.argument,
             KEY=key,
-            VALUE=value if isinstance(value, str) else _json(value),
-            IS_STRING=_json(isinstance(value, str)),
+            VALUE=value if isinstance(value, str) else to_json(value),
+            IS_STRING=to_json(isinstance(value, str)),
         )
         for key, value in arguments.items()
     )
@@ -70,8 +70,8 @@ def _write_quoted(value: Any, quote: str) -> str:
         return "{" + ",".join(f"{key}:{_write_quoted(value[key], quote)}" for key in keys) + "}"
     if isinstance(value, list):
         return "[" + ",".join(_write_quoted(item, quote) for item in value) + "]"
-    return quote + value + quote if isinstance(value, str) else _json(value)
+    return quote + value + quote if isinstance(value, str) else to_json(value)
 
 
-def _json(value: Any) -> str:
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
