@@ -16,13 +16,14 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-file(GLOB sources CONFIGURE_DEPENDS pipe/native/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS pipe/native/*.cpp)
 
 # The same sources make one module per instruction set; pipe/native/loader.py picks one at run time.
 function(add_kernels name)
   set(module _kernels_${name})
   nanobind_add_module(${module} NOMINSIZE NB_DOMAIN pipe_${name} ${sources})
   target_compile_definitions(${module} PRIVATE PIPE_MODULE=${module})
+  target_include_directories(${module} PRIVATE pipe/native)
   # Without contraction, rounding is what the source says, wherever a function is inlined.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wno-psabi ${ARGN})
   install(TARGETS ${module} LIBRARY DESTINATION pipe/native)

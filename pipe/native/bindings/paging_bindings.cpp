@@ -1,0 +1,106 @@
+// The part of the Python module that pipe/formats and pipe/experts use. They keep its memory alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "paging/lease.h"
+#include "paging/readers.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+using Memory = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+void read_blocks(const ModelFile& file, uint64_t offset, uint64_t bytes, Memory blocks) {
+    if ((offset % kDiskBlock + bytes + kDiskBlock - 1) / kDiskBlock * kDiskBlock > blocks.size()) {
+        throw std::length_error("the blocks of a read do not fit its buffer");
+    }
+    const nb::gil_scoped_release unlocked;
+    file.read(offset, bytes, blocks.data());
+}
+
+// These four take no lock, so that they still answer after a process has died holding it.
+
+std::array<uint64_t, 6> counters(const PageTable& table) {
+    const Counters& now = table.books->counters;
+    return {now.hits, now.misses, now.early_misses, now.missed_bytes, now.bytes_read, now.stall_ns};
+}
+
+std::vector<uint64_t> uses(const PageTable& table, int layer) {
+    std::vector<uint64_t> counts(table.layer(layer).experts);
+    for (size_t expert = 0; expert < counts.size(); ++expert) counts[expert] = table.page(layer, expert).uses;
+    return counts;
+}
+
+std::vector<bool> resident(const PageTable& table, int layer) {
+    std::vector<bool> ready(table.layer(layer).experts);
+    for (size_t expert = 0; expert < ready.size(); ++expert)
+        ready[expert] = table.page(layer, expert).state == Page::kReady;
+    return ready;
+}
+
+// Where the slot of each expert begins, as an address in this process. Absent experts have 0.
+std::vector<uintptr_t> slot_addresses(const PageTable& table, int layer) {
+    std::vector<uintptr_t> starts(table.layer(layer).experts);
+    for (size_t expert = 0; expert < starts.size(); ++expert) {
+        const Page& page = table.page(layer, expert);
+        if (page.state == Page::kReady) starts[expert] = reinterpret_cast<uintptr_t>(table.blocks(page, 0));
+    }
+    return starts;
+}
+
+}  // namespace
+
+void bind_paging(nb::module_& module) {
+    // As an OSError, whose text may hold a path in any encoding.
+    nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const ReadError& error) {
+            PyErr_SetObject(PyExc_OSError, nb::steal(PyUnicode_DecodeFSDefault(error.what())).ptr());
+        }
+    });
+    nb::class_<ModelFile>(module, "ModelFile")
+        .def("__init__",
+             [](ModelFile* self, int descriptor, nb::bytes path, uint64_t inode, uint64_t size,
+                int64_t modified_ns, bool direct, bool forget, int delay) {
+                 new (self)
+                     ModelFile{descriptor, path.c_str(), inode, size, modified_ns, direct, forget, delay};
+             })
+        .def("read", read_blocks);
+    nb::class_<Part>(module, "Part")
+        .def(nb::init<int, uint64_t, uint64_t, uint64_t>())
+        .def_rw("apart", &Part::apart);
+    nb::class_<PagedLayer>(module, "PagedLayer").def(nb::init<int, int, std::array<Part, kParts>>());
+    nb::class_<SizeClass>(module, "SizeClass").def(nb::init<uint64_t, int>());
+    nb::class_<PageTable>(module, "PageTable")
+        .def(
+            "__init__",
+            [](PageTable* self, Memory arena, size_t books_bytes, std::vector<PagedLayer> layers,
+               std::vector<SizeClass> classes) {
+                new (self) PageTable(arena.data(), arena.size(), books_bytes, layers, classes);
+            },
+            nb::keep_alive<1, 2>())
+        .def("initialize", &PageTable::initialize)
+        .def("counters", counters)
+        .def("uses", uses)
+        .def("resident", resident)
+        .def("slot_addresses", slot_addresses)
+        .def("preload", preload, Unlocked())
+        .def("wait_for_loads", wait_for_loads, Unlocked());
+    nb::class_<Readers>(module, "Readers")
+        .def(nb::init<PageTable&, std::vector<ModelFile>, int>(), nb::keep_alive<1, 2>())
+        .def("stop", &Readers::stop, Unlocked());
+    nb::class_<Lease>(module, "Lease")
+        .def(nb::init<PageTable&, int, const std::vector<int>&, int>(), nb::keep_alive<1, 2>())
+        .def("next_wave", &Lease::next_wave, Unlocked())
+        .def("release_all", &Lease::release_all)
+        .def("address", [](const Lease& lease, int expert, int part) {
+            return reinterpret_cast<uintptr_t>(lease.weights(expert, part));
+        });
+}

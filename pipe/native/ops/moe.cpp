@@ -1,0 +1,209 @@
+#include "ops/moe.h"
+
+#include "runtime/tasks.h"
+
+namespace {
+
+constexpr int kMostGateFloats = 64 * kMostGroupTokens;  // of one task
+
+constexpr int kNone = -1;
+
+// kNone for an expert that is outside the stack.
+int chosen(const Context& context, Value route, int row, int rank, int experts) {
+    const float number = context.row(route, row)[rank];
+    return number >= 0 && number < experts ? int(number) : kNone;
+}
+
+std::vector<int> count_uses(const Context& context, Value route, int experts) {
+    std::vector<int> uses(experts);
+    for (int row = 0; row < context.batch.rows; ++row) {
+        for (int rank = 0; rank < route.width / 2; ++rank) {
+            if (const int expert = chosen(context, route, row, rank, experts); expert != kNone)
+                ++uses[expert];
+        }
+    }
+    return uses;
+}
+
+// A visit is one token's use of one expert. They are numbered by expert, then by token.
+struct Visits {
+    std::vector<int> tokens;    // of each visit
+    std::vector<float> shares;  // of each visit
+    std::vector<int> numbers;   // of the visit, for each token and rank of the route
+    std::vector<Group> groups;
+
+    Visits(const Context& context, Value route, int experts)
+        : tokens(context.batch.rows * route.width / 2), shares(tokens.size()), numbers(tokens.size(), kNone) {
+        std::vector<int> next = count_uses(context, route, experts);
+        for (int expert = 0, first = 0; expert < experts; ++expert) {
+            add_groups(groups, expert, {{first, next[expert]}, tokens.data()});
+            first += std::exchange(next[expert], first);
+        }
+        for (int row = 0, choice = 0; row < context.batch.rows; ++row) {
+            for (int rank = 0; rank < route.width / 2; ++rank, ++choice) {
+                const int expert = chosen(context, route, row, rank, experts);
+                if (expert == kNone) continue;
+                numbers[choice] = next[expert]++;
+                tokens[numbers[choice]] = row;
+                shares[numbers[choice]] = context.row(route, row)[route.width / 2 + rank];
+            }
+        }
+    }
+};
+
+// Takes visits through their MLPs, some groups at a time. Visit i gives row i of the results.
+// Any `input_factors` scale each visit's input, by way of its gate and up projections, which are linear.
+class MlpRun {
+  public:
+    MlpRun(Context& context, Value x, const Mlp& stack, size_t visits, const Lease* lease,
+           const float* input_factors = nullptr)
+        : context_(context),
+          stack_(stack),
+          lease_(lease),
+          input_factors_(input_factors),
+          input_(prepare(context, x, stack.gate.quantized() || stack.up.quantized(),
+                         stack.gate.scales_by_token(context.batch.rows) &&
+                             stack.up.scales_by_token(context.batch.rows))),
+          width_(stack.gate.rows),
+          spans_per_row_(divide_up(width_, kSpan)),
+          by_token_(stack.down.scales_by_token(context.batch.rows)) {
+        if (stack.down.quantized()) spans_ = context.workspace.take<QuantizedSpan>(visits * spans_per_row_);
+        if (!spans_ || by_token_) floats_ = context.workspace.take<float>(visits * width_);
+    }
+
+    void operator()(const std::vector<Group>& groups, float* results) const {
+        const int gate_rows = std::min(rows_per_task(context_, stack_.gate, groups, kBlock),
+                                       kMostGateFloats / most_tokens(groups) / kBlock * kBlock);
+        for_each_task(context_, groups, width_, gate_rows,
+                      [&](const Group& group, Range rows) { activate(group, rows); });
+        if (by_token_) quantize_tokens(groups);
+        const size_t stride = stack_.down.rows;
+        for_each_task(context_, groups, stride, rows_per_task(context_, stack_.down, groups),
+                      [&](const Group& group, Range rows) {
+                          const Tokens visits{Range{group.tokens}};
+                          multiply(matrix(stack_.down, 2, group), rows, {width_, floats_, spans_, by_token_},
+                                   visits, {results + visits.first * stride + rows.first, stride});
+                      });
+    }
+
+  private:
+    Matrix matrix(const Matrix& stack, int part, const Group& group) const {
+        Matrix own = stack.expert(group.expert);
+        if (lease_) own.data = lease_->weights(group.expert, part);
+        return own;
+    }
+
+    // The hidden values, in the form that the down projection takes. The tiles never leave the cache.
+    void activate(const Group& group, Range rows) const {
+        alignas(kCacheLine) float gate_tile[kMostGateFloats], up_tile[kMostGateFloats];
+        const size_t stride = round_up(rows.count, kBlock);
+        const Output gates{gate_tile, stride}, ups{up_tile, stride};
+        multiply(matrix(stack_.gate, 0, group), rows, input_, group.tokens, gates);
+        multiply(matrix(stack_.up, 1, group), rows, input_, group.tokens, ups);
+        for (int t = 0; t < group.tokens.count; ++t) {
+            const float factor = input_factors_ ? input_factors_[group.tokens.first + t] : 1;
+            for (int r = 0, left = rows.count; left > 0; r += kLanes, left -= kLanes) {
+                store(gates[t] + r, stack_.gating(load_some(gates[t] + r, left) * factor,
+                                                  load_some(ups[t] + r, left) * factor));
+            }
+        }
+        for (int t = 0; t < group.tokens.count; ++t) {
+            const size_t visit = group.tokens.first + t;
+            if (!floats_) {
+                quantize(gates[t], rows.first, rows.count, width_, spans_ + visit * spans_per_row_);
+            } else {
+                std::copy_n(gates[t], rows.count, floats_ + visit * width_ + rows.first);
+            }
+        }
+    }
+
+    // A token's scale is known only when all of its hidden values are.
+    void quantize_tokens(const std::vector<Group>& groups) const {
+        constexpr int kVisitsPerTask = 16;
+        for_each_task(
+            context_, groups, most_tokens(groups), kVisitsPerTask, [&](const Group& group, Range some) {
+                for (int t = some.first; t < std::min(some.end(), group.tokens.count); ++t) {
+                    const size_t visit = group.tokens.first + t;
+                    quantize_token(floats_ + visit * width_, width_, spans_ + visit * spans_per_row_);
+                }
+            });
+    }
+
+    const Context& context_;
+    const Mlp& stack_;
+    const Lease* lease_;
+    const float* input_factors_;
+    const Activations input_;
+    const int width_, spans_per_row_;
+    const bool by_token_;
+    QuantizedSpan* spans_ = nullptr;  // the hidden values, in one or both of these forms
+    float* floats_ = nullptr;
+};
+
+// While the disk sets the pace, one thread keeps up with it, and spinning would only take cores from the
+// reads.
+void run_in_waves(const MlpRun& run, Lease& lease, ThreadPool& pool, const std::vector<Group>& groups,
+                  float* results) {
+    while (true) {
+        pool.rest(lease.awaits_disk());
+        std::vector<Group> ready;
+        for (int expert : lease.next_wave()) {
+            std::ranges::copy(std::ranges::equal_range(groups, expert, {}, &Group::expert),
+                              std::back_inserter(ready));
+        }
+        pool.rest(ready.size() == 1 && lease.awaits_disk());
+        if (ready.empty()) return;
+        run(ready, results);
+    }
+}
+
+}  // namespace
+
+void feed_forward(Context context, Value out, Value x, const Mlp& mlp) {
+    MlpRun(context, x, mlp, context.batch.rows, nullptr)(all_rows(context), context.row(out, 0));
+}
+
+void fetch(Context context, Value route, PageTable* table, int layer) {
+    context.lease.emplace(*table, layer, count_uses(context, route, table->layer(layer).experts),
+                          context.batch.rows);
+}
+
+void prefetch_experts(Context context, Value route, PageTable* table, int layer) {
+    std::vector<int> likeliest_first;
+    for (int rank = 0; rank < route.width / 2; ++rank) {
+        for (int row = 0; row < context.batch.rows; ++row)
+            likeliest_first.push_back(chosen(context, route, row, rank, table->layer(layer).experts));
+    }
+    expect(*table, layer, likeliest_first);
+}
+
+void experts(Context context, Value out, Value x, Value route, const Mlp& stack, int count,
+             bool weighs_input) {
+    const Visits visits(context, route, count);
+    const MlpRun run(context, x, stack, visits.tokens.size(), context.lease ? &*context.lease : nullptr,
+                     weighs_input ? visits.shares.data() : nullptr);
+    // Results are kept apart until all are there, so their sum does not depend on which expert came first.
+    float* results = context.workspace.take<float>(visits.tokens.size() * out.width);
+    if (context.lease) {
+        run_in_waves(run, *context.lease, context.pool, visits.groups, results);
+        context.lease.reset();
+    } else {
+        run(visits.groups, results);
+    }
+
+    const int used = route.width / 2;
+    context.for_each_row(out.width * used, [&](int row) {
+        const float* shares = context.row(route, row) + used;
+        const int* numbers = &visits.numbers[row * used];
+        for (int i = 0; i < out.width; i += kLanes) {
+            Floats sum{};
+            for (int rank = 0; rank < used; ++rank) {
+                if (numbers[rank] == kNone) continue;
+                const Floats result =
+                    load_some(results + size_t(numbers[rank]) * out.width + i, out.width - i);
+                sum = multiply_add(result, splat<Floats>(weighs_input ? 1 : shares[rank]), sum);
+            }
+            store_some(context.row(out, row) + i, sum, out.width - i);
+        }
+    });
+}

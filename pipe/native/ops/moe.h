@@ -1,0 +1,17 @@
+// MLPs, alone or as a layer's experts. pipe/backends/torch/ops.py defines them.
+#pragma once
+
+#include "ops/gating.h"
+#include "runtime/context.h"
+
+struct Mlp {
+    Matrix gate, up, down;  // without data, if they are paged
+    Gating gating;
+};
+
+void feed_forward(Context context, Value out, Value x, const Mlp& mlp);
+// Takes its weights from the context's lease, if there is one.
+void experts(Context context, Value out, Value x, Value route, const Mlp& stack, int count,
+             bool weighs_input);
+void fetch(Context context, Value route, PageTable* table, int layer);
+void prefetch_experts(Context context, Value route, PageTable* table, int layer);

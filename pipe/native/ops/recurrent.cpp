@@ -1,0 +1,136 @@
+#include "ops/recurrent.h"
+
+#include <cmath>
+
+namespace {
+
+constexpr int kMostTaps = 16, kTaskChannels = 256;
+constexpr int kMostHeadDim = 576;
+constexpr int kStripVectors = 4, kStripColumns = kStripVectors * kLanes;
+
+// Calls body(chunk, part) for each of `parts` parts of every chunk.
+template <class Body>
+void for_each_part(const Context& context, const RecurrentState& state, int parts, const Body& body) {
+    const std::vector<Chunk>& chunks = context.batch.chunks;
+    for (const Chunk& chunk : chunks) {
+        const int slot = chunk.tables.at(state.group).at(0);
+        if (slot < 0 || slot >= state.slots)
+            throw std::out_of_range("a block table names no recurrent state");
+    }
+    context.pool.run(chunks.size() * parts, [&](int task) { body(chunks[task / parts], task % parts); });
+}
+
+// One token's share of one head.
+struct Step {
+    float query[kMostHeadDim], key[kMostHeadDim], decay[kMostHeadDim];
+    const float* value;
+    float strength;
+    float* out;
+};
+
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+void normalize(const float* from, int dim, float epsilon, float length, float* to) {
+    const float factor = length / std::sqrt(sum_of_squares(from, dim) + epsilon);
+    std::transform(from, from + dim, to, [factor](float v) { return v * factor; });
+}
+
+// Columns of the state do not affect each other, so a strip of them takes both its passes while in cache.
+INLINE void advance_strip(float* state, int dim, int first, int count, const Step& step) {
+    Floats recalled[kStripVectors] = {}, change[kStripVectors], out[kStripVectors] = {};
+    for (int k = 0; k < dim; ++k) {
+        const Floats weight = splat<Floats>(step.key[k] * step.decay[k]);
+        FOR_UNROLLED (v, kStripVectors) {
+            const Floats held = load_some(state + k * dim + first + v * kLanes, count - v * kLanes);
+            recalled[v] = multiply_add(held, weight, recalled[v]);
+        }
+    }
+    FOR_UNROLLED (v, kStripVectors) {
+        change[v] =
+            (load_some(step.value + first + v * kLanes, count - v * kLanes) - recalled[v]) * step.strength;
+    }
+    for (int k = 0; k < dim; ++k) {
+        const Floats key = splat<Floats>(step.key[k]), query = splat<Floats>(step.query[k]),
+                     decay = splat<Floats>(step.decay[k]);
+        FOR_UNROLLED (v, kStripVectors) {
+            float* place = state + k * dim + first + v * kLanes;
+            const Floats held = multiply_add(load_some(place, count - v * kLanes), decay, key * change[v]);
+            store_some(place, held, count - v * kLanes);
+            out[v] = multiply_add(held, query, out[v]);
+        }
+    }
+    FOR_UNROLLED (v, kStripVectors) store_some(step.out + first + v * kLanes, out[v], count - v * kLanes);
+}
+
+void advance(float* state, int dim, const Step& step) {
+    const int whole = dim / kStripColumns * kStripColumns;
+    for (int first = 0; first < whole; first += kStripColumns)
+        advance_strip(state, dim, first, kStripColumns, step);
+    if (whole < dim) advance_strip(state, dim, whole, dim - whole, step);
+}
+
+}  // namespace
+
+void convolve(Context context, Value out, Value x, Vector taps, const RecurrentState& state) {
+    const int length = taps.size / x.width, kept = length - 1;
+    if (length > kMostTaps) throw std::length_error("the convolution is too long");
+    for_each_part(context, state, divide_up(x.width, kTaskChannels), [&](const Chunk& chunk, int part) {
+        const Range channels = part_of(x.width, kTaskChannels, part);
+        float* before = state.of(chunk) + channels.first;
+        // The input of token t of the chunk, which may be negative.
+        const auto input = [&](int t) {
+            return t < 0 ? before + (kept + t) * x.width
+                         : context.row(x, chunk.rows.first + t) + channels.first;
+        };
+        float weights[kMostTaps][kTaskChannels];
+        for (int tap = 0; tap < length; ++tap) {
+            for (int c = 0; c < channels.count; ++c)
+                weights[tap][c] = taps.data[(channels.first + c) * length + tap];
+        }
+        for (int t = -kept; t < 0 && chunk.start == 0; ++t) std::fill_n(input(t), channels.count, 0.0f);
+        for (int t = 0; t < chunk.rows.count; ++t) {
+            for (int c = 0, left = channels.count; left > 0; c += kLanes, left -= kLanes) {
+                Floats sum{};
+                for (int tap = 0; tap < length; ++tap) {
+                    sum = multiply_add(load_some(weights[tap] + c, left),
+                                       load_some(input(t - kept + tap) + c, left), sum);
+                }
+                store_some(context.row(out, chunk.rows.first + t) + channels.first + c, silu(sum), left);
+            }
+        }
+        for (int t = -kept; t < 0; ++t) std::copy_n(input(chunk.rows.count + t), channels.count, input(t));
+    });
+}
+
+void delta_rule(Context context, Value out, Value queries, Value keys, Value values, Value decays,
+                Value strengths, Vector decay_scales, Vector decay_bias,
+                std::optional<float> lowest_log_decay, float epsilon, const RecurrentState& state) {
+    const int heads = strengths.width, dim = out.width / heads;
+    if (dim > kMostHeadDim) throw std::length_error("the heads are too wide");
+    for_each_part(context, state, heads, [&](const Chunk& chunk, int head) {
+        float* matrix = state.of(chunk) + size_t(head) * dim * dim;
+        if (chunk.start == 0) std::fill_n(matrix, dim * dim, 0.0f);
+        Step step;
+        for (int row = chunk.rows.first; row < chunk.rows.end(); ++row) {
+            // Where a value has fewer heads, they are used in turn.
+            const auto own = [&](Value value) { return context.row(value, row) + head * dim % value.width; };
+            normalize(own(queries), dim, epsilon, 1 / std::sqrt(float(dim)), step.query);
+            normalize(own(keys), dim, epsilon, 1, step.key);
+            if (lowest_log_decay) {
+                for (int k = 0, left = dim; left > 0; k += kLanes, left -= kLanes) {
+                    const Floats logits =
+                        load_some(own(decays) + k, left) + load_some(decay_bias.data + head * dim + k, left);
+                    store(step.decay + k,
+                          exponential(*lowest_log_decay * sigmoid(logits * decay_scales.data[head])));
+                }
+            } else {
+                const float rate = softplus(context.row(decays, row)[head] + decay_bias.data[head]);
+                std::fill_n(step.decay, dim, exponential(splat<Floats>(decay_scales.data[head] * rate))[0]);
+            }
+            step.value = own(values);
+            step.strength = sigmoid(context.row(strengths, row)[head]);
+            step.out = own(out);
+            advance(matrix, dim, step);
+        }
+    });
+}

@@ -1,0 +1,98 @@
+#include "ops/routing.h"
+
+#include <cmath>
+
+namespace {
+
+constexpr int kMostExperts = 4096;
+
+// The numbers of the `wanted` largest, best first; of equals, the lower. Even NaNs leave distinct, valid
+// ones.
+void choose(const float* merits, int count, int wanted, int* chosen) {
+    for (int candidate = 0; candidate < count; ++candidate) {
+        int rank = std::min(candidate, wanted);
+        for (; rank > 0 && merits[candidate] > merits[chosen[rank - 1]]; --rank) {
+            if (rank < wanted) chosen[rank] = chosen[rank - 1];
+        }
+        if (rank < wanted) chosen[rank] = candidate;
+    }
+}
+
+void rule_out_weak_groups(float* merits, int experts, int groups, int groups_used, int best_of_group) {
+    const int size = experts / groups;
+    float strengths[kMostExperts];
+    int ranking[kMostExperts];
+    for (int group = 0; group < groups; ++group) {
+        const float* own = merits + group * size;
+        choose(own, size, best_of_group, ranking);
+        strengths[group] = own[ranking[0]] + (best_of_group > 1 ? own[ranking[1]] : 0);
+    }
+    choose(strengths, groups, groups, ranking);
+    for (int rank = groups_used; rank < groups; ++rank)
+        std::fill_n(merits + ranking[rank] * size, size, -INFINITY);
+}
+
+void weigh_by_sigmoid(const float* scores, int used, const int* chosen, bool normalize, float scale,
+                      float* shares) {
+    float total = 0;
+    for (int rank = 0; rank < used; ++rank) total += shares[rank] = sigmoid(scores[chosen[rank]]);
+    const float factor = normalize ? scale / std::max(total, 0x1p-14f) : scale;
+    for (int rank = 0; rank < used; ++rank) shares[rank] *= factor;
+}
+
+// `weigh` fills in a row's experts and their shares.
+template <class Weigh>
+void for_each_route(const Context& context, Value out, Value logits, const Weigh& weigh) {
+    if (logits.width > kMostExperts) throw std::length_error("there are too many experts");
+    const int used = out.width / 2;
+    context.for_each_row(logits.width * used, [&](int row) {
+        const float* scores = context.row(logits, row);
+        float* shares = context.row(out, row) + used;
+        int chosen[kMostExperts];
+        chosen[0] = 0;  // the compiler cannot know that at least one expert is used
+        weigh(scores, used, chosen, shares);
+        std::copy_n(chosen, used, context.row(out, row));
+        // A broken router must show in the logits, even if its NaN was not chosen.
+        if (std::any_of(scores, scores + logits.width, [](float v) { return std::isnan(v); }))
+            shares[0] = NAN;
+    });
+}
+
+}  // namespace
+
+void route_by_softmax(Context context, Value out, Value logits, std::optional<Vector> expert_scales,
+                      int groups, int groups_used, bool normalize, float scale) {
+    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
+        float merits[kMostExperts];
+        std::copy_n(scores, logits.width, merits);
+        if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 1);
+        choose(merits, logits.width, used, chosen);
+        const auto odds = [&](int expert) { return std::exp(scores[expert] - scores[chosen[0]]); };
+        float total = 0;
+        for (int i = 0; i < (normalize ? used : logits.width); ++i) total += odds(normalize ? chosen[i] : i);
+        for (int rank = 0; rank < used; ++rank) {
+            const int expert = chosen[rank];
+            shares[rank] = odds(expert) / total * (expert_scales ? expert_scales->data[expert] : 1) * scale;
+        }
+    });
+}
+
+void route_by_logits(Context context, Value out, Value logits, bool normalize, float scale) {
+    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
+        choose(scores, logits.width, used, chosen);
+        weigh_by_sigmoid(scores, used, chosen, normalize, scale, shares);
+    });
+}
+
+void route_by_sigmoid(Context context, Value out, Value logits, Vector bias, int groups, int groups_used,
+                      bool normalize, float scale) {
+    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
+        float merits[kMostExperts];
+        for (int i = 0, left = logits.width; left > 0; i += kLanes, left -= kLanes) {
+            store(merits + i, sigmoid(load_some(scores + i, left)) + load_some(bias.data + i, left));
+        }
+        if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 2);
+        choose(merits, logits.width, used, chosen);
+        weigh_by_sigmoid(scores, used, chosen, normalize, scale, shares);
+    });
+}

@@ -1,7 +1,0 @@
-// The ops that are one product with weights. pipe/backends/torch/ops.py defines them.
-#pragma once
-
-#include "context.h"
-
-void linear(Context context, Value out, Value x, const Matrix& weights);
-void head_linear(Context context, Value out, Value x, const Matrix& stack);

@@ -1,0 +1,71 @@
+// How matrix products are cut into tasks for the threads.
+#pragma once
+
+#include "runtime/context.h"
+
+// A task multiplies some rows of one matrix by one group of tokens. Groups do not depend on the number of
+// threads, and a row's result does not depend on its task, so results never do.
+constexpr int kMostGroupTokens = 256;
+
+struct Group {
+    int expert;
+    Tokens tokens;
+};
+
+inline void add_groups(std::vector<Group>& groups, int expert, Tokens tokens) {
+    const int parts = divide_up(tokens.count, kMostGroupTokens);
+    for (int part = 0; part < parts; ++part) {
+        const int first = tokens.count * part / parts, end = tokens.count * (part + 1) / parts;
+        groups.push_back({expert, {{tokens.first + first, end - first}, tokens.list}});
+    }
+}
+
+inline std::vector<Group> all_rows(const Context& context) {
+    std::vector<Group> groups;
+    add_groups(groups, 0, {{0, context.batch.rows}});
+    return groups;
+}
+
+inline int most_tokens(const std::vector<Group>& groups) {
+    int most = 1;
+    for (const Group& group : groups) most = std::max(most, group.tokens.count);
+    return most;
+}
+
+// A multiple of `unit`. Long tasks read memory fastest; short ones leave no thread without work.
+inline int rows_per_task(const Context& context, const Matrix& weights, const std::vector<Group>& groups,
+                         int unit = 8) {
+    constexpr size_t kLeastBytes = 8 << 10, kTileBytes = 32 << 10, kStreamBytes = 144 << 10;
+    constexpr int kTasksPerThread = 2, kTileRows = 32;
+    const bool tiled = most_tokens(groups) > kMostRowTokens;
+    const size_t share =
+        weights.rows * weights.row_bytes * groups.size() / kTasksPerThread / context.pool.threads();
+    const size_t bytes = std::clamp(share, kLeastBytes, tiled ? kTileBytes : kStreamBytes);
+    const int parts = divide_up(weights.rows, divide_up(bytes, weights.row_bytes));
+    return round_up(divide_up(weights.rows, parts), tiled ? kTileRows : unit);
+}
+
+// Calls body(group, rows) for every task.
+template <class Body>
+void for_each_task(const Context& context, const std::vector<Group>& groups, int rows, int size,
+                   const Body& body) {
+    const int parts = divide_up(rows, size);
+    context.pool.run(groups.size() * parts,
+                     [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
+}
+
+// Each head of a token becomes a row of its own.
+inline Activations prepare(Context& context, Value x, bool quantized, bool by_token, int heads = 1) {
+    const int width = x.width / heads;
+    if (!quantized) return {width, context.row(x, 0)};
+    const size_t spans_per_row = divide_up(width, kSpan);
+    auto* spans = context.workspace.take<QuantizedSpan>(context.batch.rows * spans_per_row * heads);
+    context.for_each_row(x.width, [&](int row) {
+        for (int head = 0; head < heads; ++head) {
+            const float* values = context.row(x, row) + head * width;
+            QuantizedSpan* own = spans + (row * heads + head) * spans_per_row;
+            by_token ? quantize_token(values, width, own) : quantize(values, 0, width, width, own);
+        }
+    });
+    return {width, context.row(x, 0), spans, by_token};
+}
