@@ -6,7 +6,7 @@ export PROMPT
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
-NATIVE := $(wildcard pipe/native/*.cpp pipe/native/*.h)
+NATIVE := $(wildcard pipe/native/*/*.cpp pipe/native/*/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 ifneq ($(shell uname -s),Linux)
@@ -76,7 +76,7 @@ ISA ?= avx2
 SANITIZED := build/sanitized
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED_TESTS ?= $(addprefix tests/pipe/,backends/test_kernels.py backends/test_integer_types.py \
-	backends/test_splitting.py experts engine/test_pool.py formats/test_direct.py)
+	backends/test_splitting.py experts worker/test_expert_pool.py formats/io/test_direct.py)
 
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
 sanitize: $(VENV)/.dev

@@ -8,15 +8,15 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from bench import llama_cpp
-from bench.logits import Evaluator, exact_backend, kl_divergence
-from bench.report import note, print_table
+from bench.support import llama_cpp
+from bench.support.logits import Evaluator, exact_backend, kl_divergence
+from bench.support.report import note, print_table
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
-from pipe.planning.host import probe_host
-from pipe.text.tokenizer import load_tokenizer
+from pipe.planning.hardware.host import probe_host
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 CONTEXT = 512
 

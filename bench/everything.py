@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.report import note
+from bench.support.report import note
 from pipe.formats.locate import DEFAULT_MODEL
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

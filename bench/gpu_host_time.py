@@ -13,24 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from bench.null_driver import NullDriver
-from bench.random_files import header_only
-from bench.report import note
-from bench.shaped import MODELS
+from bench.support.models.random_files import header_only
+from bench.support.models.shaped import MODELS
+from bench.support.null_driver import NullDriver
+from bench.support.report import note
 from launch.benchmark.results import cpu_name
-from launch.terminal import table
+from launch.output.terminal import table
 from pipe.backends.backend import RESIDENT, NeedsAnswer, Rows
 from pipe.backends.cuda.backend import CudaBackend
-from pipe.backends.cuda.cards import with_watchdog
+from pipe.backends.cuda.device.discovery import with_watchdog
+from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.footprint import card_tensors
-from pipe.backends.cuda.pinning import Pins
+from pipe.backends.cuda.jit.variant import PLAIN
 from pipe.backends.cuda.upload import allocate_weights
-from pipe.backends.cuda.variant import PLAIN
 from pipe.models.registry import load_model
-from pipe.planning.programs import mixtures, stage_program
-from pipe.planning.settings import MAX_MICRO_BATCH
 from pipe.program.batch import Capacity, Chunk, blocks_for
+from pipe.program.programs import mixtures, stage_program
+from pipe.settings import MAX_MICRO_BATCH
 
 _MOST_DEPTH, _MOST_ROUNDS = 1 << 20, 1000
 _KINDS = {

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from bench.paging_budget import long_text, run, serve
-from bench.report import note, print_table
+from bench.support.report import note, print_table
 
 _MIB = 1 << 20
 _ALLOWED_SHARE, _ALLOWED_BYTES = 0.05, 30e6

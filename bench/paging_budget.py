@@ -16,11 +16,11 @@ from typing import Any
 
 import psutil
 
-from bench.process_memory import allocated_bytes, mapped_file_bytes, tree
-from bench.report import median_and_range, note, print_table
-from pipe.formats.direct import cached_bytes, forget
+from bench.support.process_memory import allocated_bytes, mapped_file_bytes, tree
+from bench.support.report import median_and_range, note, print_table
+from pipe.formats.io.direct import cached_bytes, forget
 from pipe.formats.locate import open_model
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 PROMPT_TOKENS, NEW_TOKENS = 2000, 256
 _SAMPLE_SECONDS, _SAMPLES_PER_FILE_COUNT = 0.05, 10

@@ -3,18 +3,18 @@
 import argparse
 from statistics import median
 
-from bench.report import median_and_range, note, print_table
-from launch.runtime import run_plan
-from launch.throughput import decode_speed, prefill_speed
-from pipe.engine.loading import page_map
-from pipe.engine.requests import Request, Sampling
+from bench.support.report import median_and_range, note, print_table
+from launch.benchmark.throughput import decode_speed, prefill_speed
+from launch.frontend.startup import run_plan
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from pipe.text.chat import load_chat_template
-from pipe.text.tokenizer import load_tokenizer
+from pipe.protocol.request import Request, Sampling
+from pipe.settings import Settings
+from pipe.text.chat.template import load_chat_template
+from pipe.text.tokenizer.tokenizer import load_tokenizer
+from pipe.worker.loading import page_map
 
 PROMPTS = (
     "Tell a long story about a lighthouse keeper who finds a map.",

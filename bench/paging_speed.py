@@ -7,24 +7,24 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from bench.disk import bandwidth
-from bench.report import median_and_range, note, print_table
-from launch.runtime import run_plan
-from launch.throughput import prefill_speed
+from bench.support.disk import bandwidth
+from bench.support.report import median_and_range, note, print_table
+from launch.benchmark.throughput import prefill_speed
+from launch.frontend.startup import run_plan
 from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.sizes import weight_bytes
 from pipe.backends.cpu.weights import load_weights
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.requests import Request, Sampling
 from pipe.experts.prefetch import MODES
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.direct import ReadPolicy
+from pipe.formats.io.direct import ReadPolicy
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from pipe.planning.sizes import parse_size
-from pipe.program.paging import with_paging
+from pipe.program.rewrites import with_paging
+from pipe.protocol.request import Request, Sampling
+from pipe.settings import Settings
+from pipe.units import parse_size
 
 STEPS = 32
 OVERLAP = 0.6  # of the shorter of computing and reading, the least that should hide behind the other

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from bench.accuracy import CONTEXT, sample_texts
-from bench.logits import Evaluator, exact_backend
-from bench.report import print_table
-from pipe.formats.convert import convert
-from pipe.formats.gguf_reader import open_gguf
+from bench.support.logits import Evaluator, exact_backend
+from bench.support.report import print_table
+from pipe.formats.conversion.convert import convert
+from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import load_model
 
 

@@ -4,14 +4,14 @@ import argparse
 from contextlib import ExitStack
 from functools import partial
 
-from bench.report import print_table
-from bench.turns import Speeds
-from launch.runtime import run_plan
-from launch.throughput import decode_speed
+from bench.support.report import print_table
+from bench.support.turns import Speeds
+from launch.benchmark.throughput import decode_speed
+from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 # The sequences alone and with the pool, the steps, and the turns per round.
 WORK = {"one stream": (1, 1, 16, 3), "16 sequences against 8": (8, 16, 24, 1)}

@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 import psutil
 
-from actors.pipeline import run_on_ray
-from bench import namespaces
-from bench.report import median_and_range, note, print_table
-from launch.planning import plan_model
+from actors.caller.runtime import run_on_ray
+from bench.support import namespaces
+from bench.support.report import median_and_range, note, print_table
+from launch.frontend.planning import plan_model
 from pipe.engine.coordinator import Coordinator, Event
-from pipe.engine.requests import Request, Sampling, Token
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Request, Sampling, Token
+from pipe.settings import Settings
 
 KINDS = ("Stage", "Pool", "Cache")
 MOMENTS = ("idle", "prefill", "mid-stream")

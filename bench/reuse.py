@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from bench.report import median_and_range, note, print_table
-from launch.runtime import run_plan
+from bench.support.report import median_and_range, note, print_table
+from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.requests import Prefill, Request, Sampling, Token
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from pipe.text.tokenizer import load_tokenizer
+from pipe.protocol.request import Prefill, Request, Sampling, Token
+from pipe.settings import Settings
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 ANSWER_TOKENS, QUESTION_TOKENS = 32, 24
 DROPPED_TOKENS = 4  # as when a template leaves an empty reasoning block out of past turns

@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from bench import llama_cpp
-from bench.report import note, print_table
-from bench.turns import Speeds
+from bench.support import llama_cpp
+from bench.support.report import note, print_table
+from bench.support.turns import Speeds
 from launch.benchmark.figures import speed
 from launch.benchmark.simulating import simulated_sample
 from launch.benchmark.sweep import Case
-from launch.runtime import run_plan
-from launch.throughput import DECODE_PROMPT, prefill_speed, timed_run
+from launch.benchmark.throughput import DECODE_PROMPT, prefill_speed, timed_run
+from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from pipe.transport.network import LINKS
 
 PROMPT = Case(2048)

@@ -12,17 +12,17 @@ from statistics import mean
 
 import msgpack
 
-from bench.report import median_and_range, print_table
-from pipe.engine.dispatch import Dispatcher, plan_limits
-from pipe.engine.jobs import Job
-from pipe.engine.requests import Request
-from pipe.engine.scheduler import Scheduler
-from pipe.engine.sequences import Batch, Sequence
-from pipe.engine.simulation import Arrival, simulate
+from bench.support.report import median_and_range, print_table
+from pipe.engine.dispatcher import Dispatcher, plan_limits
+from pipe.engine.request_state import Job
 from pipe.formats.locate import open_model
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Request
+from pipe.scheduler.scheduler import Scheduler
+from pipe.scheduler.sequence import Batch, Sequence
+from pipe.scheduler.simulation import Arrival, simulate
+from pipe.settings import Settings
 
 PROMPT_TOKENS, NEW_TOKENS = 1000, 256
 SIMULATED_SEQUENCES = 64

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from bench.logits import Evaluator, exact_backend, kl_divergence
-from bench.report import note, print_table
-from bench.sdnq_package import Release, dequantized, logits, release
+from bench.support.logits import Evaluator, exact_backend, kl_divergence
+from bench.support.report import note, print_table
+from bench.support.sdnq_package import Release, dequantized, logits, release
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.formats.conversion.hub import fetch_checkpoint
+from pipe.formats.conversion.download import fetch_checkpoint
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq.config import parse_config
 from pipe.formats.sdnq.convert import convert_to_sdnq
 from pipe.formats.sdnq.folder import read_folder
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.models.registry import load_model
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS: dict[str, dict[str, Any]] = {

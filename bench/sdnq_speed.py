@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from bench.report import note, print_table
-from bench.sdnq_package import Release, release
 from bench.sdnq_parity import MODEL, SETTINGS, model_folder
-from bench.turns import Speeds
-from launch.runtime import run_plan
-from launch.throughput import decode_speed
+from bench.support.report import note, print_table
+from bench.support.sdnq_package import Release, release
+from bench.support.turns import Speeds
+from launch.benchmark.throughput import decode_speed
+from launch.frontend.startup import run_plan
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 PEER_TOKENS, OWN_TOKENS = 16, 128  # pipe's context grows longer, which counts against it
 PEER_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

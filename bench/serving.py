@@ -10,19 +10,19 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from statistics import median
 
-from bench.http_client import Json, events_of, fetch
-from bench.report import median_and_range, note, print_table
-from launch.model import PlannedModel
-from launch.runtime import run_plan
+from bench.support.http_client import Json, events_of, fetch
+from bench.support.report import median_and_range, note, print_table
+from launch.frontend.options import Options
+from launch.frontend.processor import PlannedModel
+from launch.frontend.startup import run_plan
 from launch.server.app import make_app
+from launch.server.auth import Access
 from launch.server.bodies import TextBody
-from launch.server.guard import Access
 from launch.server.hosting import listen, serving
 from launch.server.service import Service
-from launch.tasks import Options
 from pipe.engine.coordinator import Coordinator, Event
-from pipe.engine.requests import Token
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Token
+from pipe.settings import Settings
 
 PROMPT_TOKENS = 8
 

@@ -16,8 +16,8 @@ from contextlib import suppress
 
 import psutil
 
-from bench.http_client import Json, events_of, fetch, request
-from bench.report import note, print_table
+from bench.support.http_client import Json, events_of, fetch, request
+from bench.support.report import note, print_table
 from launch.server.heap import IDLE_SECONDS
 
 MOST_GROWTH = 0.02

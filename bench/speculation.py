@@ -4,13 +4,13 @@ import argparse
 from dataclasses import replace
 from statistics import median
 
-from bench.report import median_and_range, note, print_table
-from launch.generation import BlockingGeneration, Generation
-from launch.model import PlannedModel
-from launch.runtime import run_plan
-from launch.tasks import Options, Task
+from bench.support.report import median_and_range, note, print_table
+from launch.frontend.generation import BlockingGeneration, Generation
+from launch.frontend.options import Options, Task
+from launch.frontend.processor import PlannedModel
+from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 _LETTER = (
     "Dear Ms Okafor, thank you for your letter of last week about the community garden on Mill Lane. The "

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from bench import contenders
-from bench.contenders import (
+from bench.support import contenders
+from bench.support.contenders import (
     BATCH_DECODE,
     DECODE,
     DEEP_DECODE,
@@ -19,14 +19,14 @@ from bench.contenders import (
     PREFILL,
     Contender,
 )
-from bench.report import median_and_range, note, print_table
-from bench.speed_plot import Ratio, write_plot
+from bench.support.report import median_and_range, note, print_table
+from bench.support.speed_plot import Ratio, write_plot
 from launch.benchmark.bandwidth import memory_bandwidth
-from launch.runtime import run_plan
-from launch.throughput import prefill_speed
+from launch.benchmark.throughput import prefill_speed
+from launch.frontend.startup import run_plan
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 AIMS = {DECODE: 1.4, DEEP_DECODE: 1.7, BATCH_DECODE: 1.7, PREFILL: 2.0, LONG_PREFILL: 2.0}
 COLUMNS = ["file", "work", PIPE, LLAMA, "ratio", IK, "ratio"]

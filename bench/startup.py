@@ -6,7 +6,7 @@ import sys
 import time
 from statistics import median
 
-from bench.report import print_table
+from bench.support.report import print_table
 
 
 def seconds_to_output(arguments: list[str]) -> float:

@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 
 import gguf
 
-from bench.contenders import DECODE, PREFILL
-from bench.random_blocks import SYMMETRIC
-from bench.random_files import Shape, create
-from bench.report import print_table
-from bench.shaped import Transformer
 from bench.speed import COLUMNS, Setup, compare
-from bench.synthetic_vocabulary import Vocabulary
+from bench.support.contenders import DECODE, PREFILL
+from bench.support.models.random_blocks import SYMMETRIC
+from bench.support.models.random_files import Shape, create
+from bench.support.models.shaped import Transformer
+from bench.support.models.synthetic_vocabulary import Vocabulary
+from bench.support.report import print_table
 
 _SHOWN = 5  # columns; the others are about ik_llama.cpp
 

@@ -1,5 +1,5 @@
 import sys
 
-from launch.main import main
+from launch.cli.main import main
 
 sys.exit(main())

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
-from launch.generation import BlockingGeneration, FinishReason
-from launch.model import PlannedModel
-from launch.planning import ModelName
-from launch.runtime import run_plan
+from launch.frontend.generation import BlockingGeneration, FinishReason
+from launch.frontend.options import Options, Structure
+from launch.frontend.planning import ModelName
+from launch.frontend.processor import PlannedModel
+from launch.frontend.startup import run_plan
 from launch.settings import Keywords, build_settings
-from launch.tasks import Options, Structure
 from pipe.planning.manual.request import Manual as Manual
 from pipe.planning.plan import Plan
-from pipe.text.chat import Messages
+from pipe.text.chat.template import Messages
 
 
 class Answer:

@@ -10,8 +10,8 @@ from pipe.errors import InputError
 from pipe.formats.overrides import parse_overrides
 from pipe.models.rope import RopeOverrides
 from pipe.planning.manual.request import Manual
-from pipe.planning.settings import Settings
-from pipe.planning.sizes import parse_margins, parse_size
+from pipe.settings import Settings
+from pipe.units import parse_margins, parse_size
 
 FileName = str | os.PathLike[str]
 

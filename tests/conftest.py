@@ -15,7 +15,7 @@ def llama_cpp_source():
 
 @pytest.fixture(scope="session")
 def real_card():
-    from pipe.backends.cuda.cards import survey_cards
+    from pipe.backends.cuda.device.discovery import survey_cards
     from pipe.errors import InputError
 
     try:
@@ -32,7 +32,7 @@ def driver(request):
 
         opened = EmulatedDriver()
     else:
-        from pipe.backends.cuda.cards import open_driver
+        from pipe.backends.cuda.device.discovery import open_driver
 
         opened = open_driver(request.getfixturevalue("real_card").uuid)
     with closing(opened):

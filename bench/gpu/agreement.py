@@ -6,12 +6,12 @@ from statistics import mean
 from typing import NamedTuple
 
 from bench.gpu.steps import Figures, StepFailed, rounded
-from launch.planning import plan_model
-from launch.runtime import run_plan
+from launch.frontend.planning import plan_model
+from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.requests import Request, Sampling
-from pipe.planning.links import MAX_TOP_LOGPROBS
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Request, Sampling
+from pipe.protocol.sizes import MAX_TOP_LOGPROBS
+from pipe.settings import Settings
 
 # In log-probability, for any one token. Rounding may tip a close choice of tokens or of experts. In the files
 # of random weights the embedding outweighs the layers: leaving all experts out moves them by little over 0.1.

@@ -23,13 +23,13 @@ from xml.etree import ElementTree
 from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, Answer, compare_with_cpu
 from bench.gpu.setup import GIB, SHORT_MOE, Setup
 from bench.gpu.steps import ROOT, Figures, Outcomes, Step, StepFailed, rounded
-from bench.http_client import fetch
+from bench.support.http_client import fetch
 from launch.benchmark.results import cpu_name
-from launch.cuda_report import software
-from pipe.backends.cuda.cards import machine, open_driver
-from pipe.backends.cuda.catalogue import every_source
-from pipe.backends.cuda.nvidia.compiler import architecture_for, compile_source
-from pipe.backends.cuda.variant import PLAIN
+from launch.output.cuda_report import software
+from pipe.backends.cuda.device.discovery import machine, open_driver
+from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
+from pipe.backends.cuda.jit.kernel_names import every_source
+from pipe.backends.cuda.jit.variant import PLAIN
 from pipe.formats.locate import open_model
 from pipe.native.loader import instruction_sets
 
@@ -121,7 +121,7 @@ def sanitize(index: int, sample: str) -> Figures:
 
 
 def run_sample(index: int, sample: str) -> None:
-    from pipe.backends.cuda.verification import verify_all  # imports torch
+    from pipe.backends.cuda.selfcheck.compare import verify_all  # imports torch
 
     with closing(open_driver(index)) as driver:
         print(*verify_all(driver, machine().arithmetic(driver).variant, only=sample))

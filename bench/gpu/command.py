@@ -12,13 +12,13 @@ from pathlib import Path
 from bench.gpu import check, facts, speed
 from bench.gpu.setup import Setup
 from bench.gpu.steps import Outcomes, Runner, Step
-from bench.report import note
-from pipe.backends.cuda.cards import MACHINE_OVERRIDE, Card, survey_cards
-from pipe.backends.cuda.nvidia.compiler import compiler_version
+from bench.support.report import note
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, Card, survey_cards
+from pipe.backends.cuda.device.nvidia.compiler import compiler_version
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
-from pipe.planning.host import probe_host
+from pipe.planning.hardware.host import probe_host
 from tests.support.emulator.machine import emulated_cards
 
 _STEPS: dict[str, Callable[[Setup, Outcomes], Iterator[Step]]] = {

@@ -16,16 +16,25 @@ import numpy as np
 from bench.gpu.setup import DEPTH, GIB, SHORT_DENSE, SHORT_MOE, Setup
 from bench.gpu.steps import Figures, Outcomes, Step, rounded
 from bench.gpu.tensor_cores import layouts
-from pipe.backends.cuda.cards import MACHINE_OVERRIDE, open_driver, torch_device
-from pipe.backends.cuda.driver import Argument, Buffer, Driver, DriverError, Extent, Kernel, Source, Stream
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, open_driver, torch_device
+from pipe.backends.cuda.device.driver import (
+    Argument,
+    Buffer,
+    Driver,
+    DriverError,
+    Extent,
+    Kernel,
+    Source,
+    Stream,
+)
+from pipe.backends.cuda.device.pinning import Pins
+from pipe.backends.cuda.device.probe import PROBES, Probe, probing
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.footprint import card_tensors
-from pipe.backends.cuda.pinning import Pins
-from pipe.backends.cuda.probe import PROBES, Probe, probing
 from pipe.backends.cuda.upload import upload_weights
-from pipe.formats.direct import ReadPolicy, aligned_bytes
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
+from pipe.formats.io.direct import ReadPolicy, aligned_bytes
 from pipe.memfd import create_memfd
 from pipe.models.registry import load_model
 from pipe.program.batch import FULL, Capacity, Chunk, blocks_for
@@ -237,7 +246,7 @@ def flag_round_trip(setup: Setup) -> Figures:
     """A graph sets a flag in a pinned memfd, and waits for another process to set a second one."""
     from cuda.bindings import driver as cu
 
-    from pipe.backends.cuda.nvidia.calls import call
+    from pipe.backends.cuda.device.nvidia.calls import call
 
     count = setup.size(48, 3)
     with ExitStack() as held:

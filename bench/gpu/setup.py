@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from bench.random_files import create
-from bench.shaped import MODELS, TINY, Transformer
-from pipe.backends.cuda.cards import Card
+from bench.support.models.random_files import create
+from bench.support.models.shaped import MODELS, TINY, Transformer
+from pipe.backends.cuda.device.discovery import Card
 
 GIB = 1 << 30
 DENSE, MOE = "llama3-8b", "30b-a3b"

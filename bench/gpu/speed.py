@@ -10,18 +10,18 @@ from statistics import median
 
 import psutil
 
-from bench import llama_cpp
 from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
 from bench.gpu.setup import DENSE, DEPTH, GIB, MOE, SHORT_MOE, Setup
 from bench.gpu.steps import Figures, Outcomes, Step, StepFailed, rounded
-from bench.shaped import MODELS
+from bench.support import llama_cpp
+from bench.support.models.shaped import MODELS
 from launch.benchmark.sweep import doubling_to
-from launch.planning import plan_model
-from launch.runtime import run_plan
-from launch.throughput import decode_speed, prefill_speed, timed_run
-from pipe.backends.cuda.cards import open_driver
+from launch.benchmark.throughput import decode_speed, prefill_speed, timed_run
+from launch.frontend.planning import plan_model
+from launch.frontend.startup import run_plan
+from pipe.backends.cuda.device.discovery import open_driver
 from pipe.engine.coordinator import Coordinator
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 _PROMPTS, _SEQUENCES = (128, 512, 2048), (8, 16, 32, 40)
 _FIXED_BYTES = 5 * GIB // 4  # of a stage's VRAM, that do not shrink with its layers

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from bench.report import note
-from pipe.backends.cuda.opening import FALLBACK
-from pipe.backends.cuda.pinning import NOT_PINNED
+from bench.support.report import note
+from pipe.backends.cuda.device.pinning import NOT_PINNED
+from pipe.backends.cuda.loading import FALLBACK
 
 ROOT = Path(__file__).parents[2]
 FORMAT_VERSION = 1

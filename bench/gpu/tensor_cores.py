@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from bench.gpu.setup import Setup
 from bench.gpu.steps import Figures, StepFailed
-from pipe.backends.cuda.cards import open_driver
-from pipe.backends.cuda.catalogue import WARP
-from pipe.backends.cuda.driver import Kernel, Source
-from pipe.backends.cuda.nvidia.compiler import compile_source
-from pipe.backends.cuda.probe import Probe, probing
+from pipe.backends.cuda.device.discovery import open_driver
+from pipe.backends.cuda.device.driver import Kernel, Source
+from pipe.backends.cuda.device.nvidia.compiler import compile_source
+from pipe.backends.cuda.device.probe import Probe, probing
+from pipe.backends.cuda.jit.kernel_names import WARP
 
 _A_BYTES, _B_BYTES, _RESULTS = 16, 8, 4  # in each lane: Operands and Results of tensor_cores.cu
 _BASE = 16  # B holds its elements' numbers a digit at a time, since int8 has too few values

@@ -4,8 +4,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from pipe.backends.cuda.cards import survey_cards
-from pipe.formats.direct import DISK_BLOCK, aligned_bytes
+from pipe.backends.cuda.device.discovery import survey_cards
+from pipe.formats.io.direct import DISK_BLOCK, aligned_bytes
 from pipe.native.loader import load_kernels
 from pipe.planning.plan import Plan, StagePlan
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from launch.benchmark.sweep import Case
-from launch.throughput import Run
-from pipe.engine.timing import Trip
+from launch.benchmark.throughput import Run
+from pipe.protocol.messages import Trip
 
 BytesRead = Callable[[int, Trip], float]  # by a stage, in one micro-batch
 

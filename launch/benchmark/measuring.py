@@ -11,17 +11,17 @@ from functools import partial
 from launch.benchmark.bandwidth import peak_bandwidths
 from launch.benchmark.figures import Pipeline, Row, Sample, speed, summarize
 from launch.benchmark.sweep import Case, Setup, Sweep, check_micro_batches, doubling_to
+from launch.benchmark.throughput import check_room, timed_run
 from launch.benchmark.trace import Trace
-from launch.planning import ModelName, Planner, open_planner
-from launch.runtime import run_plan
-from launch.throughput import check_room, timed_run
-from pipe.backends.cuda.cards import Simulation, machine
+from launch.frontend.planning import ModelName, Planner, open_planner
+from launch.frontend.startup import run_plan
+from pipe.backends.cuda.device.discovery import Simulation, machine
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.timing import Trip
 from pipe.errors import InputError, PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
-from pipe.planning.settings import Settings
+from pipe.protocol.messages import Trip
+from pipe.settings import Settings
 
 log = logging.getLogger("pipe")
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from launch.benchmark.figures import Row
-from pipe.planning.sizes import format_size
+from pipe.units import format_size
 
 # The first of these that varies runs along the x axis. The others that do tell the lines apart.
 _SETTINGS = {

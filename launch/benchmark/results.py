@@ -11,7 +11,7 @@ from launch.benchmark.figures import Row, add_efficiency
 from launch.benchmark.sweep import Case, Setup
 from launch.benchmark.tables import as_csv, as_table
 from pipe.errors import InputError
-from pipe.formats.conversion.output import atomic_output
+from pipe.formats.io.atomic import atomic_output
 from pipe.planning.plan import Plan
 
 FORMAT_VERSION = 1

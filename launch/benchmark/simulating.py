@@ -5,13 +5,13 @@ from collections.abc import Generator
 
 from launch.benchmark.figures import Pipeline, Row, Sample, summarize
 from launch.benchmark.sweep import Case, Setup, Sweep, check_micro_batches
+from launch.benchmark.throughput import Run
 from launch.benchmark.trace import Trace
-from launch.throughput import Run
-from pipe.engine.simulation import Arrival, Load, simulate
 from pipe.errors import InputError
-from pipe.planning.links import micro_batches_in_flight
+from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
 from pipe.planning.plan import Plan
-from pipe.planning.timing import NETWORK_SECONDS, RING_SECONDS
+from pipe.protocol.sizes import micro_batches_in_flight
+from pipe.scheduler.simulation import Arrival, Load, simulate
 
 DEFAULT_CHUNK = 128
 MAX_STAGE_VISITS = 5_000_000  # of tokens or chunks, in one test

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from launch.throughput import DECODE_PROMPT, context_needed
+from launch.benchmark.throughput import DECODE_PROMPT, context_needed
 from pipe.errors import InputError
-from pipe.planning.devices import MAX_STAGES
-from pipe.planning.settings import MAX_MICRO_BATCH, MAX_PARALLEL
-from pipe.planning.sizes import parse_size
+from pipe.planning.hardware.devices import MAX_STAGES
+from pipe.settings import MAX_MICRO_BATCH, MAX_PARALLEL
+from pipe.units import parse_size
 
 MAX_TOKENS = 1 << 20
 MAX_REPETITIONS = 1000

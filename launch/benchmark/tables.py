@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 
 from launch.benchmark.figures import Row
-from launch.terminal import table
-from pipe.planning.sizes import format_size
+from launch.output.terminal import table
+from pipe.units import format_size
 
 _MOST_STAGES_LISTED = 4
 

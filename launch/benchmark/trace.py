@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from launch.benchmark.figures import Sample
-from pipe.engine.timing import StageTimes, Trip
+from pipe.protocol.messages import StageTimes, Trip
 
 Event = dict[str, Any]
 _MICROSECONDS = 1e6

@@ -11,11 +11,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from launch.server import lookups
-from launch.server.answering import Answering, Doorbell
+from launch.server.auth import Access, guarded
 from launch.server.bodies import NativeBody, TextBody
 from launch.server.chat_body import ChatBody
 from launch.server.errors import error_response
-from launch.server.guard import Access, guarded
+from launch.server.handler import Answering, Doorbell
 from launch.server.metrics import metrics_response
 from launch.server.page.document import page_response
 from launch.server.page.status import status

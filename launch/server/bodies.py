@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from launch.model import PlannedModel
+from launch.frontend.options import Options, Task
+from launch.frontend.processor import PlannedModel
 from launch.server.fields import is_known, require_harmless, unify_spellings
 from launch.server.samplers import read_samplers, with_only
 from launch.server.wire import Json
-from launch.tasks import Options, Task
-from pipe.engine.requests import MAX_BIASES, Sampling
 from pipe.errors import InputError
-from pipe.planning.links import MAX_PENALTY_WINDOW
+from pipe.protocol.request import MAX_BIASES, Sampling
+from pipe.protocol.sizes import MAX_PENALTY_WINDOW
 
 MAX_CHOICES = 128  # n, times the number of prompts
 MAX_TOP_LOGPROBS = 20

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from launch.model import PlannedModel
+from launch.frontend.options import Options, Structure, Task
+from launch.frontend.processor import PlannedModel
 from launch.server.bodies import Body, Strict, TopLogprobs
 from launch.server.thinking import ThinkingFields
 from launch.server.wire import Json, count_values, count_written_values, parse_object
-from launch.tasks import Options, Structure, Task
 from pipe.errors import InputError
-from pipe.text.chat import is_continued
+from pipe.text.chat.template import is_continued
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512

@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from launch.generation import Generation
+from launch.frontend.generation import Generation
 from launch.server.wire import Json
-from pipe.engine.requests import Token
-from pipe.text.answers import Part
+from pipe.protocol.request import Token
+from pipe.text.parsing.answers import Part
 
 Finish = Literal["stop", "length", "tool_calls"]
 

@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from launch.server.wire import Json, json_response
-from pipe.engine.requests import PromptTooLong
 from pipe.errors import InputError, PipelineError
+from pipe.protocol.request import PromptTooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 
 from launch.server.wire import Json
-from pipe.engine.requests import Prefill, Token
-from pipe.text.tokenizer import Tokenizer
+from pipe.protocol.request import Prefill, Token
+from pipe.text.tokenizer.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; OpenAI sends this
 

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, PROCESS_COLLECTOR, Metric, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from starlette.responses import Response
 
-from launch.generation import Generation
+from launch.frontend.generation import Generation
 from pipe.engine.coordinator import Coordinator
 
 _FIRST_TOKEN_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)

@@ -12,8 +12,8 @@ from launch.server.choices import Choice, Step
 from launch.server.logprobs import Columns, token_entries
 from launch.server.service import Service
 from launch.server.wire import Json, event
-from pipe.engine.requests import Request
-from pipe.text.answers import Part
+from pipe.protocol.request import Request
+from pipe.text.parsing.answers import Part
 
 
 class Reply:

@@ -5,8 +5,8 @@ from itertools import combinations
 from typing import Any
 
 from launch.server.wire import Json
-from pipe.engine.requests import Sampling
 from pipe.errors import InputError
+from pipe.protocol.request import Sampling
 
 # pipe's own, in the order in which it applies them, each with the values that turn it off.
 _OFF: dict[str, Json] = {

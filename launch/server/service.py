@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
 
-from launch.model import PlannedModel
+from launch.frontend.options import Options
+from launch.frontend.processor import PlannedModel
 from launch.server.fields import UnknownFields
 from launch.server.heap import Trimmer
 from launch.server.metrics import Tally
-from launch.tasks import Options
 from pipe.engine.coordinator import Coordinator
 
 MAX_WAITING = 256  # answers beyond those that the plan runs at once

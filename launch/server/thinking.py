@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from launch.frontend.options import Options
 from launch.server.bodies import Strict
 from launch.server.wire import Json
-from launch.tasks import Options
-from pipe.text.chat import THINKING_SWITCHES
+from pipe.text.chat.template import THINKING_SWITCHES
 
 _WORDS = dict.fromkeys(("true", "on", "enabled"), True) | dict.fromkeys(("false", "off", "disabled"), False)
 

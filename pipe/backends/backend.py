@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.experts.cache import ExpertCache
-from pipe.formats.direct import ReadPolicy
+from pipe.formats.io.direct import ReadPolicy
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
 

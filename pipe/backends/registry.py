@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipe.backends.backend import Backend, Footprint, OnLoaded, Storage
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.cuda import footprint as cuda_sizes
-from pipe.backends.cuda.cards import torch_device
+from pipe.backends.cuda.device.discovery import torch_device
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity
 from pipe.program.ops import Experts
@@ -24,7 +24,7 @@ def check_backend(
 ) -> None:
     """Does the part of `open_backend` that needs RAM which no plan counts, so that it can come first."""
     if name == "cuda":
-        from pipe.backends.cuda.opening import check_kernels
+        from pipe.backends.cuda.loading import check_kernels
 
         check_kernels(program, capacity, _which(device, card), streamed)
 
@@ -41,7 +41,7 @@ def open_backend(
 ) -> Backend:
     which = _which(device, card)
     if name == "cuda":
-        from pipe.backends.cuda.opening import open_on_card
+        from pipe.backends.cuda.loading import open_on_card
 
         return open_on_card(program, capacity, device, which, on_loaded, storage)
     if name == "torch":

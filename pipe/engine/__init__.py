@@ -1,1 +1,1 @@
-"""Requests, the scheduler, stages and the coordinator that keeps them busy."""
+"""The engine runs in the caller's process: it owns the requests, and keeps the stages busy."""

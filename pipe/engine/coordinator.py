@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from pipe.engine.dispatch import Dispatcher
-from pipe.engine.jobs import Event as Event
-from pipe.engine.jobs import Job, Listener, OnPrefill
-from pipe.engine.requests import Prefill, Request, Token
-from pipe.engine.speculation.draft_model import DraftModel
-from pipe.engine.speculation.drafter import Drafter
+from pipe.engine.dispatcher import Dispatcher
+from pipe.engine.request_state import Event as Event
+from pipe.engine.request_state import Job, Listener, OnPrefill
+from pipe.engine.speculation.draft_model import Drafter
+from pipe.engine.speculation.draft_runner import DraftModel
 from pipe.engine.stats import Stats
-from pipe.engine.timing import Trip
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
+from pipe.protocol.messages import Trip
+from pipe.protocol.request import Prefill, Request, Token
 from pipe.transport.link import LinkClosed, Receiver, Sender
 
 _CONSTRAINT_THREADS = 32  # started on demand; so many slow constraints would delay the other constrained ones

@@ -4,10 +4,10 @@ import time
 from collections.abc import Mapping, Reversible
 from dataclasses import dataclass, field
 
-from pipe.engine.jobs import Job
-from pipe.engine.sampling import Score
-from pipe.engine.sequences import Batch, Sequence
+from pipe.engine.request_state import Job
+from pipe.scheduler.sequence import Batch, Sequence
 from pipe.transport.link import Header
+from pipe.worker.sampler import Score
 
 
 @dataclass(slots=True)

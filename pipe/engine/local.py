@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from pipe.backends.watchdog import join_unless_hung, run_unless_hung
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.loading import open_planned, start_cache
-from pipe.engine.pool import ExpertPool
-from pipe.engine.speculation.draft_model import load_draft
-from pipe.engine.stage import Stage, check_stage
-from pipe.engine.wiring import LinkedPool, LinkedStage, coordinator_links, downstream_addresses, listen
+from pipe.engine.speculation.draft_runner import load_draft
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
+from pipe.worker.expert_pool import ExpertPool
+from pipe.worker.links import LinkedPool, LinkedStage, coordinator_links, downstream_addresses, listen
+from pipe.worker.loading import open_planned, start_cache
+from pipe.worker.stage import Stage, check_stage
 
 _Result = TypeVar("_Result")
 

@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from pipe.engine.requests import Constraint
-from pipe.planning.links import mask_bytes
+from pipe.protocol.request import Constraint
+from pipe.protocol.sizes import mask_bytes
 
 # The coordinator waits for the masks of drafts, so they get little time, and a slow constraint none.
 _SECONDS_FOR_DRAFTS = 0.005

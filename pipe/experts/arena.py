@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipe.formats.direct import Bytes, aligned_bytes
+from pipe.formats.io.direct import Bytes, aligned_bytes
 from pipe.memfd import create_memfd
 from pipe.progress import progress
 

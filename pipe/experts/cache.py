@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pipe.experts.arena import SharedArena, map_arena, private_arena
 from pipe.experts.page_map import PagedLayer, PageMap
-from pipe.formats.direct import Bytes, OpenFile, ReadPolicy
+from pipe.formats.io.direct import Bytes, OpenFile, ReadPolicy
 from pipe.native.loader import load_kernels
 from pipe.progress import progress
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import DISK_BLOCK, block_bytes
+from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.program import ops
 from pipe.program.program import Program
 

@@ -12,10 +12,10 @@ from pipe.errors import InputError
 from pipe.experts.cache import ExpertCache, Uses
 from pipe.experts.page_map import PageMap
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.conversion.output import atomic_output
-from pipe.formats.files import read_small_file
-from pipe.formats.json_files import parse_json
-from pipe.formats.reads import read_into
+from pipe.formats.io.atomic import atomic_output
+from pipe.formats.io.files import read_small_file
+from pipe.formats.io.json_files import parse_json
+from pipe.formats.io.reads import read_into
 from pipe.progress import progress
 
 FORMAT, FORMAT_VERSION = "pipe-expert-profile", 1

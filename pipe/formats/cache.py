@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store
 from pipe.formats.sources import MAIN, HubRepo, list_folder
 
@@ -66,7 +66,7 @@ def has_conversion(repo: HubRepo, quant: str) -> bool:
 
 def update_conversion(repo: HubRepo, quant: str | None) -> None:
     """Fetches the hub's newest safetensors, and converts again if the conversion is of another commit."""
-    from pipe.formats.conversion.hub import update_checkpoint  # slow to import
+    from pipe.formats.conversion.download import update_checkpoint  # slow to import
 
     path = _conversion_path(repo, quant := quant or DEFAULT_QUANT)
     commit = update_checkpoint(repo).name
@@ -95,7 +95,7 @@ def cached_file(
     source: Path, label: str, identity: str, size: int, write: Callable[[Path, BinaryIO], None]
 ) -> Path:
     """A file of `size` bytes that is made from a folder once, and again if that or `identity` changes."""
-    from pipe.formats.conversion.output import atomic_output
+    from pipe.formats.io.atomic import atomic_output
 
     entry = _entry_folder(source)
     path = entry / f"{label}-{digest(f'{CONVERT_VERSION} {identity}')}{_fingerprint(source)}.bin"
@@ -114,7 +114,7 @@ def cached_file(
 
 
 def _convert(source: Path | HubRepo, path: Path, quant: str) -> None:
-    from pipe.formats.convert import convert_source  # slow to import, and rarely needed
+    from pipe.formats.conversion.convert import convert_source  # slow to import, and rarely needed
 
     entry = path.parent
     _create(entry)  # a process that failed meanwhile has removed it
@@ -134,7 +134,7 @@ def _convert(source: Path | HubRepo, path: Path, quant: str) -> None:
 def _hub_folder(repo: HubRepo) -> Path:
     if (copy := store.cached_copy(repo, store.SAFETENSORS)) and store.is_kept(copy, store.SAFETENSORS):
         return copy.folder
-    from pipe.formats.conversion.hub import fetch_checkpoint  # slow to import
+    from pipe.formats.conversion.download import fetch_checkpoint  # slow to import
 
     return fetch_checkpoint(repo)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint, Tensor
-from pipe.formats.direct import DISK_BLOCK, Bytes, ReadPolicy, aligned_bytes
-from pipe.formats.tensor_files import TensorFiles
+from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy, aligned_bytes
+from pipe.formats.io.tensor_files import TensorFiles
 from pipe.progress import progress
 
 _PIECE_BYTES = 8 << 20

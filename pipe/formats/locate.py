@@ -14,7 +14,7 @@ from pipe.formats.cache import (
     update_conversion,
 )
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.gguf_choice import (
+from pipe.formats.gguf.choice import (
     DEFAULT_QUANTS,
     Candidate,
     gguf_candidates,
@@ -22,7 +22,7 @@ from pipe.formats.gguf_choice import (
     only_one,
     refuse_parts,
 )
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store
 from pipe.formats.hub.choice import Check as Check
 from pipe.formats.hub.choice import evident_choice

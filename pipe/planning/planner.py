@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.planning.catalog import open_catalog
-from pipe.planning.context import cost_of_more, grow_context
-from pipe.planning.devices import named_cards
-from pipe.planning.estimate import estimate
-from pipe.planning.fit import Fit
-from pipe.planning.host import Host, probe_host
-from pipe.planning.limits import fits
-from pipe.planning.machine import Machine
+from pipe.planning.cost.estimate import estimate
+from pipe.planning.cost.model import open_catalog
+from pipe.planning.explain import remarks
+from pipe.planning.hardware.devices import named_cards
+from pipe.planning.hardware.host import Host, probe_host
+from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Plan
 from pipe.planning.refusal import refusal
-from pipe.planning.remarks import remarks
-from pipe.planning.search import Search
-from pipe.planning.settings import Settings
+from pipe.planning.search.choose_devices import Search
+from pipe.planning.search.choose_sizes import Fit
+from pipe.planning.search.grow_context import cost_of_more, grow_context
+from pipe.planning.search.limits import fits
+from pipe.settings import Settings
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] = ()) -> Plan:

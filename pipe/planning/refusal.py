@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from pipe.errors import InputError
-from pipe.planning.catalog import Catalog
-from pipe.planning.devices import parse_devices
-from pipe.planning.limits import card_excess, fits, shortfalls
-from pipe.planning.machine import Machine
+from pipe.planning.cost.model import Catalog
+from pipe.planning.hardware.devices import parse_devices
+from pipe.planning.hardware.machine import Machine
 from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
-from pipe.planning.search import Search
-from pipe.planning.sizes import flag_size, format_size, parse_size
+from pipe.planning.search.choose_devices import Search
+from pipe.planning.search.limits import card_excess, fits, shortfalls
+from pipe.units import flag_size, format_size, parse_size
 
 _SMALLEST_SUGGESTED_CONTEXT = 256
 _MOST_BUDGETS_TRIED = 4

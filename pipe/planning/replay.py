@@ -7,19 +7,19 @@ from typing import Any
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.planning.assembly import Part, Sizes
-from pipe.planning.catalog import Catalog, open_catalog
-from pipe.planning.context import cost_of_more
-from pipe.planning.devices import named_cards, parse_devices
-from pipe.planning.estimate import estimate
-from pipe.planning.host import Host, probe_host
-from pipe.planning.limits import shortfalls
-from pipe.planning.machine import Machine, Site
-from pipe.planning.placement import Placement, assemble
+from pipe.planning.cost.estimate import estimate
+from pipe.planning.cost.model import Catalog, open_catalog
+from pipe.planning.explain import remarks
+from pipe.planning.hardware.devices import named_cards, parse_devices
+from pipe.planning.hardware.host import Host, probe_host
+from pipe.planning.hardware.machine import Machine, Site
 from pipe.planning.plan import Plan
-from pipe.planning.remarks import remarks
 from pipe.planning.saved import SavedPlan, read_plan, tensor_digest, with_saved_overrides
-from pipe.planning.settings import MAX_CONTEXT, Settings
+from pipe.planning.search.build_plan import Part, Sizes
+from pipe.planning.search.grow_context import cost_of_more
+from pipe.planning.search.limits import shortfalls
+from pipe.planning.search.place_layers import Placement, assemble
+from pipe.settings import MAX_CONTEXT, Settings
 
 
 def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Sequence[Host]) -> Plan:

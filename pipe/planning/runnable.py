@@ -2,7 +2,7 @@
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.registry import load_model
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 
 def check_runnable(checkpoint: Checkpoint) -> None:

@@ -9,15 +9,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.conversion.output import atomic_output
-from pipe.formats.files import read_small_file
-from pipe.formats.json_files import parse_json
+from pipe.formats.io.atomic import atomic_output
+from pipe.formats.io.files import read_small_file
+from pipe.formats.io.json_files import parse_json
 from pipe.formats.overrides import MAX_CHARACTERS
 from pipe.models.model import MAX_LAYERS
 from pipe.models.rope import RopeOverrides
-from pipe.planning.devices import MAX_STAGES
+from pipe.planning.hardware.devices import MAX_STAGES
 from pipe.planning.plan import FORMAT_VERSION, Plan, StagePlan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 
 FORMAT = "pipe-plan"
 MAX_BYTES = 1 << 20

@@ -4,9 +4,9 @@ import tempfile
 import pytest
 
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from tests.e2e.process_tree import Tree
-from tests.support.random_weights import random_mixed_moe
+from pipe.settings import Settings
+from tests.support.models.random_weights import random_mixed_moe
+from tests.support.process_tree import Tree
 
 
 @pytest.fixture(scope="session")

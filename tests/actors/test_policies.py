@@ -7,24 +7,25 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from actors import processes, recovery
-from actors.address import cluster_address
-from actors.duty import Duty, Progress, Pulse, Role
-from actors.heartbeat import STILL_SECONDS, Heartbeat
-from actors.orders import Breakdown
-from launch.planning import _name_for_other_nodes
+from actors import procfs
+from actors.caller import recovery
+from actors.cluster.address import cluster_address
+from actors.protocol import Breakdown
+from actors.supervisor.heartbeat import STILL_SECONDS, Heartbeat
+from actors.worker.runner import Duty, Progress, Pulse, Role
+from launch.frontend.planning import _name_for_other_nodes
 from pipe.errors import InputError
 from pipe.formats.locate import DEFAULT_MODEL
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from pipe.transport.network import Network
 from pipe.transport.ring import RingListener, RingSender
-from tests.e2e.process_tree import wait_for
+from tests.support.process_tree import wait_for
 
 SECONDS = range(1, 10 * int(STILL_SECONDS))
 
 
 def pulse(progress, cpu_seconds=0.0):
-    return Pulse(processes.Process(1, 1), "", None, progress, cpu_seconds, 0, None)
+    return Pulse(procfs.Process(1, 1), "", None, progress, cpu_seconds, 0, None)
 
 
 def first_trouble(pulse_at, seen="asleep"):
@@ -70,17 +71,17 @@ def test_a_stopped_process_is_found_soon_even_while_loading():
 def test_a_process_is_seen_as_it_is_and_never_taken_for_another():
     source = "input(); exec('while True: pass')"
     with subprocess.Popen([sys.executable, "-S", "-c", source], stdin=subprocess.PIPE, bufsize=0) as child:
-        process = processes.Process.of(child.pid)
+        process = procfs.Process.of(child.pid)
         try:
-            wait_for(lambda: processes.activity(process) == "asleep", "it to sleep")
+            wait_for(lambda: procfs.activity(process) == "asleep", "it to sleep")
             child.stdin.write(b"\n")
-            wait_for(lambda: processes.activity(process) == "busy", "it to spin")
+            wait_for(lambda: procfs.activity(process) == "busy", "it to spin")
             psutil.Process(child.pid).suspend()
-            wait_for(lambda: processes.activity(process) == "stopped", "it to stop")
-            processes.end([process._replace(started=process.started - 1)])
+            wait_for(lambda: procfs.activity(process) == "stopped", "it to stop")
+            procfs.end([process._replace(started=process.started - 1)])
             assert child.poll() is None
         finally:
-            processes.end([process])
+            procfs.end([process])
         assert child.poll() == -9
 
 

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors import recovery
-from actors.orders import Breakdown
-from launch.paging_report import reporting
-from pipe.engine.loading import page_map
+from actors.caller import recovery
+from actors.protocol import Breakdown
+from launch.output.paging_report import reporting
 from pipe.experts.cache import CacheOwner
-from pipe.formats.direct import ReadPolicy
+from pipe.formats.io.direct import ReadPolicy
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from pipe.transport.network import Network
 from pipe.transport.ring import RingListener, RingSender
+from pipe.worker.loading import page_map
 
 
 @pytest.mark.parametrize("cached", ["a-ba-", "-ab-a"])

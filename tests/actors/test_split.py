@@ -1,14 +1,14 @@
 """A split changes nothing, and neither does the runtime."""
 
-from actors.pipeline import run_on_ray
-from pipe.engine.loading import page_map
+from actors.caller.runtime import run_on_ray
 from pipe.engine.local import run_locally
-from pipe.engine.requests import Request, Sampling
-from pipe.formats.direct import READ_DELAY
+from pipe.formats.io.direct import READ_DELAY
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Request, Sampling
+from pipe.settings import Settings
 from pipe.transport.network import LINKS
+from pipe.worker.loading import page_map
 
 TOP = 128
 

@@ -18,14 +18,14 @@ from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
 from bench.gpu.setup import DENSE, MOE, SHORT_DENSE, SHORT_MOE, Setup
 from bench.gpu.steps import Runner, Step, StepFailed
 from bench.gpu.tensor_cores import MMAS, products
-from bench.random_files import write_shaped
-from bench.shaped import TINY
-from pipe.backends.cuda.opening import FALLBACK
-from pipe.formats.gguf_reader import open_gguf
+from bench.support.models.random_files import write_shaped
+from bench.support.models.shaped import TINY
+from pipe.backends.cuda.loading import FALLBACK
+from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
-from tests.e2e.process_tree import wait_for
 from tests.support.hardware import GIB, card, host
 from tests.support.pipelines import start
+from tests.support.process_tree import wait_for
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.process_tree import DEADLINE_SECONDS, Tree, wait_for
-from tests.support.tiny import write_tiny
+from tests.support.models.tiny import write_tiny
+from tests.support.process_tree import DEADLINE_SECONDS, Tree, wait_for
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = 65536  # takes minutes to fill
@@ -117,8 +117,10 @@ def test_stopped_while_starting(stop, newest, endless):
 
 def kill(command, victim):
     if victim in ("keeper", "head"):  # the head is the keeper's fork, under the same name
-        [keeper] = [child for child in command.tree.root.children() if "actors.keeper" in child.cmdline()]
-        head = next(child for child in keeper.children() if "actors.keeper" in child.cmdline())
+        [keeper] = [
+            child for child in command.tree.root.children() if "actors.supervisor.reaper" in child.cmdline()
+        ]
+        head = next(child for child in keeper.children() if "actors.supervisor.reaper" in child.cmdline())
         (keeper if victim == "keeper" else head).kill()
     else:
         command.until_running(victim)[0].kill()

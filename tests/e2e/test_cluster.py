@@ -14,17 +14,17 @@ from contextlib import closing
 
 import pytest
 
-from bench import namespaces
-from bench.namespaces import DASHBOARD, GCS_ADDRESS, RAY
-from pipe.engine.requests import Sampling
+from bench.support import namespaces
+from bench.support.namespaces import DASHBOARD, GCS_ADDRESS, RAY
 from pipe.formats.cache import CONVERT_VERSION
 from pipe.formats.locate import open_model
-from tests.e2e.process_tree import DEADLINE_SECONDS, wait_for
+from pipe.protocol.request import Sampling
 from tests.support.emulator.build import cache_folder
 from tests.support.emulator.machine import emulated_cards, read_log, uuid_of
+from tests.support.models.random_weights import random_moe
+from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
-from tests.support.random_weights import random_moe
-from tests.support.tiny import write_tiny
+from tests.support.process_tree import DEADLINE_SECONDS, wait_for
 from tests.support.wheel import ROOT, zip_wheel
 
 SMALL = ("-t", "1", "-c", "256")
@@ -40,11 +40,11 @@ if os.environ.get("PIPE_IS_NOT_INSTALLED"):
 # For each case, prints all log-probabilities of an answer, or why there is none.
 PROGRAM = """
 import json, sys, ray
-from launch.planning import plan_model
-from launch.runtime import run_plan
-from pipe.engine.requests import Sampling
+from launch.frontend.planning import plan_model
+from launch.frontend.startup import run_plan
+from pipe.protocol.request import Sampling
 from pipe.errors import InputError
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.pipelines import PROMPT, answer
 
 def attempt(model, settings, rival=None):
@@ -135,7 +135,10 @@ def connections(node):
 
 def assert_nothing_is_left(cluster):
     wait_for(lambda: not actors(cluster), "the actors to end")
-    wait_for(lambda: not cluster.head.processes(f"{sys.executable} -P -m actors.keeper"), "the driver to end")
+    wait_for(
+        lambda: not cluster.head.processes(f"{sys.executable} -P -m actors.supervisor.reaper"),
+        "the driver to end",
+    )
     wait_for(lambda: cluster.head.run(sys.executable, "-c", HELD).stdout == "0\n", "the reservations to end")
     assert "pipe-ray" not in cluster.head.run("ls", "/mnt").stdout
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from pipe.formats.locate import open_model
-from tests.e2e.process_tree import DEADLINE_SECONDS
+from tests.support.process_tree import DEADLINE_SECONDS
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.process_tree import DEADLINE_SECONDS, wait_for
+from tests.support.process_tree import DEADLINE_SECONDS, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

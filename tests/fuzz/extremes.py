@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import load_model
 from pipe.progress import progress
 from tests.fuzz import gguf_target

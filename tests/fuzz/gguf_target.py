@@ -9,11 +9,11 @@ import gguf
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pipe.errors import InputError
-from pipe.formats.gguf_header import read_header, round_up
-from pipe.formats.gguf_reader import open_gguf
-from pipe.formats.reads import read_into
+from pipe.formats.gguf.header import read_header, round_up
+from pipe.formats.gguf.reader import open_gguf
+from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 from tests.fuzz.mutations import words_in, written
 
 WORDS = words_in("models", "text") + [f"tokenizer.ggml.{word}" for word in words_in("text") if "_" in word]
@@ -35,9 +35,9 @@ _SENTENCEPIECE = {
 
 
 def seeds(folder, thorough):
-    from tests.support.card_stages import random_small
-    from tests.support.expert_layouts import write_layouts
-    from tests.support.llama4 import random_llama4
+    from tests.support.gpu.stages import random_small
+    from tests.support.models.expert_layouts import write_layouts
+    from tests.support.models.llama4 import random_llama4
 
     models = [random_small(folder / f"{name}.gguf", name) for name in ("llama", "granitemoe")]
     models += [random_llama4(folder / "llama4.gguf", layers=1), *write_layouts(folder).values()]
@@ -49,8 +49,8 @@ def seeds(folder, thorough):
 
 
 def _every_architecture(folder):
-    from pipe.formats.convert import convert
-    from tests.support.architectures import CASES, save_model
+    from pipe.formats.conversion.convert import convert
+    from tests.support.models.architectures import CASES, save_model
 
     for case in CASES:
         save_model(case, folder / case)

@@ -6,13 +6,13 @@ from functools import cache
 import yaml
 
 from pipe.models.registry import load_model
-from pipe.planning.devices import Device
-from pipe.planning.manual.rules.placement import RulePlacement
+from pipe.planning.hardware.devices import Device
+from pipe.planning.manual.ktransformers.placement import RulePlacement
 from tests.fuzz.mutations import words_in, written
-from tests.support.llama4 import random_llama4
+from tests.support.models.llama4 import random_llama4
 
 WORDS = [
-    *words_in("planning/manual/rules"),
+    *words_in("planning/manual/ktransformers"),
     "cuda:0",
     "cuda:1",
     "cuda:9",

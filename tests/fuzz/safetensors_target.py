@@ -9,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from pipe.errors import InputError
-from pipe.formats.reads import read_values
-from pipe.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, index_safetensors
+from pipe.formats.io.reads import read_values
+from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, index_safetensors
 from tests.fuzz.mutations import words_in, written
 
 WORDS = [*words_in("formats"), "../a.safetensors", "a.safetensors"]

@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 
 from pipe.errors import InputError
-from pipe.formats import virtual
-from pipe.formats.reads import read_into
+from pipe.formats.io import virtual
+from pipe.formats.io.reads import read_into
 from pipe.formats.sdnq.config import parse_config
 from pipe.formats.sdnq.opening import open_sdnq
 from pipe.formats.sdnq.packing import packed_shape

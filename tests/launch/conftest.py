@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from launch.main import main
+from launch.cli.main import main
 from pipe.formats.locate import open_model
 
 

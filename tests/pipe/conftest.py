@@ -2,8 +2,8 @@ import pytest
 
 from pipe.native.loader import OVERRIDE, instruction_sets
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from tests.support.random_weights import random_moe
+from pipe.settings import Settings
+from tests.support.models.random_weights import random_moe
 
 
 @pytest.fixture(params=instruction_sets())

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from pipe.text.answer_formats import REASONING_FORMATS, TOOL_FORMATS
-from pipe.text.answer_patterns import tags_in, text_of
-from pipe.text.answers import AnswerParser
-from pipe.text.grammars import compile_answer
-from pipe.text.matcher import GrammarCompiler
-from pipe.text.tokenizer import load_tokenizer
-from pipe.text.tools import Tool
+from pipe.text.grammar.grammars import compile_answer
+from pipe.text.grammar.matcher import GrammarCompiler
+from pipe.text.parsing.answer_formats import REASONING_FORMATS, TOOL_FORMATS
+from pipe.text.parsing.answer_patterns import tags_in, text_of
+from pipe.text.parsing.answers import AnswerParser
+from pipe.text.parsing.tools import Tool
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 SCHEMA = {
     "type": "object",

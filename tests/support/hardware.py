@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from bench.ling_shaped import ling_tiny
-from bench.random_files import write_shaped
-from bench.shaped import MODELS
-from pipe.backends.cuda.cards import Card, Survey
-from pipe.formats.gguf_reader import open_gguf
-from pipe.planning.host import Host
+from bench.support.models.ling_shaped import ling_tiny
+from bench.support.models.random_files import write_shaped
+from bench.support.models.shaped import MODELS
+from pipe.backends.cuda.device.discovery import Card, Survey
+from pipe.formats.gguf.reader import open_gguf
+from pipe.planning.hardware.host import Host
 
 MIB, GIB = 1 << 20, 1 << 30
 

@@ -2,11 +2,11 @@
 
 import random
 
-from pipe.engine.dispatch import Dispatcher
-from pipe.engine.jobs import Job
-from pipe.engine.requests import Request
+from pipe.engine.dispatcher import Dispatcher
+from pipe.engine.request_state import Job
 from pipe.errors import PipelineError
 from pipe.program.batch import Window
+from pipe.protocol.request import Request
 from tests.support.modelled_stages import VOCABULARY, ModelledPipeline, modelled_plan, true_results
 
 KINDS = {

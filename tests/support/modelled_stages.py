@@ -5,9 +5,6 @@ from dataclasses import replace
 
 import msgpack
 
-from pipe.engine.sampling import Pick
-from pipe.engine.speculation.discards import Discards
-from pipe.planning.links import size_links
 from pipe.planning.plan import SpeculationPlan
 from pipe.program.batch import (
     BLOCK_TOKENS,
@@ -19,6 +16,9 @@ from pipe.program.batch import (
     blocks_for,
     window_blocks,
 )
+from pipe.protocol.sizes import size_links
+from pipe.worker.discards import Discards
+from pipe.worker.sampler import Pick
 
 VOCABULARY = 5
 GARBAGE = -7

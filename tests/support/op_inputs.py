@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipe.program.batch import Chunk
-from tests.support.random_weights import random_tensor
+from tests.support.models.random_weights import random_tensor
 
 
 def normal(rng, *shape):

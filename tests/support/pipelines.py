@@ -5,9 +5,9 @@ import queue
 import numpy as np
 
 from pipe.engine.local import run_locally
-from pipe.engine.requests import Request
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Request
+from pipe.settings import Settings
 
 PROMPT = np.random.default_rng(0).integers(0, 90, 70).tolist()
 

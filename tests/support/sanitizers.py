@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pipe.backends.cpu.arena import Arena
-from pipe.formats.direct import DISK_BLOCK
+from pipe.formats.io.direct import DISK_BLOCK
 from pipe.native import loader
 
 _libc, _take_from_arena = ctypes.CDLL(None), Arena.take

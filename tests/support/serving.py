@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import openai
 
 from launch.server.app import make_app
-from launch.server.guard import Access
+from launch.server.auth import Access
 from launch.server.hosting import listen, serving
-from pipe.engine.requests import Prefill, Token
+from pipe.protocol.request import Prefill, Token
 
 PATIENCE = 60
 

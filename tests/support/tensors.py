@@ -1,6 +1,6 @@
 from math import prod
 
-from pipe.formats.reads import read_values
+from pipe.formats.io.reads import read_values
 
 
 def read_float32(tensor):

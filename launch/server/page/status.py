@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from launch.plan_text import memories
+from launch.output.plan_text import memories
 from pipe.engine.coordinator import Coordinator
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from pipe.backends.cpu.sizes import round_up
-from pipe.formats.direct import Bytes, aligned_bytes
+from pipe.formats.io.direct import Bytes, aligned_bytes
 
 
 class Arena:

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import Bytes
-from pipe.formats.reads import as_float32
+from pipe.formats.io.direct import Bytes
+from pipe.formats.io.reads import as_float32
 from pipe.program import ops
 from pipe.program.program import FrameLayout
 

@@ -2,7 +2,7 @@
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import DISK_BLOCK, block_bytes
+from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.formats.quants import IntegerType
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity

@@ -7,8 +7,8 @@ from pipe.backends.backend import OnLoaded
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import DISK_BLOCK, Bytes, ReadPolicy, block_bytes
-from pipe.formats.tensor_files import TensorFiles
+from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy, block_bytes
+from pipe.formats.io.tensor_files import TensorFiles
 
 _PIECE_BYTES = 8 << 20
 _READERS = 8

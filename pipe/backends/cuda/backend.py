@@ -11,12 +11,12 @@ import numpy as np
 
 from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows, Steps, Storage
 from pipe.backends.cuda import footprint
-from pipe.backends.cuda.driver import Buffer, Driver, Event
+from pipe.backends.cuda.device.driver import Buffer, Driver, Event
+from pipe.backends.cuda.device.pinning import Pins, Warn
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.pinning import Pins, Warn
-from pipe.backends.cuda.streaming import ExpertStreamer
-from pipe.backends.cuda.variant import Variant
+from pipe.backends.cuda.expert_streaming import ExpertStreamer
+from pipe.backends.cuda.jit.variant import Variant
 from pipe.backends.cuda.workspace import DECODE_ROWS
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity, Chunk, StateCopy

@@ -8,7 +8,7 @@ import numpy as np
 from pipe.backends.backend import Backend, OnLoaded, Rows, Steps, Storage, forward
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.formats.direct import aligned_bytes
+from pipe.formats.io.direct import aligned_bytes
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Embed
 from pipe.program.program import Program, Segment

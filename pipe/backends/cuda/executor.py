@@ -13,15 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.backends.backend import Rows
-from pipe.backends.cuda import catalogue, lowering, prefill, sizes
-from pipe.backends.cuda.driver import Buffer, Driver, Event, PinError, Stream
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda.batch import pack, spans
+from pipe.backends.cuda.device.driver import Buffer, Driver, Event, PinError, Stream
+from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.graphs import Graphs
-from pipe.backends.cuda.launcher import Activations, Launcher, Result
+from pipe.backends.cuda.jit import kernel_names
+from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.launches import gemm, lowering
+from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.memory import Frame, Matrices, Memory, pointer_table
-from pipe.backends.cuda.pinning import Warn
-from pipe.backends.cuda.rows import pack, spans
-from pipe.backends.cuda.variant import PLAIN, Variant
 from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
@@ -64,7 +66,7 @@ class Executor:
         self._driver, self._program, self._capacity = driver, program, capacity
         self._groups, self._window = program.state_groups, program.window
         self._asks = {op.layer: op for op in program.body.ops if isinstance(op, ops.Ask)}
-        sources = catalogue.sources(sizes.all_ops(program, streamed), capacity, variant)
+        sources = kernel_names.sources(sizes.all_ops(program, streamed), capacity, variant)
         self._kernels = {name: kernel for source in sources for name, kernel in driver.load(source).items()}
         self._memory = Memory(driver, program, capacity, weights, streamed)
         self.buffers = [self._memory.whole]  # all that it took on the card
@@ -84,7 +86,7 @@ class Executor:
                     enqueue = partial(self._enqueue, stream, frame, stretch, 1)
                     self._graphs.prepare(stream, (frame, stretch, 1), enqueue, essential=True)
         go = self._launcher(stream, 0, self._capacity.tokens)
-        prefill.warm_up(go, filter(go.expands, (*self._program.body.ops, *self._streamed)))
+        gemm.warm_up(go, filter(go.expands, (*self._program.body.ops, *self._streamed)))
         self._driver.await_stream(stream)
 
     def begin(self, stream: Stream, frame: int, chunks: Sequence[Chunk]) -> None:
@@ -135,7 +137,7 @@ class Executor:
 
         def route() -> Rows:
             if batch.route is None:
-                batch.route = prefill.read_route(go, op.route)
+                batch.route = gemm.read_route(go, op.route)
             return batch.route
 
         self._driver.upload(stream, room["table"], pointer_table(experts, op.mlp.gate.weight.shape[0]))

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from pipe.backends.backend import Footprint
 from pipe.backends.cuda import embedding, sizes
-from pipe.backends.cuda.driver import DRIVER_BYTES
+from pipe.backends.cuda.device.driver import DRIVER_BYTES
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import block_bytes
+from pipe.formats.io.direct import block_bytes
 from pipe.program.batch import Capacity
 from pipe.program.ops import Ask, Experts, parts
 from pipe.program.program import Program

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from pipe.backends.cuda.driver import Driver, Graph, Stream
-from pipe.backends.cuda.pinning import Warn
+from pipe.backends.cuda.device.driver import Driver, Graph, Stream
+from pipe.backends.cuda.device.pinning import Warn
 
 LEAST_FREE_BYTES = 64 << 20  # for cuBLAS, which loads more kernels as it meets new shapes
 

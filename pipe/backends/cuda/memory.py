@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda.driver import Buffer, Driver, Stream
+from pipe.backends.cuda.device.driver import Buffer, Driver, Stream
 from pipe.backends.cuda.fusion import Schedule, schedule
 from pipe.backends.cuda.workspace import round_up
 from pipe.formats.checkpoint import Tensor

@@ -12,11 +12,11 @@ import numpy as np
 
 from pipe.backends.backend import OnLoaded
 from pipe.backends.cuda import footprint, sizes
-from pipe.backends.cuda.driver import Buffer, Driver, Event, Stream
-from pipe.backends.cuda.pinning import Pins
+from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Stream
+from pipe.backends.cuda.device.pinning import Pins
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import DISK_BLOCK, Bytes, ReadPolicy
-from pipe.formats.tensor_files import TensorFiles
+from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy
+from pipe.formats.io.tensor_files import TensorFiles
 
 _FILLS_AT_ONCE = footprint.UPLOAD_BUFFERS - 2  # the other buffers are being copied meanwhile
 

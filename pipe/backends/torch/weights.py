@@ -8,8 +8,8 @@ from pipe.backends.backend import OnLoaded, Storage
 from pipe.backends.torch.dequantize import dequantize
 from pipe.backends.torch.sizes import SLAB_VALUES
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import aligned_bytes, block_bytes
-from pipe.formats.tensor_files import TensorFiles
+from pipe.formats.io.direct import aligned_bytes, block_bytes
+from pipe.formats.io.tensor_files import TensorFiles
 from pipe.program.ops import Experts, Projection
 
 

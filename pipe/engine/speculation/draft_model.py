@@ -1,68 +1,97 @@
-"""A draft model at work on one sequence. Going back on drafts only means writing over their KV."""
+"""Runs a draft model ahead of one answer, on a thread of its own. Nobody ever waits for it."""
 
-from pathlib import Path
+import logging
+import threading
+from collections.abc import Callable
 
-import numpy as np
+from pipe.engine.request_state import Job
+from pipe.engine.speculation.draft_runner import DraftModel
+from pipe.engine.speculation.odds import Odds
+from pipe.worker.sampler import NO_TOKEN, Score, pick
 
-from pipe.backends.backend import Rows, Storage, forward
-from pipe.backends.registry import open_backend
-from pipe.engine.loading import named_failures
-from pipe.engine.sampling import Logits
-from pipe.formats.direct import ReadPolicy
-from pipe.formats.locate import open_model
-from pipe.models.registry import load_model
-from pipe.planning.plan import DraftPlan, Plan
-from pipe.program.batch import Chunk, blocks_for
-from pipe.progress import progress
+_PRIOR = 0.7
 
 
-class DraftModel:
-    def __init__(self, plan: DraftPlan, vocab_size: int, reads: ReadPolicy) -> None:
-        """`vocab_size` is that of the model that it drafts for."""
-        model = load_model(open_model(Path(plan.model)))
-        program = model.record(range(model.layer_count))
-        self._groups, self._own_size, self._chunk = (
-            program.state_groups,
-            model.vocab_size,
-            plan.capacity.tokens,
-        )
-        self._computed: list[int] = []
-        self._scope = ""  # of those tokens
-        self._logits = np.full(vocab_size, -np.inf, np.float32)
-        with (
-            named_failures("the draft model"),
-            progress("loading the draft model", sum(each.nbytes for each in program.tensors)) as advance,
-        ):
-            self._backend = open_backend(
-                "cpu", program, plan.capacity, "cpu", plan.threads, advance, Storage(reads)
+class Drafter:
+    """`on_draft` is called on the drafter's thread, with no lock held, whenever there is one more."""
+
+    def __init__(self, model: DraftModel, on_draft: Callable[[], None]) -> None:
+        self._model, self._on_draft = model, on_draft
+        self._odds = Odds(_PRIOR)
+        self._news = threading.Condition()
+        self._job: Job | None = None
+        self._score: Score | None = None  # of the token after the known ones
+        self._known: list[int] = []
+        self._ahead: list[int] = []  # what the model expects after them
+        self._stop = 0  # it rests when both together are so long
+        self._stopped = False
+        self.thread = threading.Thread(target=self._run, name="pipe-drafter", daemon=True)
+        self.thread.start()
+
+    @property
+    def chance(self) -> float:
+        return self._odds.chance
+
+    def follow(self, job: Job, stop: int) -> None:
+        """Has it draft up to that position."""
+        with self._news:
+            if job is not self._job:
+                self._job, self._known, self._ahead = job, [], []
+            elif len(self._known) == len(job.tokens):
+                return
+            new = job.tokens[len(self._known) :]
+            for token in new[: len(self._ahead)]:
+                self._odds.count(right := self._ahead.pop(0) == token)
+                if not right:
+                    self._ahead = []
+                    break
+            self._known += new
+            self._score, self._stop = job.score(0)._replace(logprobs=None), stop
+            self._news.notify()
+
+    def drafts(self, count: int) -> list[int]:
+        """As many as it has ready."""
+        with self._news:
+            return self._ahead[:count]
+
+    def rest(self) -> None:
+        if self._job:
+            with self._news:
+                self._job, self._ahead = None, []
+
+    def stop(self) -> None:
+        with self._news:
+            self._stopped = True
+            self._news.notify()
+
+    def _run(self) -> None:
+        try:
+            while self._draft():
+                pass
+        except Exception:  # answers go on without it
+            logging.getLogger("pipe").exception("the draft model failed, and is not used any more")
+
+    def _draft(self) -> bool:
+        with self._news:
+            self._news.wait_for(
+                lambda: self._stopped or (self._job and len(self._known) + len(self._ahead) < self._stop)
             )
-
-    def step(self, tokens: list[int], scope: str = "") -> Logits | None:
-        """Computes one chunk. Gives the logits that follow `tokens` once it has got through them."""
-        # How soon drafts come would tell how much of another scope's prompt is the same.
-        start = _common_length(self._computed, tokens[:-1]) if scope == self._scope else 0
-        self._scope = scope
-        new = tokens[start : start + self._chunk]
-        self._computed[start:] = new
-        tables = {group: list(range(blocks_for(len(self._computed)))) for group in self._groups}
-        known = [token if token < self._own_size else 0 for token in new]
-        streams: list[Rows] = forward(self._backend, [Chunk(known, start, tables)], ())
-        if len(self._computed) < len(tokens):
-            return None
-        own = self._backend.logits([stream[-1:] for stream in streams])[0, : len(self._logits)]
-        self._logits[: len(own)] = own
-        return self._logits
-
-
-def load_draft(plan: Plan) -> DraftModel | None:
-    reads = ReadPolicy(direct=False, tight=plan.home.reads.tight)
-    return DraftModel(plan.draft, plan.vocab_size, reads) if plan.draft else None
-
-
-def _common_length(one: list[int], other: list[int]) -> int:
-    """By halving, so that Python compares whole slices."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
+            if self._stopped:
+                return False
+            assert self._job and self._score
+            job, tokens = self._job, self._known + self._ahead
+            # The same draw as the answer's own, so the two agree far more often than by chance.
+            score = job.score_after(self._score, self._ahead)
+        logits = self._model.step(tokens, job.request.cache_scope)
+        if logits is None:
+            return True
+        picked = pick(logits, score)
+        with self._news:
+            if job is not self._job or tokens != self._known + self._ahead:
+                return True
+            if not picked or picked.token == NO_TOKEN or picked.token in job.request.stop_tokens:
+                self._stop = 0
+                return True
+            self._ahead.append(picked.token)
+        self._on_draft()
+        return True

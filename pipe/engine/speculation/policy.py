@@ -1,65 +1,122 @@
-"""How far to run ahead of a stream: the way with the least expected time for each token."""
+"""What a micro-batch of a few rows costs: the planner's prediction, corrected by measured trips.
+
+The logarithm of a trip's time is taken to be a level, which drifts with the machine and the context, plus
+the prediction and three corrections: for more rows, for running beside others, and for its very shape. Each
+error is shared out by how unsure each term is, as in a Kalman filter. Reads no clock.
+"""
 
 import math
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from pipe.engine.speculation.costs import RowCosts
+from pipe.planning.plan import Plan
+from pipe.protocol.messages import Trip
 
-_MARGIN = 1.05  # by which a longer stride must win, as chunks of changing length leave gaps in the pipeline
-_LEAST_USE = 0.1  # no micro-batch is sent with less chance than this of being of use
-_SUREST = 0.99
+Shape = tuple[int, bool]  # the rows, and whether other micro-batches are in flight
+PLAIN: Shape = (1, False)
 
-
-class Stride(NamedTuple):
-    rows: int  # in each of a stream's chunks
-    chunks: int  # of it in flight
-
-
-PLAIN = Stride(1, 1)
-
-
-class Room(NamedTuple):
-    """What the pipeline has for each of the streams that decode."""
-
-    rows: tuple[int, ...]  # that a chunk with drafts may have, in order
-    chunks: int  # in flight
-    streams: int = 1  # in each micro-batch
-    micro_batches: int = 1  # that the streams are shared out over
-    recurrent: bool = False
+_NOISE = 0.15**2  # the variance of one trip
+_LARGEST_ERROR = 1.0  # a hiccup counts for no more
+_TELLING_TRIPS = 8  # further ones of the same shape in a row show only how the level drifts
+# A shape counts as so many deviations cheaper. As its terms grow unsure, it is thus given another try.
+_HOPE = 0.5
+_SHARE_GAIN = 0.1
+_PLANNED_CONTEXT, _PLANNED_CROWDING = 1024, 0.1
 
 
-@cache
-def row_counts(least: int, most: int) -> tuple[int, ...]:
-    """Those worth telling apart: 1, 2, 3, 4, 6, 8, 12 and so on. Each has its cost to be learned."""
-    ladder = {1, most, *(base << power for base in (2, 3) for power in range(most.bit_length()))}
-    return tuple(sorted(rows for rows in ladder if least <= rows <= most))
+@dataclass(slots=True)
+class _Term:
+    most_variance: float
+    drift: float  # the variance that each trip adds
+    mean: float = 0.0
+    _variance: float = math.inf
+    _trip: int = 0
+
+    def variance(self, trip: int) -> float:
+        return min(self._variance + self.drift * (trip - self._trip), self.most_variance)
+
+    def learn(self, error: float, weight: float, spread: float, trip: int) -> None:
+        variance = self.variance(trip)
+        gain = variance * weight / spread
+        self.mean += gain * error
+        self._variance, self._trip = variance * (1 - gain * weight), trip
 
 
-def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
-    """`chance` is that of each draft's being right, if those before it are."""
-    if chance < _LEAST_USE:
-        return PLAIN
-    chance = min(chance, _SUREST)
-    best, least = PLAIN, _time(PLAIN, chance, costs, room) / _MARGIN
-    for rows in room.rows:
-        useful = 1 + int(math.log(_LEAST_USE) / (rows * math.log(chance)))
-        for chunks in dict.fromkeys((1, min(room.chunks, useful))):
-            if (own := _time(Stride(rows, chunks), chance, costs, room)) < least:
-                best, least = Stride(rows, chunks), own / _MARGIN
-    return best
+_Terms = list[tuple[_Term, float]]  # each with its weight
 
 
-def _time(stride: Stride, chance: float, costs: RowCosts, room: Room) -> float:
-    """From one wrong draft to the next: a whole trip, and then one chunk after another."""
-    overlapped = stride.chunks > 1 or room.micro_batches > 1
-    work = costs(stride.rows * room.streams, overlapped)
-    busiest = costs.busiest * work * room.micro_batches
-    trip = max(work + costs.links, busiest)
-    chunks = 1 / (1 - chance**stride.rows)
-    time = trip + (chunks - 1) * max(busiest, trip / stride.chunks)
-    if stride.chunks > 1:  # the right token queues behind void chunks, but for in the last stage
-        time += max(stride.chunks * room.micro_batches * costs.busiest_early * work - trip, 0)
-    if room.recurrent:  # the rows before the wrong one, about half a chunk, are computed again
-        time += (work - costs(room.streams, overlapped)) / 2
-    return time
+class RowCosts:
+    def __init__(
+        self, predicted: Callable[[Shape], float], stages: int, pools: Sequence[Sequence[int]]
+    ) -> None:
+        """`predicted` gives a shape's time over a plain one's. `pools` lists the stages that each serves."""
+        self._predicted, self._pools = predicted, pools
+        self._level, self._rows, self._crowding = _Term(1, 3e-4), _Term(0.6**2, 1e-4), _Term(0.3**2, 1e-4)
+        self._shapes: dict[Shape, tuple[float, _Terms]] = {PLAIN: (0.0, [])}
+        self._trips, self._latest, self._repeats = 0, PLAIN, 0
+        # Shares of the workers' time: the busiest's, the same without the last stage, and the links' on top.
+        self.busiest = self.busiest_early = 1 / (stages + len(pools))
+        self.links = 0.0
+
+    def __call__(self, rows: int, overlapped: bool) -> float:
+        """The workers' time together, in units of a plain trip's."""
+        logarithm, terms = self._shape((rows, overlapped))
+        mean, variance = self._sum(terms)
+        return math.exp(logarithm + mean - _HOPE * math.sqrt(variance))
+
+    def observe(self, trip: Trip, overlapped: bool) -> None:
+        """Of decodes alone."""
+        *early, last = [stage.busy for stage in trip.stages]
+        early += [sum(trip.stages[index].pool_busy for index in served) for served in self._pools]
+        if (total := sum(early) + last) <= 0:
+            return
+        self._learn(shape := (trip.decode_tokens, overlapped), math.log(total))
+        slowest = max(early, default=0.0)
+        self.busiest += _SHARE_GAIN * (max(slowest, last) / total - self.busiest)
+        self.busiest_early += _SHARE_GAIN * (slowest / total - self.busiest_early)
+        if shape == PLAIN:
+            self.links += _SHARE_GAIN * (max((trip.returned - trip.sent) / total - 1, 0) - self.links)
+
+    def _learn(self, shape: Shape, measured: float) -> None:
+        predicted, terms = self._shape(shape)
+        level = measured - predicted - self._sum(terms)[0]
+        if not self._trips:
+            self._level.mean = level
+        self._trips += 1
+        self._latest, self._repeats = shape, self._repeats + 1 if shape == self._latest else 0
+        error = min(max(level - self._level.mean, -_LARGEST_ERROR), _LARGEST_ERROR)
+        spread = _NOISE + self._level.variance(self._trips) + self._sum(terms)[1]
+        self._level.learn(error, 1.0, spread, self._trips)
+        for term, weight in terms:
+            term.learn(error if self._repeats < _TELLING_TRIPS else 0.0, weight, spread, self._trips)
+
+    def _sum(self, terms: _Terms) -> tuple[float, float]:
+        """Its mean and its variance."""
+        mean = variance = 0.0
+        for term, weight in terms:
+            mean += weight * term.mean
+            variance += weight * weight * term.variance(self._trips)
+        return mean, variance
+
+    def _shape(self, shape: Shape) -> tuple[float, _Terms]:
+        if shape not in self._shapes:
+            rows, overlapped = shape
+            terms = [
+                (self._rows, 1 - 1 / rows),
+                (self._crowding, float(overlapped)),
+                (_Term(0.07**2, 1e-5), 1.0),
+            ]
+            self._shapes[shape] = math.log(self._predicted(shape)), terms
+        return self._shapes[shape]
+
+
+def planned_factor(plan: Plan, shape: Shape) -> float:
+    """By the planner's model. Workers that run at once share memory, and wait for one disk."""
+    rows, overlapped = shape
+    one, own = (
+        [stage.cost.times(count, count, _PLANNED_CONTEXT) for stage in plan.stages] for count in (1, rows)
+    )
+    seconds = sum(map(sum, own))
+    if overlapped:
+        seconds += _PLANNED_CROWDING * seconds + sum(times.disk for times in own)
+    return seconds / sum(map(sum, one))

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from functools import partial
 
-from pipe.engine.guesses import Drafts
-from pipe.engine.jobs import Job
-from pipe.engine.sequences import Sequence
-from pipe.engine.speculation.costs import RowCosts, planned_factor
-from pipe.engine.speculation.drafter import Drafter
+from pipe.engine.request_state import Job
+from pipe.engine.speculation.depth import PLAIN, Room, best_stride, row_counts
+from pipe.engine.speculation.draft_model import Drafter
 from pipe.engine.speculation.duty import Duty
-from pipe.engine.speculation.policy import PLAIN, Room, best_stride, row_counts
-from pipe.engine.timing import Trip
+from pipe.engine.speculation.policy import RowCosts, planned_factor
 from pipe.planning.plan import Plan
 from pipe.program.batch import RECURRENT
+from pipe.protocol.messages import Trip
+from pipe.scheduler.draft_chunks import Drafts
+from pipe.scheduler.sequence import Sequence
 
 
 class Speculator:

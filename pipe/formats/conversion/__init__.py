@@ -1,1 +1,1 @@
-"""The parts of `pipe.formats.convert`."""
+"""The converter turns a Hugging Face checkpoint into a GGUF file."""

@@ -6,7 +6,7 @@ from typing import Any
 from pipe.errors import InputError
 from pipe.formats.conversion.families import bailing, deepseek, gemma4, gpt_oss, llama, llama4, qwen, qwen35
 from pipe.formats.conversion.families.family import Family
-from pipe.formats.json_files import Settings, read_json
+from pipe.formats.io.json_files import Settings, read_json
 
 FAMILIES: tuple[type[Family], ...] = (
     *(llama.Llama, llama.Mistral, llama.Mixtral, llama.Granite, llama.GraniteMoe, llama4.Llama4),

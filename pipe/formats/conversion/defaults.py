@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.formats.files import read_small_file
-from pipe.formats.json_files import MAX_COUNT, read_settings
+from pipe.formats.io.files import read_small_file
+from pipe.formats.io.json_files import MAX_COUNT, read_settings
 
 MAX_TEMPLATE_BYTES = 1 << 20
 

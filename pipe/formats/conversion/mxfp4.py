@@ -6,9 +6,9 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.conversion.floats import SLAB_VALUES, check_shape, cuts
 from pipe.formats.conversion.layout import Piece, Weight
-from pipe.formats.reads import read_into
+from pipe.formats.conversion.values import SLAB_VALUES, check_shape, cuts
+from pipe.formats.io.reads import read_into
 
 BLOCK_VALUES = 32
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 _USUAL_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 

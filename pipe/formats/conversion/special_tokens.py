@@ -7,7 +7,7 @@ from typing import Any
 from pipe.errors import InputError
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.pretokenizers import steps
-from pipe.formats.json_files import read_settings
+from pipe.formats.io.json_files import read_settings
 
 # transformers' name for a role, and GGUF's (with its spelling).
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.files import read_small_file
+from pipe.formats.io.files import read_small_file
 
 MAX_FILE_BYTES = 16 << 20
 MAX_TOKEN_BYTES = 1024

@@ -14,8 +14,8 @@ from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.pretokenizers import pretokenizer_name, steps
 from pipe.formats.conversion.special_tokens import added_tokens, special_token_keys
 from pipe.formats.conversion.tiktoken import read_tiktoken
-from pipe.formats.files import read_small_file
-from pipe.formats.json_files import MAX_JSON_BYTES, read_json, read_settings
+from pipe.formats.io.files import read_small_file
+from pipe.formats.io.json_files import MAX_JSON_BYTES, read_json, read_settings
 
 _SPACE_MARK = "▁"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

@@ -12,11 +12,11 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.conversion.floats import check_floats, float_slabs
 from pipe.formats.conversion.layout import Weight
 from pipe.formats.conversion.mxfp4 import check_mxfp4, mxfp4_slabs
-from pipe.formats.conversion.output import atomic_output
-from pipe.formats.gguf_header import DEFAULT_ALIGNMENT, round_up
+from pipe.formats.conversion.values import check_floats, float_slabs
+from pipe.formats.gguf.header import DEFAULT_ALIGNMENT, round_up
+from pipe.formats.io.atomic import atomic_output
 from pipe.formats.quants import QuantType, quant_type
 from pipe.progress import progress
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.gguf_choice import (
+from pipe.formats.gguf.choice import (
     Candidate,
     gguf_candidates,
     is_best_possible,

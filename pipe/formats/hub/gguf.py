@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.gguf_choice import Candidate, listing
-from pipe.formats.gguf_header import parse_header
-from pipe.formats.gguf_reader import from_shards, one_shard, open_gguf
+from pipe.formats.gguf.choice import Candidate, listing
+from pipe.formats.gguf.header import parse_header
+from pipe.formats.gguf.reader import from_shards, one_shard, open_gguf
 from pipe.formats.hub.choice import Check, best_of, cached_models, choose
 from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures

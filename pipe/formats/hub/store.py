@@ -19,8 +19,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from pipe.errors import InputError
-from pipe.formats.gguf_choice import Candidate
-from pipe.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_shards
+from pipe.formats.gguf.choice import Candidate
+from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
 from pipe.formats.sources import MAIN, HubRepo, names_a_file
 
 SAFETENSORS = SINGLE_FILE  # as a FILE, it also stands for a sharded checkpoint

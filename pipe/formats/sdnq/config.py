@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipe.errors import InputError
-from pipe.formats.files import read_small_file
-from pipe.formats.json_files import MAX_JSON_BYTES, Settings, parse_settings, read_settings
+from pipe.formats.io.files import read_small_file
+from pipe.formats.io.json_files import MAX_JSON_BYTES, Settings, parse_settings, read_settings
 from pipe.formats.sdnq.hadamard import MAX_SPAN
 from pipe.formats.sdnq.names import MAX_SCANNED, NameList
 from pipe.formats.sdnq.recipe import ROTATES_BY_FOURS, Recipe, Version

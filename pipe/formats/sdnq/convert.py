@@ -13,13 +13,13 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.files import open_regular
-from pipe.formats.json_files import read_json, read_settings
-from pipe.formats.reads import read_into
-from pipe.formats.safetensors_reader import DIFFUSERS_PREFIX, INDEX_FILE, SINGLE_FILE, index_safetensors
+from pipe.formats.io.files import open_regular
+from pipe.formats.io.json_files import read_json, read_settings
+from pipe.formats.io.output import atomic_folder, check_vacant
+from pipe.formats.io.reads import read_into
+from pipe.formats.safetensors import DIFFUSERS_PREFIX, INDEX_FILE, SINGLE_FILE, index_safetensors
 from pipe.formats.sdnq.config import CONFIG_FILE, NEWEST_VERSION, SdnqConfig
 from pipe.formats.sdnq.folder import is_quantized
-from pipe.formats.sdnq.output import atomic_folder, check_vacant
 from pipe.formats.sdnq.quantize import Band, Job, Output
 from pipe.formats.sdnq.recipe import MULTIPLIES_UNSIGNED, ROTATES_BY_FOURS
 from pipe.formats.sdnq.selection import Selection
@@ -68,7 +68,7 @@ def convert_to_sdnq(source: Path | HubRepo, output: Path, config: SdnqConfig) ->
 
 def _fetched(source: Path | HubRepo) -> Path:
     if isinstance(source, HubRepo):
-        from pipe.formats.conversion.hub import fetch_checkpoint  # a folder needs no hub client
+        from pipe.formats.conversion.download import fetch_checkpoint  # a folder needs no hub client
 
         return fetch_checkpoint(source, any_architecture=True)
     if not source.is_dir():

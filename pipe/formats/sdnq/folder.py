@@ -9,9 +9,9 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.json_files import read_settings
-from pipe.formats.reads import read_values
-from pipe.formats.safetensors_reader import index_safetensors
+from pipe.formats.io.json_files import read_settings
+from pipe.formats.io.reads import read_values
+from pipe.formats.safetensors import index_safetensors
 from pipe.formats.sdnq.config import CONFIG_FILE, SdnqConfig, folder_config
 from pipe.formats.sdnq.matrix import COMPANIONS, Matrix, assemble
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.formats.conversion.floats import check_shape
 from pipe.formats.conversion.layout import Piece, Weight, as_index
+from pipe.formats.conversion.values import check_shape
 from pipe.formats.integers import pack
 from pipe.formats.quants import IntegerType, QuantType, lossless_type, quant_type
 from pipe.formats.sdnq.folder import Parameter

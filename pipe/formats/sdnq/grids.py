@@ -9,8 +9,8 @@ import numpy as np
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.conversion.layout import Indices
-from pipe.formats.files import open_regular
-from pipe.formats.reads import as_float32, read_into
+from pipe.formats.io.files import open_regular
+from pipe.formats.io.reads import as_float32, read_into
 
 FLOATS = ("F32", "F16", "BF16")
 STEP_VALUES = 1 << 20

@@ -12,7 +12,7 @@ import numpy as np
 from pipe.errors import InputError
 from pipe.formats.cache import cached_file
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.direct import Bytes, FileStamp, block_bytes, forget
+from pipe.formats.io.direct import Bytes, FileStamp, block_bytes, forget
 from pipe.formats.sdnq.forms import Form
 from pipe.formats.sdnq.grids import STEP_VALUES
 from pipe.progress import progress

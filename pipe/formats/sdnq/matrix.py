@@ -7,7 +7,7 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.reads import read_into
+from pipe.formats.io.reads import read_into
 from pipe.formats.sdnq.grids import FLOATS, Grid
 from pipe.formats.sdnq.hadamard import Rotation
 from pipe.formats.sdnq.packing import pack_size, packed_shape, unpack_codes

@@ -11,14 +11,14 @@ from pipe.formats.cache import digest
 from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.conversion.describe import describe_weights, folder_metadata
 from pipe.formats.conversion.layout import Piece, Weight
-from pipe.formats.direct import FileStamp
-from pipe.formats.json_files import read_settings
+from pipe.formats.io.direct import FileStamp
+from pipe.formats.io.json_files import read_settings
+from pipe.formats.io.virtual import mount
 from pipe.formats.sdnq.config import CONFIG_FILE, NEWEST_VERSION, folder_config
 from pipe.formats.sdnq.folder import SdnqFolder, read_folder
 from pipe.formats.sdnq.forms import Form, forms_of
 from pipe.formats.sdnq.image import Image
 from pipe.formats.sdnq.matrix import Matrix
-from pipe.formats.virtual import mount
 
 _ROTATION_KEY = "pipe.rotation."  # as the recorder reads it
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 from pipe.formats.sdnq.config import SdnqConfig
 from pipe.formats.sdnq.grids import FLOATS
 from pipe.formats.sdnq.packing import pack_size

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipe.formats.safetensors_reader import DTYPES
+from pipe.formats.safetensors import DTYPES
 from pipe.formats.sdnq.quantize import Band, Output
 
 

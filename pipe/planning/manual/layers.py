@@ -7,7 +7,7 @@ from itertools import groupby
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.models.model import Model
-from pipe.planning.devices import Device
+from pipe.planning.hardware.devices import Device
 
 HOST = -1  # a place is this, or an index into the devices
 _MOST_RANGES_SHOWN = 6

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.planning.devices import MAX_STAGES
+from pipe.planning.hardware.devices import MAX_STAGES
 from pipe.planning.manual.layers import HOST
 from pipe.planning.manual.patterns import quoted
 from pipe.planning.manual.request import Manual

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.planning.devices import Device
+from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.layers import HOST, cards_among
 from pipe.planning.manual.patterns import Patterns, quoted
 from pipe.planning.manual.request import CpuMoe

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipe.planning.devices import Device
+from pipe.planning.hardware.devices import Device
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipe.errors import InputError
 from pipe.models.model import Model
-from pipe.planning.devices import Device
+from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.pins import Pins
 from pipe.planning.manual.request import Manual
 
@@ -15,7 +15,7 @@ def pins_for(model: Model, manual: Manual, devices: Sequence[Device], free_bytes
     pins = Pins()
     # Imported late, so that a plan without these flags loads neither YAML nor regex.
     if manual.rules:
-        from pipe.planning.manual.rules.placement import RulePlacement
+        from pipe.planning.manual.ktransformers.placement import RulePlacement
 
         if replace(manual, rules=None).places_anything:
             raise InputError(
@@ -23,7 +23,7 @@ def pins_for(model: Model, manual: Manual, devices: Sequence[Device], free_bytes
             )
         pins = RulePlacement(model, manual.rules, devices, free_bytes).pins()
     elif manual.places_anything:
-        from pipe.planning.manual.flags import FlagPlacement
+        from pipe.planning.manual.llama_cpp import FlagPlacement
 
         pins = FlagPlacement(model, manual, devices, free_bytes).pins()
     return replace(pins, warnings=manual.notes + pins.warnings)

@@ -15,7 +15,7 @@ from pipe.program.batch import BLOCK_TOKENS, DROPPED, KV_TYPES, Capacity, Chunk,
 from pipe.program.ops import Activation, KvCache, SigmoidRouting, SoftmaxRouting
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
-from tests.support.random_weights import random_tensor, write_gguf
+from tests.support.models.random_weights import random_tensor, write_gguf
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
 CAPACITY = Capacity(tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)

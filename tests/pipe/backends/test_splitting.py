@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from bench.logits import Evaluator, exact_backend, kl_divergence
+from bench.support.logits import Evaluator, exact_backend, kl_divergence
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.models.registry import load_model

@@ -19,11 +19,11 @@ from pipe.models.registry import ARCHITECTURES, load_model
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, StateCopy
 from pipe.program.ops import Experts
 from pipe.program.pooling import with_pool
-from tests.support.architectures import CASES
-from tests.support.bailing import random_bailing, write_bailing
-from tests.support.converted import converted
-from tests.support.llama4 import random_llama4
-from tests.support.random_weights import random_moe
+from tests.support.models.architectures import CASES
+from tests.support.models.bailing import random_bailing, write_bailing
+from tests.support.models.converted import converted
+from tests.support.models.llama4 import random_llama4
+from tests.support.models.random_weights import random_moe
 
 CARD = "cuda:1"  # not the default one, so that a bare "cuda" shows too
 GROUPS = (FULL, WINDOWED, RECURRENT)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pipe.engine.speculation.draft_model import load_draft
+from pipe.engine.speculation.draft_runner import load_draft
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.modelled_clients import KINDS, Client, ask, modelled, text
 
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from pipe.engine.requests import Request
 from pipe.errors import PipelineError
+from pipe.protocol.request import Request
 from tests.support.constraints import Spelling
 from tests.support.pipelines import answer, start
 

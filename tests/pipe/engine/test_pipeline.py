@@ -6,15 +6,15 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.logits import Evaluator, log_softmax
+from bench.support.logits import Evaluator, log_softmax
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.engine.dispatch import Dispatcher
-from pipe.engine.requests import Request, Sampling
+from pipe.engine.dispatcher import Dispatcher
 from pipe.errors import InputError, PipelineError
 from pipe.models.registry import load_model
-from pipe.planning.links import MAX_PENALTY_WINDOW
+from pipe.protocol.request import Request, Sampling
+from pipe.protocol.sizes import MAX_PENALTY_WINDOW
+from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, answer_all, start
-from tests.support.random_weights import random_moe
 
 GREEDY = Sampling(temperature=0)
 

@@ -9,8 +9,8 @@ import pytest
 
 from pipe.engine import local
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.requests import Request, Sampling
 from pipe.errors import PipelineError
+from pipe.protocol.request import Request, Sampling
 from tests.support.constraints import Spelling
 from tests.support.pipelines import PROMPT, answer, start
 

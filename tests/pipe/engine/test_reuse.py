@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pipe.engine.requests import Sampling
-from tests.support.bailing import bailing_logits, random_bailing, write_bailing
-from tests.support.llama4 import random_llama4
+from pipe.protocol.request import Sampling
+from tests.support.models.bailing import bailing_logits, random_bailing, write_bailing
+from tests.support.models.llama4 import random_llama4
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
 SETTINGS = {"sampling": Sampling(seed=1), "logprobs": 3, "max_tokens": 12}

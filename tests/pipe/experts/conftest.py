@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.random_weights import random_mixed_moe
+from tests.support.models.random_weights import random_mixed_moe
 
 
 @pytest.fixture(scope="session")

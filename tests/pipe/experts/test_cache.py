@@ -7,17 +7,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.engine.loading import page_map
 from pipe.errors import InputError
 from pipe.experts.cache import CacheOwner, ExpertCache
 from pipe.experts.page_map import PageMap, one_expert
 from pipe.experts.prefetch import STEPS_BETWEEN_TRIALS, PrefetchChoice
 from pipe.experts.profile import check_destination, fingerprint, load_profile, save_profile, warm
-from pipe.formats.direct import READ_DELAY, ReadPolicy
+from pipe.formats.io.direct import READ_DELAY, ReadPolicy
 from pipe.models.registry import load_model
 from pipe.program.ops import Experts, Mlp, Projection, Value
 from pipe.program.program import Program, Segment
-from tests.support.random_weights import random_moe, random_tensor, write_gguf
+from pipe.worker.loading import page_map
+from tests.support.models.random_weights import random_moe, random_tensor, write_gguf
 
 LAYERS, EXPERTS = 4, 64
 

@@ -7,21 +7,21 @@ import gguf
 import numpy as np
 import pytest
 
-from launch.main import main
-from pipe.engine.loading import page_map
-from pipe.engine.requests import Sampling
-from pipe.engine.selftest import check_experts
+from launch.cli.main import main
 from pipe.errors import InputError
-from pipe.formats import tensor_files
-from pipe.formats.direct import ReadPolicy, aligned_bytes, block_bytes
-from pipe.formats.reads import read_into
+from pipe.formats.io import tensor_files
+from pipe.formats.io.direct import ReadPolicy, aligned_bytes, block_bytes
+from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
-from pipe.planning.devices import Device
+from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.request import Manual
 from pipe.planning.manual.resolve import pins_for
-from tests.support.expert_layouts import LAYOUTS, write_layouts
+from pipe.protocol.request import Sampling
+from pipe.worker.loading import page_map
+from pipe.worker.selftest import check_experts
+from tests.support.models.expert_layouts import LAYOUTS, write_layouts
+from tests.support.models.random_weights import write_gguf
 from tests.support.pipelines import PROMPT, answer, start
-from tests.support.random_weights import write_gguf
 
 REQUEST = {"prompt": PROMPT[:20], "max_tokens": 4, "sampling": Sampling(temperature=0), "logprobs": 101}
 

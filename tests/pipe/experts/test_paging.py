@@ -8,15 +8,15 @@ import shutil
 import gguf
 import pytest
 
-from pipe.engine.loading import page_map
-from pipe.engine.requests import Sampling
 from pipe.errors import InputError, PipelineError
-from pipe.formats.direct import READ_DELAY, cached_bytes, forget
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
+from pipe.formats.io.direct import READ_DELAY, cached_bytes, forget
 from pipe.models.registry import load_model
-from tests.support.bailing import random_bailing, write_bailing
+from pipe.protocol.request import Sampling
+from pipe.worker.loading import page_map
+from tests.support.models.bailing import random_bailing, write_bailing
+from tests.support.models.random_weights import random_mixed_moe
 from tests.support.pipelines import PROMPT, answer, answer_all, start
-from tests.support.random_weights import random_mixed_moe
 
 REQUEST = {"prompt": PROMPT, "max_tokens": 25, "sampling": Sampling(seed=3, temperature=5), "logprobs": 128}
 

@@ -4,9 +4,9 @@ import pytest
 
 from pipe.errors import InputError
 from pipe.formats.check import check_tensors
-from pipe.formats.direct import ReadPolicy
+from pipe.formats.io.direct import ReadPolicy
 from pipe.formats.quants import RUNNABLE
-from tests.support.random_weights import write_gguf
+from tests.support.models.random_weights import write_gguf
 
 
 @pytest.mark.parametrize("name", RUNNABLE)

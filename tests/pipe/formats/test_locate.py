@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 from pipe.errors import InputError
 from pipe.formats.cache import CONVERT_VERSION, cache_folder
+from pipe.formats.io.reads import read_into
 from pipe.formats.locate import open_model
-from pipe.formats.reads import read_into
 from tests.support.hub import mock_hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ import pytest
 from pipe.errors import InputError
 from tests.fuzz import extremes
 from tests.fuzz.mutations import restructured
-from tests.support.llama4 import random_llama4
+from tests.support.models.llama4 import random_llama4
 
 
 @pytest.mark.parametrize(

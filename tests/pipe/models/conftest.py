@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from pipe.formats.convert import convert
-from pipe.formats.gguf_reader import open_gguf
-from tests.support.architectures import save_model
+from pipe.formats.conversion.convert import convert
+from pipe.formats.gguf.reader import open_gguf
+from tests.support.models.architectures import save_model
 
 
 @pytest.fixture(scope="session")

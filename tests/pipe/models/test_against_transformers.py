@@ -5,14 +5,14 @@ import pytest
 import torch
 import transformers
 
-from bench.logits import Evaluator, exact_backend, kl_divergence
+from bench.support.logits import Evaluator, exact_backend, kl_divergence
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.formats.convert import convert
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.conversion.convert import convert
+from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import torch
 
-from bench.logits import Evaluator, exact_backend, kl_divergence, log_softmax
+from bench.support.logits import Evaluator, exact_backend, kl_divergence, log_softmax
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.engine.sampling import Sampling
 from pipe.errors import InputError
-from pipe.formats.gguf_reader import open_gguf
+from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import ARCHITECTURES, load_model
-from tests.support.architectures import CASES, TOKENS, expected_logits, random_model
+from pipe.worker.sampler import Sampling
 from tests.support.llama_cpp_converter import convert_all
+from tests.support.models.architectures import CASES, TOKENS, expected_logits, random_model
+from tests.support.models.random_weights import write_gguf
 from tests.support.pipelines import answer, start
-from tests.support.random_weights import write_gguf
 
 FUSED = {"qwen2": [], "qwen35moe": ["--fuse-gate-up-exps"], "gemma4-e2b": []}
 ROUTED = ("qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v2", "glm4moe", "gemma4-moe")

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from bench.ling_shaped import all_tensors
-from bench.logits import Evaluator, exact_backend
-from bench.random_blocks import random_blocks
+from bench.support.logits import Evaluator, exact_backend
+from bench.support.models.ling_shaped import all_tensors
+from bench.support.models.random_blocks import random_blocks
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.models.registry import load_model
-from tests.support.bailing import SIZES, bailing_logits, random_bailing, write_bailing
-from tests.support.random_weights import write_gguf
+from tests.support.models.bailing import SIZES, bailing_logits, random_bailing, write_bailing
+from tests.support.models.random_weights import write_gguf
 
 LAYERS = SIZES["num_hidden_layers"]
 TOKENS, OTHER_TOKENS = np.random.default_rng(0).integers(0, SIZES["vocab_size"], (2, 71)).tolist()

@@ -9,16 +9,16 @@ import pytest
 import torch
 import transformers
 
-from bench.logits import Evaluator, exact_backend, kl_divergence, log_softmax
+from bench.support.logits import Evaluator, exact_backend, kl_divergence, log_softmax
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.backends.torch import sizes as torch_sizes
-from pipe.engine.sampling import Sampling
 from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Window
 from pipe.program.ops import PositionScale
-from tests.support.llama4 import CHUNK, TEMPERATURE_STEP, random_llama4
+from pipe.worker.sampler import Sampling
+from tests.support.models.llama4 import CHUNK, TEMPERATURE_STEP, random_llama4
 from tests.support.pipelines import answer, start
 
 TOKENS = np.random.default_rng(0).integers(0, 101, 100).tolist()  # past two chunks and four steps

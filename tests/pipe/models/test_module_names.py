@@ -3,8 +3,8 @@
 import pytest
 
 from pipe.models.registry import load_model
-from pipe.planning.manual.rules.modules import modules_of
-from tests.support.architectures import random_model
+from pipe.planning.manual.ktransformers.modules import modules_of
+from tests.support.models.architectures import random_model
 
 
 @pytest.mark.parametrize("case", ["qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v3", "glm4moe"])

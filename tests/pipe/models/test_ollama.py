@@ -4,12 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.logits import Evaluator, exact_backend
+from bench.support.logits import Evaluator, exact_backend
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
-from tests.support.architectures import TOKENS
-from tests.support.llama4 import CHUNK, random_llama4
+from tests.support.models.architectures import TOKENS
+from tests.support.models.llama4 import CHUNK, random_llama4
 
 OTHER_PARTS = ("v.blk.0.attn_q.weight", "mm.0.weight", "a.conv1d.0.weight", "mtp.fc.weight")
 QWEN35 = {

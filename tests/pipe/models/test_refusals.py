@@ -5,7 +5,7 @@ import pytest
 from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
-from tests.support.random_weights import random_moe
+from tests.support.models.random_weights import random_moe
 
 TYPES = gguf.GGMLQuantizationType
 VECTOR = (np.ones(256, np.float32), TYPES.F32)

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipe.errors import InputError
-from pipe.planning.host import Host
+from pipe.planning.cost.process_memory import grammar_bytes
+from pipe.planning.hardware.host import Host
 from pipe.planning.planner import make_plan
-from pipe.planning.processes import grammar_bytes
-from pipe.planning.settings import Settings
-from pipe.planning.sizes import parse_size
-from tests.support.random_weights import random_mixed_moe
+from pipe.settings import Settings
+from pipe.units import parse_size
+from tests.support.models.random_weights import random_mixed_moe
 
 GIB = 1 << 30
 HOST = Host(cores=2, free_bytes=16 * GIB, instruction_set="avx2")

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from bench.random_files import write_shaped
-from bench.shaped import MODELS
-from launch.plan_text import describe
-from pipe.formats.gguf_reader import open_gguf
+from bench.support.models.random_files import write_shaped
+from bench.support.models.shaped import MODELS
+from launch.output.plan_text import describe
+from pipe.formats.gguf.reader import open_gguf
+from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.planning.planner import make_plan
-from pipe.planning.processes import grammar_bytes
 from pipe.planning.saved import save_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.hardware import GIB, MIB, host
 
 TRAINED = 262_144

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from bench.configured import configured_shape
-from bench.random_files import write_shaped
-from pipe.formats.gguf_reader import open_gguf
+from bench.support.models.configured import configured_shape
+from bench.support.models.random_files import write_shaped
+from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.hardware import GIB, host
 
 

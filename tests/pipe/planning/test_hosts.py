@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from pipe.errors import InputError
-from pipe.planning.disk import probe_files
-from pipe.planning.host import probe_host
+from pipe.planning.hardware.disk import probe_files
+from pipe.planning.hardware.host import probe_host
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.hardware import GIB, host
 
 

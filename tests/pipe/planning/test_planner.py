@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipe.errors import InputError
-from pipe.planning.devices import Device, parse_devices
-from pipe.planning.host import Host, probe_host
+from pipe.planning.hardware.devices import Device, parse_devices
+from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from pipe.planning.split import Taker, split_layers
+from pipe.planning.search.split import Taker, split_layers
+from pipe.settings import Settings
 
 GIB = 1 << 30
 HOST = Host(cores=8, free_bytes=16 * GIB, instruction_set="avx2")

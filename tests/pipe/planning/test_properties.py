@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.random_files import write_shaped
-from bench.shaped import MODELS
-from pipe.formats.gguf_reader import open_gguf
+from bench.support.models.random_files import write_shaped
+from bench.support.models.shaped import MODELS
+from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.hardware import MIB, card, host
 
 LAYERS = 6

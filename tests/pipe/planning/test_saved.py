@@ -8,7 +8,7 @@ from pipe.errors import InputError
 from pipe.models.rope import RopeOverrides
 from pipe.planning.planner import make_plan
 from pipe.planning.saved import save_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.hardware import GIB, MIB, host
 
 

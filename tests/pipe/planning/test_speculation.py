@@ -2,10 +2,10 @@
 
 import pytest
 
-from launch.arguments import parse_arguments
-from launch.commands.flags import settings_from
+from launch.cli.commands.flags import settings_from
+from launch.cli.parser import parse_arguments
 from pipe.errors import InputError
-from pipe.planning.host import Host
+from pipe.planning.hardware.host import Host
 from pipe.planning.planner import make_plan
 from pipe.planning.saved import save_plan
 

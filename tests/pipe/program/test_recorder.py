@@ -6,14 +6,14 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.logits import exact_backend
+from bench.support.logits import exact_backend
 from pipe.backends.backend import forward
 from pipe.errors import InputError
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.ops import Activation, FeedForward, Rotate
 from pipe.program.program import Program
 from pipe.program.recorder import ROTATION_KEY, Recorder
-from tests.support.random_weights import write_gguf
+from tests.support.models.random_weights import write_gguf
 
 SHAPES = {"gate": (128, 64), "up": (128, 64), "down": (64, 128)}
 

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.text.tokenizer import load_tokenizer
+from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 # By the pre-tokenizer that each model's tokenizer.json describes.
 HUB_MODELS = {

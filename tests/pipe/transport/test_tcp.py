@@ -10,8 +10,8 @@ import msgpack
 import numpy as np
 import pytest
 
-from pipe.engine.requests import Sampling
 from pipe.errors import InputError, PipelineError
+from pipe.protocol.request import Sampling
 from pipe.transport import handshake, tcp
 from pipe.transport.link import LinkClosed, LinkSize, wait_for
 from pipe.transport.network import LINKS, Network

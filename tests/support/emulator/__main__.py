@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from launch.main import main
-from pipe.planning.sizes import parse_size
+from launch.cli.main import main
+from pipe.units import parse_size
 from tests.support.emulator.machine import CLOCKED, EmulatedCard, emulated_cards
 
 parser = argparse.ArgumentParser(prog="python -m tests.support.emulator", description=__doc__)

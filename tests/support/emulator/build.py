@@ -9,8 +9,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from pipe.backends.cuda.driver import DriverError
-from pipe.backends.cuda.sources import source_files
+from pipe.backends.cuda.device.driver import DriverError
+from pipe.backends.cuda.jit.sources import source_files
 
 HERE = Path(__file__).parent
 

@@ -4,10 +4,10 @@ from itertools import count
 
 import numpy as np
 
-from bench.random_routes import RandomRoutes
-from pipe.backends.cuda.arguments import host_address
-from pipe.backends.cuda.driver import Buffer, PinError
-from pipe.planning.assembly import HEAD_ROWS
+from bench.support.random_routes import RandomRoutes
+from pipe.backends.cuda.device.arguments import host_address
+from pipe.backends.cuda.device.driver import Buffer, PinError
+from pipe.planning.search.build_plan import HEAD_ROWS
 
 
 class DryDriver:

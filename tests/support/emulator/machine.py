@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pipe.backends.cuda.cards import MACHINE_OVERRIDE
-from pipe.backends.cuda.driver import Identity
-from pipe.backends.cuda.pinning import probe_pin_limit
-from pipe.backends.cuda.rates import Rates
-from pipe.backends.cuda.tuning import Arithmetic
+from pipe.backends.cuda.device.autotune import Arithmetic
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE
+from pipe.backends.cuda.device.driver import Identity
+from pipe.backends.cuda.device.measure import Rates
+from pipe.backends.cuda.device.pinning import probe_pin_limit
 
 SETTINGS = "PIPE_EMULATED_CARDS"
 ROOT = Path(__file__).parents[3]

@@ -6,7 +6,7 @@ from bisect import bisect_right, insort
 
 import numpy as np
 
-from pipe.backends.cuda.driver import Buffer, DriverError
+from pipe.backends.cuda.device.driver import Buffer, DriverError
 from tests.support.emulator.modules import Ranges
 
 POISON = 0xFF  # NaN as any float, -1 as any integer

@@ -8,7 +8,7 @@ from ctypes import POINTER, Structure, c_char_p, c_uint, c_uint64, c_void_p
 from functools import cache
 from itertools import chain
 
-from pipe.backends.cuda.driver import DriverError
+from pipe.backends.cuda.device.driver import DriverError
 from tests.support.emulator.build import runtime_library
 
 Extent = c_uint * 3

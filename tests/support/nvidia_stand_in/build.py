@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from pipe.backends.cuda.cards import MACHINE_OVERRIDE
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE
 from tests.support.emulator.build import cached_library, run_compiler
 from tests.support.emulator.machine import emulated_cards
 

@@ -13,7 +13,7 @@ from uuid import UUID
 
 import numpy as np
 
-from pipe.backends.cuda.driver import Buffer, DriverError, PinError
+from pipe.backends.cuda.device.driver import Buffer, DriverError, PinError
 
 Word = c_uint64  # a handle, an address or a size
 Out, IntOut = POINTER(Word), POINTER(c_int)

@@ -5,10 +5,10 @@ Importing this changes the process for good, so only children do, through `stand
 
 import ctypes
 
-from pipe.backends.cuda import rates as rates_module
-from pipe.backends.cuda import tuning
-from pipe.backends.cuda.nvidia import compiler, cublas, driver, machine, support
-from pipe.backends.cuda.nvidia.libraries import TorchBuild
+from pipe.backends.cuda.device import autotune
+from pipe.backends.cuda.device import measure as rates_module
+from pipe.backends.cuda.device.nvidia import compiler, cublas, driver, machine, support
+from pipe.backends.cuda.device.nvidia.libraries import TorchBuild
 from tests.support.emulator import machine as emulated
 from tests.support.nvidia_stand_in.build import stand_in_library
 from tests.support.nvidia_stand_in.library import Library
@@ -30,9 +30,9 @@ cublas.load_library = lambda name: exports
 support.torch_build = lambda: TorchBuild("2.0+stand.in", f"{compiler.BINDINGS_MAJOR}.0")
 support._torch_architectures = lambda: ["sm_75"]
 rates_module.READ_BYTES = rates_module.UPLOAD_BYTES = 1 << 16
-tuning.MATMUL_ROWS = tuning.MATMUL_WIDTH = 64
-tuning.MATMUL_MUST_REACH = 0  # the emulator's timings mean nothing
-tuning.ROUNDS = tuning.MOST_REPEATS = 1
+autotune.MATMUL_ROWS = autotune.MATMUL_WIDTH = 64
+autotune.MATMUL_MUST_REACH = 0  # the emulator's timings mean nothing
+autotune.ROUNDS = autotune.MOST_REPEATS = 1
 
 identities, obstacle, open_card = machine.identities, machine.obstacle, machine.open_card
 context_bytes, rates, torch_device = machine.context_bytes, machine.rates, emulated.torch_device

@@ -4,7 +4,7 @@ from pipe.formats.conversion.families.deepseek import DeepseekV3
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE
 from pipe.formats.conversion.layout import exponential
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 _CLAMPS = {
     "swiglu_clamp_exp": "expert_swiglu_limit_list",

@@ -8,7 +8,7 @@ from gguf import ExpertGatingFuncType
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_LAYERS, MAX_WIDTH, Family
 from pipe.formats.conversion.rope import convert_rope, paired_rows, rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 _GLM_ROLES = {"bos": "[gMASK]", "unknown": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
 

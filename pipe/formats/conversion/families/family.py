@@ -9,7 +9,7 @@ from pipe.errors import InputError
 from pipe.formats.conversion.layout import Weight
 from pipe.formats.conversion.rope import convert_rope, paired_rows, rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096

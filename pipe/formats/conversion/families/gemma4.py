@@ -4,7 +4,7 @@ import numpy as np
 
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_WIDTH, Family
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 _NORMS = {
     "attn_norm": "input_layernorm",

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from pipe.formats.conversion.families.family import Family
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 _GRANITE_SCALES = {

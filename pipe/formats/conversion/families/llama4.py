@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 
 class Llama4(Family):

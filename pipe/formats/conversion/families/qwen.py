@@ -1,7 +1,7 @@
 """Qwen 2 and Qwen 3."""
 
 from pipe.formats.conversion.families.family import Family
-from pipe.formats.json_files import Settings
+from pipe.formats.io.json_files import Settings
 
 
 class Qwen2(Family):

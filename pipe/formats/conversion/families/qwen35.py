@@ -8,7 +8,7 @@ from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_HEADS, Fa
 from pipe.formats.conversion.layout import exponential
 from pipe.formats.conversion.rope import rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.json_files import MAX_COUNT, Settings
+from pipe.formats.io.json_files import MAX_COUNT, Settings
 
 
 class Qwen35(Family):

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.driver import DriverError, Source
-from pipe.backends.cuda.variant import PLAIN
-from pipe.backends.cuda.verification import disagreements
+from pipe.backends.cuda.device.driver import DriverError, Source
+from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.program.program import Program, Segment
-from tests.support.cuda import from_card, on_card
 from tests.support.emulator.driver import EmulatedDriver
+from tests.support.gpu.arrays import from_card, on_card
 
 FOLDER = Path(__file__).parent / "kernels"
 SAMPLES = Source(str(FOLDER / "samples.cu"), ("scale", "sum_rows<4>", "rotate", "gather"))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.random_files import header_only
-from bench.shaped import MODELS
+from bench.support.models.random_files import header_only
+from bench.support.models.shaped import MODELS
 from pipe.backends.cuda.costs import Calls
 from pipe.models.registry import load_model
 

@@ -5,21 +5,21 @@ import threading
 import numpy as np
 import pytest
 
-from pipe.engine.jobs import Job
-from pipe.engine.requests import Request, Sampling
+from pipe.engine.request_state import Job
 from pipe.engine.speculation import speculator
-from pipe.engine.speculation.draft_model import DraftModel, load_draft
-from pipe.engine.speculation.drafter import Drafter
-from pipe.engine.speculation.policy import Stride
-from pipe.engine.stage import Stage
+from pipe.engine.speculation.depth import Stride
+from pipe.engine.speculation.draft_model import Drafter
+from pipe.engine.speculation.draft_runner import DraftModel, load_draft
 from pipe.errors import InputError
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from tests.support.bailing import random_bailing, write_bailing
+from pipe.protocol.request import Request, Sampling
+from pipe.settings import Settings
+from pipe.worker.stage import Stage
 from tests.support.constraints import Fickle
-from tests.support.llama4 import random_llama4
+from tests.support.models.bailing import random_bailing, write_bailing
+from tests.support.models.llama4 import random_llama4
+from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, start
-from tests.support.random_weights import random_moe
 
 # Few tokens are in the running, so that lookup is often right and often wrong.
 FEW = {"logit_bias": dict.fromkeys((3, 4, 5), 30.0), "prompt": PROMPT, "max_tokens": 70, "logprobs": 2}

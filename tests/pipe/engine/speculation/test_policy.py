@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from pipe.engine.speculation.costs import RowCosts
+from pipe.engine.speculation.depth import PLAIN, Room, Stride, best_stride
 from pipe.engine.speculation.duty import KEPT_TOKENS, TRIAL_TOKENS, Duty
-from pipe.engine.speculation.lookup import Lookup
-from pipe.engine.speculation.policy import PLAIN, Room, Stride, best_stride
-from pipe.engine.timing import StageTimes, Trip
+from pipe.engine.speculation.ngram import Lookup
+from pipe.engine.speculation.policy import RowCosts
+from pipe.protocol.messages import StageTimes, Trip
 
 
 def mixture(shape):

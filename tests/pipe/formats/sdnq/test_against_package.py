@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.sdnq_package import dequantized, logits
+from bench.support.sdnq_package import dequantized, logits
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq.folder import read_folder
 from pipe.formats.sdnq.packing import pack_codes, unpack_codes
-from tests.support.sdnq_models import SMALL, TOKENS, convert, named_release, pipe_logits, write_random
+from tests.support.models.sdnq_models import SMALL, TOKENS, convert, named_release, pipe_logits, write_random
 
 MATMUL = {"use_quantized_matmul": True}
 # sdnq saves the keys sorted, so the first hit must also be the first in that order.

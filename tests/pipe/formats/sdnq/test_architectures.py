@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from bench.sdnq_package import logits
+from bench.support.sdnq_package import logits
 from pipe.formats.locate import open_model
 from pipe.formats.quants import IntegerType
-from tests.support.checkpoints import any_model
-from tests.support.sdnq_models import TOKENS, convert, named_release, pipe_logits, write_random
+from tests.support.models.checkpoints import any_model
+from tests.support.models.sdnq_models import TOKENS, convert, named_release, pipe_logits, write_random
 
 GROUPED = {"weights_dtype": "uint4"}
 ROTATED = {"use_svd": True, "svd_rank": 8, "svd_steps": 1, "use_hadamard": True, "use_quantized_matmul": True}

@@ -12,14 +12,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pipe.errors import InputError
+from pipe.formats.io.reads import read_into
 from pipe.formats.locate import open_model
-from pipe.formats.reads import read_into
 from pipe.formats.sdnq import image, quantize
 from pipe.formats.sdnq.config import parse_config
 from pipe.formats.sdnq.folder import read_folder
 from pipe.formats.sdnq.names import NameList
 from pipe.formats.sdnq.shards import Shard
-from tests.support.sdnq_models import convert, named_release
+from tests.support.models.sdnq_models import convert, named_release
 
 Q = "model.layers.0.self_attn.q_proj"
 

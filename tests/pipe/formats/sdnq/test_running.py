@@ -7,23 +7,22 @@ import numpy as np
 import pytest
 import transformers
 
-from bench.logits import kl_divergence
-from bench.sdnq_package import logits
+from bench.support.logits import kl_divergence
+from bench.support.sdnq_package import logits
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.engine.local import run_locally
-from pipe.engine.requests import Sampling
 from pipe.errors import InputError
-from pipe.formats.direct import OpenFile, ReadPolicy, aligned_bytes, block_bytes
+from pipe.formats.fingerprint import sampled_digest
+from pipe.formats.io.direct import OpenFile, ReadPolicy, aligned_bytes, block_bytes
+from pipe.formats.io.reads import read_into
+from pipe.formats.io.virtual import prepare_experts
 from pipe.formats.locate import open_model
-from pipe.formats.reads import read_into
-from pipe.formats.sampled import sampled_digest
 from pipe.formats.sdnq import grids, image, quantize
-from pipe.formats.virtual import prepare_experts
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.protocol.request import Sampling
+from pipe.settings import Settings
 from tests.support.hub import mock_hub
-from tests.support.pipelines import PROMPT, answer
-from tests.support.sdnq_models import (
+from tests.support.models.sdnq_models import (
     TOKENS,
     convert,
     named_release,
@@ -31,6 +30,7 @@ from tests.support.sdnq_models import (
     quantize_linears,
     write_random,
 )
+from tests.support.pipelines import PROMPT, answer
 
 # One stack then holds two widths of code, and two sizes of group.
 MIXED = {"modules_dtype_dict": {"int4": ["*experts.1.w1"], "uint5": ["w2"]}, "use_quantized_matmul": True}

@@ -1,7 +1,7 @@
 import pytest
 
 from pipe.models.registry import load_model
-from tests.support.llama4 import random_llama4
+from tests.support.models.llama4 import random_llama4
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,12 @@ from itertools import count
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.variant import PLAIN
-from pipe.backends.cuda.verification import Comparison
+from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.selfcheck.compare import Comparison
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
-from tests.support.random_weights import write_gguf
+from tests.support.models.random_weights import write_gguf
 
 CAPACITY = Capacity(tokens=70, head_rows=1, kv_blocks=12, sequences=3, window_blocks=8)
 

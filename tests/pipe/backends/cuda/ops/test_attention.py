@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda import workspace
-from pipe.backends.cuda.variant import Variant
+from pipe.backends.cuda.jit.variant import Variant
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, Chunk, StateCopy, Window
 from pipe.program.ops import KvCache
+from tests.support.models.random_weights import random_tensor
 from tests.support.op_inputs import assert_close, normal
-from tests.support.random_weights import random_tensor
 
 
 def attention(build, heads, cache, **capacity):

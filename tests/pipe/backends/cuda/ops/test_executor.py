@@ -9,20 +9,21 @@ import numpy as np
 import pytest
 
 from pipe.backends.backend import forward
-from pipe.backends.cuda import catalogue, sizes, workspace
-from pipe.backends.cuda.driver import DriverError
+from pipe.backends.cuda import sizes, workspace
+from pipe.backends.cuda.batch import spans
+from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.graphs import LEAST_FREE_BYTES
-from pipe.backends.cuda.rows import spans
-from pipe.backends.cuda.variant import PLAIN, Variant
-from pipe.backends.cuda.verification import Comparison, disagreements, verify_all
+from pipe.backends.cuda.jit import kernel_names
+from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
 from pipe.backends.torch.backend import TorchBackend
 from pipe.models.registry import load_model
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.pooling import with_pool
-from tests.support.cuda import from_card, on_card
 from tests.support.emulator.driver import EmulatedDriver
+from tests.support.gpu.arrays import from_card, on_card
 from tests.support.op_inputs import assert_close, mlp_tensors, normal
 
 CAPACITY = Capacity(tokens=40, head_rows=3, kv_blocks=8, sequences=3, frames=2)
@@ -141,7 +142,7 @@ def test_sizing_needs_neither_torch_nor_cuda():
 
 
 def test_only_the_types_in_use_are_compiled(last_layer):
-    sources = catalogue.sources(sizes.all_ops(last_layer), CAPACITY, PLAIN)
+    sources = kernel_names.sources(sizes.all_ops(last_layer), CAPACITY, PLAIN)
     projections = {name for source in sources for name in source.kernels if name.startswith("expand<")}
     assert projections == {
         f"expand<{kind}>" for kind in ("F32", "F16", "Q8_0", "Q5_0", "Q3_K", "Q4_K", "Q6_K")
@@ -212,7 +213,7 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
 def test_every_kernel_passes_the_verification(driver):
     assert [finding for finding in verify_all(driver, PLAIN) if not finding.passed] == []
     if isinstance(driver, EmulatedDriver):
-        every = {name for source in catalogue.every_source(PLAIN) for name in source.kernels}
+        every = {name for source in kernel_names.every_source(PLAIN) for name in source.kernels}
         assert every - set(driver.kernels_run) == set()
 
 

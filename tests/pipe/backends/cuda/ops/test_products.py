@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda import workspace
-from pipe.backends.cuda.variant import THROTTLED
+from pipe.backends.cuda.jit.variant import THROTTLED
 from pipe.backends.cuda.workspace import DECODE_ROWS
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
+from tests.support.models.random_weights import random_tensor
 from tests.support.op_inputs import assert_close, exact_in_int8, mlp_tensors, normal, stateless
-from tests.support.random_weights import random_tensor
 
 HALF_ROUNDING = 3e-3
 MLPS = [

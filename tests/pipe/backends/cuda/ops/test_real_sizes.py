@@ -5,13 +5,13 @@ import struct
 import numpy as np
 import pytest
 
-from bench.random_files import header_only
-from bench.shaped import MODELS
+from bench.support.models.random_files import header_only
+from bench.support.models.shaped import MODELS
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda.arguments import matmul_operands, slot_format, slot_values
-from pipe.backends.cuda.driver import Buffer
+from pipe.backends.cuda.device.arguments import matmul_operands, slot_format, slot_values
+from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.variant import Variant
+from pipe.backends.cuda.jit.variant import Variant
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
 from tests.support.emulator.driver import _require_limits

@@ -6,8 +6,8 @@ import pytest
 
 from pipe.program.batch import Chunk
 from pipe.program.ops import Activation, SigmoidRouting, SoftmaxRouting
+from tests.support.models.random_weights import random_tensor
 from tests.support.op_inputs import assert_close, normal, stateless
-from tests.support.random_weights import random_tensor
 
 
 @pytest.mark.parametrize("width", [1, 7, 100, 1031])

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from pipe.backends.cuda import opening, verdict
-from pipe.backends.cuda.cards import open_driver, survey_cards
-from pipe.backends.cuda.pinning import NOT_PINNED
+from pipe.backends.cuda import loading
+from pipe.backends.cuda.device.discovery import open_driver, survey_cards
+from pipe.backends.cuda.device.pinning import NOT_PINNED
+from pipe.backends.cuda.selfcheck import at_load
 from tests.support.emulator.machine import EmulatedCard, emulated_cards, uuid_of
 
 
@@ -28,8 +29,8 @@ def emulate(monkeypatch, tmp_path):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Stages load without checking their kernels, which has tests of its own."""
-    monkeypatch.setattr(verdict, "require_agreement", lambda trial: None)
-    monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(at_load, "require_agreement", lambda trial: None)
+    monkeypatch.setattr(loading, "check_kernels", lambda *_: None)
 
 
 @pytest.fixture
@@ -55,19 +56,19 @@ def cards(request, emulate, capsys):
         real = survey_cards().cards
         yield [real[0].uuid, real[-1].uuid]
     printed = capsys.readouterr().err
-    assert opening.FALLBACK not in printed and NOT_PINNED not in printed, printed
+    assert loading.FALLBACK not in printed and NOT_PINNED not in printed, printed
 
 
 @pytest.fixture
 def drivers(monkeypatch):
     """Those that stages have opened, in order."""
     opened = []
-    monkeypatch.setattr(opening, "open_driver", lambda card: opened.append(open_driver(card)) or opened[-1])
+    monkeypatch.setattr(loading, "open_driver", lambda card: opened.append(open_driver(card)) or opened[-1])
     return opened
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    from tests.support.card_stages import SmallModels
+    from tests.support.gpu.stages import SmallModels
 
     return SmallModels(tmp_path_factory.mktemp("small"))

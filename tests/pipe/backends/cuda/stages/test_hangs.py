@@ -6,22 +6,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.pipeline import run_on_ray
-from launch.main import main
+from actors.caller.runtime import run_on_ray
+from launch.cli.main import main
 from pipe.backends import watchdog
-from pipe.backends.cuda import checkup
-from pipe.backends.cuda.cards import machine
-from pipe.backends.cuda.driver import DriverError
+from pipe.backends.cuda.device.discovery import machine
+from pipe.backends.cuda.device.driver import DriverError
+from pipe.backends.cuda.selfcheck import selftest
 from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watched
 from pipe.engine.local import run_locally
-from pipe.engine.requests import Request, Sampling
 from pipe.errors import InputError, PipelineError
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from tests.e2e.process_tree import wait_for
-from tests.support.card_stages import plan_on
+from pipe.protocol.request import Request, Sampling
+from pipe.settings import Settings
 from tests.support.emulator.machine import CLOCKED, EmulatedCard
+from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import PROMPT, answer
+from tests.support.process_tree import wait_for
 
 REQUEST = {"prompt": PROMPT[:5], "max_tokens": 3, "sampling": Sampling(temperature=0)}
 
@@ -67,7 +67,7 @@ def test_a_hang_while_opening_the_gpu_ends_the_start(models, emulated, switch, m
 
 
 def test_the_selftest_reports_a_hang_with_the_checks_before_it(emulate, switch, capsys, monkeypatch):
-    monkeypatch.setattr(checkup, "_kernels", lambda driver: iter(()))
+    monkeypatch.setattr(selftest, "_kernels", lambda driver: iter(()))
     switch.touch()
     emulate(EmulatedCard(hangs_in="matmul", hang_switch=str(switch)))
     assert main(["selftest", "--devices", "cuda:0", "--json"]) == 1

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from pipe.backends.cuda import pinning
-from pipe.backends.cuda.pinning import NOT_PINNED, Pins
+from pipe.backends.cuda.device import pinning
+from pipe.backends.cuda.device.pinning import NOT_PINNED, Pins
 from pipe.backends.cuda.upload import StagingBuffers
 from pipe.engine.local import run_locally
-from pipe.formats.direct import aligned_bytes
+from pipe.formats.io.direct import aligned_bytes
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
-from tests.support.card_stages import TOLERANCE, distance, paged, plan_on
+from pipe.settings import Settings
 from tests.support.emulator.driver import EmulatedDriver
+from tests.support.gpu.stages import TOLERANCE, distance, paged, plan_on
 from tests.support.hardware import GIB, MIB, card, header_of, host
 from tests.support.pipelines import PROMPT
 

@@ -9,21 +9,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.random_files import write_shaped
-from bench.shaped import MODELS, TINY
-from launch.throughput import timed_run
+from bench.support.models.random_files import write_shaped
+from bench.support.models.shaped import MODELS, TINY
+from launch.benchmark.throughput import timed_run
 from pipe.backends.cuda import costs
-from pipe.backends.cuda.rates import Rates
-from pipe.backends.cuda.tuning import Arithmetic
-from pipe.formats.gguf_reader import open_gguf
+from pipe.backends.cuda.device.autotune import Arithmetic
+from pipe.backends.cuda.device.measure import Rates
+from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
-from pipe.planning.settings import Settings
+from pipe.settings import Settings
 from tests.support.emulator.clock import COMPUTE, QUEUE_DEPTH, UPLOAD, ClockedDriver
 from tests.support.emulator.driver import TURING
 from tests.support.emulator.dry import DryDriver
 from tests.support.emulator.machine import CLOCKED
+from tests.support.gpu.virtual_time import VirtualTime, simulated
 from tests.support.hardware import header_of
-from tests.support.virtual_time import VirtualTime, simulated
 
 
 @pytest.fixture

@@ -1,0 +1,119 @@
+"""Keeps a coordinator supplied with workers: after each breakdown, a new epoch, for as long as that helps."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from actors.caller.epoch import Epoch
+from actors.caller.replanning import plan_after_breakdown
+from actors.protocol import Breakdown, Supervision, Taken
+from pipe.engine.coordinator import Coordinator
+from pipe.engine.speculation.draft_runner import DraftModel
+from pipe.errors import InputError, PipelineError
+from pipe.planning.plan import Plan
+from pipe.transport.network import Network
+
+MAX_ATTEMPTS = 3  # at one recovery
+MAX_IDLE_BREAKDOWNS = 5  # in a row, each soon after the start and with no request to blame
+SOON_SECONDS = 10.0
+MEMORY_SECONDS = 600.0  # a second out-of-memory kill within this time is the last
+
+log = logging.getLogger("pipe")
+
+
+def described(breakdown: Breakdown) -> str:
+    advice = ": it was killed for want of memory. Free some, or lower --ram or -c"
+    return f"{breakdown}{advice if breakdown.out_of_memory else ''}"
+
+
+class Recovery:
+    def __init__(
+        self,
+        supervision: Supervision,
+        network: Network,
+        epoch: Epoch,
+        announce: Callable[[Plan], None],
+        draft: DraftModel | None = None,
+    ) -> None:
+        self._supervision, self._network, self._epoch, self._announce = supervision, network, epoch, announce
+        self._idle_breakdowns = 0
+        self._ended_uses = epoch.experts.ended if epoch.experts else {}
+        self._out_of_memory_at: float | None = None
+        # The supervisor hears of a break from the workers, since closing the links stops them.
+        self.coordinator = Coordinator(
+            epoch.plan,
+            epoch.first_stage,
+            epoch.last_stage,
+            epoch.experts,
+            on_break=lambda cause: None,
+            draft=draft,
+        )
+
+    def run(self) -> None:
+        """Until the coordinator fails or is closed."""
+        coordinator = self.coordinator
+        try:
+            while not coordinator.failure:
+                self._outlast_an_epoch()
+        except (InputError, PipelineError) as error:
+            outage = coordinator.outage
+            coordinator.fail(
+                f"{outage}, and the pipeline could not be restarted: {error}" if outage else str(error)
+            )
+        except Exception as error:
+            if not coordinator.failure:
+                coordinator.fail(f"the supervisor failed: {type(error).__name__}: {error}")
+                raise
+
+    def _outlast_an_epoch(self) -> None:
+        coordinator = self.coordinator
+        started, served = time.monotonic(), coordinator.stats().micro_batches
+        breakdown = self._supervision.watch()
+        broke, heard = time.monotonic(), coordinator.outage
+        if coordinator.failure:
+            return
+        if breakdown.unexplained and heard:
+            breakdown.args = (
+                heard.removesuffix(" died") + " lost a link" if heard.endswith(" died") else heard,
+            )
+        coordinator.interrupt(str(breakdown))
+        coordinator.outage = str(breakdown)
+        breakdown = self._supervision.dismiss(breakdown)
+        if experts := self._epoch.experts:
+            self._ended_uses[experts.epoch] = experts.uses()
+        self._epoch.free_expert_cache()
+        coordinator.outage = described(breakdown)
+        stats = coordinator.stats()
+        idle = stats.micro_batches == served and not (stats.running or stats.waiting)
+        self._idle_breakdowns = self._idle_breakdowns + 1 if idle and broke - started < SOON_SECONDS else 0
+        if self._idle_breakdowns == MAX_IDLE_BREAKDOWNS:
+            raise PipelineError(f"it broke down {MAX_IDLE_BREAKDOWNS} times in a row while idle")
+        self._restart(breakdown)
+        if not coordinator.failure:
+            log.info("the pipeline is back, after %.1f s", time.monotonic() - broke)
+
+    def _restart(self, breakdown: Breakdown) -> None:
+        for _ in range(MAX_ATTEMPTS):
+            if breakdown.out_of_memory:
+                self._count_out_of_memory()
+            log.warning("%s; restarting the workers", described(breakdown))
+            try:
+                plan = plan_after_breakdown(self._supervision, self._epoch.plan, anew=breakdown.out_of_memory)
+                if plan is not self._epoch.plan:
+                    self._announce(plan)
+                self._epoch = epoch = Epoch(self._supervision, plan, self._network)
+            except Breakdown as again:
+                breakdown = self._supervision.dismiss(again)
+            except Taken as refusal:
+                breakdown = Breakdown(str(refusal))
+            else:
+                if epoch.experts:
+                    epoch.experts.epoch, epoch.experts.ended = len(self._ended_uses), self._ended_uses
+                self.coordinator.relink(plan, epoch.first_stage, epoch.last_stage, epoch.experts)
+                return
+        raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(breakdown)}")
+
+    def _count_out_of_memory(self) -> None:
+        before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()
+        if before is not None and self._out_of_memory_at - before < MEMORY_SECONDS:
+            raise PipelineError("memory ran out again after a restart")

@@ -1,0 +1,67 @@
+"""The Ray runtime: a plan's workers as actors, on the same links as in the local runtime."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+from actors.caller.epoch import Epoch
+from actors.caller.recovery import Recovery, described
+from actors.caller.replanning import plan_around_others
+from actors.caller.supervisor_client import Driver
+from actors.protocol import Breakdown, Orders, Supervision, Taken
+from pipe.engine.coordinator import Coordinator
+from pipe.engine.speculation.draft_runner import load_draft
+from pipe.errors import InputError, PipelineError
+from pipe.planning.plan import Plan
+from pipe.transport.network import Network
+
+
+@contextmanager
+def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None) -> Iterator[Coordinator]:
+    """`announce` gets each plan that takes this one's place."""
+    plan.require_fit()
+    network, draft = Network(), load_draft(plan)
+    with supervise(plan.address, plan.workers + bool(plan.home.cache)) as supervision:
+        try:
+            epoch = _first_epoch(supervision, plan, network, announce)
+        except Breakdown as breakdown:
+            raise PipelineError(described(supervision.dismiss(breakdown))) from None
+        recovery = Recovery(supervision, network, epoch, announce, draft)
+
+        def recover() -> None:
+            with closing(supervision):  # a pipeline that has failed for good holds no card
+                recovery.run()
+
+        with closing(recovery.coordinator) as coordinator:
+            threading.Thread(target=recover, name="pipe-supervisor", daemon=True).start()
+            yield coordinator
+
+
+def supervise(address: str | None, workers: int = 0) -> closing[Supervision]:
+    """In the Ray instance that this program has initialised, or else through a driver of its own."""
+    orders, ray = Orders.from_this_process(address, workers), sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return closing(Driver(orders, _show))
+    from actors.supervisor.supervision import Supervisor
+
+    return closing(Supervisor(orders, _show))
+
+
+def _first_epoch(
+    supervision: Supervision, plan: Plan, network: Network, announce: Callable[[Plan], None]
+) -> Epoch:
+    try:
+        return Epoch(supervision, plan, network)
+    except Taken:
+        plan = plan_around_others(supervision, plan)
+    announce(plan)
+    try:
+        return Epoch(supervision, plan, network)
+    except Taken as refusal:
+        raise InputError(str(refusal)) from None
+
+
+def _show(text: str) -> None:
+    with suppress(OSError, ValueError):  # a closed log must not end a pipeline that serves
+        print(text, end="", file=sys.stderr, flush=True)

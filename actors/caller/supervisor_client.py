@@ -1,0 +1,149 @@
+"""Ray's driver, as its caller sees it.
+
+It is a child process, since ray.init() takes over its process: it sets variables, signal
+handlers and exit hooks, ties its servers to the calling thread, and exits when they die.
+"""
+
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from actors.protocol import Breakdown, Inquiry, Loaded, Orders, Show, Survey
+from actors.supervisor.reaper import clear
+from pipe.errors import PipelineError
+from pipe.memfd import create_memfd
+from pipe.planning.plan import Plan
+from pipe.transport.network import Network
+
+_LAST_WORDS_BYTES = 500
+_RAY_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one switch for loopback only
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build an environment for each worker
+    "RAY_worker_niceness": "0",
+    # The plan may fill memory on purpose, and the monitor kills workers when the machine is 95% full.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+# These wake up to ten times a second, for tasks, objects and other nodes. The instance has none of them.
+_SLOWED_TIMERS = (
+    "RAY_core_worker_internal_heartbeat_ms",
+    "RAY_free_objects_period_milliseconds",
+    "RAY_gcs_pull_resource_loads_period_milliseconds",
+    "RAY_health_check_period_ms",
+    "RAY_io_context_monitor_probe_interval_ms",
+    "RAY_kill_idle_workers_interval_ms",
+    "RAY_local_fs_monitor_interval_ms",
+    "RAY_object_manager_timer_freq_ms",
+    "RAY_raylet_check_gc_period_milliseconds",
+    "RAY_raylet_report_resources_period_milliseconds",
+    "RAY_report_worker_backlog_interval_ms",
+)
+
+
+def ray_environment() -> dict[str, str]:
+    """For a private instance. The caller's own RAY_ variables describe some other cluster."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    timers = dict.fromkeys(_SLOWED_TIMERS, "60000")
+    return inherited | _RAY_SETTINGS | timers | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _cluster_environment(address: str) -> dict[str, str]:
+    """The caller's variables hold the cluster's token and the job's runtime environment."""
+    return os.environ | {"RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+class Driver:
+    """`Supervision` through a `Supervisor` in the head process."""
+
+    def __init__(self, orders: Orders, show: Show) -> None:
+        self._show = show
+        self._unsent = pickle.dumps(orders)
+        environment = _cluster_environment(orders.address) if orders.address else ray_environment()
+        # The keeper makes the directory, so that it never exists without someone to remove it.
+        self._directory = Path(tempfile.gettempdir(), f"pipe-ray-{secrets.token_hex(8)}").absolute()
+        self._closing = threading.Lock()
+        self._log = os.fdopen(create_memfd("pipe-ray-log"), "rb")
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self._answers = self._socket.makefile("rb")
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "actors.supervisor.reaper",
+                    str(theirs.fileno()),
+                    self._directory,
+                ],
+                env=environment | {"PYTHONPATH": os.pathsep.join(orders.search_path)},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def survey(self, inquiry: Inquiry) -> Survey:
+        return self._call("survey", inquiry)
+
+    def load(self, plan: Plan, network: Network) -> Loaded:
+        return self._call("load", plan, network)
+
+    def link(self, results_address: str) -> None:
+        self._call("link", results_address)
+
+    def watch(self) -> Breakdown:
+        return self._call("watch")
+
+    def dismiss(self, breakdown: Breakdown) -> Breakdown:
+        return self._call("dismiss", breakdown)
+
+    def close(self) -> None:
+        with self._closing:
+            if self._log.closed:
+                return
+            with self._answers, self._socket, self._log:
+                self._socket.shutdown(socket.SHUT_RDWR)  # reaches the keeper even if a fork holds a copy
+            # Until the keeper is reaped, no other process can be given its id.
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, self._keeper.pid, os.WEXITED | os.WNOWAIT)
+            clear(self._keeper.pid, self._directory)
+            self._keeper.wait()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        call, self._unsent = self._unsent + pickle.dumps((method, arguments)), b""
+        with suppress(OSError):  # a head that has ended may still have said why
+            self._socket.sendall(call, socket.MSG_NOSIGNAL)
+        while (answer := self._next_answer())[0] == "printed":
+            self._show(answer[1])
+        if answer[0] == "raised":
+            raise answer[1]
+        return answer[1]
+
+    def _next_answer(self) -> tuple[str, Any]:
+        try:
+            return pickle.load(self._answers)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            raise PipelineError(f"Ray's driver died{self._last_words()}") from None
+
+    def _last_words(self) -> str:
+        with self._closing:
+            if self._log.closed:
+                return ""
+            start = max(os.fstat(self._log.fileno()).st_size - _LAST_WORDS_BYTES, 0)
+            words = os.pread(self._log.fileno(), _LAST_WORDS_BYTES, start).decode(errors="replace").strip()
+        return f": {words}" if words else ""

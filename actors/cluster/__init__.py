@@ -1,0 +1,1 @@
+"""These modules find, survey and reserve the nodes of a Ray cluster."""

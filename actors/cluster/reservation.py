@@ -1,0 +1,125 @@
+"""What one launch holds of a cluster, in placement groups. Ray frees them when their driver ends.
+
+A host's cores and RAM are one group. Each card is a group of its own, because Ray chooses which card a
+group gets: a certain one is had by taking cards until it comes, and giving the others back.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray._private import state
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from actors.cluster.nodes import Node
+from actors.protocol import Taken
+from pipe.planning.plan import Plan
+from pipe.units import format_size
+
+_GRANT_SECONDS = 4.0
+_NAMING_SECONDS = 60.0  # a worker may have to start first
+
+
+class _Held(NamedTuple):
+    group: PlacementGroup
+    bundle: dict[str, float]
+
+
+class Reservation:
+    def __init__(self) -> None:
+        self._held: dict[tuple[str, str], _Held] = {}  # by node and device
+
+    def free(self) -> dict[str, Counter[str]]:
+        """Each node's resources that no other job holds."""
+        free: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for node, available in state.available_resources_per_node().items():
+            free[node].update(available)
+        for (node, _), held in self._held.items():
+            free[node].update(held.bundle)
+        return free
+
+    def free_cards(self, node: Node, count: int) -> list[int]:
+        """Ray tells only how many are free, so unless all are, they are taken for a moment."""
+        if count == node.resources.get("GPU", 0):
+            return list(range(count))
+        before = self._cards(node)
+        while len(self._cards(node)) < count and self._take_a_card(node):
+            pass
+        found = self._cards(node)
+        self._release([(node.id, card) for card in found - before])
+        return sorted(int(card.removeprefix("cuda:")) for card in found)
+
+    def take(self, plan: Plan, nodes: Sequence[Node]) -> None:
+        """Keeps what it holds already and still needs. `nodes` go with the plan's hosts."""
+        needed = {(nodes[stage.host].id, device) for stage in plan.stages for device in ("cpu", stage.device)}
+        self._release(self._held.keys() - needed)
+        for host, node in enumerate(nodes):
+            cards = {device for id_, device in needed if id_ == node.id and device != "cpu"}
+            while missing := cards - self._cards(node):
+                if len(self._cards(node)) >= node.resources.get("GPU", 0) or not self._take_a_card(node):
+                    self._release(self._held.keys() - needed)
+                    raise Taken(f"node {node} did not grant {', '.join(sorted(missing))}")
+            self._release(self._held.keys() - needed)
+            if (node.id, "cpu") in needed:
+                self._take_host(node, _bundle(plan, host, node))
+
+    def strategy(self, node: Node) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self._held[node.id, "cpu"].group)
+
+    def close(self) -> None:
+        self._release(list(self._held))
+
+    def _cards(self, node: Node) -> set[str]:
+        return {device for id_, device in self._held if id_ == node.id and device != "cpu"}
+
+    def _take_host(self, node: Node, bundle: dict[str, float]) -> None:
+        if (held := self._held.get((node.id, "cpu"))) and held.bundle == bundle:
+            return
+        self._release([(node.id, "cpu")] if held else [])
+        if not (group := _ask(node, bundle)):
+            asked = f"{bundle['CPU']:g} core(s) and {format_size(int(bundle['memory']))} of RAM"
+            raise Taken(f"node {node} did not grant {asked}")
+        self._held[node.id, "cpu"] = _Held(group, bundle)
+
+    def _take_a_card(self, node: Node) -> bool:
+        if not (group := _ask(node, bundle := {"GPU": 1.0})):
+            return False
+
+        def granted() -> int:  # nested, so that it travels by value
+            # ray.get_gpu_ids() would translate this position among the node's visible cards.
+            worker: Any = ray._private.worker.global_worker
+            slots = worker.core_worker.resource_ids()
+            return next(own[0][0] for name, own in slots.items() if name.startswith("GPU"))
+
+        remote: Any = ray.remote
+        strategy = PlacementGroupSchedulingStrategy(group)
+        task = remote(num_cpus=0, num_gpus=1, max_calls=0, scheduling_strategy=strategy)(granted)
+        with suppress(RayError):
+            self._held[node.id, f"cuda:{ray.get(task.remote(), timeout=_NAMING_SECONDS)}"] = _Held(
+                group, bundle
+            )
+            return True
+        remove_placement_group(group)
+        return False
+
+    def _release(self, keys: Collection[tuple[str, str]]) -> None:
+        for key in keys:
+            remove_placement_group(self._held.pop(key).group)
+
+
+def _bundle(plan: Plan, host: int, node: Node) -> dict[str, float]:
+    threads = sum(stage.threads for stage in plan.stages if (stage.host, stage.device) == (host, "cpu"))
+    threads += pool.threads if (pool := plan.hosts[host].pool) else 0
+    return {"CPU": min(threads, node.resources.get("CPU", 0)), "memory": plan.bytes_on("cpu", host)}
+
+
+def _ask(node: Node, bundle: dict[str, float]) -> PlacementGroup | None:
+    group = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node.id}])
+    if group.wait(_GRANT_SECONDS):
+        return group
+    remove_placement_group(group)  # or it would stay pending, and take them later
+    return None

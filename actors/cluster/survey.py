@@ -1,0 +1,84 @@
+"""Finds out what each node of a cluster has free, and that it has the same pipe and the same model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import compress
+
+from actors.cluster.address import answers_to
+from actors.cluster.nodes import Node, living_nodes
+from actors.cluster.reservation import Reservation
+from actors.protocol import Inquiry, Survey
+from actors.supervisor.actor_group import Team
+from actors.worker import actor, roles
+from pipe.errors import InputError
+from pipe.planning.hardware.host import Host
+from pipe.units import format_size
+
+
+def survey(inquiry: Inquiry, team: Team, reservation: Reservation, gone: set[str]) -> Survey:
+    everyone, free = [node for node in living_nodes() if node.id not in gone], reservation.free()
+    nodes = _chosen(inquiry, everyone, inventory(everyone, free, {}))
+    scouts = [
+        team.add(
+            actor.ScoutActor,
+            f"the survey of node {node}",
+            node,
+            node.affinity,
+            card=None,
+            optional=inquiry.lenient and not node.is_home,
+        )
+        for node in nodes
+    ]
+    for node, scout in zip(nodes, scouts, strict=True):
+        cards = reservation.free_cards(node, int(free[node.id]["GPU"])) if inquiry.cards else []
+        model = inquiry.own_model if node.is_home else inquiry.model
+        team.load(scout, roles.scout, model, cards, len(nodes) > 1)
+    team.until(lambda: all(scout.result or scout.failure for scout in scouts))
+    hosts = {}
+    for node, scout in zip(nodes, scouts, strict=True):
+        host, digest = scout.result or (None, None)
+        if host and digest == scouts[0].result[1]:
+            hosts[node.id] = _what_is_free(node, host, free[node.id])
+        elif not inquiry.lenient:
+            raise InputError(
+                f"node {node}: its copy of {inquiry.model} differs from the one on {nodes[0]}. "
+                "Copy the same file to every node"
+            )
+    return Survey(list(hosts.values()), inventory(everyone, free, hosts))
+
+
+def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[str, Host]) -> str:
+    lines = ["The cluster has free:"]
+    for node in nodes:
+        own, host = free[node.id], hosts.get(node.id)
+        cores, cards = (f"{own[name]:g} of {node.resources.get(name, 0):g}" for name in ("CPU", "GPU"))
+        memory = format_size(host.free_bytes if host else int(own["memory"]))
+        lines.append(f"  {node}: {cores} cores, {memory} of RAM, {cards} cards")
+        if host and host.survey.cards:
+            named = (f"cuda:{card.index} {format_size(card.free_bytes)}" for card in host.survey.cards)
+            lines[-1] += f" ({', '.join(named)})"
+    return "\n".join(lines)
+
+
+def _chosen(inquiry: Inquiry, nodes: list[Node], listing: str) -> list[Node]:
+    if (names := inquiry.nodes) is not None:
+        unknown = [name for name in names if not any(answers_to(name, node) for node in nodes)]
+        if unknown and not inquiry.lenient:
+            raise InputError(f"--devices names the node {unknown[0][:80]!r}, which is not there. {listing}")
+        nodes = [node for node in nodes if node.is_home or any(answers_to(name, node) for name in names)]
+    # Ray goes on listing a lost node for a while.
+    with ThreadPoolExecutor(len(nodes)) as threads:
+        reachable = list(threads.map(Node.is_reachable, nodes))
+    if names and not (inquiry.lenient or all(reachable)):
+        raise InputError(f"node {nodes[reachable.index(False)]} does not answer. {listing}")
+    return list(compress(nodes, reachable))
+
+
+def _what_is_free(node: Node, host: Host, free: Counter[str]) -> Host:
+    """The lesser of what the node itself sees and what Ray has left."""
+    cores, free_bytes = min(host.cores, int(free["CPU"])), min(host.free_bytes, int(free["memory"]))
+    return replace(
+        host, name=node.name, address=node.address, node=node.id, cores=cores, free_bytes=free_bytes
+    )

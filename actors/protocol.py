@@ -1,0 +1,89 @@
+"""What a caller and the supervisor of its workers tell each other. Needs no Ray."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pipe
+from pipe.errors import PipelineError
+from pipe.planning.hardware.host import Host
+from pipe.planning.plan import Plan
+from pipe.transport.network import Network
+
+Show = Callable[[str], None]  # takes the progress and warnings that workers print
+
+
+@dataclass(frozen=True)
+class Orders:
+    address: str | None  # of a cluster. Without one, all runs on this machine and nothing is reserved
+    workers: int  # how many a private instance starts early
+    # These two are for the workers on the caller's machine; other nodes have their own.
+    search_path: list[str]
+    environment: dict[str, str]
+    everywhere: dict[str, str]  # variables for the workers of all nodes
+
+    @classmethod
+    def from_this_process(cls, address: str | None, workers: int = 0) -> "Orders":
+        packages = str(Path(pipe.__file__).absolute().parents[1])
+        search_path = [packages, *(entry for entry in map(str, sys.path) if Path(entry).is_absolute())]
+        own = {name: value for name, value in os.environ.items() if name.startswith("PIPE_")}
+        offline = {name: value for name, value in os.environ.items() if name == "HF_HUB_OFFLINE"}
+        return cls(address, workers, search_path, own, offline)
+
+
+class Inquiry(NamedTuple):
+    """What a survey of the cluster looks for."""
+
+    own_model: str  # the caller's file
+    model: str  # its name on other nodes
+    nodes: tuple[str, ...] | None  # names or addresses, beside the caller's node; None is all
+    cards: bool
+    lenient: bool  # nodes that are gone or unfit are left out, not refused
+
+
+class Survey(NamedTuple):
+    hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
+    inventory: str  # all nodes, in words
+
+
+class Loaded(NamedTuple):
+    address: str  # where the first stage listens
+    cache_address: str  # on the caller's host; empty if it has no expert cache
+
+
+class Breakdown(PipelineError):
+    """A worker was lost, and starting all of them anew may help."""
+
+    out_of_memory = False
+    unexplained = False  # the workers stopped but live on, so the coordinator may know better why
+
+
+class HostGone(Breakdown):
+    """With its node. It stands here so that the caller can unpickle it without importing Ray."""
+
+
+class Taken(PipelineError):
+    """The cluster did not grant what the plan needs. Another plan may fit what is left."""
+
+
+class Supervision(Protocol):
+    """One thread calls these in turn, and any may call `close`, after which they raise."""
+
+    def survey(self, inquiry: Inquiry) -> Survey: ...
+
+    def load(self, plan: Plan, network: Network) -> Loaded:
+        """Reserves what the plan needs, and starts its workers."""
+
+    def link(self, results_address: str) -> None:
+        """Returns once every stage serves. The coordinator must have connected to the first."""
+
+    def watch(self) -> Breakdown:
+        """Returns at the first sign of one."""
+
+    def dismiss(self, breakdown: Breakdown) -> Breakdown:
+        """Kills all workers and waits for their end. Returns what is known by then of the cause."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,194 @@
+"""Actors that start, are watched and end together.
+
+From its `load` on, each has one call under way, so its death is seen at once. Each answer is a pulse.
+"""
+
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from actors import procfs
+from actors.cluster.nodes import REACH_SECONDS, Node
+from actors.protocol import Breakdown, HostGone, Orders, Show
+from actors.supervisor.heartbeat import Heartbeat
+from actors.worker import actor as workers
+from actors.worker.runner import Pulse, Role
+from pipe.errors import InputError, PipelineError
+
+_TICK_SECONDS = 0.25
+_LOOK_SECONDS = 10.0
+_END_SECONDS = 40.0
+_LOADING_REACH_SECONDS = 6.0  # a download may be filling the node's line
+_REMINDER_SECONDS = 15.0
+
+cloudpickle.register_pickle_by_value(workers)
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    node: Node
+    actor: Any
+    heartbeat: Heartbeat
+    optional: bool  # its failure is only noted
+    result: Any = None
+    next_call: tuple[Any, ...] = ("pulse",)
+    failure: Exception | None = None
+
+    @property
+    def pulse(self) -> Pulse | None:
+        return self.heartbeat.latest
+
+
+class Team:
+    def __init__(self, orders: Orders, installation: str, show: Show, closed: threading.Event) -> None:
+        self.members: list[Member] = []
+        self.gone: set[str] = set()  # the nodes that were lost under dismissed members
+        self.now = 0.0  # leaves out the time for which this process did not listen
+        self._orders, self._installation, self._show, self._closed = orders, installation, show, closed
+        self._answers: queue.SimpleQueue[tuple[Member, Future[Pulse]]] = queue.SimpleQueue()
+        self._next_reminder = _REMINDER_SECONDS
+
+    def add(
+        self, kind: type, name: str, node: Node, strategy: object, card: str | None, optional: bool = False
+    ) -> Member:
+        """It sees only the card with that UUID, none if that is empty, or with None all of the node's."""
+        search_path = self._orders.search_path if node.is_home else []
+        environment = self._orders.everywhere | (self._orders.environment if node.is_home else {})
+        if card is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = card
+        remote: Any = ray.remote
+        actor = remote(num_cpus=0, scheduling_strategy=strategy, enable_task_events=False)(kind)
+        member = Member(name, node, actor.remote(search_path, environment), Heartbeat(self.now), optional)
+        self.members.append(member)
+        return member
+
+    def load(self, member: Member, loader: Callable[..., Role], *arguments: object) -> None:
+        """A member that has given its result can load something else."""
+        expected = None if member.node.is_home else self._installation
+        call = "load", expected, pickle.dumps(partial(loader, *arguments))
+        if member.pulse:
+            member.next_call, member.result = call, None
+        else:
+            self._call(member, *call)
+
+    def until(self, condition: Callable[[], object]) -> None:
+        """Raises the failure of any member meanwhile."""
+        while not condition():
+            if self._closed.is_set() or not ray.is_initialized():
+                raise PipelineError("the pipeline was closed")
+            began = time.monotonic()
+            answered = None
+            with suppress(queue.Empty):
+                answered = self._answers.get(timeout=_TICK_SECONDS)
+            self.now += min(time.monotonic() - began, 2 * _TICK_SECONDS)
+            if answered:
+                self._hear(*answered)
+            if self._answers.empty():
+                self._check()
+
+    def late(self) -> list[Member]:
+        return [each for each in self.members if not each.failure and each.heartbeat.is_late(self.now)]
+
+    def dismiss(self, wait: bool = True) -> bool:
+        """Returns whether the kernel, short of memory, had killed a member."""
+        members, self.members = self.members, []
+        if not ray.is_initialized():  # any call after a program's ray.shutdown() would start Ray anew
+            return False
+        self.gone |= {member.node.id for member in members if isinstance(member.failure, HostGone)}
+        by_node: dict[str, list[tuple[Member, Pulse]]] = {}
+        for member in sorted(members, key=lambda member: member.node.is_home):  # its turn blocks
+            ray.kill(member.actor)
+            if wait and member.pulse and member.node.id not in self.gone:
+                by_node.setdefault(member.node.id, []).append((member, member.pulse))
+        # Ray only asks a worker to end, and tells nobody when it has.
+        ends = []
+        for own in by_node.values():
+            node, leaving = own[0][0].node, [pulse.process for member, pulse in own if not member.failure]
+            before = [pulse.oom_kills for member, pulse in own if member.failure]
+            ends.append((node, before, node.run(procfs.end, [pulse.process for _, pulse in own], leaving)))
+        counts = [(before, self._await(node, ended, _END_SECONDS) or 0) for node, before, ended in ends]
+        return any(earlier < now for before, now in counts for earlier in before)
+
+    def _call(self, member: Member, method: str, *arguments: object) -> None:
+        answer = getattr(member.actor, method).remote(*arguments).future()
+        answer.add_done_callback(lambda _: self._answers.put((member, answer)))
+
+    def _hear(self, member: Member, answer: Future[Pulse]) -> None:
+        try:
+            pulse = answer.result()
+        except RayError as error:
+            self._fail(member, _explain(member, error))
+            return
+        member.heartbeat.hear(pulse, self.now)
+        if pulse.printed:
+            self._show(pulse.printed)
+        if member.result is None and member.next_call[0] != "load":
+            member.result = pulse.result
+        call, member.next_call = member.next_call, ("pulse",)
+        self._call(member, *call)
+
+    def _check(self) -> None:
+        present = [member for member in self.members if not member.failure]
+        for member in {member.node.id: member for member in self.late()}.values():
+            serving = member.pulse and member.pulse.progress
+            if not member.node.is_reachable(REACH_SECONDS if serving else _LOADING_REACH_SECONDS):
+                self._fail(member, _host_gone(member))
+        for member in present:
+            if trouble := member.heartbeat.trouble(self.now, partial(self._look, member)):
+                self._fail(member, Breakdown(f"{member.name} {trouble}"))
+        if self.now > self._next_reminder:
+            self._next_reminder = self.now + _REMINDER_SECONDS
+            if unheard := [member.name for member in present if not member.pulse]:
+                self._show(f"waiting for {', '.join(unheard)} to start\n")
+
+    def _fail(self, member: Member, failure: Exception) -> None:
+        member.failure = failure
+        if not member.optional:
+            raise failure
+
+    def _look(self, member: Member) -> procfs.Activity:
+        assert member.pulse
+        seen = member.node.run(procfs.activity, member.pulse.process)
+        return self._await(member.node, seen, _LOOK_SECONDS) or "busy"
+
+    @staticmethod
+    def _await(node: Node, answer: Future[Any], seconds: float) -> Any:
+        """None if the node does not give it."""
+        deadline = time.monotonic() + seconds
+        with suppress(RayError):
+            while time.monotonic() < deadline and (answer.done() or node.is_reachable()):
+                with suppress(TimeoutError):
+                    return answer.result(1.0)
+        return None
+
+
+def _host_gone(member: Member) -> HostGone:
+    return HostGone(f"{member.name} was lost: node {member.node} is gone")
+
+
+def _explain(member: Member, error: RayError) -> Exception:
+    if not isinstance(error, RayTaskError):
+        if not member.node.is_reachable():
+            return _host_gone(member)
+        breakdown = Breakdown(f"{member.name} died")
+        breakdown.out_of_memory = isinstance(error, OutOfMemoryError) or "low on memory" in str(error)
+        return breakdown
+    where = "" if member.node.is_home else f"node {member.node}: "
+    if isinstance(error.cause, ImportError) and where:
+        return InputError(f"{where}{error.cause}. Install the same pipe on every node, or ship a wheel")
+    for kind in (InputError, PipelineError):
+        if isinstance(error.cause, kind):
+            return kind(f"{where}{error.cause}")
+    return PipelineError(f"{member.name} failed: {type(error.cause).__name__}: {error.cause}")

@@ -1,0 +1,1 @@
+"""This code runs inside each Ray actor."""

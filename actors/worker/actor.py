@@ -1,0 +1,70 @@
+"""The Ray actors. They differ only in their names, which `ps` and Ray's dashboard show.
+
+This module travels to the worker by value and imports `pipe` late: Ray puts the working directory first
+on a worker's search path, where some other `pipe` may lie, and another node may have another version.
+"""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import pickle
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from actors.worker.runner import Pulse
+
+
+def installation() -> str:
+    """pipe's version with a digest of its source, since two checkouts may state the same version."""
+    digest = hashlib.sha256()
+    for package in ("pipe", "actors"):
+        if not ((found := importlib.util.find_spec(package)) and found.origin):
+            return "no pipe"
+        for path in sorted(Path(found.origin).parent.rglob("[!.]*")):
+            if path.suffix in (".py", ".cu", ".cuh"):
+                digest.update(path.read_bytes())
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return f"pipe {importlib.metadata.version('pipe-llm')} (source {digest.hexdigest()[:10]})"
+    return f"pipe (source {digest.hexdigest()[:10]})"
+
+
+class Worker:
+    def __init__(self, search_path: list[str], environment: dict[str, str]) -> None:
+        sys.path[:0] = search_path
+        os.environ.update(environment)
+
+    def load(self, expected: str | None, pickled_loader: bytes) -> "Pulse":
+        # Only the digests count: a wheel on the search path may not be the one that is installed.
+        if expected and (own := installation()).rpartition(" ")[2] != expected.rpartition(" ")[2]:
+            raise ImportError(f"it has {own}, but this program is {expected}")
+        from actors.worker.runner import Duty
+
+        self._duty = Duty(pickle.loads(pickled_loader))
+        return self._duty.pulse()
+
+    def serve(self, *addresses: str | None) -> "Pulse":
+        self._duty.serve(*addresses)
+        return self._duty.pulse()
+
+    def pulse(self) -> "Pulse":
+        return self._duty.pulse()
+
+
+class StageActor(Worker):
+    pass
+
+
+class PoolActor(Worker):
+    pass
+
+
+class CacheActor(Worker):
+    pass
+
+
+class ScoutActor(Worker):
+    pass

@@ -1,0 +1,1 @@
+"""The benchmarks share these modules with each other and with the tests."""

@@ -1,0 +1,1 @@
+"""These modules write model files with real shapes and random weights."""

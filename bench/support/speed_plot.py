@@ -1,0 +1,41 @@
+"""pipe's speed over its peers', as bars: a panel for each file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from bench.support.contenders import IK, LLAMA
+from launch.benchmark.results import cpu_name
+
+
+class Ratio(NamedTuple):
+    file: str
+    work: str
+    aim: float
+    over_llama: float
+    over_ik: float | None
+
+
+def write_plot(ratios: Sequence[Ratio], path: Path) -> None:
+    files = list(dict.fromkeys(ratio.file for ratio in ratios))
+    figure = Figure(figsize=(2 + 3 * len(files), 3.6), layout="constrained")
+    figure.suptitle(f"pipe's tokens/s over a peer's best setting, on {cpu_name()}", parse_math=False)
+    panels = figure.subplots(1, len(files), squeeze=False, sharex=True, sharey=True)[0]
+    for axes, file in zip(panels, files, strict=True):
+        own = [ratio for ratio in ratios if ratio.file == file]
+        peers = {LLAMA: [ratio.over_llama for ratio in own], IK: [ratio.over_ik or 0 for ratio in own]}
+        for shift, (peer, widths) in zip((-0.2, 0.2), peers.items(), strict=True):
+            bars = axes.barh([row + shift for row in range(len(own))], widths, 0.38, label=peer)
+            axes.bar_label(
+                bars, [f"{width:.2f}" if width else "" for width in widths], padding=-24, color="w"
+            )
+        places = [row - 0.2 for row in range(len(own))]
+        axes.scatter([ratio.aim for ratio in own], places, marker="|", s=200, color="k", label="aim")
+        axes.axvline(1, color="k", linewidth=0.6)
+        axes.set_yticks(range(len(own)), [ratio.work for ratio in own])
+        axes.set_title(file, parse_math=False)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=100)

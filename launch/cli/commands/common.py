@@ -1,0 +1,98 @@
+"""From the generation flags to the library's own types."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from launch.cli.flags.generation import SAMPLING_FLAGS
+from launch.cli.prompts import read_prompt
+from launch.frontend.options import Options
+from launch.frontend.processor import PlannedModel
+from pipe.errors import InputError
+from pipe.protocol.request import Sampling
+from pipe.settings import Settings
+from pipe.text.chat.sandbox import check_template
+
+_FILL_CONTEXT = -2  # as llama.cpp says it; an answer never goes further
+
+
+def options_from(arguments: Namespace) -> Options:
+    if arguments.reasoning_budget < -1:
+        raise InputError(
+            f"--reasoning-budget must be at least 0, or -1 for no limit, not {arguments.reasoning_budget}"
+        )
+    if arguments.n_predict < 1 and arguments.n_predict not in (-1, _FILL_CONTEXT):
+        raise InputError(f"-n must be at least 1, or -1 for no limit, not {arguments.n_predict}")
+    sampling = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    Sampling(**sampling)  # refuses a bad value now, not after a download
+    return Options(
+        max_tokens=max(arguments.n_predict, -1),
+        ignore_eos=arguments.ignore_eos,
+        sampling=sampling,
+        schema=_schema(arguments),
+        gbnf=_grammar(arguments),
+        thinking=arguments.reasoning,
+        reasoning_effort=None
+        if arguments.reasoning_effort in ("", "default")
+        else arguments.reasoning_effort,
+        reasoning_format=arguments.reasoning_format,
+        reasoning_budget=arguments.reasoning_budget,
+        reasoning_budget_message=arguments.reasoning_budget_message,
+        prefill_assistant=arguments.prefill_assistant,
+        template_variables=_template_variables(arguments),
+    )
+
+
+def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
+    name, jinja = arguments.chat_template, None
+    if (file := arguments.chat_template_file) is not None:
+        if name is not None:
+            raise InputError("give --chat-template or --chat-template-file, not both")
+        jinja = read_prompt(file) + "\n"  # Jinja drops the last line end itself
+        if "{{" not in jinja or (jinja.lstrip().startswith("{") and jinja.lstrip()[1] not in "{%#"):
+            raise InputError(f"{file}: is not a Jinja template")
+        try:
+            check_template(jinja)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+    elif name is not None and "{{" in name:  # llama.cpp takes the template itself here
+        check_template(name)
+        name, jinja = None, name
+    return PlannedModel(arguments.model, settings, name, jinja)
+
+
+def _grammar(arguments: Namespace) -> str | None:
+    grammar: str | None = arguments.grammar
+    if arguments.grammar_file is not None:
+        grammar = read_prompt(arguments.grammar_file) + "\n"
+    if grammar is not None and not grammar.strip():
+        raise InputError(f"{arguments.grammar_file or '--grammar'} holds no grammar")
+    return grammar
+
+
+def _schema(arguments: Namespace) -> dict[str, Any] | None:
+    example = '{"type": "object"}'
+    if (file := arguments.json_schema_file) is not None:
+        return _json_object(read_prompt(file), file, example)
+    text = arguments.json_schema
+    return None if text is None else _json_object(text, "--json-schema", example)
+
+
+def _template_variables(arguments: Namespace) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if (keep := arguments.reasoning_preserve) is not None:  # each family of templates has its own word
+        variables = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), keep)
+        variables |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keep)
+    if (text := arguments.chat_template_kwargs) is not None:
+        variables |= _json_object(text, "--chat-template-kwargs", '{"enable_thinking": false}')
+    return variables
+
+
+def _json_object(text: str, source: str, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"{source} must be a JSON object, such as {example}")
+    return parsed

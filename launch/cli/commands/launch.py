@@ -1,0 +1,99 @@
+"""`pipe launch`: serve the OpenAI API."""
+
+import logging
+import signal
+import socket
+from argparse import Namespace
+from contextlib import closing, suppress
+
+from launch.cli.commands.access_flags import access_from
+from launch.cli.commands.common import model_from, options_from
+from launch.cli.commands.flags import settings_from
+from launch.frontend.startup import run_plan
+from launch.platforms import in_ray_job
+from launch.server.app import make_app
+from launch.server.heap import share_one_arena
+from launch.server.hosting import is_loopback, listen, serving, url_of
+from launch.server.service import Service
+from pipe.errors import InputError
+from pipe.formats.locate import DEFAULT_MODEL
+from pipe.formats.sources import parse_source
+
+DRAIN_SECONDS = 30.0
+DRAIN_SECONDS_IN_A_JOB = 1.5  # `ray job stop` kills 3 s after its SIGTERM
+MAX_DRAIN_SECONDS = 86400
+
+log = logging.getLogger("pipe")
+
+
+def execute(arguments: Namespace) -> None:
+    share_one_arena()
+    settings, defaults, drain_seconds = (
+        settings_from(arguments),
+        options_from(arguments),
+        _drain_seconds(arguments),
+    )
+    with listen(arguments.host, arguments.port) as listener:
+        access = access_from(arguments, loopback=is_loopback(listener))
+        if not is_loopback(listener) and not access.keys:
+            log.warning(
+                "%s is not a loopback address, and there is no API key: all who reach it can use it",
+                arguments.host,
+            )
+        with closing(model_from(arguments, settings)) as model:
+            model.check(defaults)
+            if problem := model.grammars.lack_of_room:
+                log.warning(
+                    "tool calls go unchecked, and requests that insist on a format are refused: %s", problem
+                )
+            service = Service(model, arguments.alias or _public_name(arguments.model), defaults)
+            # The pipeline closes first, which ends any open streams, so the server need not wait for them.
+            with (
+                serving(make_app(service, access), listener),
+                run_plan(model.plan, model.checkpoint) as service.coordinator,
+                suppress(SystemExit),  # a second SIGTERM cuts the draining short
+            ):
+                with suppress(SystemExit):  # SIGTERM is how a server is meant to end
+                    _announce(listener)
+                    _sleep_until_signal()
+                service.drain(drain_seconds)
+
+
+def _announce(listener: socket.socket) -> None:
+    log.info("listening on %s", url_of(listener))
+    if in_ray_job() and is_loopback(listener):
+        log.info(
+            "only %s itself can reach that; for other machines, add --host 0.0.0.0 --api-key-file FILE",
+            socket.gethostname(),
+        )
+    elif listener.getsockname()[0] in ("0.0.0.0", "::"):
+        log.info("from other machines: http://%s:%d", socket.gethostname(), listener.getsockname()[1])
+
+
+def _drain_seconds(arguments: Namespace) -> float:
+    if arguments.drain_timeout is None:
+        return DRAIN_SECONDS_IN_A_JOB if in_ray_job() else DRAIN_SECONDS
+    if not 0 <= arguments.drain_timeout <= MAX_DRAIN_SECONDS:
+        raise InputError(
+            f"--drain-timeout must be from 0 to {MAX_DRAIN_SECONDS}, not {arguments.drain_timeout:g}"
+        )
+    return arguments.drain_timeout
+
+
+def _sleep_until_signal() -> None:
+    """Unlike signal.pause(), this also wakes when the kernel hands the signal to another thread."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno())
+        try:
+            while True:
+                reader.recv(1)
+        finally:
+            signal.set_wakeup_fd(previous)
+
+
+def _public_name(model: str | None) -> str:
+    """Clients learn a hub name or a file's name, but no path."""
+    source, _ = parse_source(DEFAULT_MODEL if model is None else model)
+    return source.name

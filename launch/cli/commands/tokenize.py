@@ -1,0 +1,20 @@
+"""`pipe tokenize`: text to token ids."""
+
+import json
+import sys
+from argparse import Namespace
+
+from launch.cli.prompts import exact_text
+from pipe.errors import InputError
+from pipe.formats.locate import open_model
+from pipe.text.tokenizer.tokenizer import load_tokenizer
+
+
+def execute(arguments: Namespace) -> None:
+    if arguments.prompt is None and arguments.file is None and sys.stdin and sys.stdin.isatty():
+        raise InputError("there is no text: give -p TEXT or -f FILE")
+    tokenizer = load_tokenizer(open_model(arguments.model, load_tokenizer))
+    text = exact_text(arguments.prompt, arguments.file)
+    print(
+        json.dumps(tokenizer.encode(text, add_bos=arguments.add_bos, parse_special=arguments.parse_special))
+    )

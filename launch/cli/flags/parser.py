@@ -1,0 +1,102 @@
+"""This parser reads a command's words and variables as llama.cpp does."""
+
+import logging
+import re
+from argparse import ArgumentParser, Namespace
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from launch.cli.flags.llama_cpp import foreign_flags
+from launch.cli.flags.values import SWITCH_WORDS
+from launch.cli.flags.variables import words_from
+from pipe.errors import InputError
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+    @property
+    def places_a_model(self) -> bool:
+        """Such a command also takes llama-server's flags."""
+        return "--ctx-size" in self._option_string_actions
+
+    @property
+    def prompt_hint(self) -> str:
+        return '. A text goes after -p, as in -p "Hello"' if "--prompt" in self._option_string_actions else ""
+
+    def read(self, words: Sequence[str], environment: Mapping[str, str]) -> Namespace:
+        """The result also has `notes` on ignored flags, and `typed`: the flags given, in all spellings."""
+        flags, positionals, notes = self._attach_values(deque(words))
+        tail = ["--", *positionals] if positionals else []
+        arguments, extra = self.parse_known_args([*flags, *tail])
+        if extra:  # not quoted, since it may be the second word of a secret
+            self.error(f"{len(extra)} word(s) too many; quote a value that has spaces{self.prompt_hint}")
+        arguments.notes = list(dict.fromkeys(notes))
+        actions = self._option_string_actions
+        typed = {actions[word.partition("=")[0]] for word in flags}
+        arguments.typed = {flag for action in typed for flag in action.option_strings}
+        if getattr(arguments, "model", None) is not None:
+            typed.add(actions["--model"])
+        # Of the other commands, selftest has flags of the same names with other meanings.
+        usable = {"--offline": actions["--offline"]} if "--compile" in actions else actions
+        variables = dict(words_from(environment, usable, typed))
+        for variable, word in variables.items():
+            try:
+                self.parse_args([word, *tail], arguments)
+            except InputError as error:
+                raise InputError(f"{variable}: {error}") from None
+        if variables:
+            logging.getLogger("pipe").info("from the environment: %s", ", ".join(variables))
+        return arguments
+
+    def _attach_values(self, words: deque[str]) -> tuple[list[str], list[str], list[str]]:
+        """Returns the flags, each with the next word as its value, the positional words, and the notes.
+
+        Left alone, argparse takes `-fa` for `-f a`, and refuses a prompt that starts with a dash.
+        """
+        actions = self._option_string_actions
+        attached: list[str] = []
+        positionals: list[str] = []
+        notes: list[str] = []
+        while words:
+            word = words.popleft()
+            if word == "--":
+                positionals += words
+                break
+            if not word.startswith("-"):
+                positionals.append(word)
+                continue
+            flag, equals, value = re.sub(r"^(-[a-z])(?=\d+[kK]?$)", r"\1=", word).partition("=")
+            if flag.startswith("--"):  # llama.cpp takes --ctx_size too
+                flag = "--help" if flag == "--usage" else flag.replace("_", "-")
+            if flag not in actions:
+                notes.append(self._pass_over(flag, value if equals else None, words))
+            elif (action := actions[flag]).nargs == 0:
+                attached.append(flag + equals + value)
+            else:
+                attached.append(
+                    f"{action.option_strings[-1]}={value if equals else self._value(flag, words)}"
+                )
+        return attached, positionals, notes
+
+    def _pass_over(self, flag: str, value: str | None, words: deque[str]) -> str:
+        """Takes a flag that pipe lacks and its value, and returns the note on it."""
+        if flag == "--version":
+            self.error("--version goes alone, as in `pipe --version`")
+        if not self.places_a_model or not (foreign := foreign_flags().get(flag)):
+            self.error(f"there is no flag {flag[:80]}")
+        if value is None and foreign.takes == "=":
+            value = self._value(flag, words)
+        elif value is None and foreign.takes == "?" and words and words[0] in SWITCH_WORDS:
+            words.popleft()
+        name = flag if flag == foreign.name else f"{flag} / {foreign.name}"
+        if not foreign.harmless(value or ""):
+            raise InputError(f"{flag} is not supported: {foreign.reason}")
+        return f"{name} changes nothing: {foreign.reason}"
+
+    def _value(self, flag: str, words: deque[str]) -> str:
+        if not words or (value := words.popleft()) == "--":
+            self.error(f"{flag} needs a value")
+        return value

@@ -1,0 +1,95 @@
+"""The `pipe` command: picks the subcommand, and turns each way of ending into an exit status."""
+
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import NoReturn
+
+from launch.cli.parser import parse_arguments
+from launch.output.terminal import printable
+from launch.platforms import in_ray_job, require_linux
+from pipe.errors import InputError, PipelineError
+
+log = logging.getLogger("pipe")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_output()
+    try:
+        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        require_linux()
+        _warn_of_logged_secrets(arguments)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, _unwind)
+        _prepare_hub(arguments)
+        importlib.import_module(f"launch.cli.commands.{arguments.command}").execute(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        log.error("%s", error)
+        return 2
+    except PipelineError as error:
+        log.error("%s", error)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:  # a full disk behind stdout, for one
+        log.error("%s", error)
+        _discard_output()
+        return 1
+    return 0
+
+
+def _warn_of_logged_secrets(arguments: Namespace) -> None:
+    for flag, instead in (("--api-key", "--api-key-file"), ("--hf-token", "`hf auth login` or HF_TOKEN")):
+        if flag in arguments.typed and in_ray_job():
+            log.warning(
+                "Ray shows a job's command, and so the value of %s, to all who can read its log. "
+                "Replace that secret, and use %s",
+                flag,
+                instead,
+            )
+
+
+def _prepare_hub(arguments: Namespace) -> None:
+    """Comes before any command is imported, since the hub's library reads the environment on import."""
+    if token := vars(arguments).pop("hf_token", None):
+        os.environ["HF_TOKEN"] = token
+    if arguments.offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if arguments.update:
+        from launch.cli.commands.update import update_models
+
+        update_models(arguments)
+
+
+def _unwind(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _discard_output() -> None:
+    """Python would try to flush stdout again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return label + printable(super().format(record), keep="\n")  # messages quote untrusted files
+
+
+def _prepare_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)

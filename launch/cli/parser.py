@@ -1,0 +1,188 @@
+"""The grammar of the command line. Imports nothing slow; the library checks the values."""
+
+import argparse
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from launch.cli.flags.bench import add_bench
+from launch.cli.flags.generation import add_generation
+from launch.cli.flags.parser import Parser
+from launch.cli.flags.placement import add_placement, take_nearest
+from launch.cli.flags.plan import add_plan
+from launch.cli.flags.selftest import add_selftest
+from launch.cli.flags.server import add_server
+from launch.cli.flags.variables import unread
+
+log = logging.getLogger("pipe")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib import metadata  # slow to import
+
+        try:
+            print("pipe", metadata.version("pipe-llm"))
+        except metadata.PackageNotFoundError:
+            print("pipe (not installed, so its version is unknown)")
+        parser.exit()
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="pipe", description="Run a language model as a pipeline of stages.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_flags, job in (
+        ("run", _run, "answer a prompt, or chat in the terminal"),
+        ("launch", _launch, "serve the OpenAI API"),
+        ("plan", _plan, "show the placement, without loading the model"),
+        ("bench", _bench, "measure speed, and what another device buys"),
+        ("inspect", _inspect, "show a model's metadata and tensors"),
+        ("tokenize", _tokenize, "turn text into a JSON list of token ids"),
+        ("convert", _convert, "write a safetensors model as GGUF or SDNQ"),
+        ("selftest", _selftest, "check the kernels, the expert cache or a card"),
+    ):
+        command = commands.add_parser(name, help=job, description=job, usage=f"pipe {name} [MODEL] [flags]")
+        if name in argv[:1]:
+            add_flags(command)
+    if not argv or argv[0] not in commands.choices:
+        return parser.parse_args(argv or ["--help"])
+    command = commands.choices[argv[0]]
+    arguments = command.read(argv[1:], os.environ)
+    arguments.command = argv[0]
+    if "model_flag" in arguments:
+        arguments.model = _named_model(command, arguments)
+    if arguments.command in ("inspect", "tokenize") and arguments.model is None:
+        command.error("name a MODEL")
+    if command.places_a_model:
+        _check_draft(command, arguments.draft)
+        has_model = arguments.model is not None or arguments.plan is not None
+        if names := unread(os.environ, serves=arguments.command == "launch", has_model=has_model):
+            log.warning("pipe has no flag for these variables, and ignores them: %s", ", ".join(names))
+        for note in take_nearest(arguments):
+            log.warning("%s", note)
+    return arguments
+
+
+def _check_draft(parser: Parser, draft: str | None) -> None:
+    if draft and draft.isdecimal() and not os.path.exists(draft):  # noqa: PTH110
+        parser.error(f"--draft names a model; for a number of drafts, write --draft-max {draft[:20]}")
+
+
+def _named_model(parser: Parser, arguments: argparse.Namespace) -> str | None:
+    """One name says it all, so that it can travel to other nodes."""
+    repo, file = arguments.hf_repo, arguments.hf_file
+    if file is not None:
+        if repo is None or not file.lower().endswith(".gguf"):
+            parser.error("--hf-file names a .gguf file in the repository of -hf")
+        repo = f"{re.sub(':(?!//).*', '', repo)}:{file}"
+    on_hub = None if repo is None else f"hf://{repo}"
+    names = [name for name in (arguments.model, arguments.model_flag, on_hub) if name is not None]
+    if len(names) > 1:
+        parser.error(f"two models are named: {names[0]} and {names[1]}{parser.prompt_hint}")
+    if parser.prompt_hint and _is_a_sentence(arguments.model):
+        parser.error(f"{arguments.model[:80]}: no such file or folder{parser.prompt_hint}")
+    return names[0] if names else None
+
+
+def _is_a_sentence(model: str | None) -> bool:
+    # Path.exists raises for a name that is too long.
+    return bool(
+        model
+        and re.fullmatch(r"[^/:]*[\s?].*", model, re.DOTALL)
+        and not model.lower().endswith(".gguf")
+        and not os.path.lexists(model.partition(":")[0])
+    )
+
+
+def _run(parser: Parser) -> None:
+    _model(parser)
+    _text(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    form.add_argument("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    _json(parser)
+    add_generation(parser)
+    add_placement(parser)
+
+
+def _launch(parser: Parser) -> None:
+    _model(parser)
+    add_server(parser)
+    add_generation(parser)
+    add_placement(parser)
+
+
+def _plan(parser: Parser) -> None:
+    _model(parser)
+    add_plan(parser)
+    _json(parser)
+    add_placement(parser)
+
+
+def _bench(parser: Parser) -> None:
+    _model(parser)
+    _json(parser)
+    parser.conflict_handler = "resolve"
+    add_placement(parser)
+    add_bench(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    _model(parser)
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    _json(parser)
+
+
+def _tokenize(parser: Parser) -> None:
+    _model(parser)
+    _text(parser)
+    parser.add_argument("--add-bos", action="store_true", help="start with BOS, if the model uses one")
+    parser.add_argument("--parse-special", action="store_true", help="read <s> and the like as one token")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)  # it prints nothing else
+
+
+def _convert(parser: Parser) -> None:
+    parser.usage = "pipe convert SOURCE [OUTPUT] [flags]"
+    parser.add_argument("source", metavar="SOURCE", help="a safetensors folder, or a hub name (org/repo)")
+    parser.add_argument("output", metavar="OUTPUT", nargs="?", help="default: NAME-TYPE.gguf, here")
+    parser.add_argument("-o", "--outfile", metavar="OUTPUT", help="the same")
+    parser.add_argument("--type", "--outtype", metavar="TYPE", help="f32, f16, Q8_0 (default) or Q4_0")
+    formats = ("gguf", "sdnq")
+    parser.add_argument("--to", choices=formats, default="gguf", type=str.lower, help="default: gguf")
+    parser.add_argument("--config", metavar="FILE", help="for --to sdnq: a quantization_config.json")
+    _hub(parser)
+
+
+def _selftest(parser: Parser) -> None:
+    _model(parser)
+    add_selftest(parser)
+    _json(parser)
+
+
+def _model(parser: Parser) -> None:
+    forms = "a GGUF file or shard, a folder, or a hub name (org/repo[@REVISION][:QUANT])"
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=forms)
+    parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
+    parser.add_argument("-hf", "-hfr", "--hf-repo", metavar="NAME", help="a model on the hub")
+    parser.add_argument("-hff", "--hf-file", metavar="FILE", help="one of its GGUF files, in place of QUANT")
+    parser.add_argument("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the saved login")
+    _hub(parser)
+
+
+def _hub(parser: Parser) -> None:
+    reach = parser.add_mutually_exclusive_group()
+    reach.add_argument("--offline", action="store_true", help="never call the hub")
+    reach.add_argument("--update", action="store_true", help="first fetch the hub's newest copy of the model")
+
+
+def _text(parser: Parser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
+    source.add_argument("-f", "--file", help="a file that holds it; with neither, standard input")
+
+
+def _json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")

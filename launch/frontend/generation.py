@@ -1,0 +1,167 @@
+"""One answer under way: the coordinator's tokens become its reasoning, content and calls."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Literal, Self
+
+from launch.frontend.options import Task
+from pipe.engine.coordinator import Coordinator, Event
+from pipe.errors import PipelineError
+from pipe.protocol.request import Prefill, Token
+from pipe.text.parsing.answers import Part
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Generation:
+    """Starts at once. `changed` is called on any thread when there is news, and must not block.
+
+    The lists only grow. Once `ended`, nothing changes any more, and either `finish_reason` or `error` is set.
+    """
+
+    def __init__(self, coordinator: Coordinator, task: Task, changed: Callable[["Generation"], None]) -> None:
+        self.request = task.request
+        self.prompt = task.request.prompt
+        self.prefill: Prefill | None = None
+        self.tokens: list[Token] = []
+        self.parts: list[Part] = []
+        self.finish_reason: FinishReason | None = None
+        self.error: PipelineError | None = None
+        self.submitted = time.perf_counter()
+        self._stream, self._known_tokens, self._changed = task.new_stream(), task.known_tokens, changed
+        self._parser = task.new_parser() if task.new_parser else None
+        self._lock = threading.Lock()
+        # Events may come before submit returns, even on this thread.
+        self._withdraw: Callable[[], None] | None = None
+        request = replace(task.request, constraint=task.matcher.copy()) if task.matcher else task.request
+        self._withdraw = coordinator.submit(request, self._listen, self._listen)
+        self._let_go()
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "content")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+    @property
+    def stop_string(self) -> str:
+        """The one that ended the answer, if any did."""
+        return self._stream.stopped or (self._parser.stop_string if self._parser else "")
+
+    @property
+    def made_calls(self) -> bool:
+        """It holds tool calls, and each is whole."""
+        return bool(self._parser and self._parser.made_calls)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.prefill.cached_tokens if self.prefill else 0
+
+    @property
+    def draft_counts(self) -> dict[str, int]:
+        """Under llama-server's names."""
+        drafted, accepted = (self.tokens[-1].drafted, self.tokens[-1].accepted) if self.tokens else (0, 0)
+        return {"draft_n": drafted, "draft_n_accepted": accepted}
+
+    @property
+    def prompt_seconds(self) -> float:
+        """Without the wait for a turn."""
+        return self.prefill.ended - self.prefill.began if self.prefill else 0.0
+
+    @property
+    def predicted_seconds(self) -> float:
+        return self.tokens[-1].time - self.tokens[0].time if self.tokens else 0.0
+
+    @property
+    def prompt_per_second(self) -> float | None:
+        """Of the tokens that were computed."""
+        seconds = self.prompt_seconds
+        return (len(self.prompt) - self.cached_tokens) / seconds if seconds else None
+
+    @property
+    def predicted_per_second(self) -> float | None:
+        """The first token is the prompt's work, so a speed takes two."""
+        seconds = self.predicted_seconds
+        return (len(self.tokens) - 1) / seconds if seconds else None
+
+    def cancel(self) -> None:
+        self._listen(None)
+
+    def _listen(self, event: Event | Prefill | None) -> None:
+        with self._lock:
+            if self.ended:
+                return
+            if isinstance(event, Token):
+                self._take(event)
+            elif isinstance(event, Prefill):
+                self.prefill = event
+                self.finish_reason = "length" if self.request.max_tokens == 0 else None
+            elif event is None:
+                self._split("", last=True)
+                self.finish_reason = "cancelled"
+            else:
+                self.error = event
+        # Outside the lock, since withdrawing may deliver other events on this thread.
+        self._let_go()
+        self._changed(self)
+
+    def _let_go(self) -> None:
+        if self.ended and (withdraw := self._withdraw):
+            self._withdraw = None  # it refers back to this, and the cycle would keep a grammar's megabytes
+            withdraw()
+
+    def _take(self, token: Token) -> None:
+        spelled = token.finish != "stop" and token.id < self._known_tokens
+        piece = self._stream.push(token.id) if spelled else ""
+        if token.finish:
+            piece += self._stream.flush()
+        self._split(piece, last=bool(token.finish or self._stream.stopped))
+        self.tokens.append(token)
+        if self._stream.stopped or (self._parser and self._parser.finished):
+            self.finish_reason = "stop"
+        elif token.finish:
+            self.finish_reason = "length" if token.finish == "length" else "stop"
+
+    def _split(self, piece: str, *, last: bool) -> None:
+        if self._parser:
+            self.parts += self._parser.push(piece, last=last)
+        elif piece:
+            self.parts.append(Part("content", piece))
+
+
+class BlockingGeneration(Generation):
+    """For callers that wait on a thread of their own."""
+
+    def __init__(self, coordinator: Coordinator, task: Task) -> None:
+        self._news = threading.Condition()
+        super().__init__(coordinator, task, self._wake)
+
+    def __iter__(self) -> Iterator[Part]:
+        """All parts from the first, as they come. Raises if the pipeline fails."""
+        for index in itertools.count():
+            with self._news:
+                while index == len(self.parts) and not self.ended:
+                    self._news.wait()
+            if index == len(self.parts):
+                break
+            yield self.parts[index]
+        if self.error:
+            raise self.error
+
+    def wait(self) -> Self:
+        for _ in self:
+            pass
+        return self
+
+    def _wake(self, _: Generation) -> None:
+        with self._news:
+            self._news.notify_all()

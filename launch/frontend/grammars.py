@@ -1,0 +1,110 @@
+"""From what a request asks of its answer to the grammar that holds the model to it."""
+
+import threading
+from collections.abc import Collection
+from functools import partial
+from typing import TYPE_CHECKING
+
+from launch.frontend.options import Options, Structure
+from pipe.errors import InputError
+from pipe.planning.cost.process_memory import grammar_bytes
+from pipe.planning.plan import Plan
+from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
+from pipe.text.parsing.tools import Tool
+from pipe.text.tokenizer.tokenizer import Tokenizer
+from pipe.units import format_size
+
+if TYPE_CHECKING:
+    from pipe.text.grammar.matcher import GrammarCompiler, Matcher
+
+
+class CannotContinue(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the last message is to be continued, but it does not start as the response_format or the tools "
+            "say that the answer must"
+        )
+
+
+class Grammars:
+    """These are one model's grammars. llguidance is imported at first use. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer, plan: Plan) -> None:
+        self._tokenizer, self._plan = tokenizer, plan
+        self._lock = threading.Lock()
+        self._indexed: GrammarCompiler | None = None
+        self._last: tuple[str, Matcher] | None = None
+
+    @property
+    def lack_of_room(self) -> str | None:
+        needed = grammar_bytes(self._tokenizer.size)
+        spare = self._plan.home.ram_bytes - self._plan.bytes_on("cpu")
+        if needed <= spare:
+            return None
+        return (
+            f"enforcing JSON, a grammar or a tool call takes {format_size(needed)} of RAM, and the plan "
+            f"leaves {format_size(spare)} of its budget. Raise --ram, or lower -c or --expert-cache"
+        )
+
+    @property
+    def markers(self) -> Collection[int]:
+        """The control tokens that a grammar takes for text."""
+        return self._compiler().markers
+
+    def plain(self, options: Options) -> "Matcher | None":
+        """For an answer that has no reasoning and no calls."""
+        if options.gbnf is None and options.schema is None:
+            return None
+        compiler = self._compiler()
+        from pipe.text.grammar.gbnf import lark_from_gbnf
+        from pipe.text.grammar.grammars import answer_grammar
+
+        if options.gbnf is not None:
+            return compiler.compile(lark_from_gbnf(options.gbnf, self._tokenizer))
+        return compiler.compile(answer_grammar(options.schema))
+
+    def chat(
+        self,
+        options: Options,
+        structure: Structure,
+        reasoning: ReasoningFormat | None,
+        form: ToolFormat,
+        begun: str,
+    ) -> "Matcher | None":
+        """`begun` is the start of the answer that the prompt holds."""
+        tools = [Tool.from_openai(tool) for tool in structure.tools]
+        if options.gbnf is not None:
+            if tools:
+                raise InputError("grammar and tools cannot go together")
+            return self.plain(options)
+        allowed = [tool for tool in tools if structure.allowed is None or tool.name in structure.allowed]
+        is_free = options.schema is None and not structure.required
+        is_promised = allowed != tools or any(tool.strict for tool in tools)
+        if is_free and not is_promised and (not tools or self._is_impossible):
+            return None
+        compiler = self._compiler()
+        from pipe.text.grammar.grammars import Calls, compile_answer
+
+        calls = Calls(form, allowed, structure.required, structure.parallel) if allowed else None
+        compile_lark = partial(compiler.compile, free_text=is_free, lenient=is_free and not is_promised)
+        # An agent sends the same tools with every request.
+        key, last = repr((options.schema, calls, is_promised)), self._last
+        if last is None or last[0] != key:
+            self._last = last = key, compile_answer(compile_lark, options.schema, calls, reasoning)
+        matcher = last[1].copy()
+        if begun and (not matcher.take(compiler.encode(begun)) or matcher.finished):
+            raise CannotContinue
+        return matcher
+
+    @property
+    def _is_impossible(self) -> bool:
+        return bool(self.lack_of_room or not self._tokenizer.stop_tokens)
+
+    def _compiler(self) -> "GrammarCompiler":
+        if problem := self.lack_of_room:
+            raise InputError(problem)
+        from pipe.text.grammar.matcher import GrammarCompiler
+
+        with self._lock:
+            self._indexed = self._indexed or GrammarCompiler(self._tokenizer)
+            return self._indexed

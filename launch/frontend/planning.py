@@ -1,0 +1,69 @@
+"""From a model's name and settings to its plan."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from actors.cluster.address import cluster_address
+from launch.frontend.overrides import check_overrides
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.hub.store import pin
+from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
+from pipe.formats.overrides import Overrides
+from pipe.formats.sources import HubRepo, parse_source
+from pipe.planning.plan import Plan
+from pipe.planning.planner import make_plan
+from pipe.planning.runnable import check_runnable
+from pipe.settings import Settings
+
+ModelName = str | os.PathLike[str] | None
+Planner = Callable[[Settings], Plan]
+
+
+def open_or_default(model: ModelName, overrides: Overrides = ()) -> Checkpoint:
+    """The file as it is. A hub model is fetched only if it can run with the `overrides`."""
+    name = DEFAULT_MODEL if model is None else model
+    return open_model(name, lambda header: check_runnable(header.overridden(overrides)))
+
+
+def plan_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
+    """The plan may be one that does not fit."""
+    checkpoint, planner = open_planner(model, settings)
+    return checkpoint, planner(settings)
+
+
+def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Planner]:
+    """For several plans on these settings' devices, or on some of them. A cluster is surveyed only once.
+
+    The checkpoint comes with its metadata overridden.
+    """
+    address = cluster_address(settings)
+    if settings.plan:
+        from pipe.planning.saved import planned_model, with_saved_overrides  # pydantic is slow to import
+
+        if model is None:
+            model = planned_model(settings.plan)
+            pin(model)
+        settings = with_saved_overrides(settings.plan, settings)
+    checkpoint = open_or_default(model, settings.overrides)
+    check_overrides(checkpoint, settings)
+    checkpoint = checkpoint.overridden(settings.overrides)
+    if not address:
+        return checkpoint, partial(make_plan, checkpoint)
+    from actors.caller.replanning import cluster_planner
+    from actors.caller.runtime import supervise  # slow to import
+
+    with supervise(address) as supervision:
+        settings = replace(settings, address=address)
+        name = pinned_name(_name_for_other_nodes(model), checkpoint)
+        return checkpoint, cluster_planner(supervision, checkpoint, name, settings)
+
+
+def _name_for_other_nodes(model: ModelName) -> str:
+    """Each fetches a hub name itself, and has its own ~ and its own working directory."""
+    name = os.fspath(DEFAULT_MODEL if model is None else model)
+    if name.startswith("~") or (isinstance(model, str | None) and isinstance(parse_source(name)[0], HubRepo)):
+        return name
+    return str(Path(name).absolute())

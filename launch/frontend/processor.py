@@ -1,0 +1,179 @@
+"""A model that is planned but not loaded. All bad input can be refused with it, before anything starts."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from launch.frontend.grammars import CannotContinue, Grammars
+from launch.frontend.options import Options, Structure, Task
+from launch.frontend.planning import ModelName, plan_model
+from pipe.protocol.request import Constraint, PromptTooLong, Request, Sampling
+from pipe.settings import Settings
+from pipe.text.chat.template import ChatTemplate, Messages, Prompt, load_chat_template
+from pipe.text.grammar.reasoning_budget import ReasoningBudget
+from pipe.text.parsing.answer_patterns import tags_in, text_of
+from pipe.text.parsing.answers import AnswerParser
+from pipe.text.parsing.tools import Tool
+from pipe.text.tokenizer.detokenizer import TextStream, checked_stops
+from pipe.text.tokenizer.special import SpecialTokens
+from pipe.text.tokenizer.tokenizer import TooManyTokens, load_tokenizer
+
+
+class PlannedModel:
+    """Threads may share one."""
+
+    def __init__(
+        self, model: ModelName, settings: Settings, chat_template: str | None = None, jinja: str | None = None
+    ) -> None:
+        """`chat_template` names a built-in template; `jinja` is the text of one."""
+        self.checkpoint, self.plan = plan_model(model, settings)
+        self.plan.require_fit()
+        self.tokenizer = load_tokenizer(self.checkpoint)
+        self.sampling = Sampling.from_metadata(self.checkpoint.metadata)
+        self.grammars = Grammars(self.tokenizer, self.plan)
+        self._template: ChatTemplate | None = None
+        if chat_template is not None or jinja is not None:
+            self._template = load_chat_template(self.checkpoint, self.tokenizer, chat_template, jinja=jinja)
+
+    @property
+    def template(self) -> ChatTemplate:
+        """Loaded late, since only a chat should hear that the file has none."""
+        if self._template is None:
+            self._template = load_chat_template(self.checkpoint, self.tokenizer)
+        return self._template
+
+    def completion(self, prompt: str | Sequence[int | str], options: Options) -> Task:
+        """A list may mix ids and text. Only text at the start brings a BOS."""
+        tokens: list[int] = []
+        parts = [prompt] if isinstance(prompt, str) else prompt
+        for index, part in enumerate(parts):
+            if isinstance(part, str):
+                encode = partial(self.tokenizer.encode, part, add_bos=not index, parse_special=True)
+                tokens += self._encode_bounded(encode, len(tokens))
+                if len(tokens) >= self.plan.context and index + 1 < len(parts):
+                    raise PromptTooLong(len(tokens), self.plan.context, exact=False)
+            else:
+                tokens.append(part)
+        return self._plain(tokens, checked_stops(options.stop), options)
+
+    def chat(self, messages: Messages, options: Options, structure: Structure | None = None) -> Task:
+        """Without a `structure`, the answer is left as the model wrote it."""
+        template = self.template
+        prompt = self.prompt(messages, options, structure)
+        tokens = self._encode_bounded(partial(template.encode, prompt))
+        stops = checked_stops(
+            [*checked_stops(options.stop), *(() if options.ignore_eos else template.stop_strings)]
+        )
+        if structure is None:
+            return self._plain(tokens, stops, options, opens=not prompt.continued)
+        try:
+            return self._structured(tokens, stops, prompt, options, structure)
+        except CannotContinue:
+            if not prompt.continued or messages[-1].get("prefix"):
+                raise
+        # Agents ask for JSON or for a call after an answer that is complete.
+        return self.chat(messages, replace(options, prefill_assistant=False), structure)
+
+    def prompt(self, messages: Messages, options: Options, structure: Structure | None = None) -> Prompt:
+        """What `chat` would have the model read."""
+        return self.template.prompt(
+            messages,
+            structure.tools if structure else (),
+            options.template_variables,
+            thinking=options.thinking if options.reasoning_budget else False,
+            effort=options.reasoning_effort,
+            continue_last=options.prefill_assistant,
+            add_generation_prompt=options.add_generation_prompt,
+        )
+
+    def check(self, options: Options) -> None:
+        """For options that come before any prompt does."""
+        self.completion([0], options)
+
+    def close(self) -> None:
+        if self._template is not None:
+            self._template.close()
+
+    def _task(
+        self,
+        prompt: list[int],
+        options: Options,
+        constraint: Constraint | None,
+        stops: list[str],
+        shown: Collection[int],
+        *,
+        opens: bool = False,
+    ) -> Task:
+        """`opens` says that the answer begins a turn of a chat."""
+        if len(prompt) >= self.plan.context:
+            raise PromptTooLong(len(prompt), self.plan.context)
+        request = Request(
+            prompt=prompt,
+            max_tokens=None if options.max_tokens == -1 else options.max_tokens,
+            sampling=replace(self.sampling, **options.sampling),
+            stop_tokens=self.tokenizer.stop_tokens,
+            ignore_eos=options.ignore_eos,
+            logprobs=options.top_logprobs if options.logprobs else None,
+            prompt_logprobs=options.top_logprobs if options.prompt_logprobs else None,
+            logit_bias={**dict.fromkeys(self.tokenizer.suppressed, -math.inf), **options.logit_bias},
+            cache_prompt=options.cache_prompt,
+            cache_scope=options.cache_scope,
+        )
+        request.check(self.plan.context, self.plan.vocab_size)
+        new_stream = partial(TextStream, self.tokenizer, stops, strip_space_prefix=opens, shown=shown)
+        return Task(request, new_stream, self.tokenizer.size, constraint)
+
+    def _plain(self, prompt: list[int], stops: list[str], options: Options, *, opens: bool = False) -> Task:
+        matcher = self.grammars.plain(options)
+        return self._task(
+            prompt, options, matcher, stops, self.grammars.markers if matcher else (), opens=opens
+        )
+
+    def _structured(
+        self, tokens: list[int], stops: list[str], prompt: Prompt, options: Options, structure: Structure
+    ) -> Task:
+        reasoning, form = self.template.reasoning, self.template.tool_format if structure.tools else None
+        matcher = self.grammars.chat(options, structure, reasoning, self.template.tool_format, prompt.answer)
+        begun = prompt.answer if options.gbnf is None else ""  # such a grammar leaves no room for reasoning
+        markers = text_of(reasoning, form)
+        shown = {part for part in self._control.split(markers) if isinstance(part, int)}
+        shown.update(self.grammars.markers if matcher else ())
+        # A stop string that names a special token or a tag must be looked for before the parser drops those.
+        tags = tags_in(markers)
+        early = [stop for stop in stops if tags_in(stop) & tags or list(self._control.split(stop)) != [stop]]
+        new_parser = partial(
+            AnswerParser,
+            reasoning,
+            form,
+            [Tool.from_openai(tool) for tool in structure.tools],
+            begun=begun,
+            stop=[stop for stop in stops if stop not in early],
+            one_call=not structure.parallel,
+            is_json=options.schema is not None,
+            splits_reasoning=options.reasoning_format != "none",
+        )
+        constraint: Constraint | None = matcher
+        if reasoning and options.reasoning_budget >= 0 and options.gbnf is None:
+            limits = options.reasoning_budget, options.reasoning_budget_message
+            constraint = ReasoningBudget(self.tokenizer, reasoning, form, matcher, begun, *limits)
+        task = self._task(tokens, options, constraint, early, shown, opens=not prompt.continued)
+        return replace(task, new_parser=new_parser)
+
+    def _encode_bounded(self, encode: Callable[..., list[int]], before: int = 0) -> list[int]:
+        """`before` tokens of the prompt come earlier."""
+        context = self.plan.context
+        try:
+            return encode(at_most=context)
+        except TooManyTokens as error:
+            raise PromptTooLong(before + error.counted, context, exact=False) from None
+
+    @cached_property
+    def _control(self) -> SpecialTokens:
+        return SpecialTokens(self.tokenizer.control)
+
+
+def optional_path(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()

@@ -1,0 +1,1 @@
+"""These modules put plans and reports into words."""

@@ -1,0 +1,76 @@
+"""What `pipe selftest` prints about the CUDA kernels and the cards. It is safe to paste in public."""
+
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from launch.output.terminal import printable, table
+from pipe.backends.cuda.device.autotune import describe_variant
+from pipe.backends.cuda.device.discovery import Card, machine
+from pipe.backends.cuda.device.nvidia.builds import build_all
+from pipe.backends.cuda.device.nvidia.compiler import compiler_version
+from pipe.backends.cuda.selfcheck.selftest import check_card
+
+
+class Section(NamedTuple):
+    text: str
+    data: dict[str, Any]  # the same, for --json
+    failures: int
+
+
+def software() -> Section:
+    versions = {name: _version(name) for name in ("pipe-llm", "torch", "cuda-bindings")} | {
+        "NVRTC": "{}.{}".format(*compiler_version()),
+        "Python": platform.python_version(),
+        "system": f"Linux {platform.release()} {platform.machine()}",
+    }
+    return Section(table(list(versions.items())), versions, 0)
+
+
+def builds(architectures: list[int]) -> list[Section]:
+    sections = []
+    for build in build_all(architectures):
+        target, variant = f"sm_{build.architecture}", describe_variant(build.variant)
+        registers = max((usage.registers for usage in build.usages.values()), default=0)
+        spilling = sum(usage.spilled_bytes > 0 for usage in build.usages.values())
+        summary = f"{len(build.usages)} kernels, at most {registers} registers, {spilling} with spills"
+        lines = [
+            f"{target} ({variant}): {summary}: {_result(not build.failures)}",
+            *dict.fromkeys(build.failures),
+        ]
+        kernels = {name: usage._asdict() for name, usage in build.usages.items()}
+        data = {"architecture": target, "variant": variant, "kernels": kernels, "failures": build.failures}
+        sections.append(Section(printable("\n".join(lines), keep="\n"), data, len(build.failures)))
+    return sections
+
+
+def card_section(card: Card) -> Section:
+    driver_version = next(each.driver_version for each in machine().identities() if each.uuid == card.uuid)
+    cuda = f"{driver_version // 1000}.{driver_version % 1000 // 10}"
+    facts = [
+        (f"cuda:{card.index}", "{}, sm_{}{}, driver for CUDA {}".format(card.name, *card.capability, cuda)),
+        ("memory", f"{card.free_bytes >> 20:,} of {card.total_bytes >> 20:,} MiB free"),
+        ("context", f"{card.context_bytes >> 20:,} MiB"),
+        ("reads", f"{card.memory_bytes_per_second / 1e9:,.0f} GB/s"),
+        ("uploads", f"{card.pcie_bytes_per_second / 1e9:,.1f} GB/s"),
+        ("staged uploads", f"{card.staged_bytes_per_second / 1e9:,.1f} GB/s"),
+        *([] if card.pin_bytes is None else [("pins", f"{card.pin_bytes >> 20:,} MiB: {card.pin_reason}")]),
+        ("multiplies", f"{card.matmul_flops / 1e12:,.1f} TFLOP/s"),
+    ]
+    checks = check_card(card)
+    rows = [(_result(check.passed), check.name, check.detail) for check in checks]
+    data = asdict(card) | {"driver_cuda": cuda, "checks": [check._asdict() for check in checks]}
+    del data["uuid"]
+    return Section(f"{table(facts)}\n\n{table(rows)}", data, sum(not check.passed for check in checks))
+
+
+def _result(passed: bool) -> str:
+    return "ok" if passed else "FAILED"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,84 @@
+"""What a paged run leaves to tell: the cache's figures, the memory used, and a profile."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from pipe.engine.coordinator import Coordinator
+from pipe.experts.cache import ExpertCache, added
+from pipe.experts.profile import fingerprint, load_profile, save_profile
+from pipe.formats.locate import open_model
+from pipe.units import format_size
+
+log = logging.getLogger("pipe")
+
+
+@contextmanager
+def reporting(coordinator: Coordinator) -> Iterator[None]:
+    """Reports however the run ends, since Ctrl-C is how a server or a chat usually does."""
+    try:
+        with _recording(coordinator):
+            yield
+    finally:
+        plan, cache = coordinator.plan, coordinator.experts  # a recovery replaces both
+        if cache and not (plan.home.cache and plan.home.cache.filled):
+            log.info("%s", _cache_summary(cache))
+        if cache or plan.home.reads.tight:
+            peak, swapped = map(format_size, memory_use())
+            log.info("peak memory %s of %s; in swap: %s", peak, format_size(plan.home.ram_bytes), swapped)
+
+
+def memory_use() -> tuple[int, int]:
+    """(peak, swapped) of this process and all below it. Shared pages count once."""
+    peak = swapped = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error, OSError, KeyError):  # it may have ended
+            now = process.memory_full_info()
+            status = dict(
+                line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            )
+            peak += now.pss + max(1024 * int(status["VmHWM"].split()[0]) - now.rss, 0)
+            swapped += now.swap
+    return peak, swapped
+
+
+def _cache_summary(cache: ExpertCache) -> str:
+    stats = cache.stats()
+    rate = stats.hits / max(stats.hits + stats.misses, 1)
+    return (
+        f"experts: {rate:.0%} hits ({stats.hits} hits, {stats.misses} misses, "
+        f"{stats.predicted_misses} of them prefetched), {format_size(stats.bytes_read)} read, "
+        f"{stats.stall_seconds:.1f} s stalled"
+    )
+
+
+@contextmanager
+def _recording(coordinator: Coordinator) -> Iterator[None]:
+    save = _profile_saver(coordinator)
+    try:
+        yield
+    finally:
+        if save := save or _profile_saver(coordinator):  # a new plan may have brought this host a cache
+            save()
+
+
+def _profile_saver(coordinator: Coordinator) -> Callable[[], None] | None:
+    """Reads the model and the earlier profile now, since either may be gone by the end of the run."""
+    cache, own = coordinator.experts, coordinator.plan.home
+    if not (cache and own.cache and own.cache.save_profile):
+        return None
+    checkpoint = open_model(Path(own.model)).overridden(coordinator.plan.overrides)
+    destination = Path(own.cache.save_profile)
+    identity = (checkpoint.path.name, fingerprint(checkpoint, cache.pages))
+    earlier = [load_profile(Path(own.cache.profile), checkpoint, cache.pages)] if own.cache.profile else []
+
+    def save() -> None:
+        uses = added((coordinator.experts or cache).uses_of_run(), *earlier)
+        if any(map(any, uses.values())):  # a run that did nothing must not replace a good profile
+            save_profile(destination, *identity, uses)
+            log.info("saved the expert profile to %s", destination)
+
+    return save

@@ -1,0 +1,165 @@
+"""A plan in words, for the log at start-up and for `pipe plan`."""
+
+import logging
+import math
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from launch.output.terminal import printable, table
+from pipe.planning.cost.estimate import TYPICAL_CONTEXT
+from pipe.planning.manual.layers import describe_runs
+from pipe.planning.plan import Plan, StagePlan
+from pipe.units import format_size
+
+log = logging.getLogger("pipe")
+
+_COLUMNS = ("stage", "device", "back end", "layers", "threads", "weights", "KV", "buffers", "total", "limit")
+_BAR_WIDTH = 40
+_MARKS = {
+    "weights": "#",
+    "KV and state": "=",
+    "buffers": "+",
+    "expert cache": "%",
+    "draft model": "*",
+    "processes": ":",
+    "CUDA": ":",
+}
+_HOMES = {"stage": "in their stages", "pool": "in the CPU pool", "ssd": "paged from disk"}
+
+
+def announce(plan: Plan) -> None:
+    log.info("%s", _summary(plan))
+    if plan.context_note:
+        log.info("%s", plan.context_note)
+    for index, stage in enumerate(plan.stages):
+        size = format_size(stage.bytes)
+        log.info(
+            "%s: %s, %s back end, %d thread(s)", plan.stage_name(index), size, stage.backend, stage.threads
+        )
+    for line in _experts(plan) if any(stage.outside for stage in plan.stages) else ():
+        log.info("%s", line)
+    for name, shares, limit in memories(plan):
+        log.info("%s: %s", name, _usage(shares, limit))
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+
+
+def describe(plan: Plan) -> str:
+    rows: list[tuple[object, ...]] = [_COLUMNS]
+    for index, stage in enumerate(plan.stages):
+        sizes = (stage.memory.weights, stage.memory.kv, stage.memory.buffers, stage.bytes, stage.limit_bytes)
+        device, layers = plan.device_name(stage.device, stage.host), "{}-{}".format(*stage.layers)
+        rows.append((index, device, stage.backend, layers, stage.threads, *map(format_size, sizes)))
+    bars = [(name, _bar(shares, limit), _usage(shares, limit)) for name, shares, limit in memories(plan)]
+    unnamed = ("CUDA",) if plan.draft else ("CUDA", "draft model")
+    legend = "  ".join(f"{mark} {name}" for name, mark in _MARKS.items() if name not in unnamed)
+    paragraphs = [
+        f"{_summary(plan)}\n{plan.context_note}".strip(),
+        table(rows),
+        printable("\n".join(_experts(plan)), keep="\n"),
+        f"{table(bars)}\n{legend}",
+        printable(_speed(plan), keep="\n"),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _summary(plan: Plan) -> str:
+    sequences = f", shared by up to {plan.parallel} sequences" if plan.parallel > 1 else " for 1 sequence"
+    return (
+        f"{plan.architecture}: context {plan.context}{sequences}, micro-batches of "
+        f"{plan.capacity.tokens}, {plan.runtime} runtime, instruction set {plan.home.instruction_set}, "
+        f"{_drafts(plan)}"
+    )
+
+
+def _drafts(plan: Plan) -> str:
+    if not plan.speculation:
+        return "no drafts"
+    return (
+        f"drafts from the context and a model on {plan.draft.threads} thread(s)"
+        if plan.draft
+        else "drafts from the context"
+    )
+
+
+def _experts(plan: Plan) -> Iterator[str]:
+    for home, words in _HOMES.items():
+        if layers := [layer for layer, own in enumerate(plan.experts) if own == home]:
+            yield f"experts of {len(layers)} layer(s) {words}: {describe_runs(layers)}"
+    for stage in plan.stages:
+        device = plan.device_name(stage.device, stage.host)
+        for layer, kept in stage.outside:
+            if kept:
+                yield f"experts of layer {layer}: {kept} on {device}, the others on the host"
+    for stage in plan.stages:
+        if stage.stream_from:
+            device = plan.device_name(stage.device, stage.host)
+            yield f"from {stage.stream_from} tokens at once, the host's experts are streamed to {device}"
+    for host in plan.hosts:
+        where = f" on {host.name}" if len(plan.hosts) > 1 else ""
+        if host.pool:
+            yield f"the pool{where} has {host.pool.threads} thread(s)"
+        if host.cache and not host.cache.filled:
+            yield f"the cache{where} holds {_percent(host.cache.share)} of the experts that it serves"
+
+
+def _percent(share: float) -> str:
+    """Only all is 100%, and nothing 0%."""
+    return "under 1%" if share < 0.01 else f"{math.floor(100 * share)}%"
+
+
+def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
+    """Each card and each host's RAM, with its shares and its limit."""
+    for number, host in enumerate(plan.hosts):
+        stages = [stage for stage in plan.stages if stage.host == number]
+        for card in host.cards:
+            own = [stage for stage in stages if stage.device == card.device]
+            shares = _shares(own) | {"CUDA": sum(stage.context_bytes for stage in own)}
+            yield plan.device_name(card.device, number), shares, card.limit_bytes
+        shares = _shares([stage for stage in stages if stage.device == "cpu"])
+        shares["weights"] += host.pool.memory.weights if host.pool else 0
+        shares["buffers"] += host.pool.memory.buffers if host.pool else 0
+        shares["buffers"] += sum(stage.memory.on_host for stage in stages)
+        shares["expert cache"] = 0
+        if host.cache:
+            shares["weights" if host.cache.filled else "expert cache"] += host.cache.bytes
+        shares["draft model"] = plan.draft_bytes(number)
+        shares["processes"] = host.process_bytes
+        yield plan.device_name("RAM", number), shares, host.ram_bytes
+
+
+def _shares(stages: list[StagePlan]) -> dict[str, int]:
+    return {
+        "weights": sum(stage.memory.weights for stage in stages),
+        "KV and state": sum(stage.memory.kv for stage in stages),
+        "buffers": sum(stage.memory.buffers for stage in stages),
+    }
+
+
+def _usage(shares: dict[str, int], limit: int) -> str:
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in shares.items() if size)
+    return f"{format_size(sum(shares.values()))} of {format_size(limit)}: {parts}"
+
+
+def _bar(shares: dict[str, int], limit: int) -> str:
+    whole = max(limit, sum(shares.values()), 1)
+    ends = [round(_BAR_WIDTH * size / whole) for size in accumulate(shares.values(), initial=0)]
+    marks = "".join(
+        _MARKS[name] * (end - start) for name, (start, end) in zip(shares, pairwise(ends), strict=True)
+    )
+    return f"[{marks.ljust(_BAR_WIDTH, '.')}{'!' if whole > limit else ']'}"
+
+
+def _speed(plan: Plan) -> str:
+    if not (speed := plan.estimate):
+        return ""
+    depth = min(plan.context, TYPICAL_CONTEXT)
+    return (
+        f"estimate for one sequence (not measured), at a depth of {depth} tokens:\n"
+        f"  prompt: {_rate(speed.prefill_tokens_per_second)} tokens/s, bound by {speed.prefill_bottleneck}\n"
+        f"  answer: {_rate(speed.decode_tokens_per_second)} tokens/s, bound by {speed.decode_bottleneck}"
+    )
+
+
+def _rate(rate: float) -> str:
+    return f"{float(f'{rate:.2g}'):,.10g}"

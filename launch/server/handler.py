@@ -1,0 +1,154 @@
+"""The life of a request for answers, from its admission to the last byte of its reply."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from launch.frontend.generation import Generation
+from launch.frontend.options import Task
+from launch.server.auth import key_number
+from launch.server.bodies import Body
+from launch.server.choices import Choice, Step
+from launch.server.errors import describe
+from launch.server.replies import Reply
+from launch.server.service import Service
+from launch.server.wire import event, json_response, parse_object, read_body
+from pipe.errors import PipelineError
+
+PING_SECONDS = 15.0  # proxies drop a stream that stays silent, as it does during a long prompt
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Doorbell:
+    """Sets events from the engine's threads. The tokens of one micro-batch wake the loop about once."""
+
+    def __init__(self) -> None:
+        self._pending: deque[asyncio.Event] = deque()
+        self._rung = False
+
+    def ring(self, loop: asyncio.AbstractEventLoop, news: asyncio.Event) -> None:
+        self._pending.append(news)
+        if not self._rung:
+            self._rung = True
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._open)
+
+    def _open(self) -> None:
+        self._rung = False
+        while self._pending:
+            self._pending.popleft().set()
+
+
+@dataclass
+class Answering:
+    """Plain ASGI, so that one scope spans the whole request.
+
+    The engine never waits for a client: its tokens pile up in the Generation, and each write takes them all.
+    """
+
+    service: Service
+    doorbell: Doorbell
+    body_type: type[Body]
+    reply_type: type[Reply]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, loop, news = self.service, asyncio.get_running_loop(), asyncio.Event()
+        coordinator = service.ready_coordinator()
+        with service.admitted(), suppress(ClientDisconnect), ExitStack() as cleanup:
+            content = await read_body(Request(scope, receive))
+            body, tasks = await asyncio.to_thread(self._prepare, content, key_number(scope))
+            del content  # up to megabytes, for as long as the answer takes
+            cleanup.enter_context(service.admitted(len(tasks) - 1))
+
+            def changed(generation: Generation) -> None:
+                if body.stream or generation.ended:
+                    self.doorbell.ring(loop, news)
+
+            choices = []
+            for index, task in enumerate(tasks):
+                choices.append(Choice(index, Generation(coordinator, task, changed)))
+                cleanup.callback(self._retire, choices[-1].generation)
+            watcher = asyncio.create_task(_cancel_on_disconnect(receive, choices))
+            cleanup.callback(watcher.cancel)
+            reply = self.reply_type(service, body, choices)
+            if body.stream:
+                await _stream(reply, choices, news, send)
+                return
+            steps = await _gather(choices, news)
+            if not watcher.done():
+                response = await asyncio.to_thread(lambda: json_response(reply.whole(steps)))
+                await response(scope, receive, send)
+
+    def _prepare(self, content: bytes, key: int) -> tuple[Body, list[Task]]:
+        body = self.body_type.parse(parse_object(content))
+        self.service.unknown_fields.note(body.unknown_fields)
+        return body, body.tasks(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
+
+    def _retire(self, generation: Generation) -> None:
+        generation.cancel()
+        self.service.tally.record(generation)
+
+
+async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[Step]:
+    """Each choice's steps, joined into one."""
+    joined = [Step(True, [], [], None) for _ in choices]
+    while not all(choice.finished for choice in choices):
+        await news.wait()
+        news.clear()
+        for choice in choices:
+            if step := choice.step():
+                whole = joined[choice.index]
+                whole.parts.extend(step.parts)
+                whole.tokens.extend(step.tokens)
+                joined[choice.index] = whole._replace(finish=step.finish)
+    return joined
+
+
+async def _stream(reply: Reply, choices: Sequence[Choice], news: asyncio.Event, send: Send) -> None:
+    loop = asyncio.get_running_loop()
+    pending: list[str] = []
+    written = loop.time()
+
+    async def ping() -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            if loop.time() - written >= PING_SECONDS and not pending:
+                pending.append(":\n\n")
+                news.set()
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    pinger = asyncio.create_task(ping())
+    try:
+        while not all(choice.finished for choice in choices):
+            if text := "".join(pending):
+                pending.clear()
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                written = loop.time()
+            await news.wait()
+            news.clear()
+            for choice in choices:
+                if step := choice.step():
+                    pending += reply.events(choice, step)
+        pending.append(reply.closing())
+    except PipelineError as error:
+        pending.append(event(describe(error)[1]))
+    finally:
+        pinger.cancel()
+    await send({"type": "http.response.body", "body": "".join(pending).encode()})
+
+
+async def _cancel_on_disconnect(receive: Receive, choices: Sequence[Choice]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    for choice in reversed(choices):  # the waiting ones first, or each would start as another ends
+        choice.generation.cancel()

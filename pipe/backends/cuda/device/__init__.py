@@ -1,0 +1,1 @@
+"""These modules find, open and measure GPUs."""

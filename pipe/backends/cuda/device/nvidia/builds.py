@@ -1,0 +1,62 @@
+"""Builds every kernel for cards that need not be here."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from pipe.backends.cuda.device.driver import DriverError, Source
+from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
+from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
+from pipe.backends.cuda.jit.variant import PLAIN, THROTTLED, Variant
+from pipe.errors import InputError
+from pipe.progress import progress
+
+MOST_COMPILERS = 8  # each takes a few hundred MiB
+
+
+class Build(NamedTuple):
+    architecture: int
+    variant: Variant
+    usages: dict[str, Usage]  # by kernel
+    failures: list[str]
+
+
+def build_all(wanted: list[int]) -> list[Build]:
+    """The variant for throttled cards, which are old ones, is built only for the oldest architecture."""
+    known = architectures()
+    if unknown := [each for each in wanted if each not in known]:
+        names = ", ".join(f"sm_{each}" for each in known)
+        raise InputError(
+            "NVRTC {}.{} cannot compile for sm_{}. It knows {}".format(*compiler_version(), unknown[0], names)
+        )
+    builds = [Build(architecture, PLAIN, {}, []) for architecture in wanted]
+    builds += [Build(architecture, THROTTLED, {}, []) for architecture in sorted(wanted)[:1]]
+    jobs = [(build, source) for build in builds for source in every_source(build.variant)]
+    compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS))
+    try:
+        outcomes = [compilers.submit(_build, source, build.architecture) for build, source in jobs]
+        with progress("Compiling", len(jobs)) as advance:
+            for (build, _), outcome in zip(jobs, outcomes, strict=True):
+                usages, failures = outcome.result()
+                build.usages.update(usages)
+                build.failures.extend(failures)
+                advance(1)
+    finally:
+        compilers.shutdown(cancel_futures=True)
+    return builds
+
+
+def _build(source: Source, architecture: int) -> tuple[dict[str, Usage], list[str]]:
+    try:
+        usages = compile_source(source, architecture).usages
+    except DriverError as error:
+        return {}, [str(error)]
+    failures = [
+        f"the assembler did not report on {kernel}" for kernel in source.kernels if kernel not in usages
+    ]
+    failures += [
+        f"{kernel} spills {usage.spilled_bytes} bytes of registers"
+        for kernel, usage in usages.items()
+        if usage.spilled_bytes and is_decode_matmul(kernel)
+    ]
+    return usages, failures

@@ -1,0 +1,43 @@
+"""Calls into the driver library, with failures as exceptions."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from pipe.backends.cuda.device.driver import DriverError
+
+SUCCESS = cu.CUresult.CUDA_SUCCESS
+
+
+class _Current(threading.local):
+    context: Any = None
+
+
+_current = _Current()
+
+
+def set_context(context: Any) -> None:
+    _current.context = None
+    call(cu.cuCtxSetCurrent, context)
+    _current.context = context
+
+
+def keep_context(context: Any) -> None:
+    """Sets it unless this thread last did, since every call gives up the GIL and may wait to get it back.
+
+    Other libraries may have set another meanwhile, so this serves only calls whose handles would then fail.
+    """
+    if _current.context is not context:
+        set_context(context)
+
+
+def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    """Returns the function's first result, if it has any. The bindings release the GIL meanwhile."""
+    reply = function(*arguments)
+    if reply[0] == SUCCESS:
+        return reply[1] if len(reply) > 1 else None
+    if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"{function.__name__}: the card is out of memory")
+    raise DriverError(f"{function.__name__} failed: {reply[0].name}")

@@ -1,0 +1,52 @@
+"""Pinned host memory. The driver lets a process register a stretch once, though several stages may use it."""
+
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from pipe.backends.cuda.device.arguments import host_address
+from pipe.backends.cuda.device.driver import DriverError, HostMemory, PinError
+from pipe.backends.cuda.device.nvidia.calls import SUCCESS, set_context
+
+
+@dataclass(eq=False)
+class Registration:
+    start: int
+    memory: HostMemory  # kept alive
+    context: Any
+    users: int = 0
+
+    def covers(self, start: int, size: int) -> bool:
+        return self.start <= start and start + size <= self.start + self.memory.nbytes
+
+
+_lock = threading.Lock()
+_registrations: list[Registration] = []
+
+
+def register(memory: HostMemory, context: Any) -> Registration:
+    """`context` is the current one. Raises PinError."""
+    start = host_address(memory)
+    with _lock:
+        found = next((each for each in _registrations if each.covers(start, memory.nbytes)), None)
+        if found is None:
+            (status,) = cu.cuMemHostRegister(start, memory.nbytes, cu.CU_MEMHOSTREGISTER_PORTABLE)
+            if status != SUCCESS:
+                raise PinError(status.name)
+            _registrations.append(found := Registration(start, memory, context))
+        found.users += 1
+        return found
+
+
+def release(registration: Registration) -> None:
+    """May change the current context."""
+    with _lock:
+        registration.users -= 1
+        if not registration.users:
+            _registrations.remove(registration)
+            with suppress(DriverError):
+                set_context(registration.context)
+            cu.cuMemHostUnregister(registration.start)

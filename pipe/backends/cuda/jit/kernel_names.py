@@ -1,0 +1,131 @@
+"""The names of the kernels, and which of them are compiled together."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pipe.backends.cuda.device.driver import Source
+from pipe.backends.cuda.jit.sources import BOOK_TYPES
+from pipe.backends.cuda.jit.variant import Variant
+from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
+from pipe.program import ops
+from pipe.program.batch import KV_TYPES, Capacity
+
+WARP = 32
+TOKEN_TILE = 8  # tokens that share one reading of the weights
+# Integer types are compiled for the groups that a model has. These take every branch of their kernels.
+EVERY_TYPE = (*RUNNABLE, "INT8_G256", "UINT8_G64", "UINT4_G64", "INT7_G48")
+
+
+class _Unit(NamedTuple):
+    file: str
+    kernels: tuple[str, ...]
+    books: tuple[str, ...] = ()
+
+
+_ROWWISE = _Unit(
+    "rowwise.cu",
+    (
+        *("scale_and_add", "soft_cap", "scale_by_position", "gate", "splice_heads", "make_angles", "rope"),
+        *("quantize", "hadamard", "normalize"),
+    ),
+)
+_PREFILL = _Unit("prefill.cu", ("narrow", "finish_gate", "finish"))
+_ROUTING = _Unit("routing.cu", ("route",))
+_TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
+_VALUE_DIMS = (64, 128, 256, 512, 640)
+
+
+def named(kernel: str, *arguments: str | int | QuantType) -> str:
+    return f"{kernel}<{', '.join(map(_argument, arguments))}>"
+
+
+def _argument(argument: str | int | QuantType) -> str:
+    if isinstance(argument, IntegerType):
+        return named("Integers", argument.bits, int(argument.signed), argument.block_size)
+    return argument.name if isinstance(argument, QuantType) else str(argument)
+
+
+def is_decode_matmul(kernel: str) -> bool:
+    return kernel.startswith(("project<", "gate_and_up<", "mix_experts<"))
+
+
+def query_tiles(cache: ops.KvCache) -> tuple[int, ...]:
+    """How many queries a warp may attend for. Wide heads leave neither registers nor shared memory for 8."""
+    return (4, 8) if cache.head_dim <= 256 else (4,)
+
+
+def store_kernel(cache: ops.KvCache, capacity: Capacity) -> str:
+    return named("store_tokens", *_tile_types(cache, capacity))
+
+
+def attend_kernel(cache: ops.KvCache, capacity: Capacity, queries: int) -> str:
+    value_dims = min(dims for dims in _VALUE_DIMS if dims >= cache.value_dim)
+    return named("attend", *_tile_types(cache, capacity), queries, value_dims)
+
+
+def convolve_kernel(taps: int) -> str:
+    return named("convolve", taps - 1)
+
+
+def delta_rule_kernel(op: ops.DeltaRule) -> str:
+    head_dim = op.out.width // op.strengths.width
+    return named("delta_rule", -(-head_dim // WARP), int(op.lowest_log_decay is not None))
+
+
+def sources(all_ops: Iterable[ops.Op], capacity: Capacity, variant: Variant) -> list[Source]:
+    """What these ops need. A source holds one type or one shape of cache, so models share compiled code."""
+    units = dict.fromkeys([_ROWWISE, *(unit for op in all_ops for unit in _units(op, capacity))])
+    return [variant.source(*unit) for unit in units]
+
+
+def every_source(variant: Variant) -> list[Source]:
+    """Every kernel, for every type of weights and of cache, and for the usual sizes of heads."""
+    units = [_ROWWISE, _PREFILL, _ROUTING, *(_products(quant_type(kind)) for kind in EVERY_TYPE)]
+    units.append(_gate_and_up(quant_type("Q4_K"), quant_type("F16")))
+    recurrent = convolve_kernel(4), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
+    units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
+    shapes = [(ops.KvCache(0, 1, 128), kind) for kind in KV_TYPES]
+    shapes += [(ops.KvCache(0, 1, *dims), "f16") for dims in ((64,), (256,), (576, 512))]
+    units += [_attention(cache, Capacity(1, 1, 1, key_type=kind, value_type=kind)) for cache, kind in shapes]
+    return [variant.source(*unit) for unit in units]
+
+
+def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
+    for projection in ops.parts(op, ops.Projection):
+        yield from (_PREFILL, _products(projection.weight.type))
+    match op:
+        case ops.HeadLinear():
+            yield _products(op.stack.type)
+        case ops.FeedForward() | ops.Experts() if op.mlp.gate.weight.type != op.mlp.up.weight.type:
+            yield _gate_and_up(op.mlp.gate.weight.type, op.mlp.up.weight.type)
+        case ops.Route():
+            yield _ROUTING
+        case ops.Attention():
+            yield _attention(op.cache, capacity)
+        case ops.Convolve():
+            yield _Unit("recurrent.cu", (convolve_kernel(op.taps.shape[1]),))
+        case ops.DeltaRule():
+            yield _Unit("recurrent.cu", (delta_rule_kernel(op),))
+
+
+def _products(kind: QuantType) -> _Unit:
+    projections = [named("project", kind, tokens) for tokens in (1, TOKEN_TILE)]
+    others = named("gate_and_up", kind, kind), named("mix_experts", kind), named("expand", kind)
+    return _Unit("products.cu", (*projections, *others), _books(kind))
+
+
+def _gate_and_up(gate: QuantType, up: QuantType) -> _Unit:
+    return _Unit("products.cu", (named("gate_and_up", gate, up),), _books(gate, up))
+
+
+def _books(*kinds: QuantType) -> tuple[str, ...]:
+    return tuple(kind.name for kind in kinds if kind.name in BOOK_TYPES)
+
+
+def _attention(cache: ops.KvCache, capacity: Capacity) -> _Unit:
+    attend = [attend_kernel(cache, capacity, queries) for queries in query_tiles(cache)]
+    return _Unit("attention.cu", (store_kernel(cache, capacity), *attend, "merge_splits"))
+
+
+def _tile_types(cache: ops.KvCache, capacity: Capacity) -> tuple[str, str]:
+    return _TILES[capacity.key_type], _TILES[capacity.key_type if cache.latent_dim else capacity.value_type]

@@ -1,0 +1,45 @@
+"""The text of the kernels."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
+
+KERNELS = Path(__file__).parents[1] / "kernels"
+BOOK_TYPES = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4")
+_BOOKS_FILE = "books.cuh"  # made here, and not on disk
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+def source_files(file: str, books: Sequence[str] = ()) -> dict[str, str]:
+    """By name: the file, which comes first, and all that it includes, directly or not."""
+    files: dict[str, str] = {}
+    wanted = [KERNELS / file]
+    while wanted:
+        path = wanted.pop()
+        if path.name == _BOOKS_FILE:
+            files[path.name] = "".join(map(_book_text, books))
+        elif path.name not in files:
+            files[path.name] = path.read_text(encoding="utf-8")
+            wanted += [KERNELS / name for name in _INCLUDE.findall(files[path.name])]
+    return files
+
+
+def _levels(kind: str) -> NDArray[np.int8]:
+    from gguf.quants import IQ4_NL, MXFP4  # slow to import
+
+    return np.array(MXFP4.kvalues if kind == "MXFP4" else IQ4_NL.kvalues, np.int8)
+
+
+def _book_text(kind: str) -> str:
+    """Defines `book` of kernels/codebooks.cuh for one type."""
+    words = (codebook(kind) if kind in CODEBOOK_TYPES else _levels(kind)).view("<u4").ravel()
+    return (
+        f"struct {kind};\n"
+        f"alignas(8) __device__ const uint32_t kBook{kind}[] = {{{', '.join(map(hex, words.tolist()))}}};\n"
+        f"template <> DEVICE const uint32_t* book<{kind}>() {{ return kBook{kind}; }}\n"
+    )

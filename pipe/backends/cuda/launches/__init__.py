@@ -1,0 +1,1 @@
+"""These modules turn each op into launches of kernels."""

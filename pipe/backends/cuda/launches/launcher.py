@@ -1,0 +1,93 @@
+"""What the lowering of an op works with: the stream, the kernels, and where everything lies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, Kernel, Stream
+from pipe.backends.cuda.fusion import RUN, codes_of
+from pipe.backends.cuda.jit.kernel_names import WARP
+from pipe.backends.cuda.memory import Frame, Memory
+from pipe.backends.cuda.workspace import expands, round_up, temporaries
+from pipe.program.batch import Capacity
+from pipe.program.ops import Op, Value
+
+THREADS = 256
+
+
+class Activations(NamedTuple):
+    """As kernels/activations.cuh has them."""
+
+    floats: Buffer
+    codes: Buffer | None = None
+    scales: Buffer | None = None
+
+    def with_rounded(self, room: Buffer) -> "Activations":
+        count = self.floats.size // 4
+        return Activations(self.floats, room.part(0, count), room.part(count, 8 * count // RUN))
+
+    def after(self, count: int) -> "Activations":
+        """Without the first so many values."""
+        return Activations(
+            self.floats.part(4 * count),
+            self.codes and self.codes.part(count),
+            self.scales and self.scales.part(8 * count // RUN),
+        )
+
+
+class Result(NamedTuple):
+    """out = addend + factor * product, or just the product."""
+
+    out: Buffer
+    addend: Buffer | None = None
+    factor: float = 1.0
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    driver: Driver
+    stream: Stream
+    kernels: Mapping[str, Kernel]
+    memory: Memory
+    capacity: Capacity
+    frame: Frame
+    rows: int  # with padding
+    spans: Sequence[range]  # see rows.py
+    tensor_cores: bool
+    tile_values: int  # at most those that the workspace has room for
+
+    def expands(self, op: Op) -> bool:
+        return self.tensor_cores and expands(op, self.rows)
+
+    def launch(self, kernel: str, grid: Extent, block: Extent, *arguments: Argument, shared: int = 0) -> None:
+        self.driver.launch(self.stream, self.kernels[kernel], grid, block, arguments, shared)
+
+    def for_each_cell(self, kernel: str, rows: int, columns: int, *arguments: Argument) -> None:
+        threads = min(round_up(columns, WARP), THREADS)
+        self.launch(kernel, (rows, blocks(columns, threads), 1), (threads, 1, 1), *arguments)
+
+    def __getitem__(self, value: Value) -> Buffer:
+        return self.frame.place(value, self.rows)
+
+    def optional(self, value: Value | None) -> Buffer | None:
+        return value and self[value]
+
+    def activations(self, value: Value, rounded: bool = True) -> Activations:
+        """With the int8 copy, if the frame has one and it is wanted."""
+        plain = Activations(self[value])
+        return (
+            plain.with_rounded(self[codes_of(value)])
+            if rounded and value in self.frame.schedule.rounded
+            else plain
+        )
+
+    def temporaries(self, op: Op) -> dict[str, Buffer]:
+        found, start = {}, 0
+        for name, size in temporaries(op, self.rows, self.capacity).items():
+            found[name] = self.memory.workspace.part(start, size)
+            start += round_up(size)
+        return found

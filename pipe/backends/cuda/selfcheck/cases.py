@@ -1,0 +1,222 @@
+"""Small programs with random weights, which use the same kernels as the ops of a model."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipe.backends.cuda.selfcheck.traits import traits
+from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, expands, round_up
+from pipe.backends.torch.dequantize import dequantize
+from pipe.formats import integers
+from pipe.formats.checkpoint import Tensor
+from pipe.formats.quants import ROW_STEP, IntegerType, QuantType, quant_type
+from pipe.program import ops
+from pipe.program.batch import Capacity, Window
+from pipe.program.ops import Op, Value
+from pipe.program.program import Program, Segment
+
+# The largest error that passes, as a share of the largest output.
+_EXACT = 1e-4
+_ROUNDED_CACHE = 0.02  # a key may round the other way
+_ROUNDED_ACTIVATIONS = 0.04
+_WIDTH = 256
+_BLOCK_DRAWS = 16384
+
+
+class Builder:
+    """Records one sample, and appends its weights to a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._random = path, np.random.default_rng(0)
+        self._inputs: list[Value] = []
+        self._ops: list[Op] = []
+        self.tile_values = TILE_VALUES  # with fewer, small matrices take several tiles or waves
+
+    def input(self, width: int) -> Value:
+        self._inputs.append(self._value(width))
+        return self._inputs[-1]
+
+    def op(self, kind: type[Op], width: int, *arguments: Any, **settings: Any) -> Value:
+        self._ops.append(kind(self._value(width), *arguments, **settings))
+        return self._ops[-1].out
+
+    def tensor(self, kind: QuantType, *shape: int) -> Tensor:
+        """Matrices keep their input's size; vectors are of about 1."""
+        size, count = shape[-1] ** -0.5 if len(shape) > 1 else 1, math.prod(shape) // kind.block_size
+        if isinstance(kind, IntegerType):
+            return self.stored(kind, shape, _random_groups(self._random, kind, count, size))
+        return self.stored(kind, shape, self._random.choice(_blocks_near(kind, size), count))
+
+    def stored(self, kind: QuantType, shape: tuple[int, ...], data: NDArray[Any]) -> Tensor:
+        with self._path.open("ab") as file:
+            offset = file.tell()
+            file.write(data.tobytes())
+            file.write(bytes(-file.tell() % 32))
+        return Tensor(f"sample.{offset}", shape, kind, self._path, offset)
+
+    def vector(self, width: int) -> Tensor:
+        return self.tensor(quant_type("F32"), width)
+
+    def like(self, part: Any) -> Any:
+        """An op's field, with a new input for a value, and random numbers for a tensor."""
+        if isinstance(part, Value):
+            return self.input(part.width)
+        if isinstance(part, Tensor):
+            return self.tensor(part.type, *part.shape)
+        return replace(part, **self.like_fields(part)) if isinstance(part, ops.Routing) else part
+
+    def like_fields(self, holder: object) -> dict[str, Any]:
+        return {name: self.like(part) for name, part in vars(holder).items() if name != "out"}
+
+    def finish(self, outputs: list[Value]) -> Program:
+        return Program(Segment(tuple(self._inputs), tuple(self._ops), tuple(outputs)), None)
+
+    def _value(self, width: int) -> Value:
+        return Value(len(self._inputs) + len(self._ops), width)
+
+
+class Sample(NamedTuple):
+    name: str  # samples of the same name check the same
+    tolerance: float
+    record: Callable[[Builder], list[Value]]
+    deep: bool = False  # it runs on one long sequence
+
+
+def samples_for(op: Op, capacity: Capacity) -> Iterator[Sample]:
+    title, details = type(op).__name__, "".join(f", {trait}" for trait in traits(op))
+    match op:
+        case ops.Embed() | ops.Ask() | ops.Answer() | ops.Fetch() | ops.Prefetch():
+            pass
+        case ops.Linear():
+            kind = op.projection.weight.type
+            # Small matrices of floats never reach the tensor cores.
+            rows = 515 if kind.block_size == 1 and expands(op, DECODE_ROWS + 1) else 19
+            yield Sample(
+                f"{title} {kind.name}, {rows} rows", _ROUNDED_ACTIVATIONS, partial(_linear, kind, rows)
+            )
+        case ops.HeadLinear():
+            yield Sample(
+                f"{title} {op.stack.type.name}", _ROUNDED_ACTIVATIONS, partial(_heads, op.stack.type)
+            )
+        case ops.FeedForward() | ops.Experts():
+            for kinds in _mlp_types(op.mlp):
+                name = f"{title} {' '.join(kind.name for kind in kinds)}{details}"
+                yield Sample(name, _ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds))
+        case ops.Attention():
+            cache = op.cache
+            name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.group}, "
+            name += f"{op.queries.width // cache.head_dim}/{cache.heads} heads of {cache.head_dim}"
+            yield Sample(name + details, _ROUNDED_CACHE, partial(_attention, op))
+            if not cache.window:
+                name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.head_dim} wide, deep"
+                yield Sample(name, _ROUNDED_CACHE, partial(_attention, _with_one_head(op), sharpness=3), True)
+        case _:
+            sizes = [value.width for value in ops.parts(op, Value)]
+            sizes += [tensor.shape[-1] for tensor in ops.parts(op, Tensor)]
+            name = f"{title} of sizes {' '.join(map(str, sizes))}{details}"
+            yield Sample(name, _EXACT, partial(_as_it_is, op))
+
+
+def _as_it_is(op: Op, build: Builder) -> list[Value]:
+    fields = build.like_fields(op)
+    if isinstance(op, ops.DeltaRule) and op.lowest_log_decay is None:  # or the state would grow without end
+        scales = np.linspace(-0.1, -1, op.strengths.width, dtype=np.float32)
+        fields["decay_scales"] = build.stored(quant_type("F32"), scales.shape, scales)
+    return [build.op(type(op), op.out.width, **fields)]
+
+
+def _linear(kind: QuantType, rows: int, build: Builder) -> list[Value]:
+    """Two siblings, and one with a residual. Few rows are made wide enough for several warps."""
+    width = _row_width(9 * _WIDTH if rows < _WIDTH else _WIDTH, kind)
+    build.tile_values = width * max(rows // 2, 8)
+    x = build.op(ops.Norm, width, build.input(width), build.vector(width), 1e-5, width)
+    *siblings, added = (
+        build.op(ops.Linear, count, x, ops.Projection(build.tensor(kind, count, width), build.vector(count)))
+        for count in (rows, 6, 9)
+    )
+    return [*siblings, build.op(ops.Add, added.width, build.input(added.width), added, 0.5)]
+
+
+def _heads(kind: QuantType, build: Builder) -> list[Value]:
+    width = _row_width(_WIDTH, kind)
+    return [build.op(ops.HeadLinear, 3 * 5, build.input(3 * width), build.tensor(kind, 3, 5, width))]
+
+
+def _row_width(least: int, *kinds: QuantType) -> int:
+    return round_up(least, math.lcm(ROW_STEP, *(kind.block_size for kind in kinds)))
+
+
+def _mlp_types(mlp: ops.Mlp) -> list[tuple[QuantType, ...]]:
+    """Where groups are whole rows, one sample would be as large as the MLP, so each side gets its own."""
+    gate, up, down = (weight.type for weight in mlp.weights)
+    if _row_width(1, gate, up) * _row_width(1, down) <= _WIDTH**2:
+        return [(gate, up, down)]
+    small = quant_type("Q8_0")
+    return [(gate, up, small), (small, small, down)]
+
+
+def _mlp(op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], build: Builder) -> list[Value]:
+    width, hidden = _row_width(64, *kinds[:2]), _row_width(64, kinds[2])
+    stack = (3,) if isinstance(op, ops.Experts) else ()
+
+    def like(part: ops.Projection, kind: QuantType, rows: int, columns: int) -> ops.Projection:
+        bias = part.bias and build.tensor(quant_type("F32"), *stack, rows)
+        return ops.Projection(build.tensor(kind, *stack, rows, columns), bias)
+
+    gate, up = like(op.mlp.gate, kinds[0], hidden, width), like(op.mlp.up, kinds[1], hidden, width)
+    mlp = ops.Mlp(gate, up, like(op.mlp.down, kinds[2], width, hidden), 2.0, op.mlp.activation)
+    x = build.input(width)
+    # Three experts then take two waves, and an MLP two tiles or more.
+    build.tile_values = 4 * hidden * width if stack else hidden * width // 2
+    if isinstance(op, ops.FeedForward):
+        return [build.op(ops.FeedForward, width, x, mlp)]
+    route = build.op(ops.Route, 2 * 2, build.input(*stack), None)
+    return [build.op(ops.Experts, width, x, route, mlp, 0, weighs_input=op.weighs_input)]
+
+
+def _with_one_head(op: ops.Attention) -> ops.Attention:
+    keys, out = Value(0, op.cache.head_dim), Value(0, op.cache.value_dim)
+    return ops.Attention(out, keys, keys, op.values and keys, replace(op.cache, heads=1), op.scale, None)
+
+
+def _attention(op: ops.Attention, build: Builder, sharpness: float = 1) -> list[Value]:
+    """Sharp scores let a few keys decide each output. Over a long context, all would be near 0."""
+    window, dim = op.cache.window, op.cache.head_dim
+    cache = replace(op.cache, window=window and Window(24, window.chunked))
+    frequencies = tuple(0.9**pair for pair in range(max(dim // 2, 1)))
+    angles = build.op(ops.Angles, 2 * len(frequencies), frequencies, None, 1.0)
+    queries, keys = (
+        build.op(ops.Rope, x.width, build.like(x), angles, dim, halves)
+        for x, halves in ((op.queries, True), (op.keys, False))  # so that both pairings are checked
+    )
+    values, sinks = build.like(op.values), build.like(op.sinks)
+    return [build.op(ops.Attention, op.out.width, queries, keys, values, cache, sharpness * dim**-0.5, sinks)]
+
+
+def _random_groups(
+    random: np.random.Generator, kind: IntegerType, count: int, size: float
+) -> NDArray[np.uint8]:
+    levels = 2**kind.bits
+    codes = random.integers(kind.lowest, kind.lowest + levels, (count, kind.block_size), np.int16)
+    scales = (random.uniform(2, 4, count) * size / levels).astype(np.float32)
+    return integers.pack(codes, scales, None if kind.signed else scales * (1 - levels) / 2, kind)
+
+
+def _blocks_near(kind: QuantType, size: float) -> NDArray[np.uint8]:
+    blocks, sizes = _random_blocks(kind)
+    return blocks[(sizes > size / 2) & (sizes < 2 * size)]
+
+
+@cache
+def _random_blocks(kind: QuantType) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """Random bytes are valid blocks, of all sizes; so choosing among them needs no knowledge of the type."""
+    draws = _BLOCK_DRAWS * (4 if kind.block_size == 1 else 1) // (4 if kind.block_size > 32 else 1)
+    blocks = np.random.default_rng(kind.id).integers(0, 256, (draws, kind.block_bytes), np.uint8)
+    return blocks, dequantize(torch.from_numpy(blocks), kind).square().mean(1).sqrt().numpy()

@@ -1,0 +1,210 @@
+"""Compares the kernels with the torch back end, on the card that they will run on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pipe.backends.backend import Rows, forward
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
+from pipe.backends.cuda.executor import Executor
+from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE
+from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.selfcheck.cases import Builder, Sample, samples_for
+from pipe.backends.cuda.workspace import TILE_VALUES
+from pipe.backends.torch.backend import TorchBackend
+from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.reads import read_into
+from pipe.formats.quants import quant_type
+from pipe.program import ops
+from pipe.program.batch import FULL, KV_TYPES, RECURRENT, WINDOWED, Capacity, Chunk, Window
+from pipe.program.program import Program
+from pipe.progress import progress
+
+_CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
+_TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
+_BATCHES = ((37, 3), (1, 0), (1, 2))  # tokens of two sequences: a prompt, one row, and a padded graph
+_FAR_POSITION = 20_000
+# The sequence goes over its first blocks again, so it has more blocks than splits, and more splits than the
+# warps that merge them.
+_DEEP_TOKENS, _DEEP_TABLE = 288, [4, 8, 1, 6, 0, 9, 3, 7, 2, 4, 8, 1, 5]
+_DEEP_CHUNKS = ((0, _DEEP_TOKENS), (384, 1), (385, 3))  # the position and the tokens of each
+
+
+class Finding(NamedTuple):
+    name: str
+    error: float  # the largest, as a share of the largest output; NaN if an output is
+    passed: bool
+
+
+def disagreements(
+    driver: Driver,
+    program: Program,
+    capacity: Capacity,
+    variant: Variant,
+    device: str = "cpu",
+    streamed: Sequence[ops.Experts] = (),
+) -> list[str]:
+    """Checks each kernel that the program would use. `device` is where torch computes."""
+    work = [(op, capacity) for op in sizes.all_ops(program, streamed)]
+    findings = _verify(driver, work, variant, device)
+    return [f"{name} (off by {error:.2g})" for name, error, passed in findings if not passed]
+
+
+def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str = "") -> Iterator[Finding]:
+    """Checks every op and every type without a model, or `only` the sample of that name."""
+    return _verify(driver, _every_op(), variant, device, only)
+
+
+class Comparison:
+    """A program of one stretch, on the executor and on the torch back end."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        program: Program,
+        capacity: Capacity,
+        variant: Variant = PLAIN,
+        device: str = "cpu",
+        tile_values: int = TILE_VALUES,
+    ) -> None:
+        self._driver, self._body, self.stream = driver, program.body, driver.new_stream()
+        self.oracle = TorchBackend(program, capacity, device, torch.get_num_threads())
+        self.weights = {tensor: self._upload(tensor) for tensor in sizes.device_tensors(program)}
+        driver.await_stream(self.stream)
+        self.executor = Executor(driver, program, capacity, self.weights, variant, tile_values=tile_values)
+
+    def on_card(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> list[Rows]:
+        self.executor.begin(self.stream, 0, chunks)
+        for value, rows in zip(self._body.inputs, inputs, strict=True):
+            self._driver.upload(self.stream, self.executor.place(0, value), rows)
+        self.executor.run(self.stream, 0, 0)
+        count = sum(len(chunk.tokens) for chunk in chunks)
+        results = [np.empty((count, value.width), np.float32) for value in self._body.outputs]
+        for value, result in zip(self._body.outputs, results, strict=True):
+            self._driver.download(self.stream, result, self.executor.place(0, value))
+        self._driver.await_stream(self.stream)
+        return results
+
+    def both(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> tuple[Rows, Rows]:
+        """The card's outputs side by side, and torch's."""
+        return np.hstack(self.on_card(chunks, inputs)), np.hstack(forward(self.oracle, chunks, inputs))
+
+    def close(self) -> None:
+        self.executor.close()
+        for buffer in self.weights.values():
+            self._driver.free(buffer)
+
+    def _upload(self, tensor: Tensor) -> Buffer:
+        buffer = self._driver.allocate(sizes.weight_bytes(tensor))
+        read_into(tensor, data := np.empty(tensor.nbytes, np.uint8))
+        self._driver.upload(self.stream, buffer, data)
+        return buffer
+
+
+def _verify(
+    driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant, device: str, only: str = ""
+) -> Iterator[Finding]:
+    distinct = {
+        sample.name: (sample, replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type))
+        for op, capacity in work
+        for sample in samples_for(op, capacity)
+        if only in ("", sample.name)
+    }
+    with progress("Checking the kernels", len(distinct)) as advance:
+        for sample, capacity in distinct.values():
+            with TemporaryFile() as file:  # it has no name, so not even a kill leaves it behind
+                build = Builder(Path(f"/proc/self/fd/{file.fileno()}"))
+                try:
+                    error = _error(driver, sample, build, capacity, variant, device)
+                except DriverError as failure:
+                    raise DriverError(f"{sample.name}: {failure}") from failure
+            advance(1)
+            yield Finding(sample.name, error, error <= sample.tolerance)
+
+
+def _error(
+    driver: Driver, sample: Sample, build: Builder, capacity: Capacity, variant: Variant, device: str
+) -> float:
+    program = build.finish(sample.record(build))
+    random, results = np.random.default_rng(0), []
+    if sample.deep:
+        capacity = replace(capacity, tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
+        batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
+    else:
+        batches = list(_short_batches(0 if program.state_groups else _FAR_POSITION))
+    with closing(Comparison(driver, program, capacity, variant, device, build.tile_values)) as comparison:
+        for chunks in batches:
+            rows = sum(len(chunk.tokens) for chunk in chunks)
+            inputs = [random.standard_normal((rows, x.width), np.float32) for x in program.body.inputs]
+            results.append(comparison.both(chunks, inputs))
+    got, expected = (np.vstack(side) for side in zip(*results, strict=True))
+    return float(np.abs(got - expected).max() / np.abs(expected).max())
+
+
+def _short_batches(second_start: int) -> Iterator[list[Chunk]]:
+    starts = [0, second_start]
+    for counts in _BATCHES:
+        sequences = zip(counts, starts, _TABLES, strict=True)
+        yield [Chunk([0] * count, start, tables) for count, start, tables in sequences if count]
+        starts = [start + count for start, count in zip(starts, counts, strict=True)]
+
+
+def _every_op() -> Iterator[tuple[ops.Op, Capacity]]:
+    """Samples need only the ops' types and shapes, so these tensors lie in no file."""
+
+    def x(width: int) -> ops.Value:
+        return ops.Value(0, width)
+
+    def tensor(kind: str, *shape: int) -> Tensor:
+        return Tensor("", shape, quant_type(kind), Path(), 0)
+
+    def attention(heads: int, cache: ops.KvCache, sinks: Tensor | None = None) -> ops.Attention:
+        keys = x(cache.heads * cache.head_dim)
+        values = None if cache.latent_dim else keys
+        out, queries = x(heads * cache.value_dim), x(heads * cache.head_dim)
+        return ops.Attention(out, queries, keys, values, cache, 1.0, sinks)
+
+    row, vector, state = x(256), tensor("F16", 256), ops.RecurrentState
+    grouped = ops.SigmoidRouting(tensor("F32", 32), 4, 2, True, 2.5)
+    per_head, delta = tensor("F32", 2), state("delta", 256 * 128)
+    found: list[ops.Op] = [
+        ops.Scale(row, row, 0.5, tensor("F32", 1)),
+        ops.Add(row, row, row, 0.5),
+        ops.Norm(row, row, vector, 1e-5, 256),
+        ops.SoftCap(row, row, 1.5),
+        *(ops.Rotate(row, row, 64, by_fours) for by_fours in (False, True)),
+        ops.PositionScale(row, row, 0.1, 8192, 1),
+        ops.Columns(x(64), row, 2, 7),
+        ops.Join(x(320), row, x(64), 2),
+        *(ops.Gate(row, row, x(2), activation, 1.5) for activation in ops.Activation),
+        ops.Angles(x(4), (1.0, 0.01), None, 1.0),
+        *(ops.Rope(row, row, x(64), 128, halves) for halves in (False, True)),
+        ops.Route(x(8), x(128), None),
+        ops.Route(x(8), x(32), grouped),
+        ops.Route(x(8), x(32), ops.SoftmaxRouting(tensor("F32", 32), 4, 2, False, 2.5)),
+        ops.Convolve(row, row, tensor("F32", 256, 4), state("convolution", 3 * 256)),
+        ops.DeltaRule(row, row, row, row, row, x(2), per_head, vector, -5, 1e-6, delta),
+        ops.DeltaRule(row, x(128), x(128), row, x(2), x(2), per_head, per_head, None, 1e-6, delta),
+        attention(3, ops.KvCache(0, 1, 64, window=Window(1, chunked=False)), tensor("F32", 3)),
+        attention(2, ops.KvCache(0, 1, 256)),
+        attention(4, ops.KvCache(0, 1, 576, 512)),
+    ]
+    matrices = {kind: ops.Projection(tensor(kind, 256, 256)) for kind in EVERY_TYPE}
+    found.append(ops.FeedForward(row, row, ops.Mlp(matrices["Q4_K"], matrices["F16"], matrices["F16"])))
+    for matrix in matrices.values():
+        mlp = ops.Mlp(matrix, matrix, matrix)
+        found += [
+            ops.Linear(row, row, matrix),
+            ops.FeedForward(row, row, mlp),
+            ops.Experts(row, row, x(4), mlp, 0),
+        ]
+    yield from ((op, _CAPACITY) for op in found)
+    for kind in KV_TYPES:
+        yield attention(4, ops.KvCache(0, 2, 128)), replace(_CAPACITY, key_type=kind, value_type=kind)

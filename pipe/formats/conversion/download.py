@@ -1,0 +1,103 @@
+"""Fetching a safetensors checkpoint from the Hugging Face hub into the hub's own cache."""
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from pipe.errors import InputError
+from pipe.formats.conversion.config import read_config
+from pipe.formats.conversion.describe import folder_metadata
+from pipe.formats.hub import store
+from pipe.formats.hub.download import download_weights, locate, publish
+from pipe.formats.hub.failures import explained_failures
+from pipe.formats.hub.listing import latest_snapshot
+from pipe.formats.hub.store import SAFETENSORS, Snapshot
+from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
+from pipe.formats.sources import HubRepo
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "quantization_config.json",
+)
+
+
+def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
+    """The folder of the cached copy. If there is none, it downloads what converting reads, weights last."""
+    store.repair(repo)
+    copy = store.cached_copy(repo, SAFETENSORS)
+    if copy is None:
+        with explained_failures(repo, "no such file or folder, no whole copy of it is cached"):
+            latest = latest_snapshot(repo, patient=True)
+        return _fetch_newest(latest, any_architecture)
+    usable = any_architecture or not copy.names.isdisjoint(_VOCABULARIES)
+    if not (usable and store.is_kept(copy, SAFETENSORS)):
+        # Another program fetched it, and may have left out a file that changes the model, like its template.
+        try:
+            with explained_failures(repo, f"its {' or '.join(_VOCABULARIES)} is not cached"):
+                whole = latest_snapshot(repo, patient=not usable, commit=copy.commit)
+        except InputError:
+            if not usable:
+                raise
+        else:
+            _fetch(whole, any_architecture)
+            copy = whole
+    store.keep(copy, SAFETENSORS)
+    return copy.folder
+
+
+def update_checkpoint(repo: HubRepo) -> Path:
+    """The folder of the hub's newest copy."""
+    with explained_failures(repo, "it cannot be updated"):
+        latest = latest_snapshot(repo, patient=True)
+    return _fetch_newest(latest, any_architecture=False)
+
+
+def _fetch_newest(latest: Snapshot, any_architecture: bool) -> Path:
+    _fetch(latest, any_architecture)
+    publish(latest, SAFETENSORS)
+    return latest.folder
+
+
+def _fetch(snapshot: Snapshot, any_architecture: bool) -> None:
+    repo, names, folder = snapshot.repo, set(snapshot.names), snapshot.folder
+    if not names & {SINGLE_FILE, INDEX_FILE}:
+        if any(name.endswith(".gguf") for name in names):
+            raise InputError(f"{repo}: this repository holds GGUF files, which run as they are")
+        raise InputError(f"{repo}: this repository has no {SINGLE_FILE} (pickled weights are never loaded)")
+
+    def download(*wanted: str) -> None:
+        for name in names.intersection(wanted):
+            with explained_failures(repo):
+                try:
+                    huggingface_hub.hf_hub_download(repo.name, name, revision=snapshot.commit)
+                except errors.RemoteEntryNotFoundError:  # a mirror may list more than it has
+                    names.remove(name)
+
+    def require(*choices: str) -> None:
+        if not names.intersection(choices):
+            raise InputError(f"{repo}: the hub has no {' or '.join(choices)} for this model")
+
+    download("config.json")
+    require("config.json")
+    if not any_architecture:
+        read_config(folder)  # refuse an unsupported model before gigabytes arrive
+    download(*_SETTINGS, *_VOCABULARIES)
+    if not any_architecture:
+        require(*_VOCABULARIES)
+    weights = [SINGLE_FILE]
+    if SINGLE_FILE not in names:
+        download(INDEX_FILE)
+        weights = indexed_shards(folder / INDEX_FILE)
+    for name in weights:
+        require(name)
+    absent = [name for name in weights if not (folder / name).is_file()]
+    if absent and not any_architecture:
+        folder_metadata(folder)  # and an unsupported tokenizer
+    with explained_failures(repo):
+        download_weights(snapshot, [locate(snapshot, name) for name in absent])

@@ -1,0 +1,37 @@
+"""The speed that a plan promises one sequence, and what holds it back."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
+from pipe.planning.plan import Estimate, Plan
+
+TYPICAL_CONTEXT = 1024
+
+
+def estimate(plan: Plan) -> Estimate:
+    """A token visits every resource in turn. The chunks of a long prompt keep them all busy at once."""
+    context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.tokens
+    decode, prefill = _busy_seconds(plan, 1, context), _busy_seconds(plan, chunk, context)
+    hosts = [0, *(stage.host for stage in plan.stages), 0]
+    decode["the links"] = sum(
+        RING_SECONDS if one == other else NETWORK_SECONDS for one, other in pairwise(hosts)
+    )
+    return Estimate(
+        prefill_tokens_per_second=chunk / max(prefill.values()),
+        decode_tokens_per_second=1 / sum(decode.values()),
+        prefill_bottleneck=max(prefill, key=prefill.__getitem__),
+        decode_bottleneck=max(decode, key=decode.__getitem__),
+    )
+
+
+def _busy_seconds(plan: Plan, rows: int, context: int) -> dict[str, float]:
+    busy: dict[str, float] = defaultdict(float)
+    for index, stage in enumerate(plan.stages):
+        times, device = stage.cost.times(rows, 1, context), plan.device_name(stage.device, stage.host)
+        where = f" on {plan.hosts[stage.host].name}" if len(plan.hosts) > 1 else ""
+        busy[plan.stage_name(index) if stage.device == "cpu" else device] += times.device
+        busy[f"the expert pool{where}"] += times.pool
+        busy[f"the disk{where}"] += times.disk
+        busy[f"PCIe to {device}"] += times.pcie
+    return busy

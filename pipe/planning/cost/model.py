@@ -1,0 +1,102 @@
+"""The sizes and work of a model's layer ranges. A search asks for the same ones often, so they are kept."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from pipe.backends.backend import Footprint
+from pipe.backends.registry import footprint
+from pipe.errors import InputError
+from pipe.experts.page_map import PageMap
+from pipe.experts.profile import check_destination, load_profile
+from pipe.formats.checkpoint import Checkpoint
+from pipe.models.model import Model
+from pipe.models.registry import load_model
+from pipe.planning.cost.draft_model import open_draft
+from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work
+from pipe.program.batch import Capacity
+from pipe.program.pooling import pool_program
+from pipe.program.program import Program
+from pipe.program.programs import mixtures, stage_program
+from pipe.settings import Settings
+from pipe.units import flag_size
+
+Outside = tuple[tuple[int, int], ...]  # as in StagePlan
+
+
+class Catalog:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.draft = None if settings.draft is None else open_draft(settings.draft, model)
+        self._kv_types = Capacity(1, 1, 1, key_type=settings.key_type, value_type=settings.value_type)
+        self.recorded = cache(model.record)
+        self.program, self.footprint = cache(self._program), cache(self._footprint)
+        self.work, self.pages = cache(self._work), cache(self._pages)
+        self._pool_programs = cache(lambda layers: pool_program(self.mixtures[layer] for layer in layers))
+        self.whole = self.recorded(range(model.layer_count))
+        self.mixtures = {op.layer: op for op in mixtures(self.whole, range(model.layer_count))}
+        self.expert_work = {layer: ExpertWork.of(op) for layer, op in self.mixtures.items()}
+        self.all_experts = sum(self.expert_work.values(), NO_EXPERTS)
+
+    def expert_count(self, layer: int) -> int:
+        return self.mixtures[layer].mlp.gate.weight.shape[0]
+
+    def all_outside(self, layers: Iterable[int]) -> Outside:
+        return tuple((layer, 0) for layer in layers if layer in self.mixtures)
+
+    def divide_experts(self, layers: range, outside: Outside) -> tuple[ExpertWork, ExpertWork]:
+        """Those in the stage, and those outside it."""
+        kept, own, others = dict(outside), NO_EXPERTS, NO_EXPERTS
+        for layer in self.mixtures.keys() & layers:
+            if layer not in kept:
+                own += self.expert_work[layer]
+            elif not kept[layer]:
+                others += self.expert_work[layer]
+            else:
+                own += ExpertWork.of(self.mixtures[layer], kept[layer])
+                others += ExpertWork.of(self.mixtures[layer], self.expert_count(layer) - kept[layer])
+        return own, others
+
+    def pool_footprint(self, layers: Iterable[int], capacity: Capacity) -> Footprint:
+        return footprint("cpu", self._pool_programs(tuple(layers)), replace(capacity, frames=1))
+
+    def _program(self, layers: range, outside: Outside, pooled: bool, rows_on_demand: bool) -> Program:
+        if not (outside or rows_on_demand):
+            return self.recorded(layers)
+        return stage_program(self.recorded(layers), dict(outside), pooled, rows_on_demand)
+
+    def _footprint(
+        self, backend: str, shape: tuple[range, Outside, bool, bool], capacity: Capacity, streams: bool
+    ) -> Footprint:
+        """`shape` holds the arguments of `program`."""
+        streamed = tuple(self.mixtures[layer] for layer, _ in shape[1]) if streams else ()
+        return footprint(backend, self.program(*shape), capacity, streamed)
+
+    def _work(self, layers: range) -> Work:
+        return Work.of(self.recorded(layers), self._kv_types)
+
+    def _pages(self, outside: Outside) -> PageMap:
+        return PageMap([self.whole], dict(outside))
+
+
+def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:
+    """Refuses settings for the expert cache that no placement could satisfy."""
+    checkpoint = checkpoint.overridden(settings.overrides)
+    catalog = Catalog(load_model(checkpoint, settings.rope), settings)
+    if not settings.asks_for_cache:
+        return catalog
+    if not catalog.mixtures:
+        raise InputError(
+            f"{checkpoint.path} has no routed experts, so there is nothing to pool, page or profile"
+        )
+    pages = catalog.pages(catalog.all_outside(catalog.mixtures))
+    if settings.expert_cache is not None and settings.expert_cache < pages.smallest_bytes:
+        raise InputError(
+            f"--expert-cache is too small to hold an expert of each size. "
+            f"The smallest that works is --expert-cache {flag_size(pages.smallest_bytes)}"
+        )
+    if settings.profile:
+        load_profile(settings.profile, checkpoint, pages)
+    if settings.save_profile:
+        check_destination(settings.save_profile, checkpoint, pages)
+    return catalog

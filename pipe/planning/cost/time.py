@@ -1,0 +1,177 @@
+"""The time model. Each part of a micro-batch is bound by either its reads or its arithmetic."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipe.backends.cuda import costs
+from pipe.backends.cuda.device.discovery import Card
+from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
+from pipe.backends.cuda.workspace import DECODE_ROWS, VISITS_TO_EXPAND, bucket, round_up
+from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Load, Work
+
+# Assumed, for a recent desktop or server: planning times nothing on the CPU.
+_CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 9e9, 45e9, 3e9
+_CORE_PRODUCTS_PER_SECOND = {"portable": 6e9, "avx2": 35e9}
+_AVX512_PRODUCTS_PER_SECOND = 60e9
+_SECONDS_PER_OP = 4e-6
+_TORCH_SLOWDOWN = 20
+RING_SECONDS, NETWORK_SECONDS = 6e-5, 3e-4  # for a message, one way
+_STREAMING_STEP = 16
+_COPIES_PER_EXPERT = 3
+
+
+@dataclass(frozen=True)
+class Speed:
+    """This is the speed of a CPU, or of the torch back end on any device."""
+
+    bytes_per_second: float
+    products_per_second: float
+
+    @classmethod
+    def of_cpu(cls, threads: int, cores: int, instruction_set: str) -> "Speed":
+        busy = max(min(threads, cores), 1)
+        memory = min(
+            busy * _CORE_BYTES_PER_SECOND, max(_DESKTOP_BYTES_PER_SECOND, cores * _SERVER_BYTES_PER_CORE)
+        )
+        return cls(memory, busy * _CORE_PRODUCTS_PER_SECOND.get(instruction_set, _AVX512_PRODUCTS_PER_SECOND))
+
+    def on(self, backend: str) -> "Speed":
+        slowdown = _TORCH_SLOWDOWN if backend == "torch" else 1
+        return Speed(self.bytes_per_second / slowdown, self.products_per_second / slowdown)
+
+    def seconds(self, *loads: Load) -> float:
+        return sum(
+            max(load.bytes / self.bytes_per_second, load.products / self.products_per_second)
+            for load in loads
+        )
+
+    def layer_seconds(self, work: Work, rows: int, sequences: int, context: int) -> float:
+        return self.seconds(*work.loads(rows, sequences, context)) + work.ops * _SECONDS_PER_OP
+
+    def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
+        return self.seconds(experts.load(rows))
+
+
+@dataclass(frozen=True)
+class GpuSpeed:
+    """This is the speed of the cuda back end. Each kind of kernel has its own rate."""
+
+    decode: Speed
+    attention: Speed
+    tensor_cores: Speed | None
+
+    @classmethod
+    def of(cls, card: Card) -> "GpuSpeed":
+        memory = costs.MEMORY_SHARE * card.memory_bytes_per_second
+        return cls(
+            Speed(memory, costs.DOT_SHARE * card.dot_ops / 2),
+            Speed(memory, costs.ATTENTION_SHARE * card.float_flops / 2),
+            Speed(memory, costs.MATMUL_SHARE * card.matmul_flops / 2) if card.tensor_cores else None,
+        )
+
+    def on(self, backend: str) -> "GpuSpeed | Speed":
+        return self if backend == "cuda" else (self.tensor_cores or self.decode).on(backend)
+
+    def layer_seconds(self, work: Work, rows: int, sequences: int, context: int) -> float:
+        _matrices, _head, *attention = work.loads(rows, sequences, context)
+        gpu = self.attention.seconds(*attention)
+        gpu += self.decode.seconds(work.head.times(1, _computed(sequences)))
+        if self.tensor_cores and rows > DECODE_ROWS:
+            gpu += _expanded_seconds(
+                self.tensor_cores, work.matrices, work.matrices.products * rows, work.calls, rows
+            )
+            return _launched(gpu, work.calls.expanded_launches + work.calls.matmuls, rows)
+        gpu += self.decode.seconds(work.matrices.times(1, _computed(rows)))
+        return _launched(gpu, work.calls.decode_launches, rows)
+
+    def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
+        used, calls = experts.share_used(rows), experts.calls
+        copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
+        if self.tensor_cores and rows > DECODE_ROWS and rows * experts.visits_per_token > VISITS_TO_EXPAND:
+            load = experts.load(rows)
+            weights = Load(load.bytes, used * experts.per_token.products / experts.visits_per_token)
+            gpu = _expanded_seconds(self.tensor_cores, weights, load.products, calls, rows)
+            return _launched(gpu, calls.expanded_launches + used * calls.matmuls, rows, copies)
+        # The decode kernels read an expert anew for each token.
+        gpu = self.decode.seconds(experts.per_token.times(rows, rows))
+        return _launched(gpu, calls.decode_launches, rows, copies)
+
+
+def _computed(rows: int) -> int:
+    """The decode kernels take one row, or whole tiles of them."""
+    return rows if rows == 1 else round_up(bucket(rows, DECODE_ROWS), TOKEN_TILE)
+
+
+def _expanded_seconds(speed: Speed, weights: Load, products: float, calls: costs.Calls, rows: int) -> float:
+    """`weights.products` is their number. Each is written as float16, and read again."""
+    halves = 2 * weights.products
+    return speed.seconds(Load(weights.bytes + halves + rows * calls.bytes_per_row), Load(halves, products))
+
+
+def _launched(gpu_seconds: float, kernels: float, rows: int, copies: float = 0) -> float:
+    """A graph costs the host nothing. Without one, the GPU goes no faster than the host can launch."""
+    calls = copies + (kernels if rows > DECODE_ROWS else 0)
+    return max(gpu_seconds + kernels * costs.KERNEL_SECONDS, calls * costs.CALL_SECONDS)
+
+
+def upload_bandwidth(card: Card, pinned_share: float) -> float:
+    """Returns the bytes a second at which a GPU takes experts, of which only a share is pinned."""
+    return 1 / (pinned_share / card.pcie_bytes_per_second + (1 - pinned_share) / card.staged_bytes_per_second)
+
+
+class Times(NamedTuple):
+    """The seconds that a micro-batch keeps each resource busy."""
+
+    device: float
+    pool: float
+    disk: float
+    pcie: float
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """Predicts micro-batches of `rows` tokens from `sequences` sequences, each `context` tokens long."""
+
+    speed: Speed | GpuSpeed
+    work: Work
+    experts: ExpertWork  # those that the stage computes
+    pooled: ExpertWork = NO_EXPERTS
+    pool_speed: Speed | None = None
+    questions: int = 0  # to the pool, for each micro-batch
+    paged: ExpertWork = NO_EXPERTS  # those of either kind that come from the cache
+    disk_seconds_per_byte: float = 0  # of those, allowing for the cache's hits
+    stream_from: int | None = None
+    pcie_bandwidth: float = 0
+    host_seconds: float = 0  # that a GPU's stage spends on each micro-batch, whatever its size
+
+    def times(self, rows: int, sequences: int, context: int) -> Times:
+        speed = self.speed
+        device = self.host_seconds + speed.layer_seconds(self.work, rows, sequences, context)
+        device += speed.expert_seconds(self.experts, rows)
+        disk, pooled = self.paged.load(rows).bytes * self.disk_seconds_per_byte, self.pooled.load(rows)
+        if self.stream_from and rows >= self.stream_from:
+            device += speed.expert_seconds(self.pooled, rows, streamed=True)
+            return Times(device, 0, disk, pooled.bytes / self.pcie_bandwidth)
+        pool = self.pool_speed.seconds(pooled) if self.pool_speed else 0
+        return Times(device, pool + 2 * self.questions * RING_SECONDS, disk, 0)
+
+    def seconds(self, rows: int, sequences: int, context: int) -> float:
+        """From entering the stage to leaving it, with nothing else in flight."""
+        return sum(self.times(rows, sequences, context))
+
+    def bytes_read(self, rows: int, sequences: int, context: int) -> float:
+        """By the stage, from its own device's memory. The pool reads `pooled.load(rows).bytes` more."""
+        return sum(
+            load.bytes for load in (*self.work.loads(rows, sequences, context), self.experts.load(rows))
+        )
+
+
+def streaming_break_even(
+    experts: ExpertWork, pool: Speed, card: Speed | GpuSpeed, pcie: float, most_rows: int
+) -> int | None:
+    """From how many rows on it is quicker to copy the experts to the card than to ask the pool."""
+    for rows in range(2 * _STREAMING_STEP, most_rows + 1, _STREAMING_STEP):
+        load = experts.load(rows)
+        if load.bytes / pcie + card.expert_seconds(experts, rows, streamed=True) < pool.seconds(load):
+            return rows
+    return None

@@ -1,0 +1,153 @@
+"""The warnings of a plan: every slower path in use, and whatever had to give way."""
+
+from collections.abc import Iterator
+
+from pipe.backends.cuda.device.pinning import NOT_PINNED
+from pipe.planning.hardware.disk import FAST_DISK
+from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH
+from pipe.planning.plan import Plan
+from pipe.planning.search.choose_sizes import default_sizes
+from pipe.planning.search.place_layers import Placement
+from pipe.units import format_size
+
+_MUCH_LARGER = 2
+
+
+def remarks(plan: Plan, placement: Placement) -> list[str]:
+    found = [*_on_devices(plan, placement), *_on_sizes(plan, placement), *_on_idle_flags(plan, placement)]
+    found += _on_pinning(plan, placement)
+    found += placement.catalog.model.checkpoint.remarks
+    for number, host in enumerate(placement.hosts):
+        prefix = f"{plan.hosts[number].name}: " if len(plan.hosts) > 1 else ""
+        for kind in (_on_processor, _on_memory):
+            found += [prefix + remark for remark in kind(plan, number, placement, host)]
+    return list(dict.fromkeys(found))
+
+
+def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
+    machine = placement.machine
+    if absent := [site.device.label for site in placement.sites if site.card and not site.card.uuid]:
+        memory, pcie = (f"{rate / 1e9:.0f} GB/s" for rate in (IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH))
+        yield (
+            f"this plan imagines {', '.join(dict.fromkeys(absent))}; "
+            f"the estimate assumes {memory} of memory bandwidth, and {pcie} over PCIe"
+        )
+    for site in placement.sites:
+        if site.card and site.card.uuid and site.imagined:
+            yield f"this plan is for a larger card than {site.device.label} is"
+        elif site.card and (site.device.cap_bytes or 0) > site.card.free_bytes:
+            yield f"{site.device.label} is limited to the {format_size(site.card.free_bytes)} that is free"
+        elif not site.card and (site.device.cap_bytes or 0) > site.device_bytes:
+            yield f"{site.device.label} is limited to its host's {format_size(site.device_bytes)}; see --ram"
+    for host in machine.hosts:
+        yield from (f"{host.name}: {each}" if host.name else each for each in host.survey.warnings())
+    if placement.overflow:
+        first, cards = plan.stages[-placement.overflow].layers[0], plan.stages[: -placement.overflow]
+        even = " even without routed experts" if placement.catalog.mixtures else ""
+        hint = ""
+        if max(stage.limit_bytes for stage in cards) > _MUCH_LARGER * cards[-1].limit_bytes:
+            hint = ". The last card also needs room for the output, so try the largest last in --devices"
+        yield (
+            f"the cards cannot hold all layers{even}, so those from {first} on run on the CPU, "
+            f"which is much slower{hint}"
+        )
+    if machine.settings.devices.strip().lower() == "auto" and not placement.ranges:
+        used = {site.device for site in placement.sites}
+        if unused := [device.label for device in machine.cards() if device not in used]:
+            yield f"left out, as too slow or too full to help: {', '.join(unused)}"
+    if any(stage.backend == "torch" for stage in plan.stages):
+        yield "the torch back end is the readable reference, and many times slower than the kernels"
+
+
+def _on_pinning(plan: Plan, placement: Placement) -> Iterator[str]:
+    for stage, site in zip(plan.stages, placement.sites, strict=True):
+        card, cost = site.card, stage.cost
+        if card and card.pin_bytes is not None and (stage.pin_bytes or 0) < cost.pooled.bytes:
+            rates = (f"{rate / 1e9:.1f} GB/s" for rate in (cost.pcie_bandwidth, card.pcie_bytes_per_second))
+            share = 1 - (stage.pin_bytes or 0) / cost.pooled.bytes
+            yield (
+                f"only {format_size(card.pin_bytes)} of RAM can be pinned ({card.pin_reason}), so "
+                f"{share:.0%} of {site.device.label}'s part of the expert cache {NOT_PINNED}. "
+                f"The plan counts on streaming it at {' instead of '.join(rates)}"
+            )
+
+
+def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
+    usual, trained = default_sizes(placement), placement.catalog.model.trained_context
+    if plan.context > trained:
+        yield f"-c {plan.context} is past the trained length of {trained}; text may degrade"
+    usual_chunk = min(usual.chunk, plan.context, placement.machine.settings.batch or usual.chunk)
+    sizes = (
+        ("-c", plan.context, usual.context),
+        ("-np", plan.parallel, usual.parallel),
+        ("-ub", plan.capacity.tokens, usual_chunk),
+    )
+    if shrunk := [f"{flag} {chosen}" for flag, chosen, default in sizes if chosen < default]:
+        yield f"memory is short, so the defaults shrink to {' '.join(shrunk)}"
+    asked = placement.machine.settings.snapshots or 0
+    if usual.snapshots and plan.snapshots < max(asked * plan.parallel, 1):
+        yield f"memory is short, so {plan.snapshots} snapshots of recurrent state are kept for reuse"
+
+
+def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
+    settings, cards = placement.machine.settings, {site.place for site in placement.sites if site.card}
+    if settings.fit_target and not cards:
+        yield "--fit-target changes nothing: no card is in use"
+    elif (margins := len(settings.fit_target)) > len(cards):
+        yield f"--fit-target has {margins} margins for {len(cards)} card(s); the rest are left out"
+    on_cards = {
+        layer
+        for stage in plan.stages
+        for layer in placement.catalog.mixtures
+        if stage.device != "cpu" and stage.layers[0] <= layer <= stage.layers[1]
+    }
+    if sent_away := on_cards & (placement.host_experts or set()):
+        if settings.experts == "stage":
+            yield "--experts stage gives way to placement by hand, which keeps routed experts on the host"
+        elif settings.experts != "auto" and sent_away != on_cards:
+            yield f"--experts {settings.experts} also takes the experts that were placed on cards by hand"
+    if not any(host.cache for host in plan.hosts):
+        if settings.asks_for_cache and settings.plan:
+            yield "--expert-cache and profiles change nothing: the saved plan has no expert cache"
+        elif settings.asks_for_cache:
+            yield "all experts are on the cards, so there is no expert cache; --experts pool asks for one"
+        elif settings.prefetch == "on":
+            yield "--prefetch changes nothing: no expert is paged"
+
+
+def _on_processor(plan: Plan, number: int, placement: Placement, host: int) -> Iterator[str]:
+    own, cores = plan.hosts[number], placement.machine.cores(host)
+    stages = [stage for stage in plan.stages if stage.host == number and stage.device == "cpu"]
+    threads = [stage.threads for stage in stages]
+    if len(threads) > 1 and max(threads) < cores:
+        yield (
+            f"{len(threads)} stages share this machine's {cores} cores, so a single stream is slower "
+            "than with --devices cpu; long prompts and concurrent requests keep all stages busy"
+        )
+    if (total := sum(threads) + (own.pool.threads if own.pool else 0)) > cores:
+        yield f"{total} threads share {cores} physical core(s), which is slower than one on each"
+    if own.instruction_set == "portable" and (own.pool or any(stage.backend == "cpu" for stage in stages)):
+        yield "this CPU runs the portable kernels, which are several times slower than those for AVX2"
+
+
+def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iterator[str]:
+    own, machine = plan.hosts[number], placement.machine
+    settings, files, free = machine.settings, machine.files[host], machine.hosts[host].free_bytes
+    if settings.ram is not None and settings.ram > free:
+        outcome = "so this plan is for another machine" if settings.imagine else "so that is the budget"
+        if machine.is_elsewhere(host) and not settings.threads:
+            outcome += f", with this one's {machine.cores(host)} core(s) unless -t gives its own"
+        yield f"--ram is more than the {format_size(free)} free, {outcome}"
+    if settings.direct_io and files.direct_refusal:
+        yield f"the file system refuses direct reads ({files.direct_refusal}), so buffered reads are used"
+    if not own.cache:
+        return
+    chose_pool = settings.experts == "auto" and placement.host_experts is None
+    if chose_pool and (
+        pooled := sum(len(plan.stages[index].outside) for index in plan.pooled_stages(number))
+    ):
+        yield f"the cards cannot hold the routed experts of {pooled} layer(s), so the CPU computes those"
+    if own.cache.share < 1 and settings.experts != "ssd" and settings.expert_cache is None:
+        yield "the experts do not fit in memory, so they are paged from disk, which is slower"
+    if own.cache.share < 1 and files.disk != FAST_DISK:
+        yield f"experts are paged from {files.disk}, which is slow; move the model to an NVMe SSD"

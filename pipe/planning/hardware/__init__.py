@@ -1,0 +1,1 @@
+"""These modules describe the hosts and devices that a plan is for."""

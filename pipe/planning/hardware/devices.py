@@ -1,0 +1,64 @@
+"""Reading --devices."""
+
+import re
+from dataclasses import dataclass
+
+from pipe.errors import InputError
+from pipe.units import parse_size
+
+MAX_STAGES = 64
+_NAME = re.compile(r"cpu|cuda(?::?(\d{1,3}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # "cpu" or "cuda:N"
+    cap_bytes: int | None = None
+    node: str = ""  # a host's name or address; without one, the coordinator's host
+
+    @property
+    def label(self) -> str:
+        return f"{self.node}/{self.name}" if self.node else self.name
+
+    @property
+    def entry(self) -> str:
+        return self.label if self.cap_bytes is None else f"{self.label}={self.cap_bytes}B"
+
+
+def parse_devices(text: str) -> list[Device]:
+    """Empty for auto."""
+    if text.strip().lower() == "auto":
+        return []
+    if text.strip().lower() == "none":  # llama.cpp's word for no card
+        return [Device("cpu")]
+    entries = text.strip().removesuffix(",").split(",")
+    if len(entries) > MAX_STAGES:
+        raise InputError(f"--devices names {len(entries)} stages; the limit is {MAX_STAGES}")
+    return [_parse_device(entry) for entry in entries]
+
+
+def wants_cards(text: str) -> bool:
+    return named_cards(text) != set()
+
+
+def named_cards(text: str) -> set[int] | None:
+    """Returns the N of each cuda:N, or None for auto, which may use any."""
+    devices = parse_devices(text)
+    indices = {int(device.name.removeprefix("cuda:")) for device in devices if device.name != "cpu"}
+    return indices if devices else None
+
+
+def _parse_device(entry: str) -> Device:
+    place, capped, size = entry.partition("=")
+    node, _, name = place.rpartition("/")
+    match = _NAME.fullmatch(name.strip().lower())
+    if not match:
+        raise InputError(
+            f"--devices: {entry.strip()[:80]!r} is not a device. "
+            "Write cpu or cuda:N for each stage, with commas between, as in cuda:0,cuda:1"
+        )
+    name = "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+    device = Device(name, parse_size(size, "--devices") if capped else None, node.strip())
+    if device.cap_bytes == 0:
+        raise InputError(f"--devices gives {name} no free memory. Give it a size above 0, or leave it out")
+    return device

@@ -1,0 +1,101 @@
+"""What this machine, or its container, leaves to this process."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipe.backends.cuda.device.discovery import Survey, survey_cards
+from pipe.native.loader import instruction_set
+from pipe.planning.hardware.disk import ModelFiles, probe_files
+
+_HEADROOM_BYTES = 32 << 20
+_MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
+_NO_CARDS = Survey([], {}, "no card was found")
+
+
+@dataclass(frozen=True)
+class Host:
+    """Plain data, so that each node of a cluster can send its own."""
+
+    cores: int  # physical, within the affinity mask and the CPU quota
+    free_bytes: int
+    instruction_set: str
+    total_bytes: int = 0  # of the machine or container
+    files: ModelFiles | None = None  # None: the planner's own checkpoint
+    survey: Survey = _NO_CARDS
+    # These three are empty without a cluster. `node` is the cluster's own handle, which the plan hands back.
+    name: str = ""
+    address: str = ""
+    node: str = ""
+
+    @property
+    def default_budget(self) -> int:
+        """Ray kills workers once 95% of memory is in use. On a host that is nearly there, half the rest."""
+        return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, self.free_bytes // 2)
+
+
+def probe_host(
+    shards: Sequence[Path] = (), cards: Collection[int] | None = (), root: Path = Path("/")
+) -> Host:
+    """`shards` are this host's copy of the model. It opens only the given `cards`, or with None all."""
+    free, total = map(min, zip(*_memory(root), strict=True))
+    # A plan counts its own interpreter, which is already running.
+    own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
+    free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
+    cores = min(_physical_cores(root), *_quota_cores(root))
+    files = probe_files(shards, root) if shards else None
+    survey = survey_cards(cards, free) if cards is None or cards else _NO_CARDS
+    return Host(cores, free, instruction_set(), total, files, survey)
+
+
+def _physical_cores(root: Path) -> int:
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _quota_cores(root: Path) -> Iterator[int]:
+    yield os.cpu_count() or 1
+    for group in _control_groups(root, "cpu"):
+        words = _read(group / "cpu.max").split()  # version 2, then version 1
+        quota, period = words or (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+        if quota.isdigit():
+            yield math.ceil(int(quota) / int(period))
+
+
+def _memory(root: Path) -> Iterator[tuple[int, int]]:
+    """(free, total) at each level that has a limit."""
+    machine = _counters(root / "proc/meminfo")
+    yield 1024 * machine["MemAvailable:"], 1024 * machine["MemTotal:"]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            counters = _counters(group / "memory.stat")
+            # The page cache counts as used, but gives way.
+            cache = sum(
+                counters.get(f"total_{key}", counters.get(key, 0)) for key in ("active_file", "inactive_file")
+            )
+            yield max(int(limit) - int(used) + cache, 0), int(limit)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and all above it, since a limit at any level binds."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,170 @@
+"""The hardware that a plan is for: the hosts' devices, as far as the settings cap or imagine them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipe.backends.cuda.device.discovery import Card
+from pipe.errors import InputError
+from pipe.planning.cost.time import Speed
+from pipe.planning.hardware.devices import Device
+from pipe.planning.hardware.disk import ModelFiles, probe_files
+from pipe.planning.hardware.host import Host
+from pipe.settings import Settings
+
+IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_STAGED_BANDWIDTH = 500e9, 12e9, 6e9
+_IMAGINED_MATMUL_FLOPS, _IMAGINED_DOT_OPS, _IMAGINED_FLOAT_FLOPS = 50e12, 50e12, 25e12
+_IMAGINED_CONTEXT_BYTES = 400 << 20
+_MARGIN_BYTES, _MOST_MARGIN_SHARE = 512 << 20, 1 / 16
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one stage is to run."""
+
+    device: Device
+    host: int
+    backend: str
+    limit_bytes: int  # for this stage
+    device_bytes: int  # for all that runs on its device
+    card: Card | None = None
+    margin_bytes: int = 0  # already taken off both limits
+    imagined: bool = False
+
+    @property
+    def place(self) -> tuple[int, str]:
+        return self.host, self.device.name
+
+
+def hosts_of(sites: Sequence[Site]) -> list[int]:
+    """The coordinator's, and those with a stage."""
+    return list(dict.fromkeys([0, *(site.host for site in sites)]))
+
+
+class Machine:
+    def __init__(self, hosts: Sequence[Host], settings: Settings, shards: Sequence[Path]) -> None:
+        """The `shards` serve hosts that name no files of their own."""
+        self.hosts, self.settings = list(hosts), settings
+        self.files: list[ModelFiles] = [host.files or probe_files(shards) for host in hosts]
+        self.is_cluster = bool(settings.address or hosts[0].node or len(hosts) > 1)
+        if self.is_cluster and settings.runtime == "local":
+            raise InputError("a cluster needs Ray, which --runtime local does not use")
+
+    def asked(self, settings: Settings) -> "Machine":
+        """The same hardware under other settings."""
+        hosts = [replace(host, files=files) for host, files in zip(self.hosts, self.files, strict=True)]
+        return Machine(hosts, settings, ())
+
+    def budget(self, host: int) -> int:
+        ram, own = self.settings.ram, self.hosts[host]
+        if ram is None:
+            return own.default_budget
+        return ram if self.settings.imagine else min(ram, own.free_bytes)
+
+    def is_elsewhere(self, host: int) -> bool:
+        return self.settings.imagine and self.budget(host) > self.hosts[host].total_bytes
+
+    def cores(self, host: int) -> int:
+        """For a machine that is not here, -t tells."""
+        return max(self.hosts[host].cores, (self.is_elsewhere(host) and self.settings.threads) or 1)
+
+    def cpu_speed(self, host: int, threads: int) -> Speed:
+        return Speed.of_cpu(threads, self.cores(host), self.hosts[host].instruction_set)
+
+    def cards(self) -> list[Device]:
+        return [
+            self.device(f"cuda:{card.index}", number)
+            for number, host in enumerate(self.hosts)
+            for card in host.survey.cards
+        ]
+
+    def device(self, name: str, host: int) -> Device:
+        own = self.hosts[host]
+        unique = [other.name for other in self.hosts].count(own.name) == 1
+        return Device(
+            name, node="" if not host else own.name if unique and own.name else own.address or own.node
+        )
+
+    def sites(self, devices: Sequence[Device]) -> tuple[Site, ...]:
+        places = [(self._host_of(device), device.name) for device in devices]
+        cards = list(dict.fromkeys(place for place in places if place[1] != "cpu"))
+        sites = []
+        for device, (host, name) in zip(devices, places, strict=True):
+            if name == "cpu":
+                backend, budget = "cpu" if self.settings.backend == "auto" else "torch", self.budget(host)
+                sites.append(Site(device, host, backend, min(device.cap_bytes or budget, budget), budget))
+            else:
+                caps = [
+                    other.cap_bytes for other, at in zip(devices, places, strict=True) if at == (host, name)
+                ]
+                sites.append(self._card_site(device, host, caps, cards.index((host, name))))
+        return tuple(sites)
+
+    def _card_site(self, device: Device, host: int, caps: list[int | None], number: int) -> Site:
+        index = int(device.name.removeprefix("cuda:"))
+        card = next((card for card in self.hosts[host].survey.cards if card.index == index), None)
+        size = sum(cap for cap in caps if cap) if all(caps) else 0
+        if imagined := self.settings.imagine and size > (card.total_bytes if card else 0):
+            card = _imagined_card(index, size, like=card)
+        card = card or self._require_card(device, host, index)
+        own = min(device.cap_bytes or card.free_bytes, card.free_bytes)
+        margins = self.settings.fit_target or (min(_MARGIN_BYTES, int(own * _MOST_MARGIN_SHARE)),)
+        margin = margins[min(number, len(margins) - 1)]
+        backend = "cuda" if self.settings.backend == "auto" else "torch"
+        limits = max(own - margin, 0), max(card.free_bytes - margin, 0)
+        return Site(device, host, backend, *limits, card, margin, imagined)
+
+    def _host_of(self, device: Device) -> int:
+        if not device.node:
+            return 0
+        asked = device.node.lower()
+        found = [
+            number
+            for number, host in enumerate(self.hosts)
+            if asked in (host.name.lower(), host.name.lower().partition(".")[0], host.address, host.node)
+        ]
+        if len(found) == 1:
+            return found[0]
+        if not self.is_cluster:
+            raise InputError(
+                f"--devices names the node {device.node[:80]!r}, but there is no cluster. Give --address"
+            )
+        problem = f"{len(found)} nodes go by" if found else "there is no node"
+        raise InputError(f"--devices: {problem} {device.node[:80]!r}. {self._nodes()}")
+
+    def _require_card(self, device: Device, host: int, index: int) -> Card:
+        try:
+            return self.hosts[host].survey.card(index, device.label)
+        except InputError as error:
+            hint = f"`pipe plan --devices {device.label}=24GiB` plans for a card that is not here"
+            raise InputError(f"{error}. {self._nodes() if self.is_cluster else hint}") from None
+
+    def _nodes(self) -> str:
+        nodes = (f"{host.name} ({host.address}): {_inventory(host)}" for host in self.hosts)
+        return f"The cluster has {'; '.join(nodes)}"
+
+
+def _inventory(host: Host) -> str:
+    return ", ".join(
+        [f"cpu ({host.cores} free cores)", *(f"cuda:{card.index}" for card in host.survey.cards)]
+    )
+
+
+def _imagined_card(index: int, size: int, like: Card | None) -> Card:
+    if like:
+        return replace(like, free_bytes=size, total_bytes=size)
+    return Card(
+        index=index,
+        uuid="",
+        name="imagined",
+        free_bytes=size,
+        total_bytes=size,
+        context_bytes=_IMAGINED_CONTEXT_BYTES,
+        memory_bytes_per_second=IMAGINED_BANDWIDTH,
+        pcie_bytes_per_second=IMAGINED_PCIE_BANDWIDTH,
+        staged_bytes_per_second=_IMAGINED_STAGED_BANDWIDTH,
+        matmul_flops=_IMAGINED_MATMUL_FLOPS,
+        dot_ops=_IMAGINED_DOT_OPS,
+        float_flops=_IMAGINED_FLOAT_FLOPS,
+        capability=(8, 6),
+    )

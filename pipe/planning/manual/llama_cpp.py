@@ -1,0 +1,155 @@
+"""What llama.cpp's placement flags settle together."""
+
+from collections.abc import Sequence
+
+from pipe.errors import InputError
+from pipe.formats.checkpoint import Tensor
+from pipe.models.model import Model
+from pipe.planning.hardware.devices import Device
+from pipe.planning.manual.layers import (
+    HOST,
+    cards_among,
+    is_routed,
+    place_name,
+    stages_from,
+    tensors_by_layer,
+)
+from pipe.planning.manual.offload import read_gpu_layers, read_shares, spread, uses_one_card
+from pipe.planning.manual.overrides import match_overrides, read_overrides
+from pipe.planning.manual.pins import Pins
+from pipe.planning.manual.request import Manual
+
+
+class FlagPlacement:
+    def __init__(
+        self, model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]
+    ) -> None:
+        self._model, self._manual, self._devices, self._free_bytes = model, manual, devices, free_bytes
+        self._cards = cards_among(devices)
+        self._gpu_layers, self._one_card = read_gpu_layers(manual.gpu_layers), uses_one_card(manual)
+        self._shares = None if manual.tensor_split is None else read_shares(manual.tensor_split)
+        self._layers = tensors_by_layer(model)
+        overrides = read_overrides(manual.overrides, devices, model.layer_count)
+        self._matched = match_overrides(overrides, model.checkpoint.tensors.values())
+        winners = {override.source for override in self._matched.values()}
+        idle = dict.fromkeys(override.source for override in overrides if override.source not in winners)
+        self._warnings = [f"{source} changes nothing: no tensor is left for it to match" for source in idle]
+
+    def pins(self) -> Pins:
+        if not self._cards:
+            return self._without_cards()
+        if self._manual.main_gpu is not None and not self._one_card:
+            self._warnings.append("-mg changes nothing without -sm none")
+        if (table := self._matched.get("token_embd.weight")) and table.place != HOST:
+            self._warnings.append(f"{table.source} matches token_embd, but embeddings stay on the host")
+        if not self._fixes_layers():
+            return Pins(None, self._host_experts(None), tuple(self._warnings))
+        *blocks, output = spread(self._blocks, self._gpu_layers, *self._cards_in_use())
+        places = [self._layer_place(layer, blocks[layer]) for layer in range(self._model.layer_count)]
+        self._check_output(output, places[-1])
+        stages = stages_from(places, self._devices, "-ot")
+        if (idle := len(self._devices) - len(self._cards) - (HOST in places)) > 0:
+            self._warnings.append(f"the flags put no layer on {idle} CPU stage(s) of --devices")
+        return Pins(stages, self._host_experts(places), tuple(self._warnings))
+
+    def _without_cards(self) -> Pins:
+        """-ts still divides the layers among several CPU stages."""
+        manual, stages = self._manual, None
+        given = {"-ngl": manual.gpu_layers, "-sm": manual.split_mode, "-mg": manual.main_gpu}
+        everyone = range(len(self._devices))
+        if self._shares and len(everyone) > 1:
+            places = spread(self._blocks, None, everyone, self._shares_of(everyone))
+            stages = stages_from(places[: self._model.layer_count], self._devices, "-ts")
+        else:
+            given["-ts"] = manual.tensor_split
+        self._warnings += [
+            f"{flag} changes nothing: no card is in use" for flag, value in given.items() if value is not None
+        ]
+        return Pins(stages, None, tuple(self._warnings))
+
+    @property
+    def _blocks(self) -> int:
+        """llama.cpp counts the draft layers too."""
+        return self._model.header.count("block_count")
+
+    def _fixes_layers(self) -> bool:
+        moved = any(
+            override.place != HOST or not is_routed(self._model.checkpoint.tensors[name])
+            for name, override in self._matched.items()
+            if name != "token_embd.weight"
+        )
+        return moved or self._one_card or self._shares is not None or self._gpu_layers is not None
+
+    def _cards_in_use(self) -> tuple[list[int], list[float]]:
+        if not self._one_card:
+            return self._cards, self._shares_of(self._cards)
+        main = self._manual.main_gpu or 0
+        if main >= len(self._cards):
+            raise InputError(f"-mg {main}: there are {len(self._cards)} card(s), counted from 0")
+        if self._shares:
+            self._warnings.append("-ts changes nothing with -sm none")
+        return ([self._cards[main]], [1]) if main >= 0 else ([], [])
+
+    def _shares_of(self, places: Sequence[int]) -> list[float]:
+        if self._shares is None:
+            return [max(self._free_bytes[place], 1) for place in places]
+        if any(self._shares[len(places) :]):
+            self._warnings.append(
+                f"-ts has {len(self._shares)} shares for {len(places)} device(s); the rest are left out"
+            )
+        return (self._shares + [0] * len(places))[: len(places)]
+
+    def _layer_place(self, layer: int, default: int) -> int:
+        dense = [tensor for tensor in self._layers[layer] if not is_routed(tensor)]
+        reason = "A stage holds whole layers: only routed experts can live apart, on the CPU"
+        return self._common_place(dense, default, reason)
+
+    def _host_experts(self, places: Sequence[int] | None) -> frozenset[int] | None:
+        """None, unless some flag says where experts go."""
+        on_host = set()
+        for layer, tensors in enumerate(self._layers):
+            if not (routed := list(filter(is_routed, tensors))):
+                continue
+            own = places[layer] if places else self._cards[0]
+            reason = "An expert's matrices stay together: match all of them, or use --n-cpu-moe"
+            place = self._common_place(routed, own, reason)
+            if place == HOST:
+                on_host.add(layer)
+            elif place != own:
+                raise InputError(
+                    f"{self._matched[routed[0].name].source} puts the experts of layer {layer} on "
+                    f"{self._name(place)}, but the layer is on {self._name(own)}. "
+                    "Experts live with their layer or on the CPU; -ts moves layers"
+                )
+        said = on_host or self._gpu_layers is not None or self._manual.overrides
+        return frozenset(on_host) if said else None
+
+    def _common_place(self, tensors: Sequence[Tensor], default: int, reason: str) -> int:
+        examples: dict[int, str] = {}
+        for tensor in tensors:
+            override = self._matched.get(tensor.name)
+            examples.setdefault(override.place if override else default, tensor.name)
+        if len(examples) == 1:
+            return next(iter(examples))
+        moved = next(place for place in examples if place != default)
+        other = next(name for place, name in examples.items() if place != moved)
+        source = self._matched[examples[moved]].source
+        raise InputError(
+            f"{source} puts {examples[moved]} on {self._name(moved)}, apart from {other}. {reason}"
+        )
+
+    def _check_output(self, place: int, last: int) -> None:
+        override = self._matched.get("output.weight")
+        if override and override.place != last:
+            raise InputError(
+                f"{override.source} puts output.weight on {self._name(override.place)}, "
+                f"but the output runs with the last layer, on {self._name(last)}"
+            )
+        if not override and place != last:
+            self._warnings.append(
+                f"the output runs with the last layer, on {self._name(last)}; "
+                f"llama.cpp would put it alone on {self._name(place)}"
+            )
+
+    def _name(self, place: int) -> str:
+        return place_name(place, self._devices)

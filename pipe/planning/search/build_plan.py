@@ -1,0 +1,360 @@
+"""From the planner's decisions to a plan, with the exact memory of everything in it."""
+
+from collections.abc import Collection, Mapping, Sequence, Sized
+from dataclasses import replace
+from typing import NamedTuple
+
+from pipe.backends.backend import Footprint
+from pipe.backends.cuda import costs
+from pipe.formats.io.direct import ReadPolicy
+from pipe.planning.cost.model import Catalog, Outside
+from pipe.planning.cost.process_memory import (
+    coordinator_bytes,
+    grammar_bytes,
+    prefix_cache_bytes,
+    sdnq_bytes,
+    worker_bytes,
+)
+from pipe.planning.cost.time import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
+from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.machine import Machine, Site, hosts_of
+from pipe.planning.plan import CachePlan, CardPlan, HostPlan, Plan, PoolPlan, StagePlan
+from pipe.planning.search.speculation import plan_speculation
+from pipe.program.batch import Capacity, blocks_for, window_blocks
+from pipe.protocol.sizes import micro_batches_in_flight, size_links, size_pool_link
+from pipe.transport.link import LinkSize
+from pipe.transport.ring import ring_bytes
+
+HEAD_ROWS = 16
+_MOST_FOR_GRAMMARS = 1 / 4  # of what could be cache on the coordinator's host
+_PINNED_FOR_WEIGHTS_AND_LOGITS = 64 << 20  # at most, by a GPU's stage
+_PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the questions to the pool, and its answers
+
+
+class Sizes(NamedTuple):
+    """What can give way when memory is short."""
+
+    context: int
+    parallel: int
+    snapshots: int
+    chunk: int
+    rows_on_demand: bool = False  # the embedding table stays in the file
+
+
+class Part(NamedTuple):
+    """What one stage holds."""
+
+    layers: range
+    outside: Outside = ()
+
+
+class Assembly:
+    """Stages on given sites, with given sizes and with pools on given hosts. Their parts are still open."""
+
+    def __init__(
+        self, catalog: Catalog, machine: Machine, sites: Sequence[Site], sizes: Sizes, pools: Collection[int]
+    ) -> None:
+        self.catalog, self.machine, self.sites, self.sizes, self.pools = catalog, machine, sites, sizes, pools
+        self.settings = settings = machine.settings
+        self.hosts = hosts_of(sites)
+        several = machine.is_cluster or len(sites) > 1
+        self.runtime = settings.runtime if settings.runtime != "auto" else "ray" if several else "local"
+        self._chunk = min(sizes.chunk, sizes.context, settings.batch or sizes.chunk)
+        self._speculation = plan_speculation(
+            catalog, machine, sites, len(sites) + len(pools), sizes.context, self._chunk, sizes.rows_on_demand
+        )
+        self._draft = self._speculation.draft if self._speculation else None
+        self._scored_rows = max(sizes.parallel, self._speculation.rows if self._speculation else 1)
+        self.capacity = self._capacity()
+        self._links = size_links(
+            len(sites) + len(pools),
+            len(sites),
+            catalog.model.stream_widths,
+            self.capacity,
+            self._scored_rows,
+            catalog.model.vocab_size,
+        )
+        self.threads, self.pool_threads = self._divide_cores()
+        self._pin_bytes = [self._pin_budget(index) for index in range(len(sites))]
+        # The parts are still open, so any share of the experts may be outside.
+        self._stream_from = [
+            self._break_even(index, self._pinned_share(index, catalog.all_experts.bytes))
+            for index in range(len(sites))
+        ]
+
+    def speed(self, index: int) -> Speed | GpuSpeed:
+        site = self.sites[index]
+        if site.card:
+            return GpuSpeed.of(site.card).on(site.backend)
+        return self.machine.cpu_speed(site.host, self.threads[index]).on(site.backend)
+
+    def pool_speed(self, host: int) -> Speed:
+        return self.machine.cpu_speed(host, self.pool_threads.get(host) or self.machine.cores(host))
+
+    def uses_pool(self, index: int) -> bool:
+        """For whatever experts are outside the stage."""
+        return self.sites[index].card is not None or self.settings.experts == "pool"
+
+    def memory(self, index: int, part: Part) -> Footprint:
+        streams = bool(part.outside and self._stream_from[index])
+        return self.catalog.footprint(
+            self.sites[index].backend, self._shape(index, part), self.capacity, streams
+        )
+
+    def room(self, index: int) -> int:
+        """For a stage's footprint, if all on its device take their shares."""
+        site = self.sites[index]
+        device = site.device_bytes - (0 if site.card else self._process_bytes(site.host, helpers=0))
+        if self._draft and not (site.card or site.host):
+            device -= self._draft.memory.total
+        claimed = sum(other.limit_bytes for other in self.sites if other.place == site.place)
+        share = min(site.limit_bytes, site.limit_bytes * device // max(claimed, 1))
+        return share - (site.card.context_bytes if site.card else 0)
+
+    def plan(self, parts: Sequence[Part], paging: Collection[int] = ()) -> Plan:
+        """The caches of the `paging` hosts take what their budgets leave. Others hold all their experts."""
+        caches = {}
+        for host in self.hosts:
+            if outside := self._outside(parts, host):
+                pages = self.catalog.pages(outside)
+                usual = pages.smallest_bytes if host in paging else pages.whole_bytes
+                caches[host] = self.settings.expert_cache or usual
+        plan = self._plan(parts, caches)
+        spare = {
+            host: self.machine.budget(host) - plan.bytes_on("cpu", number)
+            for number, host in enumerate(self.hosts)
+            if host in caches and host in paging and not self.settings.expert_cache
+        }
+        for_grammars = grammar_bytes(self.catalog.model.vocab_size)
+        if _MOST_FOR_GRAMMARS * spare.get(0, 0) >= for_grammars:
+            spare[0] -= for_grammars
+        if grown := {host: caches[host] + more for host, more in spare.items() if more > 0}:
+            plan = self._plan(parts, caches | grown)
+        hosts = [self._sparing_page_cache(plan, number) for number in range(len(plan.hosts))]
+        return replace(plan, hosts=tuple(hosts))
+
+    def _capacity(self) -> Capacity:
+        sizes, settings, whole = self.sizes, self.settings, self.catalog.whole
+        in_flight = micro_batches_in_flight(len(self.sites) + len(self.pools))
+        tokens = self._chunk
+        kv_blocks = blocks_for(sizes.context) + sizes.parallel - 1  # each may end in a part-filled block
+        window = whole.window
+        return Capacity(
+            tokens=tokens,
+            head_rows=min(self._scored_rows, HEAD_ROWS),
+            kv_blocks=kv_blocks,
+            sequences=sizes.parallel,
+            window_blocks=window_blocks(window, kv_blocks, sizes.parallel, in_flight * tokens)
+            if window
+            else 0,
+            snapshots=sizes.snapshots + (self._speculation.spare_states if self._speculation else 0),
+            key_type=settings.key_type,
+            value_type=settings.value_type,
+            frames=in_flight if self.pools or any(site.card for site in self.sites) else 1,
+        )
+
+    def _divide_cores(self) -> tuple[list[int], dict[int, int]]:
+        """The threads of each stage, and of each pool."""
+        threads, pool_threads = [1] * len(self.sites), {}
+        for host in self.hosts:
+            own = [index for index, site in enumerate(self.sites) if site.host == host]
+            on_cpu = [index for index in own if not self.sites[index].card]
+            cores, workers = self.machine.cores(host), len(on_cpu) + (host in self.pools)
+            cores -= min(len(own) - len(on_cpu), cores // 4)  # each card needs some of a core to drive it
+            if self._draft and not host:
+                cores -= min(self._draft.threads, cores // 2 - 1 if cores > 2 else 0)
+            shares = [self.settings.threads or max((cores + rank) // workers, 1) for rank in range(workers)]
+            for index, share in zip(on_cpu, shares, strict=False):
+                threads[index] = share
+            if host in self.pools:
+                pool_threads[host] = shares[-1]
+        return threads, pool_threads
+
+    def _pin_budget(self, index: int) -> int | None:
+        """The buffers that every token needs are pinned first. The host's GPU stages share the rest."""
+        site = self.sites[index]
+        if not site.card or site.card.pin_bytes is None:
+            return None
+        own = [number for number, other in enumerate(self.sites) if other.card and other.host == site.host]
+        rows_bytes = 4 * self.capacity.frames * self.capacity.tokens * sum(self.catalog.model.stream_widths)
+        buffers = _PINNED_FOR_WEIGHTS_AND_LOGITS + _PINNED_COPIES_OF_A_FRAME * rows_bytes
+        rings = sum(ring_bytes(link) for number in own for link in self._links[number : number + 2])
+        return max((site.card.pin_bytes - rings) // len(own) - buffers, 0)
+
+    def _pinned_share(self, index: int, outside_bytes: float) -> float:
+        budget = self._pin_bytes[index]
+        return 1.0 if budget is None or budget >= outside_bytes else budget / outside_bytes
+
+    def _break_even(self, index: int, pinned_share: float) -> int | None:
+        site = self.sites[index]
+        if not (site.card and site.backend == "cuda" and site.host in self.pools):
+            return None
+        speeds = self.pool_speed(site.host), self.speed(index), upload_bandwidth(site.card, pinned_share)
+        return streaming_break_even(self.catalog.all_experts, *speeds, self.capacity.tokens)
+
+    def _shape(self, index: int, part: Part) -> tuple[range, Outside, bool, bool]:
+        on_demand = self.sizes.rows_on_demand and self.sites[index].backend != "torch" and 0 in part.layers
+        return *part, bool(part.outside) and self.uses_pool(index), on_demand
+
+    def _outside(self, parts: Sequence[Part], host: int) -> Outside:
+        own = (part for part, site in zip(parts, self.sites, strict=True) if site.host == host)
+        return tuple(layer for part in own for layer in part.outside)
+
+    def _plan(self, parts: Sequence[Part], cache_bytes: Mapping[int, int]) -> Plan:
+        catalog, settings = self.catalog, self.settings
+        caches = {host: self._cache(parts, host, size) for host, size in cache_bytes.items()}
+        stages = tuple(self._stage(index, part, caches) for index, part in enumerate(parts))
+        homes: dict[int, str] = dict.fromkeys(catalog.mixtures, "stage")
+        for part, site in zip(parts, self.sites, strict=True):
+            for layer, kept in part.outside:
+                homes[layer] = "mixed" if kept else "pool" if caches[site.host].filled else "ssd"
+        return Plan(
+            architecture=catalog.model.checkpoint.architecture,
+            vocab_size=catalog.model.vocab_size,
+            rope=settings.rope,
+            runtime=self.runtime,
+            context=self.sizes.context,
+            parallel=self.sizes.parallel,
+            capacity=self.capacity,
+            state_groups=tuple(catalog.whole.state_groups),
+            window=catalog.whole.window,
+            hosts=tuple(self._host(host, stages, caches.get(host)) for host in self.hosts),
+            stages=stages,
+            links=self._links,
+            experts=tuple(homes.get(layer) for layer in range(catalog.model.layer_count)),
+            check_tensors=settings.check_tensors,
+            address=settings.address,
+            cache_prompt=settings.cache_prompt,
+            mlock=settings.mlock,
+            speculation=self._speculation,
+        )
+
+    def _cache(self, parts: Sequence[Part], host: int, size: int) -> CachePlan:
+        settings, pages = self.settings, self.catalog.pages(self._outside(parts, host))
+        size = min(max(size, pages.smallest_bytes), pages.whole_bytes)
+        share = sum(pages.slots(size).values()) / pages.pages.total()
+        return CachePlan(
+            slot_budget=size,
+            bytes=pages.arena_bytes(size),
+            share=share,
+            filled=share == 1 and host in self.pools and settings.experts != "ssd",
+            # A cache that holds everything soon has nothing left to read.
+            prefetch="off" if settings.prefetch == "auto" and share == 1 else settings.prefetch,
+            profile=str(settings.profile.absolute()) if settings.profile else None,
+            save_profile=str(settings.save_profile.absolute()) if settings.save_profile else None,
+        )
+
+    def _stage(self, index: int, part: Part, caches: Mapping[int, CachePlan]) -> StagePlan:
+        site, shape = self.sites[index], self._shape(index, part)
+        pinned_share = self._pinned_share(index, self.catalog.divide_experts(*part)[1].bytes)
+        streams = part.outside and self._stream_from[index]
+        stream_from = self._break_even(index, pinned_share) if streams else None
+        return StagePlan(
+            device=site.device.name,
+            backend=site.backend,
+            layers=(part.layers[0], part.layers[-1]),
+            threads=self.threads[index],
+            rows_on_demand=self.catalog.program(*shape).table_on_demand is not None,
+            memory=self.memory(index, part),
+            limit_bytes=site.limit_bytes,
+            cost=self._cost(index, part, caches.get(site.host), stream_from, pinned_share),
+            host=self.hosts.index(site.host),
+            card=site.card.uuid if site.card else "",
+            outside=part.outside,
+            pooled=shape[2],
+            stream_from=stream_from,
+            stream_from_unpinned=self._break_even(index, 0) if streams else None,
+            pin_bytes=self._pin_bytes[index],
+            entry=site.device.entry,
+            context_bytes=site.card.context_bytes if site.card else 0,
+        )
+
+    def _cost(
+        self, index: int, part: Part, cache: CachePlan | None, stream_from: int | None, pinned_share: float
+    ) -> StageCost:
+        site, (own, others) = self.sites[index], self.catalog.divide_experts(*part)
+        host_seconds = costs.MICRO_BATCH_SECONDS + len(part.outside) * costs.QUESTION_SECONDS
+        host_seconds += costs.HEAD_SECONDS if part.layers.stop == self.catalog.model.layer_count else 0
+        misses = 1 - cache.share if cache else 0
+        cost = StageCost(
+            self.speed(index),
+            self.catalog.work(part.layers),
+            own + others,
+            paged=others,
+            disk_seconds_per_byte=misses / DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk],
+            host_seconds=host_seconds if site.card else 0,
+        )
+        if not (part.outside and self.uses_pool(index)):
+            return cost
+        return replace(
+            cost,
+            experts=own,
+            pooled=others,
+            pool_speed=self.pool_speed(site.host),
+            questions=len(part.outside),
+            stream_from=stream_from,
+            pcie_bandwidth=upload_bandwidth(site.card, pinned_share) if site.card else 0,
+        )
+
+    def _host(self, host: int, stages: Sequence[StagePlan], cache: CachePlan | None) -> HostPlan:
+        own, files = self.machine.hosts[host], self.machine.files[host]
+        pooled = [stage for stage in stages if self.hosts[stage.host] == host and stage.pooled]
+        pool = self._pool(host, [layer for stage in pooled for layer, _ in stage.outside]) if pooled else None
+        pool_rings = 2 * len(pooled) * ring_bytes(pool.link) if pool else 0
+        return HostPlan(
+            name=own.name,
+            model=files.stamps[0].path,
+            instruction_set=own.instruction_set,
+            reads=ReadPolicy(
+                direct=self.settings.direct_io and not files.direct_refusal, stamps=files.stamps
+            ),
+            cache=cache,
+            pool=pool,
+            process_bytes=self._process_bytes(host, helpers=bool(cache) + bool(pool)) + pool_rings,
+            ram_bytes=self.machine.budget(host),
+            address=own.address,
+            node=own.node,
+            cards=self._cards(host),
+        )
+
+    def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:
+        ops = [self.catalog.mixtures[layer] for layer in layers]
+        link = size_pool_link(ops[0].x.width, max(op.used for op in ops), self.capacity)
+        return PoolPlan(self.pool_threads[host], self.catalog.pool_footprint(layers, self.capacity), link)
+
+    def _cards(self, host: int) -> tuple[CardPlan, ...]:
+        cards = {}
+        for site in self.sites:
+            if site.card and site.host == host:
+                claimed = sum(other.limit_bytes for other in self.sites if other.place == site.place)
+                limit = min(claimed, site.device_bytes)
+                cards[site.place] = CardPlan(site.device.name, site.card.name, limit, site.margin_bytes)
+        return tuple(cards.values())
+
+    def _process_bytes(self, host: int, helpers: int) -> int:
+        backends, model = [site.backend for site in self.sites if site.host == host], self.catalog.model
+        total = worker_bytes(self.runtime, backends, helpers)
+        if "sdnq.version" in model.checkpoint.metadata:
+            actors = 0 if self.runtime == "local" else len(backends) + helpers
+            total += (actors + (not host)) * sdnq_bytes(model.vocab_size)
+        if not host:
+            merges = model.checkpoint.metadata.get("tokenizer.ggml.merges")
+            count = len(merges) if isinstance(merges, Sized) else 0
+            total += coordinator_bytes(model.vocab_size, count, self.runtime, self.machine.is_cluster)
+            total += prefix_cache_bytes(self.sizes.context)
+        return total + sum(map(ring_bytes, self._links_on(host)))
+
+    def _links_on(self, host: int) -> list[LinkSize]:
+        """One between two hosts has a buffer on each."""
+        ends = [0, *(site.host for site in self.sites), 0]
+        return [link for number, link in enumerate(self._links) if host in ends[number : number + 2]]
+
+    @staticmethod
+    def _sparing_page_cache(plan: Plan, number: int) -> HostPlan:
+        """It counts against the budget too. Direct reads add nothing to it, and end before KV is written."""
+        host = plan.hosts[number]
+        files = sum(stamp.size for stamp in host.reads.stamps)
+        kv = sum(stage.memory.kv for stage in plan.stages if (stage.host, stage.device) == (number, "cpu"))
+        held = plan.bytes_on("cpu", number) - (kv if host.reads.direct else 0)
+        tight = held + files > host.ram_bytes or bool(host.cache and host.cache.share < 1)
+        return replace(host, reads=replace(host.reads, tight=tight))

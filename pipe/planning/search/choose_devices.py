@@ -1,0 +1,149 @@
+"""Which devices get stages: those asked for, or the best of what there is, and CPUs if cards overflow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pipe.errors import InputError
+from pipe.planning.cost.estimate import estimate
+from pipe.planning.cost.model import Catalog
+from pipe.planning.hardware.devices import MAX_STAGES, Device, parse_devices
+from pipe.planning.hardware.machine import Machine
+from pipe.planning.manual.resolve import pins_for
+from pipe.planning.plan import Plan
+from pipe.planning.search.build_plan import Sizes
+from pipe.planning.search.choose_sizes import fit, smallest
+from pipe.planning.search.limits import card_excess, fits, ram_excess
+from pipe.planning.search.place_layers import Placement
+
+_WORTH_A_DEVICE_LESS = 1.1  # in the speed of one sequence: more stages serve prompts and crowds better
+
+
+class Found(NamedTuple):
+    placement: Placement
+    sizes: Sizes
+    plan: Plan
+
+
+class Search:
+    def __init__(self, catalog: Catalog, machine: Machine) -> None:
+        self.catalog, self.machine = catalog, machine
+        self.named = parse_devices(machine.settings.devices)
+        offered = self.named or machine.cards() or self._processors()[:1]
+        free = [site.limit_bytes + site.margin_bytes for site in machine.sites(offered)]
+        self.pins = pins_for(catalog.model, machine.settings.manual, offered, free)
+        if self.pins.stages is None and len(self.named) > catalog.model.layer_count:
+            raise InputError(
+                f"--devices names {len(self.named)} stages, but the model has only "
+                f"{catalog.model.layer_count} layers, and each stage needs at least one"
+            )
+
+    def best(self) -> Found:
+        """If nothing fits, the plan that comes nearest."""
+        for ranking in self._rankings():
+            if found := self._best_leaders(ranking):
+                return found
+        return self.nearest()
+
+    def nearest(self) -> Found:
+        return min(self._smallest(), key=lambda found: (card_excess(found.plan), ram_excess(found.plan)))
+
+    def can_fit(self) -> bool:
+        return any(fits(found.plan) for found in self._smallest())
+
+    @property
+    def _is_free_to_choose(self) -> bool:
+        return not self.named and self.pins.stages is None
+
+    def _smallest(self) -> Iterator[Found]:
+        for ranking in self._rankings():
+            # One device alone spares the memory of Ray.
+            for count in dict.fromkeys([len(ranking), 1] if self._is_free_to_choose else [len(ranking)]):
+                for placement in self._placements(ranking[:count]):
+                    yield Found(placement, *smallest(placement))
+
+    def _rankings(self) -> list[list[Device]]:
+        """The kinds of pipeline to try, each with its best device first."""
+        if self.pins.stages is not None:
+            return [[device for device, _ in self.pins.stages]]
+        if self.named:
+            return [self.named]
+        sites = [
+            site
+            for site in self.machine.sites(self.machine.cards())
+            if site.card and site.limit_bytes > site.card.context_bytes
+        ]
+        sites.sort(
+            key=lambda site: (
+                -_speed_class(site.card.memory_bytes_per_second if site.card else 0),
+                -site.limit_bytes,
+            )
+        )
+        most = min(self.catalog.model.layer_count, MAX_STAGES)
+        return [
+            ranking[:most] for ranking in ([site.device for site in sites], self._processors()) if ranking
+        ]
+
+    def _processors(self) -> list[Device]:
+        hosts = self.machine.hosts
+        order = sorted(range(len(hosts)), key=lambda host: (-hosts[host].cores, -hosts[host].free_bytes))
+        usable = [host for host in order if hosts[host].cores] or order[:1]
+        return [self.machine.device("cpu", host) for host in usable]
+
+    def _best_leaders(self, ranking: Sequence[Device]) -> Found | None:
+        """Drops the worst device for as long as that helps."""
+        best = self._fit(ranking)
+        for count in range(len(ranking) - 1, 0, -1) if self._is_free_to_choose else ():
+            fewer = self._fit(ranking[:count])
+            if not best or (fewer and _is_better(fewer.plan, best.plan)):
+                best = fewer
+            elif self._is_like_the_best(ranking, count - 1) or not fewer:
+                break
+        return best
+
+    def _is_like_the_best(self, ranking: Sequence[Device], rank: int) -> bool:
+        first, other = self.machine.sites([ranking[0], ranking[rank]])
+        if first.card and other.card:
+            return _speed_class(first.card.memory_bytes_per_second) == _speed_class(
+                other.card.memory_bytes_per_second
+            )
+        return self.machine.cores(first.host) == self.machine.cores(other.host)
+
+    def _fit(self, devices: Sequence[Device]) -> Found | None:
+        """A CPU stage behind the cards comes before a cramped context."""
+        placements = self._placements(devices)
+        for cramped in (False, True) if len(placements) > 1 else (True,):
+            for placement in placements:
+                if found := fit(placement, cramped):
+                    return Found(placement, *found)
+        return None
+
+    def _placements(self, devices: Sequence[Device]) -> list[Placement]:
+        machine, pins = self.machine, self.pins
+        sites = machine.sites(devices)
+        if self._is_free_to_choose:  # in the hosts' own order, so that few links cross the network
+            sites = tuple(
+                sorted(sites, key=lambda site: (site.host, len(site.device.name), site.device.name))
+            )
+        ranges = None if pins.stages is None else tuple(layers for _, layers in pins.stages)
+        plain = Placement(self.catalog, machine, sites, ranges, pins.host_experts)
+        if ranges or not all(site.card for site in sites):
+            return [plain]
+        hosts = dict.fromkeys(site.host for site in reversed(sites))
+        processors = machine.sites([machine.device("cpu", host) for host in hosts])
+        spare = min(self.catalog.model.layer_count, MAX_STAGES) - len(sites)
+        counts = sorted({count for count in (1, len(processors)) if count <= spare})
+        return [
+            plain,
+            *(replace(plain, sites=sites + processors[:count], overflow=count) for count in counts),
+        ]
+
+
+def _speed_class(bandwidth: float) -> int:
+    """Measurements of two like cards differ a little."""
+    return int(bandwidth**2).bit_length()
+
+
+def _is_better(fewer: Plan, more: Plan) -> bool:
+    speeds = [estimate(plan).decode_tokens_per_second for plan in (fewer, more)]
+    return fewer.context >= more.context and speeds[0] > _WORTH_A_DEVICE_LESS * speeds[1]

@@ -1,0 +1,46 @@
+"""Every limit that a plan must keep."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pipe.planning.plan import Plan
+from pipe.units import format_size
+
+
+class Shortfall(NamedTuple):
+    who: str
+    needed: int
+    limit: int
+    is_ram: bool  # of a whole host, and not of a card or a capped stage
+
+    def __str__(self) -> str:
+        needs, has, lacks = map(format_size, (self.needed, self.limit, self.needed - self.limit))
+        return f"{self.who} needs {needs} and has {has}, {lacks} short"
+
+
+def shortfalls(plan: Plan) -> list[Shortfall]:
+    return [each for each in _demands(plan) if each.needed > each.limit]
+
+
+def fits(plan: Plan) -> bool:
+    return not shortfalls(plan)
+
+
+def card_excess(plan: Plan) -> int:
+    """The bytes too many that no amount of RAM would cure."""
+    return sum(each.needed - each.limit for each in shortfalls(plan) if not each.is_ram)
+
+
+def ram_excess(plan: Plan) -> int:
+    return sum(each.needed - each.limit for each in shortfalls(plan) if each.is_ram)
+
+
+def _demands(plan: Plan) -> Iterator[Shortfall]:
+    for number, host in enumerate(plan.hosts):
+        limits = {card.device: card.limit_bytes for card in host.cards} | {"cpu": host.ram_bytes}
+        for index, stage in enumerate(plan.stages):
+            if stage.host == number and stage.limit_bytes < limits[stage.device]:
+                yield Shortfall(plan.stage_name(index), stage.bytes, stage.limit_bytes, is_ram=False)
+        for device, limit in limits.items():
+            who = plan.device_name(device, number) if device != "cpu" else f"the host {host.name}".strip()
+            yield Shortfall(who, plan.bytes_on(device, number), limit, is_ram=device == "cpu")

@@ -1,0 +1,194 @@
+"""For given sites and sizes: which layers each stage takes, and which of their experts."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pipe.planning.cost.estimate import TYPICAL_CONTEXT
+from pipe.planning.cost.model import Catalog
+from pipe.planning.cost.time import StageCost
+from pipe.planning.cost.work import NO_EXPERTS
+from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.machine import Machine, Site, hosts_of
+from pipe.planning.plan import Plan
+from pipe.planning.search.build_plan import Assembly, Part, Sizes
+from pipe.planning.search.limits import card_excess, fits
+from pipe.planning.search.split import Taker, split_layers
+
+# One split must serve prompts and answers, so it is balanced for a typical request.
+_PROMPT_PER_ANSWER, _PROMPT_CHUNK = 4, 128
+# GPUs that hold everything decode one stream equally fast however they split it, so prompts decide.
+_PROMPT_PER_ANSWER_IN_VRAM = 64
+_LAST_RESORT = 1000  # how much dearer the time of a stage is that nobody asked for
+_BUFFER_SLACK = 1.125  # a range's frame may be a little wider than any one layer's
+
+
+@dataclass(frozen=True)
+class Placement:
+    catalog: Catalog
+    machine: Machine
+    sites: tuple[Site, ...]
+    ranges: tuple[range, ...] | None = None  # if the user settled them
+    host_experts: frozenset[int] | None = None
+    overflow: int = 0  # so many last stages take only what the others cannot hold
+
+    @cached_property
+    def has_cards(self) -> bool:
+        return any(site.card for site in self.sites)
+
+    @cached_property
+    def hosts(self) -> list[int]:
+        """Of the machine, in the order of a plan's."""
+        return hosts_of(self.sites)
+
+    def plan(self, sizes: Sizes, paging: bool) -> Plan:
+        """With `paging`, hosts keep in their caches only as many experts as their budgets allow."""
+        hosts = {site.host for site in self.sites}
+        if not paging:
+            return self._plan(sizes, ())
+        plan = self._plan(sizes, hosts)
+        if len(hosts) > 1 and fits(plan):
+            caches = zip(self.hosts, (host.cache for host in plan.hosts), strict=True)
+            short = {host for host, cache in caches if cache and cache.share < 1}
+            if short != hosts and fits(leaner := self._plan(sizes, short)):
+                return leaner
+        return plan
+
+    def _plan(self, sizes: Sizes, paging: Collection[int]) -> Plan:
+        """Cards first try to hold everything, since a pool costs them frames and buffers."""
+        settings, catalog = self.machine.settings, self.catalog
+        if self.has_cards and catalog.mixtures and settings.experts == "auto" and self.host_experts is None:
+            if not self.overflow and catalog.all_experts.bytes < sum(site.limit_bytes for site in self.sites):
+                plan = self._place(sizes, paging, spilling=False)
+                if not card_excess(plan):
+                    return plan
+            return self._place(sizes, paging, spilling=True)
+        return self._place(sizes, paging, spilling=False)
+
+    def _place(self, sizes: Sizes, paging: Collection[int], spilling: bool) -> Plan:
+        exiled = [self._exiled(site, paging) for site in self.sites]
+        pools = {
+            site.host
+            for site, layers in zip(self.sites, exiled, strict=True)
+            if (site.card and (layers or spilling)) or self.machine.settings.experts == "pool"
+        }
+        assembly = Assembly(self.catalog, self.machine, self.sites, sizes, pools)
+        parts = []
+        for index, layers in enumerate(self.ranges or self._split(assembly, exiled, paging, spilling)):
+            if spilling and self.sites[index].card:
+                parts.append(self._fill(assembly, index, layers))
+            else:
+                parts.append(
+                    Part(layers, self.catalog.all_outside(each for each in layers if each in exiled[index]))
+                )
+        return assemble(self.catalog, self.machine, self.sites, sizes, parts, paging)
+
+    def _exiled(self, site: Site, paging: Collection[int]) -> Collection[int]:
+        """The layers whose experts this site does not hold, however much room it has."""
+        settings = self.machine.settings
+        if settings.experts in ("pool", "ssd"):
+            return self.catalog.mixtures
+        if site.card:
+            return self.catalog.mixtures.keys() & (self.host_experts or ())
+        return self.catalog.mixtures if settings.asks_for_cache or site.host in paging else ()
+
+    def _split(
+        self, assembly: Assembly, exiled: Sequence[Collection[int]], paging: Collection[int], spilling: bool
+    ) -> list[range]:
+        if len(self.sites) == 1:
+            return [range(self.catalog.model.layer_count)]
+        shared = len({site.place for site in self.sites}) == 1
+        in_vram = all(site.card for site in self.sites) and not (spilling or any(exiled))
+        takers = []
+        for index, site in enumerate(self.sites):
+            seconds = self._layer_seconds(assembly, index, exiled[index], in_vram)
+            if shared and not site.card and not site.device.cap_bytes:  # then the split moves no memory
+                takers.append(Taker(seconds))
+            else:
+                optional = spilling if site.card else site.host in paging
+                takers.append(self._bounded_taker(assembly, index, seconds, exiled[index], optional))
+        return split_layers(takers)
+
+    def _layer_seconds(
+        self, assembly: Assembly, index: int, exiled: Collection[int], in_vram: bool
+    ) -> list[float]:
+        site, speed, catalog = self.sites[index], assembly.speed(index), self.catalog
+        weight = _LAST_RESORT if index >= len(self.sites) - self.overflow else 1
+        chunk = assembly.capacity.tokens if in_vram else _PROMPT_CHUNK
+        prompt_tokens = _PROMPT_PER_ANSWER_IN_VRAM if in_vram else _PROMPT_PER_ANSWER
+        seconds = []
+        for layer in range(catalog.model.layer_count):
+            work, experts = (
+                catalog.work(range(layer, layer + 1)),
+                catalog.expert_work.get(layer, NO_EXPERTS),
+            )
+            cost = StageCost(speed, work, experts)
+            if layer in exiled and assembly.uses_pool(index):
+                # Stages that share a pool gain nothing from dividing its work in one way or another.
+                share = experts if len({each.host for each in self.sites}) > 1 else NO_EXPERTS
+                cost = StageCost(speed, work, NO_EXPERTS, share, assembly.pool_speed(site.host))
+            prompt = cost.seconds(chunk, 1, TYPICAL_CONTEXT) / chunk
+            seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + prompt_tokens * prompt))
+        return seconds
+
+    def _bounded_taker(
+        self, assembly: Assembly, index: int, seconds: list[float], exiled: Collection[int], optional: bool
+    ) -> Taker:
+        """If they are `optional`, experts that find no room go to the pool, or from a CPU to the disk."""
+        site, catalog = self.sites[index], self.catalog
+        needed, wanted, buffers = [], [], 0
+        for layer in range(catalog.model.layer_count):
+            outside = catalog.all_outside([layer] if optional or layer in exiled else [])
+            memory = assembly.memory(index, Part(range(layer, layer + 1), outside))
+            needed.append(memory.weights + memory.kv)
+            may_stay = outside and optional
+            wanted.append(catalog.expert_work[layer].bytes if may_stay else 0)
+            buffers = max(buffers, memory.buffers)
+        experts = catalog.all_experts
+        disk = DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk]
+        rate = assembly.pool_speed(site.host).bytes_per_second if site.card else disk
+        per_byte = experts.per_token.bytes / max(experts.bytes, 1) / rate
+        room, is_ram = (
+            assembly.room(index) - _BUFFER_SLACK * buffers,
+            not (site.card or site.device.cap_bytes),
+        )
+        return Taker(seconds, needed, wanted, room, per_byte, is_ram)
+
+    def _fill(self, assembly: Assembly, index: int, layers: range) -> Part:
+        """Whole layers of experts from the last one back, and then a share of one more."""
+        room, bare = assembly.room(index), Part(layers, self.catalog.all_outside(layers))
+        whole = Part(layers)
+        weights = sum(self.catalog.expert_work[layer].bytes for layer, _ in bare.outside)
+        if weights < room and assembly.memory(index, whole).total <= room:
+            return whole
+        spare: float = room - assembly.memory(index, bare).total
+        while spare > 0:
+            outside, left = list(bare.outside), spare
+            while outside and self.catalog.expert_work[outside[-1][0]].bytes <= left:
+                left -= self.catalog.expert_work[outside.pop()[0]].bytes
+            if outside:
+                layer = outside[-1][0]
+                one_expert = self.catalog.expert_work[layer].bytes / self.catalog.expert_count(layer)
+                outside[-1], left = (layer, int(left // one_expert)), left % one_expert
+            # Computing experts takes buffers too, which only the footprint knows.
+            if (excess := assembly.memory(index, part := Part(layers, tuple(outside))).total - room) <= 0:
+                return part
+            spare -= left + excess
+        return bare
+
+
+def assemble(
+    catalog: Catalog,
+    machine: Machine,
+    sites: Sequence[Site],
+    sizes: Sizes,
+    parts: Sequence[Part],
+    paging: Collection[int],
+) -> Plan:
+    """With a pool on each host where the parts need one."""
+    pools = {
+        site.host
+        for site, part in zip(sites, parts, strict=True)
+        if part.outside and (site.card or machine.settings.experts == "pool")
+    }
+    return Assembly(catalog, machine, sites, sizes, pools).plan(parts, paging)

@@ -1,0 +1,41 @@
+"""Whether a plan may send drafts, and what it sets aside for them."""
+
+from collections.abc import Sequence
+
+from pipe.errors import InputError
+from pipe.planning.cost.model import Catalog
+from pipe.planning.hardware.machine import Machine, Site
+from pipe.planning.plan import SpeculationPlan
+from pipe.protocol.sizes import micro_batches_in_flight
+
+# On the cpu back end, a row has the same bits in any micro-batch of up to so many.
+ROWS_ROUNDED_ALIKE = 8
+_ROWS_ON_CARDS = 16  # as many as one call of the head takes
+
+
+def plan_speculation(
+    catalog: Catalog,
+    machine: Machine,
+    sites: Sequence[Site],
+    workers: int,
+    context: int,
+    chunk: int,
+    tight: bool,
+) -> SpeculationPlan | None:
+    """Where memory is `tight`, copies of recurrent state are planned only on request."""
+    settings, is_recurrent = machine.settings, bool(catalog.whole.states)
+    fixed = (settings.micro_batch and not settings.plan) or settings.backend == "torch"
+    if settings.forbids_drafts or (not settings.asks_for_drafts and (fixed or (tight and is_recurrent))):
+        return None
+    least = settings.draft_min or 1
+    usual = _ROWS_ON_CARDS if any(site.card for site in sites) else ROWS_ROUNDED_ALIKE
+    rows = min(settings.draft_max + 1 if settings.draft_max else max(usual, least + 1), chunk)
+    if least > rows:
+        raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")
+    threads = settings.draft_threads or max(machine.cores(0) // 4, 1)
+    return SpeculationPlan(
+        rows,
+        least,
+        spare_states=micro_batches_in_flight(workers) if is_recurrent else 0,
+        draft=catalog.draft.plan(context, threads) if catalog.draft else None,
+    )

@@ -1,0 +1,176 @@
+"""What goes into the engine, and what comes out."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from pipe.errors import InputError
+from pipe.protocol.sizes import (
+    MAX_BANNED_TOKENS,
+    MAX_BIASES,
+    MAX_PENALTY_WINDOW,
+    MAX_PROMPT_LOGPROBS,
+    MAX_TOP_LOGPROBS,
+)
+
+_LARGEST_COUNT = 2**31 - 1
+_LARGEST_BIAS = 1e9
+_RANDOM_SEED = 2**32 - 1  # -1 as llama.cpp stores and reports it
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 1000),
+    "top_k": (int, 0, _LARGEST_COUNT),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repeat_penalty": (float, 0.001, 1000),
+    "presence_penalty": (float, -1000, 1000),
+    "frequency_penalty": (float, -1000, 1000),
+    "repeat_last_n": (int, 0, MAX_PENALTY_WINDOW),
+    "seed": (int, 0, 2**64 - 1),
+}
+_FILE_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The defaults and meanings are llama.cpp's."""
+
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 40  # 0 is off
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_last_n: int = 64  # how far back the three penalties look
+    seed: int | None = None  # None draws one for each request
+
+    def __post_init__(self) -> None:
+        # llama.cpp's users write -1 for "off", "all" and "random".
+        for name, meaning in (("top_k", 0), ("repeat_last_n", MAX_PENALTY_WINDOW), ("seed", None)):
+            if getattr(self, name) == -1:
+                object.__setattr__(self, name, meaning)
+        if self.seed == _RANDOM_SEED:
+            object.__setattr__(self, "seed", None)
+        for name, (kind, least, most) in _RANGES.items():
+            if name != "seed" or self.seed is not None:
+                _check(name, getattr(self, name), kind, least, most)
+
+    @property
+    def penalizes(self) -> bool:
+        neutral = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) == (1, 0, 0)
+        return self.repeat_last_n > 0 and not neutral
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "Sampling":
+        """A model file's own recommendations, in place of the defaults."""
+        keys = {name: f"general.sampling.{key}" for name, key in _FILE_KEYS.items()}
+        try:
+            return cls(**{name: metadata[key] for name, key in keys.items() if key in metadata})
+        except InputError as error:
+            raise InputError(f"the model's general.sampling.* metadata is wrong: {error}") from None
+
+
+class PromptTooLong(InputError):
+    """Clients know this refusal by its words: Anthropic's first, and then llama-server's."""
+
+    def __init__(self, tokens: int, context: int, *, exact: bool = True) -> None:
+        super().__init__(
+            "the prompt is too long, and exceeds the available context size: "
+            f"the prompt has {'' if exact else 'at least '}{tokens} tokens, which leaves no room for an "
+            f"answer in a context of {context} tokens. Shorten it, or raise -c"
+        )
+        self.tokens, self.context = tokens, context
+
+
+class Constraint(Protocol):
+    """Limits one request's tokens. Called on worker threads, one call at a time."""
+
+    def mask(self) -> bytes:
+        """Token t may come next if bit t % 8 of byte t // 8 is set."""
+
+    def advance(self, token: int) -> None: ...
+
+    def copy(self) -> "Constraint": ...
+
+    @property
+    def finished(self) -> bool:
+        """Nothing more may follow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None runs until a stop token, or until the context is full
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    ignore_eos: bool = False  # never sample a stop token
+    logprobs: int | None = None  # report each token's log-probability, and that of this many best ones
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+    constraint: Constraint | None = None
+    cache_prompt: bool = True  # False neither uses the state of other requests nor leaves any
+    cache_scope: str = ""  # only requests of the same scope share state
+    speculate: bool = True  # False never sends drafts, as for measuring plain decoding
+
+    def check(self, context: int, vocab_size: int) -> None:
+        if not self.prompt:
+            raise InputError("the prompt is empty")
+        if len(self.prompt) >= context:
+            raise PromptTooLong(len(self.prompt), context)
+        for token in (*self.prompt, *self.stop_tokens, *self.logit_bias):
+            _check("a token id", token, int, 0, vocab_size - 1)
+        _check("the number of stop tokens", len(self.stop_tokens), int, 0, MAX_BANNED_TOKENS)
+        _check("the number of logit biases", len(self.logit_bias), int, 0, MAX_BIASES)
+        for bias in self.logit_bias.values():
+            if bias != -math.inf:
+                _check("a logit bias", bias, float, -_LARGEST_BIAS, _LARGEST_BIAS)
+        if self.prompt_logprobs is not None:
+            _check("logprobs for the prompt", self.prompt_logprobs, int, 0, MAX_PROMPT_LOGPROBS)
+        if self.max_tokens is not None:
+            _check("max_tokens", self.max_tokens, int, 0, _LARGEST_COUNT)
+        if self.logprobs is not None:
+            _check("logprobs", self.logprobs, int, 0, MAX_TOP_LOGPROBS)
+
+
+Finish = Literal["stop", "length", "complete"]  # the last means that the constraint is finished
+
+
+class Token(NamedTuple):
+    """Log-probabilities are the model's own, before any sampling transform."""
+
+    id: int
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+    finish: Finish | None  # set on the last token; with "stop", that is the stop token itself
+    time: float  # time.perf_counter() when the coordinator got it
+    drafted: int = 0  # how many drafts have been sent for its request so far
+    accepted: int = 0  # how many of those were right
+
+
+class PromptToken(NamedTuple):
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+
+
+class Prefill(NamedTuple):
+    """How a request's prompt was read. Comes before its first token; with max_tokens 0, it is the end."""
+
+    cached_tokens: int
+    began: float  # time.perf_counter() when its first chunk was sent
+    ended: float
+    logprobs: list[PromptToken]  # if asked for: from the second token on
+
+
+def _check(name: str, value: Any, kind: type, least: float, most: float) -> None:
+    if type(value) not in (kind, int) or not least <= value <= most:
+        what = "a whole number" if kind is int else "a number"
+        raise InputError(f"{name} must be {what} from {least} to {most}, not {reprlib.repr(value)}")

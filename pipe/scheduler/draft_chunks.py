@@ -1,0 +1,84 @@
+"""The scheduler's books of drafts: which are in flight, and how a sequence goes back on wrong ones.
+
+Stages take micro-batches in order, so wrong KV is simply written over. Recurrent state is copied beforehand.
+"""
+
+from collections.abc import Mapping
+
+from pipe.program.batch import RECURRENT, Chunk, blocks_for
+from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
+from pipe.scheduler.block_tables import StateTables
+from pipe.scheduler.sequence import Batch, Guess, Sequence
+
+Drafts = Mapping[Sequence, list[int]]  # for each sequence, the tokens that may follow all that it has
+
+
+class Guesses:
+    def __init__(self, tables: StateTables, rows: int, header_bytes: int, spare_states: int) -> None:
+        """A micro-batch with drafts has at most so many `rows` and `header_bytes`."""
+        self.void = 0  # in flight
+        self._tables, self._rows, self._header_bytes = tables, rows, header_bytes
+        self._is_recurrent, self._spare_states = RECURRENT in tables.pools, spare_states
+
+    def add(self, batch: Batch, drafts: Drafts) -> None:
+        """Lengthens its decodes. An empty one gets the drafts of a sequence that is all in flight."""
+        for index, sequence in enumerate(batch.sequences):
+            if sequence in drafts and (
+                chunk := self._guess(batch, sequence, batch.chunks[index].start, drafts)
+            ):
+                batch.chunks[index] = chunk
+        for sequence in drafts:
+            if batch.chunks:
+                return
+            follows = sequence.fed >= len(sequence.tokens)
+            if follows and (chunk := self._guess(batch, sequence, sequence.fed, drafts)):
+                batch.sequences, batch.chunks, batch.decodes = [sequence], [chunk], 1
+
+    def land(self, sequence: Sequence, stop: int) -> None:
+        """Its oldest guess is back. The drafts in it that were right are among its tokens by now."""
+        guess = sequence.guesses[0]
+        if not guess.void:
+            if stop > len(sequence.tokens):
+                self.rewind(sequence)
+            if not (guess.void and self._is_recurrent):
+                sequence.done = min(stop, len(sequence.tokens))
+                sequence.fed = max(sequence.fed, sequence.done)
+        del sequence.guesses[0]
+        self.void -= guess.void
+        for group, block in guess.blocks:
+            self._spare_states += group == RECURRENT
+            self._tables.pools[group].release(block)
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Makes all its guesses void. The blocks that only they use are released when the last is back."""
+        if not (live := [guess for guess in sequence.guesses if not guess.void]):
+            return
+        for guess in live:
+            guess.void = True
+        self.void += len(live)
+        saved = live[0].blocks.pop()[1] if self._is_recurrent else None
+        live[-1].blocks += self._tables.shrink(sequence, len(sequence.tokens), saved)
+        sequence.fed, sequence.drafts = live[0].start, []
+
+    def _guess(self, batch: Batch, sequence: Sequence, start: int, drafts: Drafts) -> Chunk | None:
+        """From `start` on, with as many drafts as there is room for. They never cost another its blocks."""
+        fed, offered = sequence.fed, drafts[sequence]
+        tables_bytes = blocks_for(fed + len(offered)) * TABLE_BYTES_PER_BLOCK
+        scores = (self._header_bytes - batch.header_bytes - tables_bytes) // max(sequence.score_bytes, 1)
+        count = min(len(offered), self._rows - batch.decode_rows, scores)
+        if count < 1 or not sequence.running or self._tables.short_group(sequence, fed + count):
+            return None
+        guess = Guess(start)
+        if self._is_recurrent:
+            if not self._spare_states or (block := self._tables.copy_state(sequence, batch)) is None:
+                return None
+            self._spare_states -= 1
+            guess.blocks.append((RECURRENT, block))
+        self._tables.grow(sequence, fed + count)
+        sequence.guesses.append(guess)
+        sequence.drafts += offered[:count]
+        sequence.fed += count
+        batch.guesses[sequence] = guess
+        batch.decode_rows += count
+        batch.header_bytes += tables_bytes + count * sequence.score_bytes
+        return Chunk(sequence.tokens[start:] + offered[:count], start, sequence.tables)

@@ -1,0 +1,162 @@
+"""Finds computed state by the tokens that led to it: a tree with one node for each block of tokens.
+
+Nodes are keyed by the tokens themselves, not by a hash, so no prompt can be given another's state. Each
+scope has a tree of its own, since a hit tells that somebody has sent those tokens before.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipe.program.batch import BLOCK_TOKENS, DROPPED, FULL, RECURRENT, WINDOWED, Window, blocks_for
+from pipe.scheduler.block_pool import BlockPool
+
+Key = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: "Node | None"  # None for a root, and once evicted
+    key: Key  # a leaf may have less than a block of tokens
+    children: dict[Key, "Node"] = field(default_factory=dict)
+    blocks: dict[str, int] = field(default_factory=dict)  # its KV, per group; the windowed one may be gone
+    snapshots: dict[Key, int] = field(default_factory=dict)  # recurrent state after some further tokens
+
+
+class Match(NamedTuple):
+    length: int = 0  # where a sequence can resume
+    path: tuple[Node, ...] = ()  # the nodes that hold so many tokens
+    snapshot: int | None = None
+    known: int = 0  # how far the tokens were seen before, whether or not all their state is left
+
+
+class PrefixCache:
+    """Also hands out blocks, since that may mean evicting one."""
+
+    def __init__(self, pools: Mapping[str, BlockPool], window: Window | None) -> None:
+        self._pools, self._window = pools, window
+        self._roots: dict[str, Node] = {}  # by scope, while it has any blocks
+        self._scopes: dict[Node, str] = {}  # of each root
+        self._homes: dict[tuple[str, int], tuple[Node, Key]] = {}  # of each kept block
+
+    def take(self, group: str) -> int:
+        pool = self._pools[group]
+        if not pool.free:
+            self._evict(group, next(iter(pool.idle)))
+        return pool.take_free()
+
+    def match(self, tokens: list[int], limit: int, scope: str = "") -> Match:
+        """The longest start of tokens[:limit] that every group has state for, if that fills a block."""
+        path: list[Node] = []
+        node, known = self._roots.get(scope) or Node(None, ()), 0
+        while known + BLOCK_TOKENS <= limit:
+            if not (child := node.children.get(tuple(tokens[known : known + BLOCK_TOKENS]))):
+                break
+            path.append(node := child)
+            known += BLOCK_TOKENS
+        if path and node.children:
+            rest = tokens[known : min(known + BLOCK_TOKENS, limit)]
+            closest = max(reversed(node.children), key=lambda key: _common_length(key, rest))
+            path.append(node.children[closest])
+            known += _common_length(closest, rest)
+        for length, snapshot in self._resumable(path, tokens, known):
+            first = self._window.first_visible(length) // BLOCK_TOKENS if self._window else len(path)
+            if all(WINDOWED in path[index].blocks for index in range(first, blocks_for(length))):
+                return Match(length, tuple(path[: blocks_for(length)]), snapshot, known)
+        return Match(known=known)
+
+    def store(
+        self,
+        path: list[Node],
+        tokens: list[int],
+        length: int,
+        tables: Mapping[str, list[int]],
+        scope: str = "",
+    ) -> None:
+        """Keeps the KV of tokens[:length]. `path` lists the whole blocks stored so far, and grows."""
+        if path and not path[-1].parent:  # evicted, after another sequence's copy took its place
+            path.clear()
+        for index in range(len(path), blocks_for(length)):
+            parent = path[-1] if path else self._root(scope)
+            key = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
+            node = parent.children.get(key) or parent.children.setdefault(key, Node(parent, key))
+            for group, table in tables.items():
+                if group != RECURRENT and table[index] != DROPPED:
+                    self._attach(node, group, table[index])
+            if len(key) == BLOCK_TOKENS:
+                path.append(node)
+
+    def store_snapshot(self, path: list[Node], tokens: list[int], length: int, block: int) -> None:
+        """Keeps the recurrent state after tokens[:length], whose KV has just been stored."""
+        whole = length // BLOCK_TOKENS
+        node, key = path[whole - 1], tuple(tokens[whole * BLOCK_TOKENS : length])
+        if key in node.snapshots:
+            self._forget(RECURRENT, node.snapshots[key])
+        node.snapshots[key] = block
+        self._keep(RECURRENT, block, node, key)
+
+    def _root(self, scope: str) -> Node:
+        if scope not in self._roots:
+            root = self._roots[scope] = Node(None, ())
+            self._scopes[root] = scope
+        return self._roots[scope]
+
+    def _resumable(self, path: list[Node], tokens: list[int], known: int) -> Iterator[tuple[int, int | None]]:
+        """Lengths, longest first, each with its snapshot."""
+        for whole in range(known // BLOCK_TOKENS, 0, -1):
+            start = whole * BLOCK_TOKENS
+            if RECURRENT not in self._pools:
+                yield from ((min(known, start + BLOCK_TOKENS), None), (start, None))
+                continue
+            snapshots = path[whole - 1].snapshots
+            for key in sorted(snapshots, key=len, reverse=True):
+                if start + len(key) <= known and key == tuple(tokens[start : start + len(key)]):
+                    yield start + len(key), snapshots[key]
+
+    def _attach(self, node: Node, group: str, block: int) -> None:
+        """The newest copy wins, so that a request which is repeated meets its own rounding."""
+        if node.blocks.get(group) == block:
+            return
+        if (group, block) in self._homes:  # stored before, when it held fewer tokens
+            self._evict(group, block)
+        if group in node.blocks:
+            self._forget(group, node.blocks[group])
+        node.blocks[group] = block
+        self._keep(group, block, node, node.key)
+
+    def _evict(self, group: str, block: int) -> None:
+        node, key = self._homes[group, block]
+        if group == FULL:
+            self._prune(node)
+        elif group == WINDOWED:
+            self._forget(group, node.blocks.pop(group))
+        else:
+            self._forget(group, node.snapshots.pop(key))
+
+    def _prune(self, branch: Node) -> None:
+        assert branch.parent
+        del branch.parent.children[branch.key]
+        if not branch.parent.children and branch.parent in self._scopes:
+            del self._roots[self._scopes.pop(branch.parent)]
+        nodes = [branch]
+        while nodes:
+            node = nodes.pop()
+            nodes += node.children.values()
+            node.parent = None
+            for group, block in node.blocks.items():
+                self._forget(group, block)
+            for block in node.snapshots.values():
+                self._forget(RECURRENT, block)
+
+    def _keep(self, group: str, block: int, node: Node, key: Key) -> None:
+        self._homes[group, block] = node, key
+        self._pools[group].keep(block)
+
+    def _forget(self, group: str, block: int) -> None:
+        del self._homes[group, block]
+        self._pools[group].forget(block)
+
+
+def _common_length(key: Key, tokens: list[int]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(key, tokens, strict=False)) if one != other)
+    return next(differing, min(len(key), len(tokens)))

@@ -1,0 +1,320 @@
+"""Decides what goes into each micro-batch. Pure and deterministic: it handles only integers."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from pipe.program.batch import (
+    BLOCK_TOKENS,
+    FULL,
+    RECURRENT,
+    WINDOWED,
+    Chunk,
+    Window,
+    blocks_for,
+    window_blocks,
+)
+from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
+from pipe.scheduler.block_tables import StateTables
+from pipe.scheduler.draft_chunks import Drafts, Guesses
+from pipe.scheduler.prefix_cache import Match
+from pipe.scheduler.sequence import Batch, Sequence
+
+# A prompt's tail is a chunk of its own, so that a repeat of the request resumes there and gets the same bits.
+# Recurrent state cannot be rewound, so its tail spans what a template may render otherwise in the next turn.
+TAIL_TOKENS, RECURRENT_TAIL_TOKENS = 1, 8
+_LEAST_BRANCH_GAIN = 2 * BLOCK_TOKENS  # the tokens that a snapshot where two prompts part must save
+_MOST_LEADERS = 2  # one to compute a shared start, and one to take a snapshot at its end
+_quick_chunk = partial(tuple.__new__, Chunk)  # a named tuple's own constructor is written in Python
+
+
+class Limits(NamedTuple):
+    workers: int
+    slots: int  # micro-batches in flight
+    parallel: int
+    chunk_tokens: int
+    blocks: Mapping[str, int]  # per state group; the full one always counts, as it stands for the context
+    window: Window | None = None
+    header_bytes: int = sys.maxsize  # for the tables and scores of one micro-batch
+    rows_with_drafts: int = 0  # the most in a micro-batch that holds any
+    spare_states: int = 0  # recurrent blocks that guesses may hold
+
+
+class Pace(NamedTuple):
+    micro_batches: int  # that the decoding sequences are shared out over
+    prompt_tokens: int  # the most in one micro-batch while others decode
+
+
+class Scheduler:
+    """Micro-batches are retired in order. A sequence whose last row is back is then extended or removed."""
+
+    def __init__(self, limits: Limits) -> None:
+        if limits.window:
+            least = window_blocks(limits.window, limits.blocks[FULL], 1, limits.chunk_tokens)
+            assert limits.blocks[WINDOWED] >= least, "a lone sequence would wait for ever"
+        self.pace = Pace(limits.workers, limits.chunk_tokens)
+        self.tables = StateTables(limits.blocks, limits.window)
+        self.preemptions = 0
+        self._limits = limits
+        self._guesses = Guesses(
+            self.tables, limits.rows_with_drafts, limits.header_bytes, limits.spare_states
+        )
+        self._tail_tokens = RECURRENT_TAIL_TOKENS if RECURRENT in limits.blocks else TAIL_TOKENS
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._reading: dict[Sequence, None] = {}  # those of them that do not decode yet
+        self._ready: deque[Sequence] = deque()  # those with a new token to feed
+        self._leaving = 0  # no longer running, but stages may still write to their blocks
+        self._in_flight = 0
+        self._may_admit = False  # something has changed since the queue was last looked at
+        self._prompts_are_due = False  # the last micro-batch's decodes left them little or no room
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def decoding(self) -> int:
+        return len(self._running) - len(self._reading)
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Prompts would make better use of the stages."""
+        return not self._reading and self._has_slot()
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+        self._may_admit = True
+
+    def extend(self, sequence: Sequence, token: int) -> None:
+        """The right drafts within a chunk are confirmed by this before it is retired."""
+        if sequence.drafts and sequence.drafts[0] != token:
+            self._guesses.rewind(sequence)
+        sequence.tokens.append(token)
+        if sequence.drafts:
+            del sequence.drafts[0]
+        elif sequence.running:
+            self._reading.pop(sequence, None)
+            self._ready.append(sequence)
+        else:
+            sequence.lacks_token, self._may_admit = False, True
+
+    def retract(self, sequence: Sequence) -> None:
+        """Its oldest guess came back unsound. The known tokens in it are fed again."""
+        self._guesses.rewind(sequence)
+        self._ready.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.running:
+            self._guesses.rewind(sequence)
+            self._stop(sequence)
+        else:
+            self._waiting.remove(sequence)
+        self._may_admit = True
+
+    def next_batch(self, drafts: Drafts | None = None) -> Batch | None:
+        """None when nothing can be sent until the scheduler is told something new. Drafts are optional."""
+        if not self._has_slot():
+            return None
+        share = min(-(-self.decoding // self.pace.micro_batches), self._limits.chunk_tokens)
+        batch = (self._fill(0) if self._prompts_are_due else None) or self._fill(share, drafts)
+        self._in_flight += bool(batch)
+        return batch
+
+    def retire(self, batch: Batch, broken: Iterable[Sequence] = ()) -> None:
+        """The state of `broken` sequences is wrong from this batch on. The caller must remove them."""
+        self._in_flight -= 1
+        for sequence in broken:
+            sequence.caches = False
+        for snapshot in batch.snapshots:
+            self.tables.keep_snapshot(snapshot)
+        for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
+            if sequence in batch.guesses:
+                self._guesses.land(sequence, chunk.start + len(chunk.tokens))
+            else:
+                sequence.done += len(chunk.tokens)
+            if sequence.done >= sequence.settle_at:
+                self._settle(sequence)
+        self._may_admit |= bool(batch.prompt_tokens)
+
+    def _has_slot(self) -> bool:
+        limits = self._limits
+        # A queued micro-batch keeps the first stage busy during prompts, but would only delay decodes.
+        most = self.pace.micro_batches if len(self._running) > len(self._reading) else limits.slots
+        if self._reading or (self._waiting and self._may_admit):
+            most = max(most, limits.workers)
+        return self._in_flight < min(most + self._guesses.void, limits.slots)
+
+    def _settle(self, sequence: Sequence) -> None:
+        if sequence.running:
+            self.tables.settle(sequence)
+            if sequence not in self._reading:
+                sequence.settle_at = blocks_for(sequence.done + 1) * BLOCK_TOKENS
+        elif not sequence.in_flight:
+            self._leaving -= 1
+            self._close(sequence)
+
+    def _fill(self, share: int, drafts: Drafts | None = None) -> Batch | None:
+        """Up to `share` decodes, and then prompts, or else drafts."""
+        batch, chunk_tokens = Batch(), self._limits.chunk_tokens
+        all_grew = self._add_decodes(batch, share)
+        allowed = min(chunk_tokens, self.pace.prompt_tokens) if self.decoding else chunk_tokens
+        room = min(allowed, chunk_tokens - batch.decode_rows)
+        if self._add_prompts(batch, room) and all_grew and self._may_admit:
+            self._admit(batch, room)
+        crowded = all_grew and (2 * room < allowed or not batch.prompt_tokens)
+        self._prompts_are_due = crowded and self._has_prompt_tokens()
+        if drafts and all_grew and not batch.prompt_tokens:
+            self._guesses.add(batch, drafts)
+        return batch if batch.chunks else None
+
+    def _has_prompt_tokens(self) -> bool:
+        admissible = bool(self._waiting) and self._may_admit
+        return admissible or any(each.fed < len(each.tokens) for each in self._reading)
+
+    def _add_decodes(self, batch: Batch, share: int) -> bool:
+        """Whether none had to wait for blocks. This loop is most of the scheduler's time."""
+        ready, sequences, chunks = self._ready, batch.sequences, batch.chunks
+        header_bytes, most_bytes = 0, self._limits.header_bytes
+        rows, most_rows = 0, self._limits.chunk_tokens
+        stuck = []
+        while share and ready:
+            sequence = ready.popleft()
+            fed, last = sequence.fed, len(sequence.tokens) - 1  # the same, unless recurrent state went back
+            size = sequence.score_bytes + (last // BLOCK_TOKENS + 1) * TABLE_BYTES_PER_BLOCK
+            if header_bytes + size > most_bytes or rows + last - fed >= most_rows:
+                ready.appendleft(sequence)
+                break
+            if not last % BLOCK_TOKENS and not self._grow(sequence, last + 1, batch):
+                stuck.append(sequence)
+                continue
+            sequences.append(sequence)
+            chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables)))
+            sequence.fed = last + 1
+            rows += last + 1 - fed
+            header_bytes += size
+            share -= 1
+        ready.extendleft(sequence for sequence in reversed(stuck) if sequence.running)
+        batch.decodes, batch.decode_rows, batch.header_bytes = len(chunks), rows, header_bytes
+        return not stuck
+
+    def _add_prompts(self, batch: Batch, room: int) -> bool:
+        """Oldest first. Whether each has had its turn."""
+        for sequence in [each for each in self._reading if each.fed < len(each.tokens)]:
+            if not sequence.running:  # preempted by an older one just now
+                return False
+            stop = _chunk_end(sequence, sequence.fed, room - batch.prompt_tokens)
+            if not self._has_room(batch, room, sequence) or not self._grow(sequence, stop, batch):
+                return False
+            self._add_chunk(batch, sequence, stop)
+        return True
+
+    def _admit(self, batch: Batch, room: int) -> None:
+        for sequence in list(self._waiting) if self.running < self._limits.parallel else ():
+            if not self._has_room(batch, room, sequence):
+                return
+            if self.running == self._limits.parallel or sequence.in_flight:
+                break
+            if sequence.lacks_token or _is_computing(sequence.leader):
+                continue
+            match = self.tables.match(sequence)
+            sequence.leader = self._find_leader(sequence, match)
+            if sequence.leader:
+                sequence.leaders_followed += 1
+                continue
+            sequence.cuts = self._cuts(sequence, match)
+            stop = _chunk_end(sequence, match.length, room - batch.prompt_tokens)
+            if not self.tables.open(sequence, match, stop, batch):
+                break
+            self._waiting.remove(sequence)
+            sequence.running, self._running[sequence], self._reading[sequence] = True, None, None
+            self._add_chunk(batch, sequence, stop)
+        self._may_admit = False
+
+    def _find_leader(self, sequence: Sequence, match: Match) -> Sequence | None:
+        """A sequence that is about to leave at least a block more of this one's state in the cache."""
+        tokens, stop = sequence.tokens, match.length + BLOCK_TOKENS
+        if not sequence.caches or sequence.leaders_followed == _MOST_LEADERS:
+            return None
+        if stop >= len(tokens) or stop > sequence.reusable:
+            return None
+        for other in filter(_is_computing, self._reading):
+            # The first comparison is only a quick way out.
+            if (
+                other.tokens[stop - 1 : stop] == tokens[stop - 1 : stop]
+                and other.scope == sequence.scope
+                and other.tokens[:stop] == tokens[:stop]
+            ):
+                return other
+        return None
+
+    def _cuts(self, sequence: Sequence, match: Match) -> tuple[int, ...]:
+        """Those of a request that finds nothing cached depend on its length alone."""
+        tail = len(sequence.tokens) - self._tail_tokens
+        if not sequence.caches or tail < BLOCK_TOKENS or tail <= match.length:
+            return ()
+        branches = match.length + _LEAST_BRANCH_GAIN <= match.known <= tail - self._tail_tokens
+        return (match.known, tail) if branches and RECURRENT in self._limits.blocks else (tail,)
+
+    def _has_room(self, batch: Batch, room: int, sequence: Sequence) -> bool:
+        fits = batch.header_bytes + _header_bytes(sequence) <= self._limits.header_bytes
+        return fits and batch.prompt_tokens < room
+
+    def _add_chunk(self, batch: Batch, sequence: Sequence, stop: int) -> None:
+        start = sequence.fed
+        if start in sequence.cuts:
+            self.tables.take_snapshot(sequence, batch)
+        tables = sequence.tables | {FULL: sequence.tables[FULL][: blocks_for(stop)]}
+        batch.sequences.append(sequence)
+        batch.chunks.append(Chunk(sequence.tokens[start:stop], start, tables))
+        batch.prompt_tokens += stop - start
+        batch.header_bytes += _header_bytes(sequence)
+        sequence.fed = stop
+
+    def _grow(self, sequence: Sequence, stop: int, batch: Batch) -> bool:
+        """False if it must wait. The youngest give their blocks up to older ones, and start again later."""
+        while group := self.tables.short_group(sequence, stop):
+            youngest = next(reversed(self._running))
+            blocks_may_return = self._leaving or (group == WINDOWED and (self._in_flight or batch.chunks))
+            if blocks_may_return or self._guesses.void or youngest is sequence:
+                return False
+            self._guesses.rewind(youngest)
+            youngest.lacks_token = youngest.fed == len(youngest.tokens)
+            self._stop(youngest)
+            self._waiting.appendleft(youngest)
+            self.preemptions += 1
+        self.tables.grow(sequence, stop)
+        return True
+
+    def _stop(self, sequence: Sequence) -> None:
+        sequence.running = False
+        del self._running[sequence]
+        self._reading.pop(sequence, None)
+        if sequence.fed < len(sequence.tokens) and sequence in self._ready:
+            self._ready.remove(sequence)
+        if sequence.in_flight:
+            self._leaving += 1
+            sequence.settle_at = sequence.fed
+        else:
+            self._close(sequence)
+
+    def _close(self, sequence: Sequence) -> None:
+        self.tables.close(sequence)
+        self._may_admit = True
+
+
+def _chunk_end(sequence: Sequence, start: int, room: int) -> int:
+    return min(start + room, len(sequence.tokens), *(cut for cut in sequence.cuts if cut > start))
+
+
+def _header_bytes(sequence: Sequence) -> int:
+    return sequence.score_bytes + blocks_for(len(sequence.tokens)) * TABLE_BYTES_PER_BLOCK
+
+
+def _is_computing(leader: Sequence | None) -> bool:
+    """Whether it has yet to get through the tokens that it was admitted with."""
+    return bool(
+        leader and leader.running and leader.caches and leader.cuts and leader.done <= leader.cuts[-1]
+    )

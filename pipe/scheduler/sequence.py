@@ -1,0 +1,66 @@
+"""A request as the scheduler knows it, and the micro-batches that it makes of them."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipe.program.batch import Chunk, StateCopy
+from pipe.scheduler.prefix_cache import Node
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    """A chunk in flight that holds drafts."""
+
+    start: int
+    void: bool = False  # nothing that it computes will be used
+    # Released when it is back, each with its group. At first only the recurrent state before it, if any.
+    blocks: list[tuple[str, int]] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]  # the prompt and all that has been generated
+    caches: bool = True  # whether it uses the state of others, and leaves its own
+    reusable: int = sys.maxsize  # rows from this position on must be computed
+    score_bytes: int = 0  # what it adds to a header, besides its tokens and tables
+    scope: str = ""  # it shares state only with sequences of the same scope
+    # The rest is the scheduler's to change.
+    running: bool = False
+    fed: int = 0  # how many tokens and drafts have been sent down the pipeline, or were found cached
+    done: int = 0  # how many of those have come back
+    drafts: list[int] = field(default_factory=list)  # that were sent after its tokens, and may yet be right
+    guesses: list[Guess] = field(default_factory=list)  # oldest first
+    lacks_token: bool = False  # it was preempted between its last row and the token that follows
+    # Per state group. Chunks in flight share these, so they are replaced and never changed.
+    tables: dict[str, list[int]] = field(default_factory=dict)
+    path: list[Node] = field(default_factory=list)  # its whole blocks in the prefix cache
+    cuts: tuple[int, ...] = ()  # positions at which a chunk must end
+    settle_at: int = 0  # its blocks need no attention until `done` gets here
+    leader: "Sequence | None" = None  # computes the start of its prompt
+    leaders_followed: int = 0
+
+    @property
+    def in_flight(self) -> bool:
+        return self.done < self.fed or bool(self.guesses)
+
+
+class Snapshot(NamedTuple):
+    sequence: Sequence
+    length: int
+    block: int
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """A micro-batch, with at most one chunk for each sequence."""
+
+    sequences: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    decodes: int = 0  # these come first
+    decode_rows: int = 0  # one for each, but for drafts and for what wrong ones have cost recurrent state
+    guesses: dict[Sequence, Guess] = field(default_factory=dict)
+    prompt_tokens: int = 0
+    header_bytes: int = 0
+    copies: list[StateCopy] = field(default_factory=list)  # to be made first, in this order
+    snapshots: list[Snapshot] = field(default_factory=list)  # that some of those copies make

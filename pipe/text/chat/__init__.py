@@ -1,0 +1,1 @@
+"""Chat templates turn a conversation into a prompt."""

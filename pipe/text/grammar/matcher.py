@@ -1,0 +1,132 @@
+"""Holds an answer to a grammar, with llguidance. Import this late: the library is large."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+
+import llguidance
+
+from pipe.errors import InputError
+from pipe.text.grammar.lark import cause_in
+from pipe.text.parsing.answer_formats import REASONING_FORMATS, TOOL_FORMATS
+from pipe.text.parsing.answer_patterns import text_of
+from pipe.text.tokenizer.special import SpecialTokens
+from pipe.text.tokenizer.tokenizer import Tokenizer
+
+# These bound a matcher's memory, its compilation, and the work of one step. A row has items for each tool.
+_LIMITS = llguidance.LLParserLimits(
+    max_lexer_states=50_000,
+    step_lexer_fuel=5_000_000,
+    max_grammar_size=200_000,
+    max_items_in_row=10_000,
+    verbose_errors=False,
+)
+
+
+class Matcher:
+    """One answer's place in its grammar: a `Constraint` for the engine."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, silent: int = 0, unconstrained: bytes = b"") -> None:
+        """`silent` has a bit for each token that may pass unseen wherever the answer could end.
+
+        Where the library reaches one of its limits, the `unconstrained` mask holds from then on, if given.
+        """
+        self._matcher, self._silent, self._unconstrained = matcher, silent, unconstrained
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._silent, self._unconstrained)
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        if self._has_given_up():
+            return self._unconstrained
+        if self._silent and self._matcher.is_accepting():
+            return (int.from_bytes(mask, "little") | self._silent).to_bytes(len(mask), "little")
+        return mask
+
+    def advance(self, token: int) -> None:
+        if not self._silent >> token & 1:
+            self._matcher.consume_token(token)
+            self._has_given_up()
+
+    def allows(self, tokens: list[int]) -> bool:
+        return self._has_given_up() or self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def take(self, tokens: list[int]) -> bool:
+        """Advances over as many as it allows, and says whether that was all."""
+        return self._matcher.try_consume_tokens(tokens) == len(tokens) or self._has_given_up()
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def _has_given_up(self) -> bool:
+        if self._matcher.is_error() and not self._unconstrained:
+            cause = cause_in(self._matcher.get_error())
+            raise InputError(f"the schema or grammar cannot be enforced: {cause}")
+        return self._matcher.is_error()
+
+
+class GrammarCompiler:
+    """Indexes a vocabulary once. Threads may share one.
+
+    A grammar sees the control tokens in `markers` as their text, just as the parser does. So it makes no
+    difference whether a model writes a tag as one token, or spells it out.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.stop_tokens:
+            raise InputError("this model has no token that ends an answer, so it cannot follow a grammar")
+        control = {
+            token: text for token, text in tokenizer.control.items() if token not in tokenizer.stop_tokens
+        }
+        used = SpecialTokens(control).split(text_of(*TOOL_FORMATS, *REASONING_FORMATS))
+        self.markers = {part: control[part] for part in used if isinstance(part, int)}
+        self._tokenizer, self._split = tokenizer, SpecialTokens(self.markers).split
+        self._silent = sum(1 << token for token in control.keys() - self.markers.keys())
+        stops = sorted(tokenizer.stop_tokens)
+        pieces = _Pieces(tokenizer, self.markers)
+        described = _Described(eos_token_id=stops[0], bos_token_id=None, tokens=pieces, encode=self.encode)
+        # Slices would speed some masks up, but triple the memory.
+        self._vocabulary = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(described), eos_token=stops, slices=[]
+        )
+
+    def compile(self, lark: str, *, free_text: bool = False, lenient: bool = False) -> Matcher:
+        """With `free_text`, the control tokens that spell nothing are allowed outside of calls.
+
+        A `lenient` matcher lets the answer go on where another would fail it.
+        """
+        matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
+        Matcher(matcher).mask()  # a fault that shows at the first step is still the request's
+        return Matcher(matcher, self._silent * free_text, b"\xff" * -(-self._tokenizer.size // 8) * lenient)
+
+    def encode(self, text: str) -> list[int]:
+        """A stretch of an answer."""
+        tokens: list[int] = []
+        for part in self._split(text):
+            tokens += [part] if isinstance(part, int) else self._tokenizer.encode(part, continues=True)
+        return tokens
+
+
+class _Pieces:
+    """Spelled one at a time, since the library makes its own copy of them all."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[int]) -> None:
+        self._tokenizer, self._markers = tokenizer, set(markers)
+
+    def __len__(self) -> int:
+        return self._tokenizer.size
+
+    def __getitem__(self, token: int) -> bytes:
+        if token >= len(self):
+            raise IndexError(token)
+        # A leading 0xFF keeps a token out of all text, so that only its id in the grammar allows it.
+        is_text = token not in self._tokenizer.stop_tokens
+        return (
+            is_text and self._tokenizer.piece(token, special=token in self._markers)
+        ) or b"\xff<%d>" % token
+
+
+class _Described(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text.decode())

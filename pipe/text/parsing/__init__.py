@@ -1,0 +1,1 @@
+"""These modules split an answer into reasoning, content and tool calls."""

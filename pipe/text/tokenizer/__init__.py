@@ -1,0 +1,1 @@
+"""The tokenizer turns text into token ids, and back."""

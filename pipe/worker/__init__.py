@@ -1,0 +1,1 @@
+"""A worker is the thread or process that runs one stage or one expert pool."""

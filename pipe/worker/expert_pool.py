@@ -1,0 +1,52 @@
+"""The CPU expert pool: computes routed experts for all the stages of one host."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pipe.backends.backend import Rows, Storage
+from pipe.backends.cpu.pooled import PooledExperts
+from pipe.experts.cache import ExpertCache
+from pipe.models.model import Model
+from pipe.planning.plan import Plan
+from pipe.program.pooling import pool_program
+from pipe.program.programs import mixtures
+from pipe.protocol.reports import report
+from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
+from pipe.worker.loading import named_failures
+
+
+class ExpertPool:
+    def __init__(self, plan: Plan, host: int, model: Model, cache: ExpertCache) -> None:
+        self.turns = 0  # grows for as long as the pool makes progress
+        self.computing = False  # within a turn
+        own = plan.hosts[host]
+        assert own.pool
+        layers = [layer for stage in plan.pooled_stages(host) for layer, _ in plan.stages[stage].outside]
+        program = pool_program(mixtures(model.record(range(model.layer_count)), layers))
+        with named_failures("the expert pool"):
+            self._experts = PooledExperts(
+                program, replace(plan.capacity, frames=1), own.pool.threads, Storage(own.reads, cache)
+            )
+
+    def serve(self, stages: Mapping[Receiver, Sender]) -> None:
+        """Answers each stage's questions in order, taking the stages in turn, until all have gone."""
+        present = list(stages)
+        while present:
+            for questions in wait_for(present):
+                try:
+                    stages[questions].send(*self._answer(*questions.receive()))
+                except LinkClosed:  # its neighbours report that, so the others must not blame the pool
+                    present.remove(questions)
+
+    def _answer(self, question: Header, matrices: list[Rows]) -> tuple[Header, list[Rows]]:
+        self.turns, self.computing, began = self.turns + 1, True, time.monotonic()
+        try:
+            rows = self._experts.compute(question["layer"], question["first"], *matrices)
+        except OSError as error:
+            return {"spoiled": report(str(error))}, []
+        except Exception as error:
+            return {"error": report(f"the expert pool failed: {type(error).__name__}: {error}")}, []
+        finally:
+            self.computing = False
+        return {"busy": time.monotonic() - began}, [rows]

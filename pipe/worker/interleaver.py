@@ -1,0 +1,178 @@
+"""The micro-batches inside one stage. While one waits for the pool or a card, another computes.
+
+None overtakes an earlier one, since they may share a sequence, whose state must be written in order. The
+oldest that can go on has the turn, so that the next stage gets it as soon as can be.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows
+from pipe.errors import PipelineError
+from pipe.protocol.messages import StageTimes
+from pipe.protocol.reports import report
+from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
+
+Message = tuple[Header, list[Rows]]
+Work = Generator[Pause, Rows | None, Message]
+
+_QUEUED_ON_A_GPU = 2  # these keep it busy. More would leave the stage in a bunch, and the next one idle
+
+
+class PoolLink(NamedTuple):
+    questions: Sender
+    answers: Receiver
+
+
+class _PoolGone(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class _Flight:
+    header: Header
+    begin: Callable[[int], Work]  # takes the number of a frame
+    arrived: float = field(default_factory=time.monotonic)
+    frame: int | None = None
+    work: Work | None = None
+    steps_taken: int = 0
+    pause: Pause = None  # where it stands
+    result: Message | None = None
+    started: float = 0.0
+    busy: float = 0.0
+    pool_busy: float = 0.0
+    stalled_before: float = 0.0
+
+    @property
+    def needs_answer(self) -> bool:
+        return isinstance(self.pause, NeedsAnswer)
+
+
+class Flights:
+    def __init__(
+        self, frames: int, downstream: Sender, pool: PoolLink | None, stalled: Callable[[], float]
+    ) -> None:
+        self.turns = 0  # grows for as long as the stage makes progress
+        self.computing = False  # within a turn
+        self._free_frames = list(reversed(range(frames)))
+        self._downstream, self._pool, self._stalled = downstream, pool, stalled
+        self._flights: deque[_Flight] = deque()  # in order of arrival, which is also how they leave
+        self._asked: deque[_Flight] = deque()  # the pool answers in this order
+
+    def add(self, header: Header, begin: Callable[[int], Work]) -> None:
+        self._flights.append(_Flight(header, begin, result=(header, []) if "spoiled" in header else None))
+
+    def work_until_readable(self, upstream: Receiver) -> bool:
+        """False if the pool has gone."""
+        while True:
+            self._send_finished()
+            ready = self._unhindered()
+            runnable = [flight for flight in ready if not flight.needs_answer]
+            answer_due = self._asked and self._asked[0].needs_answer and self._asked[0] in ready
+            # With nothing asked, the link can only be telling of the pool's end.
+            listen = self._pool and (answer_due or not self._asked)
+            ends = [upstream, self._pool.answers] if self._pool and listen else [upstream]
+            readable = wait_for(ends, block=not runnable)
+            if upstream in readable:
+                return True
+            if readable:
+                if not answer_due:
+                    return False
+                runnable = [flight for flight in ready if flight in runnable or flight is self._asked[0]]
+            try:
+                self._take_turn(self._choose(runnable))
+            except _PoolGone:
+                return False
+
+    def _choose(self, runnable: list[_Flight]) -> _Flight:
+        """Returns the oldest that need not wait for the GPU, or else the oldest."""
+        queued = 0
+        for flight in self._flights if len(runnable) > 1 else ():
+            pause = flight.pause
+            if flight in runnable and (not isinstance(pause, NeedsGpu) or pause.is_due()):
+                return flight
+            queued += isinstance(pause, NeedsGpu)
+            if queued == _QUEUED_ON_A_GPU:
+                break
+        return runnable[0]
+
+    def _unhindered(self) -> list[_Flight]:
+        """Those that earlier ones let take a step."""
+        found: list[_Flight] = []
+        ahead: _Flight | None = None
+        for flight in self._flights:
+            if flight.result:
+                continue
+            if flight.work:
+                free = not ahead or ahead.steps_taken > flight.steps_taken
+            else:
+                # A copy of state covers all layers at once, so all earlier work must be over.
+                follows = not ahead or (ahead.steps_taken > 0 and not flight.header.get("copies"))
+                free = follows and bool(self._free_frames)
+            if free:
+                found.append(flight)
+            ahead = flight
+        return found
+
+    def _take_turn(self, flight: _Flight) -> None:
+        self.turns += 1
+        began = time.monotonic()
+        if not flight.work:
+            flight.frame = self._free_frames.pop()
+            flight.work, flight.started = flight.begin(flight.frame), began
+            flight.stalled_before = self._stalled()
+        self.computing = True
+        try:
+            pause = flight.work.send(self._take_answer(flight) if flight.needs_answer else None)
+        except StopIteration as end:
+            flight.result = end.value
+        except OSError as error:
+            if flight in self._asked:  # nobody would take its answer, which all later ones queue behind
+                raise
+            flight.work.close()
+            flight.result = {"spoiled": report(str(error))}, []
+        else:
+            flight.pause = pause
+            if isinstance(pause, Question):
+                self._ask(flight, pause)
+        self.computing = False
+        flight.steps_taken += 1
+        flight.busy += time.monotonic() - began
+
+    def _ask(self, flight: _Flight, question: Question) -> None:
+        assert self._pool
+        try:
+            self._pool.questions.send(
+                {"layer": question.layer, "first": question.first}, [question.x, question.route]
+            )
+        except LinkClosed as error:
+            raise _PoolGone from error
+        self._asked.append(flight)
+
+    def _take_answer(self, flight: _Flight) -> Rows:
+        assert self._pool
+        self._asked.popleft()
+        try:
+            header, matrices = self._pool.answers.receive()
+        except LinkClosed as error:
+            raise _PoolGone from error
+        if "spoiled" in header:
+            raise OSError(header["spoiled"])
+        if "error" in header:
+            raise PipelineError(header["error"])
+        flight.pool_busy += header["busy"]
+        return matrices[0]
+
+    def _send_finished(self) -> None:
+        while self._flights and (result := self._flights[0].result):
+            flight, (header, streams) = self._flights.popleft(), result
+            stalled = self._stalled() - flight.stalled_before if flight.work else 0.0
+            own = StageTimes(
+                flight.arrived, flight.started, time.monotonic(), flight.busy, flight.pool_busy, stalled
+            )
+            self._downstream.send(header | {"times": [*flight.header["times"], own]}, streams)
+            if flight.frame is not None:
+                self._free_frames.append(flight.frame)

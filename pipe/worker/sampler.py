@@ -1,0 +1,141 @@
+"""The one sampler, for all back ends: biases, penalties, the mask, top-k, top-p, min-p, then temperature."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from pipe.engine.masks import is_allowed
+from pipe.native.loader import load_kernels
+from pipe.protocol.request import PromptToken, Sampling
+
+Logits = NDArray[np.float32]
+_GROUP_TOKENS = 64
+NO_TOKEN = -1  # picked when every token is ruled out
+_kernels = cache(load_kernels)  # finding them takes longer than a draw
+
+
+class Score(NamedTuple):
+    """Asks the last stage for the token that follows one row of a micro-batch."""
+
+    row: int
+    position: int  # of the new token
+    sampling: bytes  # from `pack_sampling`
+    recent: list[int]  # the tokens that penalties apply to
+    banned: list[int]  # unless the mask allows nothing else
+    logprobs: int | None
+    biases: Sequence[tuple[int, float]] = ()
+    mask: bytes | None = None  # one bit for each token that is allowed
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+
+
+def pack_sampling(sampling: Sampling) -> bytes:
+    """Once for a request, since every stage passes it on with every token. The seed must be set."""
+    return msgpack.packb(vars(sampling))
+
+
+@lru_cache(maxsize=1024)
+def _unpack_sampling(packed: bytes) -> Sampling:
+    return Sampling(**msgpack.unpackb(packed))
+
+
+def pick(logits: Logits, score: Score) -> Pick | None:
+    """None if the logits are not numbers."""
+    best = int(logits.argmax())  # or a NaN's place
+    if not math.isfinite(logits[best]):
+        return None
+    sampling = _unpack_sampling(score.sampling)
+    adjusted = score.biases or score.recent or score.mask is not None or best in score.banned
+    token = _choose(logits, score, sampling) if sampling.temperature or adjusted else best
+    if score.logprobs is None or not (rated := rate(logits, token, score.logprobs)):
+        return Pick(token, None, [])
+    return Pick(token, *rated)
+
+
+def rate(logits: Logits, token: int, best: int) -> PromptToken | None:
+    """The log-probabilities of a token, and of the best ones. None if the logits are not numbers."""
+    peak = logits.max()
+    if not np.isfinite(peak):
+        return None
+    log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    top = _best(logits, best).tolist() if best else []
+    return PromptToken(
+        float(logits[token]) - log_total, [(each, float(logits[each]) - log_total) for each in top]
+    )
+
+
+def _choose(logits: Logits, score: Score, sampling: Sampling) -> int:
+    if score.biases or score.recent or score.banned:
+        logits = _adjusted(logits, score, sampling)
+    elif score.mask is None:
+        return _sample(logits, score, sampling)
+    if score.mask is None:
+        logits[score.banned] = -np.inf
+        return _sample(logits, score, sampling) if logits.max() > -np.inf else NO_TOKEN
+    if sampling.top_k or not sampling.temperature:  # most masks ban none of the tokens that can be drawn
+        best = _best(logits, sampling.top_k).tolist() if sampling.temperature else [int(logits.argmax())]
+        if logits[best[-1]] > -np.inf and all(
+            is_allowed(score.mask, token) and token not in score.banned for token in best
+        ):
+            return best[_sample(logits[best], score, sampling)]
+    bits = np.unpackbits(
+        np.frombuffer(score.mask.ljust(1, b"\0"), np.uint8), count=len(logits), bitorder="little"
+    )
+    allowed = bits.view(bool) & (logits > -np.inf)
+    preferred = allowed.copy()
+    preferred[score.banned] = False
+    tokens = np.flatnonzero(preferred if preferred.any() else allowed)
+    return int(tokens[_sample(logits[tokens], score, sampling)]) if len(tokens) else NO_TOKEN
+
+
+def _sample(logits: Logits, score: Score, sampling: Sampling) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    assert sampling.seed is not None
+    settings = sampling.top_p, sampling.min_p, sampling.temperature, _uniform(sampling.seed, score.position)
+    if not sampling.top_k:
+        return _kernels().draw_token(logits, *settings)
+    tokens = _best(logits, sampling.top_k)
+    return int(tokens[_kernels().draw_token(logits[tokens], *settings)])
+
+
+def _adjusted(logits: Logits, score: Score, sampling: Sampling) -> Logits:
+    logits = logits.copy()
+    if score.biases:
+        biased, biases = zip(*score.biases, strict=True)
+        logits[list(biased)] += biases
+    if score.recent:
+        tokens, counts = np.unique(score.recent, return_counts=True)
+        seen = logits[tokens]
+        seen = np.where(seen > 0, seen / sampling.repeat_penalty, seen * sampling.repeat_penalty)
+        logits[tokens] = seen - counts * sampling.frequency_penalty - sampling.presence_penalty
+    return logits
+
+
+def _best(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The `count` most likely tokens, best first; of equals, the lower id."""
+    count = min(count, len(logits))
+    # The best of each group bound the best of all from below, and are far fewer to go through.
+    groups = len(logits) // _GROUP_TOKENS
+    peaks = (
+        logits[: groups * _GROUP_TOKENS].reshape(-1, groups).max(axis=0) if groups >= 2 * count else logits
+    )
+    tokens = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+
+
+def _uniform(seed: int, position: int) -> float:
+    """In [0, 1). Has no state, so neither batching nor a replay of the sequence can change it."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53

@@ -1,0 +1,47 @@
+import codecs
+
+import pytest
+
+from launch.cli.prompts import read_exactly, read_prompt
+from pipe.errors import InputError
+
+TEXT = "Grüße, 世界 🌍\n\n  second line"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "prompt.txt").write_bytes(content)
+        return str(tmp_path / "prompt.txt")
+
+    return save
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), *(("\ufeff", f"utf-{form}") for form in ("8", "16-le", "16-be", "32-le", "32-be"))],
+)
+def test_a_prompt_reads_the_same_however_it_was_saved(saved, mark, encoding, newline, ending):
+    assert read_prompt(saved((mark + TEXT + ending).replace("\n", newline).encode(encoding))) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("one\ncafé".encode("cp1252"), r"line 2 is not UTF-8 \(byte 0xE9\)"),
+        ("hello".encode("utf-16-le"), "NUL bytes"),
+        ("hello".encode("utf-16")[:-1], "not UTF-16"),
+    ],
+)
+def test_an_encoding_is_never_guessed(saved, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_prompt(saved(content))
+
+
+def test_exact_reading_keeps_every_byte(saved):
+    content = codecs.BOM_UTF8 + b"a\r\nb\r\0\n"
+    assert read_exactly(saved(content)).encode() == content
+    with pytest.raises(InputError, match="is UTF-16"):
+        read_exactly(saved("hello".encode("utf-16")))

@@ -1,0 +1,272 @@
+"""One stage on a card: what it takes at load, what it checks, and what it promises its caller."""
+
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from pipe.backends.backend import RESIDENT, NeedsAnswer, NeedsGpu, Question, Storage, Streaming, forward
+from pipe.backends.cuda import footprint as cuda_sizes
+from pipe.backends.cuda import loading
+from pipe.backends.cuda.device.discovery import open_driver
+from pipe.backends.cuda.device.driver import DriverError
+from pipe.backends.cuda.device.pinning import Pins
+from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.selfcheck import at_load as verdict
+from pipe.backends.cuda.upload import upload_weights
+from pipe.backends.registry import footprint, open_backend
+from pipe.engine import local
+from pipe.engine.local import run_locally
+from pipe.errors import PipelineError
+from pipe.experts.cache import CacheOwner
+from pipe.experts.page_map import PageMap
+from pipe.formats.io.direct import ReadPolicy
+from pipe.models.registry import load_model
+from pipe.models.rope import RopeOverrides
+from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
+from pipe.program.programs import mixtures, stage_program
+from pipe.worker.stage import Stage
+from tests.support.emulator.driver import EmulatedDriver
+from tests.support.emulator.machine import EmulatedCard
+from tests.support.gpu.arrays import from_card
+from tests.support.gpu.stages import CHUNK, TOLERANCE, distance, plan_on, whole_program
+from tests.support.pipelines import PROMPT
+
+CAPACITY = Capacity(tokens=16, head_rows=2, kv_blocks=3, frames=2)
+
+
+def open_on(card, program, storage=RESIDENT, name="cuda", on_loaded=lambda _: None):
+    return closing(open_backend(name, program, CAPACITY, "cuda:7", 1, on_loaded, storage, card))
+
+
+def chunk(first, last, block=0):
+    return [Chunk(PROMPT[first:last], first, {FULL: [block]})]
+
+
+@pytest.fixture
+def pooled(models):
+    """The first layer of granitemoe with its experts outside, and a Storage that streams from 4 tokens on."""
+    whole = load_model(models["granitemoe"], RopeOverrides()).record(range(1))
+    pages = PageMap([whole])
+    with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy())) as owner:
+        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(mixtures(whole, [0]), 4, 4))
+        yield stage_program(whole, {0: 0}, True, False), storage
+
+
+def test_weights_arrive_whole_through_buffers_far_smaller_than_they_are(models, driver, monkeypatch):
+    monkeypatch.setattr(cuda_sizes, "MOST_PIECE_BYTES", 4096)
+    tensors, counted = list(models["granitemoe"].tensors.values()), []
+    weights = upload_weights(driver, Pins(driver, print), tensors, ReadPolicy(), counted.append)
+    stream = driver.new_stream()
+    for tensor, buffer in weights.items():
+        expected = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
+        np.testing.assert_array_equal(from_card(driver, stream, buffer, np.uint8)[: tensor.nbytes], expected)
+    assert max(counted) <= 4096 and sum(counted) == sum(tensor.nbytes for tensor in tensors)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_stage_takes_its_footprint_and_gives_it_back(models, emulated, drivers, pooled, streaming):
+    program, storage = pooled if streaming else (whole_program(models["granitemoe"]), RESIDENT)
+    planned, counted = footprint("cuda", program, CAPACITY, storage.streamed), []
+    with open_on(emulated[1], program, storage, on_loaded=counted.append) as backend:
+        (driver,) = drivers
+        forward(backend, chunk(0, 6), [])
+        assert driver.identity.uuid == emulated[1]
+        assert (
+            driver.identity.total_bytes - driver.memory.free_bytes
+            == planned.total - cuda_sizes.driver_bytes(storage.streamed)
+        )
+        staging = sum(memory.nbytes for memory in driver.pinned.values())
+        assert 0 < staging - (storage.cache.pages.whole_bytes if streaming else 0) < planned.on_host
+    assert not driver.pinned and not driver.memory.allocations
+    assert sum(counted) == sum(tensor.nbytes for tensor in program.tensors)
+
+
+def test_the_embedding_table_is_on_the_card_only_as_a_head(models):
+    for name, tied in (("llama", False), ("granitemoe", True)):
+        table, program = models[name].tensors["token_embd.weight"], whole_program(models[name])
+        assert (table in cuda_sizes.card_tensors(program, ())) == tied
+
+
+def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(cards, pooled):
+    def run(backend, count, scribble):
+        steps, pauses, reply = backend.steps(0, chunk(0, count), [], [outputs[:count]]), [], None
+        try:
+            while True:
+                pauses.append(steps.send(reply))
+                answer[...], reply = np.nan if scribble else 1, None
+                if isinstance(pauses[-1], NeedsAnswer):
+                    answer[...], reply = 1, answer[:count]
+        except StopIteration as end:
+            assert np.shares_memory(end.value[0], outputs)
+            return pauses, end.value[0].copy()
+
+    answer, outputs = ring = np.zeros((2, CAPACITY.tokens, 64), np.float32)
+    with open_on(cards[0], *pooled) as backend:
+        backend.expect_traffic(ring.reshape(-1).data)
+        (asking, rows), (streaming, _) = run(backend, 3, False), run(backend, 4, False)
+        np.testing.assert_array_equal(run(backend, 3, True)[1], rows)
+    assert [type(pause) for pause in asking] == [type(None), Question, NeedsAnswer, NeedsGpu]
+    assert [type(pause) for pause in streaming] == [type(None), NeedsGpu, type(None), NeedsGpu]
+
+
+def test_a_copied_block_continues_as_the_original_does(models, cards):
+    with open_on(cards[0], whole_program(models["llama"])) as backend:
+        forward(backend, chunk(0, 9), [])
+        backend.copy_state(StateCopy(FULL, 0, 2))
+        original, copied, empty = (forward(backend, chunk(9, 10, block), [])[0].copy() for block in (0, 2, 1))
+    np.testing.assert_array_equal(copied, original)
+    assert not np.allclose(empty, original, atol=0.01)
+
+
+def test_the_torch_back_end_also_finds_its_card_by_uuid(models, emulated):
+    program = whole_program(models["llama"])
+    with open_on(emulated[1], program, name="torch") as backend:
+        assert np.isfinite(forward(backend, chunk(0, 2), [])[0]).all()
+    with pytest.raises(DriverError, match="GPU-gone is not among the 2"):
+        open_on("GPU-gone", program, name="torch")
+
+
+def test_a_card_that_has_filled_since_planning_is_named(models, emulate, unchecked):
+    with pytest.raises(PipelineError, match=r"stage 0 .*cuda:0 is out of memory: the stage needs"):
+        run_locally(plan_on(models["llama"], emulate(50_000))).__enter__()
+
+
+def test_a_card_that_is_nearly_full_after_loading_is_warned_of(models, emulate, unchecked, capsys):
+    with open_on(*emulate(8 << 20), whole_program(models["llama"])):
+        assert "are free after loading" in capsys.readouterr().err
+
+
+class TestTheCheckAtLoad:
+    @pytest.fixture
+    def card(self, emulate):
+        return emulate(1 << 30)[0]
+
+    def edit_kernels(self, monkeypatch, edit):
+        """The check then runs in this process."""
+        monkeypatch.setattr(verdict, "examine_in_child", verdict.examine)
+        monkeypatch.setattr(verdict, "open_driver", lambda card: EmulatedDriver(edit=edit))
+
+    @pytest.mark.parametrize(
+        ("damage", "words"),
+        [("0.5f * rsqrtf(", "disagree with the torch back end"), ("no_such_function(", "do not compile")],
+    )
+    def test_bad_kernels_give_way_to_torch(self, models, card, drivers, monkeypatch, capsys, damage, words):
+        def edit(name, text):
+            return text.replace("rsqrtf(", damage) if name == "rowwise.cu" else text
+
+        self.edit_kernels(monkeypatch, edit)
+        checkpoint = models["granitemoe"]
+        plan = plan_on(checkpoint, [card], experts="pool", stream_from=5, rows_on_demand=True)
+        with run_locally(plan) as coordinator:
+            assert not drivers[0].memory.allocations
+            assert distance(coordinator, checkpoint) < TOLERANCE
+        printed = capsys.readouterr().err
+        assert words in printed and "WARNING: cuda:0: this stage runs on the torch back end" in printed
+
+    def test_a_fallback_that_does_not_fit_says_so(self, models, card, emulate, monkeypatch):
+        self.edit_kernels(monkeypatch, lambda name, text: "#error broken")
+        with pytest.raises(MemoryError, match="the torch back end does not fit"):
+            open_on(*emulate(8 << 20), whole_program(models["llama"]))
+
+    def test_a_pass_is_remembered_for_its_card_driver_and_code(self, models, card, monkeypatch):
+        def fail(trial):
+            raise DriverError("wrong")
+
+        with closing(open_driver(card)) as driver:
+            trial = verdict.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+        monkeypatch.setattr(verdict, "examine_in_child", fail)
+        with pytest.raises(DriverError):
+            verdict.require_agreement(trial)
+        examined = []
+        monkeypatch.setattr(verdict, "examine_in_child", examined.append)
+        trials = [
+            trial,
+            trial._replace(card=trial.card._replace(uuid="GPU-other")),
+            trial._replace(card=trial.card._replace(driver_version=1)),
+            trial._replace(program=whole_program(models["granitemoe"])),
+        ]
+        for each in trials * 2:
+            verdict.require_agreement(each)
+        monkeypatch.setattr(verdict, "_code_digest", lambda: "a later version")
+        verdict.require_agreement(trial)
+        assert examined == [*trials, trial]
+
+    def test_a_card_that_shuts_the_child_out_is_checked_here(self, models, card, monkeypatch):
+        with closing(open_driver(card)) as driver:
+            trial = verdict.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+        examined = []
+        monkeypatch.setattr(verdict, "examine", examined.append)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        verdict.examine_in_child(trial)
+        assert examined == [trial]
+
+    @pytest.mark.parametrize(
+        ("ending", "kind", "words"),
+        [
+            ("import os; os.kill(os.getpid(), 9)", MemoryError, "out of memory .its process was killed"),
+            ("raise MemoryError", MemoryError, "out of memory .no RAM is left"),
+            ("import os; os.kill(os.getpid(), 11)", DriverError, "crashed: Segmentation fault"),
+        ],
+    )
+    def test_a_lack_of_memory_is_not_blamed_on_the_kernels(
+        self, card, monkeypatch, tmp_path, ending, kind, words
+    ):
+        (tmp_path / "torch.py").write_text(ending)
+        monkeypatch.syspath_prepend(tmp_path)
+        with closing(open_driver(card)) as driver, pytest.raises(kind, match=words):
+            verdict.examine_in_child(verdict.Trial(driver.identity, None, CAPACITY, PLAIN, ()))
+
+    @pytest.mark.parametrize("passes", [True, False])
+    def test_it_runs_once_and_before_the_cache_takes_the_ram(self, models, card, monkeypatch, capsys, passes):
+        def examine(trial):
+            order.append("check")
+            if not passes:
+                raise DriverError("wrong")
+
+        order, start_cache = [], local.start_cache
+        monkeypatch.setattr(verdict, "examine_in_child", examine)
+        monkeypatch.setattr(local, "start_cache", lambda *given: order.append("cache") or start_cache(*given))
+        with run_locally(plan_on(models["granitemoe"], [card], experts="pool")):
+            assert order == ["check", "cache"]
+        assert (loading.FALLBACK in capsys.readouterr().err) != passes
+
+
+def test_loading_leaves_nothing_for_the_driver_to_take_at_the_first_token_or_prompt(
+    models, emulated, drivers
+):
+    checkpoint = models["granitemoe"]
+    with run_locally(plan_on(checkpoint, emulated[:1], speculation="off")) as coordinator:
+        at_load = drivers[0].calls.copy()
+        assert at_load["matmul"] and at_load["capture"]
+        distance(coordinator, checkpoint, [PROMPT[:CHUNK]])
+        assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == at_load["capture"]
+
+
+def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emulated, monkeypatch):
+    def full(*arguments):
+        raise MemoryError("cuBLAS: the card is out of memory")
+
+    monkeypatch.setattr(EmulatedDriver, "matmul", full)
+    with pytest.raises(PipelineError, match="could not be loaded: cuBLAS"):
+        run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
+
+
+def test_a_stage_without_tensor_cores_says_so(models, emulate, unchecked, capsys):
+    with open_on(*emulate(EmulatedCard(arithmetic=(1e12, 50e12, 12e12))), whole_program(models["llama"])):
+        assert "tensor cores are throttled, busy or missing (1.0 TFLOP/s)" in capsys.readouterr().err
+
+
+def test_no_stage_closes_its_gpu_while_another_still_works(models, emulated, monkeypatch):
+    def slow_to_stop(stage, *links):
+        serve(stage, *links)
+        time.sleep(0.2 * stage._index)
+        order.append("stopped")
+
+    order, serve, close = [], Stage.serve, Stage.close
+    monkeypatch.setattr(Stage, "serve", slow_to_stop)
+    monkeypatch.setattr(Stage, "close", lambda stage: order.append("closed") or close(stage))
+    with run_locally(plan_on(models["llama"], emulated[:1] * 2)):
+        pass
+    assert order == ["stopped", "stopped", "closed", "closed"]

@@ -1,0 +1,158 @@
+"""Whole pipelines with stages on cards, against the torch back end. The weights are random."""
+
+import sys
+
+import pytest
+
+from pipe.backends.cpu.pooled import PooledExperts
+from pipe.backends.cuda import footprint
+from pipe.backends.cuda.device.driver import DRIVER_BYTES
+from pipe.engine.local import run_locally
+from pipe.errors import PipelineError
+from pipe.planning.planner import make_plan
+from pipe.settings import Settings
+from tests.support.emulator.driver import EmulatedDriver
+from tests.support.emulator.machine import EmulatedCard
+from tests.support.gpu.stages import TOLERANCE, TOLERANCES, distance, paged, plan_on
+from tests.support.pipelines import PROMPT
+
+SEEDS = (0, 1, 2)
+MIXTURES = ("granitemoe", "bailingmoe3", "llama4")
+
+
+def run(checkpoint, cards, **options):
+    with run_locally(plan_on(checkpoint, cards, **options)) as coordinator:
+        return distance(coordinator, checkpoint)
+
+
+@pytest.fixture
+def pool_rows(monkeypatch):
+    """How many rows each question to the pool had."""
+    counts, compute = [], PooledExperts.compute
+
+    def counting(self, layer, first, x, route):
+        counts.append(len(x))
+        return compute(self, layer, first, x, route)
+
+    monkeypatch.setattr(PooledExperts, "compute", counting)
+    return counts
+
+
+@pytest.mark.parametrize("name", TOLERANCES)
+def test_two_cards_hold_a_whole_model(models, cards, name):
+    assert run(models[name], cards) < TOLERANCES[name]
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_prompts_stream_from_the_ssd_cache_and_decodes_ask_the_pool(models, cards, pool_rows, name):
+    checkpoint = models[name]
+    with run_locally(plan_on(checkpoint, cards, kept=2, stream_from=5, **paged(checkpoint))) as coordinator:
+        assert distance(coordinator, checkpoint) < TOLERANCES[name]
+        assert coordinator.experts.stats().misses > sum(coordinator.experts.slots.values())
+    assert 0 < max(pool_rows) < 5
+
+
+def test_without_streaming_the_pool_computes_prompts_too(models, cards, pool_rows):
+    assert run(models["llama4"], cards, experts="pool", kept=1) < TOLERANCES["llama4"]
+    assert max(pool_rows) > 32
+
+
+def test_sequences_overlap_while_some_stream_and_others_ask(models, cards):
+    checkpoint, prompts = models["llama4"], [PROMPT[:3], PROMPT[10:60], PROMPT[50:62]]
+    with run_locally(
+        plan_on(checkpoint, cards, experts="pool", stream_from=8, micro_batch=16)
+    ) as coordinator:
+        assert distance(coordinator, checkpoint, prompts) < TOLERANCES["llama4"]
+
+
+@pytest.mark.parametrize(
+    "order", [(0, None), (None, 1), (0, 0)], ids=["card,cpu", "cpu,card", "one card twice"]
+)
+def test_stages_mix(models, cards, order):
+    stages = [None if position is None else cards[position] for position in order]
+    assert run(models["granitemoe"], stages, experts="pool", stream_from=20) < TOLERANCE
+
+
+def test_the_planners_own_plan_runs_in_the_memory_that_it_names(models, emulated, drivers):
+    checkpoint = models["granitemoe"]
+    settings = Settings(devices="cuda:1,cuda:0", runtime="local", context=128, experts="ssd")
+    plan = make_plan(checkpoint, settings)
+    with run_locally(plan) as coordinator:
+        assert distance(coordinator, checkpoint) < TOLERANCE
+        assert [driver.identity.uuid for driver in drivers] == emulated[::-1]
+        taken = [driver.identity.total_bytes - driver.memory.free_bytes for driver in drivers]
+    for stage, size in zip(plan.stages, taken, strict=True):
+        assert size == stage.bytes - DRIVER_BYTES - (
+            stage.cost.pooled.bytes // 512 if stage.stream_from else 0
+        )
+
+
+def test_the_embedding_table_can_stay_in_the_file(models, cards):
+    assert run(models["llama"], cards, rows_on_demand=True) < TOLERANCE
+
+
+def test_a_later_request_resumes_from_copied_state(models, cards):
+    checkpoint = models["bailingmoe3"]
+    with run_locally(plan_on(checkpoint, cards, snapshots=2)) as coordinator:
+        for prompt in (PROMPT[:40], PROMPT[:40]):
+            assert distance(coordinator, checkpoint, [prompt], tokens=2) < TOLERANCES["bailingmoe3"]
+        assert coordinator.stats().cached_tokens > 0
+
+
+def test_a_failed_read_while_streaming_spoils_only_its_request(models, cards, monkeypatch):
+    checkpoint = models["granitemoe"]
+    with run_locally(plan_on(checkpoint, cards, stream_from=5, **paged(checkpoint, 1))) as coordinator:
+        waves = coordinator.experts.waves
+
+        def failing(*arguments):
+            yield next(waves(*arguments))
+            raise OSError("bad sector")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(coordinator.experts, "waves", failing)
+            with pytest.raises(PipelineError, match="bad sector"):
+                distance(coordinator, checkpoint)
+        assert distance(coordinator, checkpoint, [PROMPT[20:40]]) < TOLERANCE
+
+
+def test_where_pinning_is_refused_a_stage_says_so_and_works(models, emulate, unchecked, capsys):
+    cards, checkpoint = emulate(EmulatedCard(pin_limit=0), EmulatedCard()), models["granitemoe"]
+    assert run(checkpoint, cards, stream_from=5, **paged(checkpoint)) < TOLERANCE
+    printed = capsys.readouterr().err
+    assert printed.count("CUDA_ERROR_OUT_OF_MEMORY") == 2 and "WSL" not in printed
+    assert "a buffer is not pinned" in printed and "of the expert cache is not pinned" in printed
+
+
+@pytest.mark.parametrize(
+    ("method", "caller"),
+    [
+        (None, None),
+        ("await_event", "send"),
+        ("wait", "steps"),
+        ("await_event", "steps"),
+        ("wait", "_send"),
+        ("await_event", "_ask_pool"),
+        ("await_event", "_stream_experts"),
+        ("wait", "compute"),
+        ("wait", "_fill"),
+        ("await_stream", "_pages"),
+        ("await_stream", "logits"),
+    ],
+)
+def test_a_removed_wait_is_caught(models, emulated, monkeypatch, method, caller):
+    def without(driver, *arguments):
+        if sys._getframe(2).f_code.co_name != caller:  # past the watchdog's wrapper
+            original(driver, *arguments)
+
+    if method:
+        original = getattr(EmulatedDriver, method)
+        monkeypatch.setattr(EmulatedDriver, method, without)
+    monkeypatch.setattr(footprint, "MOST_SLAB_BYTES", 1)
+    checkpoint = models["granitemoe"]
+    cache = {"experts": "pool"} if caller == "compute" else paged(checkpoint)  # paging waits on the host
+    try:
+        with run_locally(plan_on(checkpoint, emulated[:1], stream_from=5, **cache)) as coordinator:
+            agrees = distance(coordinator, checkpoint, [PROMPT[:12]], tokens=3) < TOLERANCE
+    except PipelineError:
+        agrees = False
+    assert agrees == (method is None)

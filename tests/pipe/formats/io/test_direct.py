@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from pipe.errors import InputError
+from pipe.formats.check import check_tensors
+from pipe.formats.io.direct import OpenFile, ReadPolicy, aligned_bytes, block_bytes, cached_bytes, forget
+from pipe.formats.quants import RUNNABLE
+from tests.support.models.random_weights import random_tensor, write_gguf
+
+CONTENT = np.random.default_rng(0).bytes(100_003)
+
+
+@pytest.fixture
+def path(tmp_path):
+    with (tmp_path / os.fsdecode(b"odd \xff name")).open("wb") as file:
+        file.write(CONTENT)
+        file.flush()
+        os.fsync(file.fileno())
+    return Path(file.name)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_any_range_reads_whole_up_to_the_last_byte(path, direct):
+    file = OpenFile(path, ReadPolicy(direct))
+    for offset, size in ((0, 1), (4095, 2), (4096, 4096), (31, 70_000), (99_000, 1003), (0, len(CONTENT))):
+        assert (
+            file.read(offset, size, aligned_bytes(block_bytes(offset, size))).tobytes()
+            == CONTENT[offset:][:size]
+        )
+    with pytest.raises(OSError, match="name could not be read"):
+        file.read(99_000, 1004, aligned_bytes(8192))
+
+
+def bytes_from_disk():
+    return int(Path("/proc/thread-self/io").read_text().split("read_bytes:")[1].split()[0])
+
+
+def test_what_the_page_cache_has_is_used_unless_memory_is_tight(path):
+    def load(tight):
+        file, before = OpenFile(path, ReadPolicy(tight=tight)), bytes_from_disk()
+        file.load(0, len(CONTENT), aligned_bytes(block_bytes(0, len(CONTENT))))
+        return bytes_from_disk() - before
+
+    forget(path)
+    if cached_bytes(path) or not load(tight=True):
+        pytest.skip("the temporary folder is not on a disk")
+    assert load(tight=False) >= len(CONTENT)
+    assert cached_bytes(path) == 0
+    path.read_bytes()
+    assert load(tight=False) == 0
+    assert load(tight=True) >= len(CONTENT)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in RUNNABLE if kind not in ("IQ1_M", "MXFP4")])
+def test_check_tensors_agrees_with_the_gguf_package_on_which_bytes_matter(tmp_path, kind):
+    data, ggml_type = random_tensor(np.random.default_rng(0), kind, (3, 2, 256))
+    check_tensors(write_gguf(tmp_path / "clean.gguf", {"w": (data, ggml_type)}), ReadPolicy())
+    block_words, found = gguf.GGML_QUANT_SIZES[ggml_type][1] // 2, 0
+    for word in {*range(min(block_words, 3)), *range(max(block_words - 3, 0), block_words)}:
+        broken = data.copy()
+        broken.view(np.uint16)[2, 1, word] = 0x7FC0  # a NaN in all three float types
+        checkpoint = write_gguf(tmp_path / f"{word}.gguf", {"w": (broken, ggml_type)})
+        if np.isfinite(gguf.dequantize(broken, ggml_type)).all():
+            check_tensors(checkpoint, ReadPolicy())
+        else:
+            found += 1
+            with pytest.raises(InputError, match=r"tensor w has a NaN .* matrix 2 of the stack"):
+                check_tensors(checkpoint, ReadPolicy())
+    assert found

@@ -1,0 +1,87 @@
+import pytest
+
+from pipe.scheduler.scheduler import Limits, Pace, Scheduler
+from pipe.scheduler.sequence import Sequence
+
+
+def make(stages=2, parallel=8, chunk=16, blocks=64):
+    return Scheduler(Limits(stages, stages + 1, parallel, chunk, {"full": blocks}))
+
+
+def fill(scheduler):
+    return list(iter(scheduler.next_batch, None))
+
+
+def answer(scheduler, batch):
+    scheduler.retire(batch)
+    for sequence in batch.sequences:
+        if sequence.done == len(sequence.tokens):
+            scheduler.extend(sequence, 0)
+
+
+def sizes(batch):
+    return [len(chunk.tokens) for chunk in batch.chunks]
+
+
+def decoding(count, **limits):
+    scheduler = make(**limits)
+    for _ in range(count):
+        scheduler.add(Sequence([1, 2]))
+    answer(scheduler, scheduler.next_batch())
+    return scheduler
+
+
+def test_a_prompt_is_cut_into_chunks_that_overlap_across_stages():
+    scheduler = make()
+    scheduler.add(Sequence(list(range(40)), caches=False))
+    assert [(batch.chunks[0].start, *sizes(batch)) for batch in fill(scheduler)] == [
+        (0, 16),
+        (16, 16),
+        (32, 8),
+    ]
+
+
+def test_decodes_are_shared_out_evenly_as_the_pace_says():
+    assert [batch.decodes for batch in fill(decoding(8))] == [4, 4]
+    for count, shares in ((1, [8]), (3, [3, 3, 2])):
+        scheduler = decoding(8)
+        scheduler.pace = Pace(count, 16)
+        assert [batch.decodes for batch in fill(scheduler)] == shares
+
+
+def test_a_long_prompt_gets_a_bounded_share_while_a_stream_runs():
+    scheduler = decoding(1, stages=1, chunk=64)
+    scheduler.pace = Pace(1, 20)
+    scheduler.add(Sequence([0] * 500))
+    for _ in range(3):
+        (batch,) = fill(scheduler)
+        assert sizes(batch) == [1, 20]
+        answer(scheduler, batch)
+    scheduler.remove(batch.sequences[0])
+    assert sizes(scheduler.next_batch()) == [64]
+
+
+@pytest.mark.parametrize(("streams", "header_bytes"), [(16, 10**6), (15, 10**6), (4, 4400)])
+def test_streams_that_fill_their_micro_batches_take_turns_with_a_prompt(streams, header_bytes):
+    scheduler = Scheduler(Limits(1, 2, 32, 16, {"full": 64}, header_bytes=header_bytes))
+    for _ in range(streams):
+        scheduler.add(Sequence([1], score_bytes=1000))
+    answer(scheduler, scheduler.next_batch())
+    scheduler.add(late := Sequence([0] * 100, score_bytes=1000))
+    decodes = []
+    for _ in range(6):
+        (batch,) = fill(scheduler)
+        decodes.append(batch.decodes)
+        answer(scheduler, batch)
+    assert decodes == [streams, 0] * 3
+    assert late.done >= 48
+
+
+def test_the_youngest_gives_way_when_blocks_run_out():
+    scheduler = make(stages=1, chunk=64, blocks=2)
+    old, young = Sequence([1] * 31), Sequence([2] * 20)
+    scheduler.add(old)
+    scheduler.add(young)
+    for _ in range(2):
+        answer(scheduler, scheduler.next_batch())
+    assert (scheduler.next_batch().sequences, scheduler.preemptions) == ([old], 1)

@@ -1,0 +1,139 @@
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pipe.backends.backend import NeedsAnswer, Question
+from pipe.engine.local import run_locally
+from pipe.errors import PipelineError
+from pipe.planning.planner import make_plan
+from pipe.protocol.request import Sampling
+from pipe.settings import Settings
+from pipe.transport.link import LinkClosed, LinkSize
+from pipe.transport.ring import RingListener, RingSender
+from pipe.worker.interleaver import Flights, PoolLink
+from tests.support.pipelines import PROMPT, answer, answer_all, start
+
+GREEDY = {"sampling": Sampling(temperature=0), "max_tokens": 6, "logprobs": 5}
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("cache", [None, 300 << 10])
+def test_the_pool_changes_no_bit(moe, stages, cache):
+    with start(moe, 1, micro_batch=8) as alone:
+        expected = answer(alone, prompt=PROMPT, **GREEDY)
+    with start(moe, stages, micro_batch=8, experts="pool", expert_cache=cache) as pooled:
+        assert answer(pooled, prompt=PROMPT, **GREEDY) == expected
+        assert bool(pooled.experts.stats().misses) == bool(cache)
+
+
+def test_sequences_that_overlap_in_the_stages_keep_their_answers(moe):
+    requests = [{"prompt": PROMPT[first:], **GREEDY} for first in range(0, 60, 10)]
+    with start(moe, 2, micro_batch=8, backend="torch") as plain:
+        expected = [answer(plain, **request) for request in requests]
+    with start(moe, 2, micro_batch=8, backend="torch", experts="pool") as pooled:
+        got = answer_all(pooled, requests)
+    np.testing.assert_allclose(*([tokens[0][1] for tokens in each] for each in (got, expected)), atol=0.1)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_stage_and_the_pool_can_share_a_layer(moe, backend):
+    plan = make_plan(moe, Settings(devices="cpu", experts="pool", runtime="local", backend=backend))
+    with run_locally(plan) as whole:
+        expected = answer(whole, prompt=PROMPT, **GREEDY)
+    (stage,) = plan.stages
+    shared = replace(stage, outside=((1, 2), *stage.outside[2:]))
+    with run_locally(replace(plan, stages=(shared,))) as mixed:
+        got = answer(mixed, prompt=PROMPT, **GREEDY)
+        assert mixed.experts.uses()[1][:2] == [0, 0] != mixed.experts.uses()[1][2:4]
+    assert got[0][0] == expected[0][0]
+    assert got[0][1] == pytest.approx(expected[0][1], abs=0.05)
+
+
+def test_a_read_that_fails_in_the_pool_spoils_only_its_request(moe, monkeypatch):
+    from pipe.backends.cpu.pooled import PooledExperts
+
+    with start(moe, 2, micro_batch=8, experts="pool") as pooled:
+        expected = answer(pooled, prompt=PROMPT, **GREEDY)
+        with monkeypatch.context() as patch:
+            patch.setattr(PooledExperts, "compute", lambda *_: (_ for _ in ()).throw(OSError("bad sector")))
+            with pytest.raises(PipelineError, match="bad sector"):
+                answer(pooled, prompt=PROMPT[1:], **GREEDY)
+        assert [token[0] for token in answer(pooled, prompt=PROMPT, **GREEDY)] == [t[0] for t in expected]
+
+
+def link():
+    listener = RingListener()
+    return RingSender(listener.address, LinkSize(8, 4096, 4096)), listener.accept()
+
+
+class Bench:
+    """Flights whose work only notes its steps, with this test as the pool."""
+
+    def __init__(self):
+        self.log = []
+        (questions, self.asked), (self.answers, answers) = link(), link()
+        (downstream, self.results), (self.wake, self.upstream) = link(), link()
+        self.flights = Flights(3, downstream, PoolLink(questions, answers), lambda: 0.0)
+
+    def add(self, name, asks=True, **header):
+        self.flights.add({"times": [], **header}, lambda frame: self.work(name, asks))
+
+    def work(self, name, asks):
+        rows = np.zeros((1, 2), np.float32)
+        for layer in range(2):
+            self.log.append(f"{name}{layer}")
+            yield Question(layer, 0, rows, rows) if asks else None
+            yield NeedsAnswer() if asks else None
+        return {"name": name}, []
+
+    def run(self, count):
+        thread = threading.Thread(target=self.flights.work_until_readable, args=(self.upstream,), daemon=True)
+        thread.start()
+        pool = threading.Thread(target=self.be_the_pool, daemon=True)
+        pool.start()
+        names = [self.results.receive()[0]["name"] for _ in range(count)]
+        self.wake.send({})
+        thread.join()
+        self.asked.close()
+        pool.join()
+        return names
+
+    def be_the_pool(self):
+        with suppress(LinkClosed):
+            while True:
+                matrices = self.asked.receive()[1]
+                time.sleep(0.02)
+                self.answers.send({"busy": 0.0}, matrices[:1])
+
+
+def test_a_later_micro_batch_works_while_an_earlier_one_waits_but_never_overtakes_it():
+    bench = Bench()
+    bench.add("a")
+    bench.add("b", asks=False)
+    bench.add("c")
+    assert bench.run(3) == ["a", "b", "c"]
+    assert bench.log == ["a0", "b0", "c0", "a1", "b1", "c1"]
+
+
+def test_a_read_that_fails_while_a_question_is_open_stops_the_stage_rather_than_hang_it():
+    def work(frame):
+        yield Question(0, 0, *np.zeros((2, 1, 2), np.float32))
+        raise OSError("bad sector")
+
+    bench = Bench()
+    bench.flights.add({"times": []}, work)
+    threading.Thread(target=lambda: bench.wake.send(bench.results.receive()[0]), daemon=True).start()
+    with pytest.raises(OSError, match="bad sector"):
+        bench.flights.work_until_readable(bench.upstream)
+
+
+def test_a_copy_of_state_waits_for_all_earlier_micro_batches():
+    bench = Bench()
+    bench.add("a")
+    bench.add("b", copies=[("recurrent", 0, 1)])
+    assert bench.run(2) == ["a", "b"]
+    assert bench.log == ["a0", "a1", "b0", "b1"]
