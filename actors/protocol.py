@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pipe
+from actors.procfs import Process
 from pipe.errors import PipelineError
 from pipe.planning.hardware.host import Host
 from pipe.planning.plan import Plan
@@ -87,3 +88,20 @@ class Supervision(Protocol):
         """Kills all workers and waits for their end. Returns what is known by then of the cause."""
 
     def close(self) -> None: ...
+
+
+class Progress(NamedTuple):
+    turns: int
+    computing: bool  # within a turn
+    bytes_read: int  # by the host's expert cache
+
+
+class Pulse(NamedTuple):
+    process: Process
+    printed: str  # since the last pulse
+    result: Any  # None until it has loaded, and again once it serves
+    progress: Progress | None
+    cpu_seconds: float  # of the working thread alone, so it stands still while that sleeps
+    oom_kills: int
+    ended: str | None  # why it no longer serves; empty if its links closed
+    gpu_trouble: str | None = None  # a thread that waits for a GPU spins, so its CPU time says nothing

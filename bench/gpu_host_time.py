@@ -24,12 +24,12 @@ from pipe.backends.cuda.backend import CudaBackend
 from pipe.backends.cuda.device.discovery import with_watchdog
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
-from pipe.backends.cuda.footprint import card_tensors
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.sizes import card_tensors
 from pipe.backends.cuda.upload import allocate_weights
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
-from pipe.program.programs import mixtures, stage_program
+from pipe.program.rewrites import mixtures, stage_program
 from pipe.settings import MAX_MICRO_BATCH
 
 _MOST_DEPTH, _MOST_ROUNDS = 1 << 20, 1000

@@ -1,17 +1,25 @@
-"""Keeps a coordinator supplied with workers: after each breakdown, a new epoch, for as long as that helps."""
+"""Recovery keeps a coordinator supplied with workers. An epoch is one set of workers and links, and each
+failure starts a new one, for as long as that may help.
+"""
 
 import logging
+import mmap
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
 
-from actors.caller.epoch import Epoch
 from actors.caller.replanning import plan_after_breakdown
 from actors.protocol import Breakdown, Supervision, Taken
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.speculation.draft_runner import DraftModel
+from pipe.engine.speculation.draft_model import DraftModel
 from pipe.errors import InputError, PipelineError
+from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
+from pipe.transport.link import LinkClosed
 from pipe.transport.network import Network
+from pipe.worker.links import listen
+from pipe.worker.loading import attach_cache, open_planned
 
 MAX_ATTEMPTS = 3  # at one recovery
 MAX_IDLE_BREAKDOWNS = 5  # in a row, each soon after the start and with no request to blame
@@ -19,6 +27,42 @@ SOON_SECONDS = 10.0
 MEMORY_SECONDS = 600.0  # a second out-of-memory kill within this time is the last
 
 log = logging.getLogger("pipe")
+
+
+class Epoch:
+    """Making one starts the workers and links them. If that raises Breakdown, they must be dismissed."""
+
+    def __init__(self, supervision: Supervision, plan: Plan, network: Network) -> None:
+        self.plan = plan
+        self.experts: ExpertCache | None = None
+        self._arena: mmap.mmap | None = None
+        loaded = supervision.load(plan, network)
+        model = open_planned(plan) if loaded.cache_address else None
+        with closing(listen(plan, len(plan.stages), network)) as results:
+            try:
+                if model:
+                    self.experts = attach_cache(plan, model, loaded.cache_address)
+                    with Path(loaded.cache_address).open("r+b") as file:
+                        self._arena = mmap.mmap(file.fileno(), 0)
+                self.first_stage = network.connect(loaded.address, plan.links[0])
+            except (OSError, PipelineError) as error:
+                raise Breakdown(f"{plan.stage_name(0)} could not be linked: {error}") from error
+            try:
+                supervision.link(results.address)
+                self.last_stage = results.accept()
+            except BaseException as error:
+                self.first_stage.close()
+                if isinstance(error, LinkClosed):
+                    raise Breakdown(f"{plan.stage_name(len(plan.stages) - 1)} died") from error
+                raise
+
+    def free_expert_cache(self) -> None:
+        """Or any holder of `experts` would keep a dead cache's memory from the next. Its books stay."""
+        if self.experts and self._arena:
+            books = -(-self.experts.pages.books_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            with self._arena, suppress(OSError):
+                self._arena.madvise(mmap.MADV_REMOVE, books)
+            self._arena = None
 
 
 def described(breakdown: Breakdown) -> str:

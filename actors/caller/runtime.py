@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from actors.caller.epoch import Epoch
-from actors.caller.recovery import Recovery, described
+from actors.caller.recovery import Epoch, Recovery, described
 from actors.caller.replanning import plan_around_others
 from actors.caller.supervisor_client import Driver
 from actors.protocol import Breakdown, Orders, Supervision, Taken
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.speculation.draft_runner import load_draft
+from pipe.engine.speculation.draft_model import load_draft
 from pipe.errors import InputError, PipelineError
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
@@ -43,7 +42,7 @@ def supervise(address: str | None, workers: int = 0) -> closing[Supervision]:
     orders, ray = Orders.from_this_process(address, workers), sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
         return closing(Driver(orders, _show))
-    from actors.supervisor.supervision import Supervisor
+    from actors.supervisor.supervisor import Supervisor
 
     return closing(Supervisor(orders, _show))
 

@@ -11,7 +11,7 @@ from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
 from actors.protocol import Inquiry, Survey
 from actors.supervisor.actor_group import Team
-from actors.worker import actor, roles
+from actors.worker import actor, runner
 from pipe.errors import InputError
 from pipe.planning.hardware.host import Host
 from pipe.units import format_size
@@ -34,7 +34,7 @@ def survey(inquiry: Inquiry, team: Team, reservation: Reservation, gone: set[str
     for node, scout in zip(nodes, scouts, strict=True):
         cards = reservation.free_cards(node, int(free[node.id]["GPU"])) if inquiry.cards else []
         model = inquiry.own_model if node.is_home else inquiry.model
-        team.load(scout, roles.scout, model, cards, len(nodes) > 1)
+        team.load(scout, runner.scout, model, cards, len(nodes) > 1)
     team.until(lambda: all(scout.result or scout.failure for scout in scouts))
     hosts = {}
     for node, scout in zip(nodes, scouts, strict=True):

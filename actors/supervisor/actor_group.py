@@ -1,4 +1,4 @@
-"""Actors that start, are watched and end together.
+"""An actor group starts, is watched and ends together. Heartbeats tell a hung worker from a slow one.
 
 From its `load` on, each has one call under way, so its death is seen at once. Each answer is a pulse.
 """
@@ -20,17 +20,54 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from actors import procfs
 from actors.cluster.nodes import REACH_SECONDS, Node
-from actors.protocol import Breakdown, HostGone, Orders, Show
-from actors.supervisor.heartbeat import Heartbeat
+from actors.procfs import Activity
+from actors.protocol import Breakdown, HostGone, Orders, Pulse, Show
 from actors.worker import actor as workers
-from actors.worker.runner import Pulse, Role
+from actors.worker.runner import PULSE_SECONDS, Role
 from pipe.errors import InputError, PipelineError
+
+LATE_SECONDS = PULSE_SECONDS + 0.25  # then the worker's host is checked
+SILENT_SECONDS = 3.0  # then, and as often, its process is looked at
+STILL_SECONDS = 60.0  # one wait for a disk shows no progress either
 
 _TICK_SECONDS = 0.25
 _LOOK_SECONDS = 10.0
 _END_SECONDS = 40.0
 _LOADING_REACH_SECONDS = 6.0  # a download may be filling the node's line
 _REMINDER_SECONDS = 15.0
+
+
+class Heartbeat:
+    def __init__(self, now: float) -> None:
+        self.latest: Pulse | None = None
+        self._heard = self._looked = self._moved = now
+
+    def hear(self, pulse: Pulse, now: float) -> None:
+        before, self.latest = self.latest, pulse
+        self._heard = self._looked = now
+        same = before and (before.progress, before.cpu_seconds) == (pulse.progress, pulse.cpu_seconds)
+        if not (same and pulse.progress and pulse.progress.computing):
+            self._moved = now
+
+    def is_late(self, now: float) -> bool:
+        return now - self._heard > LATE_SECONDS
+
+    def trouble(self, now: float, look: Callable[[], Activity]) -> str | None:
+        """A long call that holds the GIL silences a worker too, so silence alone proves nothing."""
+        if not self.latest:  # Ray has yet to start it
+            return None
+        if self.latest.gpu_trouble:
+            return self.latest.gpu_trouble
+        if now - self._looked > SILENT_SECONDS:
+            self._looked, seen = now, look()
+            if seen == "stopped":
+                return "hung: its process is stopped"
+            if seen == "busy" or not self.latest.progress:
+                self._moved = now
+        if now - self._moved > STILL_SECONDS:
+            return f"hung: it has made no progress for {STILL_SECONDS:.0f} s"
+        return None
+
 
 cloudpickle.register_pickle_by_value(workers)
 

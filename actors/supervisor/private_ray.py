@@ -1,10 +1,11 @@
-"""Ray's driver: starts a private instance or joins a cluster, and then runs the caller's supervisor."""
+"""This starts a private Ray instance, or joins a cluster and says soon why not.
+
+Both use Ray's private parts.
+"""
 
 import inspect
 import logging
 import os
-import pickle
-import socket
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,34 +13,30 @@ from typing import Any
 import ray
 from ray._private import node, ray_constants, services
 
-from actors.supervisor.joining import join
-from actors.supervisor.supervision import Supervisor
 from pipe.errors import InputError, PipelineError
+
+_JOIN_SECONDS = 20.0
+_ON_A_NODE = "Run pipe on a node of the cluster, or through `ray job submit`"
 
 _AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 
 
-def serve(descriptor: int) -> None:
-    """Answers the calls of a `Driver` until the keeper ends this process."""
-    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
-    calls = channel.makefile("rb")
+def join(address: str, refuse: Callable[[InputError], None]) -> None:
+    """After a refusal, it is for the caller to end this process."""
 
-    def send(kind: str, value: object) -> None:
-        with sending:
-            channel.sendall(pickle.dumps((kind, value)))
+    def fail(why: str) -> None:
+        refuse(InputError(f"could not join the Ray cluster at {address}: {why}"))
 
-    orders = pickle.load(calls)
-    if orders.address:
-        join(orders.address, lambda error: send("raised", error))
-    else:
-        start_ray(orders.workers, lambda server: send("raised", PipelineError(f"Ray's {server} died")))
-    supervisor = Supervisor(orders, lambda text: send("printed", text))
-    while True:
-        method, arguments = pickle.load(calls)
-        try:
-            send("returned", getattr(supervisor, method)(*arguments))
-        except (InputError, PipelineError) as error:
-            send("raised", error)
+    slow = f"no answer in {_JOIN_SECONDS:.0f} s. Check the address, and that this machine is one of its nodes"
+    (patience := threading.Timer(_JOIN_SECONDS, fail, [slow])).start()
+    try:
+        if not services.find_node_ids():
+            raise ConnectionError(f"no Ray node runs on this machine. {_ON_A_NODE}")
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray's are of many kinds: a bad token, another version, no such cluster
+        fail(str(error))
+        threading.Event().wait()
+    patience.cancel()
 
 
 def start_ray(workers: int, on_server_death: Callable[[str], None]) -> None:

@@ -81,7 +81,7 @@ def _keep(channel: int, directory: Path) -> None:
 def _become_head(channel: int, keeper_pid: int) -> NoReturn:
     try:
         if os.getppid() == keeper_pid:  # or else it died before the death signal was asked for
-            from actors.supervisor.private_ray import serve
+            from actors.supervisor.server import serve
 
             serve(channel)
     except BaseException as error:

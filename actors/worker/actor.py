@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from actors.worker.runner import Pulse
+    from actors.protocol import Pulse
 
 
 def installation() -> str:

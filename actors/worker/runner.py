@@ -1,4 +1,4 @@
-"""Inside an actor: one thread loads and then serves, while the main thread answers for it."""
+"""Inside an actor, one thread loads its role and then serves, while the main thread answers for it."""
 
 import io
 import os
@@ -6,21 +6,30 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from actors.procfs import Process, oom_kills
+from actors.protocol import Progress, Pulse
+from pipe.backends.cuda.device.discovery import Survey
 from pipe.backends.watchdog import Watchdog
+from pipe.experts.cache import ExpertCache
+from pipe.formats.fingerprint import sampled_digest
+from pipe.formats.locate import open_model
+from pipe.planning.hardware.host import probe_host
+from pipe.planning.plan import Plan
+from pipe.transport.network import Network
+from pipe.worker.expert_pool import ExpertPool
+from pipe.worker.interleaver import Flights
+from pipe.worker.links import LinkedPool, LinkedStage
+from pipe.worker.loading import attach_cache, open_planned, start_cache
+from pipe.worker.stage import Stage, check_stage
 
 PULSE_SECONDS = 1.0
 _STARTING_SECONDS = 0.1
-
-
-class Progress(NamedTuple):
-    turns: int
-    computing: bool  # within a turn
-    bytes_read: int  # by the host's expert cache
 
 
 class Role(NamedTuple):
@@ -29,17 +38,6 @@ class Role(NamedTuple):
     result: Any  # for the supervisor: where to reach the worker, or what it found
     serve: Callable[..., object] = lambda: None
     progress: Callable[[], Progress | None] = lambda: None  # None until it is linked
-
-
-class Pulse(NamedTuple):
-    process: Process
-    printed: str  # since the last pulse
-    result: Any  # None until it has loaded, and again once it serves
-    progress: Progress | None
-    cpu_seconds: float  # of the working thread alone, so it stands still while that sleeps
-    oom_kills: int
-    ended: str | None  # why it no longer serves; empty if its links closed
-    gpu_trouble: str | None = None  # a thread that waits for a GPU spins, so its CPU time says nothing
 
 
 class Duty:
@@ -99,3 +97,58 @@ class _Printed(io.TextIOBase):
 
     def take(self) -> str:
         return "".join(self._pieces.get() for _ in range(self._pieces.qsize()))
+
+
+def check_kernels(plan: Plan, index: int) -> Role:
+    check_stage(plan, index, open_planned(plan, host=plan.stages[index].host))
+    return Role(True)
+
+
+def load_stage(plan: Plan, index: int, network: Network, cache_address: str) -> Role:
+    host = plan.stages[index].host
+    model = open_planned(plan, host=host)
+    cache = attach_cache(plan, model, cache_address, host)
+    linked = LinkedStage(plan, index, Stage(plan, index, model, cache), network)
+
+    def serve(*addresses: Any) -> None:
+        with closing(linked.stage):
+            linked.serve(*addresses)
+
+    return Role(linked.address, serve, lambda: _progress(linked.stage.flights, cache))
+
+
+def load_pool(plan: Plan, host: int, cache_address: str) -> Role:
+    model = open_planned(plan, host=host)
+    cache = attach_cache(plan, model, cache_address, host)
+    assert cache
+    linked = LinkedPool(plan, host, ExpertPool(plan, host, model, cache))
+    return Role(linked.addresses, linked.serve, lambda: _progress(linked.pool, cache))
+
+
+def load_cache(plan: Plan, host: int) -> Role:
+    """Its readers are threads of their own, and it ends by being killed."""
+    owner = start_cache(plan, open_planned(plan, host=host), shared=True, host=host)
+    return Role(
+        owner.address, threading.Event().wait, lambda: Progress(0, False, owner.cache.stats().bytes_read)
+    )
+
+
+def scout(model: str, cards: Sequence[int], compare: bool) -> Role:
+    """Opens only those of the node's cards, since other jobs may be using the rest."""
+    checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[index] if visible else str(index) for index in cards]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    host = probe_host(checkpoint.shards, range(len(cards)))
+    found = host.survey
+    numbered = Survey(
+        [replace(card, index=cards[card.index]) for card in found.cards],
+        {cards[index]: why for index, why in found.obstacles.items()},
+        found.absence if cards and not (found.cards or found.obstacles) else "Ray has no such card free",
+    )
+    return Role((replace(host, survey=numbered), sampled_digest(checkpoint) if compare else ""))
+
+
+def _progress(worker: Flights | ExpertPool | None, cache: ExpertCache | None) -> Progress | None:
+    if worker is None:
+        return None
+    return Progress(worker.turns, worker.computing, cache.stats().bytes_read if cache else 0)

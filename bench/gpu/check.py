@@ -29,7 +29,7 @@ from launch.output.cuda_report import software
 from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.formats.locate import open_model
 from pipe.native.loader import instruction_sets
 

@@ -27,11 +27,11 @@ from pipe.backends.cuda.device.driver import (
     Source,
     Stream,
 )
+from pipe.backends.cuda.device.measure import PROBES, Probe, probing
 from pipe.backends.cuda.device.pinning import Pins
-from pipe.backends.cuda.device.probe import PROBES, Probe, probing
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.footprint import card_tensors
+from pipe.backends.cuda.sizes import card_tensors
 from pipe.backends.cuda.upload import upload_weights
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import ReadPolicy, aligned_bytes

@@ -17,8 +17,8 @@ from bench.gpu.setup import Setup
 from bench.gpu.steps import Figures, StepFailed
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import Kernel, Source
+from pipe.backends.cuda.device.measure import Probe, probing
 from pipe.backends.cuda.device.nvidia.compiler import compile_source
-from pipe.backends.cuda.device.probe import Probe, probing
 from pipe.backends.cuda.jit.kernel_names import WARP
 
 _A_BYTES, _B_BYTES, _RESULTS = 16, 8, 4  # in each lane: Operands and Results of tensor_cores.cu

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipe.backends.backend import Backend, Rows, forward
 from pipe.models.model import Model
-from pipe.planning.search.split import Taker, split_layers
+from pipe.planning.search.place_layers import Taker, split_layers
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, blocks_for
 from pipe.program.program import Program
 

@@ -9,8 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from launch.frontend.options import Options, Task
 from launch.frontend.processor import PlannedModel
-from launch.server.fields import is_known, require_harmless, unify_spellings
-from launch.server.samplers import read_samplers, with_only
+from launch.server.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
 from launch.server.wire import Json
 from pipe.errors import InputError
 from pipe.protocol.request import MAX_BIASES, Sampling

@@ -11,6 +11,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import ReadPolicy
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
+from pipe.protocol.messages import Question
 
 Rows = NDArray[np.float32]  # (tokens, width)
 OnLoaded = Callable[[int], None]  # told how many more bytes of weights have been read
@@ -41,15 +42,6 @@ class Storage:
 
 
 RESIDENT = Storage(ReadPolicy(direct=False))
-
-
-class Question(NamedTuple):
-    """For the expert pool. Both matrices are read before the back end goes on."""
-
-    layer: int
-    first: int  # the stage computes the experts before this one itself
-    x: Rows
-    route: Rows
 
 
 class NeedsAnswer:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipe.backends.backend import Backend, Footprint, OnLoaded, Storage
 from pipe.backends.cpu import sizes as cpu_sizes
-from pipe.backends.cuda import footprint as cuda_sizes
+from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import torch_device
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity

@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from pipe.engine.dispatcher import Dispatcher
+from pipe.engine.dispatcher import Dispatcher, Stats
 from pipe.engine.request_state import Event as Event
 from pipe.engine.request_state import Job, Listener, OnPrefill
-from pipe.engine.speculation.draft_model import Drafter
-from pipe.engine.speculation.draft_runner import DraftModel
-from pipe.engine.stats import Stats
+from pipe.engine.speculation.draft_model import Drafter, DraftModel
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan

@@ -1,22 +1,21 @@
-"""Turns requests into headers, and results into tokens. Knows no link and no thread."""
+"""The dispatcher turns requests into headers, and results into tokens. It knows no link and no thread."""
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipe.engine.headers import Sent, make_header
 from pipe.engine.masks import Masks
 from pipe.engine.request_state import Job
 from pipe.engine.speculation.draft_model import Drafter
 from pipe.engine.speculation.speculator import Speculator
-from pipe.engine.stats import Stats
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import FULL
-from pipe.protocol.messages import StageTimes, Trip
+from pipe.protocol.messages import Score, StageTimes, Trip
 from pipe.protocol.request import Prefill, PromptToken, Token
 from pipe.protocol.sizes import room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
@@ -29,6 +28,99 @@ from pipe.worker.sampler import NO_TOKEN
 BREAKS_TO_ISOLATE = 2  # one more, with the request alone in the pipeline, fails it
 _NOT_NUMBERS = "the model gave logits that are not numbers; --check-tensors finds damage in its file"
 _NOTHING_ALLOWED = "the request's constraint, logit_bias and ignore_eos leave no token to choose"
+
+
+@dataclass(slots=True)
+class Sent:
+    batch: Batch
+    overlapped: bool  # another was in flight when it left
+    time: float = field(default_factory=time.monotonic)
+    finishing: list[Sequence] = field(default_factory=list)  # whose last row it holds, with no drafts
+    scored: list[Sequence] = field(default_factory=list)
+    echoed: list[Sequence] = field(default_factory=list)
+    guessed: dict[Sequence, int] = field(default_factory=dict)  # so many picks each, after those of `scored`
+
+    @property
+    def is_void(self) -> bool:
+        guesses = self.batch.guesses
+        return len(guesses) == len(self.batch.chunks) and all(guess.void for guess in guesses.values())
+
+
+def make_header(sent: Sent, jobs: Mapping[Sequence, Job], in_flight: Reversible[Sent]) -> Header:
+    """Fills in `sent`, which is not yet `in_flight`."""
+    batch = sent.batch
+    scores, draft_scores, echoes, rows = [], [], [], 0
+    for index, (sequence, chunk) in enumerate(zip(batch.sequences, batch.chunks, strict=True)):
+        job = jobs[sequence]
+        if index >= batch.decodes and (echo := job.echo(chunk, rows)):
+            echoes.append(echo)
+            sent.echoed.append(sequence)
+        rows += len(chunk.tokens)
+        if sequence in batch.guesses:
+            draft_scores += (own := _draft_scores(job, sequence, rows, len(chunk.tokens)))
+            sent.guessed[sequence] = len(own)
+        elif sequence.fed == len(sequence.tokens):
+            sent.finishing.append(sequence)
+            if job.request.max_tokens != 0:
+                scores.append(job.score(rows - 1))
+                sent.scored.append(sequence)
+    header = {
+        "chunks": batch.chunks,
+        "copies": batch.copies,
+        "scores": scores + draft_scores,
+        "echoes": echoes,
+        "times": [],
+    }
+    return header | _hints(batch, in_flight) if sent.overlapped else header
+
+
+def _draft_scores(job: Job, sequence: Sequence, stop_row: int, rows: int) -> list[Score]:
+    """For a chunk's drafts, and for its last known token if it has any."""
+    drafts = sequence.drafts
+    first = job.score(stop_row - 1 - len(drafts))
+    return [
+        job.score_after(first, drafts[:count])
+        for count in range(max(len(drafts) + 1 - rows, 0), len(drafts) + 1)
+    ]
+
+
+def _hints(batch: Batch, in_flight: Reversible[Sent]) -> Header:
+    """Those that `Discards` reads."""
+    voids = 0
+    for earlier in reversed(in_flight):
+        if earlier.is_void:
+            voids += 1
+        elif (
+            not voids
+            and batch.guesses
+            and len(batch.chunks) == 1
+            and earlier.batch.sequences == batch.sequences
+        ):
+            return {"follows": True}
+        else:
+            break
+    return {"voids": voids} if voids else {}
+
+
+class Stats(NamedTuple):
+    running: int  # requests that hold state
+    waiting: int
+    outstanding: int  # micro-batches that were sent and have not returned
+    kv_blocks: int
+    free_blocks: int
+    cached_blocks: int  # kept for reuse, and given up on demand
+    held_blocks: int  # by requests, in all state groups; 0 when idle
+    # The rest only grow, across recoveries too.
+    prompt_tokens: int  # computed, replays included
+    cached_tokens: int
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int  # of those
+    micro_batches: int
+    preemptions: int
+    breaks: int
+    busy_seconds: list[float]  # per stage; starts anew if a recovery changes their number
+    pool_busy_seconds: float
 
 
 def plan_limits(plan: Plan) -> Limits:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pipe.backends.watchdog import join_unless_hung, run_unless_hung
 from pipe.engine.coordinator import Coordinator
-from pipe.engine.speculation.draft_runner import load_draft
+from pipe.engine.speculation.draft_model import load_draft
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from pipe.protocol.request import Constraint
+from pipe.protocol.request import Constraint, is_allowed
 from pipe.protocol.sizes import mask_bytes
 
 # The coordinator waits for the masks of drafts, so they get little time, and a slow constraint none.
@@ -72,7 +72,3 @@ class Masks:
         mask = bytes(constraint.mask())[: self._size]
         self._is_slow |= time.thread_time() - began > _SLOW_SECONDS
         return mask
-
-
-def is_allowed(mask: bytes, token: int) -> bool:
-    return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)

@@ -10,11 +10,11 @@ from pipe.engine.speculation.ngram import Lookup
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
+from pipe.protocol.messages import Echo, Score
 from pipe.protocol.request import Prefill, PromptToken, Request, Token
 from pipe.protocol.sizes import mask_bytes, score_bytes
 from pipe.scheduler.sequence import Sequence
-from pipe.worker.sampler import Score, pack_sampling
-from pipe.worker.scoring import Echo
+from pipe.worker.sampler import pack_sampling
 
 Event = Token | PipelineError
 Listener = Callable[[Event], None]

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.cache import (
+from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.converted import (
     DEFAULT_QUANT,
     converted_commit,
     has_conversion,
     open_safetensors,
     update_conversion,
 )
-from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.choice import (
     DEFAULT_QUANTS,
     Candidate,

@@ -1,16 +1,29 @@
-"""The warnings of a plan: every slower path in use, and whatever had to give way."""
+"""These texts explain a plan: its warnings, or why a model does not fit and with which flags it would."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from pipe.backends.cuda.device.pinning import NOT_PINNED
-from pipe.planning.hardware.disk import FAST_DISK
-from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH
+from pipe.errors import InputError
+from pipe.planning.cost.model import Catalog
+from pipe.planning.hardware.devices import parse_devices
+from pipe.planning.hardware.host import FAST_DISK
+from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, Machine
+from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
+from pipe.planning.search.choose_devices import Search
 from pipe.planning.search.choose_sizes import default_sizes
+from pipe.planning.search.limits import card_excess, fits, shortfalls
 from pipe.planning.search.place_layers import Placement
-from pipe.units import format_size
+from pipe.units import flag_size, format_size, parse_size
 
 _MUCH_LARGER = 2
+
+_SMALLEST_SUGGESTED_CONTEXT = 256
+_MOST_BUDGETS_TRIED = 4
+_LAST_ADVICE = "Free some memory, add a device, or use a smaller quantization of the model."
 
 
 def remarks(plan: Plan, placement: Placement) -> list[str]:
@@ -151,3 +164,77 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
         yield "the experts do not fit in memory, so they are paged from disk, which is slower"
     if own.cache.share < 1 and files.disk != FAST_DISK:
         yield f"experts are paged from {files.disk}, which is slow; move the model to an NVMe SSD"
+
+
+def refusal(nearest: Plan, catalog: Catalog, machine: Machine) -> str:
+    settings, sizes = machine.settings, []
+    for flag, asked, least in (
+        ("-c", settings.context, nearest.context),
+        ("-np", settings.parallel, nearest.parallel),
+        ("-ub", settings.micro_batch, nearest.capacity.tokens),
+    ):
+        sizes += [f"{flag} {least}"] if asked is None else []
+    even = f", even with {' '.join(sizes)}" if sizes else ""
+    advice = " ".join(_advice(nearest, catalog, machine)) or _LAST_ADVICE
+    return f"the model does not fit{even}: {'; '.join(map(str, shortfalls(nearest)))}. {advice}"
+
+
+def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
+    settings = machine.settings
+
+    def fits_with(**changes: Any) -> bool:
+        with suppress(InputError):
+            return Search(catalog, machine.asked(replace(settings, **changes))).can_fit()
+        return False
+
+    if needed := _budget_that_fits(nearest, catalog, machine):
+        free = machine.hosts[0].free_bytes
+        is_here = machine.budget(0) <= free
+        lacking = f", but only {format_size(free)} is free" if is_here and needed > free else ""
+        yield f"The smallest budget that works is --ram {flag_size(needed)}{lacking}."
+    powers = range(_SMALLEST_SUGGESTED_CONTEXT.bit_length() - 1, (nearest.context - 1).bit_length())
+    if powers and fits_with(context=1 << powers[0]):
+        while len(powers) > 1:
+            middle = len(powers) // 2
+            powers = powers[middle:] if fits_with(context=1 << powers[middle]) else powers[:middle]
+        yield f"It fits with -c {1 << powers[0]}."
+    roomy = _without_full_cards(nearest, machine)
+    others: list[tuple[bool, str, dict[str, Any]]] = [
+        (settings.manual.places_anything, "without the flags that place it by hand", {"manual": Manual()}),
+        (bool(settings.context), "with -ctk q8_0 -ctv q8_0", {"key_type": "q8_0", "value_type": "q8_0"}),
+        (bool(settings.parallel), "with -np 1", {"parallel": 1}),
+        (bool(settings.micro_batch), "without -ub", {"micro_batch": None}),
+        (settings.experts == "stage", "with --experts auto", {"experts": "auto"}),
+        (bool(settings.expert_cache), "without --expert-cache", {"expert_cache": None}),
+        (nearest.runtime == "ray", "with --runtime local", {"runtime": "local"}),
+        (any(settings.fit_target), "with --fit-target 0", {"fit_target": (0,)}),
+        (bool(card_excess(nearest)), f"with --devices {roomy}", {"devices": roomy}),
+    ]
+    if cures := [words for applies, words, changes in others if applies and fits_with(**changes)]:
+        yield f"It would fit {', or '.join(cures)}."
+
+
+def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int | None:
+    """Each is tried, since a larger budget can move the split, or bring a stage's own cap into play."""
+    for _ in range(_MOST_BUDGETS_TRIED):
+        if card_excess(nearest) or len(nearest.hosts) > 1:
+            break
+        ram = parse_size(flag_size(nearest.bytes_on("cpu")), "--ram")
+        roomier = machine.asked(replace(machine.settings, ram=ram))
+        roomier.hosts[0] = replace(roomier.hosts[0], free_bytes=ram)
+        if fits(nearest := Search(catalog, roomier).nearest().plan):
+            return ram
+    return None
+
+
+def _without_full_cards(nearest: Plan, machine: Machine) -> str:
+    """The other entries of --devices as they were typed, or else the CPU."""
+    full = {each.who for each in shortfalls(nearest) if not each.is_ram}
+    labels = {
+        parse_devices(stage.entry)[0].label
+        for stage in nearest.stages
+        if nearest.device_name(stage.device, stage.host) in full
+    }
+    typed = zip(machine.settings.devices.split(","), parse_devices(machine.settings.devices), strict=False)
+    others = [entry.replace(" ", "") for entry, device in typed if device.label not in labels]
+    return ",".join(others) if labels and others else "cpu"

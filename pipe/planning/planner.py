@@ -6,12 +6,11 @@ from dataclasses import replace
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import open_catalog
-from pipe.planning.explain import remarks
+from pipe.planning.explain import refusal, remarks
 from pipe.planning.hardware.devices import named_cards
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Plan
-from pipe.planning.refusal import refusal
 from pipe.planning.search.choose_devices import Search
 from pipe.planning.search.choose_sizes import Fit
 from pipe.planning.search.grow_context import cost_of_more, grow_context
@@ -25,7 +24,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     A plan that does not fit is returned too, with its `shortfall`. All else that is wrong raises.
     """
     if settings.plan:
-        from pipe.planning.replay import follow_saved  # pydantic is slow to import
+        from pipe.planning.saved import follow_saved  # pydantic is slow to import
 
         return follow_saved(settings.plan, checkpoint, settings, hosts)
     catalog = open_catalog(checkpoint, settings)

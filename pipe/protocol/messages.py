@@ -1,6 +1,12 @@
-"""Where a micro-batch's time went. Instants are time.monotonic() on the host that took them."""
+"""These are the types that cross a link. Instants are time.monotonic() on the host that took them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MAX_CHARACTERS = 900
 
 
 class StageTimes(NamedTuple):
@@ -20,3 +26,44 @@ class Trip(NamedTuple):
     prompt_tokens: int
     decode_tokens: int  # drafts included
     stages: list[StageTimes]
+
+
+def report(text: str) -> str:
+    """Fits any slot. A path may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()[:_MAX_CHARACTERS]
+
+
+class Score(NamedTuple):
+    """Asks the last stage for the token that follows one row of a micro-batch."""
+
+    row: int
+    position: int  # of the new token
+    sampling: bytes  # from `pack_sampling`
+    recent: list[int]  # the tokens that penalties apply to
+    banned: list[int]  # unless the mask allows nothing else
+    logprobs: int | None
+    biases: Sequence[tuple[int, float]] = ()
+    mask: bytes | None = None  # one bit for each token that is allowed
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+
+
+class Echo(NamedTuple):
+    """Asks the last stage how likely some tokens of a prompt were."""
+
+    first_row: int
+    tokens: list[int]  # the one that follows each row
+    logprobs: int
+
+
+class Question(NamedTuple):
+    """For the expert pool. Both matrices are read before the back end goes on."""
+
+    layer: int
+    first: int  # the stage computes the experts before this one itself
+    x: NDArray[np.float32]
+    route: NDArray[np.float32]

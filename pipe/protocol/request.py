@@ -39,6 +39,9 @@ _FILE_KEYS = {
 }
 
 
+Finish = Literal["stop", "length", "complete"]  # the last means that the constraint is finished
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """The defaults and meanings are llama.cpp's."""
@@ -141,9 +144,6 @@ class Request:
             _check("logprobs", self.logprobs, int, 0, MAX_TOP_LOGPROBS)
 
 
-Finish = Literal["stop", "length", "complete"]  # the last means that the constraint is finished
-
-
 class Token(NamedTuple):
     """Log-probabilities are the model's own, before any sampling transform."""
 
@@ -174,3 +174,7 @@ def _check(name: str, value: Any, kind: type, least: float, most: float) -> None
     if type(value) not in (kind, int) or not least <= value <= most:
         what = "a whole number" if kind is int else "a number"
         raise InputError(f"{name} must be {what} from {least} to {most}, not {reprlib.repr(value)}")
+
+
+def is_allowed(mask: bytes, token: int) -> bool:
+    return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)

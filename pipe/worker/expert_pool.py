@@ -9,9 +9,8 @@ from pipe.backends.cpu.pooled import PooledExperts
 from pipe.experts.cache import ExpertCache
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
-from pipe.program.pooling import pool_program
-from pipe.program.programs import mixtures
-from pipe.protocol.reports import report
+from pipe.program.rewrites import mixtures, pool_program
+from pipe.protocol.messages import report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
 from pipe.worker.loading import named_failures
 

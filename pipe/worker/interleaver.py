@@ -1,20 +1,24 @@
-"""The micro-batches inside one stage. While one waits for the pool or a card, another computes.
+"""The interleaver orders a stage's micro-batches. While one waits for the pool or a GPU, another computes.
 
 None overtakes an earlier one, since they may share a sequence, whose state must be written in order. The
 oldest that can go on has the turn, so that the next stage gets it as soon as can be.
+
+The coordinator puts two keys into headers:
+  "follows": this micro-batch and the one before it each hold one chunk, and this goes on from that.
+  "voids": so many micro-batches just before this one are void.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows
+from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Rows
 from pipe.errors import PipelineError
-from pipe.protocol.messages import StageTimes
-from pipe.protocol.reports import report
+from pipe.protocol.messages import Pick, Question, StageTimes, report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
+from pipe.worker.sampler import NO_TOKEN
 
 Message = tuple[Header, list[Rows]]
 Work = Generator[Pause, Rows | None, Message]
@@ -176,3 +180,41 @@ class Flights:
             self._downstream.send(header | {"times": [*flight.header["times"], own]}, streams)
             if flight.frame is not None:
                 self._free_frames.append(flight.frame)
+
+
+class Discards:
+    def __init__(self, slots: int) -> None:
+        self._recent: deque[Header] = deque(maxlen=slots)
+        self._next_token: int | None = None  # that the newest of them has led to, once the last stage knows
+
+    def admit(self, header: Header) -> None:
+        for back in range(header.get("voids", 0)):
+            self._recent[-1 - back]["skipped"] = True
+        if "follows" in header and ("skipped" in self._recent[-1] or _starts_wrong(header, self._next_token)):
+            header["skipped"] = True
+        self._recent.append(header)
+        self._next_token = None
+
+    def judge(self, header: Header, picks: Sequence[Pick | None]) -> None:
+        """The last stage knows of a wrong draft before the coordinator does."""
+        if len(header["chunks"]) != 1 or not picks:
+            return
+        *checked, token = (picked.token if picked else NO_TOKEN for picked in picks)
+        if checked and checked != header["chunks"][0][0][-len(checked) :]:
+            token = NO_TOKEN
+        later: list[Header] = []
+        for each in reversed(self._recent):
+            if each is header:
+                break
+            later.insert(0, each)
+        if not later:
+            self._next_token = token
+        elif "follows" in later[0] and _starts_wrong(later[0], token):
+            for each in later:
+                if "follows" not in each:
+                    break
+                each["skipped"] = True
+
+
+def _starts_wrong(header: Header, token: int | None) -> bool:
+    return token is not None and header["chunks"][0][0][0] != token

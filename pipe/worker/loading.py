@@ -1,5 +1,10 @@
-"""What every worker does first: open the model that a plan names, and its expert cache."""
+"""Every worker first opens the model that a plan names and its expert cache, and obeys --mlock."""
 
+import ctypes
+import logging
+import os
+import re
+import resource
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +19,32 @@ from pipe.formats.locate import open_model
 from pipe.models.model import Model
 from pipe.models.registry import load_model
 from pipe.planning.plan import Plan
-from pipe.worker.locking import lock_memory
+
+_MCL_CURRENT, _MCL_FUTURE, _MCL_ONFAULT = 1, 2, 4
+_CAP_IPC_LOCK = 14
+
 
 _READ_AHEAD_BYTES = 32 << 20  # how far past a header the system may have read
+
+
+def lock_memory() -> None:
+    """Pages are locked as they are first touched, so this takes no memory of its own. Failing only warns."""
+    # Under a finite limit the call might succeed, and make a later allocation fail.
+    if not _may_lock_everything():
+        reason = "the limit on locked memory forbids it; raise it with `ulimit -l unlimited`"
+    elif ctypes.CDLL(None, use_errno=True).mlockall(_MCL_CURRENT | _MCL_FUTURE | _MCL_ONFAULT):
+        reason = os.strerror(ctypes.get_errno())
+    else:
+        return
+    logging.getLogger("pipe").warning("--mlock has no effect: %s", reason)
+
+
+def _may_lock_everything() -> bool:
+    if resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        return True
+    capabilities = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
+    return bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1)
 
 
 def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0) -> Model:

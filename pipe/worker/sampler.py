@@ -1,43 +1,29 @@
-"""The one sampler, for all back ends: biases, penalties, the mask, top-k, top-p, min-p, then temperature."""
+"""The sampler turns the last layer's rows into tokens, for all back ends.
+
+It applies biases, penalties, the mask, top-k, top-p, min-p, and then temperature.
+"""
 
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from itertools import accumulate
 
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from pipe.engine.masks import is_allowed
+from pipe.backends.backend import Backend, Rows
 from pipe.native.loader import load_kernels
-from pipe.protocol.request import PromptToken, Sampling
+from pipe.protocol.messages import Pick, Score
+from pipe.protocol.request import PromptToken, Sampling, is_allowed
+from pipe.transport.link import Header
 
 Logits = NDArray[np.float32]
 _GROUP_TOKENS = 64
 NO_TOKEN = -1  # picked when every token is ruled out
 _kernels = cache(load_kernels)  # finding them takes longer than a draw
-
-
-class Score(NamedTuple):
-    """Asks the last stage for the token that follows one row of a micro-batch."""
-
-    row: int
-    position: int  # of the new token
-    sampling: bytes  # from `pack_sampling`
-    recent: list[int]  # the tokens that penalties apply to
-    banned: list[int]  # unless the mask allows nothing else
-    logprobs: int | None
-    biases: Sequence[tuple[int, float]] = ()
-    mask: bytes | None = None  # one bit for each token that is allowed
-
-
-class Pick(NamedTuple):
-    token: int
-    logprob: float | None
-    top_logprobs: list[tuple[int, float]]
 
 
 def pack_sampling(sampling: Sampling) -> bytes:
@@ -139,3 +125,31 @@ def _uniform(seed: int, position: int) -> float:
     """In [0, 1). Has no state, so neither batching nor a replay of the sequence can change it."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def score_rows(backend: Backend, header: Header, streams: list[Rows], head_rows: int) -> Header:
+    """The micro-batch's result, for the coordinator."""
+
+    def logits(rows: Sequence[int]) -> Iterator[Logits]:
+        for first in range(0, len(rows), head_rows):
+            yield from backend.logits([stream.take(rows[first : first + head_rows], 0) for stream in streams])
+
+    scores = [Score(*score) for score in header["scores"]]
+    picks = list(map(pick, logits([score.row for score in scores]), scores))
+    echoes = [
+        [
+            rate(row, token, best)
+            for row, token in zip(logits(range(first, first + len(tokens))), tokens, strict=True)
+        ]
+        for first, tokens, best in header.get("echoes", ())
+    ]
+    return {"picks": picks, "echoes": echoes, "not_finite": _chunks_not_finite(header, streams)}
+
+
+def _chunks_not_finite(header: Header, streams: list[Rows]) -> list[int]:
+    """Most rows of a prompt never reach the head, but their state must not be cached either."""
+    if all(np.isfinite(stream).all() for stream in streams):
+        return []
+    finite = np.logical_and.reduce([np.isfinite(stream).all(axis=1) for stream in streams])
+    ends = list(accumulate(len(tokens) for tokens, _, _ in header["chunks"]))
+    return sorted(set(np.searchsorted(ends, np.flatnonzero(~finite), "right").tolist()))

@@ -12,14 +12,13 @@ from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
 from pipe.program.program import Program
-from pipe.program.programs import mixtures, stage_program
+from pipe.program.rewrites import mixtures, stage_program
 from pipe.progress import progress
-from pipe.protocol.reports import report
+from pipe.protocol.messages import report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
-from pipe.worker.discards import Discards
-from pipe.worker.interleaver import Flights, PoolLink, Work
+from pipe.worker.interleaver import Discards, Flights, PoolLink, Work
 from pipe.worker.loading import named_failures
-from pipe.worker.scoring import score_rows
+from pipe.worker.sampler import score_rows
 
 
 def check_stage(plan: Plan, index: int, model: Model) -> None:

@@ -10,9 +10,9 @@ import pytest
 from actors import procfs
 from actors.caller import recovery
 from actors.cluster.address import cluster_address
-from actors.protocol import Breakdown
-from actors.supervisor.heartbeat import STILL_SECONDS, Heartbeat
-from actors.worker.runner import Duty, Progress, Pulse, Role
+from actors.protocol import Breakdown, Progress, Pulse
+from actors.supervisor.actor_group import STILL_SECONDS, Heartbeat
+from actors.worker.runner import Duty, Role
 from launch.frontend.planning import _name_for_other_nodes
 from pipe.errors import InputError
 from pipe.formats.locate import DEFAULT_MODEL

@@ -7,7 +7,7 @@ import pytest
 from launch.cli.main import main
 from pipe.backends.cuda.device.nvidia import builds
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from tests.support.emulator.build import cache_folder
 
 CLOSEST_TO_SPILLING = ("Q8_0", "Q3_K", "Q6_K", "IQ3_XXS", "Integers<7")

@@ -1,10 +1,5 @@
-"""Writes a GGUF file with the shapes that a transformers configuration implies, and random weights or none.
+"""This finds the shapes that a transformers configuration implies."""
 
-Matrices are Q4_K, or Q5_0 where their rows allow no more; gpt-oss's experts are MXFP4. The vocabulary is
-synthetic. The named configurations state only what differs from transformers' defaults.
-"""
-
-import argparse
 import math
 import tempfile
 from pathlib import Path
@@ -13,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.support.models.random_files import Shape, Tensor, create
+from bench.support.models.random_files import Shape, Tensor
 from bench.support.models.synthetic_vocabulary import Vocabulary
 from pipe.formats.conversion.config import read_config
 from pipe.formats.conversion.describe import describe_weights
@@ -91,18 +86,3 @@ def _tensor(weight: Weight, architecture: str) -> Tensor:
     else:
         kind = "Q5_0" if shape[-1] % 256 else "Q4_K"
     return Tensor(name, kind, shape, 1 / math.sqrt(shape[-1]))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help=f"a config.json, or one of {', '.join(CONFIGURATIONS)}")
-    parser.add_argument("output", type=Path, help="the GGUF file to create")
-    parser.add_argument("--sparse", action="store_true", help="write the header alone; all weights are zero")
-    args = parser.parse_args()
-    if args.model not in CONFIGURATIONS and not Path(args.model).exists():
-        parser.error(f"{args.model} is neither a file nor a known name")
-    create(args.output, configured_shape(args.model), args.sparse)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,6 @@
-"""Writes a 4.5 GiB GGUF of random weights with the shapes and types of Ling-3.0-tiny Q4_K_M.
+"""These are the shapes and types of Ling-3.0-tiny Q4_K_M, for a file of random weights."""
 
-It serves to measure speed and memory. Its vocabulary is synthetic, and the text it generates is noise.
-"""
-
-import argparse
-from pathlib import Path
-
-from bench.support.models.random_files import Keys, Shape, Tensor, create, matrix, mixed_kind, norm
+from bench.support.models.random_files import Keys, Shape, Tensor, matrix, mixed_kind, norm
 from bench.support.models.synthetic_vocabulary import Vocabulary
 
 LAYERS, WIDTH, DENSE_HIDDEN, VOCABULARY = 24, 1536, 4608, 157_184
@@ -119,13 +113,3 @@ def all_tensors() -> list[Tensor]:
 def ling_tiny() -> Shape:
     vocabulary = Vocabulary(VOCABULARY, "bailingmoe2", first_control=156_891)
     return Shape("Ling-3.0-tiny", "bailingmoe3", HYPERPARAMETERS, all_tensors(), vocabulary, general=GENERAL)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the GGUF file to create")
-    create(parser.parse_args().output, ling_tiny())
-
-
-if __name__ == "__main__":
-    main()

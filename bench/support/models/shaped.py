@@ -1,15 +1,10 @@
-"""Writes a GGUF file with the shapes and types of a well-known model, and random weights or none.
+"""These are the shapes and types of well-known models, for files of random weights."""
 
-Such files serve to plan, and to measure speed and memory. Their vocabulary is synthetic and their text noise.
-"""
-
-import argparse
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import gguf
 
-from bench.support.models.random_files import Keys, Shape, Tensor, create, matrix, mixed_kind, norm
+from bench.support.models.random_files import Keys, Shape, Tensor, matrix, mixed_kind, norm
 from bench.support.models.synthetic_vocabulary import Vocabulary
 
 
@@ -171,16 +166,3 @@ TINY = Transformer(
     context=256,
     vocabulary=Vocabulary(6400, "llama-bpe", first_control=6336),
 )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS, help="tinyllama is Q2_K, and the others are Q4_K_M")
-    parser.add_argument("output", type=Path, help="the GGUF file to create")
-    parser.add_argument("--sparse", action="store_true", help="write the header alone; all weights are zero")
-    args = parser.parse_args()
-    create(args.output, MODELS[args.model].shape(), args.sparse)
-
-
-if __name__ == "__main__":
-    main()

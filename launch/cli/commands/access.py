@@ -1,11 +1,15 @@
-"""This reads API keys from the flags, their files and the environment. No message quotes a key."""
+"""This reads who may use the server from the flags, their files and the environment.
+
+No message quotes a key.
+"""
 
 import csv
 import os
 import re
 from argparse import Namespace
 
-from launch.cli.prompts import read_prompt
+from launch.cli.input import read_prompt
+from launch.server.auth import Access
 from pipe.errors import InputError
 
 _VARIABLES = ("PIPE_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
@@ -80,3 +84,24 @@ def _checked(entries: list[str], where: str) -> list[str]:
     if not all(re.fullmatch("[!-~]+", key) for key in keys):
         raise InputError(f"{where}: a key must be visible ASCII characters, without spaces")
     return keys
+
+
+def access_from(arguments: Namespace, *, loopback: bool) -> Access:
+    origins = [origin.lower().rstrip("/") for origin in _comma_separated(arguments.cors_origins)]
+    if origins == ["localhost"]:  # llama-server's word for the server's own page alone
+        origins = []
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+            raise InputError(
+                f"--cors-origins takes origins such as http://localhost:3000, not {origin[:80]!r}"
+            )
+    hosts = [name.lower() for name in _comma_separated(arguments.allowed_hosts)]
+    for name in hosts:
+        if not re.fullmatch(r"\*|[\w.-]+", name):
+            raise InputError(f"--allowed-hosts takes names with no scheme or port, not {name[:80]!r}")
+    checks_host = (loopback or hosts) and "*" not in hosts
+    return Access(keys_from(arguments), origins, [*hosts, arguments.host.lower()] if checks_host else None)
+
+
+def _comma_separated(text: str | None) -> list[str]:
+    return [entry.strip() for entry in (text or "").split(",") if entry.strip()]

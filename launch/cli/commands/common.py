@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from launch.cli.flags.generation import SAMPLING_FLAGS
-from launch.cli.prompts import read_prompt
+from launch.cli.input import read_prompt
 from launch.frontend.options import Options
 from launch.frontend.processor import PlannedModel
 from pipe.errors import InputError

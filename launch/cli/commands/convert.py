@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.cache import DEFAULT_QUANT
 from pipe.formats.conversion.convert import convert
+from pipe.formats.converted import DEFAULT_QUANT
 from pipe.formats.sdnq.config import folder_config, read_config
 from pipe.formats.sdnq.convert import convert_to_sdnq
 from pipe.formats.sdnq.folder import refuse_unscaled

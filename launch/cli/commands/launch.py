@@ -6,7 +6,7 @@ import socket
 from argparse import Namespace
 from contextlib import closing, suppress
 
-from launch.cli.commands.access_flags import access_from
+from launch.cli.commands.access import access_from
 from launch.cli.commands.common import model_from, options_from
 from launch.cli.commands.flags import settings_from
 from launch.frontend.startup import run_plan

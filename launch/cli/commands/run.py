@@ -11,8 +11,7 @@ from typing import Any
 from launch.cli.commands.common import model_from, options_from
 from launch.cli.commands.flags import settings_from
 from launch.cli.console import chat, report_speed, show
-from launch.cli.input import warn_of_late_text
-from launch.cli.prompts import joined_text
+from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
 from launch.frontend.options import Structure
 from launch.frontend.startup import run_plan

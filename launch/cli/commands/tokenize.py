@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
-from launch.cli.prompts import exact_text
+from launch.cli.input import exact_text
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
 from pipe.text.tokenizer.tokenizer import load_tokenizer

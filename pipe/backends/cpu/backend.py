@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Question, Rows, Steps, Storage, finish
+from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Rows, Steps, Storage, finish
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.lowering import Lowering
@@ -18,6 +18,7 @@ from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.kv_types import stored_types
 from pipe.program.ops import Answer, Ask, KvCache, RecurrentState
 from pipe.program.program import Program, Segment
+from pipe.protocol.messages import Question
 
 
 class _Lowered:

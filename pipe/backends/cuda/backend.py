@@ -9,19 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Question, Rows, Steps, Storage
-from pipe.backends.cuda import footprint
+from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Rows, Steps, Storage
+from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event
 from pipe.backends.cuda.device.pinning import Pins, Warn
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.expert_streaming import ExpertStreamer
-from pipe.backends.cuda.jit.variant import Variant
-from pipe.backends.cuda.workspace import DECODE_ROWS
+from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Answer, Ask, Value
 from pipe.program.program import Program
+from pipe.protocol.messages import Question
 
 _Pauses = Generator[Pause, Rows | None, None]
 
@@ -70,12 +71,12 @@ class CudaBackend:
         self._compute, self._inbound, self._outbound = (driver.new_stream() for _ in range(3))
         self._executor = Executor(driver, program, capacity, weights, variant, storage.streamed, warn)
         self.buffers = [*weights.values(), *self._executor.buffers]  # all that decoding reads
-        landing = footprint.landing_floats(program, capacity)
+        landing = sizes.landing_floats(program, capacity)
         self._frames = [
             _Frame(number, self._floats(landing), *(driver.new_event() for _ in range(4)))
             for number in range(capacity.frames)
         ]
-        self._logits = self._floats(footprint.logit_floats(program, capacity))
+        self._logits = self._floats(sizes.logit_floats(program, capacity))
         self._streamer = None
         if storage.streaming:
             assert storage.cache

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipe.backends.cuda.workspace import expands, multiplied, tiling
+from pipe.backends.cuda.sizes import expands, multiplied, tiling
 from pipe.program import ops
 
 # The share of each measured rate that the kernels are taken to reach, going by their counts of instructions.

@@ -1,10 +1,10 @@
-"""Runs the stretches of a program on a card: small batches by replaying graphs, longer ones launch by launch.
+"""The executor runs a program's subgraphs on a GPU: small batches by replaying CUDA graphs, others directly.
 
 There is one workspace, so all calls that compute must be given the same stream.
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,25 +15,55 @@ from numpy.typing import NDArray
 from pipe.backends.backend import Rows
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.batch import pack, spans
-from pipe.backends.cuda.device.driver import Buffer, Driver, Event, PinError, Stream
+from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Graph, PinError, Stream
 from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.fusion import is_quantized
-from pipe.backends.cuda.graphs import Graphs
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.launches import gemm, lowering
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.memory import Frame, Matrices, Memory, pointer_table
-from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, bucket
+from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.program import Program
 
+LEAST_FREE_BYTES = 64 << 20  # for cuBLAS, which loads more kernels as it meets new shapes
+
 _HEAD = -1  # in place of a frame's number
 # Of queries and keys in a micro-batch. With more, a slow GPU could take longer than the watchdog allows for
 # one wait, so the host stays only a layer ahead.
 _MOST_PAIRS_AT_ONCE = 1 << 23
+
+
+class Graphs:
+    def __init__(self, driver: Driver, warn: Warn) -> None:
+        self._driver, self._warn = driver, warn
+        self._graphs: dict[Hashable, Graph | None] = {}
+
+    def prepare(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
+        """An essential graph may take cuBLAS's room."""
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(stream, enqueue, essential)
+
+    def run(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
+        """`enqueue` must queue the same for the same key."""
+        self.prepare(stream, key, enqueue, essential)
+        if (graph := self._graphs[key]) is None:
+            enqueue()
+        else:
+            self._driver.replay(stream, graph)
+
+    def _capture(self, stream: Stream, enqueue: Callable[[], None], essential: bool) -> Graph | None:
+        if essential or self._driver.free_bytes() >= LEAST_FREE_BYTES:
+            with suppress(MemoryError):
+                return self._driver.capture(stream, enqueue)
+        if None not in self._graphs.values():
+            self._warn(
+                "no room is left for more graphs, so some batches decode slower; a smaller -c leaves more"
+            )
+        return None
 
 
 @dataclass

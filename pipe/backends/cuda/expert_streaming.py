@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipe.backends.backend import Rows, Streaming
-from pipe.backends.cuda import footprint
+from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device import pinning
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Stream
 from pipe.backends.cuda.device.pinning import NOT_PINNED, Pins, Warn
@@ -53,15 +53,12 @@ class ExpertStreamer:
         self._driver, self._executor, self._cache = driver, executor, cache
         self._layers = {op.layer: op for op in streamed}
         self._copies = driver.new_stream()
-        size = footprint.slab_bytes(streamed)
+        size = sizes.slab_bytes(streamed)
         self._slabs = cycle(
-            [
-                _Slab(driver.allocate(size), driver.new_event(), driver.new_event())
-                for _ in range(footprint.SLABS)
-            ]
+            [_Slab(driver.allocate(size), driver.new_event(), driver.new_event()) for _ in range(sizes.SLABS)]
         )
-        self._sums = driver.allocate(footprint.sums_bytes(streamed, capacity))
-        self._staging = StagingBuffers(driver, self._copies, pins.take(footprint.staging_bytes(streamed)))
+        self._sums = driver.allocate(sizes.sums_bytes(streamed, capacity))
+        self._staging = StagingBuffers(driver, self._copies, pins.take(sizes.staging_bytes(streamed)))
 
         pieces = cache.pieces(self._layers, pinning.PIECE_BYTES)
         pinned, refusal = pins.hold_most(_within(pieces, streaming.pin_bytes))
@@ -98,7 +95,7 @@ class ExpertStreamer:
 
     def _fill(self, op: Experts, pages: _Pages) -> Iterator[_Filled]:
         """Each slab once its copies are queued."""
-        rooms = footprint.part_rooms(op)
+        rooms = sizes.part_rooms(op)
         *starts, expert_bytes = accumulate(rooms, initial=0)
         for opener in pages:
             slab, places = next(self._slabs), dict[int, Matrices]()

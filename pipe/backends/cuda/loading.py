@@ -12,9 +12,9 @@ from pipe.backends.cuda.device.driver import Driver, DriverError
 from pipe.backends.cuda.device.pinning import Pins, Warn
 from pipe.backends.cuda.device.wsl_spill import spill_warning
 from pipe.backends.cuda.embedding import HostEmbedding, after_embedding, embeds_of
-from pipe.backends.cuda.footprint import card_tensors, driver_bytes, footprint
-from pipe.backends.cuda.graphs import LEAST_FREE_BYTES
+from pipe.backends.cuda.executor import LEAST_FREE_BYTES
 from pipe.backends.cuda.selfcheck import at_load
+from pipe.backends.cuda.sizes import card_tensors, driver_bytes, footprint
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity

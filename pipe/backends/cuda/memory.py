@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Stream
 from pipe.backends.cuda.fusion import Schedule, schedule
-from pipe.backends.cuda.workspace import round_up
+from pipe.backends.cuda.sizes import round_up
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity

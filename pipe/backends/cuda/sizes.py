@@ -1,21 +1,133 @@
-"""The memory of the executor. The planner and the allocator both ask here; neither needs torch or a card."""
+"""These are the sizes of all that a stage holds in VRAM, and of the buffers that move data to and from it.
+
+The planner and the allocator both ask here; neither needs a GPU.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipe.backends.cuda.fusion import schedule
-from pipe.backends.cuda.workspace import round_up, temporaries
+from pipe.backends.backend import Footprint
+from pipe.backends.cuda import embedding
+from pipe.backends.cuda.device.driver import DRIVER_BYTES
+from pipe.backends.cuda.fusion import codes_of, is_quantized, schedule
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.direct import block_bytes
 from pipe.formats.quants import quant_type
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
+from pipe.program.ops import Ask, Experts, parts
 from pipe.program.program import Program, Segment
+
+ALIGN = 256
+DECODE_ROWS = 32  # up to here, products are taken on the blocks and replayed from graphs
+TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
+_TILE_ROWS = 8192  # bounds the float32 products of a tile
+_SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
+VISITS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
+_SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest cards
+_MOST_SPLITS = 256
 
 ROW_INTS = 8  # struct Row of kernels/batch.cuh
 _SLACK = 16  # blocks that are not aligned are read in whole words
 _CACHE_DIM_MULTIPLE = 32
+
+
+Constant = Tensor | tuple[float, ...] | ops.Mlp
+
+UPLOAD_BUFFERS = 8
+MOST_PIECE_BYTES = 4 << 20
+SLABS = 2  # one fills while the other is computed on
+MOST_SLAB_BYTES = 128 << 20
+_PINNED_BYTES_PER_TABLE_BYTE = 512  # if the GPU maps pinned memory in pages of 4 KiB
+
+
+def round_up(size: int, multiple: int = ALIGN) -> int:
+    return -(-size // multiple) * multiple
+
+
+def bucket(rows: int, most: int) -> int:
+    """The rows that are computed: a small batch is padded, so that a few graphs serve all."""
+    return rows if rows > DECODE_ROWS else min(1 << (rows - 1).bit_length(), most)
+
+
+def expands(op: ops.Op, rows: int) -> bool:
+    """Whether the weights are expanded for tensor cores."""
+    if rows <= DECODE_ROWS:
+        return False
+    match op:
+        case ops.Linear():
+            return is_quantized(op.projection.weight) or op.out.width > _SMALL_MATRIX_ROWS
+        case ops.Experts():
+            return rows * op.used > VISITS_TO_EXPAND * op.mlp.gate.weight.shape[0]
+    return isinstance(op, ops.FeedForward)
+
+
+def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
+    """The matrices of an op that expands, in the groups that are multiplied as one."""
+    if isinstance(op, ops.Linear):
+        return [(op.projection.weight,)]
+    assert isinstance(op, ops.FeedForward | ops.Experts)
+    gate, up, down = op.mlp.weights
+    return [(gate, up), (down,)]
+
+
+class Tiling(NamedTuple):
+    rows: int  # of each matrix
+    experts: int
+
+
+def tiling(*matrices: Tensor, values: int = TILE_VALUES) -> Tiling:
+    """For matrices of one shape, whose tiles lie one after another and are multiplied as one."""
+    *stack, rows, width = matrices[0].shape
+    fitting = min(values // width, _TILE_ROWS) // len(matrices)
+    rows = min(rows, max(fitting // 8 * 8, 8))
+    return Tiling(rows, max(min(values // (len(matrices) * rows * width), *stack or [1]), 1))
+
+
+def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
+    """How many warps share the blocks of one context. It does not depend on the context's length."""
+    heads = op.queries.width // op.cache.head_dim
+    return max(min(_SPLIT_QUERIES // heads // rows, _MOST_SPLITS, capacity.blocks(op.cache.group)), 1)
+
+
+def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
+    """In bytes, by name."""
+    match op:
+        case ops.Attention():
+            heads = op.queries.width // op.cache.head_dim
+            # Not rows * splits, which may be smaller for more rows.
+            partials = max(min(_SPLIT_QUERIES // heads, rows * splits(op, 1, capacity)), rows)
+            return {"partials": 4 * partials * op.out.width, "softmaxes": 8 * partials * heads}
+        case ops.Linear() if expands(op, rows):
+            return _expanded(rows, *multiplied(op))
+        case ops.FeedForward() | ops.Experts():
+            visits = rows * (op.used if isinstance(op, ops.Experts) else 1)
+            hidden = ops.Value(0, op.mlp.hidden_width)
+            needs = {
+                "hidden": 4 * visits * hidden.width,
+                "hidden_codes": 4 * visits * codes_of(hidden).width,
+            }
+            if isinstance(op, ops.Experts):
+                needs["table"] = 3 * 8 * op.mlp.gate.weight.shape[0]
+                needs["x_codes"] = 4 * rows * codes_of(op.x).width  # no frame has them for streamed experts
+            else:
+                needs["gates"] = needs["hidden"]
+            if expands(op, rows):
+                needs |= _expanded(visits, *multiplied(op)) | {"groups": 4 * 3 * visits}
+            return needs
+    return {}
+
+
+def _expanded(visits: int, *products: tuple[Tensor, ...]) -> dict[str, int]:
+    tiles = [(tiling(*matrices), len(matrices), matrices[0].shape[-1]) for matrices in products]
+    return {
+        "tile": max(2 * tile.experts * count * tile.rows * width for tile, count, width in tiles),
+        "halves": max(2 * visits * width for _, _, width in tiles),
+        "scales": 4 * visits,
+        "products": max(4 * visits * count * tile.rows for tile, count, _ in tiles),
+    }
 
 
 def padded(nbytes: int) -> int:
@@ -90,9 +202,6 @@ def vectors(op: ops.Op) -> Iterator[Tensor]:
         yield from (tensor for tensor in ops.parts(op, Tensor) if tensor not in matrices)
 
 
-Constant = Tensor | tuple[float, ...] | ops.Mlp
-
-
 def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Constant, int]:
     """The bytes of vectors widened to float32, of RoPE's frequencies, and of the experts' pointer tables."""
     found: dict[Constant, int] = {}
@@ -123,3 +232,76 @@ def _constant_bytes(program: Program, streamed: tuple[ops.Experts, ...]) -> int:
 
 def host_bytes(program: Program, capacity: Capacity) -> int:
     return capacity.frames * batch_bytes(capacity)
+
+
+def card_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
+    biases = [tensor for op in streamed for tensor in parts(op, Tensor) if tensor not in op.mlp.weights]
+    return [*device_tensors(program), *biases]
+
+
+def piece_bytes(tensors: Sequence[Tensor]) -> int:
+    """Of one of the buffers that weights pass through on their way to the card."""
+    return min(MOST_PIECE_BYTES, max(block_bytes(tensor.offset, tensor.nbytes) for tensor in tensors))
+
+
+def part_rooms(op: Experts) -> list[int]:
+    """What the gate, up and down matrices of one expert take in a slab."""
+    return [padded(stack.nbytes // stack.shape[0]) for stack in op.mlp.weights]
+
+
+def slab_bytes(streamed: Sequence[Experts]) -> int:
+    """Room for at least one expert of any layer, and for no more than its share of a whole layer."""
+
+    def wanted(op: Experts) -> int:
+        room, share = sum(part_rooms(op)), -(-op.mlp.gate.weight.shape[0] // SLABS)
+        return room * max(min(MOST_SLAB_BYTES // room, share), 1)
+
+    return max(map(wanted, streamed))
+
+
+def staging_bytes(streamed: Sequence[Experts]) -> int:
+    """Experts that are not pinned pass through these buffers."""
+    return UPLOAD_BUFFERS * min(MOST_PIECE_BYTES, max(max(part_rooms(op)) for op in streamed))
+
+
+def driver_bytes(streamed: Sequence[Experts]) -> int:
+    """This allows for what the driver takes by itself, with its page tables for the pinned experts."""
+    pinned = sum(stack.nbytes for op in streamed for stack in op.mlp.weights)
+    return DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE
+
+
+def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
+    return 4 * capacity.tokens * max(op.out.width for op in streamed)
+
+
+def landing_floats(program: Program, capacity: Capacity) -> int:
+    """Of one frame's place on the host: for its questions to the pool, and for the rows that are scored."""
+    asked = [cut.x.width + cut.route.width for _, cut in program.body.stretches if isinstance(cut, Ask)]
+    scored = sum(value.width for value in program.body.outputs) if program.head else 0
+    return capacity.tokens * max([scored, *asked])
+
+
+def logit_floats(program: Program, capacity: Capacity) -> int:
+    return capacity.head_rows * program.head.outputs[0].width if program.head else 0
+
+
+@lru_cache(maxsize=64)  # the planner asks again for each size that it tries
+def _weight_and_piece_bytes(program: Program, streamed: tuple[Experts, ...]) -> tuple[int, int]:
+    tensors = card_tensors(program, streamed)
+    return sum(map(weight_bytes, tensors)), piece_bytes(tensors)
+
+
+def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> Footprint:
+    """Without the context, which a process takes once for all of its stages on a card."""
+    weights, piece = _weight_and_piece_bytes(program, tuple(streamed))
+    streaming = SLABS * slab_bytes(streamed) + sums_bytes(streamed, capacity) if streamed else 0
+    staged_floats = capacity.frames * landing_floats(program, capacity) + logit_floats(program, capacity)
+    return Footprint(
+        weights=weights,
+        kv=kv_bytes(program, capacity),
+        buffers=buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(streamed),
+        on_host=host_bytes(program, capacity)
+        + embedding.host_bytes(program, capacity)
+        + max(UPLOAD_BUFFERS * piece, staging_bytes(streamed) if streamed else 0)
+        + 4 * staged_floats,
+    )

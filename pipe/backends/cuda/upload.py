@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipe.backends.backend import OnLoaded
-from pipe.backends.cuda import footprint, sizes
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda import sizes as footprint
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Stream
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.formats.checkpoint import Tensor

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Question, Rows, Steps, Storage, finish
+from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Rows, Steps, Storage, finish
 from pipe.backends.torch.kv import KvMemory
 from pipe.backends.torch.ops import Frame, compute
 from pipe.backends.torch.weights import Weights
@@ -13,6 +13,7 @@ from pipe.backends.watchdog import watched
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Answer, Ask
 from pipe.program.program import Program, Segment, last_uses
+from pipe.protocol.messages import Question
 
 
 class TorchBackend:

@@ -2,7 +2,7 @@
 
 import sys
 
-from pipe.engine.speculation.odds import Odds
+from pipe.engine.speculation.policy import Odds
 
 _LONGEST_SEARCH = 16  # tokens; a longer match is hardly more telling
 _LONGEST_CATCH_UP = 64  # after more new tokens than this, it searches anew and learns nothing from them

@@ -1,4 +1,4 @@
-"""What a micro-batch of a few rows costs: the planner's prediction, corrected by measured trips.
+"""The policy says how far to draft ahead of a stream, from what rows cost and how often drafts are right.
 
 The logarithm of a trip's time is taken to be a level, which drifts with the machine and the context, plus
 the prediction and three corrections: for more rows, for running beside others, and for its very shape. Each
@@ -8,12 +8,14 @@ error is shared out by how unsure each term is, as in a Kalman filter. Reads no 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from pipe.planning.plan import Plan
 from pipe.protocol.messages import Trip
 
 Shape = tuple[int, bool]  # the rows, and whether other micro-batches are in flight
-PLAIN: Shape = (1, False)
+_PLAIN_SHAPE: Shape = (1, False)
 
 _NOISE = 0.15**2  # the variance of one trip
 _LARGEST_ERROR = 1.0  # a hiccup counts for no more
@@ -22,6 +24,14 @@ _TELLING_TRIPS = 8  # further ones of the same shape in a row show only how the 
 _HOPE = 0.5
 _SHARE_GAIN = 0.1
 _PLANNED_CONTEXT, _PLANNED_CROWDING = 1024, 0.1
+
+
+_MARGIN = 1.05  # by which a longer stride must win, as chunks of changing length leave gaps in the pipeline
+_LEAST_USE = 0.1  # no micro-batch is sent with less chance than this of being of use
+_SUREST = 0.99
+
+# In wrong drafts, since those are what tells a chance of 0.95 from one of 0.99.
+_PRIOR_MISSES, _REMEMBERED_MISSES = 2, 12
 
 
 @dataclass(slots=True)
@@ -52,8 +62,8 @@ class RowCosts:
         """`predicted` gives a shape's time over a plain one's. `pools` lists the stages that each serves."""
         self._predicted, self._pools = predicted, pools
         self._level, self._rows, self._crowding = _Term(1, 3e-4), _Term(0.6**2, 1e-4), _Term(0.3**2, 1e-4)
-        self._shapes: dict[Shape, tuple[float, _Terms]] = {PLAIN: (0.0, [])}
-        self._trips, self._latest, self._repeats = 0, PLAIN, 0
+        self._shapes: dict[Shape, tuple[float, _Terms]] = {_PLAIN_SHAPE: (0.0, [])}
+        self._trips, self._latest, self._repeats = 0, _PLAIN_SHAPE, 0
         # Shares of the workers' time: the busiest's, the same without the last stage, and the links' on top.
         self.busiest = self.busiest_early = 1 / (stages + len(pools))
         self.links = 0.0
@@ -74,7 +84,7 @@ class RowCosts:
         slowest = max(early, default=0.0)
         self.busiest += _SHARE_GAIN * (max(slowest, last) / total - self.busiest)
         self.busiest_early += _SHARE_GAIN * (slowest / total - self.busiest_early)
-        if shape == PLAIN:
+        if shape == _PLAIN_SHAPE:
             self.links += _SHARE_GAIN * (max((trip.returned - trip.sent) / total - 1, 0) - self.links)
 
     def _learn(self, shape: Shape, measured: float) -> None:
@@ -120,3 +130,67 @@ def planned_factor(plan: Plan, shape: Shape) -> float:
     if overlapped:
         seconds += _PLANNED_CROWDING * seconds + sum(times.disk for times in own)
     return seconds / sum(map(sum, one))
+
+
+class Stride(NamedTuple):
+    rows: int  # in each of a stream's chunks
+    chunks: int  # of it in flight
+
+
+PLAIN = Stride(1, 1)
+
+
+class Room(NamedTuple):
+    """What the pipeline has for each of the streams that decode."""
+
+    rows: tuple[int, ...]  # that a chunk with drafts may have, in order
+    chunks: int  # in flight
+    streams: int = 1  # in each micro-batch
+    micro_batches: int = 1  # that the streams are shared out over
+    recurrent: bool = False
+
+
+@cache
+def row_counts(least: int, most: int) -> tuple[int, ...]:
+    """Those worth telling apart: 1, 2, 3, 4, 6, 8, 12 and so on. Each has its cost to be learned."""
+    ladder = {1, most, *(base << power for base in (2, 3) for power in range(most.bit_length()))}
+    return tuple(sorted(rows for rows in ladder if least <= rows <= most))
+
+
+def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
+    """`chance` is that of each draft's being right, if those before it are."""
+    if chance < _LEAST_USE:
+        return PLAIN
+    chance = min(chance, _SUREST)
+    best, least = PLAIN, _time(PLAIN, chance, costs, room) / _MARGIN
+    for rows in room.rows:
+        useful = 1 + int(math.log(_LEAST_USE) / (rows * math.log(chance)))
+        for chunks in dict.fromkeys((1, min(room.chunks, useful))):
+            if (own := _time(Stride(rows, chunks), chance, costs, room)) < least:
+                best, least = Stride(rows, chunks), own / _MARGIN
+    return best
+
+
+def _time(stride: Stride, chance: float, costs: RowCosts, room: Room) -> float:
+    """From one wrong draft to the next: a whole trip, and then one chunk after another."""
+    overlapped = stride.chunks > 1 or room.micro_batches > 1
+    work = costs(stride.rows * room.streams, overlapped)
+    busiest = costs.busiest * work * room.micro_batches
+    trip = max(work + costs.links, busiest)
+    chunks = 1 / (1 - chance**stride.rows)
+    time = trip + (chunks - 1) * max(busiest, trip / stride.chunks)
+    if stride.chunks > 1:  # the right token queues behind void chunks, but for in the last stage
+        time += max(stride.chunks * room.micro_batches * costs.busiest_early * work - trip, 0)
+    if room.recurrent:  # the rows before the wrong one, about half a chunk, are computed again
+        time += (work - costs(room.streams, overlapped)) / 2
+    return time
+
+
+class Odds:
+    def __init__(self, prior: float) -> None:
+        self.chance, self._weight = prior, _PRIOR_MISSES / (1 - prior)
+        self._most_weight = _REMEMBERED_MISSES / (1 - prior)
+
+    def count(self, right: bool) -> None:
+        self._weight = min(self._weight + 1, self._most_weight)
+        self.chance += (right - self.chance) / self._weight

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from pipe.engine.request_state import Job
-from pipe.engine.speculation.depth import PLAIN, Room, best_stride, row_counts
-from pipe.engine.speculation.draft_model import Drafter
-from pipe.engine.speculation.duty import Duty
-from pipe.engine.speculation.policy import RowCosts, planned_factor
+from pipe.engine.speculation.draft_model import Drafter, Duty
+from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, best_stride, planned_factor, row_counts
 from pipe.planning.plan import Plan
 from pipe.program.batch import RECURRENT
 from pipe.protocol.messages import Trip

@@ -11,7 +11,8 @@ from pipe.formats.cache import CONVERT_VERSION
 from pipe.formats.conversion.config import read_config
 from pipe.formats.conversion.describe import describe_weights, folder_metadata
 from pipe.formats.conversion.writer import write_gguf
-from pipe.formats.io.atomic import check_replaceable
+from pipe.formats.gguf.header import MAGIC
+from pipe.formats.io.files import open_regular
 from pipe.formats.safetensors import index_safetensors
 from pipe.formats.sources import HubRepo, convertible_type, parse_source
 
@@ -48,3 +49,13 @@ def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
     print(f"Converting {source} to {quant}: {output}", file=sys.stderr)
     write_gguf(output, metadata, weights, tensors, quant)
     return folder
+
+
+def check_replaceable(output: Path) -> None:
+    """Only a GGUF or empty file may be replaced, which rules out every input of a conversion."""
+    if not os.path.isdir(output.parent):  # noqa: PTH112 (Path.is_dir raises where access is denied)
+        raise InputError(f"{output}: cannot be written: {output.parent} is not a folder")
+    if os.access(output, os.F_OK):
+        with open_regular(output) as descriptor:
+            if os.pread(descriptor, len(MAGIC), 0) not in (MAGIC, b""):
+                raise InputError(f"{output}: exists and is not a GGUF file, so it will not be overwritten")

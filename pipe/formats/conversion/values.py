@@ -1,4 +1,4 @@
-"""Reading the values of a `Weight` from F32, F16 and BF16 tensors, in bounded memory."""
+"""This reads a `Weight` in bounded memory: as floats, or as MXFP4 blocks in GGUF's order."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,12 +7,14 @@ import numpy as np
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.conversion.layout import Indices, Piece, Weight, as_index, runs
-from pipe.formats.io.reads import read_values
+from pipe.formats.io.reads import read_into, read_values
 
 # Small enough for a quantizer's temporaries to stay in the CPU's cache.
 SLAB_VALUES = 1 << 16
 # A transposed piece is gathered in bands of this size, each of which takes one pass over the source.
 BAND_VALUES = 1 << 24
+
+BLOCK_VALUES = 32
 
 
 def check_floats(piece: Piece, tensors: Mapping[str, Tensor]) -> None:
@@ -67,3 +69,39 @@ def _read_rows(tensor: Tensor, rows: Indices, width: int) -> np.ndarray:
     wanted, places = np.unique(np.asarray(rows), return_inverse=True)
     values = [read_values(tensor, run.start * width, len(run) * width) for run in runs(wanted)]
     return np.concatenate(values).reshape(-1, width)[places]
+
+
+def check_mxfp4(piece: Piece, tensors: Mapping[str, Tensor]) -> None:
+    *rows, width = piece.source_shape
+    codes, scales = _codes_and_scales(piece, tensors)
+    if width % BLOCK_VALUES:
+        raise InputError(f"{codes.path}: {codes.name}: rows of {width} values do not fill MXFP4 blocks")
+    for tensor, block_bytes in ((codes, BLOCK_VALUES // 2), (scales, 1)):
+        if tensor.type.name != "U8":
+            raise InputError(f"{tensor.path}: {tensor.name} is {tensor.type.name}, but MXFP4 is stored as U8")
+        check_shape(tensor, (*rows, width // BLOCK_VALUES, block_bytes))
+
+
+def mxfp4_slabs(weight: Weight, tensors: Mapping[str, Tensor]) -> Iterator[np.ndarray]:
+    """The weight's blocks in order, a few rows at a time: a scale, then value i beside value i + 16."""
+    for piece in weight.pieces:
+        for slab in cuts(piece, 8 * SLAB_VALUES):
+            codes, scales = (_read_byte_rows(tensor, slab) for tensor in _codes_and_scales(piece, tensors))
+            values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(-1, 2, BLOCK_VALUES // 2)
+            yield np.concatenate([scales.reshape(-1, 1), values[:, 0] | values[:, 1] << 4], axis=1)
+
+
+def _codes_and_scales(piece: Piece, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    scales = piece.source.removesuffix("_blocks") + "_scales"
+    if scales not in tensors:
+        raise InputError(f"{tensors[piece.source].path}: the tensor {scales} is missing")
+    return tensors[piece.source], tensors[scales]
+
+
+def _read_byte_rows(tensor: Tensor, slab: Piece) -> np.ndarray:
+    """The rows ascend, and lie close together."""
+    experts, rows, _ = slab.source_shape
+    first, row_bytes = int(slab.rows[0]), tensor.nbytes // (experts * rows)
+    span = np.empty((int(slab.rows[-1]) + 1 - first, row_bytes), np.uint8)
+    read_into(tensor, span, first * row_bytes)
+    return span[np.asarray(slab.rows) - first]

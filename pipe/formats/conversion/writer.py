@@ -13,8 +13,7 @@ import numpy as np
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.conversion.layout import Weight
-from pipe.formats.conversion.mxfp4 import check_mxfp4, mxfp4_slabs
-from pipe.formats.conversion.values import check_floats, float_slabs
+from pipe.formats.conversion.values import check_floats, check_mxfp4, float_slabs, mxfp4_slabs
 from pipe.formats.gguf.header import DEFAULT_ALIGNMENT, round_up
 from pipe.formats.io.atomic import atomic_output
 from pipe.formats.quants import QuantType, quant_type

@@ -1,29 +1,22 @@
-"""An output file that appears whole or not at all."""
+"""These write an output file or folder so that it appears whole or not at all."""
 
 import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from pipe.errors import InputError
-from pipe.formats.gguf.header import MAGIC
 from pipe.formats.io.files import open_regular
 
 _PARTIAL = ".pipe-{}.partial"
 
 
-def check_replaceable(output: Path) -> None:
-    """Only a GGUF or empty file may be replaced, which rules out every input of a conversion."""
-    if not os.path.isdir(output.parent):  # noqa: PTH112 (Path.is_dir raises where access is denied)
-        raise InputError(f"{output}: cannot be written: {output.parent} is not a folder")
-    if os.access(output, os.F_OK):
-        with open_regular(output) as descriptor:
-            if os.pread(descriptor, len(MAGIC), 0) not in (MAGIC, b""):
-                raise InputError(f"{output}: exists and is not a GGUF file, so it will not be overwritten")
+_PARTIAL_FOLDER = ".pipe-{}.partial-folder"
+_NAMELESS_FILES = 512  # each holds a descriptor, and a process may have as few as 1,024
 
 
 @contextmanager
@@ -75,3 +68,74 @@ def _remove_abandoned(folder: Path) -> None:
         with suppress(OSError, InputError), open_regular(partial) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             partial.unlink()
+
+
+def check_vacant(output: Path) -> None:
+    """Only an empty folder may be replaced, which rules out every input."""
+    try:
+        if not output.parent.is_dir():
+            raise InputError(f"{output}: cannot be written: {output.parent} is not a folder")
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise InputError(f"{output}: exists and is not an empty folder, so it will not be overwritten")
+        # The first would fail after all the work, and the second leave the shell in a deleted folder.
+        if output.exists() and (output.resolve().is_mount() or output.samefile(".")):
+            raise InputError(
+                f"{output}: is a mount point or the current folder, which cannot be replaced; "
+                "name a new folder inside it"
+            )
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror}") from None
+
+
+@contextmanager
+def atomic_folder(output: Path, size: int) -> Iterator[Callable[[str], BinaryIO]]:
+    """Yields a function that creates the folder's next file.
+
+    The files get their names last, so kill -9 leaves an empty hidden folder, which the next run removes.
+    """
+    target = Path(os.path.realpath(output))  # write through a symbolic link
+    partial = target.with_name(_PARTIAL_FOLDER.format(secrets.token_hex(8)))
+    try:
+        _remove_abandoned_folders(target.parent)
+        if (free := shutil.disk_usage(target.parent).free) < size:
+            raise InputError(
+                f"{output}: not enough disk space: {size:,} bytes are needed and {free:,} are free"
+            )
+        partial.mkdir()
+        with _opened(partial) as descriptor:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with ExitStack() as unnamed:
+                files: list[BinaryIO] = []
+
+                def create(name: str) -> BinaryIO:
+                    if len(files) % _NAMELESS_FILES == 0:
+                        unnamed.close()
+                    files.append(unnamed.enter_context(atomic_output(partial / name, 0)))
+                    return files[-1]
+
+                yield create
+            partial.replace(target)
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(str(error).replace(str(partial), str(output))) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    """A living writer holds the lock on its folder."""
+    for partial in parent.glob(_PARTIAL_FOLDER.format("*")):
+        with suppress(OSError), _opened(partial) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            shutil.rmtree(partial)

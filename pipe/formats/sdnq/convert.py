@@ -1,11 +1,13 @@
-"""Quantizing a safetensors checkpoint of any architecture into a folder that the sdnq package loads."""
+"""This quantizes a safetensors checkpoint of any architecture into a folder that the sdnq package loads."""
 
 import json
+import math
+import os
 import re
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,16 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.atomic import atomic_folder, check_vacant
 from pipe.formats.io.files import open_regular
 from pipe.formats.io.json_files import read_json, read_settings
-from pipe.formats.io.output import atomic_folder, check_vacant
 from pipe.formats.io.reads import read_into
-from pipe.formats.safetensors import DIFFUSERS_PREFIX, INDEX_FILE, SINGLE_FILE, index_safetensors
+from pipe.formats.safetensors import DIFFUSERS_PREFIX, DTYPES, INDEX_FILE, SINGLE_FILE, index_safetensors
 from pipe.formats.sdnq.config import CONFIG_FILE, NEWEST_VERSION, SdnqConfig
 from pipe.formats.sdnq.folder import is_quantized
 from pipe.formats.sdnq.quantize import Band, Job, Output
 from pipe.formats.sdnq.recipe import MULTIPLIES_UNSIGNED, ROTATES_BY_FOURS
 from pipe.formats.sdnq.selection import Selection
-from pipe.formats.sdnq.shards import Shard
 from pipe.formats.sources import HubRepo, list_folder
 from pipe.progress import progress
 
@@ -38,6 +39,47 @@ _LAYER_KEYS = (
     *("use_hadamard", "hadamard_group_size", "use_svd", "svd_rank", "svd_steps"),
 )
 _MODEL_KEYS = ("quant_embedding", "modules_to_not_use_matmul", "modules_dtype_dict")
+
+
+class Shard:
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self.outputs = {output.name: output for output in outputs}
+        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._starts: dict[str, int] = {}
+        self._written = dict.fromkeys(self.outputs, 0)  # bytes, or of a transposed tensor its columns
+        self.data_bytes = 0
+        # The format allows no gaps, so only this order keeps every tensor aligned.
+        for name, kind, shape, _ in sorted(outputs, key=lambda output: -DTYPES[output.type].block_bytes):
+            start = self._starts[name] = self.data_bytes
+            self.data_bytes += DTYPES[kind].nbytes(math.prod(shape))
+            entries[name] = {"dtype": kind, "shape": shape, "data_offsets": (start, self.data_bytes)}
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = len(text).to_bytes(8, "little") + text
+        self.file_bytes = len(self._header) + self.data_bytes
+
+    def write_header(self, descriptor: int) -> None:
+        _write_at(descriptor, np.frombuffer(self._header, np.uint8), 0)
+
+    def write(self, descriptor: int, band: Band) -> None:
+        output, done = self.outputs[band.name], self._written[band.name]
+        origin, size = len(self._header) + self._starts[band.name], band.values.itemsize
+        if not output.transposed:
+            _write_at(descriptor, band.values, origin + done)
+            self._written[band.name] += band.values.nbytes
+        elif len(band.values) == output.shape[1]:
+            _write_at(descriptor, band.values.T, origin)
+        else:
+            for row, values in enumerate(np.ascontiguousarray(band.values.T)):
+                _write_at(descriptor, values, origin + (row * output.shape[1] + done) * size)
+            self._written[band.name] += len(band.values)
+
+
+def _write_at(descriptor: int, values: np.ndarray, offset: int) -> None:
+    left = np.ascontiguousarray(values).data.cast("B")
+    while left:
+        count = os.pwrite(descriptor, left, offset)
+        left, offset = left[count:], offset + count
 
 
 def convert_to_sdnq(source: Path | HubRepo, output: Path, config: SdnqConfig) -> None:

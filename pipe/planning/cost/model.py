@@ -15,9 +15,8 @@ from pipe.models.registry import load_model
 from pipe.planning.cost.draft_model import open_draft
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work
 from pipe.program.batch import Capacity
-from pipe.program.pooling import pool_program
 from pipe.program.program import Program
-from pipe.program.programs import mixtures, stage_program
+from pipe.program.rewrites import mixtures, pool_program, stage_program
 from pipe.settings import Settings
 from pipe.units import flag_size
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Card
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.workspace import DECODE_ROWS, VISITS_TO_EXPAND, bucket, round_up
+from pipe.backends.cuda.sizes import DECODE_ROWS, VISITS_TO_EXPAND, bucket, round_up
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Load, Work
 
 # Assumed, for a recent desktop or server: planning times nothing on the CPU.

@@ -1,19 +1,67 @@
-"""What this machine, or its container, leaves to this process."""
+"""A host is what a machine or its container leaves to this process, and the disk that holds its model."""
 
 import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipe.backends.cuda.device.discovery import Survey, survey_cards
+from pipe.formats.io.direct import FileStamp, direct_refusal
 from pipe.native.loader import instruction_set
-from pipe.planning.hardware.disk import ModelFiles, probe_files
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "ceph", "fuse.sshfs", "fuse.rclone")
+# Assumed rates for scattered reads of about a megabyte.
+DISK_BYTES_PER_SECOND = {
+    "an SSD": 2e9,
+    "a SATA SSD": 5e8,
+    "a USB disk": 3e8,
+    "a network or shared folder": 1e8,
+    "a spinning disk": 8e7,
+    "a memory card": 6e7,
+}
+FAST_DISK = "an SSD"  # also whatever cannot be told
+
 
 _HEADROOM_BYTES = 32 << 20
 _MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
 _NO_CARDS = Survey([], {}, "no card was found")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    stamps: tuple[FileStamp, ...]  # of each shard, in order
+    direct_refusal: str | None = None  # why they cannot be read around the page cache
+    disk: str = FAST_DISK
+
+
+def probe_files(shards: Sequence[Path], root: Path = Path("/")) -> ModelFiles:
+    stamps = tuple(FileStamp.of(path) for path in shards)
+    return ModelFiles(stamps, direct_refusal(shards), _disk_kind(shards[0].stat().st_dev, root))
+
+
+def _disk_kind(device: int, root: Path) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with suppress(OSError):
+        for mount in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if mount.split()[2] == number and mount.partition(" - ")[2].startswith(_NETWORK_FILE_SYSTEMS):
+                return "a network or shared folder"
+    with suppress(OSError):
+        disk = (root / "sys/dev/block" / number).resolve(strict=True)
+        disk = disk.parent if (disk / "partition").exists() else disk
+        buses = {part.rstrip("0123456789") for part in disk.parts}
+        # Virtual disks call themselves rotational whatever lies beneath, so only these buses are believed.
+        if "usb" in buses:
+            return "a USB disk"
+        if "mmcblk" in buses:
+            return "a memory card"
+        if "ata" in buses:
+            return (
+                "a spinning disk" if (disk / "queue/rotational").read_text().strip() == "1" else "a SATA SSD"
+            )
+    return FAST_DISK
 
 
 @dataclass(frozen=True)

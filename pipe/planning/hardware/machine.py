@@ -8,8 +8,7 @@ from pipe.backends.cuda.device.discovery import Card
 from pipe.errors import InputError
 from pipe.planning.cost.time import Speed
 from pipe.planning.hardware.devices import Device
-from pipe.planning.hardware.disk import ModelFiles, probe_files
-from pipe.planning.hardware.host import Host
+from pipe.planning.hardware.host import Host, ModelFiles, probe_files
 from pipe.settings import Settings
 
 IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_STAGED_BANDWIDTH = 500e9, 12e9, 6e9

@@ -1,7 +1,8 @@
-"""A model's tensors by layer, and stages from the place of each layer."""
+"""These are a model's tensors by layer, and the stages that a user's flags or rules settle."""
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from pipe.errors import InputError
@@ -65,3 +66,11 @@ def describe_runs(given: Iterable[int]) -> str:
     if len(ranges) > _MOST_RANGES_SHOWN:
         ranges[_MOST_RANGES_SHOWN - 2 : -1] = ["..."]
     return ", ".join(ranges)
+
+
+@dataclass(frozen=True)
+class Pins:
+    stages: tuple[tuple[Device, range], ...] | None = None  # in order, covering every layer once
+    # Routed experts of these layers live on the host, and those of all other layers in their stages.
+    host_experts: frozenset[int] | None = None
+    warnings: tuple[str, ...] = ()

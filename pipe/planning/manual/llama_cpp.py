@@ -1,23 +1,143 @@
-"""What llama.cpp's placement flags settle together."""
+"""llama.cpp's flags place layers (-ts, -ngl, -sm, -mg) and tensors (-ot, --cpu-moe, --n-cpu-moe)."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.models.model import Model
-from pipe.planning.hardware.devices import Device
+from pipe.planning.hardware.devices import MAX_STAGES, Device
 from pipe.planning.manual.layers import (
     HOST,
+    Pins,
     cards_among,
     is_routed,
     place_name,
     stages_from,
     tensors_by_layer,
 )
-from pipe.planning.manual.offload import read_gpu_layers, read_shares, spread, uses_one_card
-from pipe.planning.manual.overrides import match_overrides, read_overrides
-from pipe.planning.manual.pins import Pins
-from pipe.planning.manual.request import Manual
+from pipe.planning.manual.patterns import Patterns, quoted
+from pipe.planning.manual.request import CpuMoe, Manual
+
+MAX_SHARE = 1e30  # float32 holds their sum
+_ALL_LAYERS = 1 << 31
+_ONLY_ZEROS = "-ts gives every card a share of zero; at least one must be larger"
+
+MAX_OVERRIDES = 1024
+_ROUTED = r"\.ffn_\w+_exps\."
+
+
+def read_shares(text: str) -> list[float]:
+    entries = [entry for entry in re.split(r"[,/;\s]+", text) if entry]
+    try:
+        shares = [float(entry) for entry in entries]
+    except ValueError:
+        shares = []
+    if not shares or not all(0 <= share <= MAX_SHARE for share in shares):
+        raise InputError(f"-ts {quoted(text)}: write a number from 0 up for each card, as in 18,17")
+    if len(shares) > MAX_STAGES:
+        raise InputError(f"-ts has {len(shares)} shares; the limit is {MAX_STAGES}")
+    if not any(shares):
+        raise InputError(_ONLY_ZEROS)
+    return shares
+
+
+def read_gpu_layers(given: str | int | None) -> int | None:
+    """None leaves it to the planner."""
+    text = str(given).strip().lower()
+    if given is None or text in ("auto", "-1"):
+        return None
+    if text != "all" and not re.fullmatch(r"[+-]?[0-9]{1,10}", text):
+        raise InputError(f"-ngl must be a whole number, all or auto, not {quoted(text)}")
+    return _ALL_LAYERS if text == "all" or int(text) < 0 else int(text)
+
+
+def uses_one_card(manual: Manual) -> bool:
+    mode = (manual.split_mode or "layer").strip().lower()
+    if mode in ("row", "tensor"):
+        raise InputError(
+            f"-sm {mode} cuts every matrix across the cards, but a stage holds whole layers. "
+            "Use -sm layer, which is the default"
+        )
+    if mode not in ("layer", "none"):
+        raise InputError(f"-sm must be layer or none, not {quoted(mode)}")
+    return mode == "none"
+
+
+def spread(blocks: int, gpu_layers: int | None, cards: Sequence[int], shares: Sequence[float]) -> list[int]:
+    """The place of each block, then of the output. In float32, so that the borders fall as in llama.cpp."""
+    offloaded = min(_ALL_LAYERS if gpu_layers is None else gpu_layers, blocks + 1) if cards else 0
+    if not offloaded:
+        return [HOST] * (blocks + 1)
+    totals = np.cumsum(shares, dtype=np.float32)
+    if not totals[-1]:
+        raise InputError(_ONLY_ZEROS)
+    progress = np.arange(offloaded, dtype=np.float32) / np.float32(offloaded)
+    owners = np.searchsorted(totals / totals[-1], progress, side="right")
+    return [HOST] * (blocks + 1 - offloaded) + [cards[owner] for owner in owners]
+
+
+class Override(NamedTuple):
+    source: str  # for messages
+    pattern: str
+    place: int
+
+
+def read_overrides(
+    given: Sequence[str | CpuMoe], devices: Sequence[Device], layer_count: int
+) -> list[Override]:
+    overrides = [override for flag in given for override in _read(flag, devices, layer_count)]
+    if len(overrides) > MAX_OVERRIDES:
+        raise InputError(f"-ot has {len(overrides):,} patterns; the limit is {MAX_OVERRIDES:,}")
+    return overrides
+
+
+def match_overrides(overrides: Sequence[Override], tensors: Collection[Tensor]) -> dict[str, Override]:
+    """The first that matches, for each tensor that has one. A stack also goes by its names in the file."""
+    patterns, matched = Patterns(), dict[str, Override]()
+
+    def matches(pattern: str, tensor: Tensor) -> bool:
+        spellings = {(tensor.name,), tensor.stored_names}
+        return any(all(patterns.found(pattern, name, "-ot") for name in names) for names in spellings)
+
+    for override in overrides:
+        patterns.check(override.pattern, "-ot")
+        for tensor in tensors:
+            if tensor.name not in matched and matches(override.pattern, tensor):
+                matched[tensor.name] = override
+    return matched
+
+
+def _read(flag: str | CpuMoe, devices: Sequence[Device], layer_count: int) -> Iterator[Override]:
+    if isinstance(flag, str):
+        # A comma inside braces is part of a count, as in \d{1,2}.
+        entries = [entry.strip() for entry in re.split(r",(?!\d{0,9}\})", flag)]
+        for entry in [entry for entry in entries if entry] or [""]:
+            pattern, separator, device = entry.rpartition("=")
+            if not separator:
+                raise InputError(f"-ot {quoted(entry)}: write PATTERN=DEVICE, as in exps=CPU")
+            yield Override(f"-ot {quoted(entry)}", pattern.strip(), _place(device.strip(), devices))
+    elif flag.layers is None or flag.layers >= layer_count:
+        yield Override("--cpu-moe" if flag.layers is None else f"--n-cpu-moe {flag.layers}", _ROUTED, HOST)
+    elif flag.layers < 0:
+        raise InputError(f"--n-cpu-moe must be 0 or more, not {flag.layers}")
+    elif flag.layers:
+        yield Override(
+            f"--n-cpu-moe {flag.layers}", rf"^blk\.({'|'.join(map(str, range(flag.layers)))}){_ROUTED}", HOST
+        )
+
+
+def _place(name: str, devices: Sequence[Device]) -> int:
+    places = {"CPU": HOST, "CUDA_HOST": HOST}
+    for card in reversed(cards_among(devices)):
+        places[devices[card].name.upper().replace(":", "")] = card
+    if (place := places.get(name.upper().replace(":", ""))) is None:
+        known = ", ".join(sorted(places.keys() - {"CUDA_HOST"}))
+        raise InputError(f"-ot: {quoted(name)} is not one of the devices in use: {known}")
+    return place
 
 
 class FlagPlacement:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pipe.errors import InputError
 from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
-from pipe.planning.manual.pins import Pins
+from pipe.planning.manual.layers import Pins
 from pipe.planning.manual.request import Manual
 
 

@@ -16,7 +16,7 @@ from pipe.planning.cost.process_memory import (
     worker_bytes,
 )
 from pipe.planning.cost.time import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
-from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, CardPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.speculation import plan_speculation

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipe.errors import InputError
-from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate
+from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate, usual_template
 from pipe.text.chat.continuation import OpenTurn, continue_turn, without_reasoning
 from pipe.text.chat.history import (
     PROBE,
@@ -24,7 +24,6 @@ from pipe.text.chat.history import (
 )
 from pipe.text.chat.sandbox import SandboxedTemplate, TemplateFault
 from pipe.text.chat.shield import Shield
-from pipe.text.chat.usual_templates import usual_template
 from pipe.text.parsing.answer_formats import (
     HERMES,
     ReasoningFormat,

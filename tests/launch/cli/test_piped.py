@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from launch.cli import input
-from launch.cli.prompts import exact_text, joined_text
+from launch.cli.input import exact_text, joined_text
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_keywords_read_as_their_flags_do():
 
 def test_mlock_either_locks_or_says_why_not():
     script = (
-        "from pipe.worker.locking import lock_memory; lock_memory(); later = bytes(range(256)) * 100_000;"
+        "from pipe.worker.loading import lock_memory; lock_memory(); later = bytes(range(256)) * 100_000;"
         "print(open('/proc/self/status').read().split('VmLck:')[1].split()[0])"
     )
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

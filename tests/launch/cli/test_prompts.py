@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from launch.cli.prompts import read_exactly, read_prompt
+from launch.cli.input import read_exactly, read_prompt
 from pipe.errors import InputError
 
 TEXT = "Grüße, 世界 🌍\n\n  second line"

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from launch.cli.commands import launch
-from launch.cli.commands.access_flags import access_from
+from launch.cli.commands.access import access_from
 from launch.cli.commands.common import model_from
 from launch.cli.parser import parse_arguments
 from pipe.errors import InputError

@@ -9,7 +9,7 @@ import pytest
 from launch.frontend.options import Options
 from launch.frontend.processor import PlannedModel
 from launch.server.service import Service
-from pipe.engine.masks import is_allowed
+from pipe.protocol.request import is_allowed
 from pipe.settings import Settings
 from tests.support.serving import MockJob, openai_client, served
 

@@ -18,7 +18,7 @@ from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.models.registry import ARCHITECTURES, load_model
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, StateCopy
 from pipe.program.ops import Experts
-from pipe.program.pooling import with_pool
+from pipe.program.rewrites import with_pool
 from tests.support.models.architectures import CASES
 from tests.support.models.bailing import random_bailing, write_bailing
 from tests.support.models.converted import converted

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pipe.engine.speculation.draft_runner import load_draft
+from pipe.engine.speculation.draft_model import load_draft
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
-from tests.support.modelled_clients import KINDS, Client, ask, modelled, text
+from tests.support.modelled_stages import KINDS, Client, ask, modelled, text
 
 
 @pytest.mark.parametrize("kind", KINDS)

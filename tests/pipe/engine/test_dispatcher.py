@@ -12,8 +12,19 @@ from pipe.engine.request_state import Job
 from pipe.program.batch import Window
 from pipe.protocol import sizes as links
 from pipe.protocol.request import Request, Sampling
-from tests.support.modelled_clients import KINDS, Client, ask, modelled, shapes, text
-from tests.support.modelled_stages import VOCABULARY, KnownDrafts, ModelledPipeline, modelled_plan, true_text
+from tests.support.modelled_stages import (
+    KINDS,
+    VOCABULARY,
+    Client,
+    KnownDrafts,
+    ModelledPipeline,
+    ask,
+    modelled,
+    modelled_plan,
+    shapes,
+    text,
+    true_text,
+)
 
 
 def random_plan(base, rng, kind):

@@ -9,7 +9,7 @@ from bench.support.models.random_files import write_shaped
 from bench.support.models.shaped import MODELS
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
-from pipe.planning.hardware.disk import probe_files
+from pipe.planning.hardware.host import probe_files
 from pipe.planning.manual.request import CpuMoe, Manual
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings

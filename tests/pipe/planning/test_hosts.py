@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pipe.errors import InputError
-from pipe.planning.hardware.disk import probe_files
-from pipe.planning.hardware.host import probe_host
+from pipe.planning.hardware.host import probe_files, probe_host
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from tests.support.hardware import GIB, host

@@ -10,7 +10,7 @@ from pipe.errors import InputError
 from pipe.planning.hardware.devices import Device, parse_devices
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.planner import make_plan
-from pipe.planning.search.split import Taker, split_layers
+from pipe.planning.search.place_layers import Taker, split_layers
 from pipe.settings import Settings
 
 GIB = 1 << 30

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipe.backends.backend import NeedsAnswer, Question
+from pipe.backends.backend import NeedsAnswer
 from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
+from pipe.protocol.messages import Question
 from pipe.protocol.request import Sampling
 from pipe.settings import Settings
 from pipe.transport.link import LinkClosed, LinkSize

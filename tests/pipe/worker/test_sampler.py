@@ -5,8 +5,9 @@ import transformers
 
 from pipe.errors import InputError
 from pipe.native.loader import load_kernels
+from pipe.protocol.messages import Score
 from pipe.protocol.request import Sampling
-from pipe.worker.sampler import NO_TOKEN, Score, pack_sampling, pick, rate
+from pipe.worker.sampler import NO_TOKEN, pack_sampling, pick, rate
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
 RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]

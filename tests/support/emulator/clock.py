@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from functools import partial
 
 from pipe.backends.cuda import costs
-from pipe.backends.cuda.device.arguments import host_address
+from pipe.backends.cuda.device.driver import host_address
 from tests.support.emulator.kernel_work import Work, kernel_work, matmul_work
 
 COMPUTE, UPLOAD, DOWNLOAD = "kernels", "PCIe uploads", "PCIe downloads"

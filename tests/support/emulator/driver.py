@@ -9,8 +9,16 @@ from math import prod
 
 import numpy as np
 
-from pipe.backends.cuda.device.arguments import host_address, matmul_operands, slot_format, slot_values
-from pipe.backends.cuda.device.driver import Buffer, DriverError, Identity, PinError
+from pipe.backends.cuda.device.driver import (
+    Buffer,
+    DriverError,
+    Identity,
+    PinError,
+    host_address,
+    matmul_operands,
+    slot_format,
+    slot_values,
+)
 from pipe.backends.watchdog import unwatched
 from tests.support.emulator.build import kernel_library
 from tests.support.emulator.memory import CardMemory

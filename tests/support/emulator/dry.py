@@ -5,8 +5,7 @@ from itertools import count
 import numpy as np
 
 from bench.support.random_routes import RandomRoutes
-from pipe.backends.cuda.device.arguments import host_address
-from pipe.backends.cuda.device.driver import Buffer, PinError
+from pipe.backends.cuda.device.driver import Buffer, PinError, host_address
 from pipe.planning.search.build_plan import HEAD_ROWS
 
 

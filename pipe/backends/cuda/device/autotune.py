@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipe.backends.cuda.device.driver import Driver
-from pipe.backends.cuda.device.probe import PROBES, Probe, probing
+from pipe.backends.cuda.device.measure import PROBES, Probe, probing
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.sources import source_files
-from pipe.backends.cuda.jit.variant import PLAIN, THROTTLED, Variant
+from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant, source_files
 
 LEAST_SECONDS = 0.003  # of one timing, which dwarfs a launch
 MOST_REPEATS = 1 << 20

@@ -1,4 +1,4 @@
-"""All that the CUDA back end asks of a card. NVIDIA's driver answers for real; an emulator does in tests.
+"""A driver is all that the CUDA back end asks of a GPU. NVIDIA's answers for real, and an emulator in tests.
 
 A call that takes a stream only queues work. Streams run in any order that their events allow, and host
 memory that is pinned is read or written when the copy runs, not when it is queued.
@@ -21,6 +21,9 @@ Extent = tuple[int, int, int]
 
 # An allowance for what a driver takes beyond its context: cuBLAS with its workspace, code and graphs.
 DRIVER_BYTES = 160 << 20
+
+
+SLOT_BYTES = 8
 
 
 class DriverError(PipelineError):
@@ -145,3 +148,40 @@ class Driver(Protocol):
 
     def close(self) -> None:
         """Waits for all work, and gives up all that was made or pinned through this object."""
+
+
+_SLOTS = {
+    Buffer: "Q",
+    type(None): "Q",
+    int: "i4x",
+    bool: "i4x",
+    float: "f4x",
+    np.float64: "f4x",
+    np.int64: "q",
+}
+
+
+def slot_format(arguments: Sequence[Argument]) -> str:
+    """For `struct`: each argument at the start of its own slot. Packing refuses an int beyond 32 bits."""
+    try:
+        return "<" + "".join([_SLOTS[type(argument)] for argument in arguments])
+    except KeyError as error:
+        raise TypeError(f"a kernel cannot take an argument of {error}") from None
+
+
+def slot_values(arguments: Sequence[Argument]) -> list[int | float | np.int64]:
+    return [each.address if isinstance(each, Buffer) else 0 if each is None else each for each in arguments]
+
+
+def host_address(memory: HostMemory) -> int:
+    if not memory.flags.c_contiguous:
+        raise DriverError("host memory must be contiguous")
+    return memory.ctypes.data
+
+
+def matmul_operands(out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> tuple[Buffer, Buffer, Buffer]:
+    """Each cut to the size that the shape gives it."""
+    m, n, k = shape
+    if min(shape) < 1 or out.address % 4 or x.address % 2 or weights.address % 2:
+        raise DriverError(f"a matmul of shape {shape} is empty or misaligned")
+    return out.part(0, 4 * m * n), x.part(0, 2 * m * k), weights.part(0, 2 * n * k)

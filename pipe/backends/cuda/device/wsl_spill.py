@@ -6,8 +6,7 @@ from functools import partial
 
 from pipe.backends.cuda.device.discovery import machine
 from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
-from pipe.backends.cuda.device.measure import ASSUMED_RATES
-from pipe.backends.cuda.device.probe import probing
+from pipe.backends.cuda.device.measure import ASSUMED_RATES, probing
 
 BATCH_BYTES = 256 << 20  # more than any card's cache
 SLOW_SHARE = 0.2  # of the card's own rate. PCIe reaches a tenth at best.

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Source
-from pipe.backends.cuda.jit.sources import BOOK_TYPES
-from pipe.backends.cuda.jit.variant import Variant
+from pipe.backends.cuda.jit.sources import BOOK_TYPES, Variant
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import KV_TYPES, Capacity

@@ -1,12 +1,14 @@
-"""The text of the kernels."""
+"""This is the text of the kernels, and the variants in which they can be built and used."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipe.backends.cuda.device.driver import Source
 from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
 
 KERNELS = Path(__file__).parents[1] / "kernels"
@@ -43,3 +45,19 @@ def _book_text(kind: str) -> str:
         f"alignas(8) __device__ const uint32_t kBook{kind}[] = {{{', '.join(map(hex, words.tolist()))}}};\n"
         f"template <> DEVICE const uint32_t* book<{kind}>() {{ return kBook{kind}; }}\n"
     )
+
+
+class Variant(NamedTuple):
+    """Mining cards throttle dp4a, fused multiply-add and tensor cores, so each can be done without."""
+
+    dp4a: bool = True
+    fused_multiply_add: bool = True
+    tensor_cores: bool = True  # if not, prompts take the decode kernels too
+
+    def source(self, file: str, kernels: tuple[str, ...], books: tuple[str, ...] = ()) -> Source:
+        return Source(file, kernels, () if self.dp4a else (("USE_DP2A", 1),), self.fused_multiply_add, books)
+
+
+PLAIN = Variant()
+THROTTLED = Variant(dp4a=False, fused_multiply_add=False)
+VARIANTS = (PLAIN, THROTTLED)

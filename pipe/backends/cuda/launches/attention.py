@@ -6,8 +6,7 @@ from pipe.backends.cuda.fusion import Step
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.launches.launcher import Launcher, blocks
-from pipe.backends.cuda.sizes import ROW_INTS, cache_dim
-from pipe.backends.cuda.workspace import DECODE_ROWS, round_up, splits
+from pipe.backends.cuda.sizes import DECODE_ROWS, ROW_INTS, cache_dim, round_up, splits
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS
 

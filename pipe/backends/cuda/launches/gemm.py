@@ -11,7 +11,7 @@ from pipe.backends.cuda.fusion import RUN
 from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.launches.gemv import Routed
 from pipe.backends.cuda.launches.launcher import THREADS, Launcher, Result, blocks
-from pipe.backends.cuda.workspace import DECODE_ROWS, multiplied, tiling
+from pipe.backends.cuda.sizes import DECODE_ROWS, multiplied, tiling
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 

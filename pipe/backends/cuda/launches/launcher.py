@@ -8,7 +8,7 @@ from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, K
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.memory import Frame, Memory
-from pipe.backends.cuda.workspace import expands, round_up, temporaries
+from pipe.backends.cuda.sizes import expands, round_up, temporaries
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
 

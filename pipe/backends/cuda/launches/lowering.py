@@ -12,7 +12,7 @@ from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.launches import attention, gemm, gemv
 from pipe.backends.cuda.launches.launcher import THREADS, Activations, Launcher, Result, blocks
-from pipe.backends.cuda.workspace import round_up
+from pipe.backends.cuda.sizes import round_up
 from pipe.program import ops
 
 _DELTA_WARPS = 4  # in a block

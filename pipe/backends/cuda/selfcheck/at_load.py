@@ -21,7 +21,7 @@ from pipe.backends.cuda.device.driver import DriverError, Identity
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.variant import Variant
+from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.workspace import DECODE_ROWS, TILE_VALUES, expands, round_up
+from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, expands, round_up
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor

@@ -15,9 +15,9 @@ from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE
-from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.cases import Builder, Sample, samples_for
-from pipe.backends.cuda.workspace import TILE_VALUES
+from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.reads import read_into

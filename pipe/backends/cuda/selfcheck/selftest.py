@@ -11,8 +11,8 @@ import numpy as np
 from pipe.backends.cuda.device.autotune import describe_variant
 from pipe.backends.cuda.device.discovery import Card, machine, open_driver, torch_device, with_watchdog
 from pipe.backends.cuda.device.driver import Driver
+from pipe.backends.cuda.device.measure import probing
 from pipe.backends.cuda.device.pinning import Pins
-from pipe.backends.cuda.device.probe import probing
 from pipe.backends.cuda.device.wsl_spill import BATCH_BYTES, spill_warning, under_wsl
 from pipe.backends.watchdog import run_unless_hung
 from pipe.errors import PipelineError

@@ -9,8 +9,7 @@ from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.ktransformers.matching import Matcher
 from pipe.planning.manual.ktransformers.review import review
-from pipe.planning.manual.layers import HOST, cards_among, describe_numbers, stages_from
-from pipe.planning.manual.pins import Pins
+from pipe.planning.manual.layers import HOST, Pins, cards_among, describe_numbers, stages_from
 
 
 class RulePlacement:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda.device.driver import DriverError, Source
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.program import ops
 from pipe.program.batch import Capacity

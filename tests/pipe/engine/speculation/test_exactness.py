@@ -7,9 +7,8 @@ import pytest
 
 from pipe.engine.request_state import Job
 from pipe.engine.speculation import speculator
-from pipe.engine.speculation.depth import Stride
-from pipe.engine.speculation.draft_model import Drafter
-from pipe.engine.speculation.draft_runner import DraftModel, load_draft
+from pipe.engine.speculation.draft_model import Drafter, DraftModel, load_draft
+from pipe.engine.speculation.policy import Stride
 from pipe.errors import InputError
 from pipe.planning.planner import make_plan
 from pipe.protocol.request import Request, Sampling

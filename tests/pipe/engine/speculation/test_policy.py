@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from pipe.engine.speculation.depth import PLAIN, Room, Stride, best_stride
-from pipe.engine.speculation.duty import KEPT_TOKENS, TRIAL_TOKENS, Duty
+from pipe.engine.speculation.draft_model import KEPT_TOKENS, TRIAL_TOKENS, Duty
 from pipe.engine.speculation.ngram import Lookup
-from pipe.engine.speculation.policy import RowCosts
+from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, Stride, best_stride
 from pipe.protocol.messages import StageTimes, Trip
 
 

@@ -2,8 +2,17 @@
 
 import pytest
 
-from tests.support.modelled_clients import KINDS, Client, ask, modelled, shapes, text
-from tests.support.modelled_stages import VOCABULARY, KnownDrafts, true_text
+from tests.support.modelled_stages import (
+    KINDS,
+    VOCABULARY,
+    Client,
+    KnownDrafts,
+    ask,
+    modelled,
+    shapes,
+    text,
+    true_text,
+)
 
 PROMPT = text(0, 40)
 

@@ -15,10 +15,9 @@ from pipe.errors import InputError
 from pipe.formats.io.reads import read_into
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq import image, quantize
-from pipe.formats.sdnq.config import parse_config
+from pipe.formats.sdnq.config import NameList, parse_config
+from pipe.formats.sdnq.convert import Shard
 from pipe.formats.sdnq.folder import read_folder
-from pipe.formats.sdnq.names import NameList
-from pipe.formats.sdnq.shards import Shard
 from tests.support.models.sdnq_models import convert, named_release
 
 Q = "model.layers.0.self_attn.q_proj"

@@ -12,7 +12,7 @@ from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual import patterns
-from pipe.planning.manual.pins import Pins
+from pipe.planning.manual.layers import Pins
 from pipe.planning.manual.resolve import pins_for
 from tests.support.models.llama4 import random_llama4
 

@@ -3,7 +3,7 @@
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pipe.text.chat.usual_templates import usual_template
+from pipe.text.chat.builtin_templates import usual_template
 from pipe.text.parsing.answer_formats import find_reasoning_format
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 

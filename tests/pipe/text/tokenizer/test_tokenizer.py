@@ -10,7 +10,7 @@ from transformers import GemmaTokenizer
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.text.tokenizer import bpe
-from pipe.text.tokenizer.merging import merge
+from pipe.text.tokenizer.bpe import merge
 from pipe.text.tokenizer.pretokenizers import PRETOKENIZERS
 from pipe.text.tokenizer.tokenizer import MAX_TEXT_BYTES, TooManyTokens, load_tokenizer
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
 from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
-from pipe.backends.cuda.jit.variant import PLAIN, THROTTLED, Variant
+from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant
 from pipe.errors import InputError
 from pipe.progress import progress
 

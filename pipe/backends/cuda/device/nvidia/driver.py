@@ -10,14 +10,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from pipe.backends.cuda.device.arguments import (
-    SLOT_BYTES,
-    host_address,
-    matmul_operands,
-    slot_format,
-    slot_values,
-)
 from pipe.backends.cuda.device.driver import (
+    SLOT_BYTES,
     Argument,
     Buffer,
     DriverError,
@@ -30,6 +24,10 @@ from pipe.backends.cuda.device.driver import (
     PinError,
     Source,
     Stream,
+    host_address,
+    matmul_operands,
+    slot_format,
+    slot_values,
 )
 from pipe.backends.cuda.device.nvidia.calls import call, keep_context, set_context
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source

@@ -7,8 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from pipe.backends.cuda.device.arguments import host_address
-from pipe.backends.cuda.device.driver import DriverError, HostMemory, PinError
+from pipe.backends.cuda.device.driver import DriverError, HostMemory, PinError, host_address
 from pipe.backends.cuda.device.nvidia.calls import SUCCESS, set_context
 
 

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipe.backends.cuda.device import autotune, measure, probe, wsl_spill
+from pipe.backends.cuda.device import autotune, measure, wsl_spill
+from pipe.backends.cuda.device import measure as probe
 from pipe.backends.cuda.device.autotune import describe_variant, measure_arithmetic
 from pipe.backends.cuda.device.measure import Rates, measure_rates
-from pipe.backends.cuda.jit.variant import Variant
+from pipe.backends.cuda.jit.sources import Variant
 from tests.support.emulator.driver import TURING, EmulatedDriver
 
 MIB = 1 << 20

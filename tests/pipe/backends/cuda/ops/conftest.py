@@ -4,7 +4,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck.compare import Comparison
 from pipe.program.batch import Capacity
 from pipe.program.program import Program

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import workspace
-from pipe.backends.cuda.jit.variant import Variant
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda.jit.sources import Variant
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, Chunk, StateCopy, Window
 from pipe.program.ops import KvCache
 from tests.support.models.random_weights import random_tensor
@@ -61,7 +61,7 @@ def test_scattered_blocks(build, rng, heads, shape):
 
 @pytest.mark.parametrize("most_splits", [1, 2])
 def test_a_warp_takes_several_blocks(build, rng, monkeypatch, most_splits):
-    monkeypatch.setattr(workspace, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
     widths, pair = attention(build, 2, cache := KvCache(0, 1, 16))
     converse(rng, pair, widths, cache, TABLES, BATCHES)
 
@@ -77,7 +77,7 @@ def test_many_splits_are_merged(build, rng):
 @pytest.mark.parametrize("most_splits", [1, 2, 256])
 @pytest.mark.parametrize("window", [Window(40, True), Window(32, True), Window(21, False), Window(1, False)])
 def test_windows_never_touch_dropped_blocks(build, rng, monkeypatch, window, most_splits):
-    monkeypatch.setattr(workspace, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
     widths, pair = attention(build, 3, cache := KvCache(0, 1, 16, window=window))
     converse(rng, pair, widths, cache, TABLES, BATCHES)
 

@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 
 from pipe.backends.backend import forward
-from pipe.backends.cuda import sizes, workspace
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda import sizes as workspace
 from pipe.backends.cuda.batch import spans
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.graphs import LEAST_FREE_BYTES
+from pipe.backends.cuda.executor import LEAST_FREE_BYTES, Executor
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.variant import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
 from pipe.backends.torch.backend import TorchBackend
 from pipe.models.registry import load_model
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk
-from pipe.program.pooling import with_pool
+from pipe.program.rewrites import with_pool
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.arrays import from_card, on_card
 from tests.support.op_inputs import assert_close, mlp_tensors, normal

@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck.cases import Builder
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements
-from pipe.backends.cuda.workspace import DECODE_ROWS
+from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.integers import pack
 from pipe.formats.quants import quant_type
 from pipe.program import ops

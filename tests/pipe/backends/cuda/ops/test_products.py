@@ -4,9 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import workspace
-from pipe.backends.cuda.jit.variant import THROTTLED
-from pipe.backends.cuda.workspace import DECODE_ROWS
+from pipe.backends.cuda import sizes as workspace
+from pipe.backends.cuda.jit.sources import THROTTLED
+from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
 from tests.support.models.random_weights import random_tensor

@@ -8,10 +8,9 @@ import pytest
 from bench.support.models.random_files import header_only
 from bench.support.models.shaped import MODELS
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda.device.arguments import matmul_operands, slot_format, slot_values
-from pipe.backends.cuda.device.driver import Buffer
+from pipe.backends.cuda.device.driver import Buffer, matmul_operands, slot_format, slot_values
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.jit.variant import Variant
+from pipe.backends.cuda.jit.sources import Variant
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
 from tests.support.emulator.driver import _require_limits

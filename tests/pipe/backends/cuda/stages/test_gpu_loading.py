@@ -6,13 +6,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, NeedsGpu, Question, Storage, Streaming, forward
-from pipe.backends.cuda import footprint as cuda_sizes
+from pipe.backends.backend import RESIDENT, NeedsAnswer, NeedsGpu, Storage, Streaming, forward
 from pipe.backends.cuda import loading
+from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.device.pinning import Pins
-from pipe.backends.cuda.jit.variant import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck import at_load as verdict
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.registry import footprint, open_backend
@@ -25,7 +25,8 @@ from pipe.formats.io.direct import ReadPolicy
 from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
 from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
-from pipe.program.programs import mixtures, stage_program
+from pipe.program.rewrites import mixtures, stage_program
+from pipe.protocol.messages import Question
 from pipe.worker.stage import Stage
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.emulator.machine import EmulatedCard

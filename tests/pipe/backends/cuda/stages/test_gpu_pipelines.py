@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pipe.backends.cpu.pooled import PooledExperts
-from pipe.backends.cuda import footprint
+from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import DRIVER_BYTES
 from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
@@ -147,7 +147,7 @@ def test_a_removed_wait_is_caught(models, emulated, monkeypatch, method, caller)
     if method:
         original = getattr(EmulatedDriver, method)
         monkeypatch.setattr(EmulatedDriver, method, without)
-    monkeypatch.setattr(footprint, "MOST_SLAB_BYTES", 1)
+    monkeypatch.setattr(sizes, "MOST_SLAB_BYTES", 1)
     checkpoint = models["granitemoe"]
     cache = {"experts": "pool"} if caller == "compute" else paged(checkpoint)  # paging waits on the host
     try:

@@ -4,7 +4,7 @@ import pytest
 
 from pipe.engine.local import run_locally
 from pipe.engine.speculation import speculator
-from pipe.engine.speculation.depth import Stride
+from pipe.engine.speculation.policy import Stride
 from pipe.protocol.request import Sampling
 from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import answer
