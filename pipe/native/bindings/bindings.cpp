@@ -1,4 +1,4 @@
-// The Python module. Its callers keep alive all the memory that they hand in.
+// This file defines the Python module. Its callers keep alive all the memory that they hand in.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -29,7 +29,7 @@ void require(bool condition, const char* complaint) {
     if (!condition) throw std::invalid_argument(complaint);
 }
 
-// Ops with their arguments bound, run in order by one call.
+// A Segment is ops with their arguments bound, run in order by one call.
 struct Segment {
     std::vector<std::function<void(const Context&)>> ops;
     size_t frame_width = 0;

@@ -5,7 +5,7 @@
 namespace nb = nanobind;
 
 std::string read_codebook(const char* name) {
-    const nb::object book = nb::module_::import_("pipe.formats.codebooks").attr("codebook")(name);
-    const nb::bytes weights(book.attr("tobytes")());
+    const nb::object codebook = nb::module_::import_("pipe.formats.codebooks").attr("codebook")(name);
+    const nb::bytes weights(codebook.attr("tobytes")());
     return {weights.c_str(), weights.size()};
 }

@@ -1,4 +1,4 @@
-// The kernels get their code books from Python.
+// This file declares how the kernels get their codebooks from Python.
 #pragma once
 
 #include <string>

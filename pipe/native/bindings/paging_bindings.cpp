@@ -1,4 +1,5 @@
-// The part of the Python module that pipe/formats and pipe/experts use. They keep its memory alive.
+// This file defines the part of the Python module that pipe/formats and pipe/experts use. They keep its
+// memory alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -27,7 +28,7 @@ void read_blocks(const ModelFile& file, uint64_t offset, uint64_t bytes, Memory 
 // These four take no lock, so that they still answer after a process has died holding it.
 
 std::array<uint64_t, 6> counters(const PageTable& table) {
-    const Counters& now = table.books->counters;
+    const Counters& now = table.header->counters;
     return {now.hits, now.misses, now.early_misses, now.missed_bytes, now.bytes_read, now.stall_ns};
 }
 
@@ -81,9 +82,9 @@ void bind_paging(nb::module_& module) {
     nb::class_<PageTable>(module, "PageTable")
         .def(
             "__init__",
-            [](PageTable* self, Memory arena, size_t books_bytes, std::vector<PagedLayer> layers,
+            [](PageTable* self, Memory arena, size_t table_bytes, std::vector<PagedLayer> layers,
                std::vector<SizeClass> classes) {
-                new (self) PageTable(arena.data(), arena.size(), books_bytes, layers, classes);
+                new (self) PageTable(arena.data(), arena.size(), table_bytes, layers, classes);
             },
             nb::keep_alive<1, 2>())
         .def("initialize", &PageTable::initialize)

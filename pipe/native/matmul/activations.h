@@ -1,4 +1,4 @@
-// The inputs of a matrix product: float rows, and their int8 form for quantized weights.
+// This file defines the inputs of a matmul: float rows, and their int8 form for quantized weights.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +12,12 @@ constexpr int kBlocksPerSpan = kSpan / kBlock, kRunsPerSpan = kSpan / kRunBytes;
 constexpr int kMostRowTokens = 8;
 constexpr int kRunWords = kRunBytes / 4;
 
-// Where products keep each run of a span in a lane of its own: the 16 runs, transposed as a square.
+// Where matmuls keep each run of a span in a lane of its own: the 16 runs, transposed as a square.
 constexpr int lane_of_run(int run) { return run % 4 * 4 + run / 4; }
 constexpr int run_of_lane(int lane) { return lane_of_run(lane); }
 
-// One format serves every weight type. Sums are of the rounded values; they settle the weights' offsets.
-// The last span of a row is filled up with zeros.
+// A QuantizedSpan is one span of activations as int8, in a format that serves every weight type. Sums are of
+// the rounded values; they settle the weights' offsets. The last span of a row is filled up with zeros.
 struct alignas(kCacheLine) QuantizedSpan {
     int8_t codes[kSpan];
     float block_scales[kBlocksPerSpan], block_sums[kBlocksPerSpan];
@@ -35,7 +35,7 @@ struct alignas(kCacheLine) QuantizedSpan {
     }
 };
 
-// Only the forms that the weights need are filled in.
+// Activations are the input rows of a matmul. Only the forms that the weights need are filled in.
 struct Activations {
     int width = 0;
     const float* floats = nullptr;

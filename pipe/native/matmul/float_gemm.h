@@ -1,4 +1,4 @@
-// Float weights times float activations. Weights are widened as they are loaded.
+// This file multiplies float weights by float activations. Weights are widened as they are loaded.
 #pragma once
 
 #include "matmul/matrix.h"

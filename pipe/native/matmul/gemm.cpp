@@ -5,7 +5,8 @@ namespace {
 constexpr int kPanelSpans = 2, kPanelColumns = kPanelSpans * kSpan;
 constexpr int kTileTokens = kRegisters == 32 ? 6 : 4;
 
-// A PlainSpan for each row of the panel, transposed: every 32-bit word becomes a vector over the rows.
+// A PanelSpan is a PlainSpan for each row of the panel, transposed: every 32-bit word becomes a vector over
+// the rows.
 template <int kGroup>
 struct PanelSpan {
     Bytes codes[kSpan / 4][kPanelVectors];
@@ -60,9 +61,9 @@ NOINLINE void interleave(const PlainSpan<kGroup> (&rows)[kLanes], PanelSpan<kGro
 template <class Kind, int kTokens>
 INLINE void dot_group(const Panel<Kind>& span, const QuantizedSpan* const (&inputs)[kTokens], size_t group,
                       Ints (&dots)[kTokens][kPanelVectors]) {
-    using Product = Dot<Kind>;
+    using DotProduct = Dot<Kind>;
     constexpr int kWords = Kind::kGroup / 4;
-    typename Product::Partial partial[kTokens][kPanelVectors];
+    typename DotProduct::Partial partial[kTokens][kPanelVectors];
     FOR_UNROLLED (step, kWords) {
         const size_t word = group * kWords + step;
         FOR_UNROLLED (t, kTokens) {
@@ -74,11 +75,11 @@ INLINE void dot_group(const Panel<Kind>& span, const QuantizedSpan* const (&inpu
                     dots[t][v] = pinned((step ? dots[t][v] : span.starts[group][v]) + sum);
                     continue;
                 }
-                if (step % Product::kDepth == 0) partial[t][v] = typename Product::Partial{};
-                partial[t][v] = pinned(Product::add(partial[t][v], span.codes[word][v], input));
-                if ((step + 1) % Product::kDepth == 0) {
-                    const Ints sum = Product::finish(partial[t][v]);
-                    dots[t][v] = pinned(step < Product::kDepth ? sum : dots[t][v] + sum);
+                if (step % DotProduct::kDepth == 0) partial[t][v] = typename DotProduct::Partial{};
+                partial[t][v] = pinned(DotProduct::add(partial[t][v], span.codes[word][v], input));
+                if ((step + 1) % DotProduct::kDepth == 0) {
+                    const Ints sum = DotProduct::finish(partial[t][v]);
+                    dots[t][v] = pinned(step < DotProduct::kDepth ? sum : dots[t][v] + sum);
                 }
             }
         }

@@ -1,4 +1,4 @@
-// Quantized weights times many tokens.
+// This file multiplies quantized weights by many tokens.
 //
 // A panel of weights is unpacked into the first-level cache with one row to a lane. Four activation bytes,
 // broadcast, then serve a whole vector of rows, and no sum ever crosses lanes. Weights are never repacked at
@@ -10,7 +10,7 @@
 
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 
-// One span of one row, unpacked.
+// A PlainSpan is one span of one row, unpacked.
 template <int kGroup>
 struct alignas(kCacheLine) PlainSpan {
     uint8_t codes[kSpan];
@@ -26,7 +26,7 @@ template <class Kind>
 void multiply_tiles(Unpacker<Kind::kGroup> unpack, const Matrix& weights, Range rows, const Activations& x,
                     Tokens tokens, Output out);
 
-// Signed bytes that have offsets all the same.
+// WideCodes are signed bytes that have offsets all the same.
 template <int kGroup>
 struct WideCodes : Codes<kGroup, kSignedCodes> {
     using Kind = WideCodes;

@@ -1,4 +1,5 @@
-// Quantized weights times a few tokens. Each row streams from memory once and is unpacked in registers.
+// This file multiplies quantized weights by a few tokens. Each row streams from memory once and is unpacked
+// in registers.
 //
 // The codes are transposed so that each run of 16 has a lane of its own. Four products then add up as
 // integers before any scale is needed.
@@ -29,13 +30,15 @@ INLINE Quad dot_quad(const uint8_t* span) {
 
 template <class Kind>
 INLINE Floats dot_runs(const Quad& codes, const QuantizedSpan& input, int first_lane) {
-    using Product = Dot<Kind>;
-    typename Product::Partial partial;
+    using DotProduct = Dot<Kind>;
+    typename DotProduct::Partial partial;
     Ints dots{};
     FOR_UNROLLED (word, kRunWords) {
-        if (word % Product::kDepth == 0) partial = typename Product::Partial{};
-        partial = Product::add(partial, codes.words[word], load<Bytes>(input.lane_words[word] + first_lane));
-        if ((word + 1) % Product::kDepth == 0 || word + 1 == kRunWords) dots += Product::finish(partial);
+        if (word % DotProduct::kDepth == 0) partial = typename DotProduct::Partial{};
+        partial =
+            DotProduct::add(partial, codes.words[word], load<Bytes>(input.lane_words[word] + first_lane));
+        if ((word + 1) % DotProduct::kDepth == 0 || word + 1 == kRunWords)
+            dots += DotProduct::finish(partial);
     }
     return to_floats(dots);
 }

@@ -1,4 +1,4 @@
-// A weight matrix, in the layout of its file, and its product with rows of activations.
+// This file defines a weight matrix, in the layout of its file, and its matmul with rows of activations.
 #pragma once
 
 #include <string_view>
@@ -15,14 +15,14 @@ inline Range part_of(int total, int size, int index) {
     return {index * size, std::min(size, total - index * size)};
 }
 
-// Which rows of the activations take part: a range of them, or of a list of their numbers.
+// Tokens says which rows of the activations take part: a range of them, or of a list of their numbers.
 struct Tokens : Range {
     const int* list = nullptr;
     int operator[](int i) const { return list ? list[first + i] : first + i; }
     Tokens some(int from, int most) const { return {{first + from, std::min(most, count - from)}, list}; }
 };
 
-// out[t][r] is token t's product with row number `rows.first + r`.
+// An Output is where a matmul writes: out[t][r] is token t's dot product with row number `rows.first + r`.
 struct Output {
     float* data;
     size_t stride;

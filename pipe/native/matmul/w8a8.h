@@ -1,5 +1,5 @@
-// Signed bytes with one scale for each row, times tokens with one scale each. A whole row adds up as
-// integers, and nothing is unpacked.
+// This file multiplies int8 weights with one scale for each row by int8 tokens with one scale each. A whole
+// row adds up as integers, and nothing is unpacked.
 #pragma once
 
 #include "quants/integer_groups.h"
@@ -11,9 +11,9 @@ template <int kTokens>
 NOINLINE void multiply_by_token(const Matrix& weights, Range rows, const Activations& x, Tokens tokens,
                                 Output out) {
     using Kind = Codes<kBlock, kSignedCodes>;
-    using Product = Dot<Kind>;
+    using DotProduct = Dot<Kind>;
     const IntegerType& type = integers_of(weights);
-    constexpr uint8_t kRaise = Product::kRaised ? 128 : 0;
+    constexpr uint8_t kRaise = DotProduct::kRaised ? 128 : 0;
 
     const QuantizedSpan* inputs[kTokens];
     float input_sums[kTokens];
@@ -36,7 +36,7 @@ NOINLINE void multiply_by_token(const Matrix& weights, Range rows, const Activat
             FOR_UNROLLED (t, kTokens) {
                 const Bytes input = load<Bytes>(inputs[t][span].codes + place);
                 FOR_UNROLLED (r, kByTokenRows)
-                    dots[r][t] = pinned(add_products<Product>(dots[r][t], own[r], input));
+                    dots[r][t] = pinned(add_dot_products<DotProduct>(dots[r][t], own[r], input));
             }
         };
         const size_t spans = weights.columns / kSpan, rest = weights.columns % kSpan;

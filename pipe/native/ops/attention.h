@@ -1,4 +1,4 @@
-// Causal attention over a paged cache. pipe/backends/torch/ops.py defines it.
+// This file declares causal attention over a paged cache. pipe/backends/torch/ops.py defines it.
 #pragma once
 
 #include "ops/kv_cache.h"

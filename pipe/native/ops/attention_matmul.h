@@ -1,9 +1,9 @@
-// A matrix of floats times a sheet of the KV cache: the scores, and the mix of values.
+// This file multiplies floats by the keys or values of a KV page: the scores, and the mix of values.
 #pragma once
 
 #include "ops/kv_cache.h"
 
-// Each reader gives the floats at a row and column of its kind of sheet.
+// Each reader gives the floats at a row and column of its kind of KvMatrix.
 struct ReadHalves {
     const Half* cells;
     size_t stride;
@@ -33,9 +33,10 @@ struct ReadValueCodes {
     }
 };
 
-// Adds to `out` if kAdd. `upcoming` is memory that is needed soon; as much of it is prefetched as is read.
+// An AttentionMatmul multiplies `left` by a KvMatrix, and adds to `out` if kAdd. `upcoming` is memory that is
+// needed soon; as much of it is prefetched as is read.
 template <int kLeftStride, int kOutStride, bool kAdd>
-struct SheetProduct {
+struct AttentionMatmul {
     const float* left;
     float* out;
     int queries, depth, columns;
@@ -80,17 +81,17 @@ struct SheetProduct {
     }
 };
 
-template <class Product>
-void multiply_keys(const Product& product, const Sheet& keys) {
-    if (keys.quantized) return product.times(ReadKeyCodes{keys.codes(), keys.scales()});
-    product.times(ReadHalves{keys.halves(), kBlockTokens});
+template <class Matmul>
+void multiply_keys(const Matmul& matmul, const KvMatrix& keys) {
+    if (keys.quantized) return matmul.times(ReadKeyCodes{keys.codes(), keys.scales()});
+    matmul.times(ReadHalves{keys.halves(), kBlockTokens});
 }
 
-template <class Product>
-void multiply_values(const Product& product, const Sheet& values) {
-    if (!values.quantized) return product.times(ReadHalves{values.halves(), size_t(values.dims)});
+template <class Matmul>
+void multiply_values(const Matmul& matmul, const KvMatrix& values) {
+    if (!values.quantized) return matmul.times(ReadHalves{values.halves(), size_t(values.dims)});
     float scales[kMostHeadDim / kGroupDims * kBlockTokens];
     for (int i = 0; i < values.groups() * kBlockTokens; i += kLanes)
         store(scales + i, load_halves(values.scales() + i));
-    product.times(ReadValueCodes{values.codes(), size_t(values.dims), scales});
+    matmul.times(ReadValueCodes{values.codes(), size_t(values.dims), scales});
 }

@@ -1,4 +1,4 @@
-// The running softmax of some queries over the pages of one key head.
+// This file computes the running softmax of some queries over the pages of one key head.
 #pragma once
 
 #include <climits>
@@ -12,14 +12,14 @@ constexpr int kTileQueries = 48;
 // The softmax advances to each multiple of this many positions, which fixes the order of its sums.
 constexpr int kStride = 256;
 
-// What a query has gathered: its mix of values is weighed by e^(score - peak), and those weights add up to
-// `total`.
+// Gathered is a query's partial result: its mix of values is weighed by e^(score - peak), and those weights
+// add up to `total`.
 struct Gathered {
     float peak, total;
     const float* mix;
 };
 
-// Some queries of one chunk and key head.
+// A Tile is some queries of one chunk and key head.
 class Tile {
   public:
     Tile(const KvCache& cache, const std::vector<int>& table, int head)
@@ -71,12 +71,12 @@ class Tile {
   private:
     // An odd number of cache lines per row keeps the rows of a kernel out of each other's cache sets.
     static constexpr int kQueryStride = kMostHeadDim + 16, kScoreStride = kStride + 16;
-    using Scores = SheetProduct<kQueryStride, kScoreStride, false>;
-    using Mix = SheetProduct<kScoreStride, kQueryStride, true>;
+    using Scores = AttentionMatmul<kQueryStride, kScoreStride, false>;
+    using Mix = AttentionMatmul<kScoreStride, kQueryStride, true>;
 
     int block_at(int position) const { return table_[position / kBlockTokens]; }
 
-    Sheet keys_of(int block) {
+    KvMatrix keys_of(int block) {
         return cache_.latent_dim ? transposed(cache_.values(block, head_), transposed_)
                                  : cache_.keys(block, head_);
     }

@@ -1,4 +1,4 @@
-// The ops that treat each token alone. pipe/backends/torch/ops.py defines them.
+// This file declares the ops that treat each token alone. pipe/backends/torch/ops.py defines them.
 #pragma once
 
 #include "ops/gating.h"

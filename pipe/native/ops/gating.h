@@ -1,4 +1,4 @@
-// How a gate and a value make a product. pipe/program/ops.py defines the kinds.
+// This file holds the gated activations, such as SwiGLU. pipe/program/ops.py defines the kinds.
 #pragma once
 
 #include "simd/simd.h"

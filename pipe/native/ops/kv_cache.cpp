@@ -55,7 +55,7 @@ void transpose_cells(const Cell* from, int dims, Cell* to) {
 }  // namespace
 
 void store_token(const KvCache& cache, int block, int slot, int head, const float* key, const float* value) {
-    const Sheet keys = cache.keys(block, head), values = cache.values(block, head);
+    const KvMatrix keys = cache.keys(block, head), values = cache.values(block, head);
     if (values.quantized) {
         to_codes(value, cache.head_dim, values.codes() + slot * values.dims,
                  values.scales() + slot * values.groups());
@@ -74,8 +74,8 @@ void store_token(const KvCache& cache, int block, int slot, int head, const floa
     }
 }
 
-Sheet transposed(const Sheet& rows, void* room) {
-    const Sheet columns{static_cast<uint8_t*>(room), rows.dims, rows.quantized};
+KvMatrix transposed(const KvMatrix& rows, void* room) {
+    const KvMatrix columns{static_cast<uint8_t*>(room), rows.dims, rows.quantized};
     if (rows.quantized) {
         transpose_cells<load_codes, store_rounded_bytes>(rows.codes(), rows.dims, columns.codes());
         for (int token = 0; token < kBlockTokens; ++token)

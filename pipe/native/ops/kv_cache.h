@@ -1,4 +1,4 @@
-// How keys and values lie in the paged cache, as float16 or as q8_0.
+// This file defines how keys and values lie in the paged KV cache, as float16 or as q8_0.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +9,9 @@ constexpr int kBlockTokens = 32;
 constexpr int kMostHeadDim = 576;
 constexpr int kGroupDims = 32;  // share a scale in q8_0; rows are padded to whole groups
 
-// One head's keys, or values, for the tokens of a block. In q8_0, byte codes are followed by float16 scales.
-struct Sheet {
+// A KvMatrix is one head's keys, or values, for the tokens of a block. In q8_0, byte codes are followed by
+// float16 scales.
+struct KvMatrix {
     uint8_t* data;
     int dims;
     bool quantized;
@@ -25,7 +26,7 @@ struct Sheet {
     Half* scales() const { return reinterpret_cast<Half*>(data + cells()); }
 };
 
-// How far back a token sees. pipe/program/batch.py defines it; here a size of 0 means no limit.
+// A Window says how far back a token sees. pipe/program/batch.py defines it; here a size of 0 means no limit.
 struct Window {
     int size;
     bool chunked;
@@ -36,9 +37,10 @@ struct Window {
     }
 };
 
-// A page is one head's share of a block: its keys as [dimension][token], so that scores need no sums across
-// lanes, then its values as [token][dimension]. Scales lie likewise. A latent cache has only the second part,
-// and keeps the keys there: their first `latent_dim` dimensions are the values.
+// A KvCache is one layer's pages. A page is one head's share of a block: its keys as [dimension][token], so
+// that scores need no sums across lanes, then its values as [token][dimension]. Scales lie likewise. A latent
+// cache has only the second part, and keeps the keys there: their first `latent_dim` dimensions are the
+// values.
 struct KvCache {
     uint8_t* data;
     int blocks, heads, head_dim, latent_dim;
@@ -48,22 +50,22 @@ struct KvCache {
 
     int value_dim() const { return latent_dim ? latent_dim : head_dim; }
     int row_dims() const { return round_up(head_dim, kGroupDims); }
-    size_t page_bytes() const { return key_sheet(nullptr).bytes() + value_sheet(nullptr).bytes(); }
-    Sheet keys(int block, int head) const {
-        return key_sheet(data + (size_t(head) * blocks + block) * page_bytes());
+    size_t page_bytes() const { return key_matrix(nullptr).bytes() + value_matrix(nullptr).bytes(); }
+    KvMatrix keys(int block, int head) const {
+        return key_matrix(data + (size_t(head) * blocks + block) * page_bytes());
     }
-    Sheet values(int block, int head) const {
-        const Sheet before = keys(block, head);
-        return value_sheet(before.data + before.bytes());
+    KvMatrix values(int block, int head) const {
+        const KvMatrix before = keys(block, head);
+        return value_matrix(before.data + before.bytes());
     }
 
-    Sheet key_sheet(uint8_t* at) const { return {at, latent_dim ? 0 : head_dim, quantized_keys}; }
-    Sheet value_sheet(uint8_t* at) const { return {at, row_dims(), quantized_values}; }
+    KvMatrix key_matrix(uint8_t* at) const { return {at, latent_dim ? 0 : head_dim, quantized_keys}; }
+    KvMatrix value_matrix(uint8_t* at) const { return {at, row_dims(), quantized_values}; }
 };
 
 void store_token(const KvCache& cache, int block, int slot, int head, const float* key, const float* value);
 
 // From the layout of values to that of keys, in the same type.
-Sheet transposed(const Sheet& rows, void* room);
+KvMatrix transposed(const KvMatrix& rows, void* room);
 
 INLINE Floats load_codes(const int8_t* from) { return to_floats(load_signed_bytes(from)); }

@@ -1,4 +1,4 @@
-// The ops that are one product with weights. pipe/backends/torch/ops.py defines them.
+// This file declares the ops that are one matmul with weights. pipe/backends/torch/ops.py defines them.
 #pragma once
 
 #include "runtime/context.h"

@@ -25,14 +25,14 @@ std::vector<int> count_uses(const Context& context, Value route, int experts) {
     return uses;
 }
 
-// A visit is one token's use of one expert. They are numbered by expert, then by token.
-struct Visits {
-    std::vector<int> tokens;    // of each visit
-    std::vector<float> shares;  // of each visit
-    std::vector<int> numbers;   // of the visit, for each token and rank of the route
+// TokenExpertPairs lists the (token, expert) pairs of a route. They are numbered by expert, then by token.
+struct TokenExpertPairs {
+    std::vector<int> tokens;    // of each pair
+    std::vector<float> shares;  // of each pair
+    std::vector<int> numbers;   // of the pair, for each token and rank of the route
     std::vector<Group> groups;
 
-    Visits(const Context& context, Value route, int experts)
+    TokenExpertPairs(const Context& context, Value route, int experts)
         : tokens(context.batch.rows * route.width / 2), shares(tokens.size()), numbers(tokens.size(), kNone) {
         std::vector<int> next = count_uses(context, route, experts);
         for (int expert = 0, first = 0; expert < experts; ++expert) {
@@ -51,11 +51,12 @@ struct Visits {
     }
 };
 
-// Takes visits through their MLPs, some groups at a time. Visit i gives row i of the results.
-// Any `input_factors` scale each visit's input, by way of its gate and up projections, which are linear.
+// An MlpRun takes (token, expert) pairs through their MLPs, some groups at a time. Pair i gives row i of the
+// results. Any `input_factors` scale each pair's input, through its gate and up projections, which are
+// linear.
 class MlpRun {
   public:
-    MlpRun(Context& context, Value x, const Mlp& stack, size_t visits, const Lease* lease,
+    MlpRun(Context& context, Value x, const Mlp& stack, size_t pairs, const Lease* lease,
            const float* input_factors = nullptr)
         : context_(context),
           stack_(stack),
@@ -67,8 +68,8 @@ class MlpRun {
           width_(stack.gate.rows),
           spans_per_row_(divide_up(width_, kSpan)),
           by_token_(stack.down.scales_by_token(context.batch.rows)) {
-        if (stack.down.quantized()) spans_ = context.workspace.take<QuantizedSpan>(visits * spans_per_row_);
-        if (!spans_ || by_token_) floats_ = context.workspace.take<float>(visits * width_);
+        if (stack.down.quantized()) spans_ = context.workspace.take<QuantizedSpan>(pairs * spans_per_row_);
+        if (!spans_ || by_token_) floats_ = context.workspace.take<float>(pairs * width_);
     }
 
     void operator()(const std::vector<Group>& groups, float* results) const {
@@ -80,9 +81,9 @@ class MlpRun {
         const size_t stride = stack_.down.rows;
         for_each_task(context_, groups, stride, rows_per_task(context_, stack_.down, groups),
                       [&](const Group& group, Range rows) {
-                          const Tokens visits{Range{group.tokens}};
+                          const Tokens pairs{Range{group.tokens}};
                           multiply(matrix(stack_.down, 2, group), rows, {width_, floats_, spans_, by_token_},
-                                   visits, {results + visits.first * stride + rows.first, stride});
+                                   pairs, {results + pairs.first * stride + rows.first, stride});
                       });
     }
 
@@ -108,25 +109,25 @@ class MlpRun {
             }
         }
         for (int t = 0; t < group.tokens.count; ++t) {
-            const size_t visit = group.tokens.first + t;
+            const size_t pair = group.tokens.first + t;
             if (!floats_) {
-                quantize(gates[t], rows.first, rows.count, width_, spans_ + visit * spans_per_row_);
+                quantize(gates[t], rows.first, rows.count, width_, spans_ + pair * spans_per_row_);
             } else {
-                std::copy_n(gates[t], rows.count, floats_ + visit * width_ + rows.first);
+                std::copy_n(gates[t], rows.count, floats_ + pair * width_ + rows.first);
             }
         }
     }
 
     // A token's scale is known only when all of its hidden values are.
     void quantize_tokens(const std::vector<Group>& groups) const {
-        constexpr int kVisitsPerTask = 16;
-        for_each_task(
-            context_, groups, most_tokens(groups), kVisitsPerTask, [&](const Group& group, Range some) {
-                for (int t = some.first; t < std::min(some.end(), group.tokens.count); ++t) {
-                    const size_t visit = group.tokens.first + t;
-                    quantize_token(floats_ + visit * width_, width_, spans_ + visit * spans_per_row_);
-                }
-            });
+        constexpr int kPairsPerTask = 16;
+        for_each_task(context_, groups, most_tokens(groups), kPairsPerTask,
+                      [&](const Group& group, Range some) {
+                          for (int t = some.first; t < std::min(some.end(), group.tokens.count); ++t) {
+                              const size_t pair = group.tokens.first + t;
+                              quantize_token(floats_ + pair * width_, width_, spans_ + pair * spans_per_row_);
+                          }
+                      });
     }
 
     const Context& context_;
@@ -179,22 +180,22 @@ void prefetch_experts(Context context, Value route, PageTable* table, int layer)
 
 void experts(Context context, Value out, Value x, Value route, const Mlp& stack, int count,
              bool weighs_input) {
-    const Visits visits(context, route, count);
-    const MlpRun run(context, x, stack, visits.tokens.size(), context.lease ? &*context.lease : nullptr,
-                     weighs_input ? visits.shares.data() : nullptr);
+    const TokenExpertPairs pairs(context, route, count);
+    const MlpRun run(context, x, stack, pairs.tokens.size(), context.lease ? &*context.lease : nullptr,
+                     weighs_input ? pairs.shares.data() : nullptr);
     // Results are kept apart until all are there, so their sum does not depend on which expert came first.
-    float* results = context.workspace.take<float>(visits.tokens.size() * out.width);
+    float* results = context.workspace.take<float>(pairs.tokens.size() * out.width);
     if (context.lease) {
-        run_in_waves(run, *context.lease, context.pool, visits.groups, results);
+        run_in_waves(run, *context.lease, context.pool, pairs.groups, results);
         context.lease.reset();
     } else {
-        run(visits.groups, results);
+        run(pairs.groups, results);
     }
 
     const int used = route.width / 2;
     context.for_each_row(out.width * used, [&](int row) {
         const float* shares = context.row(route, row) + used;
-        const int* numbers = &visits.numbers[row * used];
+        const int* numbers = &pairs.numbers[row * used];
         for (int i = 0; i < out.width; i += kLanes) {
             Floats sum{};
             for (int rank = 0; rank < used; ++rank) {

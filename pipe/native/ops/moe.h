@@ -1,4 +1,4 @@
-// MLPs, alone or as a layer's experts. pipe/backends/torch/ops.py defines them.
+// This file declares MLPs, alone or as the experts of an MoE layer. pipe/backends/torch/ops.py defines them.
 #pragma once
 
 #include "ops/gating.h"

@@ -20,7 +20,7 @@ void for_each_part(const Context& context, const RecurrentState& state, int part
     context.pool.run(chunks.size() * parts, [&](int task) { body(chunks[task / parts], task % parts); });
 }
 
-// One token's share of one head.
+// A Step is one token's share of one head.
 struct Step {
     float query[kMostHeadDim], key[kMostHeadDim], decay[kMostHeadDim];
     const float* value;

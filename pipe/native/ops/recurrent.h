@@ -1,4 +1,4 @@
-// The ops that carry a fixed state from token to token. pipe/backends/torch/ops.py defines them.
+// This file declares the ops that carry a recurrent state. pipe/backends/torch/ops.py defines them.
 #pragma once
 
 #include "runtime/context.h"

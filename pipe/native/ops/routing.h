@@ -1,4 +1,4 @@
-// The choice of experts. pipe/backends/torch/ops.py defines it.
+// This file declares the router's choice of experts. pipe/backends/torch/ops.py defines it.
 #pragma once
 
 #include "runtime/context.h"

@@ -14,9 +14,10 @@ using Pair = double __attribute__((vector_size(16)));  // a plain and a tempered
 
 constexpr int kBuckets = 2048;
 constexpr float kWidestGap = 32;  // logits further below the best hold no mass, and share the last bucket
-constexpr int kStretch = 64;      // tokens that a loop takes at a time; a multiple of kLanes
+constexpr int kRangeTokens = 64;  // tokens that a loop takes at a time; a multiple of kLanes
 
-// Each function takes `kLanes` neighbouring tokens. Those past the end have no weight.
+// A Distribution gives the weights of a row of logits. Each function takes `kLanes` neighbouring tokens.
+// Those past the end have no weight.
 class Distribution {
   public:
     Distribution(std::span<const float> logits, float min_p, double temperature)
@@ -73,11 +74,11 @@ struct Candidate {
 // Best first; of equals, the lower id.
 std::vector<Candidate> members(const Distribution& tokens, int bucket) {
     std::vector<Candidate> found;
-    for (int start = 0; start < tokens.count; start += kStretch) {
+    for (int start = 0; start < tokens.count; start += kRangeTokens) {
         Ints hits{};
-        FOR_UNROLLED (i, kStretch / kLanes) hits -= tokens.buckets_at(start + i * kLanes) == bucket;
+        FOR_UNROLLED (i, kRangeTokens / kLanes) hits -= tokens.buckets_at(start + i * kLanes) == bucket;
         if (!max_lane(hits)) continue;
-        for (int first = start; first < start + kStretch; first += kLanes) {
+        for (int first = start; first < start + kRangeTokens; first += kLanes) {
             const Ints buckets = tokens.buckets_at(first);
             if (!max_lane(-(buckets == bucket))) continue;
             const Floats logits = tokens.logits_at(first);
@@ -92,15 +93,15 @@ std::vector<Candidate> members(const Distribution& tokens, int bucket) {
     return found;
 }
 
-// Stretches whose weights are all below `least` only count towards the whole, in one more entry.
+// Ranges whose weights are all below `least` only count towards the whole, in one more entry.
 std::vector<Pair> histogram(const Distribution& tokens, float least) {
     std::vector<Pair> sums(kBuckets + 1);
-    for (int start = 0; start < tokens.count; start += kStretch) {
-        float plain[kStretch], tempered[kStretch];
-        int buckets[kStretch];
-        double pairs[2 * kStretch];
+    for (int start = 0; start < tokens.count; start += kRangeTokens) {
+        float plain[kRangeTokens], tempered[kRangeTokens];
+        int buckets[kRangeTokens];
+        double pairs[2 * kRangeTokens];
         Floats together{}, highest{};
-        FOR_UNROLLED (i, kStretch / kLanes) {
+        FOR_UNROLLED (i, kRangeTokens / kLanes) {
             const Floats weights = tokens.plain_at(start + i * kLanes);
             store(plain + i * kLanes, weights);
             together += weights;
@@ -110,14 +111,14 @@ std::vector<Pair> histogram(const Distribution& tokens, float least) {
             sums[kBuckets][0] += sum_lanes(together);
             continue;
         }
-        FOR_UNROLLED (i, kStretch / kLanes) {
+        FOR_UNROLLED (i, kRangeTokens / kLanes) {
             const int first = start + i * kLanes;
             store(tempered + i * kLanes, tokens.tempered_at(first, load<Floats>(plain + i * kLanes)));
             store(buckets + i * kLanes, tokens.buckets_at(first));
         }
-        for (int i = 0; i < kStretch; ++i) pairs[2 * i] = plain[i], pairs[2 * i + 1] = tempered[i];
+        for (int i = 0; i < kRangeTokens; ++i) pairs[2 * i] = plain[i], pairs[2 * i + 1] = tempered[i];
 #pragma GCC unroll 4
-        for (int i = 0; i < kStretch; ++i) sums[buckets[i]] += load<Pair>(pairs + 2 * i);
+        for (int i = 0; i < kRangeTokens; ++i) sums[buckets[i]] += load<Pair>(pairs + 2 * i);
     }
     return sums;
 }

@@ -1,4 +1,4 @@
-// Draws a token from a whole vocabulary without sorting it.
+// This file declares the sampler, which draws a token from a whole vocabulary without sorting it.
 #pragma once
 
 #include <span>

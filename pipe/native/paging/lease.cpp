@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr float kFadePerVisit = 0.97f, kNegligibleShare = 1e-20f;
+constexpr float kFadePerMicroBatch = 0.97f, kNegligibleShare = 1e-20f;
 constexpr int kWidestWindow = 32;
 
 }  // namespace
@@ -18,26 +18,26 @@ Lease::Lease(PageTable& table, int layer, const std::vector<int>& uses, int toke
     if (int(uses.size()) != table.layer(layer).experts)
         throw std::length_error("the layer has other experts");
     const PageTable::Lock lock(table);
-    int visits = 0;
+    int pairs = 0;
     for (int expert = 0; expert < int(uses.size()); ++expert) {
         Page& page = table.page(layer, expert);
         // A whole chunk weighs as one token, so a prompt does not outbid what decoding keeps using.
         page.latest_share = float(uses[expert]) / tokens;
-        const float faded = page.usual_share > kNegligibleShare ? page.usual_share * kFadePerVisit : 0;
-        page.usual_share = faded + (1 - kFadePerVisit) * page.latest_share;
+        const float faded = page.usual_share > kNegligibleShare ? page.usual_share * kFadePerMicroBatch : 0;
+        page.usual_share = faded + (1 - kFadePerMicroBatch) * page.latest_share;
         page.uses += uses[expert];
-        visits += uses[expert];
+        pairs += uses[expert];
         if (uses[expert]) {
             wanted_.push_back(expert);
         } else if (std::exchange(page.early, false) && page.state == Page::kLoading && !page.parts_started &&
                    !page.holders) {
-            table.end_load(page);  // a wrong guess, in time to be dropped
+            table.end_load(page);  // a wrong prediction, in time to be dropped
         }
         page.expected = false;
     }
-    // A prompt needs nearly every expert. A narrow window streams them through the few cheapest slots.
-    // Where the stage keeps some of a layer's experts, there may be fewer visits than tokens.
-    window_ = std::max({1, visits / tokens, std::min(table.slots(layer) / 8, kWidestWindow)});
+    // A prompt needs nearly every expert. A narrow window streams them through the few cheapest slots. Where
+    // the stage keeps some of a layer's experts, there may be fewer (token, expert) pairs than tokens.
+    window_ = std::max({1, pairs / tokens, std::min(table.slots(layer) / 8, kWidestWindow)});
     claim();
 }
 
@@ -53,7 +53,7 @@ void Lease::release(std::vector<int>& experts) {
 
 // Pages that are there, or on their way, are held first, so that no load of this lease pushes them out.
 void Lease::claim() {
-    Counters& counters = table_.books->counters;
+    Counters& counters = table_.header->counters;
     const auto hold = [&](int expert, bool missed) {
         ++table_.page(layer_, expert).holders;
         (missed ? missed_ : found_).push_back(expert);
@@ -86,7 +86,7 @@ void Lease::collect_ready() {
     for (std::vector<int>* held : {&missed_, &found_}) {
         for (size_t i = 0; i < held->size() && wave_.size() < most;) {
             const Page& page = table_.page(layer_, (*held)[i]);
-            if (page.state == Page::kFailed) throw ReadError(table_.books->error);
+            if (page.state == Page::kFailed) throw ReadError(table_.header->error);
             if (page.state == Page::kReady) {
                 wave_.push_back((*held)[i]);
                 held->erase(held->begin() + i);
@@ -99,16 +99,17 @@ void Lease::collect_ready() {
 
 const std::vector<int>& Lease::next_wave() {
     PageTable::Lock lock(table_);
-    Books& books = *table_.books;
+    PageTableHeader& header = *table_.header;
     release(wave_);
     while (!wanted_.empty() || !missed_.empty() || !found_.empty()) {
-        if (books.closed) throw ReadError("the expert cache was closed");
+        if (header.closed) throw ReadError("the expert cache was closed");
         claim();
         collect_ready();
         if (!wave_.empty()) break;
         const auto since = std::chrono::steady_clock::now();
-        lock.wait(books.for_stages);
-        books.counters.stall_ns += std::chrono::nanoseconds(std::chrono::steady_clock::now() - since).count();
+        lock.wait(header.for_stages);
+        header.counters.stall_ns +=
+            std::chrono::nanoseconds(std::chrono::steady_clock::now() - since).count();
     }
     return wave_;
 }
@@ -127,7 +128,8 @@ const uint8_t* Lease::weights(int expert, int part) const {
 
 void expect(PageTable& table, int layer, const std::vector<int>& experts) {
     const PageTable::Lock lock(table);
-    int allowed = std::min(table.slots(layer) / 4, kWidestWindow);  // guesses must not take over the cache
+    int allowed =
+        std::min(table.slots(layer) / 4, kWidestWindow);  // predictions must not take over the cache
     for (int expert : experts) {
         Page& page = table.page(layer, expert);
         page.expected = true;
@@ -141,7 +143,8 @@ bool preload(PageTable& table, int layer, int expert, float share, bool permanen
     PageTable::Lock lock(table);
     Page& page = table.page(layer, expert);
     page.usual_share = page.latest_share = share;
-    while (table.books->load_count == kMostLoads && !table.books->closed) lock.wait(table.books->for_stages);
+    while (table.header->load_count == kMostLoads && !table.header->closed)
+        lock.wait(table.header->for_stages);
     if (page.state != Page::kAbsent || !table.start_load(layer, page, PageTable::Evict::kNothing))
         return false;
     page.permanent = permanent;
@@ -150,5 +153,5 @@ bool preload(PageTable& table, int layer, int expert, float share, bool permanen
 
 void wait_for_loads(PageTable& table) {
     PageTable::Lock lock(table);
-    while (table.books->load_count && !table.books->closed) lock.wait(table.books->for_stages);
+    while (table.header->load_count && !table.header->closed) lock.wait(table.header->for_stages);
 }

@@ -1,9 +1,10 @@
-// How stages use the expert cache.
+// This file declares how stages use the expert cache.
 #pragma once
 
 #include "paging/page_table.h"
 
-// The experts that one micro-batch needs in one layer, handed out in waves as they become ready.
+// A Lease holds the experts that one micro-batch needs in one layer, and hands them out in waves as they
+// become ready.
 //
 // A lease waits for a slot only while it holds no page but those being read. So whoever holds a slot will
 // give it up without needing another, and one slot per size class is enough for any number of stages.
@@ -32,7 +33,7 @@ class Lease {
     std::vector<int> found_, missed_, wave_;  // held
 };
 
-// Starts reading the experts that the layer's next visit will probably need, likeliest first.
+// Starts reading the experts that the layer's next micro-batch will probably need, likeliest first.
 void expect(PageTable& table, int layer, const std::vector<int>& experts);
 
 // Reads an expert that a share of all tokens is known to use, if a slot is free. Returns whether one was.

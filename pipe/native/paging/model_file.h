@@ -1,4 +1,4 @@
-// Reads of a model file, from any thread.
+// This file declares reads of a model file, from any thread.
 #pragma once
 
 #include <cstdint>

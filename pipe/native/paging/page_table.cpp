@@ -5,22 +5,22 @@
 #include <stdexcept>
 #include <utility>
 
-PageTable::PageTable(uint8_t* arena, size_t arena_bytes, size_t books_bytes, std::vector<PagedLayer> layers,
+PageTable::PageTable(uint8_t* arena, size_t arena_bytes, size_t table_bytes, std::vector<PagedLayer> layers,
                      std::vector<SizeClass> classes)
-    : books(reinterpret_cast<Books*>(arena)),
-      pages(reinterpret_cast<Page*>(books + 1)),
+    : header(reinterpret_cast<PageTableHeader*>(arena)),
+      pages(reinterpret_cast<Page*>(header + 1)),
       arena_(arena),
       layers_(std::move(layers)),
       classes_(std::move(classes)) {
     int page_count = 0, slot_count = 0;
-    uint64_t end = books_bytes;
+    uint64_t end = table_bytes;
     for (PagedLayer& layer : layers_)
         layer.first_page = std::exchange(page_count, page_count + layer.experts);
     for (SizeClass& size_class : classes_) {
         size_class.first_slot = std::exchange(slot_count, slot_count + size_class.slots);
         size_class.start = std::exchange(end, end + size_class.slots * size_class.slot_bytes);
     }
-    if (sizeof(Books) + page_count * sizeof(Page) + slot_count * sizeof(int) > books_bytes ||
+    if (sizeof(PageTableHeader) + page_count * sizeof(Page) + slot_count * sizeof(int) > table_bytes ||
         end > arena_bytes) {
         throw std::length_error("the planned expert cache is too small");
     }
@@ -31,19 +31,19 @@ void PageTable::initialize() {
     pthread_mutexattr_t shared_mutex;
     pthread_mutexattr_init(&shared_mutex);
     pthread_mutexattr_setpshared(&shared_mutex, PTHREAD_PROCESS_SHARED);
-    pthread_mutex_init(&books->mutex, &shared_mutex);
+    pthread_mutex_init(&header->mutex, &shared_mutex);
     pthread_condattr_t shared_condition;
     pthread_condattr_init(&shared_condition);
     pthread_condattr_setpshared(&shared_condition, PTHREAD_PROCESS_SHARED);
-    pthread_cond_init(&books->for_readers, &shared_condition);
-    pthread_cond_init(&books->for_stages, &shared_condition);
+    pthread_cond_init(&header->for_readers, &shared_condition);
+    pthread_cond_init(&header->for_stages, &shared_condition);
 }
 
 void PageTable::close() {
     const Lock lock(*this);
-    books->closed = true;
-    pthread_cond_broadcast(&books->for_readers);
-    pthread_cond_broadcast(&books->for_stages);
+    header->closed = true;
+    pthread_cond_broadcast(&header->for_readers);
+    pthread_cond_broadcast(&header->for_stages);
 }
 
 FilePlace PageTable::stored_at(const Page& page, int part) const {
@@ -86,7 +86,7 @@ std::optional<int> PageTable::cheapest_slot(int layer, Evict evict) const {
 }
 
 bool PageTable::start_load(int layer, Page& page, Evict evict) {
-    if (books->load_count == kMostLoads) return false;
+    if (header->load_count == kMostLoads) return false;
     const std::optional<int> slot = cheapest_slot(layer, evict);
     if (!slot) return false;
     if (tenants_[*slot]) vacate(pages[tenants_[*slot] - 1]);
@@ -94,23 +94,23 @@ bool PageTable::start_load(int layer, Page& page, Evict evict) {
     page.layer = layer, page.slot = *slot;
     page.state = Page::kLoading;
     page.parts_started = page.parts_done = page.damaged = 0;
-    books->loads[books->load_count++] = &page - pages;
-    for (int part = 0; part < kParts; ++part) pthread_cond_signal(&books->for_readers);
+    header->loads[header->load_count++] = &page - pages;
+    for (int part = 0; part < kParts; ++part) pthread_cond_signal(&header->for_readers);
     return true;
 }
 
 void PageTable::end_load(Page& page) {
-    books->load_count =
-        std::remove(books->loads, books->loads + books->load_count, &page - pages) - books->loads;
+    header->load_count =
+        std::remove(header->loads, header->loads + header->load_count, &page - pages) - header->loads;
     page.state = page.parts_done == kParts && !page.damaged ? Page::kReady : Page::kFailed;
     if (page.state == Page::kFailed && !page.holders) vacate(page);
-    pthread_cond_broadcast(&books->for_stages);
+    pthread_cond_broadcast(&header->for_stages);
 }
 
 void PageTable::release(Page& page) {
     if (--page.holders) return;
     if (page.state == Page::kFailed) vacate(page);  // so that a later request tries again
-    pthread_cond_broadcast(&books->for_stages);
+    pthread_cond_broadcast(&header->for_stages);
 }
 
 void PageTable::vacate(Page& page) {

@@ -1,5 +1,5 @@
-// The expert cache's books. They lie in the shared arena, before its slots, so a stage in any process takes a
-// page without a message to anyone. A page is one expert: its gate, up and down weights.
+// This file defines the expert cache's page table. It lies in the shared arena, before its slots, so a stage
+// in any process takes a page without a message. A page is one expert: its gate, up and down weights.
 #pragma once
 
 #include <pthread.h>
@@ -15,7 +15,8 @@ constexpr int kMostLoads = 256;  // queued or under way
 
 using FilePlace = std::pair<int, uint64_t>;  // the number of a file, and an offset in it
 
-// One of a layer's three stacks. Expert e lies `e * bytes` further into the file, or else at `apart[e]`.
+// A Part is one of a layer's three stacks. Expert e lies `e * bytes` further into the file, or else at
+// `apart[e]`.
 struct Part {
     int file;
     uint64_t offset, bytes;
@@ -39,13 +40,14 @@ struct SizeClass {
 struct Page {
     enum State : uint8_t { kAbsent, kLoading, kReady, kFailed };
     uint64_t uses;
-    float usual_share, latest_share;  // of the tokens that chose it: fading over time, and in the last visit
+    // The share of the tokens that chose it: fading over time, and in the latest micro-batch.
+    float usual_share, latest_share;
     int layer, slot, holders;
     State state;
     uint8_t parts_started, parts_done;
     bool damaged;    // the read of some part failed
     bool permanent;  // pinned by a profile
-    bool expected;   // predicted for its layer's next visit
+    bool expected;   // predicted for its layer's next micro-batch
     bool early;      // and read because of that
 };
 
@@ -54,7 +56,7 @@ struct Counters {
     uint64_t missed_bytes, bytes_read, stall_ns;
 };
 
-struct Books {
+struct PageTableHeader {
     pthread_mutex_t mutex;
     pthread_cond_t for_readers, for_stages;
     bool closed;
@@ -66,15 +68,15 @@ struct Books {
 class PageTable {
   public:
     // Every process gives the same layers and classes. The arena starts as zeros.
-    PageTable(uint8_t* arena, size_t arena_bytes, size_t books_bytes, std::vector<PagedLayer> layers,
+    PageTable(uint8_t* arena, size_t arena_bytes, size_t table_bytes, std::vector<PagedLayer> layers,
               std::vector<SizeClass> classes);
     void initialize();  // by the arena's owner, once
     void close();       // ends all waits
 
-    // Guards everything below.
+    // A Lock guards everything below.
     class Lock {
       public:
-        explicit Lock(const PageTable& table) : mutex_(&table.books->mutex) { pthread_mutex_lock(mutex_); }
+        explicit Lock(const PageTable& table) : mutex_(&table.header->mutex) { pthread_mutex_lock(mutex_); }
         Lock(const Lock&) = delete;
         ~Lock() { pthread_mutex_unlock(mutex_); }
         void wait(pthread_cond_t& condition) { pthread_cond_wait(&condition, mutex_); }
@@ -89,14 +91,14 @@ class PageTable {
     FilePlace stored_at(const Page& page, int part) const;
     uint8_t* blocks(const Page& page, int part) const;
 
-    // What a load may push out: nothing; pages that no prediction names; or any that nobody holds.
+    // Evict says what a load may push out: nothing; pages that no prediction names; or any that nobody holds.
     enum class Evict { kNothing, kUnexpected, kAny };
     // Queues the read of an absent page. False if no slot can be had now.
     bool start_load(int layer, Page& page, Evict evict);
     void end_load(Page& page);  // also cancels one that no reader has begun
     void release(Page& page);
 
-    Books* const books;
+    PageTableHeader* const header;
     Page* const pages;
 
   private:

@@ -19,27 +19,27 @@ void Readers::stop() {
     threads_.clear();
 }
 
-// A page that a stage is waiting for goes before any guess.
+// A page that a stage is waiting for goes before any prediction.
 Page* Readers::most_urgent() const {
-    Page* guess = nullptr;
-    for (int load = 0; load < table_.books->load_count; ++load) {
-        Page& page = table_.pages[table_.books->loads[load]];
+    Page* predicted = nullptr;
+    for (int load = 0; load < table_.header->load_count; ++load) {
+        Page& page = table_.pages[table_.header->loads[load]];
         if (page.parts_started == kParts) continue;
         if (page.holders) return &page;
-        if (!guess) guess = &page;
+        if (!predicted) predicted = &page;
     }
-    return guess;
+    return predicted;
 }
 
 void Readers::work() {
-    Books& books = *table_.books;
+    PageTableHeader& header = *table_.header;
     while (true) {
         Page* page = nullptr;
         int number;
         {
             PageTable::Lock lock(table_);
-            while (!books.closed && !(page = most_urgent())) lock.wait(books.for_readers);
-            if (books.closed) return;
+            while (!header.closed && !(page = most_urgent())) lock.wait(header.for_readers);
+            if (header.closed) return;
             number = page->parts_started++;
         }
         const Part& part = table_.layer(page->layer).parts[number];
@@ -52,10 +52,10 @@ void Readers::work() {
         }
         const PageTable::Lock lock(table_);
         if (error.empty()) {
-            books.counters.bytes_read += part.bytes;
+            header.counters.bytes_read += part.bytes;
         } else {
             page->damaged = true;
-            std::snprintf(books.error, sizeof books.error, "%s", error.c_str());
+            std::snprintf(header.error, sizeof header.error, "%s", error.c_str());
         }
         if (++page->parts_done == kParts) table_.end_load(*page);
     }

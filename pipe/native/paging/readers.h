@@ -1,4 +1,4 @@
-// The threads that read queued pages from the model's files, straight into their slots.
+// This file declares the threads that read queued pages from the model's files, straight into their slots.
 #pragma once
 
 #include <thread>

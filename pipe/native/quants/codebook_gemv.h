@@ -1,5 +1,5 @@
-// Code book weights times one token. Looking entries up is most of the work, so from two tokens on tiles do
-// as well.
+// This file multiplies codebook weights by one token. Looking entries up is most of the work, so from two
+// tokens on tiles do as well.
 #pragma once
 
 #include "quants/spans.h"
@@ -29,11 +29,12 @@ INLINE Floats scales_of_vector(const float* scales) {
 
 template <class Type>
 void multiply_entries(const Matrix& weights, Range rows, const QuantizedSpan* input, float* out) {
-    using Product = Dot<typename Type::Kind>;
+    using DotProduct = Dot<typename Type::Kind>;
     constexpr int kGroup = Type::kGroup, kEights = Type::Scales::kEights;
     constexpr int kPrefetchBytes = 1024;
 
-    // Each span is opened while the one before is multiplied, so that no look-up waits for its number.
+    // Ready is an opened span with its scales. Each is opened while the one before is multiplied, so that no
+    // look-up waits for its number.
     struct Ready {
         typename Type::Opened span;
         alignas(32) float scales[kSpan / kGroup];
@@ -65,8 +66,8 @@ void multiply_entries(const Matrix& weights, Range rows, const QuantizedSpan* in
             next_offsets = prepare(bytes, input[s + 1 < spans ? s + 1 : 0], *next);
             unroll<kSpan / kVectorBytes>([&](auto v) INLINE_LAMBDA {
                 const Bytes codes = Type::template codes<v * kRunsPerVector>(now->span);
-                const Ints dots = Product::finish(Product::add(
-                    typename Product::Partial{}, codes, load<Bytes>(input[s].codes + v * kVectorBytes)));
+                const Ints dots = DotProduct::finish(DotProduct::add(
+                    typename DotProduct::Partial{}, codes, load<Bytes>(input[s].codes + v * kVectorBytes)));
                 const Floats scales = scales_of_vector<kGroup, v * kRunsPerVector>(now->scales);
                 sums[v % 2] = multiply_add(to_floats(dots), scales, sums[v % 2]);
             });

@@ -1,18 +1,20 @@
-// GGUF's IQ1, IQ2 and IQ3 types, described as in quants.h. Each 8 or 4 weights are an entry of a code book.
+// This file describes GGUF's IQ1, IQ2 and IQ3 types, as in quants.h. Each 8 or 4 weights are one codebook
+// entry.
 //
-// Their codes count from a zero in the middle, since small unsigned codes make the fastest products.
+// Their codes count from a zero in the middle, since small unsigned codes make the fastest dot products.
 #pragma once
 
 #include "quants/quants.h"
 #include "simd/simd_unpacking.h"
 
-// A book holds a byte for each weight. codebook_types.cpp fills it when its type is first asked for.
+// A Codebook is a table of entries, with a byte for each weight. codebook_types.cpp fills it when its type is
+// first asked for.
 template <class Type, class Entry, int kSize>
-struct Book {
+struct Codebook {
     static constexpr int kEntryWeights = sizeof(Entry), kSpanEntries = kSpan / kEntryWeights;
-    alignas(kCacheLine) static inline Entry book[kSize];
+    alignas(kCacheLine) static inline Entry codebook[kSize];
 
-    // A span, with the numbers and signs that it does not store as whole bytes.
+    // Opened is a span, with the numbers and signs that it does not store as whole bytes.
     struct Opened {
         const uint8_t* bytes;
         alignas(kVectorBytes) uint16_t numbers[kSpanEntries];
@@ -21,7 +23,7 @@ struct Book {
 
     template <int kRun, class Number>
     static INLINE Bytes entries(const Number* numbers) {
-        return gather(book,
+        return gather(codebook,
                       [&](int i) INLINE_LAMBDA { return numbers[kRun * kRunBytes / kEntryWeights + i]; });
     }
 
@@ -79,9 +81,9 @@ INLINE Floats8 odd_multiples(Ints8 stored, Floats8 unit) {
     return multiply_add(floats_of(stored), unit + unit, unit);
 }
 
-// The IQ2 types' magnitudes are 8, 25 and 43, in eighths.
+// TwoBitBlocks is the base of the IQ2 types, whose magnitudes are 8, 25 and 43, in eighths.
 template <class Type, int kBytes, int kGroupSize, int kSize>
-struct TwoBitBlocks : KBlocks<kBytes, kGroupSize, 127>, Book<Type, uint64_t, kSize> {
+struct TwoBitBlocks : KBlocks<kBytes, kGroupSize, 127>, Codebook<Type, uint64_t, kSize> {
     static constexpr int kZero = 43;
     static constexpr int byte_of(int magnitude) { return magnitude; }
 
@@ -110,7 +112,7 @@ struct IQ2_XXS : TwoBitBlocks<IQ2_XXS, 66, 32, 256> {
             const int entry = 2 * kRun + i;
             return span.bytes[2 + entry / 4 * 8 + entry % 4];
         };
-        return with_signs(gather(book, number), sign_bits<kRun>(span.signs), kZero);
+        return with_signs(gather(codebook, number), sign_bits<kRun>(span.signs), kZero);
     }
 };
 
@@ -142,8 +144,8 @@ struct IQ2_S : TwoBitBlocks<IQ2_S, 82, 16, 1024> {
     }
 };
 
-// Its magnitudes are even, up to 62, in quarters.
-struct IQ3_XXS : KBlocks<98, 32, 63>, Book<IQ3_XXS, uint32_t, 256> {
+// IQ3_XXS is a type whose magnitudes are even, up to 62, in quarters.
+struct IQ3_XXS : KBlocks<98, 32, 63>, Codebook<IQ3_XXS, uint32_t, 256> {
     static constexpr int kZero = 31;
     static constexpr int byte_of(int magnitude) { return magnitude / 2; }
 
@@ -162,8 +164,8 @@ struct IQ3_XXS : KBlocks<98, 32, 63>, Book<IQ3_XXS, uint32_t, 256> {
     }
 };
 
-// Its weights are the odd numbers from -15 to 15, so flipping a code's four bits negates it.
-struct IQ3_S : KBlocks<110, 32, 15>, Book<IQ3_S, uint32_t, 512> {
+// IQ3_S is a type with odd weights from -15 to 15, so flipping a code's four bits negates it.
+struct IQ3_S : KBlocks<110, 32, 15>, Codebook<IQ3_S, uint32_t, 512> {
     static constexpr int byte_of(int magnitude) { return (magnitude + 15) / 2; }
     static constexpr int place(int entry) { return entry; }
 
@@ -182,8 +184,8 @@ struct IQ3_S : KBlocks<110, 32, 15>, Book<IQ3_S, uint32_t, 512> {
 
 // The IQ1 types' weights are -1, 0 and 1, moved by an eighth: down where a flag is set, and otherwise up.
 
-// Each group has 16 bits: the tops of four numbers, a scale and the flag.
-struct IQ1_S : KBlocks<50, 32, 15>, Book<IQ1_S, uint64_t, 2048> {
+// IQ1_S is a type with 16 bits for each group: the tops of four numbers, a scale and the flag.
+struct IQ1_S : KBlocks<50, 32, 15>, Codebook<IQ1_S, uint64_t, 2048> {
     static constexpr int byte_of(int weight) { return weight + 1; }
     static constexpr int place(int entry) { return entry / 4 * 16 + entry % 4 * 3; }
 
@@ -201,8 +203,9 @@ struct IQ1_S : KBlocks<50, 32, 15>, Book<IQ1_S, uint64_t, 2048> {
     }
 };
 
-// Each entry has a flag of its own, so the move is part of the codes: they count quarters from -9/8.
-struct IQ1_M : KBlocks<56, 16, 15>, Book<IQ1_M, uint64_t, 2048> {
+// IQ1_M is a type with a flag for each entry, so the move is part of the codes: they count quarters from
+// -9/8.
+struct IQ1_M : KBlocks<56, 16, 15>, Codebook<IQ1_M, uint64_t, 2048> {
     static constexpr int byte_of(int weight) { return 4 * (weight + 1); }
     static constexpr int place(int entry) { return 4 * entry; }
 

@@ -27,7 +27,8 @@ void unpack_entries(const Matrix& weights, Range rows, int span, PlainSpan<Type:
 }
 
 template <class Type>
-void multiply_with_book(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
+void multiply_with_codebook(const Matrix& weights, Range rows, const Activations& x, Tokens tokens,
+                            Output out) {
     if (tokens.count == 1) return multiply_entries<Type>(weights, rows, x.span_row(tokens[0]), out[0]);
     multiply_tiles<typename Type::Kind>(unpack_entries<Type>, weights, rows, x, tokens, out);
 }
@@ -46,32 +47,32 @@ NOINLINE void expand_unpacked(Unpacker<kGroup> unpack, const Matrix& weights, in
 }
 
 template <class Type>
-void expand_with_book(const Matrix& weights, int row, float* out) {
+void expand_with_codebook(const Matrix& weights, int row, float* out) {
     expand_unpacked(unpack_entries<Type>, weights, row, out);
 }
 
-// The caller holds Python's lock. Reading may let go of it, but filling does not, so a book is written once.
+// The caller holds Python's lock. Reading may let go of it, but filling does not, so each is written once.
 template <class Type>
-const WeightType* with_book(const char* name) {
-    static const WeightType type = {name, kSpan, Type::kSpanBytes, multiply_with_book<Type>,
-                                    expand_with_book<Type>};
+const WeightType* with_codebook(const char* name) {
+    static const WeightType type = {name, kSpan, Type::kSpanBytes, multiply_with_codebook<Type>,
+                                    expand_with_codebook<Type>};
     static bool filled = false;
     if (filled) return &type;
     const std::string weights = read_codebook(name);
-    if (weights.size() != sizeof Type::book)
-        throw std::invalid_argument(std::string("the gguf package's code book has the wrong size for ") +
+    if (weights.size() != sizeof Type::codebook)
+        throw std::invalid_argument(std::string("the gguf package's codebook has the wrong size for ") +
                                     name);
     if (!std::exchange(filled, true)) {
-        std::ranges::transform(weights, reinterpret_cast<uint8_t*>(Type::book),
+        std::ranges::transform(weights, reinterpret_cast<uint8_t*>(Type::codebook),
                                [](int8_t weight) { return Type::byte_of(weight); });
     }
     return &type;
 }
 
 constexpr std::pair<const char*, const WeightType* (*)(const char*)> kTypes[] = {
-    {"IQ1_S", with_book<IQ1_S>},   {"IQ1_M", with_book<IQ1_M>}, {"IQ2_XXS", with_book<IQ2_XXS>},
-    {"IQ2_XS", with_book<IQ2_XS>}, {"IQ2_S", with_book<IQ2_S>}, {"IQ3_XXS", with_book<IQ3_XXS>},
-    {"IQ3_S", with_book<IQ3_S>},
+    {"IQ1_S", with_codebook<IQ1_S>},   {"IQ1_M", with_codebook<IQ1_M>}, {"IQ2_XXS", with_codebook<IQ2_XXS>},
+    {"IQ2_XS", with_codebook<IQ2_XS>}, {"IQ2_S", with_codebook<IQ2_S>}, {"IQ3_XXS", with_codebook<IQ3_XXS>},
+    {"IQ3_S", with_codebook<IQ3_S>},
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Plain integers times many tokens: how they fill the panels of matmul/gemm.h.
+// This file multiplies plain integers by many tokens, by unpacking them into the panels of matmul/gemm.h.
 #pragma once
 
 #include "matmul/gemm.h"
@@ -9,7 +9,7 @@ template <int kBits, bool kWhole>
 void unpack_codes(const IntegerType& stored, Cursor next, int count, uint8_t flip, uint8_t* __restrict out) {
     const IntegerType type = stored;
     for (int column = 0; column < count; column += kVectorBytes) {
-        const Bytes codes = Stretch<kWhole>(next, count - column, type).template codes<kBits>(type);
+        const Bytes codes = VectorCursor<kWhole>(next, count - column, type).template codes<kBits>(type);
         store(out + column, kBits == 8 ? codes ^ flip : codes);
     }
 }

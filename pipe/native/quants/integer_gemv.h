@@ -1,4 +1,5 @@
-// Plain integers times one token. A few rows stream from memory side by side, and are unpacked in registers.
+// This file multiplies plain integers by one token. A few rows stream from memory side by side, and are
+// unpacked in registers.
 #pragma once
 
 #include "quants/integer_groups.h"
@@ -20,7 +21,7 @@ void dot_rows(const Matrix& weights, const int (&rows)[kIntegerStreams], const Q
     Cursor next{weights.data, 0};  // in row 0
     for (size_t column = 0, columns = weights.columns; column < columns;) {
         // Vectors that share their scales: a group, or just one.
-        const Stretch<kWhole> first(next, columns - column, type);
+        const VectorCursor<kWhole> first(next, columns - column, type);
         Floats unscaled[kIntegerStreams] = {}, input_sums{};
         for (int place = 0; place < (kWhole ? type.block_values : kVectorBytes);
              place += kVectorBytes, column += kVectorBytes) {
@@ -37,7 +38,7 @@ void dot_rows(const Matrix& weights, const int (&rows)[kIntegerStreams], const Q
             FOR_UNROLLED (r, kIntegerStreams) {
                 Bytes codes = first.moved(starts[r], place).template codes<kBits>(type);
                 if constexpr (kBits == 8) codes ^= recoding.flip;
-                const Ints dots = add_products<Dot<Kind>>(Ints{}, codes, input_codes);
+                const Ints dots = add_dot_products<Dot<Kind>>(Ints{}, codes, input_codes);
                 unscaled[r] = multiply_add(to_floats(dots), input_scales, unscaled[r]);
             }
         }
@@ -45,7 +46,7 @@ void dot_rows(const Matrix& weights, const int (&rows)[kIntegerStreams], const Q
 
         input_sums *= 4.f / kGroup;  // each lane has counted the sum of all its neighbours
         FOR_UNROLLED (r, kIntegerStreams) {
-            const Stretch<kWhole> own = first.moved(starts[r], 0);
+            const VectorCursor<kWhole> own = first.moved(starts[r], 0);
             const Floats centred = multiply_subtract(splat<Floats>(recoding.zero), input_sums, unscaled[r]);
             sums[r] = multiply_add(own.floats_at(0), centred, sums[r]);
             if (!type.is_signed) sums[r] = multiply_add(own.floats_at(4), input_sums, sums[r]);

@@ -1,5 +1,5 @@
-// Reading rows of plain integers, whose layout is in pipe/formats/integers.py. The size of a group is known
-// only at run time. As in quants.h, weight = scale * code - offset.
+// This file reads rows of plain integers, whose layout is in pipe/formats/integers.py. The size of a group is
+// known only at run time. As in quants.h, weight = scale * code - offset.
 #pragma once
 
 #include "matmul/matrix.h"
@@ -19,7 +19,8 @@ inline const IntegerType& integers_of(const Matrix& weights) {
     return static_cast<const IntegerType&>(*weights.type);
 }
 
-// How stored codes become those that Dot<Kind> takes: `flip` their top bit, and then they count from `zero`.
+// A Recoding says how stored codes become those that Dot<Kind> takes: `flip` their top bit, and then they
+// count from `zero`.
 struct Recoding {
     uint8_t flip;
     float zero;
@@ -33,16 +34,17 @@ struct Recoding {
     }
 };
 
-template <class Product>
-INLINE Ints add_products(Ints sums, Bytes weights, Bytes activations) {
-    if constexpr (std::is_same_v<typename Product::Partial, Ints>) {
-        return Product::add(sums, weights, activations);
+template <class DotProduct>
+INLINE Ints add_dot_products(Ints sums, Bytes weights, Bytes activations) {
+    if constexpr (std::is_same_v<typename DotProduct::Partial, Ints>) {
+        return DotProduct::add(sums, weights, activations);
     } else {
-        return sums + Product::finish(Product::add(typename Product::Partial{}, weights, activations));
+        return sums +
+               DotProduct::finish(DotProduct::add(typename DotProduct::Partial{}, weights, activations));
     }
 }
 
-// A place in a row.
+// A Cursor is a place in a row.
 struct Cursor {
     const uint8_t* block;
     int place;  // within its group
@@ -58,14 +60,14 @@ struct Cursor {
     }
 };
 
-// The places of one vector of weights. Unless kWhole, its runs may lie in different groups.
+// A VectorCursor holds the places of one vector of weights. Unless kWhole, its runs may be in several groups.
 template <bool kWhole>
-struct Stretch {
+struct VectorCursor {
     static constexpr int kPieces = kWhole ? 1 : kRunsPerVector, kPieceWeights = kVectorBytes / kPieces;
     Cursor pieces[kPieces];
 
     // Past the `left` weights of the row, the first piece stands in, and the activations' padding cancels it.
-    INLINE Stretch(Cursor& next, int left, const IntegerType& type) {
+    INLINE VectorCursor(Cursor& next, int left, const IntegerType& type) {
         FOR_UNROLLED (i, kPieces) {
             pieces[i] = i == 0 || i * kPieceWeights < left ? next : pieces[0];
             next.advance(kPieceWeights, type);
@@ -73,8 +75,8 @@ struct Stretch {
     }
 
     // The same places in a row that lies `bytes` later, and `weights` further into their groups.
-    INLINE Stretch moved(size_t bytes, int weights) const {
-        Stretch other = *this;
+    INLINE VectorCursor moved(size_t bytes, int weights) const {
+        VectorCursor other = *this;
         FOR_UNROLLED (i, kPieces) other.pieces[i] = {pieces[i].block + bytes, pieces[i].place + weights};
         return other;
     }

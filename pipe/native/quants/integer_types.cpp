@@ -1,4 +1,5 @@
-// The kernels of SDNQ's integers. The number of bits is compiled in; all else about a type is data.
+// This file builds the kernels of SDNQ's integers. The number of bits is compiled in; all else about a type
+// is data.
 #include <cstdio>
 #include <map>
 #include <string>

@@ -1,4 +1,4 @@
-// IQ4_XS and MXFP4, described as in quants.h. Each nibble picks one of sixteen levels.
+// This file describes IQ4_XS and MXFP4, as in quants.h. Each nibble picks one of sixteen levels.
 #include "quants/weight_types.h"
 #include "simd/simd_unpacking.h"
 
@@ -18,7 +18,7 @@ struct IQ4_XS : KBlocks<136, 32, kSignedCodes> {
     }
 };
 
-// Four-bit floats, under a power of two. Doubled, they are integers from -12 to 12.
+// MXFP4 is four-bit floats, under a power of two. Doubled, they are integers from -12 to 12.
 struct MXFP4 : SmallBlocks<17, 31> {
     static constexpr int kZero = 12;
     static constexpr int8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};

@@ -1,4 +1,5 @@
-// GGUF's block types. Each says how one span of a row becomes byte codes, scales and offsets:
+// This file describes GGUF's block types. Each says how one span of a row becomes byte codes, scales and
+// offsets:
 //
 //     weight = scale * code - offset, with one scale and offset for every kGroup weights.
 //
@@ -149,15 +150,15 @@ template <int kBytes, int kGroupSize, int kLargest>
 struct KBlocks : Codes<kGroupSize, kLargest> {
     static constexpr int kBlockValues = kSpan, kSpanBytes = kBytes;
 
-    // A plane of kBits-wide fields at kStart. Each stretch of kStretch bytes holds that many weights in its
+    // A Plane is kBits-wide fields at kStart. Each range of kRangeBytes bytes holds that many weights in its
     // lowest bits, as many more in the next bits, and so on.
-    template <int kStart, int kBits, int kStretch>
+    template <int kStart, int kBits, int kRangeBytes>
     struct Plane {
-        static constexpr int kRuns = kStretch / kRunBytes, kRunsPerStretch = kRuns * 8 / kBits;
+        static constexpr int kRuns = kRangeBytes / kRunBytes, kRunsPerRange = kRuns * 8 / kBits;
         static constexpr int offset(int run) {
-            return kStart + run / kRunsPerStretch * kStretch + run % kRuns * kRunBytes;
+            return kStart + run / kRunsPerRange * kRangeBytes + run % kRuns * kRunBytes;
         }
-        static constexpr int shift(int run) { return run % kRunsPerStretch / kRuns * kBits; }
+        static constexpr int shift(int run) { return run % kRunsPerRange / kRuns * kBits; }
         template <int kRun, int kTo = 0>
         static INLINE Bytes read(const uint8_t* span) {
             return fields<kBits, kTo, kRun, offset, shift>(span);

@@ -1,4 +1,4 @@
-// Reading quantized rows a span at a time.
+// This file reads quantized rows a span at a time.
 #pragma once
 
 #include "matmul/matrix.h"

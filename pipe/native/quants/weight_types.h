@@ -1,4 +1,5 @@
-// From the description of a quantized type to its kernels. Each family of types is compiled on its own.
+// This file turns the description of a quantized type into its kernels. Each family of types is compiled on
+// its own.
 #pragma once
 
 #include "matmul/gemm.h"

@@ -1,4 +1,4 @@
-// Reads memory and nothing else, to measure how fast that can go.
+// This file declares a loop that only reads memory, to measure its bandwidth.
 #pragma once
 
 #include <cstddef>

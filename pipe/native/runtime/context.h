@@ -1,4 +1,5 @@
-// What an op works with: the micro-batch, its frame of activations, room for temporaries, and the threads.
+// This file defines what an op works with: the micro-batch, its frame of activations, room for temporaries,
+// and the threads.
 #pragma once
 
 #include <stdexcept>
@@ -8,18 +9,18 @@
 #include "paging/lease.h"
 #include "runtime/thread_pool.h"
 
-// A place in the frame, in floats per token.
+// A Value is a place in the frame, in floats per token.
 struct Value {
     int offset, width;
 };
 
-// Weights that are plain floats.
+// A Vector holds weights that are plain floats.
 struct Vector {
     const float* data;
     int size;
 };
 
-// Consecutive tokens of one sequence.
+// A Chunk is consecutive tokens of one sequence.
 struct Chunk {
     Range rows;
     int start;                             // the position of the first
@@ -32,7 +33,7 @@ struct Batch {
     std::vector<Chunk> chunks;
 };
 
-// Hands out pieces of a buffer that was planned at load. Each op starts with all of it.
+// The Workspace hands out pieces of a buffer that was planned at load. Each op starts with all of it.
 class Workspace {
   public:
     Workspace(uint8_t* data, size_t bytes) : next_(data), left_(bytes) {}

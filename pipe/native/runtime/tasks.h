@@ -1,4 +1,4 @@
-// How matrix products are cut into tasks for the threads.
+// This file cuts matmuls into tasks for the threads.
 #pragma once
 
 #include "runtime/context.h"

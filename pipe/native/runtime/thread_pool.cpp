@@ -25,7 +25,7 @@ bool has_task(uint64_t bounds) { return uint32_t(bounds) < bounds >> 32; }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : stretches_(threads) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads) {
     try {
         for (int thread = 1; thread < threads; ++thread)
             workers_.emplace_back(&ThreadPool::work, this, thread);
@@ -48,10 +48,10 @@ void ThreadPool::run_job(int count, const void* task, Call call) {
     task_ = task;
     call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);
-    const uint64_t threads = stretches_.size();
+    const uint64_t threads = ranges_.size();
     for (uint64_t thread = 0; thread < threads; ++thread) {
         const uint64_t first = count * thread / threads, end = count * (thread + 1) / threads;
-        stretches_[thread].bounds.store(end << 32 | first, std::memory_order_release);
+        ranges_[thread].bounds.store(end << 32 | first, std::memory_order_release);
     }
     ++job_number_;
     job_number_.notify_all();
@@ -62,8 +62,8 @@ void ThreadPool::run_job(int count, const void* task, Call call) {
 
 void ThreadPool::drain(int thread) {
     int finished = 0;
-    for (size_t step = 0; step < stretches_.size(); ++step) {
-        std::atomic<uint64_t>& bounds = stretches_[(thread + step) % stretches_.size()].bounds;
+    for (size_t step = 0; step < ranges_.size(); ++step) {
+        std::atomic<uint64_t>& bounds = ranges_[(thread + step) % ranges_.size()].bounds;
         while (has_task(bounds.load(std::memory_order_relaxed))) {
             const uint64_t claimed = bounds.fetch_add(1, std::memory_order_acquire);
             if (!has_task(claimed)) break;

@@ -1,4 +1,4 @@
-// Threads that stay alive between jobs. They spin briefly for the next one, then sleep.
+// This file declares threads that stay alive between jobs. They spin briefly for the next one, then sleep.
 #pragma once
 
 #include <atomic>
@@ -8,15 +8,15 @@
 
 #include "simd/vectors.h"
 
-// Each thread starts on its own stretch of the tasks, so that it reads memory in order, and then helps with
-// the others'. A job ends when its tasks are done, not when every thread has turned up, so a thread that the
-// system has put aside delays nobody unless it holds a task.
+// A ThreadPool runs one job of numbered tasks at a time. Each thread starts on its own range of them, so that
+// it reads memory in order, and then helps with the others'. A job ends when its tasks are done, not when
+// every thread has turned up, so a thread that the system has put aside delays nobody unless it holds a task.
 class ThreadPool {
   public:
     explicit ThreadPool(int threads);  // counting the caller of run()
     ~ThreadPool();
 
-    int threads() const { return stretches_.size(); }
+    int threads() const { return ranges_.size(); }
 
     // Calls task(0) to task(count - 1), which must not throw.
     template <class Task>
@@ -34,7 +34,7 @@ class ThreadPool {
 
   private:
     using Call = void (*)(const void* task, int index);
-    struct alignas(kCacheLine) Stretch {
+    struct alignas(kCacheLine) TaskRange {
         std::atomic<uint64_t> bounds{0};  // its end in the high half, its next task in the low half
     };
 
@@ -43,7 +43,7 @@ class ThreadPool {
     void drain(int thread);
     void stop();
 
-    std::vector<Stretch> stretches_;
+    std::vector<TaskRange> ranges_;
     std::vector<std::thread> workers_;
     // Read only by a thread that holds a task, which keeps the job from ending.
     const void* task_ = nullptr;

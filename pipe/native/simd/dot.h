@@ -1,4 +1,4 @@
-// Integer dot products of weight codes and activation codes, four neighbouring bytes to a lane.
+// This file computes integer dot products of weight and activation codes, four neighbouring bytes to a lane.
 #pragma once
 
 #include "quants/quants.h"

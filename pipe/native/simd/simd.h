@@ -1,4 +1,5 @@
-// The primitives of the instruction set being built, and the vector maths written over them.
+// This file includes the primitives of the instruction set being built, and defines the vector maths written
+// over them.
 #pragma once
 
 #include <initializer_list>

@@ -1,4 +1,4 @@
-// The vector primitives for AVX2. simd_portable.h says what each does.
+// This file holds the vector primitives for AVX2. simd_portable.h says what each does.
 #pragma once
 
 #include "simd/simd_x86.h"

@@ -1,4 +1,4 @@
-// The vector primitives in plain C++. This file defines them; the other simd_*.h do the same, faster.
+// This file defines the vector primitives, in plain C++. The other simd_*.h do the same, faster.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,5 @@
-// The vector primitives that unpack code books, levels and plain integers, for every instruction set.
+// This file holds the vector primitives that unpack codebooks, levels and plain integers, for every
+// instruction set.
 #pragma once
 
 #include "simd/simd.h"

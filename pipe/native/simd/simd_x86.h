@@ -1,4 +1,4 @@
-// The primitives that AVX2 and AVX-512 have in common. simd_portable.h says what each does.
+// This file holds the primitives that AVX2 and AVX-512 have in common. simd_portable.h says what each does.
 #pragma once
 
 // GCC's intrinsics start from vectors that are undefined on purpose, and GCC 12 warns of it.

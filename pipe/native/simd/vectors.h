@@ -1,4 +1,5 @@
-// The vector types of the instruction set being built. Arithmetic on them is the compiler's own.
+// This file defines the vector types of the instruction set being built. Arithmetic on them is the
+// compiler's.
 #pragma once
 
 #include <cstddef>
