@@ -18,7 +18,7 @@ Show = Callable[[str], None]  # takes the progress and warnings that workers pri
 
 
 @dataclass(frozen=True)
-class Orders:
+class SupervisorConfig:
     address: str | None  # of a cluster. Without one, all runs on this machine and nothing is reserved
     workers: int  # how many a private instance starts early
     # These two are for the workers on the caller's machine; other nodes have their own.
@@ -27,7 +27,7 @@ class Orders:
     everywhere: dict[str, str]  # variables for the workers of all nodes
 
     @classmethod
-    def from_this_process(cls, address: str | None, workers: int = 0) -> "Orders":
+    def from_this_process(cls, address: str | None, workers: int = 0) -> "SupervisorConfig":
         packages = str(Path(pipe.__file__).absolute().parents[1])
         search_path = [packages, *(entry for entry in map(str, sys.path) if Path(entry).is_absolute())]
         own = {name: value for name, value in os.environ.items() if name.startswith("PIPE_")}
@@ -35,17 +35,17 @@ class Orders:
         return cls(address, workers, search_path, own, offline)
 
 
-class Inquiry(NamedTuple):
+class SurveyRequest(NamedTuple):
     """What a survey of the cluster looks for."""
 
     own_model: str  # the caller's file
     model: str  # its name on other nodes
     nodes: tuple[str, ...] | None  # names or addresses, beside the caller's node; None is all
-    cards: bool
+    gpus: bool
     lenient: bool  # nodes that are gone or unfit are left out, not refused
 
 
-class Survey(NamedTuple):
+class ClusterSurvey(NamedTuple):
     hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
     inventory: str  # all nodes, in words
 
@@ -55,25 +55,25 @@ class Loaded(NamedTuple):
     cache_address: str  # on the caller's host; empty if it has no expert cache
 
 
-class Breakdown(PipelineError):
+class WorkerFailure(PipelineError):
     """A worker was lost, and starting all of them anew may help."""
 
     out_of_memory = False
     unexplained = False  # the workers stopped but live on, so the coordinator may know better why
 
 
-class HostGone(Breakdown):
+class HostGone(WorkerFailure):
     """With its node. It stands here so that the caller can unpickle it without importing Ray."""
 
 
-class Taken(PipelineError):
+class ResourcesUnavailable(PipelineError):
     """The cluster did not grant what the plan needs. Another plan may fit what is left."""
 
 
 class Supervision(Protocol):
     """One thread calls these in turn, and any may call `close`, after which they raise."""
 
-    def survey(self, inquiry: Inquiry) -> Survey: ...
+    def survey(self, request: SurveyRequest) -> ClusterSurvey: ...
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         """Reserves what the plan needs, and starts its workers."""
@@ -81,10 +81,10 @@ class Supervision(Protocol):
     def link(self, results_address: str) -> None:
         """Returns once every stage serves. The coordinator must have connected to the first."""
 
-    def watch(self) -> Breakdown:
+    def watch(self) -> WorkerFailure:
         """Returns at the first sign of one."""
 
-    def dismiss(self, breakdown: Breakdown) -> Breakdown:
+    def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         """Kills all workers and waits for their end. Returns what is known by then of the cause."""
 
     def close(self) -> None: ...
@@ -96,9 +96,9 @@ class Progress(NamedTuple):
     bytes_read: int  # by the host's expert cache
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     process: Process
-    printed: str  # since the last pulse
+    printed: str  # since the last heartbeat
     result: Any  # None until it has loaded, and again once it serves
     progress: Progress | None
     cpu_seconds: float  # of the working thread alone, so it stands still while that sleeps

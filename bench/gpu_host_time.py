@@ -19,17 +19,17 @@ from bench.support.null_driver import NullDriver
 from bench.support.report import note
 from launch.benchmark.results import cpu_name
 from launch.output.terminal import table
-from pipe.backends.backend import RESIDENT, NeedsAnswer, Rows
+from pipe.backends.backend import RESIDENT, NeedsExpertReply, Rows
 from pipe.backends.cuda.backend import CudaBackend
 from pipe.backends.cuda.device.discovery import with_watchdog
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.jit.sources import PLAIN
-from pipe.backends.cuda.sizes import card_tensors
+from pipe.backends.cuda.sizes import gpu_tensors
 from pipe.backends.cuda.upload import allocate_weights
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
-from pipe.program.rewrites import mixtures, stage_program
+from pipe.program.rewrites import moe_layers, stage_program
 from pipe.settings import MAX_MICRO_BATCH
 
 _MOST_DEPTH, _MOST_ROUNDS = 1 << 20, 1000
@@ -46,12 +46,12 @@ def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: i
     """Returns a function that runs one. The pool answers at once for the first `pooled` layers of experts."""
     model = load_model(header_only(MODELS[shape].shape()))
     whole = model.record(range(model.layer_count))
-    outside = {op.layer: 0 for op in mixtures(whole, range(model.layer_count))[:pooled]}
+    outside = {op.layer: 0 for op in moe_layers(whole, range(model.layer_count))[:pooled]}
     program = after_embedding(stage_program(whole, outside, bool(outside), False))
     blocks = blocks_for(depth + rows)
     capacity = Capacity(tokens=rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks)
     watched = with_watchdog(driver)
-    pins, weights = Pins(watched, note), allocate_weights(watched, card_tensors(program, ()))
+    pins, weights = Pins(watched, note), allocate_weights(watched, gpu_tensors(program, ()))
     backend = CudaBackend(watched, pins, program, capacity, PLAIN, RESIDENT, weights, note)
     streams = [pins.take(4 * rows * x.width).view(np.float32).reshape(rows, -1) for x in program.body.inputs]
     chunks = [Chunk([0] * rows, depth, {group: list(range(blocks)) for group in program.state_groups})]
@@ -61,7 +61,7 @@ def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: i
         answer: Rows | None = None
         try:
             while True:
-                answer = streams[0] if isinstance(steps.send(answer), NeedsAnswer) else None
+                answer = streams[0] if isinstance(steps.send(answer), NeedsExpertReply) else None
         except StopIteration as end:
             backend.logits([stream.take([rows - 1], 0) for stream in end.value])
 
@@ -103,7 +103,7 @@ def main() -> None:
     for flag, value, least, most in (
         ("--rows", args.rows, 1, MAX_MICRO_BATCH),
         ("--depth", args.depth, 0, _MOST_DEPTH),
-        ("--pooled", args.pooled, 0, shape.layers // shape.mixture_period if shape.experts else 0),
+        ("--pooled", args.pooled, 0, shape.layers // shape.moe_period if shape.experts else 0),
         ("--rounds", args.rounds, 1, _MOST_ROUNDS),
     ):
         if not least <= value <= most:

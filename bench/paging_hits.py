@@ -10,7 +10,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
 from pipe.text.chat.template import load_chat_template
 from pipe.text.tokenizer.tokenizer import load_tokenizer
@@ -38,7 +38,9 @@ def hit_rates(checkpoint: Checkpoint, share: float) -> list[float]:
         for seed, text in enumerate(PROMPTS):
             prompt = template.encode([{"role": "user", "content": text}])
             tokens = pipeline.generate(
-                Request(prompt=prompt, max_tokens=NEW_TOKENS, sampling=Sampling(seed=seed), speculate=False)
+                Request(
+                    prompt=prompt, max_tokens=NEW_TOKENS, sampling=SamplingParams(seed=seed), speculate=False
+                )
             )
             next(tokens)
             before = pipeline.experts.stats()

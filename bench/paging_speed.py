@@ -22,7 +22,7 @@ from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
 from pipe.program.rewrites import with_paging
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
 from pipe.units import parse_size
 
@@ -32,7 +32,7 @@ OVERLAP = 0.6  # of the shorter of computing and reading, the least that should 
 
 def decode(pipeline: Coordinator, seed: int) -> tuple[float, float]:
     """Milliseconds and missed bytes per token. Tokens are drawn almost evenly from the 1,000 likeliest."""
-    sampling = Sampling(temperature=100, top_k=1000, top_p=1, min_p=0, seed=seed)
+    sampling = SamplingParams(temperature=100, top_k=1000, top_p=1, min_p=0, seed=seed)
     tokens = pipeline.generate(
         Request(prompt=[seed + 1], max_tokens=STEPS + 1, sampling=sampling, speculate=False)
     )

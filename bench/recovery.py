@@ -25,7 +25,7 @@ from bench.support import namespaces
 from bench.support.report import median_and_range, note, print_table
 from launch.frontend.planning import plan_model
 from pipe.engine.coordinator import Coordinator, Event
-from pipe.protocol.request import Request, Sampling, Token
+from pipe.protocol.request import Request, SamplingParams, Token
 from pipe.settings import Settings
 
 KINDS = ("Stage", "Pool", "Cache")
@@ -34,20 +34,20 @@ STREAMS, PROMPT_TOKENS, NEW_TOKENS = 2, 96, 16
 _PATIENCE_SECONDS = 300
 
 
-class Outcome(NamedTuple):
+class RecoveryOutcome(NamedTuple):
     noticed: float  # seconds from the kill to the outage
     resumed: float  # and to the first token from new workers
     answers: list[list[int]]
 
 
-def disturb(coordinator: Coordinator, victim: psutil.Process | None, moment: str) -> Outcome:
+def disturb(coordinator: Coordinator, victim: psutil.Process | None, moment: str) -> RecoveryOutcome:
     """Raises unless every stream ends with all of its tokens."""
     events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
     answers: list[list[Token]] = [[] for _ in range(STREAMS)]
 
     def submit(stream: int) -> None:
         prompt = random.Random(stream).choices(range(coordinator.plan.vocab_size), k=PROMPT_TOKENS)
-        request = Request(prompt=prompt, max_tokens=NEW_TOKENS, sampling=Sampling(temperature=0))
+        request = Request(prompt=prompt, max_tokens=NEW_TOKENS, sampling=SamplingParams(temperature=0))
         coordinator.submit(request, lambda event: events.put((stream, event)))
 
     def collect(tokens: int) -> None:
@@ -74,12 +74,14 @@ def disturb(coordinator: Coordinator, victim: psutil.Process | None, moment: str
     if not all(len(tokens) == NEW_TOKENS and tokens[-1].finish for tokens in answers):
         raise RuntimeError("a token was lost or repeated")
     resumed = min(token.time for tokens in answers for token in tokens if token.time > noticed)
-    return Outcome(noticed - killed, resumed - killed, [[token.id for token in tokens] for tokens in answers])
+    return RecoveryOutcome(
+        noticed - killed, resumed - killed, [[token.id for token in tokens] for tokens in answers]
+    )
 
 
 def kill_actors(model: str, kills: int) -> list[list[str]]:
     settings = Settings(devices="cpu,cpu", experts="pool", context=1024, micro_batch=32, cache_prompt=False)
-    outcomes: dict[tuple[str, str], list[Outcome]] = {}
+    outcomes: dict[tuple[str, str], list[RecoveryOutcome]] = {}
     with run_on_ray(plan_model(model, settings)[1]) as coordinator:
         undisturbed = disturb(coordinator, None, "idle").answers
         for number, (moment, kind) in zip(range(kills), itertools.cycle(itertools.product(MOMENTS, KINDS))):

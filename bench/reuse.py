@@ -13,7 +13,7 @@ from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Prefill, Request, Sampling, Token
+from pipe.protocol.request import Prefill, Request, SamplingParams, Token
 from pipe.settings import Settings
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 
@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 
 
 def take_turn(coordinator: Coordinator, prompt: list[int], reuse: bool = True) -> Turn:
-    greedy = Sampling(temperature=0)
+    greedy = SamplingParams(temperature=0)
     request = Request(
         prompt=prompt, max_tokens=ANSWER_TOKENS, sampling=greedy, logprobs=2, cache_prompt=reuse
     )

@@ -14,7 +14,7 @@ import msgpack
 
 from bench.support.report import median_and_range, print_table
 from pipe.engine.dispatcher import Dispatcher, plan_limits
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.formats.locate import open_model
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
@@ -60,7 +60,7 @@ def dispatcher_step(plan: Plan) -> Step:
     dispatcher.fix_micro_batches(stages)
     results: deque[bytes] = deque()
     for prompt in prompts(plan):
-        dispatcher.add(Job(Request(prompt=prompt, speculate=False), lambda event: None, None))
+        dispatcher.add(RequestState(Request(prompt=prompt, speculate=False), lambda event: None, None))
     rest = {"echoes": [], "not_finite": [], "times": [(0.0, 0.0, 1.0, 1e-4, 0.0, 0.0)] * stages}
     answers = [msgpack.packb({"picks": [(7, None, [])] * rows} | rest) for rows in range(plan.parallel + 1)]
 

@@ -12,8 +12,8 @@ from statistics import median
 
 from bench.support.http_client import Json, events_of, fetch
 from bench.support.report import median_and_range, note, print_table
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.server.app import make_app
 from launch.server.auth import Access
@@ -27,8 +27,8 @@ from pipe.settings import Settings
 PROMPT_TOKENS = 8
 
 
-def engine_speed(model: PlannedModel, coordinator: Coordinator, bodies: list[Json]) -> float:
-    requests = [TextBody.parse(body).tasks(model, Options())[0].request for body in bodies]
+def engine_speed(model: Processor, coordinator: Coordinator, bodies: list[Json]) -> float:
+    requests = [TextBody.parse(body).tasks(model, GenerationOptions())[0].request for body in bodies]
     events: list[Event] = []
     ended = threading.Semaphore(0)
 
@@ -79,9 +79,9 @@ def main() -> None:
     engine, http = [], []
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
-        closing(PlannedModel(args.model, settings)) as model,
+        closing(Processor(args.model, settings)) as model,
         listen("127.0.0.1", 0) as listener,
-        serving(make_app(service := Service(model, "bench", Options()), Access()), listener),
+        serving(make_app(service := Service(model, "bench", GenerationOptions()), Access()), listener),
         run_plan(model.plan, model.checkpoint) as coordinator,
     ):
         service.coordinator = coordinator

@@ -6,8 +6,8 @@ from statistics import median
 
 from bench.support.report import median_and_range, note, print_table
 from launch.frontend.generation import BlockingGeneration, Generation
-from launch.frontend.options import Options, Task
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions, PreparedRequest
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.settings import Settings
@@ -51,12 +51,12 @@ PROMPTS = {
 }
 
 
-def answer(coordinator: Coordinator, task: Task, speculate: bool) -> Generation:
+def answer(coordinator: Coordinator, task: PreparedRequest, speculate: bool) -> Generation:
     task = replace(task, request=replace(task.request, speculate=speculate))
     return BlockingGeneration(coordinator, task).wait()
 
 
-def take_turns(coordinator: Coordinator, tasks: list[Task], rounds: int) -> list[str]:
+def take_turns(coordinator: Coordinator, tasks: list[PreparedRequest], rounds: int) -> list[str]:
     """Each side goes first in every other turn."""
     turns = []
     for number, task in enumerate(tasks * rounds):
@@ -105,8 +105,10 @@ def main() -> None:
         draft=args.draft,
         draft_max=args.draft_max,
     )
-    options = Options(max_tokens=args.tokens, logprobs=True, sampling={"temperature": args.temp, "seed": 1})
-    model, rows = PlannedModel(args.model, settings), []
+    options = GenerationOptions(
+        max_tokens=args.tokens, logprobs=True, sampling={"temperature": args.temp, "seed": 1}
+    )
+    model, rows = Processor(args.model, settings), []
     with run_plan(model.plan, model.checkpoint) as coordinator:
         for work, prompts in PROMPTS.items():
             note(work)

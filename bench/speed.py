@@ -65,7 +65,7 @@ class Contest:
 
 
 @dataclass(frozen=True)
-class Setup:
+class SpeedSetup:
     llama_cpp: Path
     ik: Path | None = None
     threads: int = 2
@@ -74,7 +74,7 @@ class Setup:
     works: tuple[str, ...] = tuple(AIMS)
 
 
-def compare(model: Path, setup: Setup) -> Iterator[tuple[list[str], Ratio]]:
+def compare(model: Path, setup: SpeedSetup) -> Iterator[tuple[list[str], Ratio]]:
     """A row of COLUMNS for each work."""
     note(model.name)
     context, threads = contenders.LONG_PROMPT + 256, setup.threads
@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("--long-rounds", type=int, default=5, help="for the works of 4,096 tokens")
     parser.add_argument("--plot", type=Path, help="a PNG file for the ratios")
     args = parser.parse_args()
-    setup = Setup(args.llama_cpp, args.ik, args.threads, args.rounds, args.long_rounds)
+    setup = SpeedSetup(args.llama_cpp, args.ik, args.threads, args.rounds, args.long_rounds)
     results = [result for model in args.models for result in compare(model, setup)]
     print_table(COLUMNS, [cells for cells, _ in results])
     if args.plot:

@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 
 import gguf
 
-from bench.speed import COLUMNS, Setup, compare
+from bench.speed import COLUMNS, SpeedSetup, compare
 from bench.support.contenders import DECODE, PREFILL
 from bench.support.models.random_blocks import SYMMETRIC
 from bench.support.models.random_files import Shape, create
 from bench.support.models.shaped import Transformer
-from bench.support.models.synthetic_vocabulary import Vocabulary
+from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 from bench.support.report import print_table
 
 _SHOWN = 5  # columns; the others are about ik_llama.cpp
@@ -32,7 +32,7 @@ def granite_like(kind: str, layers: int) -> Shape:
         head_width=64,
         hidden=512,
         context=131_072,
-        vocabulary=Vocabulary(10_240, "llama-bpe", first_control=10_176),
+        vocabulary=SyntheticVocabulary(10_240, "llama-bpe", first_control=10_176),
         experts=32,
         used=8,
         expert_hidden=512,
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    setup = Setup(args.llama_cpp, threads=args.threads, rounds=args.rounds, works=(PREFILL, DECODE))
+    setup = SpeedSetup(args.llama_cpp, threads=args.threads, rounds=args.rounds, works=(PREFILL, DECODE))
     rows = []
     for kind in args.types:
         with TemporaryDirectory() as folder:

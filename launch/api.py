@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from launch.frontend.generation import BlockingGeneration, FinishReason
-from launch.frontend.options import Options, Structure
+from launch.frontend.options import GenerationOptions, ToolOptions
 from launch.frontend.planning import ModelName
-from launch.frontend.processor import PlannedModel
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.settings import Keywords, build_settings
 from pipe.planning.manual.request import Manual as Manual
@@ -57,7 +57,7 @@ class Answer:
 class Pipeline:
     """A running model, made by `start`. Threads may share one."""
 
-    def __init__(self, model: PlannedModel) -> None:
+    def __init__(self, model: Processor) -> None:
         self._model = model
         self._running = ExitStack()
         self._coordinator = self._running.enter_context(run_plan(model.plan, model.checkpoint))
@@ -100,7 +100,7 @@ class Pipeline:
             reasoning_effort=reasoning_effort,
             prefill_assistant=continue_final_message,
         )
-        task = self._model.chat(_well_formed(messages), options, Structure())
+        task = self._model.chat(_well_formed(messages), options, ToolOptions())
         return Answer(BlockingGeneration(self._coordinator, task))
 
     def close(self) -> None:
@@ -119,14 +119,14 @@ def start(
     model: ModelName = None, *, chat_template: str | None = None, **settings: Unpack[Keywords]
 ) -> Pipeline:
     """Load a model, and return once it can answer. The settings are those of the command line."""
-    return Pipeline(PlannedModel(model, build_settings(**settings), chat_template))
+    return Pipeline(Processor(model, build_settings(**settings), chat_template))
 
 
 def _options(
     max_tokens: int | None, stop: str | Sequence[str], ignore_eos: bool, sampling: dict[str, float | None]
-) -> Options:
+) -> GenerationOptions:
     given = {name: value for name, value in sampling.items() if value is not None}
-    return Options(
+    return GenerationOptions(
         max_tokens=max_tokens, stop=_well_formed(stop), ignore_eos=ignore_eos, logprobs=True, sampling=given
     )
 

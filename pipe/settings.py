@@ -47,7 +47,7 @@ class Settings:
     draft_min: int | None = None
     draft_threads: int | None = None
     ram: int | None = None  # bytes, for all of a host's processes together
-    fit_target: tuple[int, ...] = ()  # the bytes to leave free: on every card, or on each in turn
+    fit_target: tuple[int, ...] = ()  # the bytes to leave free: on every GPU, or on each in turn
     mlock: bool = False
     experts: str = "auto"
     expert_cache: int | None = None  # bytes

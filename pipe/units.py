@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d{1,15}|\d{0,15}\.\d{1,15})\s*(?:([kmgt])i?b?|b)", re.IGN
 
 
 def parse_size(text: str, flag: str) -> int:
-    """All units are binary: a "10 GB" card holds 10 GiB."""
+    """All units are binary: a "10 GB" GPU holds 10 GiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match:
         raise InputError(

@@ -14,19 +14,19 @@ def llama_cpp_source():
 
 
 @pytest.fixture(scope="session")
-def real_card():
-    from pipe.backends.cuda.device.discovery import survey_cards
+def real_gpu():
+    from pipe.backends.cuda.device.discovery import survey_gpus
     from pipe.errors import InputError
 
     try:
-        return survey_cards().card(0)
+        return survey_gpus().gpu(0)
     except InputError as error:
         pytest.skip(str(error))
 
 
 @pytest.fixture(scope="module", params=["emulator", pytest.param("card", marks=pytest.mark.gpu)])
 def driver(request):
-    """The emulator, and the first real card if there is one."""
+    """The emulator, and the first real GPU if there is one."""
     if request.param == "emulator":
         from tests.support.emulator.driver import EmulatedDriver
 
@@ -34,6 +34,6 @@ def driver(request):
     else:
         from pipe.backends.cuda.device.discovery import open_driver
 
-        opened = open_driver(request.getfixturevalue("real_card").uuid)
+        opened = open_driver(request.getfixturevalue("real_gpu").uuid)
     with closing(opened):
         yield opened

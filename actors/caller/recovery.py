@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from actors.caller.replanning import plan_after_breakdown
-from actors.protocol import Breakdown, Supervision, Taken
+from actors.protocol import ResourcesUnavailable, Supervision, WorkerFailure
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import DraftModel
 from pipe.errors import InputError, PipelineError
@@ -30,7 +30,7 @@ log = logging.getLogger("pipe")
 
 
 class Epoch:
-    """Making one starts the workers and links them. If that raises Breakdown, they must be dismissed."""
+    """Making one starts the workers and links them. If that raises WorkerFailure, they must be dismissed."""
 
     def __init__(self, supervision: Supervision, plan: Plan, network: Network) -> None:
         self.plan = plan
@@ -46,14 +46,14 @@ class Epoch:
                         self._arena = mmap.mmap(file.fileno(), 0)
                 self.first_stage = network.connect(loaded.address, plan.links[0])
             except (OSError, PipelineError) as error:
-                raise Breakdown(f"{plan.stage_name(0)} could not be linked: {error}") from error
+                raise WorkerFailure(f"{plan.stage_name(0)} could not be linked: {error}") from error
             try:
                 supervision.link(results.address)
                 self.last_stage = results.accept()
             except BaseException as error:
                 self.first_stage.close()
                 if isinstance(error, LinkClosed):
-                    raise Breakdown(f"{plan.stage_name(len(plan.stages) - 1)} died") from error
+                    raise WorkerFailure(f"{plan.stage_name(len(plan.stages) - 1)} died") from error
                 raise
 
     def free_expert_cache(self) -> None:
@@ -65,9 +65,9 @@ class Epoch:
             self._arena = None
 
 
-def described(breakdown: Breakdown) -> str:
+def described(failure: WorkerFailure) -> str:
     advice = ": it was killed for want of memory. Free some, or lower --ram or -c"
-    return f"{breakdown}{advice if breakdown.out_of_memory else ''}"
+    return f"{failure}{advice if failure.out_of_memory else ''}"
 
 
 class Recovery:
@@ -112,50 +112,50 @@ class Recovery:
     def _outlast_an_epoch(self) -> None:
         coordinator = self.coordinator
         started, served = time.monotonic(), coordinator.stats().micro_batches
-        breakdown = self._supervision.watch()
+        failure = self._supervision.watch()
         broke, heard = time.monotonic(), coordinator.outage
         if coordinator.failure:
             return
-        if breakdown.unexplained and heard:
-            breakdown.args = (
+        if failure.unexplained and heard:
+            failure.args = (
                 heard.removesuffix(" died") + " lost a link" if heard.endswith(" died") else heard,
             )
-        coordinator.interrupt(str(breakdown))
-        coordinator.outage = str(breakdown)
-        breakdown = self._supervision.dismiss(breakdown)
+        coordinator.interrupt(str(failure))
+        coordinator.outage = str(failure)
+        failure = self._supervision.dismiss(failure)
         if experts := self._epoch.experts:
             self._ended_uses[experts.epoch] = experts.uses()
         self._epoch.free_expert_cache()
-        coordinator.outage = described(breakdown)
+        coordinator.outage = described(failure)
         stats = coordinator.stats()
         idle = stats.micro_batches == served and not (stats.running or stats.waiting)
         self._idle_breakdowns = self._idle_breakdowns + 1 if idle and broke - started < SOON_SECONDS else 0
         if self._idle_breakdowns == MAX_IDLE_BREAKDOWNS:
             raise PipelineError(f"it broke down {MAX_IDLE_BREAKDOWNS} times in a row while idle")
-        self._restart(breakdown)
+        self._restart(failure)
         if not coordinator.failure:
             log.info("the pipeline is back, after %.1f s", time.monotonic() - broke)
 
-    def _restart(self, breakdown: Breakdown) -> None:
+    def _restart(self, failure: WorkerFailure) -> None:
         for _ in range(MAX_ATTEMPTS):
-            if breakdown.out_of_memory:
+            if failure.out_of_memory:
                 self._count_out_of_memory()
-            log.warning("%s; restarting the workers", described(breakdown))
+            log.warning("%s; restarting the workers", described(failure))
             try:
-                plan = plan_after_breakdown(self._supervision, self._epoch.plan, anew=breakdown.out_of_memory)
+                plan = plan_after_breakdown(self._supervision, self._epoch.plan, anew=failure.out_of_memory)
                 if plan is not self._epoch.plan:
                     self._announce(plan)
                 self._epoch = epoch = Epoch(self._supervision, plan, self._network)
-            except Breakdown as again:
-                breakdown = self._supervision.dismiss(again)
-            except Taken as refusal:
-                breakdown = Breakdown(str(refusal))
+            except WorkerFailure as again:
+                failure = self._supervision.dismiss(again)
+            except ResourcesUnavailable as refusal:
+                failure = WorkerFailure(str(refusal))
             else:
                 if epoch.experts:
                     epoch.experts.epoch, epoch.experts.ended = len(self._ended_uses), self._ended_uses
                 self.coordinator.relink(plan, epoch.first_stage, epoch.last_stage, epoch.experts)
                 return
-        raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(breakdown)}")
+        raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(failure)}")
 
     def _count_out_of_memory(self) -> None:
         before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()

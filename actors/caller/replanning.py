@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from actors.cluster.address import answers_to
-from actors.protocol import Inquiry, Supervision, Survey
+from actors.protocol import ClusterSurvey, Supervision, SurveyRequest
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
-from pipe.planning.hardware.devices import named_cards, parse_devices, wants_cards
+from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
@@ -43,7 +43,7 @@ def plan_after_breakdown(supervision: Supervision, plan: Plan, anew: bool) -> Pl
     if plan.address:
         found = supervision.survey(_inquiry(plan.home.model, plan.model_name, settings, lenient=True))
     else:
-        found = Survey([_this_host(plan)], "")
+        found = ClusterSurvey([_this_host(plan)], "")
     if not anew and _still_fits(plan, found.hosts):
         return plan
     settings = _on_what_remains(settings, plan, found.hosts)
@@ -62,7 +62,7 @@ def _fitting(planner: Callable[[Settings], Plan], settings: Settings, before: Pl
     return plan
 
 
-def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: Survey) -> Plan:
+def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: ClusterSurvey) -> Plan:
     context = f"\nAsked for: --devices {settings.devices}. {found.inventory}" if found.inventory else ""
     try:
         plan = make_plan(checkpoint, settings, found.hosts)
@@ -71,18 +71,18 @@ def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: Survey)
     return replace(plan, model_name=model, shortfall=plan.shortfall and plan.shortfall + context)
 
 
-def _inquiry(own_model: str, model: str, settings: Settings, lenient: bool) -> Inquiry:
+def _inquiry(own_model: str, model: str, settings: Settings, lenient: bool) -> SurveyRequest:
     devices = parse_devices(settings.devices)
     nodes = tuple(device.node for device in devices if device.node) if devices else None
-    return Inquiry(own_model, model, nodes, wants_cards(settings.devices), lenient)
+    return SurveyRequest(own_model, model, nodes, wants_gpus(settings.devices), lenient)
 
 
 def _this_host(plan: Plan) -> Host:
     """A plan counts Ray's processes, which are running already, so their memory is the plan's to use."""
     shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
     assert plan.settings
-    cards = named_cards(plan.settings.devices) if any(stage.card for stage in plan.stages) else ()
-    host, in_use = probe_host(shards, cards), 0
+    gpus = named_gpus(plan.settings.devices) if any(stage.card for stage in plan.stages) else ()
+    host, in_use = probe_host(shards, gpus), 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             memory = process.memory_info()
@@ -104,9 +104,9 @@ def _still_fits(plan: Plan, hosts: Sequence[Host]) -> bool:
         host = present.get(own.node)
         if not host or plan.bytes_on("cpu", number) > host.free_bytes:
             return False
-        free = {card.uuid: card.free_bytes for card in host.survey.cards}
-        on_cards = [stage for stage in plan.stages if stage.host == number and stage.card]
-        if any(plan.bytes_on(stage.device, number) > free.get(stage.card, 0) for stage in on_cards):
+        free = {gpu.uuid: gpu.free_bytes for gpu in host.survey.gpus}
+        on_gpus = [stage for stage in plan.stages if stage.host == number and stage.card]
+        if any(plan.bytes_on(stage.device, number) > free.get(stage.card, 0) for stage in on_gpus):
             return False
     return True
 

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager, suppress
 
 from actors.caller.recovery import Epoch, Recovery, described
 from actors.caller.replanning import plan_around_others
-from actors.caller.supervisor_client import Driver
-from actors.protocol import Breakdown, Orders, Supervision, Taken
+from actors.caller.supervisor_client import SupervisorClient
+from actors.protocol import ResourcesUnavailable, Supervision, SupervisorConfig, WorkerFailure
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import load_draft
 from pipe.errors import InputError, PipelineError
@@ -24,12 +24,12 @@ def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None)
     with supervise(plan.address, plan.workers + bool(plan.home.cache)) as supervision:
         try:
             epoch = _first_epoch(supervision, plan, network, announce)
-        except Breakdown as breakdown:
-            raise PipelineError(described(supervision.dismiss(breakdown))) from None
+        except WorkerFailure as failure:
+            raise PipelineError(described(supervision.dismiss(failure))) from None
         recovery = Recovery(supervision, network, epoch, announce, draft)
 
         def recover() -> None:
-            with closing(supervision):  # a pipeline that has failed for good holds no card
+            with closing(supervision):  # a pipeline that has failed for good holds no GPU
                 recovery.run()
 
         with closing(recovery.coordinator) as coordinator:
@@ -39,12 +39,12 @@ def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None)
 
 def supervise(address: str | None, workers: int = 0) -> closing[Supervision]:
     """In the Ray instance that this program has initialised, or else through a driver of its own."""
-    orders, ray = Orders.from_this_process(address, workers), sys.modules.get("ray")
+    config, ray = SupervisorConfig.from_this_process(address, workers), sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
-        return closing(Driver(orders, _show))
+        return closing(SupervisorClient(config, _show))
     from actors.supervisor.supervisor import Supervisor
 
-    return closing(Supervisor(orders, _show))
+    return closing(Supervisor(config, _show))
 
 
 def _first_epoch(
@@ -52,12 +52,12 @@ def _first_epoch(
 ) -> Epoch:
     try:
         return Epoch(supervision, plan, network)
-    except Taken:
+    except ResourcesUnavailable:
         plan = plan_around_others(supervision, plan)
     announce(plan)
     try:
         return Epoch(supervision, plan, network)
-    except Taken as refusal:
+    except ResourcesUnavailable as refusal:
         raise InputError(str(refusal)) from None
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from actors.protocol import Breakdown, Inquiry, Loaded, Orders, Show, Survey
+from actors.protocol import ClusterSurvey, Loaded, Show, SupervisorConfig, SurveyRequest, WorkerFailure
 from actors.supervisor.reaper import clear
 from pipe.errors import PipelineError
 from pipe.memfd import create_memfd
@@ -64,14 +64,14 @@ def _cluster_environment(address: str) -> dict[str, str]:
     return os.environ | {"RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
 
 
-class Driver:
+class SupervisorClient:
     """`Supervision` through a `Supervisor` in the head process."""
 
-    def __init__(self, orders: Orders, show: Show) -> None:
+    def __init__(self, config: SupervisorConfig, show: Show) -> None:
         self._show = show
-        self._unsent = pickle.dumps(orders)
-        environment = _cluster_environment(orders.address) if orders.address else ray_environment()
-        # The keeper makes the directory, so that it never exists without someone to remove it.
+        self._unsent = pickle.dumps(config)
+        environment = _cluster_environment(config.address) if config.address else ray_environment()
+        # The reaper makes the directory, so that it never exists without someone to remove it.
         self._directory = Path(tempfile.gettempdir(), f"pipe-ray-{secrets.token_hex(8)}").absolute()
         self._closing = threading.Lock()
         self._log = os.fdopen(create_memfd("pipe-ray-log"), "rb")
@@ -80,7 +80,7 @@ class Driver:
             end.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self._answers = self._socket.makefile("rb")
         with theirs:
-            self._keeper = subprocess.Popen(
+            self._reaper = subprocess.Popen(
                 [
                     sys.executable,
                     "-P",
@@ -89,7 +89,7 @@ class Driver:
                     str(theirs.fileno()),
                     self._directory,
                 ],
-                env=environment | {"PYTHONPATH": os.pathsep.join(orders.search_path)},
+                env=environment | {"PYTHONPATH": os.pathsep.join(config.search_path)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -97,8 +97,8 @@ class Driver:
                 start_new_session=True,
             )
 
-    def survey(self, inquiry: Inquiry) -> Survey:
-        return self._call("survey", inquiry)
+    def survey(self, request: SurveyRequest) -> ClusterSurvey:
+        return self._call("survey", request)
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         return self._call("load", plan, network)
@@ -106,23 +106,23 @@ class Driver:
     def link(self, results_address: str) -> None:
         self._call("link", results_address)
 
-    def watch(self) -> Breakdown:
+    def watch(self) -> WorkerFailure:
         return self._call("watch")
 
-    def dismiss(self, breakdown: Breakdown) -> Breakdown:
-        return self._call("dismiss", breakdown)
+    def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
+        return self._call("dismiss", failure)
 
     def close(self) -> None:
         with self._closing:
             if self._log.closed:
                 return
             with self._answers, self._socket, self._log:
-                self._socket.shutdown(socket.SHUT_RDWR)  # reaches the keeper even if a fork holds a copy
-            # Until the keeper is reaped, no other process can be given its id.
+                self._socket.shutdown(socket.SHUT_RDWR)  # reaches the reaper even if a fork holds a copy
+            # Until the reaper is reaped, no other process can be given its id.
             with suppress(ChildProcessError):
-                os.waitid(os.P_PID, self._keeper.pid, os.WEXITED | os.WNOWAIT)
-            clear(self._keeper.pid, self._directory)
-            self._keeper.wait()
+                os.waitid(os.P_PID, self._reaper.pid, os.WEXITED | os.WNOWAIT)
+            clear(self._reaper.pid, self._directory)
+            self._reaper.wait()
 
     def _call(self, method: str, *arguments: object) -> Any:
         call, self._unsent = self._unsent + pickle.dumps((method, arguments)), b""

@@ -1,7 +1,7 @@
 """What one launch holds of a cluster, in placement groups. Ray frees them when their driver ends.
 
-A host's cores and RAM are one group. Each card is a group of its own, because Ray chooses which card a
-group gets: a certain one is had by taking cards until it comes, and giving the others back.
+A host's cores and RAM are one group. Each GPU is a group of its own, because Ray chooses which GPU a
+group gets: a certain one is had by taking GPUs until it comes, and giving the others back.
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.cluster.nodes import Node
-from actors.protocol import Taken
+from actors.protocol import ResourcesUnavailable
 from pipe.planning.plan import Plan
 from pipe.units import format_size
 
@@ -42,27 +42,27 @@ class Reservation:
             free[node].update(held.bundle)
         return free
 
-    def free_cards(self, node: Node, count: int) -> list[int]:
+    def free_gpus(self, node: Node, count: int) -> list[int]:
         """Ray tells only how many are free, so unless all are, they are taken for a moment."""
         if count == node.resources.get("GPU", 0):
             return list(range(count))
-        before = self._cards(node)
-        while len(self._cards(node)) < count and self._take_a_card(node):
+        before = self._gpus(node)
+        while len(self._gpus(node)) < count and self._take_a_gpu(node):
             pass
-        found = self._cards(node)
-        self._release([(node.id, card) for card in found - before])
-        return sorted(int(card.removeprefix("cuda:")) for card in found)
+        found = self._gpus(node)
+        self._release([(node.id, gpu) for gpu in found - before])
+        return sorted(int(gpu.removeprefix("cuda:")) for gpu in found)
 
     def take(self, plan: Plan, nodes: Sequence[Node]) -> None:
         """Keeps what it holds already and still needs. `nodes` go with the plan's hosts."""
         needed = {(nodes[stage.host].id, device) for stage in plan.stages for device in ("cpu", stage.device)}
         self._release(self._held.keys() - needed)
         for host, node in enumerate(nodes):
-            cards = {device for id_, device in needed if id_ == node.id and device != "cpu"}
-            while missing := cards - self._cards(node):
-                if len(self._cards(node)) >= node.resources.get("GPU", 0) or not self._take_a_card(node):
+            gpus = {device for id_, device in needed if id_ == node.id and device != "cpu"}
+            while missing := gpus - self._gpus(node):
+                if len(self._gpus(node)) >= node.resources.get("GPU", 0) or not self._take_a_gpu(node):
                     self._release(self._held.keys() - needed)
-                    raise Taken(f"node {node} did not grant {', '.join(sorted(missing))}")
+                    raise ResourcesUnavailable(f"node {node} did not grant {', '.join(sorted(missing))}")
             self._release(self._held.keys() - needed)
             if (node.id, "cpu") in needed:
                 self._take_host(node, _bundle(plan, host, node))
@@ -73,7 +73,7 @@ class Reservation:
     def close(self) -> None:
         self._release(list(self._held))
 
-    def _cards(self, node: Node) -> set[str]:
+    def _gpus(self, node: Node) -> set[str]:
         return {device for id_, device in self._held if id_ == node.id and device != "cpu"}
 
     def _take_host(self, node: Node, bundle: dict[str, float]) -> None:
@@ -82,15 +82,15 @@ class Reservation:
         self._release([(node.id, "cpu")] if held else [])
         if not (group := _ask(node, bundle)):
             asked = f"{bundle['CPU']:g} core(s) and {format_size(int(bundle['memory']))} of RAM"
-            raise Taken(f"node {node} did not grant {asked}")
+            raise ResourcesUnavailable(f"node {node} did not grant {asked}")
         self._held[node.id, "cpu"] = _Held(group, bundle)
 
-    def _take_a_card(self, node: Node) -> bool:
+    def _take_a_gpu(self, node: Node) -> bool:
         if not (group := _ask(node, bundle := {"GPU": 1.0})):
             return False
 
         def granted() -> int:  # nested, so that it travels by value
-            # ray.get_gpu_ids() would translate this position among the node's visible cards.
+            # ray.get_gpu_ids() would translate this position among the node's visible GPUs.
             worker: Any = ray._private.worker.global_worker
             slots = worker.core_worker.resource_ids()
             return next(own[0][0] for name, own in slots.items() if name.startswith("GPU"))

@@ -1,6 +1,6 @@
 """An actor group starts, is watched and ends together. Heartbeats tell a hung worker from a slow one.
 
-From its `load` on, each has one call under way, so its death is seen at once. Each answer is a pulse.
+From its `load` on, each has one call under way, so its death is seen at once. Each answer is a heartbeat.
 """
 
 import pickle
@@ -21,12 +21,12 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from actors import procfs
 from actors.cluster.nodes import REACH_SECONDS, Node
 from actors.procfs import Activity
-from actors.protocol import Breakdown, HostGone, Orders, Pulse, Show
-from actors.worker import actor as workers
-from actors.worker.runner import PULSE_SECONDS, Role
+from actors.protocol import Heartbeat, HostGone, Show, SupervisorConfig, WorkerFailure
+from actors.worker import actor
+from actors.worker.runner import HEARTBEAT_SECONDS, Role
 from pipe.errors import InputError, PipelineError
 
-LATE_SECONDS = PULSE_SECONDS + 0.25  # then the worker's host is checked
+LATE_SECONDS = HEARTBEAT_SECONDS + 0.25  # then the worker's host is checked
 SILENT_SECONDS = 3.0  # then, and as often, its process is looked at
 STILL_SECONDS = 60.0  # one wait for a disk shows no progress either
 
@@ -37,16 +37,16 @@ _LOADING_REACH_SECONDS = 6.0  # a download may be filling the node's line
 _REMINDER_SECONDS = 15.0
 
 
-class Heartbeat:
+class HangDetector:
     def __init__(self, now: float) -> None:
-        self.latest: Pulse | None = None
+        self.latest: Heartbeat | None = None
         self._heard = self._looked = self._moved = now
 
-    def hear(self, pulse: Pulse, now: float) -> None:
-        before, self.latest = self.latest, pulse
+    def hear(self, heartbeat: Heartbeat, now: float) -> None:
+        before, self.latest = self.latest, heartbeat
         self._heard = self._looked = now
-        same = before and (before.progress, before.cpu_seconds) == (pulse.progress, pulse.cpu_seconds)
-        if not (same and pulse.progress and pulse.progress.computing):
+        same = before and (before.progress, before.cpu_seconds) == (heartbeat.progress, heartbeat.cpu_seconds)
+        if not (same and heartbeat.progress and heartbeat.progress.computing):
             self._moved = now
 
     def is_late(self, now: float) -> bool:
@@ -69,7 +69,7 @@ class Heartbeat:
         return None
 
 
-cloudpickle.register_pickle_by_value(workers)
+cloudpickle.register_pickle_by_value(actor)
 
 
 @dataclass(eq=False)
@@ -77,37 +77,41 @@ class Member:
     name: str
     node: Node
     actor: Any
-    heartbeat: Heartbeat
+    hang_detector: HangDetector
     optional: bool  # its failure is only noted
     result: Any = None
-    next_call: tuple[Any, ...] = ("pulse",)
+    next_call: tuple[Any, ...] = ("heartbeat",)
     failure: Exception | None = None
 
     @property
-    def pulse(self) -> Pulse | None:
-        return self.heartbeat.latest
+    def heartbeat(self) -> Heartbeat | None:
+        return self.hang_detector.latest
 
 
-class Team:
-    def __init__(self, orders: Orders, installation: str, show: Show, closed: threading.Event) -> None:
+class ActorGroup:
+    def __init__(
+        self, config: SupervisorConfig, installation: str, show: Show, closed: threading.Event
+    ) -> None:
         self.members: list[Member] = []
         self.gone: set[str] = set()  # the nodes that were lost under dismissed members
         self.now = 0.0  # leaves out the time for which this process did not listen
-        self._orders, self._installation, self._show, self._closed = orders, installation, show, closed
-        self._answers: queue.SimpleQueue[tuple[Member, Future[Pulse]]] = queue.SimpleQueue()
+        self._config, self._installation, self._show, self._closed = config, installation, show, closed
+        self._answers: queue.SimpleQueue[tuple[Member, Future[Heartbeat]]] = queue.SimpleQueue()
         self._next_reminder = _REMINDER_SECONDS
 
     def add(
-        self, kind: type, name: str, node: Node, strategy: object, card: str | None, optional: bool = False
+        self, kind: type, name: str, node: Node, strategy: object, gpu: str | None, optional: bool = False
     ) -> Member:
-        """It sees only the card with that UUID, none if that is empty, or with None all of the node's."""
-        search_path = self._orders.search_path if node.is_home else []
-        environment = self._orders.everywhere | (self._orders.environment if node.is_home else {})
-        if card is not None:
-            environment["CUDA_VISIBLE_DEVICES"] = card
+        """It sees only the GPU with that UUID, none if that is empty, or with None all of the node's."""
+        search_path = self._config.search_path if node.is_home else []
+        environment = self._config.everywhere | (self._config.environment if node.is_home else {})
+        if gpu is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpu
         remote: Any = ray.remote
-        actor = remote(num_cpus=0, scheduling_strategy=strategy, enable_task_events=False)(kind)
-        member = Member(name, node, actor.remote(search_path, environment), Heartbeat(self.now), optional)
+        actor_class = remote(num_cpus=0, scheduling_strategy=strategy, enable_task_events=False)(kind)
+        member = Member(
+            name, node, actor_class.remote(search_path, environment), HangDetector(self.now), optional
+        )
         self.members.append(member)
         return member
 
@@ -115,7 +119,7 @@ class Team:
         """A member that has given its result can load something else."""
         expected = None if member.node.is_home else self._installation
         call = "load", expected, pickle.dumps(partial(loader, *arguments))
-        if member.pulse:
+        if member.heartbeat:
             member.next_call, member.result = call, None
         else:
             self._call(member, *call)
@@ -136,7 +140,7 @@ class Team:
                 self._check()
 
     def late(self) -> list[Member]:
-        return [each for each in self.members if not each.failure and each.heartbeat.is_late(self.now)]
+        return [each for each in self.members if not each.failure and each.hang_detector.is_late(self.now)]
 
     def dismiss(self, wait: bool = True) -> bool:
         """Returns whether the kernel, short of memory, had killed a member."""
@@ -144,17 +148,22 @@ class Team:
         if not ray.is_initialized():  # any call after a program's ray.shutdown() would start Ray anew
             return False
         self.gone |= {member.node.id for member in members if isinstance(member.failure, HostGone)}
-        by_node: dict[str, list[tuple[Member, Pulse]]] = {}
+        by_node: dict[str, list[tuple[Member, Heartbeat]]] = {}
         for member in sorted(members, key=lambda member: member.node.is_home):  # its turn blocks
             ray.kill(member.actor)
-            if wait and member.pulse and member.node.id not in self.gone:
-                by_node.setdefault(member.node.id, []).append((member, member.pulse))
+            if wait and member.heartbeat and member.node.id not in self.gone:
+                by_node.setdefault(member.node.id, []).append((member, member.heartbeat))
         # Ray only asks a worker to end, and tells nobody when it has.
         ends = []
         for own in by_node.values():
-            node, leaving = own[0][0].node, [pulse.process for member, pulse in own if not member.failure]
-            before = [pulse.oom_kills for member, pulse in own if member.failure]
-            ends.append((node, before, node.run(procfs.end, [pulse.process for _, pulse in own], leaving)))
+            node, leaving = (
+                own[0][0].node,
+                [heartbeat.process for member, heartbeat in own if not member.failure],
+            )
+            before = [heartbeat.oom_kills for member, heartbeat in own if member.failure]
+            ends.append(
+                (node, before, node.run(procfs.end, [heartbeat.process for _, heartbeat in own], leaving))
+            )
         counts = [(before, self._await(node, ended, _END_SECONDS) or 0) for node, before, ended in ends]
         return any(earlier < now for before, now in counts for earlier in before)
 
@@ -162,32 +171,32 @@ class Team:
         answer = getattr(member.actor, method).remote(*arguments).future()
         answer.add_done_callback(lambda _: self._answers.put((member, answer)))
 
-    def _hear(self, member: Member, answer: Future[Pulse]) -> None:
+    def _hear(self, member: Member, answer: Future[Heartbeat]) -> None:
         try:
-            pulse = answer.result()
+            heartbeat = answer.result()
         except RayError as error:
             self._fail(member, _explain(member, error))
             return
-        member.heartbeat.hear(pulse, self.now)
-        if pulse.printed:
-            self._show(pulse.printed)
+        member.hang_detector.hear(heartbeat, self.now)
+        if heartbeat.printed:
+            self._show(heartbeat.printed)
         if member.result is None and member.next_call[0] != "load":
-            member.result = pulse.result
-        call, member.next_call = member.next_call, ("pulse",)
+            member.result = heartbeat.result
+        call, member.next_call = member.next_call, ("heartbeat",)
         self._call(member, *call)
 
     def _check(self) -> None:
         present = [member for member in self.members if not member.failure]
         for member in {member.node.id: member for member in self.late()}.values():
-            serving = member.pulse and member.pulse.progress
+            serving = member.heartbeat and member.heartbeat.progress
             if not member.node.is_reachable(REACH_SECONDS if serving else _LOADING_REACH_SECONDS):
                 self._fail(member, _host_gone(member))
         for member in present:
-            if trouble := member.heartbeat.trouble(self.now, partial(self._look, member)):
-                self._fail(member, Breakdown(f"{member.name} {trouble}"))
+            if trouble := member.hang_detector.trouble(self.now, partial(self._look, member)):
+                self._fail(member, WorkerFailure(f"{member.name} {trouble}"))
         if self.now > self._next_reminder:
             self._next_reminder = self.now + _REMINDER_SECONDS
-            if unheard := [member.name for member in present if not member.pulse]:
+            if unheard := [member.name for member in present if not member.heartbeat]:
                 self._show(f"waiting for {', '.join(unheard)} to start\n")
 
     def _fail(self, member: Member, failure: Exception) -> None:
@@ -196,8 +205,8 @@ class Team:
             raise failure
 
     def _look(self, member: Member) -> procfs.Activity:
-        assert member.pulse
-        seen = member.node.run(procfs.activity, member.pulse.process)
+        assert member.heartbeat
+        seen = member.node.run(procfs.activity, member.heartbeat.process)
         return self._await(member.node, seen, _LOOK_SECONDS) or "busy"
 
     @staticmethod
@@ -219,9 +228,9 @@ def _explain(member: Member, error: RayError) -> Exception:
     if not isinstance(error, RayTaskError):
         if not member.node.is_reachable():
             return _host_gone(member)
-        breakdown = Breakdown(f"{member.name} died")
-        breakdown.out_of_memory = isinstance(error, OutOfMemoryError) or "low on memory" in str(error)
-        return breakdown
+        failure = WorkerFailure(f"{member.name} died")
+        failure.out_of_memory = isinstance(error, OutOfMemoryError) or "low on memory" in str(error)
+        return failure
     where = "" if member.node.is_home else f"node {member.node}: "
     if isinstance(error.cause, ImportError) and where:
         return InputError(f"{where}{error.cause}. Install the same pipe on every node, or ship a wheel")

@@ -1,9 +1,9 @@
 """The small process at the root of a private Ray instance, which sees that nothing of it stays behind.
 
-    caller -> keeper -> head -> Ray's servers -> stage actors
+    caller -> reaper -> head -> Ray's servers -> stage actors
 
-The keeper leads a Unix session of its own, so signals to the caller's process group miss it, and all of
-the instance can be found by its session id. It clears up when the caller or the head goes; if the keeper
+The reaper leads a Unix session of its own, so signals to the caller's process group miss it, and all of
+the instance can be found by its session id. It clears up when the caller or the head goes; if the reaper
 itself is killed, the caller does.
 """
 
@@ -25,7 +25,7 @@ _CLEAR_SECONDS = 30.0  # a process stuck in a driver call may outlast SIGKILL
 
 
 def clear(keeper_pid: int, directory: Path) -> None:
-    """Kill all of an instance but its keeper, then remove its files. It holds nothing worth saving."""
+    """Kill all of an instance but its reaper, then remove its files. It holds nothing worth saving."""
     deadline = time.monotonic() + _CLEAR_SECONDS
     while (members := list(_living_members(keeper_pid))) and time.monotonic() < deadline:
         for pid in members:

@@ -10,7 +10,7 @@ from pipe.errors import InputError, PipelineError
 
 
 def serve(descriptor: int) -> None:
-    """Answers the calls of a `Driver` until the keeper ends this process."""
+    """Answers the calls of a `SupervisorClient` until the reaper ends this process."""
     channel, sending = socket.socket(fileno=descriptor), threading.Lock()
     calls = channel.makefile("rb")
 
@@ -18,12 +18,12 @@ def serve(descriptor: int) -> None:
         with sending:
             channel.sendall(pickle.dumps((kind, value)))
 
-    orders = pickle.load(calls)
-    if orders.address:
-        join(orders.address, lambda error: send("raised", error))
+    config = pickle.load(calls)
+    if config.address:
+        join(config.address, lambda error: send("raised", error))
     else:
-        start_ray(orders.workers, lambda server: send("raised", PipelineError(f"Ray's {server} died")))
-    supervisor = Supervisor(orders, lambda text: send("printed", text))
+        start_ray(config.workers, lambda server: send("raised", PipelineError(f"Ray's {server} died")))
+    supervisor = Supervisor(config, lambda text: send("printed", text))
     while True:
         method, arguments = pickle.load(calls)
         try:

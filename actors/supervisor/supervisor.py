@@ -10,8 +10,16 @@ import ray.util.client
 from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
 from actors.cluster.survey import inventory, survey
-from actors.protocol import Breakdown, Inquiry, Loaded, Orders, Show, Survey, Taken
-from actors.supervisor.actor_group import Member, Team
+from actors.protocol import (
+    ClusterSurvey,
+    Loaded,
+    ResourcesUnavailable,
+    Show,
+    SupervisorConfig,
+    SurveyRequest,
+    WorkerFailure,
+)
+from actors.supervisor.actor_group import ActorGroup, Member
 from actors.worker import actor, runner
 from actors.worker.actor import installation
 from pipe.errors import InputError, PipelineError
@@ -23,15 +31,15 @@ _DEATH_NEWS_SECONDS = 2.5  # a dead worker's neighbours stop before Ray tells of
 _LATEST_NEWS_SECONDS = 15.0  # on a busy machine, for as long as some worker is silent
 
 
-class Crew:
+class EpochWorkers:
     def __init__(
-        self, team: Team, plan: Plan, nodes: Sequence[Node], strategy: Callable[[Node], object]
+        self, group: ActorGroup, plan: Plan, nodes: Sequence[Node], strategy: Callable[[Node], object]
     ) -> None:
         """`nodes` go with the plan's hosts. All processes start now, in parallel."""
-        self._team, self._plan = team, plan
+        self._group, self._plan = group, plan
 
-        def add(kind: type, name: str, host: int, card: str = "") -> Member:
-            return team.add(kind, name, nodes[host], strategy(nodes[host]), card)
+        def add(kind: type, name: str, host: int, gpu: str = "") -> Member:
+            return group.add(kind, name, nodes[host], strategy(nodes[host]), gpu)
 
         on = [f" on {host.name}" if host.name else "" for host in plan.hosts]
         self._caches = {
@@ -50,7 +58,7 @@ class Crew:
         ]
 
     def load(self, network: Network) -> Loaded:
-        team, plan = self._team, self._plan
+        group, plan = self._group, self._plan
         # The check of a GPU's kernels takes RAM, so it comes before the cache has taken the budget.
         checking = {
             index: self._stages[index]
@@ -58,21 +66,21 @@ class Crew:
             if stage.backend == "cuda" and stage.host in self._caches
         }
         for index, stage in checking.items():
-            team.load(stage, runner.check_kernels, plan, index)
-        team.until(lambda: all(stage.result for stage in checking.values()))
+            group.load(stage, runner.check_kernels, plan, index)
+        group.until(lambda: all(stage.result for stage in checking.values()))
         for host, cache in self._caches.items():
-            team.load(cache, runner.load_cache, plan, host)
+            group.load(cache, runner.load_cache, plan, host)
         waiting = set(range(len(plan.hosts)))
 
         def with_cache_ready() -> set[int]:
             return {host for host in waiting if host not in self._caches or self._caches[host].result}
 
         while waiting:
-            team.until(with_cache_ready)
+            group.until(with_cache_ready)
             for host in with_cache_ready():
                 waiting.remove(host)
                 self._load_host(host, network)
-        team.until(lambda: all(member.result is not None for member in team.members))
+        group.until(lambda: all(member.result is not None for member in group.members))
         return Loaded(self._stages[0].result, self._cache_address(0))
 
     def link(self, results_address: str) -> None:
@@ -82,108 +90,114 @@ class Crew:
             stage.next_call = ("serve", downstream[index], pool.result.get(index) if pool else None)
         for member in (*self._pools.values(), *self._caches.values()):
             member.next_call = ("serve",)
-        self._serve_until(lambda: all(each.pulse and each.pulse.progress for each in self._team.members))
+        self._serve_until(
+            lambda: all(each.heartbeat and each.heartbeat.progress for each in self._group.members)
+        )
 
-    def watch(self) -> Breakdown:
+    def watch(self) -> WorkerFailure:
         try:
             self._serve_until(lambda: False)
-        except Breakdown as breakdown:
-            return breakdown
+        except WorkerFailure as failure:
+            return failure
         raise AssertionError("only a breakdown ends the watch")
 
     def _load_host(self, host: int, network: Network) -> None:
         plan, cache_address = self._plan, self._cache_address(host)
         if host in self._pools:
-            self._team.load(self._pools[host], runner.load_pool, plan, host, cache_address)
+            self._group.load(self._pools[host], runner.load_pool, plan, host, cache_address)
         for index, stage in enumerate(self._stages):
             if plan.stages[index].host == host:
-                self._team.load(stage, runner.load_stage, plan, index, network, cache_address)
+                self._group.load(stage, runner.load_stage, plan, index, network, cache_address)
 
     def _cache_address(self, host: int) -> str:
         return self._caches[host].result if host in self._caches else ""
 
     def _serve_until(self, condition: Callable[[], bool]) -> None:
-        team = self._team
-        team.until(lambda: self._ended() or condition())
+        group = self._group
+        group.until(lambda: self._ended() or condition())
         if not self._ended():
             return
-        began = team.now
-        team.until(lambda: team.now > began + _DEATH_NEWS_SECONDS)
-        team.until(lambda: team.now > began + _LATEST_NEWS_SECONDS or not team.late())
+        began = group.now
+        group.until(lambda: group.now > began + _DEATH_NEWS_SECONDS)
+        group.until(lambda: group.now > began + _LATEST_NEWS_SECONDS or not group.late())
         for name, reason in self._ended().items():
             if reason:
-                raise Breakdown(f"{name} failed: {reason}")
-        breakdown = Breakdown(f"{next(iter(self._ended()))} lost a link")
-        breakdown.unexplained = True
-        raise breakdown
+                raise WorkerFailure(f"{name} failed: {reason}")
+        failure = WorkerFailure(f"{next(iter(self._ended()))} lost a link")
+        failure.unexplained = True
+        raise failure
 
     def _ended(self) -> dict[str, str]:
         members = (*self._stages, *self._pools.values())
         return {
-            each.name: each.pulse.ended for each in members if each.pulse and each.pulse.ended is not None
+            each.name: each.heartbeat.ended
+            for each in members
+            if each.heartbeat and each.heartbeat.ended is not None
         }
 
 
 class Supervisor:
-    def __init__(self, orders: Orders, show: Show) -> None:
+    def __init__(self, config: SupervisorConfig, show: Show) -> None:
         if ray.util.client.ray.is_connected():
             raise InputError(
                 "this program is a Ray Client (ray://), and pipe must run on a node of the cluster. "
                 "Use --runtime local, or run the program there"
             )
-        self._orders, self._show = orders, show
-        self._installation = installation() if orders.address else ""
+        self._config, self._show = config, show
+        self._installation = installation() if config.address else ""
         self._closed, self._busy = threading.Event(), threading.Lock()
         self._reservation = Reservation()
-        self._team = self._new_team()
+        self._group = self._new_team()
 
-    def survey(self, inquiry: Inquiry) -> Survey:
+    def survey(self, request: SurveyRequest) -> ClusterSurvey:
         with self._working():
-            scouts, gone = self._new_team(), self._team.gone
-            self._team.gone = set()  # a later attempt tries those nodes again
+            scouts, gone = self._new_team(), self._group.gone
+            self._group.gone = set()  # a later attempt tries those nodes again
             try:
-                return survey(inquiry, scouts, self._reservation, gone)
+                return survey(request, scouts, self._reservation, gone)
             finally:
                 scouts.dismiss(wait=False)
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         with self._working():
-            nodes, self._team = _nodes_of(plan), self._new_team()
-            if self._orders.address:
+            nodes, self._group = _nodes_of(plan), self._new_team()
+            if self._config.address:
                 self._reserve(plan, nodes)
-                self._crew = Crew(self._team, plan, nodes, self._reservation.strategy)
+                self._workers = EpochWorkers(self._group, plan, nodes, self._reservation.strategy)
             else:
-                self._crew = Crew(self._team, plan, nodes, lambda node: node.affinity)
-            return self._crew.load(network)
+                self._workers = EpochWorkers(self._group, plan, nodes, lambda node: node.affinity)
+            return self._workers.load(network)
 
     def link(self, results_address: str) -> None:
         with self._working():
-            self._crew.link(results_address)
+            self._workers.link(results_address)
 
-    def watch(self) -> Breakdown:
+    def watch(self) -> WorkerFailure:
         with self._working():
-            return self._crew.watch()
+            return self._workers.watch()
 
-    def dismiss(self, breakdown: Breakdown) -> Breakdown:
+    def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         with self._working():
-            breakdown.out_of_memory |= self._team.dismiss()
-            return breakdown
+            failure.out_of_memory |= self._group.dismiss()
+            return failure
 
     def close(self) -> None:
         self._closed.set()
         with self._busy:
-            self._team.dismiss()
+            self._group.dismiss()
             if ray.is_initialized():
                 self._reservation.close()
 
     def _reserve(self, plan: Plan, nodes: list[Node]) -> None:
         try:
             self._reservation.take(plan, nodes)
-        except Taken as refusal:
-            raise Taken(f"{refusal}. {inventory(living_nodes(), self._reservation.free(), {})}") from None
+        except ResourcesUnavailable as refusal:
+            raise ResourcesUnavailable(
+                f"{refusal}. {inventory(living_nodes(), self._reservation.free(), {})}"
+            ) from None
 
-    def _new_team(self) -> Team:
-        return Team(self._orders, self._installation, self._show, self._closed)
+    def _new_team(self) -> ActorGroup:
+        return ActorGroup(self._config, self._installation, self._show, self._closed)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -198,5 +212,5 @@ def _nodes_of(plan: Plan) -> list[Node]:
     by_id = {node.id: node for node in others}
     for host in plan.hosts[1:]:
         if host.node not in by_id:
-            raise Taken(f"node {host.name} ({host.address}) has left the cluster")
+            raise ResourcesUnavailable(f"node {host.name} ({host.address}) has left the cluster")
     return [home, *(by_id[host.node] for host in plan.hosts[1:])]

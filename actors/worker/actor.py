@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from actors.protocol import Pulse
+    from actors.protocol import Heartbeat
 
 
 def installation() -> str:
@@ -37,21 +37,21 @@ class Worker:
         sys.path[:0] = search_path
         os.environ.update(environment)
 
-    def load(self, expected: str | None, pickled_loader: bytes) -> "Pulse":
+    def load(self, expected: str | None, pickled_loader: bytes) -> "Heartbeat":
         # Only the digests count: a wheel on the search path may not be the one that is installed.
         if expected and (own := installation()).rpartition(" ")[2] != expected.rpartition(" ")[2]:
             raise ImportError(f"it has {own}, but this program is {expected}")
-        from actors.worker.runner import Duty
+        from actors.worker.runner import Runner
 
-        self._duty = Duty(pickle.loads(pickled_loader))
-        return self._duty.pulse()
+        self._runner = Runner(pickle.loads(pickled_loader))
+        return self._runner.heartbeat()
 
-    def serve(self, *addresses: str | None) -> "Pulse":
-        self._duty.serve(*addresses)
-        return self._duty.pulse()
+    def serve(self, *addresses: str | None) -> "Heartbeat":
+        self._runner.serve(*addresses)
+        return self._runner.heartbeat()
 
-    def pulse(self) -> "Pulse":
-        return self._duty.pulse()
+    def heartbeat(self) -> "Heartbeat":
+        return self._runner.heartbeat()
 
 
 class StageActor(Worker):

@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from actors.procfs import Process, oom_kills
-from actors.protocol import Progress, Pulse
-from pipe.backends.cuda.device.discovery import Survey
+from actors.protocol import Heartbeat, Progress
+from pipe.backends.cuda.device.discovery import GpuSurvey
 from pipe.backends.watchdog import Watchdog
 from pipe.experts.cache import ExpertCache
 from pipe.formats.fingerprint import sampled_digest
@@ -23,12 +23,12 @@ from pipe.planning.hardware.host import probe_host
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 from pipe.worker.expert_pool import ExpertPool
-from pipe.worker.interleaver import Flights
+from pipe.worker.interleaver import Interleaver
 from pipe.worker.links import LinkedPool, LinkedStage
 from pipe.worker.loading import attach_cache, open_planned, start_cache
 from pipe.worker.stage import Stage, check_stage
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 _STARTING_SECONDS = 0.1
 
 
@@ -40,7 +40,7 @@ class Role(NamedTuple):
     progress: Callable[[], Progress | None] = lambda: None  # None until it is linked
 
 
-class Duty:
+class Runner:
     def __init__(self, load: Callable[[], Role]) -> None:
         self._process = Process.of(os.getpid())
         self._thread = ThreadPoolExecutor(1, "pipe-worker")
@@ -54,7 +54,7 @@ class Duty:
     def serve(self, *addresses: str | None) -> None:
         self._serving = self._thread.submit(self._loading.result().serve, *addresses)
 
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> Heartbeat:
         """Raises if loading failed, once all that it printed has been given.
 
         It waits first. That holds the main thread, on which Ray would otherwise take the GIL every 10 ms.
@@ -62,14 +62,14 @@ class Duty:
         work: Future[Any] = self._serving or self._loading
         if work.done():
             time.sleep(_STARTING_SECONDS)
-        wait([work], PULSE_SECONDS if self._linked else _STARTING_SECONDS)
+        wait([work], HEARTBEAT_SECONDS if self._linked else _STARTING_SECONDS)
         loaded, ended = self._loading.done(), self._why_it_ended()
         printed = self._printed.take()  # after those, so that last words come no later than the end
         failed = loaded and self._loading.exception()
         role = self._loading.result() if loaded and not (failed and printed) else Role(None)
         progress = role.progress() if self._serving else None
         self._linked = progress is not None
-        return Pulse(
+        return Heartbeat(
             self._process,
             printed,
             None if self._serving else role.result,
@@ -114,7 +114,7 @@ def load_stage(plan: Plan, index: int, network: Network, cache_address: str) -> 
         with closing(linked.stage):
             linked.serve(*addresses)
 
-    return Role(linked.address, serve, lambda: _progress(linked.stage.flights, cache))
+    return Role(linked.address, serve, lambda: _progress(linked.stage.interleaver, cache))
 
 
 def load_pool(plan: Plan, host: int, cache_address: str) -> Role:
@@ -133,22 +133,22 @@ def load_cache(plan: Plan, host: int) -> Role:
     )
 
 
-def scout(model: str, cards: Sequence[int], compare: bool) -> Role:
-    """Opens only those of the node's cards, since other jobs may be using the rest."""
+def scout(model: str, gpus: Sequence[int], compare: bool) -> Role:
+    """Opens only those of the node's GPUs, since other jobs may be using the rest."""
     checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [visible.split(",")[index] if visible else str(index) for index in cards]
+    names = [visible.split(",")[index] if visible else str(index) for index in gpus]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-    host = probe_host(checkpoint.shards, range(len(cards)))
+    host = probe_host(checkpoint.shards, range(len(gpus)))
     found = host.survey
-    numbered = Survey(
-        [replace(card, index=cards[card.index]) for card in found.cards],
-        {cards[index]: why for index, why in found.obstacles.items()},
-        found.absence if cards and not (found.cards or found.obstacles) else "Ray has no such card free",
+    numbered = GpuSurvey(
+        [replace(gpu, index=gpus[gpu.index]) for gpu in found.gpus],
+        {gpus[index]: why for index, why in found.obstacles.items()},
+        found.absence if gpus and not (found.gpus or found.obstacles) else "Ray has no such card free",
     )
     return Role((replace(host, survey=numbered), sampled_digest(checkpoint) if compare else ""))
 
 
-def _progress(worker: Flights | ExpertPool | None, cache: ExpertCache | None) -> Progress | None:
+def _progress(worker: Interleaver | ExpertPool | None, cache: ExpertCache | None) -> Progress | None:
     if worker is None:
         return None
     return Progress(worker.turns, worker.computing, cache.stats().bytes_read if cache else 0)

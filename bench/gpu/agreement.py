@@ -9,7 +9,7 @@ from bench.gpu.steps import Figures, StepFailed, rounded
 from launch.frontend.planning import plan_model
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.protocol.sizes import MAX_TOP_LOGPROBS
 from pipe.settings import Settings
 
@@ -21,17 +21,17 @@ RATED = 20  # of the best tokens at each step
 Rated = list[tuple[int, float]]  # tokens with their log-probabilities, the chosen one first
 
 
-class Answer(NamedTuple):
+class GreedyAnswer(NamedTuple):
     prompt: list[int]
     steps: list[Rated]
 
 
-def greedy(coordinator: Coordinator, prompt: list[int], count: int, rated: int = RATED) -> Answer:
-    request = Request(prompt=prompt, max_tokens=count, sampling=Sampling(temperature=0), logprobs=rated)
-    return Answer(prompt, [token.top_logprobs for token in coordinator.generate(request)])
+def greedy(coordinator: Coordinator, prompt: list[int], count: int, rated: int = RATED) -> GreedyAnswer:
+    request = Request(prompt=prompt, max_tokens=count, sampling=SamplingParams(temperature=0), logprobs=rated)
+    return GreedyAnswer(prompt, [token.top_logprobs for token in coordinator.generate(request)])
 
 
-def compare_with_cpu(model: Path, answers: Sequence[Answer], tolerance: float) -> Figures:
+def compare_with_cpu(model: Path, answers: Sequence[GreedyAnswer], tolerance: float) -> Figures:
     """Each token must be the CPU's own choice after those before it, or as good, and be rated alike."""
     context = max(len(answer.prompt) + len(answer.steps) for answer in answers) + 64
     checkpoint, plan = plan_model(

@@ -20,8 +20,8 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, Answer, compare_with_cpu
-from bench.gpu.setup import GIB, SHORT_MOE, Setup
+from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, GreedyAnswer, compare_with_cpu
+from bench.gpu.setup import GIB, SHORT_MOE, GpuSetup
 from bench.gpu.steps import ROOT, Figures, Outcomes, Step, StepFailed, rounded
 from bench.support.http_client import fetch
 from launch.benchmark.results import cpu_name
@@ -45,7 +45,7 @@ _QUESTION = "The capital of France is"
 _STORY = "A keeper lived in a lighthouse. Each night he climbed its stairs and lit the lamp for the ships. "
 
 
-def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
+def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
     yield Step("machine", 30, partial(describe, setup))
     yield Step("cpu kernel tests", 120, partial(cpu_tests, setup))  # before a hung GPU can use up the time
     yield Step("compile", 120, partial(compile_kernels, setup))
@@ -64,7 +64,7 @@ def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
             yield Step("real model with the pool", 600, pooled, extra=True)
 
 
-def describe(setup: Setup) -> Figures:
+def describe(setup: GpuSetup) -> Figures:
     yield {
         "software": software().data | {"libc": " ".join(platform.libc_ver())},
         "cpu": cpu_name(),
@@ -74,7 +74,7 @@ def describe(setup: Setup) -> Figures:
     }
 
 
-def compile_kernels(setup: Setup) -> Figures:
+def compile_kernels(setup: GpuSetup) -> Figures:
     """On all cores, since the later steps would compile one source at a time."""
     architecture, sources = (
         architecture_for(setup.gpus[0].capability),
@@ -127,7 +127,7 @@ def run_sample(index: int, sample: str) -> None:
         print(*verify_all(driver, machine().arithmetic(driver).variant, only=sample))
 
 
-def first_token(setup: Setup) -> Figures:
+def first_token(setup: GpuSetup) -> Figures:
     model, began = setup.file(SHORT_MOE), time.monotonic()
     flags = f"--devices {setup.gpu} -c 256 -n {setup.size(8, 2)} --temp 0 --ignore-eos --raw --json"
     done = subprocess.run(
@@ -137,13 +137,13 @@ def first_token(setup: Setup) -> Figures:
         raise StepFailed(f"pipe run ended with status {done.returncode}")
     report = json.loads(done.stdout)
     yield {"command_seconds": rounded(time.monotonic() - began), "timings": report["timings"]}
-    answer = Answer(
+    answer = GreedyAnswer(
         report["prompt_tokens"], [[pair] for pair in zip(report["tokens"], report["logprobs"], strict=True)]
     )
     yield from compare_with_cpu(model, [answer], RANDOM_TOLERANCE)
 
 
-def launch_random(setup: Setup) -> Figures:
+def launch_random(setup: GpuSetup) -> Figures:
     """The long prompt is streamed or expanded, while the short one decodes through the pool."""
     ids = range(setup.shape(SHORT_MOE).vocabulary.first_control)
     prompts = [random.Random(count).choices(ids, k=count) for count in (setup.size(900, 34), 5)]
@@ -154,7 +154,7 @@ def launch_random(setup: Setup) -> Figures:
     yield from compare_with_cpu(model, answers, RANDOM_TOLERANCE)
 
 
-def launch_real(setup: Setup, model: Path, flags: Sequence[str]) -> Figures:
+def launch_real(setup: GpuSetup, model: Path, flags: Sequence[str]) -> Figures:
     texts = setup.size([_QUESTION, 12 * _STORY + _QUESTION], [_QUESTION])
     with _server(setup, model, flags) as port:
         replies = (
@@ -168,7 +168,7 @@ def launch_real(setup: Setup, model: Path, flags: Sequence[str]) -> Figures:
 
 
 @contextmanager
-def _server(setup: Setup, model: Path, flags: Sequence[str]) -> Iterator[int]:
+def _server(setup: GpuSetup, model: Path, flags: Sequence[str]) -> Iterator[int]:
     """Runs `pipe launch` on two stages, and yields its port."""
     sizes = (
         "--devices",
@@ -205,20 +205,20 @@ def _server(setup: Setup, model: Path, flags: Sequence[str]) -> Iterator[int]:
         raise StepFailed(f"pipe launch ended with status {server.returncode}")
 
 
-async def _ask(port: int, prompts: Sequence[list[int]], count: int) -> list[tuple[Answer, str]]:
+async def _ask(port: int, prompts: Sequence[list[int]], count: int) -> list[tuple[GreedyAnswer, str]]:
     """All at once. Returns each answer with its text."""
 
-    async def ask(prompt: list[int]) -> tuple[Answer, str]:
+    async def ask(prompt: list[int]) -> tuple[GreedyAnswer, str]:
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "repeat_penalty": 1, "n_probs": RATED}
         reply = json.loads(await fetch(port, "/completion", body))
         steps = [step["top_logprobs"] for step in reply["completion_probabilities"]]
         rated = [[(each["id"], each["logprob"]) for each in step] for step in steps]
-        return Answer(prompt, rated), reply["content"]
+        return GreedyAnswer(prompt, rated), reply["content"]
 
     return await asyncio.gather(*map(ask, prompts))
 
 
-def gpu_tests(setup: Setup) -> Figures:
+def gpu_tests(setup: GpuSetup) -> Figures:
     room = max(min(setup.gpus[0].free_bytes, setup.ram_bytes) // _VRAM_PER_TEST_PROCESS, 1)
     # The stages' tests take longest, so they start first.
     files = sorted(_GPU_TESTS.rglob("test_*.py"), key=lambda path: (path.parent.name != "stages", path))
@@ -227,12 +227,12 @@ def gpu_tests(setup: Setup) -> Figures:
     )
 
 
-def cpu_tests(setup: Setup) -> Figures:
+def cpu_tests(setup: GpuSetup) -> Figures:
     yield {"instruction_sets": instruction_sets()}
     yield from _pytest(setup, _CPU_TESTS, "not gpu", setup.cores)
 
 
-def _pytest(setup: Setup, paths: Sequence[Path], marks: str, processes: int) -> Figures:
+def _pytest(setup: GpuSetup, paths: Sequence[Path], marks: str, processes: int) -> Figures:
     """Each path has a process of its own. A rehearsal collects all tests, and runs a few."""
     chosen = ("-m", marks, "-k", setup.size("", _REHEARSED_TESTS))
     counts, failed = Counter[str](), list[str]()

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench.gpu import check, facts, speed
-from bench.gpu.setup import Setup
-from bench.gpu.steps import Outcomes, Runner, Step
+from bench.gpu.setup import GpuSetup
+from bench.gpu.steps import Outcomes, Step, StepRunner
 from bench.support.report import note
-from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, Card, survey_cards
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, Gpu, survey_gpus
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.hardware.host import probe_host
-from tests.support.emulator.machine import emulated_cards
+from tests.support.emulator.machine import emulated_gpus
 
-_STEPS: dict[str, Callable[[Setup, Outcomes], Iterator[Step]]] = {
+_STEPS: dict[str, Callable[[GpuSetup, Outcomes], Iterator[Step]]] = {
     "check": check.steps,
     "speed": speed.steps,
     "facts": facts.steps,
@@ -37,7 +37,7 @@ def run(args: Namespace, parts: list[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"PIPE_CACHE": scratch, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         host = probe_host()
-        setup = Setup(
+        setup = GpuSetup(
             folder, _gpus(args.emulate), host.cores, host.default_budget, args.emulate, model, llama_cpp
         )
         chosen = _chosen_steps(setup, parts, args.step)
@@ -47,7 +47,7 @@ def run(args: Namespace, parts: list[str]) -> int:
         shutil.copytree(scratch, folder / "cache", dirs_exist_ok=True)
     os.environ["PIPE_CACHE"] = str(folder / "cache")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    runner = Runner(folder, setup.slowness, setup.emulated)
+    runner = StepRunner(folder, setup.slowness, setup.emulated)
     for part in parts:
         steps = _STEPS[part](setup, runner.outcomes)
         runner.run_part(part, (step for step in steps if not args.step or step.name in args.step))
@@ -85,23 +85,23 @@ def _require_tools(emulate: bool) -> None:
         compiler_version()
 
 
-def _gpus(emulate: bool) -> tuple[Card, ...]:
+def _gpus(emulate: bool) -> tuple[Gpu, ...]:
     if emulate:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        os.environ |= emulated_cards(_EMULATED_BYTES, _EMULATED_BYTES)
+        os.environ |= emulated_gpus(_EMULATED_BYTES, _EMULATED_BYTES)
     elif os.environ.get(MACHINE_OVERRIDE):
         raise InputError(f"{MACHINE_OVERRIDE} is set, so the GPUs are not real. Unset it, or give --emulate")
     note("looking for GPUs")
-    survey = survey_cards()
-    if not survey.cards:
+    survey = survey_gpus()
+    if not survey.gpus:
         reasons = "; ".join(survey.warnings()) or survey.absence
         raise InputError(f"there is no GPU to use: {reasons}. --emulate rehearses without one")
     for warning in survey.warnings():
         note(f"warning: {warning}")
-    return tuple(survey.cards)
+    return tuple(survey.gpus)
 
 
-def _chosen_steps(setup: Setup, parts: list[str], names: list[str] | None) -> list[Step]:
+def _chosen_steps(setup: GpuSetup, parts: list[str], names: list[str] | None) -> list[Step]:
     steps = [step for part in parts for step in _STEPS[part](setup, {})]
     known = dict.fromkeys(step.name for step in steps)
     if unknown := [name for name in names or () if name not in known]:
@@ -109,7 +109,7 @@ def _chosen_steps(setup: Setup, parts: list[str], names: list[str] | None) -> li
     return [step for step in steps if not names or step.name in names]
 
 
-def _require_disk(setup: Setup, files: set[str]) -> None:
+def _require_disk(setup: GpuSetup, files: set[str]) -> None:
     existing = next(path for path in (setup.folder, *setup.folder.parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{existing} is not a folder that can be written to")

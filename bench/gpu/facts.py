@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.gpu.setup import DEPTH, GIB, SHORT_DENSE, SHORT_MOE, Setup
+from bench.gpu.setup import DEPTH, GIB, SHORT_DENSE, SHORT_MOE, GpuSetup
 from bench.gpu.steps import Figures, Outcomes, Step, rounded
 from bench.gpu.tensor_cores import layouts
 from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, open_driver, torch_device
@@ -31,7 +31,7 @@ from pipe.backends.cuda.device.measure import PROBES, Probe, probing
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.sizes import card_tensors
+from pipe.backends.cuda.sizes import gpu_tensors
 from pipe.backends.cuda.upload import upload_weights
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import ReadPolicy, aligned_bytes
@@ -53,7 +53,7 @@ while True:
 """
 
 
-def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
+def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
     yield Step("mma and ldmatrix", 60, partial(layouts, setup))
     yield Step("launches and graph nodes", 60, partial(launch_costs, setup))
     yield Step("pinning", 60, partial(pinning_costs, setup))
@@ -69,7 +69,7 @@ def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
     )
 
 
-def launch_costs(setup: Setup) -> Figures:
+def launch_costs(setup: GpuSetup) -> Figures:
     count = setup.size(500, 5)  # fewer than a launch queue holds
     with closing(open_driver(setup.gpus[0].uuid)) as driver, probing(driver) as probe:
         kernel, word, one = driver.load(PROBES)["read_memory"], probe.allocate(16), (1, 1, 1)
@@ -93,7 +93,7 @@ def launch_costs(setup: Setup) -> Figures:
         yield {"graph_node_vram_bytes": (free - driver.free_bytes()) // count}
 
 
-def pinning_costs(setup: Setup) -> Figures:
+def pinning_costs(setup: GpuSetup) -> Figures:
     size = min(setup.size(GIB, 1 << 20), setup.ram_bytes // 4)
     with closing(open_driver(setup.gpus[0].uuid)) as driver, probing(driver) as probe:
         target = probe.allocate(size // 4)
@@ -119,7 +119,7 @@ def pinning_costs(setup: Setup) -> Figures:
 class _Profiler:
     """This driver times each kind of kernel where it is first launched, on the data that it has there."""
 
-    def __init__(self, probe: Probe, setup: Setup) -> None:
+    def __init__(self, probe: Probe, setup: GpuSetup) -> None:
         self.seconds: dict[str, float] | None = None  # for one launch of each kind; None times nothing
         self.counts = Counter[str]()
         self._probe, self._names, self._repeats = probe, dict[Kernel, str](), setup.size(10, 1)
@@ -172,7 +172,7 @@ class _Profiler:
         return self._probe.seconds(repeat, min(self._repeats, _TRIES)) / self._repeats
 
 
-def kernel_times(setup: Setup, name: str) -> Figures:
+def kernel_times(setup: GpuSetup, name: str) -> Figures:
     """Lists the kernels of micro-batches of several sizes, with their grids, integers, counts and times."""
     model = load_model(open_gguf(setup.file(name)))
     program = after_embedding(model.record(range(model.layer_count)))
@@ -183,7 +183,7 @@ def kernel_times(setup: Setup, name: str) -> Figures:
     yield {"layers": model.layer_count, "depth": depth}
     with closing(open_driver(setup.gpus[0].uuid)) as driver, probing(driver) as probe:
         weights = upload_weights(
-            driver, Pins(driver, print), card_tensors(program, ()), ReadPolicy(), lambda _: None
+            driver, Pins(driver, print), gpu_tensors(program, ()), ReadPolicy(), lambda _: None
         )
         profiler: Any = _Profiler(probe, setup)
         executor = Executor(profiler, program, Capacity(chunk, 1, blocks), weights, warn=lambda _: None)
@@ -214,7 +214,7 @@ def kernel_times(setup: Setup, name: str) -> Figures:
             }
 
 
-def yardsticks(setup: Setup) -> Figures:
+def yardsticks(setup: GpuSetup) -> Figures:
     """Times torch's attention and cuBLAS in float16, at the 8B's sizes."""
     import torch
 
@@ -242,7 +242,7 @@ def yardsticks(setup: Setup) -> Figures:
         }
 
 
-def flag_round_trip(setup: Setup) -> Figures:
+def flag_round_trip(setup: GpuSetup) -> Figures:
     """A graph sets a flag in a pinned memfd, and waits for another process to set a second one."""
     from cuda.bindings import driver as cu
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from bench.support.models.random_files import create
 from bench.support.models.shaped import MODELS, TINY, Transformer
-from pipe.backends.cuda.device.discovery import Card
+from pipe.backends.cuda.device.discovery import Gpu
 
 GIB = 1 << 30
 DENSE, MOE = "llama3-8b", "30b-a3b"
@@ -22,9 +22,9 @@ _Size = TypeVar("_Size")
 
 
 @dataclass(frozen=True)
-class Setup:
+class GpuSetup:
     folder: Path
-    gpus: tuple[Card, ...]
+    gpus: tuple[Gpu, ...]
     cores: int
     ram_bytes: int
     emulated: bool

@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 
 from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
-from bench.gpu.setup import DENSE, DEPTH, GIB, MOE, SHORT_MOE, Setup
+from bench.gpu.setup import DENSE, DEPTH, GIB, MOE, SHORT_MOE, GpuSetup
 from bench.gpu.steps import Figures, Outcomes, Step, StepFailed, rounded
 from bench.support import llama_cpp
 from bench.support.models.shaped import MODELS
@@ -28,7 +28,7 @@ _FIXED_BYTES = 5 * GIB // 4  # of a stage's VRAM, that do not shrink with its la
 _ROUNDS = 3
 
 
-def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
+def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
     # The page cache keeps each file for the next step.
     alone = Settings(
         devices=setup.gpu,
@@ -57,7 +57,7 @@ def steps(setup: Setup, outcomes: Outcomes) -> Iterator[Step]:
             yield Step(f"llama.cpp: {title}", 240, partial(peer, setup, name, settings), (name,), extra=True)
 
 
-def _in_less_vram(setup: Setup, settings: Settings, size: int) -> Settings:
+def _in_less_vram(setup: GpuSetup, settings: Settings, size: int) -> Settings:
     """Each stage gets `size` for the whole MoE shape, and less for one that has lost layers."""
     if setup.emulated:
         return replace(settings, experts="pool")
@@ -66,11 +66,11 @@ def _in_less_vram(setup: Setup, settings: Settings, size: int) -> Settings:
     return replace(settings, devices=",".join(f"{stage}={cap >> 20}MiB" for stage in stages))
 
 
-def write(setup: Setup, name: str) -> Figures:
+def write(setup: GpuSetup, name: str) -> Figures:
     yield {"layers": setup.shape(name).layers, "gb": rounded(setup.file(name).stat().st_size / 1e9)}
 
 
-def measure(setup: Setup, name: str, settings: Settings) -> Figures:
+def measure(setup: GpuSetup, name: str, settings: Settings) -> Figures:
     checkpoint, plan = plan_model(setup.file(name), settings)
     plan.require_fit()
     assert plan.estimate
@@ -104,7 +104,7 @@ def measure(setup: Setup, name: str, settings: Settings) -> Figures:
                 raise StepFailed("a worker died, and the pipeline was restarted")
 
 
-def _speeds(setup: Setup, coordinator: Coordinator) -> Figures:
+def _speeds(setup: GpuSetup, coordinator: Coordinator) -> Figures:
     yield {"decode": _median(setup, partial(decode_speed, coordinator, setup.size(64, 1)))}
     for tokens in setup.size(_PROMPTS, (34,)):
         yield {f"prefill_{tokens}": _median(setup, partial(prefill_speed, coordinator, tokens))}
@@ -117,13 +117,13 @@ def _speeds(setup: Setup, coordinator: Coordinator) -> Figures:
     yield {f"prefill_{depth}": rounded(deep.prefill_speed), f"decode_at_{depth}": rounded(deep.decode_speed)}
 
 
-def _median(setup: Setup, speed: Callable[..., float]) -> float:
+def _median(setup: GpuSetup, speed: Callable[..., float]) -> float:
     """The first round is left out: it captures graphs."""
     rounds = [speed(seed=seed) for seed in range(setup.size(1 + _ROUNDS, 1))]
     return rounded(median(rounds[-_ROUNDS:]))
 
 
-def scale(setup: Setup, name: str, settings: Settings, one_gpu: dict[str, object]) -> Figures:
+def scale(setup: GpuSetup, name: str, settings: Settings, one_gpu: dict[str, object]) -> Figures:
     ratios = {}
     for figures in measure(setup, name, settings):
         for key, speed in figures.items():
@@ -132,7 +132,7 @@ def scale(setup: Setup, name: str, settings: Settings, one_gpu: dict[str, object
         yield figures | {"over_one_gpu": ratios}
 
 
-def compare(setup: Setup, name: str, settings: Settings) -> Figures:
+def compare(setup: GpuSetup, name: str, settings: Settings) -> Figures:
     """The prompts take the tensor cores, a padded graph and one row in turn."""
     checkpoint, plan = plan_model(setup.file(name), settings)
     prompts = [
@@ -143,7 +143,7 @@ def compare(setup: Setup, name: str, settings: Settings) -> Figures:
     yield from compare_with_cpu(setup.file(name), answers, RANDOM_TOLERANCE)
 
 
-def cpu_threads(setup: Setup) -> Figures:
+def cpu_threads(setup: GpuSetup) -> Figures:
     decode, prefill, tokens = {}, {}, setup.size(256, 34)
     for threads in doubling_to(setup.cores):
         settings = Settings(
@@ -162,7 +162,7 @@ def cpu_threads(setup: Setup) -> Figures:
         }
 
 
-def peer(setup: Setup, name: str, settings: Settings) -> Figures:
+def peer(setup: GpuSetup, name: str, settings: Settings) -> Figures:
     """llama.cpp gets pipe's micro-batch, and as many layers of experts on the CPU as pipe's plan has."""
     assert setup.llama_cpp
     _, plan = plan_model(setup.file(name), settings)

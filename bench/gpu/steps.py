@@ -48,7 +48,7 @@ class Step(NamedTuple):
     environment: Mapping[str, str] = {}
 
 
-class Runner:
+class StepRunner:
     def __init__(self, folder: Path, slowness: float, emulated: bool) -> None:
         self.results, self._log = folder / "results.jsonl", folder / "log.txt"
         self.outcomes: dict[str, dict[str, Any]] = {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.gpu.setup import Setup
+from bench.gpu.setup import GpuSetup
 from bench.gpu.steps import Figures, StepFailed
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import Kernel, Source
@@ -47,7 +47,7 @@ MMAS = (
 _LOADS = {f"ldmatrix_x{count}{order}": count for count in (1, 2, 4) for order in ("", "_trans")}
 
 
-def layouts(setup: Setup) -> Figures:
+def layouts(setup: GpuSetup) -> Figures:
     capability = setup.gpus[0].capability
     if capability < (7, 5):
         yield {"ran": False, "reason": "these instructions came with Turing"}

@@ -52,8 +52,10 @@ def refusal() -> str | None:
     return done.stderr.strip() or "unshare failed" if done.returncode else None
 
 
-class Node:
-    def __init__(self, name: str, address: str, environment: Mapping[str, str], head: "Node | None") -> None:
+class NamespaceNode:
+    def __init__(
+        self, name: str, address: str, environment: Mapping[str, str], head: "NamespaceNode | None"
+    ) -> None:
         self.name, self.address = name, address
         self.environment = {**environment, "NODE_ADDRESS": address}
         # Only within one user namespace may two nodes be wired together.
@@ -115,7 +117,7 @@ class Cluster:
 
     def __init__(self, folder: Path, environment: Mapping[str, str] = {}, site: str = "") -> None:
         """`site` runs at the start of each Python process."""
-        self._folder, self.nodes = folder, list[Node]()
+        self._folder, self.nodes = folder, list[NamespaceNode]()
         for name in ("site", "home", "ray"):
             (folder / name).mkdir()
         (folder / "site" / "sitecustomize.py").write_text(_SITECUSTOMIZE + site)
@@ -136,13 +138,13 @@ class Cluster:
         }
 
     @property
-    def head(self) -> Node:
+    def head(self) -> NamespaceNode:
         return self.nodes[0]
 
-    def add(self, name: str, cards: int = 0, **environment: str) -> Node:
+    def add(self, name: str, gpus: int = 0, **environment: str) -> NamespaceNode:
         """The first is the head. Each has a /mnt of its own."""
         number, head = len(self.nodes) + 1, self.head if self.nodes else None
-        node = Node(name, f"10.77.0.{number}", self._environment | environment, head)
+        node = NamespaceNode(name, f"10.77.0.{number}", self._environment | environment, head)
         self.nodes.append(node)
         if head:
             pair = f"ip link add to{number} master wire up type veth peer name wire netns {node.pid}"
@@ -158,7 +160,7 @@ class Cluster:
             self._folder / "nsswitch.conf",
         )
         role = ["--address", GCS_ADDRESS] if head else ["--head", "--dashboard-host", "127.0.0.1"]
-        sizes = ["--num-cpus", "2", "--num-gpus", str(cards), "--object-store-memory", str(80 << 20)]
+        sizes = ["--num-cpus", "2", "--num-gpus", str(gpus), "--object-store-memory", str(80 << 20)]
         others = ["--resources", '{"TPU": 0}', "--plasma-directory", "/mnt", "--disable-usage-stats"]
         start = [*RAY, "start", *role, "--node-ip-address", node.address, *sizes, *others]
         node.shell('"$@" > /mnt/start.log 2>&1 || { cat /mnt/start.log; false; }', *start)

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from pipe.backends.cuda.device.discovery import survey_cards
+from pipe.backends.cuda.device.discovery import survey_gpus
 from pipe.formats.io.direct import DISK_BLOCK, aligned_bytes
 from pipe.native.loader import load_kernels
 from pipe.planning.plan import Plan, StagePlan
@@ -17,8 +17,8 @@ _ROUNDS = 2
 def peak_bandwidths(plan: Plan) -> list[float | None]:
     """For each stage alone, in bytes per second. None where it cannot be measured from here."""
     own = [int(stage.device.removeprefix("cuda:")) for stage in plan.stages if stage.card and not stage.host]
-    cards = survey_cards(own).cards if own else []
-    measured = {card.uuid: card.memory_bytes_per_second for card in cards if not card.untimed}
+    gpus = survey_gpus(own).gpus if own else []
+    measured = {gpu.uuid: gpu.memory_bytes_per_second for gpu in gpus if not gpu.untimed}
     room = plan.home.ram_bytes - plan.home.process_bytes
 
     def peak(stage: StagePlan) -> float | None:

@@ -9,14 +9,14 @@ import numpy as np
 
 from launch.benchmark.sweep import Case
 from launch.benchmark.throughput import Run
-from pipe.protocol.messages import Trip
+from pipe.protocol.messages import BatchTiming
 
-BytesRead = Callable[[int, Trip], float]  # by a stage, in one micro-batch
+BytesRead = Callable[[int, BatchTiming], float]  # by a stage, in one micro-batch
 
 
-class Sample(NamedTuple):
+class MeasuredRun(NamedTuple):
     run: Run
-    trips: list[Trip]
+    trips: list[BatchTiming]
     disk_reads: Sequence[tuple[float, int]] = ()  # the cache's count of bytes, at some instants
 
 
@@ -44,7 +44,7 @@ class Row:
     efficiency: float | None = None
 
 
-class Pipeline(NamedTuple):
+class PipelineFacts(NamedTuple):
     """What a row must know of the pipeline that it was taken on."""
 
     micro_batch: int
@@ -53,7 +53,7 @@ class Pipeline(NamedTuple):
     peaks: Sequence[float | None] = ()  # bytes per second, for each stage
 
 
-def summarize(case: Case, pipeline: Pipeline, samples: Sequence[Sample]) -> Row:
+def summarize(case: Case, pipeline: PipelineFacts, samples: Sequence[MeasuredRun]) -> Row:
     runs = [sample.run for sample in samples]
     speeds = [speed(case, run) for run in runs]
     gaps = [gap for run in runs for gap in run.gaps]

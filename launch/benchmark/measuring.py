@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from launch.benchmark.bandwidth import peak_bandwidths
-from launch.benchmark.figures import Pipeline, Row, Sample, speed, summarize
+from launch.benchmark.figures import MeasuredRun, PipelineFacts, Row, speed, summarize
 from launch.benchmark.sweep import Case, Setup, Sweep, check_micro_batches, doubling_to
 from launch.benchmark.throughput import check_room, timed_run
 from launch.benchmark.trace import Trace
@@ -20,7 +20,7 @@ from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError, PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
-from pipe.protocol.messages import Trip
+from pipe.protocol.messages import BatchTiming
 from pipe.settings import Settings
 
 log = logging.getLogger("pipe")
@@ -68,7 +68,7 @@ def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Gene
                 gpus, title = simulated_gpus([plan]), f"{case}, {len(names)} stage(s)"
                 busy = gpus.busy(traced.run.submitted, traced.run.ended) if gpus else ()
                 trace.add(f"simulation: {title}" if gpus else title, traced, names, hosts, busy)
-            pipeline = Pipeline(
+            pipeline = PipelineFacts(
                 plan.capacity.tokens, setup.cache_bytes, partial(_bytes_read, plan, case), peaks
             )
             yield summarize(case, pipeline, samples)
@@ -107,8 +107,8 @@ def _plan(planner: Planner, settings: Settings, sweep: Sweep, setup: Setup) -> P
     return plan
 
 
-def _sample(coordinator: Coordinator, case: Case, seed: int, traced: bool = False) -> Sample:
-    trips: list[Trip] = []
+def _sample(coordinator: Coordinator, case: Case, seed: int, traced: bool = False) -> MeasuredRun:
+    trips: list[BatchTiming] = []
     breaks = coordinator.stats().breaks
     with ExitStack() as watching:
         watching.callback(coordinator.watch(trips.append))
@@ -117,7 +117,7 @@ def _sample(coordinator: Coordinator, case: Case, seed: int, traced: bool = Fals
         run = timed_run(coordinator, case.prompt, case.steps, case.sequences, seed=seed)
     if coordinator.stats().breaks != breaks:
         raise PipelineError(f"{case}: a worker died during the run, so its time means nothing")
-    return Sample(run, trips, reads)
+    return MeasuredRun(run, trips, reads)
 
 
 @contextmanager
@@ -138,6 +138,6 @@ def _disk_reads(cache: ExpertCache) -> Iterator[Sequence[tuple[float, int]]]:
         readings.append((time.monotonic(), cache.stats().bytes_read))
 
 
-def _bytes_read(plan: Plan, case: Case, stage: int, trip: Trip) -> float:
+def _bytes_read(plan: Plan, case: Case, stage: int, trip: BatchTiming) -> float:
     rows = trip.decode_tokens
     return plan.stages[stage].cost.bytes_read(rows, rows, case.prompt + case.steps // 2)

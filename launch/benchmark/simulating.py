@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Generator
 
-from launch.benchmark.figures import Pipeline, Row, Sample, summarize
+from launch.benchmark.figures import MeasuredRun, PipelineFacts, Row, summarize
 from launch.benchmark.sweep import Case, Setup, Sweep, check_micro_batches
 from launch.benchmark.throughput import Run
 from launch.benchmark.trace import Trace
@@ -11,7 +11,7 @@ from pipe.errors import InputError
 from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
 from pipe.planning.plan import Plan
 from pipe.protocol.sizes import micro_batches_in_flight
-from pipe.scheduler.simulation import Arrival, Load, simulate
+from pipe.scheduler.simulation import Arrival, BatchLoad, simulate
 
 DEFAULT_CHUNK = 128
 MAX_STAGE_VISITS = 5_000_000  # of tokens or chunks, in one test
@@ -35,13 +35,13 @@ def simulate_setup(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) 
         if trace:
             names = [f"stage {index}" for index in range(setup.stages)]
             trace.add(f"simulation: {case}, {setup.stages} stage(s)", sample, names, [0] * setup.stages)
-        yield summarize(case, Pipeline(chunk, None), [sample])
+        yield summarize(case, PipelineFacts(chunk, None), [sample])
 
 
-def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> Sample:
-    whole_seconds: dict[Load, float] = {}
+def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> MeasuredRun:
+    whole_seconds: dict[BatchLoad, float] = {}
 
-    def stage_seconds(stage: int, load: Load) -> float:
+    def stage_seconds(stage: int, load: BatchLoad) -> float:
         if load not in whole_seconds:
             sequences = load.decode_tokens + -(-load.prompt_tokens // case.prompt)
             shape = (load.tokens, sequences, load.context_tokens // sequences)
@@ -51,4 +51,4 @@ def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> Sample:
     link = NETWORK_SECONDS if len(plan.hosts) > 1 else RING_SECONDS
     workload = [Arrival(case.prompt, case.steps + 1)] * case.sequences
     outcome = simulate(stages, stage_seconds, workload, lambda *_: link, chunk, case.micro_batches)
-    return Sample(Run(0.0, case.prompt, outcome.token_times), outcome.trips)
+    return MeasuredRun(Run(0.0, case.prompt, outcome.token_times), outcome.trips)

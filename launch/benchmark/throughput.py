@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.errors import InputError, PipelineError
 from pipe.planning.plan import Plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 
 # The shortest prompt that is scheduled as one, behind its micro-batch's decodes. So no decode that shares
 # a micro-batch with the last prompt is stamped later than it, and counted without its time.
@@ -96,7 +96,7 @@ def check_room(plan: Plan, prompt: int, steps: int, sequences: int) -> None:
 
 def _request(plan: Plan, prompt: int, new: int, generator: random.Random) -> Request:
     # Nearly even odds among the best tokens: greedy text loops, and so keeps the same experts cached.
-    sampling = Sampling(temperature=100, top_p=1, min_p=0, seed=generator.getrandbits(32))
+    sampling = SamplingParams(temperature=100, top_p=1, min_p=0, seed=generator.getrandbits(32))
     tokens = generator.choices(range(plan.vocab_size), k=prompt)
     return Request(prompt=tokens, max_tokens=new, sampling=sampling, cache_prompt=False, speculate=False)
 

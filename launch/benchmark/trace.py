@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from launch.benchmark.figures import Sample
-from pipe.protocol.messages import StageTimes, Trip
+from launch.benchmark.figures import MeasuredRun
+from pipe.protocol.messages import BatchTiming, StageTimes
 
 Event = dict[str, Any]
 _MICROSECONDS = 1e6
@@ -24,7 +24,7 @@ class Trace:
     def add(
         self,
         title: str,
-        sample: Sample,
+        sample: MeasuredRun,
         stage_names: Sequence[str],
         hosts: Sequence[int],
         busy: Sequence[tuple[str, float, float]] = (),
@@ -75,7 +75,7 @@ def _details(times: StageTimes) -> Event:
     }
 
 
-def _clock_offsets(trips: Sequence[Trip], hosts: Sequence[int]) -> dict[int, float]:
+def _clock_offsets(trips: Sequence[BatchTiming], hosts: Sequence[int]) -> dict[int, float]:
     """Hosts share no clock. Each is shifted so that the quickest transfer to it takes no time."""
     offsets = {0: 0.0}
     for stage, host in enumerate(hosts):

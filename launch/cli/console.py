@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 
 from launch.frontend.generation import BlockingGeneration, Generation
-from launch.frontend.options import Options, Structure, Task
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.output.terminal import printable
 from pipe.errors import InputError
@@ -52,7 +52,7 @@ def report_speed(generation: Generation, context: int) -> None:
     log.info("%s", "; ".join(parts))
 
 
-def chat(model: PlannedModel, system: list[Message], options: Options) -> None:
+def chat(model: Processor, system: list[Message], options: GenerationOptions) -> None:
     model.chat([*system, {"role": "user", "content": "Hi"}], options)  # finds faults before the load
     with suppress(ImportError):
         importlib.import_module("readline")  # gives input() editing, history, and lines of any length
@@ -87,8 +87,8 @@ def _ask() -> str:
 
 
 def _fit(
-    model: PlannedModel, system: list[Message], turns: list[Message], options: Options
-) -> tuple[list[Message], Task]:
+    model: Processor, system: list[Message], turns: list[Message], options: GenerationOptions
+) -> tuple[list[Message], PreparedRequest]:
     """Leave out the oldest exchanges until there is room for an answer."""
     room = model.plan.context // 4 + 1
     if options.max_tokens and options.max_tokens > 0:
@@ -100,7 +100,7 @@ def _fit(
             if len(template.encode(prompt, at_most=context)) + room <= context:
                 break
         first += 2
-    task = model.chat(system + turns[first:], options, Structure())
+    task = model.chat(system + turns[first:], options, ToolOptions())
     if first:
         log.warning("the context is full, so the oldest %d exchange(s) are forgotten", first // 2)
     return turns[first:], task

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal, Self
 
-from launch.frontend.options import Task
+from launch.frontend.options import PreparedRequest
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.errors import PipelineError
 from pipe.protocol.request import Prefill, Token
@@ -22,7 +22,9 @@ class Generation:
     The lists only grow. Once `ended`, nothing changes any more, and either `finish_reason` or `error` is set.
     """
 
-    def __init__(self, coordinator: Coordinator, task: Task, changed: Callable[["Generation"], None]) -> None:
+    def __init__(
+        self, coordinator: Coordinator, task: PreparedRequest, changed: Callable[["Generation"], None]
+    ) -> None:
         self.request = task.request
         self.prompt = task.request.prompt
         self.prefill: Prefill | None = None
@@ -141,7 +143,7 @@ class Generation:
 class BlockingGeneration(Generation):
     """For callers that wait on a thread of their own."""
 
-    def __init__(self, coordinator: Coordinator, task: Task) -> None:
+    def __init__(self, coordinator: Coordinator, task: PreparedRequest) -> None:
         self._news = threading.Condition()
         super().__init__(coordinator, task, self._wake)
 

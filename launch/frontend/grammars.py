@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
-from launch.frontend.options import Options, Structure
+from launch.frontend.options import GenerationOptions, ToolOptions
 from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.planning.plan import Plan
@@ -51,7 +51,7 @@ class Grammars:
         """The control tokens that a grammar takes for text."""
         return self._compiler().markers
 
-    def plain(self, options: Options) -> "Matcher | None":
+    def plain(self, options: GenerationOptions) -> "Matcher | None":
         """For an answer that has no reasoning and no calls."""
         if options.gbnf is None and options.schema is None:
             return None
@@ -65,8 +65,8 @@ class Grammars:
 
     def chat(
         self,
-        options: Options,
-        structure: Structure,
+        options: GenerationOptions,
+        structure: ToolOptions,
         reasoning: ReasoningFormat | None,
         form: ToolFormat,
         begun: str,
@@ -83,9 +83,9 @@ class Grammars:
         if is_free and not is_promised and (not tools or self._is_impossible):
             return None
         compiler = self._compiler()
-        from pipe.text.grammar.grammars import Calls, compile_answer
+        from pipe.text.grammar.grammars import AllowedCalls, compile_answer
 
-        calls = Calls(form, allowed, structure.required, structure.parallel) if allowed else None
+        calls = AllowedCalls(form, allowed, structure.required, structure.parallel) if allowed else None
         compile_lark = partial(compiler.compile, free_text=is_free, lenient=is_free and not is_promised)
         # An agent sends the same tools with every request.
         key, last = repr((options.schema, calls, is_promised)), self._last

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class GenerationOptions:
     """How to answer."""
 
     max_tokens: int | None = None  # None and -1 set no limit
@@ -39,7 +39,7 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Structure:
+class ToolOptions:
     """What a chat answer may hold besides its content."""
 
     tools: Sequence[Json] = ()  # as OpenAI describes them
@@ -49,7 +49,7 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Task:
+class PreparedRequest:
     """A checked request, and the makings of what each of its answers needs for itself."""
 
     request: Request

@@ -11,7 +11,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.overrides import TYPE_NAMES
 from pipe.models.registry import load_model
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from pipe.text.tokenizer.vocabulary import PREFIX
@@ -53,7 +53,7 @@ def check_overrides(checkpoint: Checkpoint, settings: Settings) -> None:
     watched = replace(checkpoint, metadata=metadata)
     try:
         model = load_model(watched, settings.rope)
-        Sampling.from_metadata(metadata)
+        SamplingParams.from_metadata(metadata)
         if any(key.startswith(PREFIX) for key, _ in settings.overrides):
             load_tokenizer(watched)
     except InputError as error:

@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from launch.frontend.grammars import CannotContinue, Grammars
-from launch.frontend.options import Options, Structure, Task
+from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
 from launch.frontend.planning import ModelName, plan_model
-from pipe.protocol.request import Constraint, PromptTooLong, Request, Sampling
+from pipe.protocol.request import Constraint, PromptTooLong, Request, SamplingParams
 from pipe.settings import Settings
 from pipe.text.chat.template import ChatTemplate, Messages, Prompt, load_chat_template
 from pipe.text.grammar.reasoning_budget import ReasoningBudget
@@ -22,7 +22,7 @@ from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.tokenizer import TooManyTokens, load_tokenizer
 
 
-class PlannedModel:
+class Processor:
     """Threads may share one."""
 
     def __init__(
@@ -32,7 +32,7 @@ class PlannedModel:
         self.checkpoint, self.plan = plan_model(model, settings)
         self.plan.require_fit()
         self.tokenizer = load_tokenizer(self.checkpoint)
-        self.sampling = Sampling.from_metadata(self.checkpoint.metadata)
+        self.sampling = SamplingParams.from_metadata(self.checkpoint.metadata)
         self.grammars = Grammars(self.tokenizer, self.plan)
         self._template: ChatTemplate | None = None
         if chat_template is not None or jinja is not None:
@@ -45,7 +45,7 @@ class PlannedModel:
             self._template = load_chat_template(self.checkpoint, self.tokenizer)
         return self._template
 
-    def completion(self, prompt: str | Sequence[int | str], options: Options) -> Task:
+    def completion(self, prompt: str | Sequence[int | str], options: GenerationOptions) -> PreparedRequest:
         """A list may mix ids and text. Only text at the start brings a BOS."""
         tokens: list[int] = []
         parts = [prompt] if isinstance(prompt, str) else prompt
@@ -59,7 +59,9 @@ class PlannedModel:
                 tokens.append(part)
         return self._plain(tokens, checked_stops(options.stop), options)
 
-    def chat(self, messages: Messages, options: Options, structure: Structure | None = None) -> Task:
+    def chat(
+        self, messages: Messages, options: GenerationOptions, structure: ToolOptions | None = None
+    ) -> PreparedRequest:
         """Without a `structure`, the answer is left as the model wrote it."""
         template = self.template
         prompt = self.prompt(messages, options, structure)
@@ -77,7 +79,9 @@ class PlannedModel:
         # Agents ask for JSON or for a call after an answer that is complete.
         return self.chat(messages, replace(options, prefill_assistant=False), structure)
 
-    def prompt(self, messages: Messages, options: Options, structure: Structure | None = None) -> Prompt:
+    def prompt(
+        self, messages: Messages, options: GenerationOptions, structure: ToolOptions | None = None
+    ) -> Prompt:
         """What `chat` would have the model read."""
         return self.template.prompt(
             messages,
@@ -89,7 +93,7 @@ class PlannedModel:
             add_generation_prompt=options.add_generation_prompt,
         )
 
-    def check(self, options: Options) -> None:
+    def check(self, options: GenerationOptions) -> None:
         """For options that come before any prompt does."""
         self.completion([0], options)
 
@@ -100,13 +104,13 @@ class PlannedModel:
     def _task(
         self,
         prompt: list[int],
-        options: Options,
+        options: GenerationOptions,
         constraint: Constraint | None,
         stops: list[str],
         shown: Collection[int],
         *,
         opens: bool = False,
-    ) -> Task:
+    ) -> PreparedRequest:
         """`opens` says that the answer begins a turn of a chat."""
         if len(prompt) >= self.plan.context:
             raise PromptTooLong(len(prompt), self.plan.context)
@@ -124,17 +128,24 @@ class PlannedModel:
         )
         request.check(self.plan.context, self.plan.vocab_size)
         new_stream = partial(TextStream, self.tokenizer, stops, strip_space_prefix=opens, shown=shown)
-        return Task(request, new_stream, self.tokenizer.size, constraint)
+        return PreparedRequest(request, new_stream, self.tokenizer.size, constraint)
 
-    def _plain(self, prompt: list[int], stops: list[str], options: Options, *, opens: bool = False) -> Task:
+    def _plain(
+        self, prompt: list[int], stops: list[str], options: GenerationOptions, *, opens: bool = False
+    ) -> PreparedRequest:
         matcher = self.grammars.plain(options)
         return self._task(
             prompt, options, matcher, stops, self.grammars.markers if matcher else (), opens=opens
         )
 
     def _structured(
-        self, tokens: list[int], stops: list[str], prompt: Prompt, options: Options, structure: Structure
-    ) -> Task:
+        self,
+        tokens: list[int],
+        stops: list[str],
+        prompt: Prompt,
+        options: GenerationOptions,
+        structure: ToolOptions,
+    ) -> PreparedRequest:
         reasoning, form = self.template.reasoning, self.template.tool_format if structure.tools else None
         matcher = self.grammars.chat(options, structure, reasoning, self.template.tool_format, prompt.answer)
         begun = prompt.answer if options.gbnf is None else ""  # such a grammar leaves no room for reasoning

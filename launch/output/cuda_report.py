@@ -1,4 +1,4 @@
-"""What `pipe selftest` prints about the CUDA kernels and the cards. It is safe to paste in public."""
+"""What `pipe selftest` prints about the CUDA kernels and the GPUs. It is safe to paste in public."""
 
 import platform
 from dataclasses import asdict
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from launch.output.terminal import printable, table
 from pipe.backends.cuda.device.autotune import describe_variant
-from pipe.backends.cuda.device.discovery import Card, machine
+from pipe.backends.cuda.device.discovery import Gpu, machine
 from pipe.backends.cuda.device.nvidia.builds import build_all
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
-from pipe.backends.cuda.selfcheck.selftest import check_card
+from pipe.backends.cuda.selfcheck.selftest import check_gpu
 
 
 class Section(NamedTuple):
@@ -45,22 +45,22 @@ def builds(architectures: list[int]) -> list[Section]:
     return sections
 
 
-def card_section(card: Card) -> Section:
-    driver_version = next(each.driver_version for each in machine().identities() if each.uuid == card.uuid)
+def gpu_section(gpu: Gpu) -> Section:
+    driver_version = next(each.driver_version for each in machine().identities() if each.uuid == gpu.uuid)
     cuda = f"{driver_version // 1000}.{driver_version % 1000 // 10}"
     facts = [
-        (f"cuda:{card.index}", "{}, sm_{}{}, driver for CUDA {}".format(card.name, *card.capability, cuda)),
-        ("memory", f"{card.free_bytes >> 20:,} of {card.total_bytes >> 20:,} MiB free"),
-        ("context", f"{card.context_bytes >> 20:,} MiB"),
-        ("reads", f"{card.memory_bytes_per_second / 1e9:,.0f} GB/s"),
-        ("uploads", f"{card.pcie_bytes_per_second / 1e9:,.1f} GB/s"),
-        ("staged uploads", f"{card.staged_bytes_per_second / 1e9:,.1f} GB/s"),
-        *([] if card.pin_bytes is None else [("pins", f"{card.pin_bytes >> 20:,} MiB: {card.pin_reason}")]),
-        ("multiplies", f"{card.matmul_flops / 1e12:,.1f} TFLOP/s"),
+        (f"cuda:{gpu.index}", "{}, sm_{}{}, driver for CUDA {}".format(gpu.name, *gpu.capability, cuda)),
+        ("memory", f"{gpu.free_bytes >> 20:,} of {gpu.total_bytes >> 20:,} MiB free"),
+        ("context", f"{gpu.context_bytes >> 20:,} MiB"),
+        ("reads", f"{gpu.memory_bytes_per_second / 1e9:,.0f} GB/s"),
+        ("uploads", f"{gpu.pcie_bytes_per_second / 1e9:,.1f} GB/s"),
+        ("staged uploads", f"{gpu.staged_bytes_per_second / 1e9:,.1f} GB/s"),
+        *([] if gpu.pin_bytes is None else [("pins", f"{gpu.pin_bytes >> 20:,} MiB: {gpu.pin_reason}")]),
+        ("multiplies", f"{gpu.matmul_flops / 1e12:,.1f} TFLOP/s"),
     ]
-    checks = check_card(card)
+    checks = check_gpu(gpu)
     rows = [(_result(check.passed), check.name, check.detail) for check in checks]
-    data = asdict(card) | {"driver_cuda": cuda, "checks": [check._asdict() for check in checks]}
+    data = asdict(gpu) | {"driver_cuda": cuda, "checks": [check._asdict() for check in checks]}
     del data["uuid"]
     return Section(f"{table(facts)}\n\n{table(rows)}", data, sum(not check.passed for check in checks))
 

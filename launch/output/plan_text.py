@@ -109,13 +109,13 @@ def _percent(share: float) -> str:
 
 
 def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
-    """Each card and each host's RAM, with its shares and its limit."""
+    """Each GPU and each host's RAM, with its shares and its limit."""
     for number, host in enumerate(plan.hosts):
         stages = [stage for stage in plan.stages if stage.host == number]
-        for card in host.cards:
-            own = [stage for stage in stages if stage.device == card.device]
+        for gpu in host.cards:
+            own = [stage for stage in stages if stage.device == gpu.device]
             shares = _shares(own) | {"CUDA": sum(stage.context_bytes for stage in own)}
-            yield plan.device_name(card.device, number), shares, card.limit_bytes
+            yield plan.device_name(gpu.device, number), shares, gpu.limit_bytes
         shares = _shares([stage for stage in stages if stage.device == "cpu"])
         shares["weights"] += host.pool.memory.weights if host.pool else 0
         shares["buffers"] += host.pool.memory.buffers if host.pool else 0

@@ -15,7 +15,7 @@ from launch.server.auth import Access, guarded
 from launch.server.bodies import NativeBody, TextBody
 from launch.server.chat_body import ChatBody
 from launch.server.errors import error_response
-from launch.server.handler import Answering, Doorbell
+from launch.server.handler import AnswerHandler, Doorbell
 from launch.server.metrics import metrics_response
 from launch.server.page.document import page_response
 from launch.server.page.status import status
@@ -42,10 +42,10 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         "/status": lambda: json_response(status(service.name, service.ready_coordinator(), shared=shared)),
         "/metrics": lambda: metrics_response(service.tally, service.coordinator),
     }
-    posts: dict[str, Answering | Endpoint] = {
-        "/chat/completions /v1/chat/completions": Answering(service, doorbell, ChatBody, ChatReply),
-        "/v1/completions": Answering(service, doorbell, TextBody, TextReply),
-        "/completion /completions": Answering(service, doorbell, NativeBody, NativeReply),
+    posts: dict[str, AnswerHandler | Endpoint] = {
+        "/chat/completions /v1/chat/completions": AnswerHandler(service, doorbell, ChatBody, ChatReply),
+        "/v1/completions": AnswerHandler(service, doorbell, TextBody, TextReply),
+        "/completion /completions": AnswerHandler(service, doorbell, NativeBody, NativeReply),
         "/tokenize": _lookup(service, lookups.tokenize),
         "/detokenize": _lookup(service, lookups.detokenize),
         "/apply-template": _lookup(service, lookups.apply_template),

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from launch.frontend.options import Options, Task
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions, PreparedRequest
+from launch.frontend.processor import Processor
 from launch.server.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
 from launch.server.wire import Json
 from pipe.errors import InputError
-from pipe.protocol.request import MAX_BIASES, Sampling
+from pipe.protocol.request import MAX_BIASES, SamplingParams
 from pipe.protocol.sizes import MAX_PENALTY_WINDOW
 
 MAX_CHOICES = 128  # n, times the number of prompts
@@ -80,7 +80,7 @@ class _ResponseFormat(Strict):
 
 
 class Body(Strict):
-    """What all three routes share. Sampling checks its own fields."""
+    """What all three routes share. SamplingParams checks its own fields."""
 
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -103,7 +103,9 @@ class Body(Strict):
     @classmethod
     def parse(cls, given: Json) -> Self:
         given = unify_spellings(given)
-        sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
+        sampling = {
+            field.name: given.pop(field.name) for field in fields(SamplingParams) if field.name in given
+        }
         implemented = {*cls.model_fields, "samplers"}
         others = [name for name in given if name not in implemented]
         for name in others:
@@ -118,7 +120,7 @@ class Body(Strict):
         """Those that were ignored because neither OpenAI nor llama-server has them on this route."""
         return self._unknown
 
-    def tasks(self, model: PlannedModel, defaults: Options) -> list[Task]:
+    def tasks(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
         """One for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._tasks(model, self._options(model, defaults))
         for task in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
@@ -139,10 +141,10 @@ class Body(Strict):
         window = self._sampling.get("repeat_last_n")
         return type(window) is int and window > MAX_PENALTY_WINDOW
 
-    def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
+    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         raise NotImplementedError
 
-    def _options(self, model: PlannedModel, defaults: Options) -> Options:
+    def _options(self, model: Processor, defaults: GenerationOptions) -> GenerationOptions:
         schema = self.response_format.wanted() if self.response_format else None
         if sum(form is not None for form in (schema, self.json_schema, self.grammar or None)) > 1:
             raise InputError("give only one of response_format, json_schema and grammar")
@@ -179,7 +181,7 @@ class PromptBody(Body):
         several = isinstance(prompt, list) and prompt and all(isinstance(one, str | list) for one in prompt)
         return prompt if several else [prompt]
 
-    def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
+    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         prompts = self.prompts
         if (count := len(prompts) * self.n) > MAX_CHOICES:
             raise InputError(f"the request asks for {count:,} choices; the limit is {MAX_CHOICES}")
@@ -210,7 +212,7 @@ class TextBody(PromptBody):
         """How many of the best tokens to report, if any log-probabilities are wanted."""
         return self.n_probs or self.logprobs
 
-    def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
+    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         if self.best_of not in (None, 1, self.n):
             raise InputError("best_of is not supported; leave it out, or set it to n")
         scored, top = self.top is not None, self.top or 0
@@ -230,11 +232,11 @@ class NativeBody(PromptBody):
         """How many of the best tokens to report."""
         return self.n_probs or self.logprobs or 0
 
-    def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
+    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         return super()._tasks(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
 
 
-def _require_within_window(task: Task) -> None:
+def _require_within_window(task: PreparedRequest) -> None:
     request = task.request
     if request.sampling.penalizes and len(request.prompt) + (request.max_tokens or 0) > MAX_PENALTY_WINDOW:
         raise InputError(
@@ -243,7 +245,7 @@ def _require_within_window(task: Task) -> None:
         )
 
 
-def _within_logprobs(task: Task, share: int) -> Task:
+def _within_logprobs(task: PreparedRequest, share: int) -> PreparedRequest:
     """Ends an answer where its log-probabilities would pass its share, which a long context allows."""
     request = task.request
     if request.logprobs is None:
@@ -254,7 +256,7 @@ def _within_logprobs(task: Task, share: int) -> Task:
     return replace(task, request=replace(request, max_tokens=most))
 
 
-def _most_logprobs(task: Task, context: int) -> int:
+def _most_logprobs(task: PreparedRequest, context: int) -> int:
     request = task.request
     if request.logprobs is None:
         return 0
@@ -262,7 +264,7 @@ def _most_logprobs(task: Task, context: int) -> int:
     return (request.logprobs + 1) * (new + (0 if request.prompt_logprobs is None else len(request.prompt)))
 
 
-def _biases(given: Any, model: PlannedModel) -> dict[int, Any]:
+def _biases(given: Any, model: Processor) -> dict[int, Any]:
     """OpenAI's object, or llama-server's pairs. Text stands for each of its tokens, and false for a ban."""
     pairs = list(given.items()) if isinstance(given, dict) else [] if given is None else given
     if not isinstance(pairs, list) or not all(

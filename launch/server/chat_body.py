@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from launch.frontend.options import Options, Structure, Task
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
+from launch.frontend.processor import Processor
 from launch.server.bodies import Body, Strict, TopLogprobs
 from launch.server.wire import Json, count_values, count_written_values, parse_object
 from pipe.errors import InputError
@@ -68,7 +68,7 @@ class ThinkingFields(Strict):
     def hides_reasoning(self) -> bool:
         return self.include_reasoning is False or any(wish.exclude for wish in self._wishes())
 
-    def with_thinking(self, defaults: Options) -> Options:
+    def with_thinking(self, defaults: GenerationOptions) -> GenerationOptions:
         """Whatever the request says counts for more than any of the server's flags."""
         wishes, kwargs, message = self._wishes(), self.chat_template_kwargs, self.reasoning_budget_message
         effort = next(filter(None, [self.reasoning_effort, *(wish.effort for wish in wishes)]), None)
@@ -263,17 +263,17 @@ class ChatBody(Body, ThinkingFields):
             )
         return super().parse(given)
 
-    def prompt_text(self, model: PlannedModel, defaults: Options) -> str:
+    def prompt_text(self, model: Processor, defaults: GenerationOptions) -> str:
         return model.prompt(self._conversation(), self._for_template(defaults), self._structure()).text
 
-    def echoed(self, defaults: Options) -> tuple[str, str]:
+    def echoed(self, defaults: GenerationOptions) -> tuple[str, str]:
         """The reasoning and the content of a continued message, if the reply is to repeat them."""
         last = self._conversation()[-1] if self.echo else None
         if not last or not is_continued(last, defaults.prefill_assistant):
             return "", ""
         return last["reasoning_content"] or "", last["content"]
 
-    def _tasks(self, model: PlannedModel, options: Options) -> list[Task]:
+    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         options = replace(options, logprobs=self.scored, top_logprobs=self.top_logprobs or self.n_probs)
@@ -300,12 +300,12 @@ class ChatBody(Body, ThinkingFields):
             raise InputError("add_generation_prompt cannot be true when the last message is to be continued")
         return False if self.add_generation_prompt else said
 
-    def _for_template(self, defaults: Options) -> Options:
+    def _for_template(self, defaults: GenerationOptions) -> GenerationOptions:
         return replace(
             self.with_thinking(defaults), add_generation_prompt=self.add_generation_prompt is not False
         )
 
-    def _structure(self) -> Structure:
+    def _structure(self) -> ToolOptions:
         choice = self.tool_choice or _ToolChoice(mode="auto")
         names = [tool.function.name for tool in self.tools]
         allowed = None if choice.tools is None else [tool.function.name for tool in choice.tools]
@@ -317,7 +317,7 @@ class ChatBody(Body, ThinkingFields):
         if required and (not names or allowed == []):
             raise InputError("tool_choice asks for a call, but there are no tools")
         offered = [] if choice.mode == "none" or allowed == [] else self.tools
-        return Structure(
+        return ToolOptions(
             tools=[tool.for_template() for tool in offered],
             allowed=allowed,
             required=required,

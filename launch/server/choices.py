@@ -10,7 +10,7 @@ from pipe.text.parsing.answers import Part
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-class Step(NamedTuple):
+class ChoiceDelta(NamedTuple):
     """All that is new since the last step."""
 
     first: bool
@@ -29,7 +29,7 @@ class Choice:
         self._parts = self._tokens = 0
         self._begun = False
 
-    def step(self) -> Step | None:
+    def step(self) -> ChoiceDelta | None:
         """None while there is nothing to tell. Raises the generation's error."""
         generation = self.generation
         ended = generation.ended  # read first, so that nothing can come after what is read below
@@ -47,7 +47,7 @@ class Choice:
             cut = generation.finish_reason != "stop"
             finish = "length" if cut else "tool_calls" if generation.made_calls else "stop"
         first, self._begun, self.finished = not self._begun, True, finish is not None
-        return Step(first, parts, tokens, finish)
+        return ChoiceDelta(first, parts, tokens, finish)
 
     def timings(self) -> Json:
         """As llama-server names them."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from launch.server.wire import Json
 from pipe.errors import InputError
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 
 # pipe's own, in the order in which it applies them, each with the values that turn it off.
 _OFF: dict[str, Json] = {
@@ -89,7 +89,7 @@ def read_samplers(given: Any) -> list[str] | None:
     return [name for name in dict.fromkeys(found) if name]
 
 
-def with_only(samplers: list[str], sampling: Sampling) -> Sampling:
+def with_only(samplers: list[str], sampling: SamplingParams) -> SamplingParams:
     """Turns the others off. An order is refused only where it would change the answer."""
     for name in _OFF.keys() - samplers:
         sampling = replace(sampling, **_OFF[name])
@@ -120,7 +120,7 @@ def is_switched_off(field: str, request: Json) -> bool:
     return isinstance(value, int | float) and (value > 1 if field == "typical_p" else value < 0)
 
 
-def _is_on(name: str, sampling: Sampling) -> bool:
+def _is_on(name: str, sampling: SamplingParams) -> bool:
     return sampling.penalizes if name == "penalties" else sampling != replace(sampling, **_OFF[name])
 
 

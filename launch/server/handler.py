@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from launch.frontend.generation import Generation
-from launch.frontend.options import Task
+from launch.frontend.options import PreparedRequest
 from launch.server.auth import key_number
 from launch.server.bodies import Body
-from launch.server.choices import Choice, Step
+from launch.server.choices import Choice, ChoiceDelta
 from launch.server.errors import describe
 from launch.server.replies import Reply
 from launch.server.service import Service
@@ -50,7 +50,7 @@ class Doorbell:
 
 
 @dataclass
-class Answering:
+class AnswerHandler:
     """Plain ASGI, so that one scope spans the whole request.
 
     The engine never waits for a client: its tokens pile up in the Generation, and each write takes them all.
@@ -89,7 +89,7 @@ class Answering:
                 response = await asyncio.to_thread(lambda: json_response(reply.whole(steps)))
                 await response(scope, receive, send)
 
-    def _prepare(self, content: bytes, key: int) -> tuple[Body, list[Task]]:
+    def _prepare(self, content: bytes, key: int) -> tuple[Body, list[PreparedRequest]]:
         body = self.body_type.parse(parse_object(content))
         self.service.unknown_fields.note(body.unknown_fields)
         return body, body.tasks(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
@@ -99,9 +99,9 @@ class Answering:
         self.service.tally.record(generation)
 
 
-async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[Step]:
+async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[ChoiceDelta]:
     """Each choice's steps, joined into one."""
-    joined = [Step(True, [], [], None) for _ in choices]
+    joined = [ChoiceDelta(True, [], [], None) for _ in choices]
     while not all(choice.finished for choice in choices):
         await news.wait()
         news.clear()

@@ -11,7 +11,7 @@ from typing import Any
 
 from launch.server.bodies import Body, NativeBody, TextBody
 from launch.server.chat_body import ChatBody
-from launch.server.choices import Choice, Step
+from launch.server.choices import Choice, ChoiceDelta
 from launch.server.service import Service
 from launch.server.wire import Json, event
 from pipe.protocol.request import Prefill, Request, Token
@@ -36,7 +36,7 @@ def token_entries(tokenizer: Tokenizer, tokens: Sequence[Token], *, ids: bool = 
     ]
 
 
-class Columns:
+class LogprobColumns:
     """For one choice of /v1/completions, whose offsets run on from chunk to chunk."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -94,10 +94,10 @@ class Reply:
         self._body: Body = body
         self._choices = choices
 
-    def whole(self, steps: Sequence[Step]) -> object:
+    def whole(self, steps: Sequence[ChoiceDelta]) -> object:
         raise NotImplementedError
 
-    def events(self, choice: Choice, step: Step) -> Iterator[str]:
+    def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         raise NotImplementedError
 
     def closing(self) -> str:
@@ -155,19 +155,19 @@ class TextReply(_OpenAiReply):
 
     def __init__(self, service: Service, body: TextBody, choices: Sequence[Choice]) -> None:
         super().__init__(service, body, choices)
-        self._columns = [Columns(self._tokenizer) for _ in choices] if body.top is not None else None
+        self._columns = [LogprobColumns(self._tokenizer) for _ in choices] if body.top is not None else None
 
-    def whole(self, steps: Sequence[Step]) -> Json:
+    def whole(self, steps: Sequence[ChoiceDelta]) -> Json:
         pairs = zip(self._choices, steps, strict=True)
         choices = [_choice(choice, *self._describe(choice, step), step.finish) for choice, step in pairs]
         return self._head | {"choices": choices} | self._totals()
 
-    def events(self, choice: Choice, step: Step) -> Iterator[str]:
+    def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         content, logprobs = self._describe(choice, step)
         if content["text"] or step.finish or (logprobs and logprobs["tokens"]):
             yield self._chunk(choice, content, logprobs, step.finish)
 
-    def _describe(self, choice: Choice, step: Step) -> tuple[Json, Json | None]:
+    def _describe(self, choice: Choice, step: ChoiceDelta) -> tuple[Json, Json | None]:
         generation, echoed = choice.generation, ""
         columns = self._columns[choice.index] if self._columns else None
         if step.first and self._body.echo:
@@ -191,7 +191,7 @@ class ChatReply(_OpenAiReply):
         self._echoed = [part for part in (Part("reasoning", thought), Part("content", content)) if part.text]
         self._hides_reasoning = body.hides_reasoning
 
-    def whole(self, steps: Sequence[Step]) -> Json:
+    def whole(self, steps: Sequence[ChoiceDelta]) -> Json:
         choices = []
         for choice, step in zip(self._choices, steps, strict=True):
             message: Json = {"role": "assistant", "content": "", "refusal": None}
@@ -202,7 +202,7 @@ class ChatReply(_OpenAiReply):
             choices.append(_choice(choice, {"message": message}, self._logprobs(step), step.finish))
         return self._head | {"choices": choices} | self._totals()
 
-    def events(self, choice: Choice, step: Step) -> Iterator[str]:
+    def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         if step.first:  # no sooner, since benchmarks time the first token by the first chunk
             yield self._chunk(choice, {"delta": {"role": "assistant", "content": ""}})
         delta, logprobs = self._delta(choice, step), self._logprobs(step)
@@ -211,7 +211,7 @@ class ChatReply(_OpenAiReply):
         if step.finish:
             yield self._chunk(choice, {"delta": {}}, finish=step.finish)
 
-    def _delta(self, choice: Choice, step: Step) -> Json:
+    def _delta(self, choice: Choice, step: ChoiceDelta) -> Json:
         delta: Json = {}
         calls: list[Json] = []
         for kind, text in [*self._echoed, *step.parts] if step.first else step.parts:
@@ -227,7 +227,7 @@ class ChatReply(_OpenAiReply):
                 delta[field] = delta.get(field, "") + text
         return delta | {"tool_calls": calls} if calls else delta
 
-    def _logprobs(self, step: Step) -> Json | None:
+    def _logprobs(self, step: ChoiceDelta) -> Json | None:
         if not self._body.scored:
             return None
         spelled = [token for token in step.tokens if token.finish != "stop"]
@@ -237,17 +237,17 @@ class ChatReply(_OpenAiReply):
 class NativeReply(Reply):
     _body: NativeBody
 
-    def whole(self, steps: Sequence[Step]) -> object:
+    def whole(self, steps: Sequence[ChoiceDelta]) -> object:
         pairs = zip(self._choices, steps, strict=True)
         results = [self._chosen(self._news(choice, step) | self._summary(choice)) for choice, step in pairs]
         return results if len(results) > 1 else results[0]
 
-    def events(self, choice: Choice, step: Step) -> Iterator[str]:
+    def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         if step.tokens or step.parts:
             timings = {"timings": choice.timings()} if self._body.timings_per_token else {}
             yield event(self._news(choice, step) | timings)
         if step.finish:
-            yield event(self._news(choice, Step(False, [], [], None)) | self._summary(choice))
+            yield event(self._news(choice, ChoiceDelta(False, [], [], None)) | self._summary(choice))
 
     def _chosen(self, result: Json) -> Json:
         """Only the `response_fields`, if there are any. `a/b` names a field within another."""
@@ -260,7 +260,7 @@ class NativeReply(Reply):
         named, wanted = result | nested, self._body.response_fields
         return {name: named[name] for name in wanted if name in named} if wanted else result
 
-    def _news(self, choice: Choice, step: Step) -> Json:
+    def _news(self, choice: Choice, step: ChoiceDelta) -> Json:
         ids = [token.id for token in step.tokens] if self._body.stream or self._body.return_tokens else []
         news = {"index": choice.index, "content": step.text(), "tokens": ids, "stop": False}
         if self._body.top:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
 
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.server.fields import UnknownFields
 from launch.server.heap import Trimmer
 from launch.server.metrics import Tally
@@ -22,7 +22,7 @@ _DRAIN_POLL_SECONDS = 0.02
 class Service:
     """`coordinator` is set once the model is loaded. Only `drain` is for another thread than the server's."""
 
-    def __init__(self, model: PlannedModel, name: str, defaults: Options) -> None:
+    def __init__(self, model: Processor, name: str, defaults: GenerationOptions) -> None:
         self.model, self.name, self.defaults = model, name, defaults
         self.coordinator: Coordinator | None = None
         self.started = int(time.time())

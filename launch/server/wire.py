@@ -104,8 +104,8 @@ def _items(content: bytes) -> int:
 def _outside_strings(content: bytes) -> tuple[bytes, int]:
     """And the number of strings, counted without building them, and no further than the limit needs."""
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    stretches = unescaped.split(b'"', 2 * MAX_JSON_ITEMS + 1)
-    return b"".join(stretches[::2]), len(stretches) // 2
+    subgraphs = unescaped.split(b'"', 2 * MAX_JSON_ITEMS + 1)
+    return b"".join(subgraphs[::2]), len(subgraphs) // 2
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

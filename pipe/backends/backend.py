@@ -11,7 +11,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import ReadPolicy
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
-from pipe.protocol.messages import Question
+from pipe.protocol.messages import ExpertRequest
 
 Rows = NDArray[np.float32]  # (tokens, width)
 OnLoaded = Callable[[int], None]  # told how many more bytes of weights have been read
@@ -44,7 +44,7 @@ class Storage:
 RESIDENT = Storage(ReadPolicy(direct=False))
 
 
-class NeedsAnswer:
+class NeedsExpertReply:
     """Resume with the answer to the latest question. The back end is done with it when it next yields."""
 
 
@@ -55,7 +55,7 @@ class NeedsGpu(NamedTuple):
 
 
 # After None the micro-batch can go on at once.
-Pause = Question | NeedsAnswer | NeedsGpu | None
+Pause = ExpertRequest | NeedsExpertReply | NeedsGpu | None
 Steps = Generator[Pause, Rows | None, list[Rows]]
 
 
@@ -93,7 +93,7 @@ def finish(steps: Steps) -> list[Rows]:
     try:
         while True:
             pause = next(steps)
-            assert not isinstance(pause, Question | NeedsAnswer)
+            assert not isinstance(pause, ExpertRequest | NeedsExpertReply)
     except StopIteration as end:
         return end.value
 
@@ -105,7 +105,7 @@ class Footprint:
     weights: int
     kv: int
     buffers: int
-    on_host: int = 0  # what a card's stage holds in RAM besides
+    on_host: int = 0  # what a GPU's stage holds in RAM besides
 
     @property
     def total(self) -> int:

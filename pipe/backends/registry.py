@@ -20,13 +20,13 @@ def footprint(name: str, program: Program, capacity: Capacity, streamed: Sequenc
 
 
 def check_backend(
-    name: str, program: Program, capacity: Capacity, device: str, streamed: Sequence[Experts], card: str = ""
+    name: str, program: Program, capacity: Capacity, device: str, streamed: Sequence[Experts], gpu: str = ""
 ) -> None:
     """Does the part of `open_backend` that needs RAM which no plan counts, so that it can come first."""
     if name == "cuda":
         from pipe.backends.cuda.loading import check_kernels
 
-        check_kernels(program, capacity, _which(device, card), streamed)
+        check_kernels(program, capacity, _which(device, gpu), streamed)
 
 
 def open_backend(
@@ -37,13 +37,13 @@ def open_backend(
     threads: int,
     on_loaded: OnLoaded,
     storage: Storage,
-    card: str = "",
+    gpu: str = "",
 ) -> Backend:
-    which = _which(device, card)
+    which = _which(device, gpu)
     if name == "cuda":
-        from pipe.backends.cuda.loading import open_on_card
+        from pipe.backends.cuda.loading import open_on_gpu
 
-        return open_on_card(program, capacity, device, which, on_loaded, storage)
+        return open_on_gpu(program, capacity, device, which, on_loaded, storage)
     if name == "torch":
         from pipe.backends.torch.backend import TorchBackend
 
@@ -54,6 +54,6 @@ def open_backend(
     return CpuBackend(program, capacity, threads, on_loaded, storage)
 
 
-def _which(device: str, card: str) -> int | str:
-    """`card` is a UUID, which means the same in every process. The N of cuda:N serves only without one."""
-    return card or int(device.partition(":")[2] or 0)
+def _which(device: str, gpu: str) -> int | str:
+    """`gpu` is a UUID, which means the same in every process. The N of cuda:N serves only without one."""
+    return gpu or int(device.partition(":")[2] or 0)

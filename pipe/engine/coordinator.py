@@ -11,12 +11,12 @@ from functools import partial
 
 from pipe.engine.dispatcher import Dispatcher, Stats
 from pipe.engine.request_state import Event as Event
-from pipe.engine.request_state import Job, Listener, OnPrefill
+from pipe.engine.request_state import Listener, OnPrefill, RequestState
 from pipe.engine.speculation.draft_model import Drafter, DraftModel
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
-from pipe.protocol.messages import Trip
+from pipe.protocol.messages import BatchTiming
 from pipe.protocol.request import Prefill, Request, Token
 from pipe.transport.link import LinkClosed, Receiver, Sender
 
@@ -44,8 +44,8 @@ class Coordinator:
         self._on_break = on_break
         self._drafter = Drafter(draft, self._take_drafts) if draft else None
         self._dispatcher = Dispatcher(plan, self._constrain, self._drafter)
-        self._watchers: list[Callable[[Trip], None]] = []
-        self._cancelled: deque[Job] = deque()
+        self._watchers: list[Callable[[BatchTiming], None]] = []
+        self._cancelled: deque[RequestState] = deque()
         self._constraints = ThreadPoolExecutor(_CONSTRAINT_THREADS, "pipe-constraint")
         self._lock, self._delivering = threading.Lock(), threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -70,15 +70,15 @@ class Coordinator:
         """
         plan = self.plan
         request.check(plan.context, plan.vocab_size)
-        job = Job(request, listener, on_prefill)
+        state = RequestState(request, listener, on_prefill)
         with self._lock:
             if self.failure:
                 raise PipelineError(str(self.failure))
             if self.plan is not plan:
                 request.check(self.plan.context, plan.vocab_size)
-            self._dispatcher.add(job)
+            self._dispatcher.add(state)
             self._feed()
-        return partial(self._cancel, job)
+        return partial(self._cancel, state)
 
     def generate(self, request: Request, on_prefill: OnPrefill | None = None) -> Generator[Token, None, None]:
         """Submits the request when first advanced. Closing the generator cancels it."""
@@ -105,7 +105,7 @@ class Coordinator:
         with self._lock:
             return self._dispatcher.stats()
 
-    def watch(self, callback: Callable[[Trip], None]) -> Callable[[], None]:
+    def watch(self, callback: Callable[[BatchTiming], None]) -> Callable[[], None]:
         """Tells it of each micro-batch that returns, before the tokens. Returns a function to end that."""
         with self._lock:
             self._watchers.append(callback)
@@ -184,18 +184,18 @@ class Coordinator:
         self._deliver()
         self._on_break(cause)
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, state: RequestState) -> None:
         """Never waits: the garbage collector may close a generator on a thread that holds the lock."""
-        if job not in self._dispatcher.jobs:
+        if state not in self._dispatcher.states:
             return
-        self._cancelled.append(job)
+        self._cancelled.append(state)
         if self._lock.acquire(blocking=False):  # or else the next to feed the pipeline ends it
             try:
                 self._feed()
             finally:
                 self._lock.release()
 
-    def _unwatch(self, callback: Callable[[Trip], None]) -> None:
+    def _unwatch(self, callback: Callable[[BatchTiming], None]) -> None:
         with self._lock, suppress(ValueError):
             self._watchers.remove(callback)
 
@@ -235,16 +235,16 @@ class Coordinator:
         with self._failing_on_error(), self._lock:
             self._feed()
 
-    def _constrain(self, job: Job, token: Token | None) -> None:
-        self._constraints.submit(self._advance_constraint, job, token)
+    def _constrain(self, state: RequestState, token: Token | None) -> None:
+        self._constraints.submit(self._advance_constraint, state, token)
 
-    def _advance_constraint(self, job: Job, token: Token | None) -> None:
-        assert job.masks
+    def _advance_constraint(self, state: RequestState, token: Token | None) -> None:
+        assert state.masks
         try:
-            mask = job.masks.advance(token.id) if token else job.masks.first()
-            outcome = partial(self._dispatcher.resume, job, token, mask)
+            mask = state.masks.advance(token.id) if token else state.masks.first()
+            outcome = partial(self._dispatcher.resume, state, token, mask)
         except BaseException as error:  # a panic in native code is not an Exception
-            outcome = partial(self._dispatcher.refuse, job, error)
+            outcome = partial(self._dispatcher.refuse, state, error)
         with self._failing_on_error(), self._lock:
             outcome()
             self._feed()

@@ -9,13 +9,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pipe.engine.masks import Masks
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.engine.speculation.draft_model import Drafter
 from pipe.engine.speculation.speculator import Speculator
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import FULL
-from pipe.protocol.messages import Score, StageTimes, Trip
+from pipe.protocol.messages import BatchTiming, SampleRequest, StageTimes
 from pipe.protocol.request import Prefill, PromptToken, Token
 from pipe.protocol.sizes import room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
@@ -31,7 +31,7 @@ _NOTHING_ALLOWED = "the request's constraint, logit_bias and ignore_eos leave no
 
 
 @dataclass(slots=True)
-class Sent:
+class InFlightBatch:
     batch: Batch
     overlapped: bool  # another was in flight when it left
     time: float = field(default_factory=time.monotonic)
@@ -42,27 +42,31 @@ class Sent:
 
     @property
     def is_void(self) -> bool:
-        guesses = self.batch.guesses
-        return len(guesses) == len(self.batch.chunks) and all(guess.void for guess in guesses.values())
+        draft_chunks = self.batch.draft_chunks
+        return len(draft_chunks) == len(self.batch.chunks) and all(
+            draft_chunk.rejected for draft_chunk in draft_chunks.values()
+        )
 
 
-def make_header(sent: Sent, jobs: Mapping[Sequence, Job], in_flight: Reversible[Sent]) -> Header:
+def make_header(
+    sent: InFlightBatch, states: Mapping[Sequence, RequestState], in_flight: Reversible[InFlightBatch]
+) -> Header:
     """Fills in `sent`, which is not yet `in_flight`."""
     batch = sent.batch
     scores, draft_scores, echoes, rows = [], [], [], 0
     for index, (sequence, chunk) in enumerate(zip(batch.sequences, batch.chunks, strict=True)):
-        job = jobs[sequence]
-        if index >= batch.decodes and (echo := job.echo(chunk, rows)):
+        state = states[sequence]
+        if index >= batch.decodes and (echo := state.echo(chunk, rows)):
             echoes.append(echo)
             sent.echoed.append(sequence)
         rows += len(chunk.tokens)
-        if sequence in batch.guesses:
-            draft_scores += (own := _draft_scores(job, sequence, rows, len(chunk.tokens)))
+        if sequence in batch.draft_chunks:
+            draft_scores += (own := _draft_scores(state, sequence, rows, len(chunk.tokens)))
             sent.guessed[sequence] = len(own)
         elif sequence.fed == len(sequence.tokens):
             sent.finishing.append(sequence)
-            if job.request.max_tokens != 0:
-                scores.append(job.score(rows - 1))
+            if state.request.max_tokens != 0:
+                scores.append(state.score(rows - 1))
                 sent.scored.append(sequence)
     header = {
         "chunks": batch.chunks,
@@ -74,17 +78,17 @@ def make_header(sent: Sent, jobs: Mapping[Sequence, Job], in_flight: Reversible[
     return header | _hints(batch, in_flight) if sent.overlapped else header
 
 
-def _draft_scores(job: Job, sequence: Sequence, stop_row: int, rows: int) -> list[Score]:
+def _draft_scores(state: RequestState, sequence: Sequence, stop_row: int, rows: int) -> list[SampleRequest]:
     """For a chunk's drafts, and for its last known token if it has any."""
     drafts = sequence.drafts
-    first = job.score(stop_row - 1 - len(drafts))
+    first = state.score(stop_row - 1 - len(drafts))
     return [
-        job.score_after(first, drafts[:count])
+        state.score_after(first, drafts[:count])
         for count in range(max(len(drafts) + 1 - rows, 0), len(drafts) + 1)
     ]
 
 
-def _hints(batch: Batch, in_flight: Reversible[Sent]) -> Header:
+def _hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> Header:
     """Those that `Discards` reads."""
     voids = 0
     for earlier in reversed(in_flight):
@@ -92,7 +96,7 @@ def _hints(batch: Batch, in_flight: Reversible[Sent]) -> Header:
             voids += 1
         elif (
             not voids
-            and batch.guesses
+            and batch.draft_chunks
             and len(batch.chunks) == 1
             and earlier.batch.sequences == batch.sequences
         ):
@@ -137,37 +141,40 @@ class Dispatcher:
     """`constrain` is told when a job's constraint must advance. Someone then calls `resume` or `end`."""
 
     def __init__(
-        self, plan: Plan, constrain: Callable[[Job, Token | None], None], drafter: Drafter | None = None
+        self,
+        plan: Plan,
+        constrain: Callable[[RequestState, Token | None], None],
+        drafter: Drafter | None = None,
     ) -> None:
         self.outbox: deque[Callable[[], None]] = deque()  # calls of listeners, to be made in this order
-        self.jobs: dict[Job, None] = {}  # oldest first
+        self.states: dict[RequestState, None] = {}  # oldest first
         self.busy_seconds: list[float] = []
         self._constrain, self._drafter = constrain, drafter
         self._pool_busy_seconds = 0.0
         self._counts: Counter[str] = Counter()
-        self._suspects: list[Job] = []  # while there are any, only the first of them runs
+        self._suspects: list[RequestState] = []  # while there are any, only the first of them runs
         self._fixed_micro_batches: int | None = None
         self._reset(plan)
 
-    def add(self, job: Job) -> None:
-        self.jobs[job] = None
-        if constraint := job.request.constraint:
-            job.masks = Masks(constraint, self.plan.vocab_size)
-            self._constrain(job, None)
-        self._offer(job)
+    def add(self, state: RequestState) -> None:
+        self.states[state] = None
+        if constraint := state.request.constraint:
+            state.masks = Masks(constraint, self.plan.vocab_size)
+            self._constrain(state, None)
+        self._offer(state)
 
-    def end(self, job: Job, cause: str | None = None) -> None:
+    def end(self, state: RequestState, cause: str | None = None) -> None:
         """With a cause, its listener gets that as an error."""
-        if job in self.jobs:
-            del self.jobs[job]
-            self._withdraw(job)
-            self._acquit(job)
+        if state in self.states:
+            del self.states[state]
+            self._withdraw(state)
+            self._acquit(state)
             if cause:
-                self.outbox.append(partial(job.listener, PipelineError(cause)))
+                self.outbox.append(partial(state.listener, PipelineError(cause)))
 
     def end_all(self, cause: str) -> None:
-        self.outbox.extend(partial(job.listener, PipelineError(cause)) for job in self.jobs)
-        self.jobs, self._suspects = {}, []
+        self.outbox.extend(partial(state.listener, PipelineError(cause)) for state in self.states)
+        self.states, self._suspects = {}, []
         self.replay(self.plan)
 
     def headers(self) -> Iterator[Header]:
@@ -178,7 +185,7 @@ class Dispatcher:
         while batch := self._scheduler.next_batch(self._drafts()):
             yield self._header(batch)
 
-    def absorb(self, result: Header, watchers: Iterable[Callable[[Trip], None]]) -> None:
+    def absorb(self, result: Header, watchers: Iterable[Callable[[BatchTiming], None]]) -> None:
         """Takes the result of the oldest micro-batch in flight."""
         sent = self._in_flight.popleft()
         batch, overlapped = sent.batch, sent.overlapped or bool(self._in_flight)
@@ -196,60 +203,60 @@ class Dispatcher:
         echoes = dict(zip(sent.echoed, result["echoes"], strict=True))
         unsound = [batch.sequences[index] for index in result["not_finite"]]
         following = self._verify(sent, all_picks, unsound)
-        broken = [sequence for sequence in unsound if sequence not in batch.guesses]
+        broken = [sequence for sequence in unsound if sequence not in batch.draft_chunks]
         broken += [sequence for sequence, picked in picks.items() if picked is None]
         broken += [sequence for sequence, rated in echoes.items() if None in rated]
         self._retire(batch, broken, _NOT_NUMBERS)
         for sequence, rated in echoes.items():
-            if job := self._scheduled.get(sequence):
-                job.add_prompt_logprobs([PromptToken(logprob, _pairs(top)) for logprob, top in rated])
+            if state := self._scheduled.get(sequence):
+                state.add_prompt_logprobs([PromptToken(logprob, _pairs(top)) for logprob, top in rated])
         picks |= following
         for sequence in (*sent.finishing, *following):
-            if job := self._scheduled.get(sequence):
-                self._answer(job, picks.get(sequence), verifies=sequence in following)
+            if state := self._scheduled.get(sequence):
+                self._answer(state, picks.get(sequence), verifies=sequence in following)
         if self._speculator:
             self._speculator.observe(trip, overlapped, self._scheduled)
         self._tuner.observe(trip, self._scheduler.decoding)
 
-    def resume(self, job: Job, token: Token | None, mask: bytes | None) -> None:
+    def resume(self, state: RequestState, token: Token | None, mask: bytes | None) -> None:
         """The constraint has taken the token, if any. Without a mask, it is finished."""
-        if job not in self.jobs:
+        if state not in self.states:
             return
-        job.mask, job.awaits_mask = mask, False
+        state.mask, state.awaits_mask = mask, False
         if token:
-            self._extend(job, token if mask is not None else token._replace(finish="complete"))
+            self._extend(state, token if mask is not None else token._replace(finish="complete"))
         else:
-            self._offer(job)
+            self._offer(state)
 
-    def refuse(self, job: Job, error: BaseException) -> None:
-        self.end(job, f"the request's constraint failed: {error}")
+    def refuse(self, state: RequestState, error: BaseException) -> None:
+        self.end(state, f"the request's constraint failed: {error}")
 
     def lose_state(self, cause: str) -> None:
         """The pipeline broke. Finds out, break by break, whether a request is to blame."""
         sequences = {sequence: None for sent in self._in_flight for sequence in sent.batch.sequences}
         blamed = [self._scheduled[sequence] for sequence in sequences if sequence in self._scheduled]
-        for job in blamed:
-            job.count_break()
-            if job.breaks > BREAKS_TO_ISOLATE and len(sequences) == 1:
-                self.end(job, f"this request broke the pipeline {job.breaks} times in a row: {cause}")
-            elif job.breaks >= BREAKS_TO_ISOLATE and job not in self._suspects:
-                self._suspects.append(job)
+        for state in blamed:
+            state.count_break()
+            if state.breaks > BREAKS_TO_ISOLATE and len(sequences) == 1:
+                self.end(state, f"this request broke the pipeline {state.breaks} times in a row: {cause}")
+            elif state.breaks >= BREAKS_TO_ISOLATE and state not in self._suspects:
+                self._suspects.append(state)
         self._counts["breaks"] += 1
         self.replay(self.plan)
 
     def replay(self, plan: Plan) -> None:
         """Starts every request again from its tokens, on stages that hold no state."""
         self._counts["preemptions"] += self._scheduler.preemptions
-        for job in self.jobs:
-            job.sequence = None
+        for state in self.states:
+            state.sequence = None
         self._reset(plan)
         suspects, self._suspects = self._suspects, []  # or ending one would let in others that do not fit
-        for job in [job for job in self.jobs if len(job.tokens) >= plan.context]:
+        for state in [state for state in self.states if len(state.tokens) >= plan.context]:
             self.end(
-                job,
+                state,
                 f"the pipeline was rebuilt with a context of {plan.context}, too small for this request",
             )
-        self._suspects = [job for job in suspects if job in self.jobs]
+        self._suspects = [state for state in suspects if state in self.states]
         self._offer_all()
 
     def fix_micro_batches(self, count: int | None) -> None:
@@ -261,7 +268,7 @@ class Dispatcher:
         pools = scheduler.tables.pools
         return Stats(
             running=scheduler.running,
-            waiting=len(self.jobs) - scheduler.running,
+            waiting=len(self.states) - scheduler.running,
             outstanding=len(self._in_flight),
             kv_blocks=pools[FULL].count,
             free_blocks=len(pools[FULL].free),
@@ -284,35 +291,35 @@ class Dispatcher:
         self._scheduler = Scheduler(limits)
         self._tuner = Tuner(limits, plan.stages_by_pool)
         self._speculator = Speculator(plan, self._drafter) if plan.speculation else None
-        self._scheduled: dict[Sequence, Job] = {}
-        self._in_flight: deque[Sent] = deque()
+        self._scheduled: dict[Sequence, RequestState] = {}
+        self._in_flight: deque[InFlightBatch] = deque()
         self.fix_micro_batches(self._fixed_micro_batches)
         if len(self.busy_seconds) != len(plan.stages):
             self.busy_seconds = [0.0] * len(plan.stages)
 
-    def _offer(self, job: Job) -> None:
+    def _offer(self, state: RequestState) -> None:
         """Hands it to the scheduler, unless it must wait for something else."""
-        if job.sequence or job.awaits_mask or (self._suspects and job is not self._suspects[0]):
+        if state.sequence or state.awaits_mask or (self._suspects and state is not self._suspects[0]):
             return
-        sequence = job.new_sequence(self.plan)
-        self._scheduled[sequence] = job
+        sequence = state.new_sequence(self.plan)
+        self._scheduled[sequence] = state
         self._scheduler.add(sequence)
 
     def _offer_all(self) -> None:
-        for job in self.jobs:
-            self._offer(job)
+        for state in self.states:
+            self._offer(state)
 
-    def _withdraw(self, job: Job) -> None:
-        if job.sequence:
-            del self._scheduled[job.sequence]
-            self._scheduler.remove(job.sequence)
-            job.sequence = None
+    def _withdraw(self, state: RequestState) -> None:
+        if state.sequence:
+            del self._scheduled[state.sequence]
+            self._scheduler.remove(state.sequence)
+            state.sequence = None
 
-    def _acquit(self, job: Job) -> None:
-        if job in self._suspects:
-            self._suspects.remove(job)
+    def _acquit(self, state: RequestState) -> None:
+        if state in self._suspects:
+            self._suspects.remove(state)
             if self._suspects:
-                self._withdraw(job)
+                self._withdraw(state)
             self._offer_all()
 
     def _drafts(self) -> Drafts | None:
@@ -325,91 +332,103 @@ class Dispatcher:
         for sequence, chunk in zip(
             batch.sequences[batch.decodes :], batch.chunks[batch.decodes :], strict=True
         ):
-            if (job := self._scheduled[sequence]).began is None:
-                job.began, job.cached_tokens = time.perf_counter(), chunk.start
+            if (state := self._scheduled[sequence]).began is None:
+                state.began, state.cached_tokens = time.perf_counter(), chunk.start
                 self._counts["cached_tokens"] += chunk.start
-        for sequence, guess in batch.guesses.items():
-            drafted = sequence.fed - max(guess.start, len(sequence.tokens))
+        for sequence, draft_chunk in batch.draft_chunks.items():
+            drafted = sequence.fed - max(draft_chunk.start, len(sequence.tokens))
             self._scheduled[sequence].drafted += drafted
             self._counts["drafted_tokens"] += drafted
-        sent = Sent(batch, overlapped=bool(self._in_flight))
+        sent = InFlightBatch(batch, overlapped=bool(self._in_flight))
         header = make_header(sent, self._scheduled, self._in_flight)
         self._in_flight.append(sent)
         return header
 
-    def _verify(self, sent: Sent, picks: Iterator[Any], unsound: list[Sequence]) -> dict[Sequence, Any]:
+    def _verify(
+        self, sent: InFlightBatch, picks: Iterator[Any], unsound: list[Sequence]
+    ) -> dict[Sequence, Any]:
         """Hands out the right drafts within each guess, and returns the pick that follows them."""
         following = {}
         for sequence, count in sent.guessed.items():
             own = list(islice(picks, count))
-            if sent.batch.guesses[sequence].void:
+            if sent.batch.draft_chunks[sequence].rejected:
                 continue
-            job = self._scheduled[sequence]
+            state = self._scheduled[sequence]
             if sequence in unsound or None in own:  # perhaps only a wrong draft is to blame
-                job.speculates = False
+                state.speculates = False
                 self._scheduler.retract(sequence)
                 continue
             while len(own) > 1 and [own[0][0]] == sequence.drafts[:1]:
-                self._answer(job, own.pop(0), verifies=True)
+                self._answer(state, own.pop(0), verifies=True)
             following[sequence] = own[0]
         return following
 
     def _retire(self, batch: Batch, broken: list[Sequence], cause: str) -> None:
         self._scheduler.retire(batch, broken)
         for sequence in broken:
-            if job := self._scheduled.get(sequence):
-                self.end(job, cause)
+            if state := self._scheduled.get(sequence):
+                self.end(state, cause)
 
     def _answer(
-        self, job: Job, picked: tuple[int, float | None, list[Any]] | None, *, verifies: bool
+        self, state: RequestState, picked: tuple[int, float | None, list[Any]] | None, *, verifies: bool
     ) -> None:
-        """Its last row is back, with a `Pick` unless it asked for no token."""
+        """Its last row is back, with a `Sample` unless it asked for no token."""
         now = time.perf_counter()
-        if not job.prefilled and job.on_prefill:
-            prefill = Prefill(job.cached_tokens, job.began or now, now, job.prompt_logprobs)
-            self.outbox.append(partial(job.on_prefill, prefill))
-        job.prefilled = True
+        if not state.prefilled and state.on_prefill:
+            prefill = Prefill(state.cached_tokens, state.began or now, now, state.prompt_logprobs)
+            self.outbox.append(partial(state.on_prefill, prefill))
+        state.prefilled = True
         if not picked or picked[0] == NO_TOKEN:
-            self.end(job, _NOTHING_ALLOWED if picked else None)
+            self.end(state, _NOTHING_ALLOWED if picked else None)
             return
-        if self._suspects and len(job.tokens) > job.admitted_tokens:  # a decode has come through
-            self._acquit(job)
+        if self._suspects and len(state.tokens) > state.admitted_tokens:  # a decode has come through
+            self._acquit(state)
         chosen, logprob, top = picked
-        if job.sequence and job.sequence.drafts and job.sequence.drafts[0] == chosen:
-            job.accepted += 1
+        if state.sequence and state.sequence.drafts and state.sequence.drafts[0] == chosen:
+            state.accepted += 1
             self._counts["accepted_tokens"] += 1
-        stops = chosen in job.request.stop_tokens
+        stops = chosen in state.request.stop_tokens
         token = Token(
-            chosen, logprob, top and _pairs(top), "stop" if stops else None, now, job.drafted, job.accepted
+            chosen,
+            logprob,
+            top and _pairs(top),
+            "stop" if stops else None,
+            now,
+            state.drafted,
+            state.accepted,
         )
-        if not job.masks or stops:
-            self._extend(job, token)
-        elif verifies or (job.sequence and job.sequence.guesses):  # the scheduler must hear of it at once
+        if not state.masks or stops:
+            self._extend(state, token)
+        elif verifies or (
+            state.sequence and state.sequence.draft_chunks
+        ):  # the scheduler must hear of it at once
             try:
-                mask = job.masks.advance(chosen)
+                mask = state.masks.advance(chosen)
             except BaseException as error:  # a panic in native code is not an Exception
-                self.refuse(job, error)
+                self.refuse(state, error)
             else:
-                self.resume(job, token, mask)
+                self.resume(state, token, mask)
         else:
-            job.awaits_mask = True
-            self._constrain(job, token)
+            state.awaits_mask = True
+            self._constrain(state, token)
 
-    def _extend(self, job: Job, token: Token) -> None:
-        job.tokens.append(token.id)
+    def _extend(self, state: RequestState, token: Token) -> None:
+        state.tokens.append(token.id)
         self._counts["generated_tokens"] += 1
-        if not token.finish and len(job.tokens) >= job.longest(self.plan.context):
+        if not token.finish and len(state.tokens) >= state.longest(self.plan.context):
             token = token._replace(finish="length")
-        self.outbox.append(partial(job.listener, token))
+        self.outbox.append(partial(state.listener, token))
         if token.finish:
-            self.end(job)
-        elif job.sequence:
-            self._scheduler.extend(job.sequence, token.id)
+            self.end(state)
+        elif state.sequence:
+            self._scheduler.extend(state.sequence, token.id)
         else:
-            self._offer(job)
+            self._offer(state)
 
-    def _time(self, sent: Sent, times: list[StageTimes]) -> Trip:
-        trip = Trip(sent.time, time.monotonic(), sent.batch.prompt_tokens, sent.batch.decode_rows, times)
+    def _time(self, sent: InFlightBatch, times: list[StageTimes]) -> BatchTiming:
+        trip = BatchTiming(
+            sent.time, time.monotonic(), sent.batch.prompt_tokens, sent.batch.decode_rows, times
+        )
         self._counts["prompt_tokens"] += trip.prompt_tokens
         self.busy_seconds = [busy + own.busy for busy, own in zip(self.busy_seconds, times, strict=True)]
         self._pool_busy_seconds += sum(own.pool_busy for own in times)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pipe.engine.masks import Masks
-from pipe.engine.speculation.ngram import Lookup
+from pipe.engine.speculation.ngram import NgramProposer
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
-from pipe.protocol.messages import Echo, Score
+from pipe.protocol.messages import PromptLogprobRequest, SampleRequest
 from pipe.protocol.request import Prefill, PromptToken, Request, Token
 from pipe.protocol.sizes import mask_bytes, score_bytes
 from pipe.scheduler.sequence import Sequence
@@ -21,7 +21,7 @@ Listener = Callable[[Event], None]
 OnPrefill = Callable[[Prefill], None]
 
 
-class Job:
+class RequestState:
     def __init__(self, request: Request, listener: Listener, on_prefill: OnPrefill | None) -> None:
         self.request, self.listener, self.on_prefill = request, listener, on_prefill
         self.tokens = list(request.prompt)
@@ -35,7 +35,7 @@ class Job:
         self.prompt_logprobs: list[PromptToken] = []
         self.speculates = request.speculate
         self.masks: Masks | None = None  # once it is added, if it has a constraint
-        self.lookup = Lookup()
+        self.ngram = NgramProposer()
         self.drafted = self.accepted = 0
         self.breaks = 0  # in a row, with it in flight and no further than before
         self._furthest = (0, 0)  # its tokens and computed rows at such a break
@@ -69,14 +69,14 @@ class Job:
         self.breaks = 1 if further else self.breaks + 1
         self._furthest = max(self._furthest, (tokens, rows))
 
-    def score(self, row: int) -> Score:
+    def score(self, row: int) -> SampleRequest:
         recent = self.tokens[-self._recent :] if self._recent else []
         logprobs = self.request.logprobs
-        return Score(
+        return SampleRequest(
             row, len(self.tokens), self._sampling, recent, self._banned, logprobs, self._biases, self.mask
         )
 
-    def score_after(self, score: Score, drafts: list[int]) -> Score:
+    def score_after(self, score: SampleRequest, drafts: list[int]) -> SampleRequest:
         """What `score` would be so many rows on, if the drafts were right."""
         recent = (score.recent + drafts)[-self._recent :] if self._recent else []
         mask = self.masks.after(len(drafts)) if self.masks and drafts else score.mask
@@ -84,12 +84,16 @@ class Job:
             row=score.row + len(drafts), position=score.position + len(drafts), recent=recent, mask=mask
         )
 
-    def echo(self, chunk: Chunk, first_row: int) -> Echo | None:
+    def echo(self, chunk: Chunk, first_row: int) -> PromptLogprobRequest | None:
         """For the rows of a chunk whose next token is part of the prompt, and not rated yet."""
         first, stop = max(chunk.start, self._echoed()), chunk.start + len(chunk.tokens)
         tokens = self.tokens[first + 1 : min(stop + 1, self._prompt_tokens)]
         best = self.request.prompt_logprobs
-        return Echo(first_row + first - chunk.start, tokens, best) if tokens and best is not None else None
+        return (
+            PromptLogprobRequest(first_row + first - chunk.start, tokens, best)
+            if tokens and best is not None
+            else None
+        )
 
     def add_prompt_logprobs(self, rated: list[PromptToken]) -> None:
         self.prompt_logprobs += rated

@@ -53,8 +53,8 @@ class PageMap:
 
     def __init__(self, programs: Iterable[Program], kept: Mapping[int, int] | None = None) -> None:
         """`kept` names the layers that the cache serves, each with its first expert there. None is all."""
-        mixtures = [op for program in programs for op in program.body.ops if isinstance(op, ops.Experts)]
-        self.all_layers = {op.layer: PagedLayer(op.mlp.weights, op.used) for op in mixtures}
+        moe_layers = [op for program in programs for op in program.body.ops if isinstance(op, ops.Experts)]
+        self.all_layers = {op.layer: PagedLayer(op.mlp.weights, op.used) for op in moe_layers}
         self.layers = self.all_layers
         if kept is not None:
             self.layers = {

@@ -18,7 +18,7 @@ class PrefetchChoice:
         self._steps_to_trial = 0
 
     @property
-    def guess(self) -> bool:
+    def predicts(self) -> bool:
         return len(self._trial) % 2 == 1 if self._in_trial else self._verdict
 
     def record(self, seconds_per_row: float) -> None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.cache import CONVERT_VERSION, create_folder, entry_folder, locked
+from pipe.formats.cache import CONVERT_VERSION, create_folder, entry_folder, locked, source_fingerprint
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store

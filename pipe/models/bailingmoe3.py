@@ -6,7 +6,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import MAX_HEAD_DIM
 from pipe.models.blocks.delta import MAX_CONVOLUTION_TAPS
 from pipe.models.blocks.latent import LatentAttention
-from pipe.models.blocks.mlp import SIGMOID, Mixture, Router
+from pipe.models.blocks.mlp import SIGMOID, MoeLayer, Router
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
@@ -35,12 +35,12 @@ class BailingMoe3(Decoder):
         self.dense_width = header.count("feed_forward_length")
         expert_width = header.count("expert_feed_forward_length")
         shared_experts = max(header.count("expert_shared_count", 1, least=0), 1)
-        self.mixture = Mixture(header, expert_width, expert_width * shared_experts)
+        self.moe_layer = MoeLayer(header, expert_width, expert_width * shared_experts)
         self.limits, self.shared_limits = (
             [limit if limit > 1e-6 else math.inf for limit in header.per_layer(key, self.layer_count, 0)]
             for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp")
         )
-        self.router = Router(header, self.mixture, SIGMOID)
+        self.router = Router(header, self.moe_layer, SIGMOID)
         if self.router.gating != SIGMOID:
             raise header.error("expert_gating_func is not 2, and only sigmoid routing is supported")
 
@@ -71,4 +71,4 @@ class BailingMoe3(Decoder):
             )
             return record.feed_forward(x, mlp)
         rule = self.router.rule(record, index)
-        return self.mixture(record, index, x, rule, self.limits[index], self.shared_limits[index])
+        return self.moe_layer(record, index, x, rule, self.limits[index], self.shared_limits[index])

@@ -2,7 +2,7 @@
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.latent import LatentAttention
-from pipe.models.blocks.mlp import SIGMOID, SOFTMAX, DenseThenMixture
+from pipe.models.blocks.mlp import SIGMOID, SOFTMAX, DenseThenMoe
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
@@ -20,7 +20,7 @@ class DeepSeek2(Decoder):
         self.attention = LatentAttention(header, rope, _LATENT_EPSILON)
         # Not every file names its gating, but only the sigmoid comes with a bias.
         biased = header.has_tensor(f"blk.{self.layer_count - 1}.exp_probs_b.bias")
-        self.mlp = DenseThenMixture(header, self.layer_count, SIGMOID if biased else SOFTMAX)
+        self.mlp = DenseThenMoe(header, self.layer_count, SIGMOID if biased else SOFTMAX)
 
     def skips(self, tensor_name: str) -> bool:
         return super().skips(tensor_name) or self.attention.skips(tensor_name)

@@ -1,7 +1,7 @@
 """`gemma4`, text only: dense, with experts beside the dense MLP, or with an embedding for each layer."""
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.models.blocks.mlp import Mixture, read_expert_width
+from pipe.models.blocks.mlp import MoeLayer, read_expert_width
 from pipe.models.blocks.shared_kv import SharingAttention
 from pipe.models.model import Model, Streams
 from pipe.models.rope import RopeOverrides
@@ -17,10 +17,10 @@ class Gemma4(Model):
         header = self.header
         self.attention = SharingAttention(header, rope, self.layer_count, self.epsilon)
         self.dense_widths = header.counts("feed_forward_length", self.layer_count)
-        self.mixture = None
+        self.moe_layer = None
         if header.count("expert_count", 0, least=0):
             expert_width = read_expert_width(header)
-            self.mixture = Mixture(header, expert_width, activation=Activation.GELU)
+            self.moe_layer = MoeLayer(header, expert_width, activation=Activation.GELU)
         self.layer_input_width = header.count("embedding_length_per_layer_input", 0, least=0)
         self.cap = (
             header.positive("final_logit_softcapping") if header.real("final_logit_softcapping", 0) else 0
@@ -40,7 +40,7 @@ class Gemma4(Model):
         if not self.layer_input_width:
             return (record.scale(hidden, self.width**0.5),)
         width = self.layer_count * self.layer_input_width
-        # Both lookups come first: a card leaves them to its host.
+        # Both lookups come first: a GPU leaves them to its host.
         looked_up = record.embed("per_layer_token_embd", self.vocab_size, width)
         hidden = record.scale(hidden, self.width**0.5)
         projected = record.scale(record.linear(hidden, "per_layer_model_proj", width), self.width**-0.5)
@@ -56,11 +56,13 @@ class Gemma4(Model):
         mixed, reused = self.attention(record, index, norm(hidden, "attn_norm"), reused)
         hidden = record.add(hidden, norm(mixed, "post_attention_norm"))
 
-        if self.mixture:
+        if self.moe_layer:
             # The route comes first, so that the dense MLP computes while the experts load.
-            x, route = norm(hidden, "pre_ffw_norm_2"), self._route(record, index, hidden, self.mixture)
+            x, route = norm(hidden, "pre_ffw_norm_2"), self._route(record, index, hidden, self.moe_layer)
             dense = norm(self._dense(record, index, hidden), "post_ffw_norm_1")
-            change = record.add(dense, norm(self.mixture.experts(record, index, x, route), "post_ffw_norm_2"))
+            change = record.add(
+                dense, norm(self.moe_layer.experts(record, index, x, route), "post_ffw_norm_2")
+            )
         else:
             change = self._dense(record, index, hidden)
         hidden = record.add(hidden, norm(change, "post_ffw_norm"))
@@ -80,10 +82,10 @@ class Gemma4(Model):
         mlp = record.mlp(f"{name}_{{}}", self.width, width, activation=Activation.GELU)
         return record.feed_forward(record.norm(hidden, f"{name}_norm", self.epsilon), mlp)
 
-    def _route(self, record: Recorder, index: int, hidden: Value, mixture: Mixture) -> Value:
+    def _route(self, record: Recorder, index: int, hidden: Value, moe_layer: MoeLayer) -> Value:
         x = record.norm(hidden, f"blk.{index}.ffn_gate_inp", self.epsilon, suffix="scale")
-        rule = SoftmaxRouting(record.vector(f"blk.{index}.ffn_down_exps.scale", mixture.count))
-        return mixture.route(record, index, record.scale(x, self.width**-0.5), rule)
+        rule = SoftmaxRouting(record.vector(f"blk.{index}.ffn_down_exps.scale", moe_layer.count))
+        return moe_layer.route(record, index, record.scale(x, self.width**-0.5), rule)
 
     def _input(self, record: Recorder, index: int, hidden: Value, layer_inputs: Value) -> Value:
         """This layer's own embedding of the token, gated by the residual."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
-from pipe.models.blocks.mlp import SIGMOID, DenseThenMixture
+from pipe.models.blocks.mlp import SIGMOID, DenseThenMoe
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
@@ -19,7 +19,7 @@ class Glm4Moe(Decoder):
         header = self.header
         epsilon = self.epsilon if header.has_tensor("blk.0.attn_q_norm.weight") else None  # Air has none
         self.attention = replace(read_attention(header, rope), halves=True, norm_epsilon=epsilon)
-        self.mlp = DenseThenMixture(header, self.layer_count, SIGMOID)
+        self.mlp = DenseThenMoe(header, self.layer_count, SIGMOID)
 
     def attend(self, record: Recorder, index: int, x: Value) -> Value:
         return self.attention(record, index, x)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention, read_windows
-from pipe.models.blocks.mlp import Mixture, read_expert_width
+from pipe.models.blocks.mlp import MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Activation, Value
@@ -23,10 +23,10 @@ class GptOss(Decoder):
         self.attention = replace(read_attention(header, rope, yarn_rounds=False), halves=True, sinks=True)
         self.windows = read_windows(header, self.layer_count, period=2)
         expert_width = read_expert_width(header)
-        self.mixture = Mixture(header, expert_width, activation=Activation.SHIFTED_SWISH)
+        self.moe_layer = MoeLayer(header, expert_width, activation=Activation.SHIFTED_SWISH)
 
     def attend(self, record: Recorder, index: int, x: Value) -> Value:
         return replace(self.attention, window=self.windows[index])(record, index, x)
 
     def feed_forward(self, record: Recorder, index: int, x: Value) -> Value:
-        return self.mixture(record, index, x, limit=_LIMIT)
+        return self.moe_layer(record, index, x, limit=_LIMIT)

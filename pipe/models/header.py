@@ -11,7 +11,7 @@ MAX_COUNT = 1 << 24  # of any width or count; also the largest integer that a fl
 _SMALLEST_REAL, _LARGEST_REAL = 1e-38, 1e38  # about what a float32 holds
 
 
-class Header:
+class ModelHeader:
     """Keys are given without their architecture prefix. A key without a default is required."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

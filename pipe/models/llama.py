@@ -2,7 +2,7 @@
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
-from pipe.models.blocks.mlp import DenseMlp, Mixture
+from pipe.models.blocks.mlp import DenseMlp, MoeLayer
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
@@ -15,7 +15,7 @@ class Llama(Decoder):
         header = self.header
         self.attention = read_attention(header, rope)
         routed = header.count("expert_count", 0, least=0)
-        self.mlp = Mixture(header, header.count("feed_forward_length")) if routed else DenseMlp(header)
+        self.mlp = MoeLayer(header, header.count("feed_forward_length")) if routed else DenseMlp(header)
 
     def attend(self, record: Recorder, index: int, x: Value) -> Value:
         return self.attention(record, index, x)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
-from pipe.models.blocks.mlp import DenseMlp, Mixture
+from pipe.models.blocks.mlp import DenseMlp, MoeLayer
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.batch import Window
@@ -34,16 +34,16 @@ class Llama4(Decoder):
         self.temperature_step = header.count("attention.temperature_length", _TEMPERATURE_STEP)
         self.temperature_gain = header.positive("attention.temperature_scale", _TEMPERATURE_GAIN)
 
-        self.mixture_period = header.count("interleave_moe_layer_step")
+        self.moe_period = header.count("interleave_moe_layer_step")
         expert_width = header.count("expert_feed_forward_length")
-        self.mixture = Mixture(header, expert_width, expert_width, weighs_input=True)
+        self.moe_layer = MoeLayer(header, expert_width, expert_width, weighs_input=True)
         self.dense = DenseMlp(header)
-        self.normalizes = header.flag("use_qk_norm", self.mixture.count != _EXPERTS_WITHOUT_QK_NORM)
+        self.normalizes = header.flag("use_qk_norm", self.moe_layer.count != _EXPERTS_WITHOUT_QK_NORM)
 
     def feed_forward(self, record: Recorder, index: int, x: Value) -> Value:
-        if (index + 1) % self.mixture_period:
+        if (index + 1) % self.moe_period:
             return self.dense(record, index, x)
-        return self.mixture(record, index, x, SigmoidRouting())
+        return self.moe_layer(record, index, x, SigmoidRouting())
 
     def attend(self, record: Recorder, index: int, x: Value) -> Value:
         attention = self.attention

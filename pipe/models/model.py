@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.models.rope import RopeOverrides, read_stretch, read_trained_context
 from pipe.program.ops import Value
 from pipe.program.program import Program
@@ -18,7 +18,7 @@ Streams = tuple[Value, ...]
 class Model(ABC):
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         self.checkpoint = checkpoint
-        self.header = Header(checkpoint)
+        self.header = ModelHeader(checkpoint)
         self.vocab_size = self.header.rows("token_embd.weight")
         blocks = self.header.count("block_count", most=MAX_LAYERS)
         # The last blocks may be drafts of later tokens, which the logits do not depend on.

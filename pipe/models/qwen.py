@@ -6,7 +6,7 @@ from functools import partial
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
-from pipe.models.blocks.mlp import DenseMlp, Mixture, read_expert_width
+from pipe.models.blocks.mlp import DenseMlp, MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import SoftmaxRouting, Value
@@ -37,7 +37,7 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(Qwen3):
     def read_mlp(self) -> Callable[[Recorder, int, Value], Value]:
-        mixture = Mixture(self.header, read_expert_width(self.header))
-        mixture.shared_width = 0  # the converter passes on Qwen 2's setting, which Qwen 3 ignores
+        moe_layer = MoeLayer(self.header, read_expert_width(self.header))
+        moe_layer.shared_width = 0  # the converter passes on Qwen 2's setting, which Qwen 3 ignores
         rule = None if self.header.flag("expert_weights_norm", True) else SoftmaxRouting(normalize=False)
-        return partial(mixture, rule=rule)
+        return partial(moe_layer, rule=rule)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.delta import GatedDeltaNet
-from pipe.models.blocks.mlp import DenseMlp, Mixture, read_expert_width
+from pipe.models.blocks.mlp import DenseMlp, MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
 from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
@@ -28,9 +28,9 @@ class Qwen35(Decoder):
         else:
             period = header.count("full_attention_interval", 4)
             self.recurrent = [(layer + 1) % period != 0 for layer in range(layers)]
-        self.mlp: DenseMlp | Mixture
+        self.mlp: DenseMlp | MoeLayer
         if header.count("expert_count", 0, least=0):
-            self.mlp = Mixture(header, read_expert_width(header), gates_shared=True)
+            self.mlp = MoeLayer(header, read_expert_width(header), gates_shared=True)
         else:
             self.mlp = DenseMlp(header)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from pipe.errors import InputError
-from pipe.models.header import MAX_COUNT, Header
+from pipe.models.header import MAX_COUNT, ModelHeader
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
 
@@ -42,7 +42,7 @@ class RopeOverrides:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RopeStretch:
     """How far RoPE stretches the context that the model first learned."""
 
     kind: str  # one of SCALINGS
@@ -61,7 +61,7 @@ class Rotation:
         return record.angles(self.frequencies, self.divisors, self.magnitude)
 
 
-def read_window_rotation(header: Header, head_dim: int) -> Rotation:
+def read_window_rotation(header: ModelHeader, head_dim: int) -> Rotation:
     """Of windowed layers that have their own. They never see far, so no scaling or override applies."""
     dims, base = (
         _read_dims(header, "rope.dimension_count_swa", head_dim),
@@ -71,7 +71,7 @@ def read_window_rotation(header: Header, head_dim: int) -> Rotation:
 
 
 def read_rotation(
-    header: Header,
+    header: ModelHeader,
     head_dim: int,
     overrides: RopeOverrides,
     yarn_rounds: bool = True,
@@ -99,7 +99,7 @@ def read_rotation(
     return Rotation(tuple(frequencies), magnitude, score_gain)
 
 
-def read_stretch(header: Header, overrides: RopeOverrides) -> Stretch:
+def read_stretch(header: ModelHeader, overrides: RopeOverrides) -> RopeStretch:
     kind = overrides.scaling or header.text("rope.scaling.type", "linear")
     if kind not in SCALINGS:
         raise header.error(f"unsupported RoPE scaling {kind!r}. Supported: {', '.join(SCALINGS)}")
@@ -109,10 +109,10 @@ def read_stretch(header: Header, overrides: RopeOverrides) -> Stretch:
     original = header.count("rope.scaling.original_context_length", 0, least=0)
     if kind == "yarn":
         original = overrides.original_context or original
-    return Stretch(kind, 1.0 if kind == "none" else factor, original)
+    return RopeStretch(kind, 1.0 if kind == "none" else factor, original)
 
 
-def read_trained_context(header: Header, overrides: RopeOverrides) -> int:
+def read_trained_context(header: ModelHeader, overrides: RopeOverrides) -> int:
     """The file's length, or the one that a stretch leads to."""
     stated, stretch = (
         header.count("context_length", most=MAX_TRAINED_CONTEXT),
@@ -131,25 +131,25 @@ def read_trained_context(header: Header, overrides: RopeOverrides) -> int:
     return min(max(round(length), 1), MAX_TRAINED_CONTEXT)
 
 
-def _read_factor(header: Header) -> float:
+def _read_factor(header: ModelHeader) -> float:
     return header.positive("rope.scaling.factor", header.positive("rope.scale_linear", 1.0))
 
 
-def _read_dims(header: Header, key: str, head_dim: int) -> int:
+def _read_dims(header: ModelHeader, key: str, head_dim: int) -> int:
     dims = header.count(key, head_dim, least=2, most=head_dim)
     if dims % 2:
         raise header.error(f"RoPE rotates pairs, so it cannot cover {dims} dimensions")
     return dims
 
 
-def _read_base(header: Header, key: str) -> float:
+def _read_base(header: ModelHeader, key: str) -> float:
     base = header.positive(key, 10000.0)
     if base <= 1:
         raise header.error(f"the RoPE base is {base}, but must be above 1")
     return base
 
 
-def _yarn_gains(header: Header, factor: float, scales_scores: bool) -> tuple[float, float]:
+def _yarn_gains(header: ModelHeader, factor: float, scales_scores: bool) -> tuple[float, float]:
     """Of the rotated part of queries and keys, and of whole scores."""
     log_factor, key = math.log(max(factor, 1)), "rope.scaling.yarn_log_multiplier"
     multiplier = header.positive(key) if header.real(key, 0.0) else 0.0
@@ -165,7 +165,9 @@ def _yarn_gains(header: Header, factor: float, scales_scores: bool) -> tuple[flo
     return gain if inverse and stated != 1 else stated, score_gain
 
 
-def _yarn_shares(header: Header, dims: int, base: float, original_context: int, rounds: bool) -> list[float]:
+def _yarn_shares(
+    header: ModelHeader, dims: int, base: float, original_context: int, rounds: bool
+) -> list[float]:
     """YaRN keeps the pairs that turn often within the trained length, and slows those that hardly turn."""
     trained = original_context or header.count("context_length")
 

@@ -15,7 +15,7 @@ from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
 from pipe.planning.search.choose_devices import Search
 from pipe.planning.search.choose_sizes import default_sizes
-from pipe.planning.search.limits import card_excess, fits, shortfalls
+from pipe.planning.search.limits import fits, gpu_excess, shortfalls
 from pipe.planning.search.place_layers import Placement
 from pipe.units import flag_size, format_size, parse_size
 
@@ -39,26 +39,26 @@ def remarks(plan: Plan, placement: Placement) -> list[str]:
 
 def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
     machine = placement.machine
-    if absent := [site.device.label for site in placement.sites if site.card and not site.card.uuid]:
+    if absent := [site.device.label for site in placement.sites if site.gpu and not site.gpu.uuid]:
         memory, pcie = (f"{rate / 1e9:.0f} GB/s" for rate in (IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH))
         yield (
             f"this plan imagines {', '.join(dict.fromkeys(absent))}; "
             f"the estimate assumes {memory} of memory bandwidth, and {pcie} over PCIe"
         )
     for site in placement.sites:
-        if site.card and site.card.uuid and site.imagined:
+        if site.gpu and site.gpu.uuid and site.imagined:
             yield f"this plan is for a larger card than {site.device.label} is"
-        elif site.card and (site.device.cap_bytes or 0) > site.card.free_bytes:
-            yield f"{site.device.label} is limited to the {format_size(site.card.free_bytes)} that is free"
-        elif not site.card and (site.device.cap_bytes or 0) > site.device_bytes:
+        elif site.gpu and (site.device.cap_bytes or 0) > site.gpu.free_bytes:
+            yield f"{site.device.label} is limited to the {format_size(site.gpu.free_bytes)} that is free"
+        elif not site.gpu and (site.device.cap_bytes or 0) > site.device_bytes:
             yield f"{site.device.label} is limited to its host's {format_size(site.device_bytes)}; see --ram"
     for host in machine.hosts:
         yield from (f"{host.name}: {each}" if host.name else each for each in host.survey.warnings())
     if placement.overflow:
-        first, cards = plan.stages[-placement.overflow].layers[0], plan.stages[: -placement.overflow]
-        even = " even without routed experts" if placement.catalog.mixtures else ""
+        first, gpus = plan.stages[-placement.overflow].layers[0], plan.stages[: -placement.overflow]
+        even = " even without routed experts" if placement.catalog.moe_layers else ""
         hint = ""
-        if max(stage.limit_bytes for stage in cards) > _MUCH_LARGER * cards[-1].limit_bytes:
+        if max(stage.limit_bytes for stage in gpus) > _MUCH_LARGER * gpus[-1].limit_bytes:
             hint = ". The last card also needs room for the output, so try the largest last in --devices"
         yield (
             f"the cards cannot hold all layers{even}, so those from {first} on run on the CPU, "
@@ -66,7 +66,7 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
         )
     if machine.settings.devices.strip().lower() == "auto" and not placement.ranges:
         used = {site.device for site in placement.sites}
-        if unused := [device.label for device in machine.cards() if device not in used]:
+        if unused := [device.label for device in machine.gpus() if device not in used]:
             yield f"left out, as too slow or too full to help: {', '.join(unused)}"
     if any(stage.backend == "torch" for stage in plan.stages):
         yield "the torch back end is the readable reference, and many times slower than the kernels"
@@ -74,12 +74,12 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
 
 def _on_pinning(plan: Plan, placement: Placement) -> Iterator[str]:
     for stage, site in zip(plan.stages, placement.sites, strict=True):
-        card, cost = site.card, stage.cost
-        if card and card.pin_bytes is not None and (stage.pin_bytes or 0) < cost.pooled.bytes:
-            rates = (f"{rate / 1e9:.1f} GB/s" for rate in (cost.pcie_bandwidth, card.pcie_bytes_per_second))
+        gpu, cost = site.gpu, stage.cost
+        if gpu and gpu.pin_bytes is not None and (stage.pin_bytes or 0) < cost.pooled.bytes:
+            rates = (f"{rate / 1e9:.1f} GB/s" for rate in (cost.pcie_bandwidth, gpu.pcie_bytes_per_second))
             share = 1 - (stage.pin_bytes or 0) / cost.pooled.bytes
             yield (
-                f"only {format_size(card.pin_bytes)} of RAM can be pinned ({card.pin_reason}), so "
+                f"only {format_size(gpu.pin_bytes)} of RAM can be pinned ({gpu.pin_reason}), so "
                 f"{share:.0%} of {site.device.label}'s part of the expert cache {NOT_PINNED}. "
                 f"The plan counts on streaming it at {' instead of '.join(rates)}"
             )
@@ -103,21 +103,21 @@ def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
 
 
 def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
-    settings, cards = placement.machine.settings, {site.place for site in placement.sites if site.card}
-    if settings.fit_target and not cards:
+    settings, gpus = placement.machine.settings, {site.place for site in placement.sites if site.gpu}
+    if settings.fit_target and not gpus:
         yield "--fit-target changes nothing: no card is in use"
-    elif (margins := len(settings.fit_target)) > len(cards):
-        yield f"--fit-target has {margins} margins for {len(cards)} card(s); the rest are left out"
-    on_cards = {
+    elif (margins := len(settings.fit_target)) > len(gpus):
+        yield f"--fit-target has {margins} margins for {len(gpus)} card(s); the rest are left out"
+    on_gpus = {
         layer
         for stage in plan.stages
-        for layer in placement.catalog.mixtures
+        for layer in placement.catalog.moe_layers
         if stage.device != "cpu" and stage.layers[0] <= layer <= stage.layers[1]
     }
-    if sent_away := on_cards & (placement.host_experts or set()):
+    if sent_away := on_gpus & (placement.host_experts or set()):
         if settings.experts == "stage":
             yield "--experts stage gives way to placement by hand, which keeps routed experts on the host"
-        elif settings.experts != "auto" and sent_away != on_cards:
+        elif settings.experts != "auto" and sent_away != on_gpus:
             yield f"--experts {settings.experts} also takes the experts that were placed on cards by hand"
     if not any(host.cache for host in plan.hosts):
         if settings.asks_for_cache and settings.plan:
@@ -198,7 +198,7 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
             middle = len(powers) // 2
             powers = powers[middle:] if fits_with(context=1 << powers[middle]) else powers[:middle]
         yield f"It fits with -c {1 << powers[0]}."
-    roomy = _without_full_cards(nearest, machine)
+    roomy = _without_full_gpus(nearest, machine)
     others: list[tuple[bool, str, dict[str, Any]]] = [
         (settings.manual.places_anything, "without the flags that place it by hand", {"manual": Manual()}),
         (bool(settings.context), "with -ctk q8_0 -ctv q8_0", {"key_type": "q8_0", "value_type": "q8_0"}),
@@ -208,7 +208,7 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
         (bool(settings.expert_cache), "without --expert-cache", {"expert_cache": None}),
         (nearest.runtime == "ray", "with --runtime local", {"runtime": "local"}),
         (any(settings.fit_target), "with --fit-target 0", {"fit_target": (0,)}),
-        (bool(card_excess(nearest)), f"with --devices {roomy}", {"devices": roomy}),
+        (bool(gpu_excess(nearest)), f"with --devices {roomy}", {"devices": roomy}),
     ]
     if cures := [words for applies, words, changes in others if applies and fits_with(**changes)]:
         yield f"It would fit {', or '.join(cures)}."
@@ -217,7 +217,7 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
 def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int | None:
     """Each is tried, since a larger budget can move the split, or bring a stage's own cap into play."""
     for _ in range(_MOST_BUDGETS_TRIED):
-        if card_excess(nearest) or len(nearest.hosts) > 1:
+        if gpu_excess(nearest) or len(nearest.hosts) > 1:
             break
         ram = parse_size(flag_size(nearest.bytes_on("cpu")), "--ram")
         roomier = machine.asked(replace(machine.settings, ram=ram))
@@ -227,7 +227,7 @@ def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int 
     return None
 
 
-def _without_full_cards(nearest: Plan, machine: Machine) -> str:
+def _without_full_gpus(nearest: Plan, machine: Machine) -> str:
     """The other entries of --devices as they were typed, or else the CPU."""
     full = {each.who for each in shortfalls(nearest) if not each.is_ram}
     labels = {

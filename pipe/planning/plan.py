@@ -31,11 +31,11 @@ class StagePlan:
     # The layers whose experts the host's cache holds, each with the number of them that the stage keeps.
     outside: tuple[tuple[int, int], ...] = ()
     pooled: bool = False  # the pool computes those; otherwise the stage does, on the cache's pages
-    stream_from: int | None = None  # a card computes them itself, for micro-batches of so many tokens
+    stream_from: int | None = None  # a GPU computes them itself, for micro-batches of so many tokens
     stream_from_unpinned: int | None = None  # the same, if none of the cache can be pinned
     pin_bytes: int | None = None  # the most of the cache that it may pin, if its host has a limit
     entry: str = ""  # the device as --devices would name it
-    context_bytes: int = 0  # what CUDA itself takes on the card
+    context_bytes: int = 0  # what CUDA itself takes on the GPU
 
     @property
     def bytes(self) -> int:
@@ -61,7 +61,7 @@ class PoolPlan:
 
 
 @dataclass(frozen=True)
-class CardPlan:
+class GpuPlan:
     device: str
     name: str
     limit_bytes: int  # for all of its stages together
@@ -108,7 +108,7 @@ class HostPlan:
     ram_bytes: int  # the budget for everything on the host
     address: str = ""
     node: str = ""  # the cluster's own handle
-    cards: tuple[CardPlan, ...] = ()
+    cards: tuple[GpuPlan, ...] = ()
 
 
 @dataclass(frozen=True)

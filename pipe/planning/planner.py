@@ -7,7 +7,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import open_catalog
 from pipe.planning.explain import refusal, remarks
-from pipe.planning.hardware.devices import named_cards
+from pipe.planning.hardware.devices import named_gpus
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Plan
@@ -28,7 +28,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
 
         return follow_saved(settings.plan, checkpoint, settings, hosts)
     catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(cards=named_cards(settings.devices))], settings, checkpoint.shards)
+    machine = Machine(hosts or [probe_host(gpus=named_gpus(settings.devices))], settings, checkpoint.shards)
     search = Search(catalog, machine)
     placement, sizes, plan = search.best()
     sizes, plan = grow_context(placement, Fit(sizes, plan))

@@ -19,11 +19,11 @@ from pipe.models.rope import RopeOverrides
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import Catalog, open_catalog
 from pipe.planning.explain import remarks
-from pipe.planning.hardware.devices import MAX_STAGES, named_cards, parse_devices
+from pipe.planning.hardware.devices import MAX_STAGES, named_gpus, parse_devices
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.hardware.machine import Machine, Site
 from pipe.planning.plan import FORMAT_VERSION, Plan, StagePlan
-from pipe.planning.search.build_plan import Part, Sizes
+from pipe.planning.search.build_plan import Sizes, StageShare
 from pipe.planning.search.grow_context import cost_of_more
 from pipe.planning.search.limits import shortfalls
 from pipe.planning.search.place_layers import Placement, assemble
@@ -195,7 +195,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(cards=named_cards(settings.devices))], settings, checkpoint.shards)
+    machine = Machine(hosts or [probe_host(gpus=named_gpus(settings.devices))], settings, checkpoint.shards)
     sites = machine.sites(devices)
     if list(settings.fit_target) == saved.fit_target:
         sites = tuple(map(_with_half_margin, sites))
@@ -236,7 +236,7 @@ def _merged(saved: SavedPlan, asked: Settings) -> Settings:
 
 
 def _with_half_margin(site: Site) -> Site:
-    """A plan fills a card to its margin, and what is free drifts from day to day."""
+    """A plan fills a GPU to its margin, and what is free drifts from day to day."""
     half = site.margin_bytes // 2
     return replace(
         site,
@@ -246,7 +246,7 @@ def _with_half_margin(site: Site) -> Site:
     )
 
 
-def _parts(path: Path, saved: SavedPlan, catalog: Catalog, sites: Sequence[Site]) -> list[Part]:
+def _parts(path: Path, saved: SavedPlan, catalog: Catalog, sites: Sequence[Site]) -> list[StageShare]:
     if len(sites) != len(saved.stages):
         raise InputError(f"{path}: each stage must name one device")
     parts, start, count = [], 0, catalog.model.layer_count
@@ -258,9 +258,9 @@ def _parts(path: Path, saved: SavedPlan, catalog: Catalog, sites: Sequence[Site]
             )
         outside = {pair[0]: pair[1] for pair in stage.outside}
         for layer, kept in outside.items():
-            if not (first <= layer <= last and layer in catalog.mixtures):
+            if not (first <= layer <= last and layer in catalog.moe_layers):
                 raise InputError(f"{path}: stage {index} has no experts in layer {layer}")
-            if kept >= (catalog.expert_count(layer) if site.card else 1):
+            if kept >= (catalog.expert_count(layer) if site.gpu else 1):
                 raise InputError(f"{path}: stage {index} cannot keep {kept} of the experts of layer {layer}")
-        parts.append(Part(range(first, start := last + 1), tuple(sorted(outside.items()))))
+        parts.append(StageShare(range(first, start := last + 1), tuple(sorted(outside.items()))))
     return parts

@@ -355,7 +355,7 @@ class Prefetch(Op):
 
 
 @dataclass(frozen=True)
-class Ask(Op):
+class SendToPool(Op):
     """Hands a layer's rows to the expert pool, which has the experts from `first` on. `out` is empty."""
 
     x: Value
@@ -365,8 +365,8 @@ class Ask(Op):
 
 
 @dataclass(frozen=True)
-class Answer(Op):
-    """What the pool made of the latest Ask."""
+class ReceiveFromPool(Op):
+    """What the pool made of the latest SendToPool."""
 
 
 _HOLDERS = (Op, Mlp, Projection, SigmoidRouting, SoftmaxRouting)

@@ -9,14 +9,25 @@ from numpy.typing import NDArray
 
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Window
-from pipe.program.ops import Answer, Ask, Embed, Experts, KvCache, Op, Part, RecurrentState, Value, parts
+from pipe.program.ops import (
+    Embed,
+    Experts,
+    KvCache,
+    Op,
+    Part,
+    ReceiveFromPool,
+    RecurrentState,
+    SendToPool,
+    Value,
+    parts,
+)
 
 
-class Stretch(NamedTuple):
+class Subgraph(NamedTuple):
     """Ops that a back end runs in one call, and the cut that ends them."""
 
     ops: tuple[Op, ...]
-    cut: Ask | Answer | None
+    cut: SendToPool | ReceiveFromPool | None
 
 
 @dataclass(frozen=True)
@@ -32,12 +43,12 @@ class Segment:
         return _lay_out_frame(self)
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
+    def subgraphs(self) -> list[Subgraph]:
         """One, unless experts live in the pool."""
         found, first = [], 0
         for step, op in enumerate((*self.ops, None)):
-            if op is None or isinstance(op, Ask | Answer):
-                found.append(Stretch(self.ops[first:step], op))
+            if op is None or isinstance(op, SendToPool | ReceiveFromPool):
+                found.append(Subgraph(self.ops[first:step], op))
                 first = step + 1
         return found
 
@@ -46,7 +57,7 @@ class Segment:
 class Program:
     body: Segment  # runs on every token of a micro-batch
     head: Segment | None  # on the last stage; runs on the rows that are scored
-    eager_body: Segment | None = None  # the body, with guesses at the experts of each next layer
+    body_with_prefetch: Segment | None = None  # the body, with guesses at the experts of each next layer
 
     @cached_property
     def tensors(self) -> list[Tensor]:

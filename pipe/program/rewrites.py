@@ -39,23 +39,27 @@ def _page_experts(program: Program, layers: Collection[int]) -> Program:
     def fresh(width: int) -> Value:
         return Value(next(numbers), width)
 
-    mixtures = [op for op in body.ops if isinstance(op, ops.Experts) and op.layer in layers]
+    moe_layers = [op for op in body.ops if isinstance(op, ops.Experts) and op.layer in layers]
     makers = {op.out: op for op in body.ops}
     # What follows each route: the start of its reads, and perhaps a guess at the next layer's.
-    fetches: dict[Value, list[Op]] = {op.route: [ops.Fetch(fresh(0), op.route, op.layer)] for op in mixtures}
-    guesses = {now.route: list(_guess(now, later, makers, fresh)) for now, later in pairwise(mixtures)}
+    fetches: dict[Value, list[Op]] = {
+        op.route: [ops.Fetch(fresh(0), op.route, op.layer)] for op in moe_layers
+    }
+    predictions = {
+        now.route: list(_predict(now, later, makers, fresh)) for now, later in pairwise(moe_layers)
+    }
 
-    def rewritten(guessing: bool) -> Iterator[Op]:
+    def rewritten(predicting: bool) -> Iterator[Op]:
         for op in body.ops:
             yield replace(op, paged=True) if isinstance(op, ops.Experts) and op.route in fetches else op
             yield from fetches.get(op.out, ())
-            yield from guesses.get(op.out, ()) if guessing else ()
+            yield from predictions.get(op.out, ()) if predicting else ()
 
-    plain, eager = (replace(body, ops=tuple(rewritten(guessing))) for guessing in (False, True))
-    return Program(plain, program.head, eager)
+    plain, with_prefetch = (replace(body, ops=tuple(rewritten(predicting))) for predicting in (False, True))
+    return Program(plain, program.head, with_prefetch)
 
 
-def _guess(
+def _predict(
     now: ops.Experts, later: ops.Experts, makers: dict[Value, Op], fresh: Callable[[int], Value]
 ) -> Iterator[Op]:
     """The later layer's norm and router, on this layer's residual, which one more layer changes little."""
@@ -97,20 +101,22 @@ def with_pool(program: Program, first_pooled: Mapping[int, int]) -> Program:
                 yield op
             elif kept := first_pooled[op.layer]:
                 yield (own := replace(op, out=fresh(op.out.width), mlp=_first_experts(op.mlp, kept)))
-                yield (others := ops.Answer(fresh(op.out.width)))
+                yield (others := ops.ReceiveFromPool(fresh(op.out.width)))
                 yield ops.Add(op.out, own.out, others.out, 1.0)
             else:
-                yield ops.Answer(op.out)
+                yield ops.ReceiveFromPool(op.out)
             # Asked as soon as the route is known, so that the shared expert computes meanwhile.
-            if mixture := pooled.get(op.out):
-                yield ops.Ask(fresh(0), mixture.x, mixture.route, mixture.layer, first_pooled[mixture.layer])
+            if moe_layer := pooled.get(op.out):
+                yield ops.SendToPool(
+                    fresh(0), moe_layer.x, moe_layer.route, moe_layer.layer, first_pooled[moe_layer.layer]
+                )
 
     return replace(program, body=replace(body, ops=tuple(rewritten()))) if pooled else program
 
 
-def pool_program(mixtures: Iterable[ops.Experts]) -> Program:
+def pool_program(moe_layers: Iterable[ops.Experts]) -> Program:
     """A Fetch and an Experts for each layer. The pool runs one such pair at a time."""
-    layers = list(mixtures)
+    layers = list(moe_layers)
     x, route = Value(0, layers[0].x.width), Value(1, layers[0].route.width)
     numbers = count(2)
     pairs = (
@@ -141,5 +147,5 @@ def stage_program(whole: Program, outside: Mapping[int, int], pooled: bool, rows
     return with_paging(whole, outside, rows_on_demand)
 
 
-def mixtures(whole: Program, layers: Collection[int]) -> tuple[Experts, ...]:
+def moe_layers(whole: Program, layers: Collection[int]) -> tuple[Experts, ...]:
     return tuple(op for op in whole.body.ops if isinstance(op, Experts) and op.layer in layers)

@@ -18,7 +18,7 @@ class StageTimes(NamedTuple):
     stalled: float  # seconds that the host's workers waited for the disk meanwhile
 
 
-class Trip(NamedTuple):
+class BatchTiming(NamedTuple):
     """One micro-batch, from the coordinator and back."""
 
     sent: float
@@ -33,7 +33,7 @@ def report(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()[:_MAX_CHARACTERS]
 
 
-class Score(NamedTuple):
+class SampleRequest(NamedTuple):
     """Asks the last stage for the token that follows one row of a micro-batch."""
 
     row: int
@@ -46,13 +46,13 @@ class Score(NamedTuple):
     mask: bytes | None = None  # one bit for each token that is allowed
 
 
-class Pick(NamedTuple):
+class Sample(NamedTuple):
     token: int
     logprob: float | None
     top_logprobs: list[tuple[int, float]]
 
 
-class Echo(NamedTuple):
+class PromptLogprobRequest(NamedTuple):
     """Asks the last stage how likely some tokens of a prompt were."""
 
     first_row: int
@@ -60,7 +60,7 @@ class Echo(NamedTuple):
     logprobs: int
 
 
-class Question(NamedTuple):
+class ExpertRequest(NamedTuple):
     """For the expert pool. Both matrices are read before the back end goes on."""
 
     layer: int

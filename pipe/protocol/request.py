@@ -43,7 +43,7 @@ Finish = Literal["stop", "length", "complete"]  # the last means that the constr
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """The defaults and meanings are llama.cpp's."""
 
     temperature: float = 0.8  # 0 is greedy
@@ -73,7 +73,7 @@ class Sampling:
         return self.repeat_last_n > 0 and not neutral
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> "Sampling":
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "SamplingParams":
         """A model file's own recommendations, in place of the defaults."""
         keys = {name: f"general.sampling.{key}" for name, key in _FILE_KEYS.items()}
         try:
@@ -113,7 +113,7 @@ class Constraint(Protocol):
 class Request:
     prompt: Sequence[int]
     max_tokens: int | None = None  # None runs until a stop token, or until the context is full
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False  # never sample a stop token
     logprobs: int | None = None  # report each token's log-probability, and that of this many best ones

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, FULL, RECURRENT, WINDOWED, StateCopy, Window, blocks_for
 from pipe.scheduler.block_pool import BlockPool
-from pipe.scheduler.prefix_cache import Match, PrefixCache
+from pipe.scheduler.prefix_cache import PrefixCache, PrefixMatch
 from pipe.scheduler.sequence import Batch, Sequence, Snapshot
 
 
@@ -18,13 +18,13 @@ class StateTables:
         self._cache = PrefixCache(self.pools, window)
         self._paged_groups = [group for group in blocks if group != RECURRENT]
 
-    def match(self, sequence: Sequence) -> Match:
+    def match(self, sequence: Sequence) -> PrefixMatch:
         if not sequence.caches:
-            return Match()
+            return PrefixMatch()
         limit = min(len(sequence.tokens) - 1, sequence.reusable)
         return self._cache.match(sequence.tokens, limit, sequence.scope)
 
-    def open(self, sequence: Sequence, match: Match, stop: int, batch: Batch) -> bool:
+    def open(self, sequence: Sequence, match: PrefixMatch, stop: int, batch: Batch) -> bool:
         """Gives it the matched state, and room for a first chunk up to `stop`, which must go into `batch`.
 
         False, with nothing changed, if blocks are short. Only the windowed group is taken chunk by chunk.
@@ -120,7 +120,7 @@ class StateTables:
             self._release(group, sequence.tables[group][::-1])  # so that it is evicted from its end
         sequence.tables, sequence.path, sequence.fed, sequence.done = {}, [], 0, 0
 
-    def _shared_table(self, group: str, match: Match) -> list[int]:
+    def _shared_table(self, group: str, match: PrefixMatch) -> list[int]:
         if group == RECURRENT:
             return []
         whole, first = match.length // BLOCK_TOKENS, 0

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from pipe.program.batch import RECURRENT, Chunk, blocks_for
 from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
-from pipe.scheduler.sequence import Batch, Guess, Sequence
+from pipe.scheduler.sequence import Batch, DraftChunk, Sequence
 
 Drafts = Mapping[Sequence, list[int]]  # for each sequence, the tokens that may follow all that it has
 
 
-class Guesses:
+class DraftChunks:
     def __init__(self, tables: StateTables, rows: int, header_bytes: int, spare_states: int) -> None:
         """A micro-batch with drafts has at most so many `rows` and `header_bytes`."""
-        self.void = 0  # in flight
+        self.rejected = 0  # in flight
         self._tables, self._rows, self._header_bytes = tables, rows, header_bytes
         self._is_recurrent, self._spare_states = RECURRENT in tables.pools, spare_states
 
@@ -24,43 +24,43 @@ class Guesses:
         """Lengthens its decodes. An empty one gets the drafts of a sequence that is all in flight."""
         for index, sequence in enumerate(batch.sequences):
             if sequence in drafts and (
-                chunk := self._guess(batch, sequence, batch.chunks[index].start, drafts)
+                chunk := self._draft_chunk(batch, sequence, batch.chunks[index].start, drafts)
             ):
                 batch.chunks[index] = chunk
         for sequence in drafts:
             if batch.chunks:
                 return
             follows = sequence.fed >= len(sequence.tokens)
-            if follows and (chunk := self._guess(batch, sequence, sequence.fed, drafts)):
+            if follows and (chunk := self._draft_chunk(batch, sequence, sequence.fed, drafts)):
                 batch.sequences, batch.chunks, batch.decodes = [sequence], [chunk], 1
 
     def land(self, sequence: Sequence, stop: int) -> None:
         """Its oldest guess is back. The drafts in it that were right are among its tokens by now."""
-        guess = sequence.guesses[0]
-        if not guess.void:
+        draft_chunk = sequence.draft_chunks[0]
+        if not draft_chunk.rejected:
             if stop > len(sequence.tokens):
                 self.rewind(sequence)
-            if not (guess.void and self._is_recurrent):
+            if not (draft_chunk.rejected and self._is_recurrent):
                 sequence.done = min(stop, len(sequence.tokens))
                 sequence.fed = max(sequence.fed, sequence.done)
-        del sequence.guesses[0]
-        self.void -= guess.void
-        for group, block in guess.blocks:
+        del sequence.draft_chunks[0]
+        self.rejected -= draft_chunk.rejected
+        for group, block in draft_chunk.blocks:
             self._spare_states += group == RECURRENT
             self._tables.pools[group].release(block)
 
     def rewind(self, sequence: Sequence) -> None:
         """Makes all its guesses void. The blocks that only they use are released when the last is back."""
-        if not (live := [guess for guess in sequence.guesses if not guess.void]):
+        if not (live := [draft_chunk for draft_chunk in sequence.draft_chunks if not draft_chunk.rejected]):
             return
-        for guess in live:
-            guess.void = True
-        self.void += len(live)
+        for draft_chunk in live:
+            draft_chunk.rejected = True
+        self.rejected += len(live)
         saved = live[0].blocks.pop()[1] if self._is_recurrent else None
         live[-1].blocks += self._tables.shrink(sequence, len(sequence.tokens), saved)
         sequence.fed, sequence.drafts = live[0].start, []
 
-    def _guess(self, batch: Batch, sequence: Sequence, start: int, drafts: Drafts) -> Chunk | None:
+    def _draft_chunk(self, batch: Batch, sequence: Sequence, start: int, drafts: Drafts) -> Chunk | None:
         """From `start` on, with as many drafts as there is room for. They never cost another its blocks."""
         fed, offered = sequence.fed, drafts[sequence]
         tables_bytes = blocks_for(fed + len(offered)) * TABLE_BYTES_PER_BLOCK
@@ -68,17 +68,17 @@ class Guesses:
         count = min(len(offered), self._rows - batch.decode_rows, scores)
         if count < 1 or not sequence.running or self._tables.short_group(sequence, fed + count):
             return None
-        guess = Guess(start)
+        draft_chunk = DraftChunk(start)
         if self._is_recurrent:
             if not self._spare_states or (block := self._tables.copy_state(sequence, batch)) is None:
                 return None
             self._spare_states -= 1
-            guess.blocks.append((RECURRENT, block))
+            draft_chunk.blocks.append((RECURRENT, block))
         self._tables.grow(sequence, fed + count)
-        sequence.guesses.append(guess)
+        sequence.draft_chunks.append(draft_chunk)
         sequence.drafts += offered[:count]
         sequence.fed += count
-        batch.guesses[sequence] = guess
+        batch.draft_chunks[sequence] = draft_chunk
         batch.decode_rows += count
         batch.header_bytes += tables_bytes + count * sequence.score_bytes
         return Chunk(sequence.tokens[start:] + offered[:count], start, sequence.tables)

@@ -15,17 +15,17 @@ Key = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    parent: "Node | None"  # None for a root, and once evicted
+class PrefixNode:
+    parent: "PrefixNode | None"  # None for a root, and once evicted
     key: Key  # a leaf may have less than a block of tokens
-    children: dict[Key, "Node"] = field(default_factory=dict)
+    children: dict[Key, "PrefixNode"] = field(default_factory=dict)
     blocks: dict[str, int] = field(default_factory=dict)  # its KV, per group; the windowed one may be gone
     snapshots: dict[Key, int] = field(default_factory=dict)  # recurrent state after some further tokens
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     length: int = 0  # where a sequence can resume
-    path: tuple[Node, ...] = ()  # the nodes that hold so many tokens
+    path: tuple[PrefixNode, ...] = ()  # the nodes that hold so many tokens
     snapshot: int | None = None
     known: int = 0  # how far the tokens were seen before, whether or not all their state is left
 
@@ -35,9 +35,9 @@ class PrefixCache:
 
     def __init__(self, pools: Mapping[str, BlockPool], window: Window | None) -> None:
         self._pools, self._window = pools, window
-        self._roots: dict[str, Node] = {}  # by scope, while it has any blocks
-        self._scopes: dict[Node, str] = {}  # of each root
-        self._homes: dict[tuple[str, int], tuple[Node, Key]] = {}  # of each kept block
+        self._roots: dict[str, PrefixNode] = {}  # by scope, while it has any blocks
+        self._scopes: dict[PrefixNode, str] = {}  # of each root
+        self._homes: dict[tuple[str, int], tuple[PrefixNode, Key]] = {}  # of each kept block
 
     def take(self, group: str) -> int:
         pool = self._pools[group]
@@ -45,10 +45,10 @@ class PrefixCache:
             self._evict(group, next(iter(pool.idle)))
         return pool.take_free()
 
-    def match(self, tokens: list[int], limit: int, scope: str = "") -> Match:
+    def match(self, tokens: list[int], limit: int, scope: str = "") -> PrefixMatch:
         """The longest start of tokens[:limit] that every group has state for, if that fills a block."""
-        path: list[Node] = []
-        node, known = self._roots.get(scope) or Node(None, ()), 0
+        path: list[PrefixNode] = []
+        node, known = self._roots.get(scope) or PrefixNode(None, ()), 0
         while known + BLOCK_TOKENS <= limit:
             if not (child := node.children.get(tuple(tokens[known : known + BLOCK_TOKENS]))):
                 break
@@ -62,12 +62,12 @@ class PrefixCache:
         for length, snapshot in self._resumable(path, tokens, known):
             first = self._window.first_visible(length) // BLOCK_TOKENS if self._window else len(path)
             if all(WINDOWED in path[index].blocks for index in range(first, blocks_for(length))):
-                return Match(length, tuple(path[: blocks_for(length)]), snapshot, known)
-        return Match(known=known)
+                return PrefixMatch(length, tuple(path[: blocks_for(length)]), snapshot, known)
+        return PrefixMatch(known=known)
 
     def store(
         self,
-        path: list[Node],
+        path: list[PrefixNode],
         tokens: list[int],
         length: int,
         tables: Mapping[str, list[int]],
@@ -79,14 +79,14 @@ class PrefixCache:
         for index in range(len(path), blocks_for(length)):
             parent = path[-1] if path else self._root(scope)
             key = tuple(tokens[index * BLOCK_TOKENS : min((index + 1) * BLOCK_TOKENS, length)])
-            node = parent.children.get(key) or parent.children.setdefault(key, Node(parent, key))
+            node = parent.children.get(key) or parent.children.setdefault(key, PrefixNode(parent, key))
             for group, table in tables.items():
                 if group != RECURRENT and table[index] != DROPPED:
                     self._attach(node, group, table[index])
             if len(key) == BLOCK_TOKENS:
                 path.append(node)
 
-    def store_snapshot(self, path: list[Node], tokens: list[int], length: int, block: int) -> None:
+    def store_snapshot(self, path: list[PrefixNode], tokens: list[int], length: int, block: int) -> None:
         """Keeps the recurrent state after tokens[:length], whose KV has just been stored."""
         whole = length // BLOCK_TOKENS
         node, key = path[whole - 1], tuple(tokens[whole * BLOCK_TOKENS : length])
@@ -95,13 +95,15 @@ class PrefixCache:
         node.snapshots[key] = block
         self._keep(RECURRENT, block, node, key)
 
-    def _root(self, scope: str) -> Node:
+    def _root(self, scope: str) -> PrefixNode:
         if scope not in self._roots:
-            root = self._roots[scope] = Node(None, ())
+            root = self._roots[scope] = PrefixNode(None, ())
             self._scopes[root] = scope
         return self._roots[scope]
 
-    def _resumable(self, path: list[Node], tokens: list[int], known: int) -> Iterator[tuple[int, int | None]]:
+    def _resumable(
+        self, path: list[PrefixNode], tokens: list[int], known: int
+    ) -> Iterator[tuple[int, int | None]]:
         """Lengths, longest first, each with its snapshot."""
         for whole in range(known // BLOCK_TOKENS, 0, -1):
             start = whole * BLOCK_TOKENS
@@ -113,7 +115,7 @@ class PrefixCache:
                 if start + len(key) <= known and key == tuple(tokens[start : start + len(key)]):
                     yield start + len(key), snapshots[key]
 
-    def _attach(self, node: Node, group: str, block: int) -> None:
+    def _attach(self, node: PrefixNode, group: str, block: int) -> None:
         """The newest copy wins, so that a request which is repeated meets its own rounding."""
         if node.blocks.get(group) == block:
             return
@@ -133,7 +135,7 @@ class PrefixCache:
         else:
             self._forget(group, node.snapshots.pop(key))
 
-    def _prune(self, branch: Node) -> None:
+    def _prune(self, branch: PrefixNode) -> None:
         assert branch.parent
         del branch.parent.children[branch.key]
         if not branch.parent.children and branch.parent in self._scopes:
@@ -148,7 +150,7 @@ class PrefixCache:
             for block in node.snapshots.values():
                 self._forget(RECURRENT, block)
 
-    def _keep(self, group: str, block: int, node: Node, key: Key) -> None:
+    def _keep(self, group: str, block: int, node: PrefixNode, key: Key) -> None:
         self._homes[group, block] = node, key
         self._pools[group].keep(block)
 

@@ -18,8 +18,8 @@ from pipe.program.batch import (
 )
 from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
-from pipe.scheduler.draft_chunks import Drafts, Guesses
-from pipe.scheduler.prefix_cache import Match
+from pipe.scheduler.draft_chunks import DraftChunks, Drafts
+from pipe.scheduler.prefix_cache import PrefixMatch
 from pipe.scheduler.sequence import Batch, Sequence
 
 # A prompt's tail is a chunk of its own, so that a repeat of the request resumes there and gets the same bits.
@@ -58,7 +58,7 @@ class Scheduler:
         self.tables = StateTables(limits.blocks, limits.window)
         self.preemptions = 0
         self._limits = limits
-        self._guesses = Guesses(
+        self._draft_chunks = DraftChunks(
             self.tables, limits.rows_with_drafts, limits.header_bytes, limits.spare_states
         )
         self._tail_tokens = RECURRENT_TAIL_TOKENS if RECURRENT in limits.blocks else TAIL_TOKENS
@@ -91,7 +91,7 @@ class Scheduler:
     def extend(self, sequence: Sequence, token: int) -> None:
         """The right drafts within a chunk are confirmed by this before it is retired."""
         if sequence.drafts and sequence.drafts[0] != token:
-            self._guesses.rewind(sequence)
+            self._draft_chunks.rewind(sequence)
         sequence.tokens.append(token)
         if sequence.drafts:
             del sequence.drafts[0]
@@ -103,12 +103,12 @@ class Scheduler:
 
     def retract(self, sequence: Sequence) -> None:
         """Its oldest guess came back unsound. The known tokens in it are fed again."""
-        self._guesses.rewind(sequence)
+        self._draft_chunks.rewind(sequence)
         self._ready.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.running:
-            self._guesses.rewind(sequence)
+            self._draft_chunks.rewind(sequence)
             self._stop(sequence)
         else:
             self._waiting.remove(sequence)
@@ -131,8 +131,8 @@ class Scheduler:
         for snapshot in batch.snapshots:
             self.tables.keep_snapshot(snapshot)
         for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
-            if sequence in batch.guesses:
-                self._guesses.land(sequence, chunk.start + len(chunk.tokens))
+            if sequence in batch.draft_chunks:
+                self._draft_chunks.land(sequence, chunk.start + len(chunk.tokens))
             else:
                 sequence.done += len(chunk.tokens)
             if sequence.done >= sequence.settle_at:
@@ -145,7 +145,7 @@ class Scheduler:
         most = self.pace.micro_batches if len(self._running) > len(self._reading) else limits.slots
         if self._reading or (self._waiting and self._may_admit):
             most = max(most, limits.workers)
-        return self._in_flight < min(most + self._guesses.void, limits.slots)
+        return self._in_flight < min(most + self._draft_chunks.rejected, limits.slots)
 
     def _settle(self, sequence: Sequence) -> None:
         if sequence.running:
@@ -167,7 +167,7 @@ class Scheduler:
         crowded = all_grew and (2 * room < allowed or not batch.prompt_tokens)
         self._prompts_are_due = crowded and self._has_prompt_tokens()
         if drafts and all_grew and not batch.prompt_tokens:
-            self._guesses.add(batch, drafts)
+            self._draft_chunks.add(batch, drafts)
         return batch if batch.chunks else None
 
     def _has_prompt_tokens(self) -> bool:
@@ -233,7 +233,7 @@ class Scheduler:
             self._add_chunk(batch, sequence, stop)
         self._may_admit = False
 
-    def _find_leader(self, sequence: Sequence, match: Match) -> Sequence | None:
+    def _find_leader(self, sequence: Sequence, match: PrefixMatch) -> Sequence | None:
         """A sequence that is about to leave at least a block more of this one's state in the cache."""
         tokens, stop = sequence.tokens, match.length + BLOCK_TOKENS
         if not sequence.caches or sequence.leaders_followed == _MOST_LEADERS:
@@ -250,7 +250,7 @@ class Scheduler:
                 return other
         return None
 
-    def _cuts(self, sequence: Sequence, match: Match) -> tuple[int, ...]:
+    def _cuts(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
         """Those of a request that finds nothing cached depend on its length alone."""
         tail = len(sequence.tokens) - self._tail_tokens
         if not sequence.caches or tail < BLOCK_TOKENS or tail <= match.length:
@@ -278,9 +278,9 @@ class Scheduler:
         while group := self.tables.short_group(sequence, stop):
             youngest = next(reversed(self._running))
             blocks_may_return = self._leaving or (group == WINDOWED and (self._in_flight or batch.chunks))
-            if blocks_may_return or self._guesses.void or youngest is sequence:
+            if blocks_may_return or self._draft_chunks.rejected or youngest is sequence:
                 return False
-            self._guesses.rewind(youngest)
+            self._draft_chunks.rewind(youngest)
             youngest.lacks_token = youngest.fed == len(youngest.tokens)
             self._stop(youngest)
             self._waiting.appendleft(youngest)

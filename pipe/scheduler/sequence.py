@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipe.program.batch import Chunk, StateCopy
-from pipe.scheduler.prefix_cache import Node
+from pipe.scheduler.prefix_cache import PrefixNode
 
 
 @dataclass(eq=False, slots=True)
-class Guess:
+class DraftChunk:
     """A chunk in flight that holds drafts."""
 
     start: int
-    void: bool = False  # nothing that it computes will be used
+    rejected: bool = False  # nothing that it computes will be used
     # Released when it is back, each with its group. At first only the recurrent state before it, if any.
     blocks: list[tuple[str, int]] = field(default_factory=list)
 
@@ -30,11 +30,11 @@ class Sequence:
     fed: int = 0  # how many tokens and drafts have been sent down the pipeline, or were found cached
     done: int = 0  # how many of those have come back
     drafts: list[int] = field(default_factory=list)  # that were sent after its tokens, and may yet be right
-    guesses: list[Guess] = field(default_factory=list)  # oldest first
+    draft_chunks: list[DraftChunk] = field(default_factory=list)  # oldest first
     lacks_token: bool = False  # it was preempted between its last row and the token that follows
     # Per state group. Chunks in flight share these, so they are replaced and never changed.
     tables: dict[str, list[int]] = field(default_factory=dict)
-    path: list[Node] = field(default_factory=list)  # its whole blocks in the prefix cache
+    path: list[PrefixNode] = field(default_factory=list)  # its whole blocks in the prefix cache
     cuts: tuple[int, ...] = ()  # positions at which a chunk must end
     settle_at: int = 0  # its blocks need no attention until `done` gets here
     leader: "Sequence | None" = None  # computes the start of its prompt
@@ -42,7 +42,7 @@ class Sequence:
 
     @property
     def in_flight(self) -> bool:
-        return self.done < self.fed or bool(self.guesses)
+        return self.done < self.fed or bool(self.draft_chunks)
 
 
 class Snapshot(NamedTuple):
@@ -59,7 +59,7 @@ class Batch:
     chunks: list[Chunk] = field(default_factory=list)
     decodes: int = 0  # these come first
     decode_rows: int = 0  # one for each, but for drafts and for what wrong ones have cost recurrent state
-    guesses: dict[Sequence, Guess] = field(default_factory=dict)
+    draft_chunks: dict[Sequence, DraftChunk] = field(default_factory=dict)
     prompt_tokens: int = 0
     header_bytes: int = 0
     copies: list[StateCopy] = field(default_factory=list)  # to be made first, in this order

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pipe.errors import InputError
 from pipe.program.batch import FULL, blocks_for
-from pipe.protocol.messages import StageTimes, Trip
+from pipe.protocol.messages import BatchTiming, StageTimes
 from pipe.protocol.sizes import micro_batches_in_flight
 from pipe.scheduler.scheduler import Limits, Scheduler
 from pipe.scheduler.sequence import Batch, Sequence
@@ -16,7 +16,7 @@ from pipe.scheduler.tuner import Tuner
 MOST_STAGES = 64
 
 
-class Load(NamedTuple):
+class BatchLoad(NamedTuple):
     """What a micro-batch asks of a stage."""
 
     prompt_tokens: int
@@ -35,8 +35,8 @@ class Arrival(NamedTuple):
     at: float = 0.0
 
 
-class Outcome(NamedTuple):
-    trips: list[Trip]
+class SimulationResult(NamedTuple):
+    trips: list[BatchTiming]
     token_times: list[list[float]]  # for each arrival
     seconds: float
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
         return [sum(times.busy for times in own) / self.seconds for own in by_stage]
 
 
-Seconds = Callable[[int, Load], float]  # takes the number of a stage or link
+Seconds = Callable[[int, BatchLoad], float]  # takes the number of a stage or link
 
 
 class _Pipeline:
@@ -57,7 +57,7 @@ class _Pipeline:
         self._stage_seconds, self._link_seconds = stage_seconds, link_seconds
         self._stages_free, self._links_free = [0.0] * stages, [0.0] * (stages + 1)
 
-    def carry(self, load: Load, sent: float) -> Trip:
+    def carry(self, load: BatchLoad, sent: float) -> BatchTiming:
         times: list[StageTimes] = []
         arrived = self._cross(0, load, sent)
         for stage, free in enumerate(self._stages_free):
@@ -65,9 +65,9 @@ class _Pipeline:
             self._stages_free[stage] = started + busy
             times.append(StageTimes(arrived, started, started + busy, busy, 0.0, 0.0))
             arrived = self._cross(stage + 1, load, started + busy)
-        return Trip(sent, arrived, load.prompt_tokens, load.decode_tokens, times)
+        return BatchTiming(sent, arrived, load.prompt_tokens, load.decode_tokens, times)
 
-    def _cross(self, link: int, load: Load, ready: float) -> float:
+    def _cross(self, link: int, load: BatchLoad, ready: float) -> float:
         self._links_free[link] = max(ready, self._links_free[link]) + self._link_seconds(link, load)
         return self._links_free[link]
 
@@ -79,7 +79,7 @@ def simulate(
     link_seconds: Seconds = lambda link, load: 0.0,
     chunk_tokens: int = 512,
     micro_batches: int | None = None,
-) -> Outcome:
+) -> SimulationResult:
     """Link 0 leads into the first stage, and the last one back to the coordinator. KV never runs out."""
     arrivals = list(workload)
     _check(stages, arrivals, chunk_tokens)
@@ -92,8 +92,8 @@ def simulate(
     requests = {Sequence([0] * each.prompt_tokens, caches=False): each for each in arrivals}
     token_times: dict[Sequence, list[float]] = {sequence: [] for sequence in requests}
     expected = deque(sorted(requests, key=lambda sequence: requests[sequence].at))
-    in_flight: deque[tuple[Batch, list[Sequence], Trip]] = deque()
-    trips: list[Trip] = []
+    in_flight: deque[tuple[Batch, list[Sequence], BatchTiming]] = deque()
+    trips: list[BatchTiming] = []
     while expected or in_flight:
         now = min(
             requests[expected[0]].at if expected else math.inf,
@@ -116,9 +116,9 @@ def simulate(
         while batch := scheduler.next_batch():
             scored = [sequence for sequence in batch.sequences if sequence.fed == len(sequence.tokens)]
             context = sum(sequence.fed for sequence in batch.sequences)
-            load = Load(batch.prompt_tokens, batch.decodes, len(scored), context)
+            load = BatchLoad(batch.prompt_tokens, batch.decodes, len(scored), context)
             in_flight.append((batch, scored, pipeline.carry(load, now)))
-    return Outcome(trips, list(token_times.values()), trips[-1].returned)
+    return SimulationResult(trips, list(token_times.values()), trips[-1].returned)
 
 
 def _check(stages: int, arrivals: list[Arrival], chunk_tokens: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.errors import InputError
-from pipe.protocol.messages import Trip
+from pipe.protocol.messages import BatchTiming
 from pipe.scheduler.scheduler import Limits, Pace
 
 Seconds = NDArray[np.float64]  # one for each stage, then for each pool
@@ -75,7 +75,7 @@ class _Trial:
     def decided(self) -> bool:
         return len(self.seconds_per_token) == len(self.counts)
 
-    def observe(self, trip: Trip) -> None:
+    def observe(self, trip: BatchTiming) -> None:
         self.trips += 1
         if self.decided:
             return
@@ -111,7 +111,7 @@ class Tuner:
             raise InputError(f"the number of micro-batches must be at least 1, not {count}")
         self._fixed_micro_batches = count and min(count, self._limits.slots)
 
-    def observe(self, trip: Trip, decoding: int) -> None:
+    def observe(self, trip: BatchTiming, decoding: int) -> None:
         if decoding == 1 and self._level == 0 and not trip.prompt_tokens:
             self._lone_trips += 1
             if self._lone_trips % _LONE_SAMPLING:

@@ -9,7 +9,7 @@ from pipe.backends.cpu.pooled import PooledExperts
 from pipe.experts.cache import ExpertCache
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
-from pipe.program.rewrites import mixtures, pool_program
+from pipe.program.rewrites import moe_layers, pool_program
 from pipe.protocol.messages import report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
 from pipe.worker.loading import named_failures
@@ -22,7 +22,7 @@ class ExpertPool:
         own = plan.hosts[host]
         assert own.pool
         layers = [layer for stage in plan.pooled_stages(host) for layer, _ in plan.stages[stage].outside]
-        program = pool_program(mixtures(model.record(range(model.layer_count)), layers))
+        program = pool_program(moe_layers(model.record(range(model.layer_count)), layers))
         with named_failures("the expert pool"):
             self._experts = PooledExperts(
                 program, replace(plan.capacity, frames=1), own.pool.threads, Storage(own.reads, cache)

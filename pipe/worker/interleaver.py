@@ -14,9 +14,9 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Rows
+from pipe.backends.backend import NeedsExpertReply, NeedsGpu, Pause, Rows
 from pipe.errors import PipelineError
-from pipe.protocol.messages import Pick, Question, StageTimes, report
+from pipe.protocol.messages import ExpertRequest, Sample, StageTimes, report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
 from pipe.worker.sampler import NO_TOKEN
 
@@ -36,7 +36,7 @@ class _PoolGone(Exception):
 
 
 @dataclass(eq=False)
-class _Flight:
+class ActiveBatch:
     header: Header
     begin: Callable[[int], Work]  # takes the number of a frame
     arrived: float = field(default_factory=time.monotonic)
@@ -52,10 +52,10 @@ class _Flight:
 
     @property
     def needs_answer(self) -> bool:
-        return isinstance(self.pause, NeedsAnswer)
+        return isinstance(self.pause, NeedsExpertReply)
 
 
-class Flights:
+class Interleaver:
     def __init__(
         self, frames: int, downstream: Sender, pool: PoolLink | None, stalled: Callable[[], float]
     ) -> None:
@@ -63,18 +63,18 @@ class Flights:
         self.computing = False  # within a turn
         self._free_frames = list(reversed(range(frames)))
         self._downstream, self._pool, self._stalled = downstream, pool, stalled
-        self._flights: deque[_Flight] = deque()  # in order of arrival, which is also how they leave
-        self._asked: deque[_Flight] = deque()  # the pool answers in this order
+        self._active: deque[ActiveBatch] = deque()  # in order of arrival, which is also how they leave
+        self._asked: deque[ActiveBatch] = deque()  # the pool answers in this order
 
     def add(self, header: Header, begin: Callable[[int], Work]) -> None:
-        self._flights.append(_Flight(header, begin, result=(header, []) if "spoiled" in header else None))
+        self._active.append(ActiveBatch(header, begin, result=(header, []) if "spoiled" in header else None))
 
     def work_until_readable(self, upstream: Receiver) -> bool:
         """False if the pool has gone."""
         while True:
             self._send_finished()
             ready = self._unhindered()
-            runnable = [flight for flight in ready if not flight.needs_answer]
+            runnable = [active for active in ready if not active.needs_answer]
             answer_due = self._asked and self._asked[0].needs_answer and self._asked[0] in ready
             # With nothing asked, the link can only be telling of the pool's end.
             listen = self._pool and (answer_due or not self._asked)
@@ -85,68 +85,68 @@ class Flights:
             if readable:
                 if not answer_due:
                     return False
-                runnable = [flight for flight in ready if flight in runnable or flight is self._asked[0]]
+                runnable = [active for active in ready if active in runnable or active is self._asked[0]]
             try:
                 self._take_turn(self._choose(runnable))
             except _PoolGone:
                 return False
 
-    def _choose(self, runnable: list[_Flight]) -> _Flight:
+    def _choose(self, runnable: list[ActiveBatch]) -> ActiveBatch:
         """Returns the oldest that need not wait for the GPU, or else the oldest."""
         queued = 0
-        for flight in self._flights if len(runnable) > 1 else ():
-            pause = flight.pause
-            if flight in runnable and (not isinstance(pause, NeedsGpu) or pause.is_due()):
-                return flight
+        for active in self._active if len(runnable) > 1 else ():
+            pause = active.pause
+            if active in runnable and (not isinstance(pause, NeedsGpu) or pause.is_due()):
+                return active
             queued += isinstance(pause, NeedsGpu)
             if queued == _QUEUED_ON_A_GPU:
                 break
         return runnable[0]
 
-    def _unhindered(self) -> list[_Flight]:
+    def _unhindered(self) -> list[ActiveBatch]:
         """Those that earlier ones let take a step."""
-        found: list[_Flight] = []
-        ahead: _Flight | None = None
-        for flight in self._flights:
-            if flight.result:
+        found: list[ActiveBatch] = []
+        ahead: ActiveBatch | None = None
+        for active in self._active:
+            if active.result:
                 continue
-            if flight.work:
-                free = not ahead or ahead.steps_taken > flight.steps_taken
+            if active.work:
+                free = not ahead or ahead.steps_taken > active.steps_taken
             else:
                 # A copy of state covers all layers at once, so all earlier work must be over.
-                follows = not ahead or (ahead.steps_taken > 0 and not flight.header.get("copies"))
+                follows = not ahead or (ahead.steps_taken > 0 and not active.header.get("copies"))
                 free = follows and bool(self._free_frames)
             if free:
-                found.append(flight)
-            ahead = flight
+                found.append(active)
+            ahead = active
         return found
 
-    def _take_turn(self, flight: _Flight) -> None:
+    def _take_turn(self, active: ActiveBatch) -> None:
         self.turns += 1
         began = time.monotonic()
-        if not flight.work:
-            flight.frame = self._free_frames.pop()
-            flight.work, flight.started = flight.begin(flight.frame), began
-            flight.stalled_before = self._stalled()
+        if not active.work:
+            active.frame = self._free_frames.pop()
+            active.work, active.started = active.begin(active.frame), began
+            active.stalled_before = self._stalled()
         self.computing = True
         try:
-            pause = flight.work.send(self._take_answer(flight) if flight.needs_answer else None)
+            pause = active.work.send(self._take_answer(active) if active.needs_answer else None)
         except StopIteration as end:
-            flight.result = end.value
+            active.result = end.value
         except OSError as error:
-            if flight in self._asked:  # nobody would take its answer, which all later ones queue behind
+            if active in self._asked:  # nobody would take its answer, which all later ones queue behind
                 raise
-            flight.work.close()
-            flight.result = {"spoiled": report(str(error))}, []
+            active.work.close()
+            active.result = {"spoiled": report(str(error))}, []
         else:
-            flight.pause = pause
-            if isinstance(pause, Question):
-                self._ask(flight, pause)
+            active.pause = pause
+            if isinstance(pause, ExpertRequest):
+                self._ask(active, pause)
         self.computing = False
-        flight.steps_taken += 1
-        flight.busy += time.monotonic() - began
+        active.steps_taken += 1
+        active.busy += time.monotonic() - began
 
-    def _ask(self, flight: _Flight, question: Question) -> None:
+    def _ask(self, active: ActiveBatch, question: ExpertRequest) -> None:
         assert self._pool
         try:
             self._pool.questions.send(
@@ -154,9 +154,9 @@ class Flights:
             )
         except LinkClosed as error:
             raise _PoolGone from error
-        self._asked.append(flight)
+        self._asked.append(active)
 
-    def _take_answer(self, flight: _Flight) -> Rows:
+    def _take_answer(self, active: ActiveBatch) -> Rows:
         assert self._pool
         self._asked.popleft()
         try:
@@ -167,19 +167,19 @@ class Flights:
             raise OSError(header["spoiled"])
         if "error" in header:
             raise PipelineError(header["error"])
-        flight.pool_busy += header["busy"]
+        active.pool_busy += header["busy"]
         return matrices[0]
 
     def _send_finished(self) -> None:
-        while self._flights and (result := self._flights[0].result):
-            flight, (header, streams) = self._flights.popleft(), result
-            stalled = self._stalled() - flight.stalled_before if flight.work else 0.0
+        while self._active and (result := self._active[0].result):
+            active, (header, streams) = self._active.popleft(), result
+            stalled = self._stalled() - active.stalled_before if active.work else 0.0
             own = StageTimes(
-                flight.arrived, flight.started, time.monotonic(), flight.busy, flight.pool_busy, stalled
+                active.arrived, active.started, time.monotonic(), active.busy, active.pool_busy, stalled
             )
-            self._downstream.send(header | {"times": [*flight.header["times"], own]}, streams)
-            if flight.frame is not None:
-                self._free_frames.append(flight.frame)
+            self._downstream.send(header | {"times": [*active.header["times"], own]}, streams)
+            if active.frame is not None:
+                self._free_frames.append(active.frame)
 
 
 class Discards:
@@ -195,7 +195,7 @@ class Discards:
         self._recent.append(header)
         self._next_token = None
 
-    def judge(self, header: Header, picks: Sequence[Pick | None]) -> None:
+    def judge(self, header: Header, picks: Sequence[Sample | None]) -> None:
         """The last stage knows of a wrong draft before the coordinator does."""
         if len(header["chunks"]) != 1 or not picks:
             return

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from pipe.backends.backend import Backend, Rows
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import Pick, Score
-from pipe.protocol.request import PromptToken, Sampling, is_allowed
+from pipe.protocol.messages import Sample, SampleRequest
+from pipe.protocol.request import PromptToken, SamplingParams, is_allowed
 from pipe.transport.link import Header
 
 Logits = NDArray[np.float32]
@@ -26,17 +26,17 @@ NO_TOKEN = -1  # picked when every token is ruled out
 _kernels = cache(load_kernels)  # finding them takes longer than a draw
 
 
-def pack_sampling(sampling: Sampling) -> bytes:
+def pack_sampling(sampling: SamplingParams) -> bytes:
     """Once for a request, since every stage passes it on with every token. The seed must be set."""
     return msgpack.packb(vars(sampling))
 
 
 @lru_cache(maxsize=1024)
-def _unpack_sampling(packed: bytes) -> Sampling:
-    return Sampling(**msgpack.unpackb(packed))
+def _unpack_sampling(packed: bytes) -> SamplingParams:
+    return SamplingParams(**msgpack.unpackb(packed))
 
 
-def pick(logits: Logits, score: Score) -> Pick | None:
+def pick(logits: Logits, score: SampleRequest) -> Sample | None:
     """None if the logits are not numbers."""
     best = int(logits.argmax())  # or a NaN's place
     if not math.isfinite(logits[best]):
@@ -45,8 +45,8 @@ def pick(logits: Logits, score: Score) -> Pick | None:
     adjusted = score.biases or score.recent or score.mask is not None or best in score.banned
     token = _choose(logits, score, sampling) if sampling.temperature or adjusted else best
     if score.logprobs is None or not (rated := rate(logits, token, score.logprobs)):
-        return Pick(token, None, [])
-    return Pick(token, *rated)
+        return Sample(token, None, [])
+    return Sample(token, *rated)
 
 
 def rate(logits: Logits, token: int, best: int) -> PromptToken | None:
@@ -61,7 +61,7 @@ def rate(logits: Logits, token: int, best: int) -> PromptToken | None:
     )
 
 
-def _choose(logits: Logits, score: Score, sampling: Sampling) -> int:
+def _choose(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> int:
     if score.biases or score.recent or score.banned:
         logits = _adjusted(logits, score, sampling)
     elif score.mask is None:
@@ -85,7 +85,7 @@ def _choose(logits: Logits, score: Score, sampling: Sampling) -> int:
     return int(tokens[_sample(logits[tokens], score, sampling)]) if len(tokens) else NO_TOKEN
 
 
-def _sample(logits: Logits, score: Score, sampling: Sampling) -> int:
+def _sample(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
     assert sampling.seed is not None
@@ -96,7 +96,7 @@ def _sample(logits: Logits, score: Score, sampling: Sampling) -> int:
     return int(tokens[_kernels().draw_token(logits[tokens], *settings)])
 
 
-def _adjusted(logits: Logits, score: Score, sampling: Sampling) -> Logits:
+def _adjusted(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> Logits:
     logits = logits.copy()
     if score.biases:
         biased, biases = zip(*score.biases, strict=True)
@@ -134,7 +134,7 @@ def score_rows(backend: Backend, header: Header, streams: list[Rows], head_rows:
         for first in range(0, len(rows), head_rows):
             yield from backend.logits([stream.take(rows[first : first + head_rows], 0) for stream in streams])
 
-    scores = [Score(*score) for score in header["scores"]]
+    scores = [SampleRequest(*score) for score in header["scores"]]
     picks = list(map(pick, logits([score.row for score in scores]), scores))
     echoes = [
         [

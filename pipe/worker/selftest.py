@@ -37,18 +37,18 @@ class Verdict(NamedTuple):
 def check_experts(model: Model, policy: ReadPolicy, layer: int | None, expert: int | None) -> list[Verdict]:
     """By default, the first and last expert of one layer for each mix of types."""
     program = model.record(range(model.layer_count))
-    mixtures = {op.layer: op for op in program.body.ops if isinstance(op, ops.Experts)}
-    if not mixtures:
+    moe_layers = {op.layer: op for op in program.body.ops if isinstance(op, ops.Experts)}
+    if not moe_layers:
         raise InputError(f"{model.checkpoint.path} has no routed experts to check")
-    if layer is not None and layer not in mixtures:
+    if layer is not None and layer not in moe_layers:
         raise InputError(
-            f"layer {layer} has no routed experts; those are in {min(mixtures)} to {max(mixtures)}"
+            f"layer {layer} has no routed experts; those are in {min(moe_layers)} to {max(moe_layers)}"
         )
-    by_types = {tuple(stack.type for stack in op.mlp.weights): op for op in mixtures.values()}
+    by_types = {tuple(stack.type for stack in op.mlp.weights): op for op in moe_layers.values()}
     pages = PageMap([program])
     verdicts = []
     with closing(CacheOwner(pages, pages.smallest_bytes, policy)) as owner:
-        for op in by_types.values() if layer is None else [mixtures[layer]]:
+        for op in by_types.values() if layer is None else [moe_layers[layer]]:
             count = pages.layers[op.layer].experts
             if expert is not None and not 0 <= expert < count:
                 raise InputError(f"there is no expert {expert}; layer {op.layer} has 0 to {count - 1}")

@@ -12,11 +12,11 @@ from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
 from pipe.program.program import Program
-from pipe.program.rewrites import mixtures, stage_program
+from pipe.program.rewrites import moe_layers, stage_program
 from pipe.progress import progress
 from pipe.protocol.messages import report
 from pipe.transport.link import Header, LinkClosed, Receiver, Sender
-from pipe.worker.interleaver import Discards, Flights, PoolLink, Work
+from pipe.worker.interleaver import Discards, Interleaver, PoolLink, Work
 from pipe.worker.loading import named_failures
 from pipe.worker.sampler import score_rows
 
@@ -32,7 +32,7 @@ def _record(plan: Plan, index: int, model: Model) -> tuple[Program, tuple[Expert
     """Returns a stage's program, and the pooled layers that it may stream."""
     own = plan.stages[index]
     whole, outside = model.record(range(own.layers[0], own.layers[1] + 1)), dict(own.outside)
-    streamed = mixtures(whole, outside) if own.stream_from else ()
+    streamed = moe_layers(whole, outside) if own.stream_from else ()
     return stage_program(whole, outside, own.pooled, own.rows_on_demand), streamed
 
 
@@ -42,7 +42,7 @@ class Stage:
     def __init__(self, plan: Plan, index: int, model: Model, cache: ExpertCache | None) -> None:
         self._plan, self._index, self._cache = plan, index, cache
         self._discards = Discards(plan.links[index].slots)
-        self.flights: Flights | None = None  # while it serves
+        self.interleaver: Interleaver | None = None  # while it serves
         own, name = plan.stages[index], plan.stage_name(index)
         host, (program, streamed) = plan.hosts[own.host], _record(plan, index, model)
         self._is_last = program.head is not None
@@ -73,10 +73,12 @@ class Stage:
     def _relay(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None) -> str:
         """Returns why it stopped."""
         name = self._plan.stage_name
-        self.flights = flights = Flights(self._plan.capacity.frames, downstream, pool, self._stalled)
+        self.interleaver = interleaver = Interleaver(
+            self._plan.capacity.frames, downstream, pool, self._stalled
+        )
         while True:
             try:
-                if not flights.work_until_readable(upstream):
+                if not interleaver.work_until_readable(upstream):
                     return "the expert pool died"
             except LinkClosed:
                 raise
@@ -91,7 +93,7 @@ class Stage:
             rows = sum(len(tokens) for tokens, _, _ in header.get("chunks", ()))
             outputs = downstream.reserve([] if self._is_last else [(rows, width) for width in self._widths])
             self._discards.admit(header)
-            flights.add(header, partial(self._steps, header, streams, outputs))
+            interleaver.add(header, partial(self._steps, header, streams, outputs))
 
     def _steps(self, header: Header, streams: Sequence[Rows], outputs: Sequence[Rows], frame: int) -> Work:
         for copy in header.get("copies", ()):

@@ -10,9 +10,9 @@ import pytest
 from actors import procfs
 from actors.caller import recovery
 from actors.cluster.address import cluster_address
-from actors.protocol import Breakdown, Progress, Pulse
-from actors.supervisor.actor_group import STILL_SECONDS, Heartbeat
-from actors.worker.runner import Duty, Role
+from actors.protocol import Heartbeat, Progress, WorkerFailure
+from actors.supervisor.actor_group import STILL_SECONDS, HangDetector
+from actors.worker.runner import Role, Runner
 from launch.frontend.planning import _name_for_other_nodes
 from pipe.errors import InputError
 from pipe.formats.locate import DEFAULT_MODEL
@@ -24,16 +24,16 @@ from tests.support.process_tree import wait_for
 SECONDS = range(1, 10 * int(STILL_SECONDS))
 
 
-def pulse(progress, cpu_seconds=0.0):
-    return Pulse(procfs.Process(1, 1), "", None, progress, cpu_seconds, 0, None)
+def heartbeat(progress, cpu_seconds=0.0):
+    return Heartbeat(procfs.Process(1, 1), "", None, progress, cpu_seconds, 0, None)
 
 
 def first_trouble(pulse_at, seen="asleep"):
-    heartbeat = Heartbeat(0)
+    hang_detector = HangDetector(0)
     for now in SECONDS:
         if heard := pulse_at(now):
-            heartbeat.hear(heard, now)
-        if trouble := heartbeat.trouble(now, lambda: seen):
+            hang_detector.hear(heard, now)
+        if trouble := hang_detector.trouble(now, lambda: seen):
             return now, trouble
     return None
 
@@ -41,14 +41,14 @@ def first_trouble(pulse_at, seen="asleep"):
 @pytest.mark.parametrize(
     ("pulse_at", "seen"),
     [
-        pytest.param(lambda now: pulse(Progress(5, False, 0)), "asleep", id="idle"),
-        pytest.param(lambda now: pulse(Progress(now, True, 0)), "asleep", id="many turns"),
-        pytest.param(lambda now: pulse(Progress(5, True, 0), now / 1000), "asleep", id="one long turn"),
-        pytest.param(lambda now: pulse(Progress(5, True, now // 30)), "asleep", id="slow disk"),
-        pytest.param(lambda now: pulse(None), "asleep", id="loading"),
-        pytest.param(lambda now: now == 1 and pulse(None), "asleep", id="loading in silence"),
+        pytest.param(lambda now: heartbeat(Progress(5, False, 0)), "asleep", id="idle"),
+        pytest.param(lambda now: heartbeat(Progress(now, True, 0)), "asleep", id="many turns"),
+        pytest.param(lambda now: heartbeat(Progress(5, True, 0), now / 1000), "asleep", id="one long turn"),
+        pytest.param(lambda now: heartbeat(Progress(5, True, now // 30)), "asleep", id="slow disk"),
+        pytest.param(lambda now: heartbeat(None), "asleep", id="loading"),
+        pytest.param(lambda now: now == 1 and heartbeat(None), "asleep", id="loading in silence"),
         pytest.param(lambda now: None, "asleep", id="not started"),
-        pytest.param(lambda now: now == 1 and pulse(Progress(5, True, 0)), "busy", id="holding the GIL"),
+        pytest.param(lambda now: now == 1 and heartbeat(Progress(5, True, 0)), "busy", id="holding the GIL"),
     ],
 )
 def test_slow_is_not_hung(pulse_at, seen):
@@ -57,12 +57,12 @@ def test_slow_is_not_hung(pulse_at, seen):
 
 def test_a_turn_that_stands_still_is_hung_with_or_without_pulses():
     hung = (62, "hung: it has made no progress for 60 s")
-    assert first_trouble(lambda now: pulse(Progress(5, True, 0))) == hung
-    assert first_trouble(lambda now: now == 1 and pulse(Progress(5, True, 0))) == hung
+    assert first_trouble(lambda now: heartbeat(Progress(5, True, 0))) == hung
+    assert first_trouble(lambda now: now == 1 and heartbeat(Progress(5, True, 0))) == hung
 
 
 def test_a_stopped_process_is_found_soon_even_while_loading():
-    assert first_trouble(lambda now: now == 1 and pulse(None), "stopped") == (
+    assert first_trouble(lambda now: now == 1 and heartbeat(None), "stopped") == (
         5,
         "hung: its process is stopped",
     )
@@ -92,7 +92,7 @@ def failure_after(plan, monkeypatch, restarts):
     def epoch(*_):
         starts.append(listener := RingListener())
         if len(starts) > 1 and not restarts:
-            raise Breakdown("stage 1 died")
+            raise WorkerFailure("stage 1 died")
         sender = RingSender(listener.address, plan.links[0])
         return SimpleNamespace(
             plan=plan, first_stage=sender, last_stage=listener.accept(), experts=None, free_expert_cache=list
@@ -100,11 +100,11 @@ def failure_after(plan, monkeypatch, restarts):
 
     monkeypatch.setattr(recovery, "Epoch", epoch)
     supervision = SimpleNamespace(
-        watch=lambda: Breakdown("stage 0 died"), dismiss=lambda breakdown: breakdown
+        watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda failure: failure
     )
-    keeper = recovery.Recovery(supervision, Network(), epoch(), print)
-    keeper.run()
-    return str(keeper.coordinator.failure), len(starts)
+    reaper = recovery.Recovery(supervision, Network(), epoch(), print)
+    reaper.run()
+    return str(reaper.coordinator.failure), len(starts)
 
 
 def test_restarts_that_fail_are_bounded(plan_for, monkeypatch):
@@ -149,13 +149,13 @@ def test_last_words_come_before_a_failure_and_an_error_without_words_is_named(mo
         raise MemoryError
 
     monkeypatch.setattr(sys, "stderr", sys.stderr)  # a Duty takes it over
-    loading, printed = Duty(fail), ""
+    loading, printed = Runner(fail), ""
     with pytest.raises(MemoryError):
         for _ in range(1000):
-            printed += loading.pulse().printed
+            printed += loading.heartbeat().printed
     assert printed == "a warning\n"
 
-    serving = Duty(lambda: Role("loaded", fail))
-    wait_for(lambda: serving.pulse().result, "the load")
+    serving = Runner(lambda: Role("loaded", fail))
+    wait_for(lambda: serving.heartbeat().result, "the load")
     serving.serve()
-    assert wait_for(lambda: serving.pulse().ended, "a reason") == "MemoryError"
+    assert wait_for(lambda: serving.heartbeat().ended, "a reason") == "MemoryError"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from actors.caller import recovery
-from actors.protocol import Breakdown
+from actors.protocol import WorkerFailure
 from launch.output.paging_report import reporting
 from pipe.experts.cache import CacheOwner
 from pipe.formats.io.direct import ReadPolicy
@@ -39,9 +39,9 @@ def test_counts_add_up_over_plans_with_other_layers_or_no_cache(moe, tmp_path, m
 
     monkeypatch.setattr(recovery, "Epoch", epoch)
     monkeypatch.setattr(recovery, "plan_after_breakdown", lambda *_, anew: plan)
-    supervision = SimpleNamespace(watch=lambda: Breakdown("stage 0 died"), dismiss=lambda cause: cause)
-    keeper = recovery.Recovery(supervision, Network(), epoch(), print)
-    with owners, reporting(keeper.coordinator):
-        keeper.run()  # until it gives up, after five epochs
+    supervision = SimpleNamespace(watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda cause: cause)
+    reaper = recovery.Recovery(supervision, Network(), epoch(), print)
+    with owners, reporting(reaper.coordinator):
+        reaper.run()  # until it gives up, after five epochs
     uses = json.loads((tmp_path / "p.json").read_text())["uses"]
     assert [uses[str(layers[name])][:3] for name in "ab"] == [[0, 2, 0], [0, 1, 0]]

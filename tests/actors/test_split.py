@@ -5,7 +5,7 @@ from pipe.engine.local import run_locally
 from pipe.formats.io.direct import READ_DELAY
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
 from pipe.transport.network import LINKS
 from pipe.worker.loading import page_map
@@ -16,7 +16,7 @@ TOP = 128
 def answer(runtime, plan):
     assert {stage.backend for stage in plan.stages} == {"cpu"}
     prompt = [(37 * position + 11) % plan.vocab_size for position in range(3 * plan.capacity.tokens + 5)]
-    request = Request(prompt=prompt, max_tokens=6, sampling=Sampling(temperature=0), logprobs=TOP)
+    request = Request(prompt=prompt, max_tokens=6, sampling=SamplingParams(temperature=0), logprobs=TOP)
     with runtime(plan) as coordinator:
         tokens = list(coordinator.generate(request))
     assert [len(token.top_logprobs) for token in tokens] == [TOP] * 6

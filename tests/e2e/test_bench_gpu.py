@@ -15,15 +15,15 @@ import pytest
 
 from bench.gpu import speed, steps
 from bench.gpu.agreement import RANDOM_TOLERANCE, compare_with_cpu, greedy
-from bench.gpu.setup import DENSE, MOE, SHORT_DENSE, SHORT_MOE, Setup
-from bench.gpu.steps import Runner, Step, StepFailed
+from bench.gpu.setup import DENSE, MOE, SHORT_DENSE, SHORT_MOE, GpuSetup
+from bench.gpu.steps import Step, StepFailed, StepRunner
 from bench.gpu.tensor_cores import MMAS, products
 from bench.support.models.random_files import write_shaped
 from bench.support.models.shaped import TINY
 from pipe.backends.cuda.loading import FALLBACK
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
-from tests.support.hardware import GIB, card, host
+from tests.support.hardware import GIB, gpu, host
 from tests.support.pipelines import start
 from tests.support.process_tree import wait_for
 
@@ -96,7 +96,7 @@ def test_a_step_that_fails_hangs_or_falls_back_stops_no_other(tmp_path, monkeypa
         "unpinned": "[print('a buffer is not pinned') or {}]",
         "slow": "[{'decode': 0.001}]",
     }
-    runner = Runner(tmp_path, 1, False)
+    runner = StepRunner(tmp_path, 1, False)
     runner.run_part(
         "check", [Step(name, 8 if name == "hangs" else 60, scripted(text)) for name, text in work.items()]
     )
@@ -130,13 +130,13 @@ def test_a_gpu_that_loses_its_experts_or_its_attention_fails_the_comparison(tmp_
 
 @pytest.mark.parametrize("sizes", [[80], [6], [12, 8]], ids=str)
 def test_the_cases_fit_the_gpus_and_30_gb_of_disk(tmp_path, sizes):
-    gpus = tuple(card(index, size * GIB) for index, size in enumerate(sizes))
-    setup = Setup(tmp_path, gpus, 8, 64 * GIB, False, None, None)
+    gpus = tuple(gpu(index, size * GIB) for index, size in enumerate(sizes))
+    setup = GpuSetup(tmp_path, gpus, 8, 64 * GIB, False, None, None)
     assert sum(map(setup.file_bytes, (DENSE, MOE, SHORT_DENSE, SHORT_MOE))) < 28e9
     assert (setup.shape(MOE).layers == 48) == (sizes == [80])
     for name in (DENSE, MOE):
         write_shaped(setup.path(name), replace(setup.shape(name).shape(), vocabulary=None), sparse=True)
-    assert replace(setup, gpus=(card(0, 5 * GIB),)).path(MOE) == setup.path(MOE)
+    assert replace(setup, gpus=(gpu(0, 5 * GIB),)).path(MOE) == setup.path(MOE)
     for step in speed.steps(setup, {}):
         if step.work.func in (speed.measure, speed.scale):
             name, settings = step.work.args[1:3]

@@ -117,11 +117,11 @@ def test_stopped_while_starting(stop, newest, endless):
 
 def kill(command, victim):
     if victim in ("keeper", "head"):  # the head is the keeper's fork, under the same name
-        [keeper] = [
+        [reaper] = [
             child for child in command.tree.root.children() if "actors.supervisor.reaper" in child.cmdline()
         ]
-        head = next(child for child in keeper.children() if "actors.supervisor.reaper" in child.cmdline())
-        (keeper if victim == "keeper" else head).kill()
+        head = next(child for child in reaper.children() if "actors.supervisor.reaper" in child.cmdline())
+        (reaper if victim == "keeper" else head).kill()
     else:
         command.until_running(victim)[0].kill()
 

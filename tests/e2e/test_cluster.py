@@ -1,4 +1,4 @@
-"""Two real Ray nodes in namespaces, `alpha` and `beta`, and the real `ray job`. beta's cards are emulated.
+"""Two real Ray nodes in namespaces, `alpha` and `beta`, and the real `ray job`. beta's GPUs are emulated.
 
 The tests share the cluster, and the last one unplugs beta.
 """
@@ -18,9 +18,9 @@ from bench.support import namespaces
 from bench.support.namespaces import DASHBOARD, GCS_ADDRESS, RAY
 from pipe.formats.cache import CONVERT_VERSION
 from pipe.formats.locate import open_model
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.emulator.build import cache_folder
-from tests.support.emulator.machine import emulated_cards, read_log, uuid_of
+from tests.support.emulator.machine import emulated_gpus, read_log, uuid_of
 from tests.support.models.random_weights import random_moe
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
@@ -42,7 +42,7 @@ PROGRAM = """
 import json, sys, ray
 from launch.frontend.planning import plan_model
 from launch.frontend.startup import run_plan
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.errors import InputError
 from pipe.settings import Settings
 from tests.support.pipelines import PROMPT, answer
@@ -53,7 +53,7 @@ def attempt(model, settings, rival=None):
         if rival:  # takes these resources between planning and starting
             ray.util.placement_group([rival]).wait(100)
         with run_plan(plan) as coordinator:
-            greedy = Sampling(temperature=0)
+            greedy = SamplingParams(temperature=0)
             return answer(coordinator, prompt=PROMPT, max_tokens=6, sampling=greedy, logprobs=128)
     except InputError as error:
         return str(error)
@@ -85,13 +85,13 @@ def folder(tmp_path_factory):
 def cluster(folder):
     if refusal := namespaces.refusal():
         pytest.skip(f"network namespaces cannot be made here: {refusal}")
-    cards = emulated_cards(2 << 30, 2 << 30, log=folder / "cards.log")
-    del cards["PYTHONPATH"]
+    gpus = emulated_gpus(2 << 30, 2 << 30, log=folder / "cards.log")
+    del gpus["PYTHONPATH"]
     settings = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "RAY_ADDRESS": GCS_ADDRESS}
     settings |= {"HF_HUB_OFFLINE": "1", "PIPE_CACHE": "/mnt/cache"}
     with closing(namespaces.Cluster(folder, settings, UNINSTALLED)) as cluster:
         cluster.add("alpha")
-        cluster.add("beta", cards=2, **cards).shell('ln -s "$1" /mnt/pipe-emulator-0', cache_folder())
+        cluster.add("beta", gpus=2, **gpus).shell('ln -s "$1" /mnt/pipe-emulator-0', cache_folder())
         yield cluster
 
 
@@ -148,7 +148,9 @@ def test_two_hosts_give_every_log_probability_of_one(cluster, moe):
     for node in cluster.nodes:
         node.shell('install -D "$1" "$2"', moe.path, f"/mnt/cache/hub/org/moe/Q8_0-v{CONVERT_VERSION}.gguf")
     with start(moe, 1, micro_batch=16) as alone:
-        expected = answer(alone, prompt=PROMPT, max_tokens=6, sampling=Sampling(temperature=0), logprobs=128)
+        expected = answer(
+            alone, prompt=PROMPT, max_tokens=6, sampling=SamplingParams(temperature=0), logprobs=128
+        )
     assert len(expected[0][2]) == moe.tensors["token_embd.weight"].shape[0]
     settings = {"devices": "beta/cpu,10.77.0.1/cpu", "threads": 1, "micro_batch": 16, "experts": "pool"}
     assert attempts(cluster, ("org/moe", settings)) == json.loads(json.dumps([expected]))
@@ -162,7 +164,7 @@ def test_what_the_cluster_cannot_meet_is_named_with_the_node(cluster, moe, folde
         tuned.write(bytes(16))
     cluster.nodes[1].shell('cp "$1" /mnt/twin.gguf', folder / "tuned.gguf")
     both = {"devices": "alpha/cpu,beta/cpu"}
-    unknown, missing, differing, no_card, too_late = attempts(
+    unknown, missing, differing, no_gpu, too_late = attempts(
         cluster,
         (moe.path, {"devices": "gamma/cpu"}),
         ("/mnt/lonely.gguf", both),
@@ -173,7 +175,7 @@ def test_what_the_cluster_cannot_meet_is_named_with_the_node(cluster, moe, folde
     assert "'gamma'" in unknown and "alpha (10.77.0.1)" in unknown and "beta (10.77.0.2)" in unknown
     assert missing == "node beta (10.77.0.2): /mnt/lonely.gguf: no such file or folder"
     assert differing.startswith("node beta (10.77.0.2): its copy of /mnt/twin.gguf differs")
-    assert "--devices alpha/cuda:0" in no_card and re.search(r"beta .* 2 of 2 cards", no_card)
+    assert "--devices alpha/cuda:0" in no_gpu and re.search(r"beta .* 2 of 2 cards", no_gpu)
     assert "beta/cuda:0 is not there" in too_late and re.search(r"beta .* 0 of 2 cards", too_late)
     assert_nothing_is_left(cluster)
 
@@ -205,7 +207,7 @@ def test_a_wheel_in_the_runtime_environment_runs_a_sweep_on_nodes_without_pipe(c
     ]  # a row for each count of stages
 
 
-def test_two_jobs_share_no_card_and_a_stopped_one_leaves_nothing(cluster, tiny, moe, folder):
+def test_two_jobs_share_no_gpu_and_a_stopped_one_leaves_nothing(cluster, tiny, moe, folder):
     serve = ["pipe", "launch", tiny, "--devices", "beta/cuda:1,alpha/cpu", *SMALL]
     job(cluster, "submit", "--submission-id", "server", "--no-wait", "--", *serve)
 
@@ -222,8 +224,8 @@ def test_two_jobs_share_no_card_and_a_stopped_one_leaves_nothing(cluster, tiny, 
         launches = [each for each in read_log(folder / "cards.log") if each["event"] == "launch"]
         assert {(each["uuid"], each["visible"]) for each in launches} == {(uuid_of(1), uuid_of(1))}
 
-        other_card = {"devices": "beta/cuda:0", "experts": "pool", "micro_batch": 16, "context": 256}
-        taken, beside = attempts(cluster, (tiny, {"devices": "beta/cuda:1"}), (moe.path, other_card))
+        other_gpu = {"devices": "beta/cuda:0", "experts": "pool", "micro_batch": 16, "context": 256}
+        taken, beside = attempts(cluster, (tiny, {"devices": "beta/cuda:1"}), (moe.path, other_gpu))
         assert "--devices beta/cuda:1" in taken and "1 of 2 cards (cuda:0" in taken
         assert len(beside) == 6
     finally:

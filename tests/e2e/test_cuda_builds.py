@@ -46,6 +46,6 @@ def test_every_kernel_builds_and_no_decode_matmul_spills(selftest, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_real_card_passes(selftest, real_card):
-    (card,) = selftest("--devices", f"cuda:{real_card.index}")["cards"]
-    assert [check for check in card["checks"] if not check["passed"]] == []
+def test_a_real_gpu_passes(selftest, real_gpu):
+    (gpu,) = selftest("--devices", f"cuda:{real_gpu.index}")["cards"]
+    assert [check for check in gpu["checks"] if not check["passed"]] == []

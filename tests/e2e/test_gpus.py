@@ -1,4 +1,4 @@
-"""`pipe launch` on emulated cards, with real Ray actors. The weights are random."""
+"""`pipe launch` on emulated GPUs, with real Ray actors. The weights are random."""
 
 import os
 import re
@@ -13,17 +13,17 @@ import pytest
 
 from bench.support.models.random_files import write_shaped
 from bench.support.models.shaped import TINY
-from pipe.backends.cuda.device.discovery import survey_cards
+from pipe.backends.cuda.device.discovery import survey_gpus
 from pipe.formats.gguf.reader import open_gguf
-from tests.support.emulator.machine import EmulatedCard, emulated_cards, read_log, uuid_of
+from tests.support.emulator.machine import EmulatedGpu, emulated_gpus, read_log, uuid_of
 from tests.support.gpu.stages import TOLERANCE, torch_logprobs
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for
 
 ROOT = Path(__file__).parents[2]
 PROMPT = [5, 70, 131, 9, 200]
 # Only the small one refuses to pin, so the warning tells which stage has it.
-LARGE = EmulatedCard(4 << 30, uuid_of(10))
-SMALL = EmulatedCard(2 << 30, uuid_of(11), pin_limit=0)
+LARGE = EmulatedGpu(4 << 30, uuid_of(10))
+SMALL = EmulatedGpu(2 << 30, uuid_of(11), pin_limit=0)
 
 # The client marks text completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -59,16 +59,16 @@ def serving(model, devices, environment, log):
 
 
 @pytest.mark.parametrize(
-    ("devices", "cards", "visible"),
+    ("devices", "gpus", "visible"),
     [
         ("cuda:0,cuda:1", (LARGE, SMALL), {}),
-        ("cuda:1,cuda:0", (EmulatedCard(), EmulatedCard(), LARGE, SMALL), {"CUDA_VISIBLE_DEVICES": "2,3"}),
+        ("cuda:1,cuda:0", (EmulatedGpu(), EmulatedGpu(), LARGE, SMALL), {"CUDA_VISIBLE_DEVICES": "2,3"}),
     ],
     ids=["in order", "reversed, among four"],
 )
-def test_each_stage_serves_from_the_card_that_was_named(model, tmp_path, devices, cards, visible):
+def test_each_stage_serves_from_the_gpu_that_was_named(model, tmp_path, devices, gpus, visible):
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment |= emulated_cards(*cards, log=tmp_path / "cards") | visible
+    environment |= emulated_gpus(*gpus, log=tmp_path / "cards") | visible
     environment["PIPE_CACHE"] = str(model.parent / "cache")
     with serving(model, devices, environment, tmp_path / "log") as client:
         reply = client.completions.create(model="", prompt=PROMPT, max_tokens=2, temperature=0, logprobs=1)
@@ -89,9 +89,9 @@ def test_each_stage_serves_from_the_card_that_was_named(model, tmp_path, devices
     assert len({entry["pid"] for entry in launches}) == 2
 
 
-def test_without_a_card_it_exits_2_and_says_what_to_type(model):
-    # A machine that has cards hides them.
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if survey_cards().cards else {}
+def test_without_a_gpu_it_exits_2_and_says_what_to_type(model):
+    # A machine that has GPUs hides them.
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if survey_gpus().gpus else {}
     done = subprocess.run(
         command(model, "cuda:0,cuda:1"), cwd=ROOT, env=os.environ | hidden, capture_output=True, text=True
     )

@@ -1,4 +1,4 @@
-"""An input is a KTransformers rule file, which places a small random model on two cards."""
+"""An input is a KTransformers rule file, which places a small random model on two GPUs."""
 
 import re
 from functools import cache

@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgpack
 
 from pipe.engine.dispatcher import Dispatcher
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.errors import PipelineError
 from pipe.planning.plan import SpeculationPlan
 from pipe.program.batch import (
@@ -24,7 +24,7 @@ from pipe.program.batch import (
     blocks_for,
     window_blocks,
 )
-from pipe.protocol.messages import Pick
+from pipe.protocol.messages import Sample
 from pipe.protocol.request import Request
 from pipe.protocol.sizes import size_links
 from pipe.worker.interleaver import Discards
@@ -217,7 +217,7 @@ class ModelledPipeline:
         rows = [result for chunk in header["results"] for result in chunk]
         positions = [start + n for tokens, start, _ in header["chunks"] for n in range(len(tokens))]
         assert all(position == positions[row] + 1 for row, position, *_ in header["scores"])
-        picks = [Pick(rows[row] % VOCABULARY, rows[row], []) for row, *_ in header["scores"]]
+        picks = [Sample(rows[row] % VOCABULARY, rows[row], []) for row, *_ in header["scores"]]
         self.stages[-1].discards.judge(header, picks)
         return {
             "picks": picks,
@@ -233,8 +233,8 @@ class Client:
     def __init__(self, dispatcher, prompt, max_tokens, **request):
         self.prompt, self.events, self.prefills = prompt, [], []
         request = Request(prompt=prompt, max_tokens=max_tokens, **request)
-        self.job = Job(request, self.events.append, self.prefills.append)
-        dispatcher.add(self.job)
+        self.state = RequestState(request, self.events.append, self.prefills.append)
+        dispatcher.add(self.state)
 
     @property
     def error(self):
@@ -253,12 +253,12 @@ class Client:
         assert [token.logprob for token in self.tokens] == results[len(self.prompt) - 1 : -1]
         assert not any(token.finish for token in self.tokens[:-1])
         assert len(self.prefills) == 1 if self.tokens else len(self.prefills) <= 1
-        if self.prefills and self.job.request.prompt_logprobs is not None:
+        if self.prefills and self.state.request.prompt_logprobs is not None:
             assert [each.logprob for each in self.prefills[0].logprobs] == results[: len(self.prompt) - 1]
 
 
 def modelled(base, **sizes):
-    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes), lambda job, token: None))
+    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes), lambda state, token: None))
 
 
 def ask(pipeline, prompt, max_tokens=3, **request):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from bench.support.models.random_files import Shape, Tensor
-from bench.support.models.synthetic_vocabulary import Vocabulary
+from bench.support.models.random_files import RandomTensor, Shape
+from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 from pipe.formats.conversion.config import read_config
 from pipe.formats.conversion.describe import describe_weights
 from pipe.formats.conversion.layout import Weight
@@ -70,19 +70,19 @@ def configured_shape(name: str) -> Shape:
         config.save_pretrained(folder)
         family, weights = read_config(Path(folder)), describe_weights(Path(folder), names)
     tensors = [_tensor(weight, family.architecture) for weight in weights]
-    vocabulary = Vocabulary(config.vocab_size, "qwen2", config.vocab_size - _CONTROL_TOKENS)
+    vocabulary = SyntheticVocabulary(config.vocab_size, "qwen2", config.vocab_size - _CONTROL_TOKENS)
     return Shape(name, family.architecture, family.keys, tensors, vocabulary)
 
 
-def _tensor(weight: Weight, architecture: str) -> Tensor:
+def _tensor(weight: Weight, architecture: str) -> RandomTensor:
     name, shape = weight.name, weight.shape
     if len(shape) == 1 or name.endswith(".bias"):
         mean = 0.0 if name.endswith(".bias") else -1.0 if name.endswith("ssm_a") else 1.0
-        return Tensor(name, "F32", shape, 0.05, mean)
+        return RandomTensor(name, "F32", shape, 0.05, mean)
     if weight.storage or shape[-1] % 32:
         kind = "F32"
     elif architecture == "gpt-oss" and "_exps" in name:
         kind = "MXFP4"
     else:
         kind = "Q5_0" if shape[-1] % 256 else "Q4_K"
-    return Tensor(name, kind, shape, 1 / math.sqrt(shape[-1]))
+    return RandomTensor(name, kind, shape, 1 / math.sqrt(shape[-1]))

@@ -1,7 +1,7 @@
 """These are the shapes and types of Ling-3.0-tiny Q4_K_M, for a file of random weights."""
 
-from bench.support.models.random_files import Keys, Shape, Tensor, matrix, mixed_kind, norm
-from bench.support.models.synthetic_vocabulary import Vocabulary
+from bench.support.models.random_files import Keys, RandomTensor, Shape, matrix, mixed_kind, norm
+from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 
 LAYERS, WIDTH, DENSE_HIDDEN, VOCABULARY = 24, 1536, 4608, 157_184
 HEADS, HEAD_WIDTH, CONV_TAPS = 16, 128, 4
@@ -46,21 +46,21 @@ GENERAL: Keys = {"sampling.top_k": 20, "sampling.top_p": 0.95, "sampling.temp": 
 RESIDUAL_GAIN = (2 * LAYERS) ** -0.5  # keeps the token visible to the last routers
 
 
-def kda_tensors(layer: int) -> list[Tensor]:
+def kda_tensors(layer: int) -> list[RandomTensor]:
     block, inner = f"blk.{layer}", HEADS * HEAD_WIDTH
     return [
         *(matrix(f"{block}.{name}", inner, WIDTH) for name in ("attn_q", "attn_k", "ssm_f_a", "ssm_g_a")),
         matrix(f"{block}.attn_v", inner, WIDTH, kind=mixed_kind(KDA_LAYERS.index(layer), len(KDA_LAYERS))),
         *(matrix(f"{block}.ssm_conv1d_{part}", 1, inner, 1, CONV_TAPS, kind="F32") for part in "qkv"),
         matrix(f"{block}.ssm_beta", HEADS, WIDTH),
-        Tensor(f"{block}.ssm_a", "F32", (HEADS, 1), 0.25, mean=1.0),
-        Tensor(f"{block}.ssm_dt.bias", "F32", (inner,), 1.5, mean=-3.0),
+        RandomTensor(f"{block}.ssm_a", "F32", (HEADS, 1), 0.25, mean=1.0),
+        RandomTensor(f"{block}.ssm_dt.bias", "F32", (inner,), 1.5, mean=-3.0),
         norm(f"{block}.ssm_norm", HEAD_WIDTH),
         matrix(f"{block}.attn_output", WIDTH, inner, gain=RESIDUAL_GAIN),
     ]
 
 
-def mla_tensors(layer: int) -> list[Tensor]:
+def mla_tensors(layer: int) -> list[RandomTensor]:
     block = f"blk.{layer}"
     return [
         matrix(f"{block}.attn_q_a", QUERY_RANK, WIDTH),
@@ -69,17 +69,17 @@ def mla_tensors(layer: int) -> list[Tensor]:
         matrix(f"{block}.attn_kv_a_mqa", LATENT_RANK + ROTARY, WIDTH),
         norm(f"{block}.attn_kv_a_norm", LATENT_RANK),
         # Stored transposed: the keys that it stands for sum over the latent.
-        Tensor(f"{block}.attn_k_b.weight", "Q5_0", (HEADS, LATENT_RANK, HEAD_WIDTH), LATENT_RANK**-0.5),
+        RandomTensor(f"{block}.attn_k_b.weight", "Q5_0", (HEADS, LATENT_RANK, HEAD_WIDTH), LATENT_RANK**-0.5),
         matrix(f"{block}.attn_v_b", HEADS, HEAD_WIDTH, LATENT_RANK),
         matrix(f"{block}.attn_gate", HEADS, WIDTH),
         matrix(f"{block}.attn_output", WIDTH, HEADS * HEAD_WIDTH, gain=RESIDUAL_GAIN),
     ]
 
 
-def feed_forward_tensors(layer: int) -> list[Tensor]:
+def feed_forward_tensors(layer: int) -> list[RandomTensor]:
     block, down_kind = f"blk.{layer}", mixed_kind(layer, LAYERS)
 
-    def mlp(suffix: str, hidden: int, *stack: int) -> list[Tensor]:
+    def mlp(suffix: str, hidden: int, *stack: int) -> list[RandomTensor]:
         return [
             matrix(f"{block}.ffn_gate{suffix}", *stack, hidden, WIDTH),
             matrix(f"{block}.ffn_up{suffix}", *stack, hidden, WIDTH),
@@ -90,18 +90,18 @@ def feed_forward_tensors(layer: int) -> list[Tensor]:
         return mlp("", DENSE_HIDDEN)
     return [
         matrix(f"{block}.ffn_gate_inp", EXPERTS, WIDTH, kind="F32"),
-        Tensor(f"{block}.exp_probs_b.bias", "F32", (EXPERTS,), 0.005),
+        RandomTensor(f"{block}.exp_probs_b.bias", "F32", (EXPERTS,), 0.005),
         *mlp("_exps", EXPERT_HIDDEN, EXPERTS),
         *mlp("_shexp", EXPERT_HIDDEN),
     ]
 
 
-def all_tensors() -> list[Tensor]:
+def all_tensors() -> list[RandomTensor]:
     """In the order of the real file."""
     tensors = [
         matrix("output", VOCABULARY, WIDTH, kind="Q6_K"),
         norm("output_norm", WIDTH),
-        Tensor("token_embd.weight", "Q4_K", (VOCABULARY, WIDTH), 1.0),
+        RandomTensor("token_embd.weight", "Q4_K", (VOCABULARY, WIDTH), 1.0),
     ]
     for layer in range(LAYERS):
         norms = [norm(f"blk.{layer}.{name}", WIDTH) for name in ("attn_norm", "ffn_norm")]
@@ -111,5 +111,5 @@ def all_tensors() -> list[Tensor]:
 
 
 def ling_tiny() -> Shape:
-    vocabulary = Vocabulary(VOCABULARY, "bailingmoe2", first_control=156_891)
+    vocabulary = SyntheticVocabulary(VOCABULARY, "bailingmoe2", first_control=156_891)
     return Shape("Ling-3.0-tiny", "bailingmoe3", HYPERPARAMETERS, all_tensors(), vocabulary, general=GENERAL)

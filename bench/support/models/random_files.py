@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 
 from bench.support.models.random_blocks import random_blocks
-from bench.support.models.synthetic_vocabulary import Vocabulary, add_vocabulary
+from bench.support.models.synthetic_vocabulary import SyntheticVocabulary, add_vocabulary
 from pipe.formats import checkpoint
 from pipe.formats.quants import quant_type
 from pipe.progress import progress
@@ -24,7 +24,7 @@ Keys = Mapping[str, bool | int | float | str | list[int]]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class RandomTensor:
     name: str
     kind: str
     shape: tuple[int, ...]
@@ -47,12 +47,12 @@ class Tensor:
                 yield random_blocks(rng, self.kind, count, self.deviation)
 
 
-def matrix(name: str, *shape: int, kind: str = "Q4_K", gain: float = 1.0) -> Tensor:
-    return Tensor(f"{name}.weight", kind, shape, gain / math.sqrt(shape[-1]))
+def matrix(name: str, *shape: int, kind: str = "Q4_K", gain: float = 1.0) -> RandomTensor:
+    return RandomTensor(f"{name}.weight", kind, shape, gain / math.sqrt(shape[-1]))
 
 
-def norm(name: str, width: int) -> Tensor:
-    return Tensor(f"{name}.weight", "F32", (width,), 0.05, mean=1.0)
+def norm(name: str, width: int) -> RandomTensor:
+    return RandomTensor(f"{name}.weight", "F32", (width,), 0.05, mean=1.0)
 
 
 def mixed_kind(index: int, count: int) -> str:
@@ -66,8 +66,8 @@ class Shape:
     name: str
     architecture: str
     hyperparameters: Keys
-    tensors: list[Tensor]
-    vocabulary: Vocabulary | None
+    tensors: list[RandomTensor]
+    vocabulary: SyntheticVocabulary | None
     file_type: gguf.LlamaFileType = gguf.LlamaFileType.MOSTLY_Q4_K_M
     general: Keys = field(default_factory=dict)
 

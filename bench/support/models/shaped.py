@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import gguf
 
-from bench.support.models.random_files import Keys, Shape, Tensor, matrix, mixed_kind, norm
-from bench.support.models.synthetic_vocabulary import Vocabulary
+from bench.support.models.random_files import Keys, RandomTensor, Shape, matrix, mixed_kind, norm
+from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,11 @@ class Transformer:
     hidden: int
     context: int
     rope_base: float = 5e5
-    vocabulary: Vocabulary
+    vocabulary: SyntheticVocabulary
     experts: int = 0
     used: int = 0
     expert_hidden: int = 0
-    mixture_period: int = 1
+    moe_period: int = 1
     shared_expert: bool = False
     rope_divisors: bool = False
     two_bits: bool = False  # Q2_K rather than Q4_K_M
@@ -53,7 +53,7 @@ class Transformer:
             matrix("output", self.vocabulary.size, self.width, kind="Q6_K"),
             norm("output_norm", self.width),
             *([norm("rope_freqs", self.head_width // 2)] if self.rope_divisors else []),
-            Tensor("token_embd.weight", self._usual, (self.vocabulary.size, self.width), 1.0),
+            RandomTensor("token_embd.weight", self._usual, (self.vocabulary.size, self.width), 1.0),
             *(tensor for layer in range(self.layers) for tensor in self._layer(layer)),
         ]
         file_type = gguf.LlamaFileType["MOSTLY_Q2_K" if self.two_bits else "MOSTLY_Q4_K_M"]
@@ -63,13 +63,13 @@ class Transformer:
     def _usual(self) -> str:
         return "Q2_K" if self.two_bits else "Q4_K"
 
-    def _layer(self, layer: int) -> list[Tensor]:
+    def _layer(self, layer: int) -> list[RandomTensor]:
         block, usual, mixed = f"blk.{layer}", self._usual, mixed_kind(layer, self.layers)
         values, output, down = ("Q4_K", "Q3_K", "Q3_K") if self.two_bits else (mixed, usual, mixed)
         inner, kv_width = self.heads * self.head_width, self.kv_heads * self.head_width
         gain = (2 * self.layers) ** -0.5  # keeps the token visible to the last routers
 
-        def mlp(suffix: str, hidden: int, *stack: int) -> list[Tensor]:
+        def mlp(suffix: str, hidden: int, *stack: int) -> list[RandomTensor]:
             return [
                 matrix(f"{block}.ffn_gate{suffix}", *stack, hidden, self.width, kind=usual),
                 matrix(f"{block}.ffn_up{suffix}", *stack, hidden, self.width, kind=usual),
@@ -83,7 +83,7 @@ class Transformer:
             matrix(f"{block}.attn_v", kv_width, self.width, kind=values),
             matrix(f"{block}.attn_output", self.width, inner, kind=output, gain=gain),
         ]
-        if not self.experts or (layer + 1) % self.mixture_period:
+        if not self.experts or (layer + 1) % self.moe_period:
             tensors += mlp("", self.hidden)
         else:
             tensors.append(matrix(f"{block}.ffn_gate_inp", self.experts, self.width, kind="F32"))
@@ -92,7 +92,7 @@ class Transformer:
         return sorted(tensors, key=lambda tensor: tensor.name)
 
 
-def _llama4(name: str, context: int, experts: int, mixture_period: int) -> Transformer:
+def _llama4(name: str, context: int, experts: int, moe_period: int) -> Transformer:
     return Transformer(
         name=f"Llama 4 {name}",
         architecture="llama4",
@@ -102,20 +102,20 @@ def _llama4(name: str, context: int, experts: int, mixture_period: int) -> Trans
         kv_heads=8,
         hidden=16384,
         context=context,
-        vocabulary=Vocabulary(202_048, "llama4", first_control=200_000),
+        vocabulary=SyntheticVocabulary(202_048, "llama4", first_control=200_000),
         experts=experts,
         used=1,
         expert_hidden=8192,
-        mixture_period=mixture_period,
+        moe_period=moe_period,
         shared_expert=True,
         rope_divisors=name == "Scout",
-        more_keys={"expert_feed_forward_length": 8192, "interleave_moe_layer_step": mixture_period},
+        more_keys={"expert_feed_forward_length": 8192, "interleave_moe_layer_step": moe_period},
     )
 
 
 MODELS = {
-    "scout": _llama4("Scout", context=10_485_760, experts=16, mixture_period=1),
-    "maverick": _llama4("Maverick", context=1_048_576, experts=128, mixture_period=2),
+    "scout": _llama4("Scout", context=10_485_760, experts=16, moe_period=1),
+    "maverick": _llama4("Maverick", context=1_048_576, experts=128, moe_period=2),
     "tinyllama": Transformer(
         name="TinyLlama 1.1B",
         layers=22,
@@ -126,7 +126,7 @@ MODELS = {
         hidden=5632,
         context=2048,
         rope_base=1e4,
-        vocabulary=Vocabulary(32_000, "llama-bpe", first_control=31_936),
+        vocabulary=SyntheticVocabulary(32_000, "llama-bpe", first_control=31_936),
         two_bits=True,
     ),
     "llama3-8b": Transformer(
@@ -137,7 +137,7 @@ MODELS = {
         kv_heads=8,
         hidden=14336,
         context=8192,
-        vocabulary=Vocabulary(128_256, "llama-bpe", first_control=128_000),
+        vocabulary=SyntheticVocabulary(128_256, "llama-bpe", first_control=128_000),
     ),
     "30b-a3b": Transformer(
         name="a 30B-A3B mixture",
@@ -148,7 +148,7 @@ MODELS = {
         hidden=768,
         context=40_960,
         rope_base=1e6,
-        vocabulary=Vocabulary(151_936, "qwen2", first_control=151_643),
+        vocabulary=SyntheticVocabulary(151_936, "qwen2", first_control=151_643),
         experts=128,
         used=8,
         expert_hidden=768,
@@ -164,5 +164,5 @@ TINY = Transformer(
     head_width=64,
     hidden=256,
     context=256,
-    vocabulary=Vocabulary(6400, "llama-bpe", first_control=6336),
+    vocabulary=SyntheticVocabulary(6400, "llama-bpe", first_control=6336),
 )

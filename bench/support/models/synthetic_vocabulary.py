@@ -13,7 +13,7 @@ CHAT_TEMPLATE = (
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class SyntheticVocabulary:
     size: int
     pretokenizer: str
     first_control: int  # the tokens from here on are no words
@@ -41,7 +41,7 @@ def synthetic_merges(count: int) -> list[tuple[bytes, bytes]]:
     return list(merges.values())
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: SyntheticVocabulary) -> None:
     hidden_bytes = [*range(33), *range(127, 161), 173]
     stand_ins = {byte: 256 + index for index, byte in enumerate(hidden_bytes)}
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from launch.cli.flags.generation import SAMPLING_FLAGS
 from launch.cli.input import read_prompt
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from pipe.errors import InputError
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.text.chat.sandbox import check_template
 
 _FILL_CONTEXT = -2  # as llama.cpp says it; an answer never goes further
 
 
-def options_from(arguments: Namespace) -> Options:
+def options_from(arguments: Namespace) -> GenerationOptions:
     if arguments.reasoning_budget < -1:
         raise InputError(
             f"--reasoning-budget must be at least 0, or -1 for no limit, not {arguments.reasoning_budget}"
@@ -24,8 +24,8 @@ def options_from(arguments: Namespace) -> Options:
     if arguments.n_predict < 1 and arguments.n_predict not in (-1, _FILL_CONTEXT):
         raise InputError(f"-n must be at least 1, or -1 for no limit, not {arguments.n_predict}")
     sampling = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
-    Sampling(**sampling)  # refuses a bad value now, not after a download
-    return Options(
+    SamplingParams(**sampling)  # refuses a bad value now, not after a download
+    return GenerationOptions(
         max_tokens=max(arguments.n_predict, -1),
         ignore_eos=arguments.ignore_eos,
         sampling=sampling,
@@ -43,7 +43,7 @@ def options_from(arguments: Namespace) -> Options:
     )
 
 
-def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
+def model_from(arguments: Namespace, settings: Settings) -> Processor:
     name, jinja = arguments.chat_template, None
     if (file := arguments.chat_template_file) is not None:
         if name is not None:
@@ -58,7 +58,7 @@ def model_from(arguments: Namespace, settings: Settings) -> PlannedModel:
     elif name is not None and "{{" in name:  # llama.cpp takes the template itself here
         check_template(name)
         name, jinja = None, name
-    return PlannedModel(arguments.model, settings, name, jinja)
+    return Processor(arguments.model, settings, name, jinja)
 
 
 def _grammar(arguments: Namespace) -> str | None:

@@ -13,7 +13,7 @@ from launch.cli.commands.flags import settings_from
 from launch.cli.console import chat, report_speed, show
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
-from launch.frontend.options import Structure
+from launch.frontend.options import ToolOptions
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
@@ -32,7 +32,7 @@ def execute(arguments: Namespace) -> None:
         if arguments.raw:
             task = model.completion(prompt, options)
         else:
-            task = model.chat([*system, {"role": "user", "content": prompt}], options, Structure())
+            task = model.chat([*system, {"role": "user", "content": prompt}], options, ToolOptions())
         started = time.perf_counter()
         with run_plan(model.plan, model.checkpoint) as coordinator:
             load_seconds = time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""`pipe selftest`: check the kernels, the expert cache and the cards on this machine."""
+"""`pipe selftest`: check the kernels, the expert cache and the GPUs on this machine."""
 
 import json
 import logging
@@ -6,47 +6,47 @@ from argparse import Namespace
 
 from launch.frontend.planning import open_or_default
 from launch.output.terminal import table
-from pipe.backends.cuda.device.discovery import Card, survey_cards
+from pipe.backends.cuda.device.discovery import Gpu, survey_gpus
 from pipe.errors import InputError, PipelineError
 from pipe.formats.io.direct import ReadPolicy, direct_refusal
 from pipe.models.registry import load_model
 from pipe.native.loader import instruction_set
-from pipe.planning.hardware.devices import named_cards, parse_devices, wants_cards
+from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
 from pipe.worker.selftest import MOST_RELATIVE_ERROR, check_experts
 
 
 def execute(arguments: Namespace) -> None:
-    cards = [] if arguments.devices is None else _cards(arguments.devices)
-    if not cards and not arguments.compile:
+    gpus = [] if arguments.devices is None else _gpus(arguments.devices)
+    if not gpus and not arguments.compile:
         return _check_experts(arguments)
     if (arguments.model, arguments.layer, arguments.expert) != (None, None, None):
         raise InputError("a model's experts are checked by themselves: leave out --compile and the cards")
-    _check_cuda(arguments.compile or [], cards, arguments.json)
+    _check_cuda(arguments.compile or [], gpus, arguments.json)
 
 
-def _cards(text: str) -> list[Card]:
+def _gpus(text: str) -> list[Gpu]:
     devices = parse_devices(text)
     if any(device.node for device in devices):
         raise InputError("--devices: pipe selftest checks this machine alone. Run it on the card's own host")
-    if not wants_cards(text):
+    if not wants_gpus(text):
         return []
-    survey = survey_cards(named := named_cards(text))
-    every = {0, *survey.obstacles, *(card.index for card in survey.cards)}
-    return [survey.card(index) for index in sorted(named or every)]
+    survey = survey_gpus(named := named_gpus(text))
+    every = {0, *survey.obstacles, *(gpu.index for gpu in survey.gpus)}
+    return [survey.gpu(index) for index in sorted(named or every)]
 
 
-def _check_cuda(architectures: list[int], cards: list[Card], as_json: bool) -> None:
+def _check_cuda(architectures: list[int], gpus: list[Gpu], as_json: bool) -> None:
     from launch.output import cuda_report  # loads NVIDIA's libraries
 
     software, builds = cuda_report.software(), cuda_report.builds(architectures)
     if not as_json:
         print("\n".join([software.text, "", *(build.text for build in builds)]).rstrip(), flush=True)
     reports = []
-    for card in cards:
+    for gpu in gpus:
         logging.getLogger("pipe").info(
-            "Checking cuda:%d. The first time, this compiles every kernel", card.index
+            "Checking cuda:%d. The first time, this compiles every kernel", gpu.index
         )
-        reports.append(cuda_report.card_section(card))
+        reports.append(cuda_report.gpu_section(gpu))
         if not as_json:
             print(f"\n{reports[-1].text}", flush=True)
     failures = sum(section.failures for section in (*builds, *reports))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Rows, Steps, Storage, finish
+from pipe.backends.backend import RESIDENT, NeedsExpertReply, OnLoaded, Rows, Steps, Storage, finish
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.lowering import Lowering
@@ -16,9 +16,9 @@ from pipe.experts.prefetch import PrefetchChoice
 from pipe.native.loader import load_kernels
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.kv_types import stored_types
-from pipe.program.ops import Answer, Ask, KvCache, RecurrentState
+from pipe.program.ops import KvCache, ReceiveFromPool, RecurrentState, SendToPool
 from pipe.program.program import Program, Segment
-from pipe.protocol.messages import Question
+from pipe.protocol.messages import ExpertRequest
 
 
 class _Lowered:
@@ -26,7 +26,7 @@ class _Lowered:
 
     def __init__(self, segment: Segment, lowering: Lowering) -> None:
         self.segment = segment
-        self.stretches = [(lowering.lower(steps, segment.layout), cut) for steps, cut in segment.stretches]
+        self.subgraphs = [(lowering.lower(steps, segment.layout), cut) for steps, cut in segment.subgraphs]
 
 
 class CpuBackend:
@@ -60,7 +60,9 @@ class CpuBackend:
         self._frames = [arena.take_zeros(body_bytes).view(np.float32) for _ in range(capacity.frames)]
         self._head_frame = arena.take_zeros(head_bytes).view(np.float32)
         self._body = _Lowered(program.body, self._lowering)
-        self._eager_body = program.eager_body and _Lowered(program.eager_body, self._lowering)
+        self._body_with_prefetch = program.body_with_prefetch and _Lowered(
+            program.body_with_prefetch, self._lowering
+        )
         self._head = program.head and _Lowered(program.head, self._lowering)
         self._workspace = arena.take_zeros(sizes.workspace_bytes(program, capacity))
 
@@ -75,10 +77,12 @@ class CpuBackend:
         )
         rows = sum(len(chunk.tokens) for chunk in chunks)
         run = partial(self._run, frame=self._frames[frame], batch=batch, rows=rows, streams=streams)
-        if not self._eager_body or rows > len(chunks):  # a prompt needs most experts, so no guess would help
+        if not self._body_with_prefetch or rows > len(
+            chunks
+        ):  # a prompt needs most experts, so no guess would help
             return (yield from run(self._body))
         started = time.perf_counter()
-        results = yield from run(self._eager_body if self._prefetch.guess else self._body)
+        results = yield from run(self._body_with_prefetch if self._prefetch.predicts else self._body)
         self._prefetch.record((time.perf_counter() - started) / rows)
         return results
 
@@ -123,10 +127,10 @@ class CpuBackend:
         view = partial(lowered.segment.layout.view, frame, rows=rows)
         for value, stream in zip(lowered.segment.inputs, streams, strict=True):
             view(value)[...] = stream
-        for native, cut in lowered.stretches:
+        for native, cut in lowered.subgraphs:
             native.run(self._pool, batch, frame, self._workspace)
-            if isinstance(cut, Ask):
-                yield Question(cut.layer, cut.first, view(cut.x), view(cut.route))
-            elif isinstance(cut, Answer):
-                view(cut.out)[...] = yield NeedsAnswer()
+            if isinstance(cut, SendToPool):
+                yield ExpertRequest(cut.layer, cut.first, view(cut.x), view(cut.route))
+            elif isinstance(cut, ReceiveFromPool):
+                view(cut.out)[...] = yield NeedsExpertReply()
         return [view(value) for value in lowered.segment.outputs]

@@ -38,7 +38,7 @@ def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
 
 def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
     """Of the body, in either of its forms, and of the head."""
-    body = max(segment.layout.width for segment in (program.body, program.eager_body) if segment)
+    body = max(segment.layout.width for segment in (program.body, program.body_with_prefetch) if segment)
     return 4 * capacity.tokens * body, 4 * capacity.head_rows * (
         program.head.layout.width if program.head else 0
     )

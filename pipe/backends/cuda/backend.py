@@ -1,4 +1,4 @@
-"""Runs a program on a card: moves each micro-batch in and out, and around the cuts for the pool.
+"""Runs a program on a GPU: moves each micro-batch in and out, and around the cuts for the pool.
 
 All kernels share one stream. Rows arrive and leave on two others, while another frame computes.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipe.backends.backend import NeedsAnswer, NeedsGpu, Pause, Rows, Steps, Storage
+from pipe.backends.backend import NeedsExpertReply, NeedsGpu, Pause, Rows, Steps, Storage
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event
 from pipe.backends.cuda.device.pinning import Pins, Warn
@@ -20,9 +20,9 @@ from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity, Chunk, StateCopy
-from pipe.program.ops import Answer, Ask, Value
+from pipe.program.ops import ReceiveFromPool, SendToPool, Value
 from pipe.program.program import Program
-from pipe.protocol.messages import Question
+from pipe.protocol.messages import ExpertRequest
 
 _Pauses = Generator[Pause, Rows | None, None]
 
@@ -64,9 +64,9 @@ class CudaBackend:
         self._close_driver = weakref.finalize(self, driver.close)  # also if a later stage fails to load
         self._close_driver.atexit = False
         self._inputs = after_embedding(program).body.inputs
-        cuts = [cut for _, cut in program.body.stretches]
-        asks = [cut for cut in cuts if isinstance(cut, Ask)]
-        answers = [cut for cut in cuts if isinstance(cut, Answer)]
+        cuts = [cut for _, cut in program.body.subgraphs]
+        asks = [cut for cut in cuts if isinstance(cut, SendToPool)]
+        answers = [cut for cut in cuts if isinstance(cut, ReceiveFromPool)]
         self._pooled = list(zip(asks, answers, strict=True))
         self._compute, self._inbound, self._outbound = (driver.new_stream() for _ in range(3))
         self._executor = Executor(driver, program, capacity, weights, variant, storage.streamed, warn)
@@ -148,9 +148,9 @@ class CudaBackend:
             self._driver.upload(self._inbound, self._executor.place(frame.number, value), stream)
         self._driver.record(self._inbound, frame.arrived)
 
-    def _run(self, frame: _Frame, stretch: int) -> None:
-        if self._program.body.stretches[stretch].ops:
-            self._executor.run(self._compute, frame.number, stretch)
+    def _run(self, frame: _Frame, subgraph: int) -> None:
+        if self._program.body.subgraphs[subgraph].ops:
+            self._executor.run(self._compute, frame.number, subgraph)
 
     def _fetch(self, frame: _Frame, values: Sequence[Value]) -> list[Rows]:
         """On the kernels' own stream, since the next of them may overwrite these values."""
@@ -160,17 +160,19 @@ class CudaBackend:
         self._driver.record(self._compute, frame.landed)
         return views
 
-    def _ask_pool(self, frame: _Frame, ask: Ask, answer: Answer, meanwhile: int) -> _Pauses:
+    def _ask_pool(self, frame: _Frame, ask: SendToPool, answer: ReceiveFromPool, meanwhile: int) -> _Pauses:
         x, route = self._fetch(frame, (ask.x, ask.route))
-        self._run(frame, meanwhile)  # the shared expert, and those that the card keeps
+        self._run(frame, meanwhile)  # the shared expert, and those that the GPU keeps
         self._driver.await_event(frame.landed)
-        yield Question(ask.layer, ask.first, x, route)
-        rows = yield NeedsAnswer()
+        yield ExpertRequest(ask.layer, ask.first, x, route)
+        rows = yield NeedsExpertReply()
         assert rows is not None
         self._driver.upload(self._compute, self._executor.place(frame.number, answer.out), rows)
         self._driver.record(self._compute, frame.answered)
 
-    def _stream_experts(self, frame: _Frame, ask: Ask, answer: Answer, meanwhile: int) -> _Pauses:
+    def _stream_experts(
+        self, frame: _Frame, ask: SendToPool, answer: ReceiveFromPool, meanwhile: int
+    ) -> _Pauses:
         """Pauses as often as `_ask_pool`. The next frame's attention then overlaps this one's copies."""
         assert self._streamer
         (route,) = self._fetch(frame, (ask.route,))

@@ -19,7 +19,7 @@ _LAUNCHES = {ops.Attention: 3, ops.FeedForward: 2, ops.Experts: 2, ops.Embed: 0,
 
 
 @dataclass(frozen=True)
-class Calls:
+class DriverCalls:
     """These count what some ops queue, on the decode kernels and with their weights expanded."""
 
     decode_launches: float = 0
@@ -28,7 +28,7 @@ class Calls:
     bytes_per_row: float = 0  # of the activations that expanded matmuls read and write
 
     @classmethod
-    def of(cls, op: ops.Op) -> "Calls":
+    def of(cls, op: ops.Op) -> "DriverCalls":
         """All of a layer's experts are taken to be used."""
         usual = _LAUNCHES.get(type(op), 1)
         if not expands(op, _MANY_ROWS):
@@ -43,10 +43,10 @@ class Calls:
             traffic += width * (4 + 2 + 2 * tiles) + rows * (8 * len(matrices) + 4)
         return cls(usual, launches, matmuls, traffic * (op.used if isinstance(op, ops.Experts) else 1))
 
-    def __add__(self, other: "Calls") -> "Calls":
-        return Calls(
+    def __add__(self, other: "DriverCalls") -> "DriverCalls":
+        return DriverCalls(
             *(own + theirs for own, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
-    def times(self, factor: float) -> "Calls":
-        return Calls(*(factor * count for count in vars(self).values()))
+    def times(self, factor: float) -> "DriverCalls":
+        return DriverCalls(*(factor * count for count in vars(self).values()))

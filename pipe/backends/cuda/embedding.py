@@ -1,4 +1,4 @@
-"""Embedding tables stay off the card: a micro-batch needs only a few of their rows."""
+"""Embedding tables stay off the GPU: a micro-batch needs only a few of their rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -22,7 +22,7 @@ from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.launches import gemm, lowering
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
-from pipe.backends.cuda.memory import Frame, Matrices, Memory, pointer_table
+from pipe.backends.cuda.memory import GpuFrame, Matrices, Memory, pointer_table
 from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
@@ -75,7 +75,7 @@ class _Batch:
     rows: int = 0
     pairs: int = 0
     spans: Sequence[range] = ()
-    route: Rows | None = None  # of the Ask that it has reached, once read
+    route: Rows | None = None  # of the SendToPool that it has reached, once read
 
 
 class Executor:
@@ -90,16 +90,16 @@ class Executor:
         warn: Warn = warnings.warn,
         tile_values: int = TILE_VALUES,
     ) -> None:
-        """The weights must be on the card by now, each in `sizes.weight_bytes`."""
+        """The weights must be on the GPU by now, each in `sizes.weight_bytes`."""
         if any(isinstance(op, ops.Experts) and op.paged for op in program.body.ops):
             raise ValueError("a card cannot page experts itself: they must be pooled or streamed")
         self._driver, self._program, self._capacity = driver, program, capacity
         self._groups, self._window = program.state_groups, program.window
-        self._asks = {op.layer: op for op in program.body.ops if isinstance(op, ops.Ask)}
+        self._asks = {op.layer: op for op in program.body.ops if isinstance(op, ops.SendToPool)}
         sources = kernel_names.sources(sizes.all_ops(program, streamed), capacity, variant)
         self._kernels = {name: kernel for source in sources for name, kernel in driver.load(source).items()}
         self._memory = Memory(driver, program, capacity, weights, streamed)
-        self.buffers = [self._memory.whole]  # all that it took on the card
+        self.buffers = [self._memory.whole]  # all that it took on the GPU
         self._graphs, self._tensor_cores = Graphs(driver, warn), variant.tensor_cores
         self._packed = np.zeros((capacity.frames, sizes.batch_bytes(capacity) // 4), np.int32)
         with suppress(PinError):  # the stage's larger buffers come next, and their refusal is reported
@@ -111,34 +111,34 @@ class Executor:
         """Makes the driver take now what it would take at first use: one-row graphs, and cuBLAS's memory."""
         frames = [*range(self._capacity.frames), *([_HEAD] if self._memory.head else [])]
         for frame in frames:
-            for stretch, steps in enumerate(self._frame(frame).schedule.stretches):
+            for subgraph, steps in enumerate(self._frame(frame).schedule.subgraphs):
                 if steps:
-                    enqueue = partial(self._enqueue, stream, frame, stretch, 1)
-                    self._graphs.prepare(stream, (frame, stretch, 1), enqueue, essential=True)
-        go = self._launcher(stream, 0, self._capacity.tokens)
-        gemm.warm_up(go, filter(go.expands, (*self._program.body.ops, *self._streamed)))
+                    enqueue = partial(self._enqueue, stream, frame, subgraph, 1)
+                    self._graphs.prepare(stream, (frame, subgraph, 1), enqueue, essential=True)
+        launcher = self._launcher(stream, 0, self._capacity.tokens)
+        gemm.warm_up(launcher, filter(launcher.expands, (*self._program.body.ops, *self._streamed)))
         self._driver.await_stream(stream)
 
     def begin(self, stream: Stream, frame: int, chunks: Sequence[Chunk]) -> None:
         rows = sum(len(chunk.tokens) for chunk in chunks)
-        batch, on_card = self._batches[frame], self._memory.frames[frame].batch
-        assert on_card
+        batch, on_gpu = self._batches[frame], self._memory.frames[frame].batch
+        assert on_gpu
         padded = self._padded(frame, rows)
         self._driver.await_event(batch.uploaded)
         count = pack(batch.packed, chunks, padded, self._groups, self._window, self._capacity)
-        self._driver.upload(stream, on_card, batch.packed[:count])
+        self._driver.upload(stream, on_gpu, batch.packed[:count])
         self._driver.record(stream, batch.uploaded)
         batch.rows, batch.spans = rows, spans(chunks)
         batch.pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens)) for chunk in chunks)
 
     def place(self, frame: int, value: ops.Value) -> Buffer:
-        """The rows of an input, an output, an Embed, an Answer or what an Ask reads, while that is in use."""
+        """The rows of an input, output, Embed or ReceiveFromPool, or that a SendToPool reads, while in use."""
         return self._memory.frames[frame].place(value, self._batches[frame].rows)
 
-    def run(self, stream: Stream, frame: int, stretch: int) -> None:
-        """A batch that is too long for a graph waits for the card at each layer of experts."""
+    def run(self, stream: Stream, frame: int, subgraph: int) -> None:
+        """A batch that is too long for a graph waits for the GPU at each layer of experts."""
         self._batches[frame].route = None
-        self._run(stream, frame, stretch, self._batches[frame].rows)
+        self._run(stream, frame, subgraph, self._batches[frame].rows)
 
     def head_place(self, value: ops.Value, rows: int) -> Buffer:
         self._padded(_HEAD, rows)
@@ -156,22 +156,22 @@ class Executor:
         out: Buffer,
         add: bool = False,
     ) -> None:
-        """Answers the Ask that the frame has reached, with the given experts of a streamed layer."""
+        """Answers the SendToPool that the frame has reached, with the given experts of a streamed layer."""
         batch, ask = self._batches[frame], self._asks[op.layer]
         op = replace(op, x=ask.x, route=ask.route)
-        go = self._launcher(stream, frame, batch.rows)
-        room, x = go.temporaries(op), Activations(go[op.x])
-        if is_quantized(op.mlp.gate.weight, op.mlp.up.weight) and not go.expands(op):
+        launcher = self._launcher(stream, frame, batch.rows)
+        room, x = launcher.temporaries(op), Activations(launcher[op.x])
+        if is_quantized(op.mlp.gate.weight, op.mlp.up.weight) and not launcher.expands(op):
             x = x.with_rounded(room["x_codes"])
-            lowering.quantize(go, x, op.x.width)
+            lowering.quantize(launcher, x, op.x.width)
 
         def route() -> Rows:
             if batch.route is None:
-                batch.route = gemm.read_route(go, op.route)
+                batch.route = gemm.read_route(launcher, op.route)
             return batch.route
 
         self._driver.upload(stream, room["table"], pointer_table(experts, op.mlp.gate.weight.shape[0]))
-        lowering.experts(go, op, x, room["table"], experts, route, Result(out, out if add else None))
+        lowering.experts(launcher, op, x, room["table"], experts, route, Result(out, out if add else None))
 
     def copy_state(self, stream: Stream, copy: StateCopy) -> None:
         for state, buffers in self._memory.pools.items():
@@ -186,7 +186,7 @@ class Executor:
         self._memory.close()
         self._driver.unpin(self._packed)
 
-    def _frame(self, frame: int) -> Frame:
+    def _frame(self, frame: int) -> GpuFrame:
         if frame != _HEAD:
             return self._memory.frames[frame]
         assert self._memory.head
@@ -204,19 +204,19 @@ class Executor:
         parts = self._kernels, self._memory, self._capacity, self._frame(frame)
         return Launcher(self._driver, stream, *parts, rows, own, self._tensor_cores, self._tile_values)
 
-    def _run(self, stream: Stream, frame: int, stretch: int, rows: int) -> None:
+    def _run(self, stream: Stream, frame: int, subgraph: int, rows: int) -> None:
         rows = self._padded(frame, rows)
-        enqueue = partial(self._enqueue, stream, frame, stretch, rows)
-        if rows > DECODE_ROWS or not self._frame(frame).schedule.stretches[stretch]:
+        enqueue = partial(self._enqueue, stream, frame, subgraph, rows)
+        if rows > DECODE_ROWS or not self._frame(frame).schedule.subgraphs[subgraph]:
             enqueue()
         else:
-            self._graphs.run(stream, (frame, stretch, rows), enqueue, essential=rows == 1)
+            self._graphs.run(stream, (frame, subgraph, rows), enqueue, essential=rows == 1)
 
-    def _enqueue(self, stream: Stream, frame: int, stretch: int, rows: int) -> None:
-        go = self._launcher(stream, frame, rows)
+    def _enqueue(self, stream: Stream, frame: int, subgraph: int, rows: int) -> None:
+        launcher = self._launcher(stream, frame, rows)
         paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].pairs > _MOST_PAIRS_AT_ONCE
-        for step in go.frame.schedule.stretches[stretch]:
-            lowering.enqueue(go, step)
+        for step in launcher.frame.schedule.subgraphs[subgraph]:
+            lowering.enqueue(launcher, step)
             if paced and isinstance(step.op, ops.Attention):
                 self._driver.await_event(self._attended)
                 self._driver.record(stream, self._attended)

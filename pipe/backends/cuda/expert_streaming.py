@@ -1,4 +1,4 @@
-"""Brings a layer's experts from the host's cache to the card, for prompts that would keep the pool too long.
+"""Brings a layer's experts from the host's cache to the GPU, for prompts that would keep the pool too long.
 
 They come a slab at a time: one is copied, on a stream of its own, while the other is computed on.
 Those in pinned pieces of the cache go straight over PCIe, and the others through staging buffers.
@@ -23,7 +23,7 @@ from pipe.backends.cuda.upload import StagingBuffers
 from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import Bytes
 from pipe.program.batch import Capacity
-from pipe.program.ops import Ask, Experts
+from pipe.program.ops import Experts, SendToPool
 
 _Pages = Generator[tuple[int, list[Bytes]], None, None]
 
@@ -76,7 +76,7 @@ class ExpertStreamer:
     def takes(self, rows: int) -> bool:
         return self._from_rows is not None and rows >= self._from_rows
 
-    def compute(self, stream: Stream, frame: int, ask: Ask, route: Rows) -> Buffer:
+    def compute(self, stream: Stream, frame: int, ask: SendToPool, route: Rows) -> Buffer:
         """Queues what the pool would answer. The result holds until the stream reaches the next call."""
         driver, op = self._driver, self._layers[ask.layer]
         sums = self._sums.part(0, 4 * len(route) * op.out.width)

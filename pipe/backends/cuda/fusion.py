@@ -23,7 +23,7 @@ class Quantize(Op):
 
 
 @dataclass(frozen=True)
-class Step:
+class FusedStep:
     op: Op
     siblings: tuple[ops.Linear, ...] = ()  # more projections of the same input, in the same type
     addend: Value | None = None  # op.out = addend + factor * what the op computes
@@ -42,15 +42,15 @@ class _Use(Op):
 @dataclass(frozen=True)
 class Schedule:
     segment: Segment
-    steps: tuple[Step, ...]
+    steps: tuple[FusedStep, ...]
     rounded: frozenset[Value]  # the values that also exist in int8, at `codes_of(value)`
 
     @cached_property
-    def stretches(self) -> list[list[Step]]:
+    def subgraphs(self) -> list[list[FusedStep]]:
         """Numbered as the segment's."""
-        found: list[list[Step]] = [[]]
+        found: list[list[FusedStep]] = [[]]
         for step in self.steps:
-            if isinstance(step.op, ops.Ask | ops.Answer):
+            if isinstance(step.op, ops.SendToPool | ops.ReceiveFromPool):
                 found.append([])
             else:
                 found[-1].append(step)
@@ -87,7 +87,7 @@ def schedule(segment: Segment) -> Schedule:
     reads = Counter(value for op in segment.ops for value in parts(op, Value) if value != op.out)
     reads.update(segment.outputs)
     private = {value for value, readers in reads.items() if readers == 1}
-    steps = [Step(op) for op in segment.ops if not isinstance(op, ops.Fetch | ops.Prefetch)]
+    steps = [FusedStep(op) for op in segment.ops if not isinstance(op, ops.Fetch | ops.Prefetch)]
     steps.sort(key=lambda step: not isinstance(step.op, ops.Embed))  # their rows arrive before any launch
     steps = _group_projections(_absorb_rotations(_absorb_additions(steps, private), private))
 
@@ -96,7 +96,7 @@ def schedule(segment: Segment) -> Schedule:
     complete = []
     for step in steps:
         if (x := _needs_rounded(step.op)) and x not in ready:
-            complete.append(Step(Quantize(codes_of(x), x)))
+            complete.append(FusedStep(Quantize(codes_of(x), x)))
             ready.add(x)
         complete.append(step)
     return Schedule(segment, tuple(complete), rounded)
@@ -119,9 +119,9 @@ def rounds_its_output(op: Op) -> bool:
     return isinstance(op, ops.Attention | ops.Gate | ops.Rotate)
 
 
-def _absorb_additions(steps: list[Step], private: set[Value]) -> list[Step]:
+def _absorb_additions(steps: list[FusedStep], private: set[Value]) -> list[FusedStep]:
     """A product adds the residual itself, if that is known by then."""
-    kept: list[Step] = []
+    kept: list[FusedStep] = []
     made_at: dict[Value, int] = {}
     for step in steps:
         if isinstance(add := step.op, ops.Add):
@@ -134,14 +134,16 @@ def _absorb_additions(steps: list[Step], private: set[Value]) -> list[Step]:
                 and (later == add.y or add.factor == 1)
             ):
                 made_at[add.out] = made_at[later]
-                kept[made_at[later]] = Step(replace(maker.op, out=add.out), addend=earlier, factor=add.factor)
+                kept[made_at[later]] = FusedStep(
+                    replace(maker.op, out=add.out), addend=earlier, factor=add.factor
+                )
                 continue
         made_at[step.op.out] = len(kept)
         kept.append(step)
     return kept
 
 
-def _absorb_rotations(steps: list[Step], private: set[Value]) -> list[Step]:
+def _absorb_rotations(steps: list[FusedStep], private: set[Value]) -> list[FusedStep]:
     ropes = {op.out: op for step in steps if isinstance(op := step.op, ops.Rope) and op.out in private}
     absorbed = set()
 
@@ -152,19 +154,19 @@ def _absorb_rotations(steps: list[Step], private: set[Value]) -> list[Step]:
         absorbed.add(value)
         return rope.x, rope
 
-    def rewritten(step: Step) -> Step:
+    def rewritten(step: FusedStep) -> FusedStep:
         if not isinstance(op := step.op, ops.Attention):
             return step
         queries, query_rope = unrotated(op.queries, op.cache.head_dim)
         keys, key_rope = unrotated(op.keys, op.cache.head_dim)
-        return Step(replace(op, queries=queries, keys=keys), query_rope=query_rope, key_rope=key_rope)
+        return FusedStep(replace(op, queries=queries, keys=keys), query_rope=query_rope, key_rope=key_rope)
 
     steps = list(map(rewritten, steps))
     return [step for step in steps if step.op.out not in absorbed]
 
 
-def _group_projections(steps: list[Step]) -> list[Step]:
-    kept: list[Step] = []
+def _group_projections(steps: list[FusedStep]) -> list[FusedStep]:
+    kept: list[FusedStep] = []
     open_groups: dict[tuple[Value, str], int] = {}
     for step in steps:
         if isinstance(op := step.op, ops.Linear) and not step.addend:

@@ -1,4 +1,4 @@
-"""Puts a stage on its card: on the CUDA kernels if they prove sound there, and otherwise on torch."""
+"""Puts a stage on its GPU: on the CUDA kernels if they prove sound there, and otherwise on torch."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pipe.backends.cuda.device.wsl_spill import spill_warning
 from pipe.backends.cuda.embedding import HostEmbedding, after_embedding, embeds_of
 from pipe.backends.cuda.executor import LEAST_FREE_BYTES
 from pipe.backends.cuda.selfcheck import at_load
-from pipe.backends.cuda.sizes import card_tensors, driver_bytes, footprint
+from pipe.backends.cuda.sizes import driver_bytes, footprint, gpu_tensors
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity
@@ -24,20 +24,20 @@ from pipe.program.program import Program
 FALLBACK = "THE CUDA KERNELS CANNOT BE USED"
 
 
-def check_kernels(program: Program, capacity: Capacity, card: int | str, streamed: Sequence[Experts]) -> None:
-    """Runs the check that `open_on_card` would, which then reports whatever is wrong."""
-    with suppress(DriverError), closing(with_watchdog(open_driver(card))) as driver:
+def check_kernels(program: Program, capacity: Capacity, gpu: int | str, streamed: Sequence[Experts]) -> None:
+    """Runs the check that `open_on_gpu` would, which then reports whatever is wrong."""
+    with suppress(DriverError), closing(with_watchdog(open_driver(gpu))) as driver:
         variant = machine().arithmetic(driver).variant
         at_load.check_ahead(at_load.Trial(driver.identity, program, capacity, variant, tuple(streamed)))
 
 
-def open_on_card(
-    program: Program, capacity: Capacity, label: str, card: int | str, on_loaded: OnLoaded, storage: Storage
+def open_on_gpu(
+    program: Program, capacity: Capacity, label: str, gpu: int | str, on_loaded: OnLoaded, storage: Storage
 ) -> Backend:
-    """`label` is what the user calls the card. Raises MemoryError if the stage does not fit."""
+    """`label` is what the user calls the GPU. Raises MemoryError if the stage does not fit."""
     warn = partial(_warn, label)
     with ExitStack() as on_failure:
-        driver = with_watchdog(open_driver(card))
+        driver = with_watchdog(open_driver(gpu))
         on_failure.callback(driver.close)
         free = driver.free_bytes()
         needed = footprint(program, capacity, storage.streamed).total - driver_bytes(storage.streamed)
@@ -51,9 +51,9 @@ def open_on_card(
         except DriverError as error:
             driver.close()
             warn(f"{FALLBACK}: {error}")
-            backend = _on_torch(program, capacity, label, card, free, on_loaded, storage)
+            backend = _on_torch(program, capacity, label, gpu, free, on_loaded, storage)
         for embed in reversed(embeds_of(program)):
-            counted = embed.table in card_tensors(program, ())  # as the head's
+            counted = embed.table in gpu_tensors(program, ())  # as the head's
             backend = HostEmbedding(
                 backend, embed, capacity, (lambda _: None) if counted else on_loaded, storage
             )
@@ -71,7 +71,7 @@ def _on_kernels(
             "TFLOP/s), so prompts run on the decode kernels. They are timed again at each start"
         )
     at_load.require_agreement(at_load.Trial(driver.identity, program, capacity, variant, storage.streamed))
-    tensors, pins = card_tensors(program, storage.streamed), Pins(driver, warn)
+    tensors, pins = gpu_tensors(program, storage.streamed), Pins(driver, warn)
     weights = upload_weights(driver, pins, tensors, storage.reads, on_loaded)
     backend = CudaBackend(driver, pins, program, capacity, variant, storage, weights, warn)
     if (left := driver.free_bytes()) < LEAST_FREE_BYTES:
@@ -87,7 +87,7 @@ def _on_torch(
     program: Program,
     capacity: Capacity,
     label: str,
-    card: int | str,
+    gpu: int | str,
     free: int,
     on_loaded: OnLoaded,
     storage: Storage,
@@ -110,7 +110,7 @@ def _on_torch(
         f"Please report this, with the output of `pipe selftest --devices {label}`",
     )
     try:
-        return TorchBackend(rest, capacity, torch_device(card), 1, on_loaded, storage)
+        return TorchBackend(rest, capacity, torch_device(gpu), 1, on_loaded, storage)
     except OutOfMemoryError as error:
         raise no_room from error
 

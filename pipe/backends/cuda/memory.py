@@ -1,4 +1,4 @@
-"""What the executor holds on the card, taken as sizes.py says."""
+"""What the executor holds on the GPU, taken as sizes.py says."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Matrices = tuple[Buffer, Buffer, Buffer]  # one expert's gate, up and down
 
 
 @dataclass(frozen=True)
-class Frame:
+class GpuFrame:
     """The values of a segment, for at most `most_rows` rows."""
 
     schedule: Schedule
@@ -52,13 +52,13 @@ class Memory:
         }
         body, frame_bytes = schedule(program.body), sizes.frame_bytes(program.body, capacity.tokens)
         self.frames = [
-            Frame(body, self._take(frame_bytes), capacity.tokens, self._take(sizes.batch_bytes(capacity)))
+            GpuFrame(body, self._take(frame_bytes), capacity.tokens, self._take(sizes.batch_bytes(capacity)))
             for _ in range(capacity.frames)
         ]
-        self.head: Frame | None = None
+        self.head: GpuFrame | None = None
         if program.head:
             room = self._take(sizes.frame_bytes(program.head, capacity.head_rows))
-            self.head = Frame(schedule(program.head), room, capacity.head_rows, None)
+            self.head = GpuFrame(schedule(program.head), room, capacity.head_rows, None)
         self.workspace = self._take(sizes.workspace_bytes(program, capacity, streamed))
         self.constants = {key: self._take(size) for key, size in sizes.constants(program, streamed).items()}
         assert self._taken == self.whole.size

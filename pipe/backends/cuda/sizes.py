@@ -17,7 +17,7 @@ from pipe.formats.io.direct import block_bytes
 from pipe.formats.quants import quant_type
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
-from pipe.program.ops import Ask, Experts, parts
+from pipe.program.ops import Experts, SendToPool, parts
 from pipe.program.program import Program, Segment
 
 ALIGN = 256
@@ -26,7 +26,7 @@ TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
 _TILE_ROWS = 8192  # bounds the float32 products of a tile
 _SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
 VISITS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
-_SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest cards
+_SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
 _MOST_SPLITS = 256
 
 ROW_INTS = 8  # struct Row of kernels/batch.cuh
@@ -216,7 +216,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
 
 
 def buffer_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
-    """All that the executor takes on the card, but for `kv_bytes`."""
+    """All that the executor takes on the GPU, but for `kv_bytes`."""
     return (
         capacity.frames * (frame_bytes(program.body, capacity.tokens) + batch_bytes(capacity))
         + frame_bytes(program.head, capacity.head_rows)
@@ -234,13 +234,13 @@ def host_bytes(program: Program, capacity: Capacity) -> int:
     return capacity.frames * batch_bytes(capacity)
 
 
-def card_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
+def gpu_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
     biases = [tensor for op in streamed for tensor in parts(op, Tensor) if tensor not in op.mlp.weights]
     return [*device_tensors(program), *biases]
 
 
 def piece_bytes(tensors: Sequence[Tensor]) -> int:
-    """Of one of the buffers that weights pass through on their way to the card."""
+    """Of one of the buffers that weights pass through on their way to the GPU."""
     return min(MOST_PIECE_BYTES, max(block_bytes(tensor.offset, tensor.nbytes) for tensor in tensors))
 
 
@@ -276,7 +276,9 @@ def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
 
 def landing_floats(program: Program, capacity: Capacity) -> int:
     """Of one frame's place on the host: for its questions to the pool, and for the rows that are scored."""
-    asked = [cut.x.width + cut.route.width for _, cut in program.body.stretches if isinstance(cut, Ask)]
+    asked = [
+        cut.x.width + cut.route.width for _, cut in program.body.subgraphs if isinstance(cut, SendToPool)
+    ]
     scored = sum(value.width for value in program.body.outputs) if program.head else 0
     return capacity.tokens * max([scored, *asked])
 
@@ -287,12 +289,12 @@ def logit_floats(program: Program, capacity: Capacity) -> int:
 
 @lru_cache(maxsize=64)  # the planner asks again for each size that it tries
 def _weight_and_piece_bytes(program: Program, streamed: tuple[Experts, ...]) -> tuple[int, int]:
-    tensors = card_tensors(program, streamed)
+    tensors = gpu_tensors(program, streamed)
     return sum(map(weight_bytes, tensors)), piece_bytes(tensors)
 
 
 def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> Footprint:
-    """Without the context, which a process takes once for all of its stages on a card."""
+    """Without the context, which a process takes once for all of its stages on a GPU."""
     weights, piece = _weight_and_piece_bytes(program, tuple(streamed))
     streaming = SLABS * slab_bytes(streamed) + sums_bytes(streamed, capacity) if streamed else 0
     staged_floats = capacity.frames * landing_floats(program, capacity) + logit_floats(program, capacity)

@@ -12,14 +12,13 @@ import numpy as np
 
 from pipe.backends.backend import OnLoaded
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda import sizes as footprint
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Stream
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy
 from pipe.formats.io.tensor_files import TensorFiles
 
-_FILLS_AT_ONCE = footprint.UPLOAD_BUFFERS - 2  # the other buffers are being copied meanwhile
+_FILLS_AT_ONCE = sizes.UPLOAD_BUFFERS - 2  # the other buffers are being copied meanwhile
 
 
 class StagingBuffers:
@@ -27,7 +26,7 @@ class StagingBuffers:
 
     def __init__(self, driver: Driver, stream: Stream, pinned: Bytes) -> None:
         self._driver, self._stream = driver, stream
-        self._size = len(pinned) // footprint.UPLOAD_BUFFERS
+        self._size = len(pinned) // sizes.UPLOAD_BUFFERS
         self._buffers = cycle([(own, driver.new_event()) for own in pinned.reshape(-1, self._size)])
         self._filling: deque[tuple[Buffer, Future[Bytes], Event]] = deque()
         self._threads = ThreadPoolExecutor(_FILLS_AT_ONCE, "pipe-staging")
@@ -76,9 +75,9 @@ def upload_weights(
     """Returns once they are all there."""
     weights = allocate_weights(driver, tensors)
     files = TensorFiles(tensors, policy)
-    size, stream = footprint.piece_bytes(tensors), driver.new_stream()
+    size, stream = sizes.piece_bytes(tensors), driver.new_stream()
     with (
-        pins.borrow(footprint.UPLOAD_BUFFERS * size) as memory,
+        pins.borrow(sizes.UPLOAD_BUFFERS * size) as memory,
         closing(StagingBuffers(driver, stream, memory)) as staging,
     ):
         try:

@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, OnLoaded, Rows, Steps, Storage, finish
+from pipe.backends.backend import RESIDENT, NeedsExpertReply, OnLoaded, Rows, Steps, Storage, finish
 from pipe.backends.torch.kv import KvMemory
-from pipe.backends.torch.ops import Frame, compute
+from pipe.backends.torch.ops import TorchFrame, compute
 from pipe.backends.torch.weights import Weights
 from pipe.backends.watchdog import watched
 from pipe.program.batch import Capacity, Chunk, StateCopy
-from pipe.program.ops import Answer, Ask
+from pipe.program.ops import ReceiveFromPool, SendToPool
 from pipe.program.program import Program, Segment, last_uses
-from pipe.protocol.messages import Question
+from pipe.protocol.messages import ExpertRequest
 
 
 class TorchBackend:
@@ -66,13 +66,15 @@ class TorchBackend:
     def _run(self, segment: Segment, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> Steps:
         inputs = map(self._to_device, streams)
         values = dict(zip(segment.inputs, inputs, strict=True))
-        frame = Frame(self._weights, self._caches, self._states, self._device, chunks, values)
+        frame = TorchFrame(self._weights, self._caches, self._states, self._device, chunks, values)
         last_use = last_uses(segment)
         for step, op in enumerate(segment.ops):
-            if isinstance(op, Ask):
-                yield Question(op.layer, op.first, self._to_host(frame[op.x]), self._to_host(frame[op.route]))
-            elif isinstance(op, Answer):
-                frame.values[op.out] = self._to_device((yield NeedsAnswer()))
+            if isinstance(op, SendToPool):
+                yield ExpertRequest(
+                    op.layer, op.first, self._to_host(frame[op.x]), self._to_host(frame[op.route])
+                )
+            elif isinstance(op, ReceiveFromPool):
+                frame.values[op.out] = self._to_device((yield NeedsExpertReply()))
             else:
                 frame.values[op.out] = self._compute(op, frame)
             frame.values = {value: rows for value, rows in frame.values.items() if last_use[value] > step}

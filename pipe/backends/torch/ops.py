@@ -14,7 +14,7 @@ from pipe.program.batch import BLOCK_TOKENS, Chunk
 
 
 @dataclass
-class Frame:
+class TorchFrame:
     """One micro-batch on its way through a segment."""
 
     weights: Weights
@@ -41,7 +41,7 @@ class Frame:
         return own if chunk.start else own.zero_()
 
 
-def compute(op: ops.Op, frame: Frame) -> Tensor:
+def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
     weights = frame.weights
     match op:
         case ops.Embed():
@@ -123,7 +123,7 @@ def _activate(gate: Tensor, x: Tensor, activation: ops.Activation, limit: float)
             return gate * (1.702 * gate).sigmoid() * (x + 1)
 
 
-def _angles(op: ops.Angles, frame: Frame) -> Tensor:
+def _angles(op: ops.Angles, frame: TorchFrame) -> Tensor:
     frequencies = torch.tensor(op.frequencies, device=frame.device)
     if op.divisors:
         frequencies = frequencies / frame.weights.vector(op.divisors)
@@ -140,7 +140,7 @@ def _rope(heads: Tensor, angles: Tensor, halves: bool) -> Tensor:
     return torch.cat([turned, heads[..., rotated:]], dim=-1).flatten(1)
 
 
-def _attention(op: ops.Attention, frame: Frame) -> Tensor:
+def _attention(op: ops.Attention, frame: TorchFrame) -> Tensor:
     memory, window = frame.caches[op.cache], op.cache.window
     sinks = frame.weights.vector(op.sinks) if op.sinks else None
 
@@ -172,7 +172,7 @@ def _attention(op: ops.Attention, frame: Frame) -> Tensor:
     return torch.cat(outputs)
 
 
-def _convolve(op: ops.Convolve, frame: Frame) -> Tensor:
+def _convolve(op: ops.Convolve, frame: TorchFrame) -> Tensor:
     taps = frame.weights.vector(op.taps)
     outputs = []
     for chunk, rows in frame.chunk_rows():
@@ -183,7 +183,7 @@ def _convolve(op: ops.Convolve, frame: Frame) -> Tensor:
     return torch.nn.functional.silu(torch.cat(outputs))
 
 
-def _delta_rule(op: ops.DeltaRule, frame: Frame) -> Tensor:
+def _delta_rule(op: ops.DeltaRule, frame: TorchFrame) -> Tensor:
     heads, dim = op.strengths.width, op.out.width // op.strengths.width
     queries, keys, values = (
         frame[part].repeat(1, op.out.width // part.width).unflatten(1, (heads, dim))
@@ -238,7 +238,7 @@ def _mlp(x: Tensor, mlp: ops.Mlp, weights: Weights, expert: int | None = None) -
     return weights.project(_activate(gate, up, mlp.activation, mlp.limit), mlp.down, expert)
 
 
-def _experts(op: ops.Experts, frame: Frame) -> Tensor:
+def _experts(op: ops.Experts, frame: TorchFrame) -> Tensor:
     x = frame[op.x]
     chosen, shares = frame[op.route].chunk(2, dim=1)
     results = x.new_zeros(len(x), op.used, op.out.width)

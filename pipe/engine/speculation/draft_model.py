@@ -9,7 +9,7 @@ import numpy as np
 
 from pipe.backends.backend import Rows, Storage, forward
 from pipe.backends.registry import open_backend
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.engine.speculation.policy import Odds
 from pipe.formats.io.direct import ReadPolicy
 from pipe.formats.locate import open_model
@@ -17,7 +17,7 @@ from pipe.models.registry import load_model
 from pipe.planning.plan import DraftPlan, Plan
 from pipe.program.batch import Chunk, blocks_for
 from pipe.progress import progress
-from pipe.protocol.messages import Score
+from pipe.protocol.messages import SampleRequest
 from pipe.worker.loading import named_failures
 from pipe.worker.sampler import NO_TOKEN, Logits, pick
 
@@ -86,8 +86,8 @@ class Drafter:
         self._model, self._on_draft = model, on_draft
         self._odds = Odds(_PRIOR)
         self._news = threading.Condition()
-        self._job: Job | None = None
-        self._score: Score | None = None  # of the token after the known ones
+        self._state: RequestState | None = None
+        self._score: SampleRequest | None = None  # of the token after the known ones
         self._known: list[int] = []
         self._ahead: list[int] = []  # what the model expects after them
         self._stop = 0  # it rests when both together are so long
@@ -99,21 +99,21 @@ class Drafter:
     def chance(self) -> float:
         return self._odds.chance
 
-    def follow(self, job: Job, stop: int) -> None:
+    def follow(self, state: RequestState, stop: int) -> None:
         """Has it draft up to that position."""
         with self._news:
-            if job is not self._job:
-                self._job, self._known, self._ahead = job, [], []
-            elif len(self._known) == len(job.tokens):
+            if state is not self._state:
+                self._state, self._known, self._ahead = state, [], []
+            elif len(self._known) == len(state.tokens):
                 return
-            new = job.tokens[len(self._known) :]
+            new = state.tokens[len(self._known) :]
             for token in new[: len(self._ahead)]:
                 self._odds.count(right := self._ahead.pop(0) == token)
                 if not right:
                     self._ahead = []
                     break
             self._known += new
-            self._score, self._stop = job.score(0)._replace(logprobs=None), stop
+            self._score, self._stop = state.score(0)._replace(logprobs=None), stop
             self._news.notify()
 
     def drafts(self, count: int) -> list[int]:
@@ -122,9 +122,9 @@ class Drafter:
             return self._ahead[:count]
 
     def rest(self) -> None:
-        if self._job:
+        if self._state:
             with self._news:
-                self._job, self._ahead = None, []
+                self._state, self._ahead = None, []
 
     def stop(self) -> None:
         with self._news:
@@ -141,22 +141,22 @@ class Drafter:
     def _draft(self) -> bool:
         with self._news:
             self._news.wait_for(
-                lambda: self._stopped or (self._job and len(self._known) + len(self._ahead) < self._stop)
+                lambda: self._stopped or (self._state and len(self._known) + len(self._ahead) < self._stop)
             )
             if self._stopped:
                 return False
-            assert self._job and self._score
-            job, tokens = self._job, self._known + self._ahead
+            assert self._state and self._score
+            state, tokens = self._state, self._known + self._ahead
             # The same draw as the answer's own, so the two agree far more often than by chance.
-            score = job.score_after(self._score, self._ahead)
-        logits = self._model.step(tokens, job.request.cache_scope)
+            score = state.score_after(self._score, self._ahead)
+        logits = self._model.step(tokens, state.request.cache_scope)
         if logits is None:
             return True
         picked = pick(logits, score)
         with self._news:
-            if job is not self._job or tokens != self._known + self._ahead:
+            if state is not self._state or tokens != self._known + self._ahead:
                 return True
-            if not picked or picked.token == NO_TOKEN or picked.token in job.request.stop_tokens:
+            if not picked or picked.token == NO_TOKEN or picked.token in state.request.stop_tokens:
                 self._stop = 0
                 return True
             self._ahead.append(picked.token)
@@ -164,7 +164,7 @@ class Drafter:
         return True
 
 
-class Duty:
+class DraftModelTrial:
     """Times a lone stream's tokens with the model and without, then keeps to the faster way for a while."""
 
     def __init__(self) -> None:

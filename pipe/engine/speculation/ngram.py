@@ -13,7 +13,7 @@ _PRIORS = (0.15, 0.4, 0.7, 0.85, 0.93)
 _PRIOR_AFTER_EDIT = 0.75
 
 
-class Lookup:
+class NgramProposer:
     """Keeps no index. Tokens are the characters of a string, which Python searches at the speed of C."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from pipe.planning.plan import Plan
-from pipe.protocol.messages import Trip
+from pipe.protocol.messages import BatchTiming
 
 Shape = tuple[int, bool]  # the rows, and whether other micro-batches are in flight
 _PLAIN_SHAPE: Shape = (1, False)
@@ -74,7 +74,7 @@ class RowCosts:
         mean, variance = self._sum(terms)
         return math.exp(logarithm + mean - _HOPE * math.sqrt(variance))
 
-    def observe(self, trip: Trip, overlapped: bool) -> None:
+    def observe(self, trip: BatchTiming, overlapped: bool) -> None:
         """Of decodes alone."""
         *early, last = [stage.busy for stage in trip.stages]
         early += [sum(trip.stages[index].pool_busy for index in served) for served in self._pools]

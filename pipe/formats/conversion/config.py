@@ -6,13 +6,33 @@ from typing import Any
 from pipe.errors import InputError
 from pipe.formats.conversion.families import bailing, deepseek, gemma4, gpt_oss, llama, llama4, qwen, qwen35
 from pipe.formats.conversion.families.family import Family
-from pipe.formats.io.json_files import Settings, read_json
+from pipe.formats.io.json_files import JsonSettings, read_json
 
 FAMILIES: tuple[type[Family], ...] = (
-    *(llama.Llama, llama.Mistral, llama.Mixtral, llama.Granite, llama.GraniteMoe, llama4.Llama4),
-    *(qwen.Qwen2, qwen.Qwen3, qwen.Qwen3Moe, qwen35.Qwen35, qwen35.Qwen35Moe, gpt_oss.GptOss),
-    *(deepseek.DeepseekV2, deepseek.DeepseekV3, deepseek.Glm4Moe, deepseek.Glm4MoeLite, bailing.Bailing),
-    *(gemma4.Gemma4, gemma4.Gemma4Unified),
+    *(
+        llama.LlamaFamily,
+        llama.MistralFamily,
+        llama.MixtralFamily,
+        llama.GraniteFamily,
+        llama.GraniteMoeFamily,
+        llama4.Llama4Family,
+    ),
+    *(
+        qwen.Qwen2Family,
+        qwen.Qwen3Family,
+        qwen.Qwen3MoeFamily,
+        qwen35.Qwen35Family,
+        qwen35.Qwen35MoeFamily,
+        gpt_oss.GptOssFamily,
+    ),
+    *(
+        deepseek.DeepseekV2Family,
+        deepseek.DeepseekV3Family,
+        deepseek.Glm4MoeFamily,
+        deepseek.Glm4MoeLiteFamily,
+        bailing.BailingFamily,
+    ),
+    *(gemma4.Gemma4Family, gemma4.Gemma4UnifiedFamily),
 )
 
 
@@ -34,11 +54,11 @@ def read_config(folder: Path) -> Family:
     return family(config)
 
 
-def _settings(path: Path, values: dict[str, Any]) -> Settings:
-    return Settings(path, {"all": values}).section("all")
+def _settings(path: Path, values: dict[str, Any]) -> JsonSettings:
+    return JsonSettings(path, {"all": values}).section("all")
 
 
-def _family(config: Settings) -> type[Family]:
+def _family(config: JsonSettings) -> type[Family]:
     classes, model_type = config.items("architectures"), config.text("model_type", None)
     for family in FAMILIES:
         for name, its_type in family.classes.items():
@@ -50,10 +70,10 @@ def _family(config: Settings) -> type[Family]:
     )
 
 
-def _refuse_quantized(config: Settings, family: type[Family]) -> None:
+def _refuse_quantized(config: JsonSettings, family: type[Family]) -> None:
     quantization = config.section("quantization_config").metadata
     method = quantization.get("quant_method")
-    if quantization and method != "sdnq" and (method, family) != ("mxfp4", gpt_oss.GptOss):
+    if quantization and method != "sdnq" and (method, family) != ("mxfp4", gpt_oss.GptOssFamily):
         raise InputError(
             f"{config.path}: this checkpoint is already quantized (quantization_config, method {method!r}); "
             "use its BF16 original or a GGUF file"

@@ -12,7 +12,7 @@ from pipe.formats.hub import store
 from pipe.formats.hub.download import download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
 from pipe.formats.hub.listing import latest_snapshot
-from pipe.formats.hub.store import SAFETENSORS, Snapshot
+from pipe.formats.hub.store import SAFETENSORS, HubSnapshot
 from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
 from pipe.formats.sources import HubRepo
 
@@ -58,13 +58,13 @@ def update_checkpoint(repo: HubRepo) -> Path:
     return _fetch_newest(latest, any_architecture=False)
 
 
-def _fetch_newest(latest: Snapshot, any_architecture: bool) -> Path:
+def _fetch_newest(latest: HubSnapshot, any_architecture: bool) -> Path:
     _fetch(latest, any_architecture)
     publish(latest, SAFETENSORS)
     return latest.folder
 
 
-def _fetch(snapshot: Snapshot, any_architecture: bool) -> None:
+def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
     repo, names, folder = snapshot.repo, set(snapshot.names), snapshot.folder
     if not names & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in names):

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _USUAL_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
-def rope_settings(config: Settings) -> Settings:
+def rope_settings(config: JsonSettings) -> JsonSettings:
     section = config.section("rope_scaling" if config.metadata.get("rope_scaling") else "rope_parameters")
     if any(isinstance(value, dict) for value in section.metadata.values()):
         raise InputError(f"{config.path}: rope_parameters that differ by layer are not supported")
-    return Settings(config.path, {**config.metadata, **section.metadata})  # older files keep some at the top
+    return JsonSettings(
+        config.path, {**config.metadata, **section.metadata}
+    )  # older files keep some at the top
 
 
 @lru_cache(maxsize=4)  # the layers share one array
@@ -27,7 +29,7 @@ def paired_rows(heads: int, head_size: int, rotated: int) -> np.ndarray:
     return rows.ravel()
 
 
-def convert_rope(rope: Settings, rotated: int, context: int) -> tuple[dict[str, Any], np.ndarray | None]:
+def convert_rope(rope: JsonSettings, rotated: int, context: int) -> tuple[dict[str, Any], np.ndarray | None]:
     """The rope.* keys, and the values of rope_freqs.weight if the model needs that tensor."""
     if rotated % 2 or not rotated:
         raise InputError(f"{rope.path}: the rotated part of head_dim must be even, but is {rotated}")
@@ -52,7 +54,7 @@ def convert_rope(rope: Settings, rotated: int, context: int) -> tuple[dict[str, 
             )
 
 
-def _yarn_keys(rope: Settings, trained: int, context: int) -> dict[str, Any]:
+def _yarn_keys(rope: JsonSettings, trained: int, context: int) -> dict[str, Any]:
     factor = rope.positive("factor", context / trained)
     if factor < 1:
         raise InputError(f"{rope.path}: yarn needs a factor of at least 1, not {factor}")
@@ -78,7 +80,7 @@ def _yarn_keys(rope: Settings, trained: int, context: int) -> dict[str, Any]:
     return keys if wanted == magnitude(1) else keys | {"rope.scaling.attn_factor": wanted / magnitude(1)}
 
 
-def _llama3_divisors(rope: Settings, base: float, head_size: int, trained: int) -> np.ndarray:
+def _llama3_divisors(rope: JsonSettings, base: float, head_size: int, trained: int) -> np.ndarray:
     """Pairs that turn often within the trained length keep their speed; slow ones are slowed by `factor`."""
     few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if many < few:

@@ -76,18 +76,18 @@ class StringArray(Sequence[str]):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]
     tensors: list[Tensor]
     alignment: int
     end: int
 
 
-def read_header(path: Path, descriptor: int) -> Header:
+def read_header(path: Path, descriptor: int) -> GgufHeader:
     return parse_header(path, os.fstat(descriptor).st_size, lambda at: os.pread(descriptor, _READ_AHEAD, at))
 
 
-def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) -> Header:
+def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) -> GgufHeader:
     """The header of a file anywhere. `read_from` gives a few KiB or more from a position on."""
     start = read_from(0)
     _check_signature(path, start[:SNIFF_BYTES])
@@ -117,7 +117,7 @@ def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) 
         if offset % alignment:
             raise cursor.error(f"tensor {name!r} is not aligned to {alignment} bytes")
         tensors.append(Tensor(name, shape, stored_as, path, data_start + offset))
-    return Header(metadata, tensors, alignment, cursor.position)
+    return GgufHeader(metadata, tensors, alignment, cursor.position)
 
 
 def round_up(position: int, alignment: int) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.gguf.expert_layouts import with_expert_stacks
-from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, Header, read_header, round_up
+from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, GgufHeader, read_header, round_up
 from pipe.formats.gguf.ollama import in_usual_layout
 from pipe.formats.io.files import open_regular
 
@@ -32,7 +32,7 @@ def from_shards(
     return replace(usual, tensors=with_expert_stacks(usual.tensors), as_stored=whole.tensors)
 
 
-def one_shard(path: Path, header: Header, file_size: int) -> Checkpoint:
+def one_shard(path: Path, header: GgufHeader, file_size: int) -> Checkpoint:
     """The checkpoint of one file, whose tensors must lie within it and apart."""
     end, previous = header.end, ""
     for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
@@ -90,7 +90,7 @@ def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:
     tensors[tensor.name] = tensor
 
 
-def _refuse_joined(path: Path, descriptor: int, header: Header) -> None:
+def _refuse_joined(path: Path, descriptor: int, header: GgufHeader) -> None:
     end = max((tensor.offset + tensor.nbytes for tensor in header.tensors), default=header.end)
     # Writers differ on whether they pad the end of a file.
     if any(os.pread(descriptor, len(MAGIC), at) == MAGIC for at in (end, round_up(end, header.alignment))):

@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from pipe.errors import InputError
 from pipe.formats.hub import store
 from pipe.formats.hub.failures import TIMEOUT_SECONDS, Attempts, cause, is_refusal, patiently
-from pipe.formats.hub.store import Snapshot
+from pipe.formats.hub.store import HubSnapshot
 from pipe.progress import progress
 
 REQUEST_BYTES = 1 << 30  # the hub's servers refuse to send more than 50 GB in one answer
@@ -48,7 +48,7 @@ class Blob:
         return self.size
 
 
-def download_weights(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
+def download_weights(snapshot: HubSnapshot, blobs: Sequence[Blob]) -> None:
     """Puts them in the snapshot's folder, if the disk has room for all."""
     if absent := [blob for blob in blobs if not blob.path.is_file()]:
         folder, needed = absent[0].path.parent, sum(blob.missing_bytes for blob in absent)
@@ -68,7 +68,7 @@ def download_weights(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
         _link(snapshot, blob)
 
 
-def locate(snapshot: Snapshot, name: str) -> Blob:
+def locate(snapshot: HubSnapshot, name: str) -> Blob:
     url = huggingface_hub.hf_hub_url(snapshot.repo.name, name, revision=snapshot.commit)
     found = patiently(partial(huggingface_hub.get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS))
     if found.size is None or not found.etag or not re.fullmatch(r"[\w-]{1,128}", found.etag, re.ASCII):
@@ -76,7 +76,7 @@ def locate(snapshot: Snapshot, name: str) -> Blob:
     return Blob(name, url, found.size, store.storage_folder(snapshot.repo) / "blobs" / found.etag)
 
 
-def publish(snapshot: Snapshot, model: str) -> None:
+def publish(snapshot: HubSnapshot, model: str) -> None:
     """Keeps a model that has just been fetched, and moves the revision's ref to it, as the client would."""
     before = store.client_snapshot(snapshot.repo)
     store.keep(snapshot, model)
@@ -90,7 +90,7 @@ def publish(snapshot: Snapshot, model: str) -> None:
         store.repair(snapshot.repo)
 
 
-def _link(snapshot: Snapshot, blob: Blob) -> None:
+def _link(snapshot: HubSnapshot, blob: Blob) -> None:
     """The client finds the blob, and links it as this file system allows."""
     huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit)
 

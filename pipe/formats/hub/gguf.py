@@ -12,7 +12,7 @@ from pipe.formats.hub.choice import Check, best_of, cached_models, choose
 from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
 from pipe.formats.hub.listing import latest_snapshot
-from pipe.formats.hub.store import SAFETENSORS, Snapshot
+from pipe.formats.hub.store import SAFETENSORS, HubSnapshot
 from pipe.formats.sources import HubRepo
 
 FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what has been read
@@ -51,7 +51,7 @@ def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Che
     return model
 
 
-def _fetch(snapshot: Snapshot, model: str, check: Check | None) -> None:
+def _fetch(snapshot: HubSnapshot, model: str, check: Check | None) -> None:
     files = Candidate.of(model).files
     if missing := [name for name in files if name not in snapshot.names]:
         raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")

@@ -6,11 +6,11 @@ import huggingface_hub
 
 from pipe.errors import InputError
 from pipe.formats.hub.failures import TIMEOUT_SECONDS, patiently
-from pipe.formats.hub.store import Snapshot
+from pipe.formats.hub.store import HubSnapshot
 from pipe.formats.sources import MAIN, HubRepo
 
 
-def latest_snapshot(repo: HubRepo, patient: bool, commit: str | None = None) -> Snapshot:
+def latest_snapshot(repo: HubRepo, patient: bool, commit: str | None = None) -> HubSnapshot:
     """The files that the revision has now, or those of `commit`. Only if `patient` is a busy hub awaited."""
     revision = commit or (None if repo.revision == MAIN else repo.revision)
 
@@ -23,7 +23,7 @@ def latest_snapshot(repo: HubRepo, patient: bool, commit: str | None = None) -> 
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision) and revision != info.sha:
         raise InputError(f"{repo}: the hub answers with the commit {info.sha}; check HF_ENDPOINT")
     names = (sibling.rfilename for sibling in info.siblings or ())
-    return Snapshot(repo, str(info.sha), frozenset(filter(_stays_inside, names)))
+    return HubSnapshot(repo, str(info.sha), frozenset(filter(_stays_inside, names)))
 
 
 def _stays_inside(name: str) -> bool:

@@ -27,7 +27,7 @@ SAFETENSORS = SINGLE_FILE  # as a FILE, it also stands for a sharded checkpoint
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     """The files of one commit: all that the hub lists, or those that are cached."""
 
     repo: HubRepo
@@ -59,7 +59,7 @@ def storage_folder(repo: HubRepo) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo.name.split("/")])
 
 
-def cached_snapshots(repo: HubRepo) -> list[Snapshot]:
+def cached_snapshots(repo: HubRepo) -> list[HubSnapshot]:
     """Those that are or were the repository's revision, newest first."""
     refs, own = _refs(repo), _own_ref(repo, "")
     commits = {commit for name, commit in refs.items() if name == repo.revision or name.startswith(own)}
@@ -72,11 +72,11 @@ def cached_snapshots(repo: HubRepo) -> list[Snapshot]:
     ]
 
 
-def all_snapshots(repo: HubRepo) -> list[Snapshot]:
+def all_snapshots(repo: HubRepo) -> list[HubSnapshot]:
     """Those of any revision, newest first."""
     folders = sorted(storage_folder(repo).glob("snapshots/*/"), key=lambda each: -each.stat().st_mtime_ns)
     return [
-        Snapshot(
+        HubSnapshot(
             repo,
             folder.name,
             frozenset(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()),
@@ -90,19 +90,19 @@ def is_commit(revision: str, commit: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{7,}", revision)) and commit.startswith(revision)
 
 
-def cached_copy(repo: HubRepo, model: str) -> Snapshot | None:
+def cached_copy(repo: HubRepo, model: str) -> HubSnapshot | None:
     """The copy that pipe last ran, or else the newest."""
     whole = [each for each in cached_snapshots(repo) if each.holds(model)]
     kept = _refs(repo).get(_own_ref(repo, model))
     return next((each for each in whole if each.commit == kept), whole[0] if whole else None)
 
 
-def is_kept(snapshot: Snapshot, model: str) -> bool:
+def is_kept(snapshot: HubSnapshot, model: str) -> bool:
     """Whether pipe has taken this copy before, under any revision."""
     return snapshot.commit in _kept_commits(_refs(snapshot.repo), model)
 
 
-def keep(snapshot: Snapshot, model: str) -> None:
+def keep(snapshot: HubSnapshot, model: str) -> None:
     """Makes this the copy that runs, which `hf cache prune` leaves and the hub's client finds."""
     _write(storage_folder(snapshot.repo) / "refs" / _own_ref(snapshot.repo, model), snapshot.commit)
     if not client_snapshot(snapshot.repo):
@@ -113,19 +113,19 @@ def pin(file: Path) -> None:
     """Keeps a GGUF model through updates, if this path to it lies in the cache."""
     found = re.fullmatch(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/(.+)", str(file.absolute()))
     if found and names_a_file(found[4]) and os.path.isfile(file):  # noqa: PTH113  (Path's own may raise)
-        snapshot = Snapshot(HubRepo(f"{found[1]}/{found[2]}", found[3]), found[3], frozenset())
+        snapshot = HubSnapshot(HubRepo(f"{found[1]}/{found[2]}", found[3]), found[3], frozenset())
         if file.absolute().is_relative_to(snapshot.folder):
             repair(snapshot.repo)  # first, since it passes over a snapshot that has a ref
             keep(snapshot, Candidate.of(found[4]).files[0])
 
 
-def client_snapshot(repo: HubRepo) -> Snapshot | None:
+def client_snapshot(repo: HubRepo) -> HubSnapshot | None:
     """Where the hub's client looks for this revision's files when it is offline."""
     commit = _refs(repo).get(repo.revision)
     return next((each for each in all_snapshots(repo) if each.commit == commit), None)
 
 
-def point_client_to(snapshot: Snapshot) -> None:
+def point_client_to(snapshot: HubSnapshot) -> None:
     if snapshot.repo.revision != snapshot.commit:
         _write(storage_folder(snapshot.repo) / "refs" / snapshot.repo.revision, snapshot.commit)
 

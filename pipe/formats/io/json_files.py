@@ -25,7 +25,7 @@ _SLIPS = (
 
 
 @dataclass(frozen=True)
-class Settings(CheckedKeys):
+class JsonSettings(CheckedKeys):
     """A JSON object and the file it came from."""
 
     path: Path
@@ -48,19 +48,19 @@ class Settings(CheckedKeys):
         found: list[Any] = self._checked(key, [], (list,), "a list")
         return found
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonSettings":
         """A nested object; a missing one is empty."""
         return _settings(self.path, self._checked(key, {}, (dict,), "an object"))
 
 
-def read_settings(path: Path, optional: bool = False) -> Settings:
+def read_settings(path: Path, optional: bool = False) -> JsonSettings:
     """Read a JSON object. A null counts as a missing key, and 8192.0 as an integer."""
     if optional and not (path.exists() or path.is_symlink()):
-        return Settings(path, {})
+        return JsonSettings(path, {})
     return _settings(path, read_json(path))
 
 
-def parse_settings(path: Path, content: bytes) -> Settings:
+def parse_settings(path: Path, content: bytes) -> JsonSettings:
     return _settings(path, parse_json(path, content))
 
 
@@ -101,6 +101,6 @@ def _cause(error: ValueError) -> str:
     return str(error)
 
 
-def _settings(path: Path, values: dict[str, Any]) -> Settings:
+def _settings(path: Path, values: dict[str, Any]) -> JsonSettings:
     whole = {key: int(value) for key, value in values.items() if type(value) is float and value.is_integer()}
-    return Settings(path, {key: value for key, value in values.items() if value is not None} | whole)
+    return JsonSettings(path, {key: value for key, value in values.items() if value is not None} | whole)

@@ -10,7 +10,7 @@ import regex
 
 from pipe.errors import InputError
 from pipe.formats.io.files import read_small_file
-from pipe.formats.io.json_files import MAX_JSON_BYTES, Settings, parse_settings, read_settings
+from pipe.formats.io.json_files import MAX_JSON_BYTES, JsonSettings, parse_settings, read_settings
 from pipe.formats.sdnq.hadamard import MAX_SPAN
 from pipe.formats.sdnq.recipe import ROTATES_BY_FOURS, Recipe, Version
 
@@ -111,7 +111,7 @@ class NameList:
 class SdnqConfig:
     """Storage that pipe lacks is refused only where a tensor has it, by `recipe`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonSettings) -> None:
         self.path, self.settings = settings.path, settings
         if (method := settings.text("quant_method", "sdnq")).lower() != "sdnq":
             raise InputError(f"{self.path}: quant_method is {method[:80]!r}, and only sdnq is supported")
@@ -137,7 +137,7 @@ class SdnqConfig:
         """For the parameter of this full name, supposing that it is quantized."""
         own = self.settings
         if (entry := self._overridden.find(name)) is not None:
-            own = Settings(self.path, {**own.metadata, **self._overrides.section(entry).metadata})
+            own = JsonSettings(self.path, {**own.metadata, **self._overrides.section(entry).metadata})
         dtype = self._dtype(name, own.text("weights_dtype", "int8").lower())
         if not (integers := _INTEGERS.fullmatch(dtype)):
             raise self._unsupported(name, f"the type {dtype[:80]!r}")
@@ -158,7 +158,7 @@ class SdnqConfig:
             float32_scales=own.flag("dequantize_fp32", True),
         )
 
-    def hadamard_size(self, own: Settings) -> int:
+    def hadamard_size(self, own: JsonSettings) -> int:
         size = own.count("hadamard_group_size", 256 if self.version >= ROTATES_BY_FOURS else 128, MAX_SPAN)
         if size.bit_count() > 1 and self.version < _ROUNDS_HADAMARD_UP:
             raise InputError(
@@ -189,7 +189,7 @@ class SdnqConfig:
                 return f"uint{bits}" if minimum[1] or bits <= 4 else f"int{bits}"
         return usual
 
-    def _refuse_other_storage(self, name: str, own: Settings) -> None:
+    def _refuse_other_storage(self, name: str, own: JsonSettings) -> None:
         if own.flag("use_codebook", False):
             raise self._unsupported(name, "a code book (use_codebook)")
         for key in ("scale_dtype", "zero_point_dtype"):
@@ -237,7 +237,7 @@ def _refuse_misspelt(path: Path, keys: list[str]) -> None:
             raise InputError(f"{path}: sdnq has no key {key[:80]!r}; write {meant[0]!r}, or remove it")
 
 
-def _version(settings: Settings) -> Version:
+def _version(settings: JsonSettings) -> Version:
     text = settings.text("sdnq_version", NEWEST_VERSION)
     if not (numbers := re.match(r"\s*v?([0-9]{1,6})\.([0-9]{1,6})(?:\.([0-9]{1,6}))?", text)):
         raise InputError(f"{settings.path}: sdnq_version should be like {NEWEST_VERSION}, not {text[:80]!r}")

@@ -22,7 +22,7 @@ from pipe.formats.io.reads import read_into
 from pipe.formats.safetensors import DIFFUSERS_PREFIX, DTYPES, INDEX_FILE, SINGLE_FILE, index_safetensors
 from pipe.formats.sdnq.config import CONFIG_FILE, NEWEST_VERSION, SdnqConfig
 from pipe.formats.sdnq.folder import is_quantized
-from pipe.formats.sdnq.quantize import Band, Job, Output
+from pipe.formats.sdnq.quantize import Band, Output, QuantizeJob
 from pipe.formats.sdnq.recipe import MULTIPLIES_UNSIGNED, ROTATES_BY_FOURS
 from pipe.formats.sdnq.selection import Selection
 from pipe.formats.sources import HubRepo, list_folder
@@ -123,7 +123,11 @@ def _fetched(source: Path | HubRepo) -> Path:
 
 
 def _write(
-    folder: Path, output: Path, tensors: Mapping[str, Tensor], jobs: Mapping[str, Job], config: dict[str, Any]
+    folder: Path,
+    output: Path,
+    tensors: Mapping[str, Tensor],
+    jobs: Mapping[str, QuantizeJob],
+    config: dict[str, Any],
 ) -> None:
     """Each source file becomes one of the same name."""
     sources: dict[str, list[Tensor]] = defaultdict(list)
@@ -157,7 +161,9 @@ def _write(
                         advance(band.values.nbytes)
 
 
-def _outputs(own: list[Tensor], jobs: Mapping[str, Job], tensors: Mapping[str, Tensor]) -> Iterator[Output]:
+def _outputs(
+    own: list[Tensor], jobs: Mapping[str, QuantizeJob], tensors: Mapping[str, Tensor]
+) -> Iterator[Output]:
     for tensor in own:
         if tensor.name not in jobs:
             yield Output(tensor.name, tensor.type.name, tensor.shape)

@@ -15,7 +15,7 @@ from pipe.formats.integers import pack
 from pipe.formats.quants import IntegerType, QuantType, lossless_type, quant_type
 from pipe.formats.sdnq.folder import Parameter
 from pipe.formats.sdnq.grids import FLOATS, Grid, gather, span
-from pipe.formats.sdnq.hadamard import Rotation
+from pipe.formats.sdnq.hadamard import HadamardRotation
 from pipe.formats.sdnq.matrix import LowRank, Matrix
 
 Parameters = Mapping[str, Parameter]
@@ -30,7 +30,7 @@ class Form:
     type: QuantType
     make: Callable[[range], np.ndarray]
     files: frozenset[Path] = frozenset()
-    rotation: Rotation | None = None
+    rotation: HadamardRotation | None = None
     expanded_for: str | None = None  # why a quantized matrix has become floats
 
 

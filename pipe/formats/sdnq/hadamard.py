@@ -9,7 +9,7 @@ MAX_SPAN = 4096
 
 
 @dataclass(frozen=True)
-class Rotation:
+class HadamardRotation:
     """Each `span` columns times a Hadamard matrix, which is its own inverse."""
 
     span: int
@@ -20,7 +20,7 @@ class Rotation:
 
 
 @lru_cache(maxsize=4)
-def _matrix(rotation: Rotation) -> np.ndarray:
+def _matrix(rotation: HadamardRotation) -> np.ndarray:
     index = np.arange(rotation.span, dtype=np.uint16)
     minuses: np.ndarray
     if rotation.by_fours:  # one minus sign for each digit, in base 4, where row and column add up to 3

@@ -9,7 +9,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.reads import read_into
 from pipe.formats.sdnq.grids import FLOATS, Grid
-from pipe.formats.sdnq.hadamard import Rotation
+from pipe.formats.sdnq.hadamard import HadamardRotation
 from pipe.formats.sdnq.packing import pack_size, packed_shape, unpack_codes
 from pipe.formats.sdnq.recipe import Recipe
 
@@ -42,7 +42,7 @@ class Matrix:
         return self.shape[1] // self.scales.columns
 
     @property
-    def rotation(self) -> Rotation | None:
+    def rotation(self) -> HadamardRotation | None:
         return self.recipe.rotation(self.shape[1])
 
     @property

@@ -31,7 +31,7 @@ class Band(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class QuantizeJob:
     source: Tensor
     recipe: Recipe
     embedding: bool

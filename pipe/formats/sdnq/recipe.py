@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipe.formats.sdnq.hadamard import Rotation
+from pipe.formats.sdnq.hadamard import HadamardRotation
 
 Version = tuple[int, ...]
 
@@ -48,9 +48,11 @@ class Recipe:
         # The quotient itself is passed over even where it divides the row.
         return next((count for count in range(columns // target - 1, 0, -1) if columns % count == 0), 1)
 
-    def rotation(self, columns: int) -> Rotation | None:
+    def rotation(self, columns: int) -> HadamardRotation | None:
         if not self.hadamard_size:
             return None
         span = min(1 << (self.hadamard_size - 1).bit_length(), columns & -columns)
         power_of_four = span.bit_length() % 2 == 1
-        return Rotation(span, power_of_four and self.version >= ROTATES_BY_FOURS) if span >= 4 else None
+        return (
+            HadamardRotation(span, power_of_four and self.version >= ROTATES_BY_FOURS) if span >= 4 else None
+        )

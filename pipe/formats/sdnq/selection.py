@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 from pipe.formats.sdnq.config import SdnqConfig
 from pipe.formats.sdnq.grids import FLOATS
 from pipe.formats.sdnq.packing import pack_size
-from pipe.formats.sdnq.quantize import Job
+from pipe.formats.sdnq.quantize import QuantizeJob
 
 _SKIPS_SMALL_LAYERS = (0, 3, 0)
 _TOKEN_TABLES = ("embed_tokens", "word_embeddings", "tok_embeddings", "wte", "embed_in")
@@ -26,7 +26,7 @@ _WITHOUT_LINEARS = ("gpt2", "openai-gpt", "imagegpt")
 
 
 class Selection:
-    def __init__(self, config: SdnqConfig, model: Settings, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: SdnqConfig, model: JsonSettings, tensors: Mapping[str, Tensor]) -> None:
         self._config, self._model, own = config, model, config.settings
         small = config.version >= _SKIPS_SMALL_LAYERS
         self._fewest_values = own.integer("minimum_allowed_numel", 16384 * small)
@@ -50,7 +50,7 @@ class Selection:
         self.unlisted += sorted(kinds - {"", *(part for name in self.jobs for part in name.split("."))})
         self.leaves_experts = any(_EXPERT.search(name) for name in self.unlisted)
 
-    def _job(self, tensor: Tensor) -> Job | None:
+    def _job(self, tensor: Tensor) -> QuantizeJob | None:
         name, embedding = tensor.name, _module(tensor.name) in _TOKEN_TABLES
         if not name.endswith(".weight") or len(tensor.shape) != 2 or tensor.type.name not in FLOATS:
             return None
@@ -64,7 +64,7 @@ class Selection:
         recipe = self._config.recipe(name)
         if rows * columns % pack_size(recipe.bits)[0]:
             return None
-        return Job(tensor, replace(recipe, use_matmul=False) if embedding else recipe, embedding)
+        return QuantizeJob(tensor, replace(recipe, use_matmul=False) if embedding else recipe, embedding)
 
     def _is_wanted_linear(self, name: str) -> bool:
         if _module(name) in _HEADS:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.models.rope import RopeOverrides, Rotation, read_rotation
 from pipe.program.batch import Window
 from pipe.program.ops import KvCache, Value
@@ -70,7 +70,7 @@ class GroupedAttention:
         return record.linear(mixed, f"blk.{layer}.attn_output", self.width)
 
 
-def read_attention(header: Header, rope: RopeOverrides, yarn_rounds: bool = True) -> GroupedAttention:
+def read_attention(header: ModelHeader, rope: RopeOverrides, yarn_rounds: bool = True) -> GroupedAttention:
     """What the usual keys say. An architecture `replace`s the fields that no key states."""
     width, heads = header.count("embedding_length"), header.count("attention.head_count")
     kv_heads = header.count("attention.head_count_kv", heads)
@@ -81,12 +81,12 @@ def read_attention(header: Header, rope: RopeOverrides, yarn_rounds: bool = True
     return GroupedAttention(width, heads, kv_heads, head_dim, scale, rotation)
 
 
-def check_heads(header: Header, heads: int, kv_heads: int) -> None:
+def check_heads(header: ModelHeader, heads: int, kv_heads: int) -> None:
     if heads % kv_heads:
         raise header.error(f"{heads} query heads do not divide among {kv_heads} key heads")
 
 
-def read_windows(header: Header, layers: int, period: int | None = None) -> list[Window | None]:
+def read_windows(header: ModelHeader, layers: int, period: int | None = None) -> list[Window | None]:
     """Each layer's sliding window. The pattern is a flag per layer, or says that every nth has none."""
     window, key = Window(header.count("attention.sliding_window"), False), "attention.sliding_window_pattern"
     if header.is_list(key):

@@ -1,7 +1,7 @@
 """Gated DeltaNet: linear attention with one decay for each head."""
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.program.ops import Activation, Value
 from pipe.program.recorder import Recorder
 
@@ -10,7 +10,7 @@ _LENGTH_EPSILON = 1e-6  # where queries and keys are scaled to unit length, as i
 
 
 class GatedDeltaNet:
-    def __init__(self, header: Header, epsilon: float) -> None:
+    def __init__(self, header: ModelHeader, epsilon: float) -> None:
         self.epsilon = epsilon
         self.taps = header.count("ssm.conv_kernel", least=2, most=MAX_CONVOLUTION_TAPS)
         self.head_dim = header.count("ssm.state_size", most=MAX_HEAD_DIM)

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA)."""
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.models.rope import RopeOverrides, read_rotation
 from pipe.program.ops import KvCache, Value
 from pipe.program.recorder import Recorder
@@ -14,7 +14,7 @@ class LatentAttention:
     blocks run across the key matrix's transpose. With those, each head's keys and values are cached.
     """
 
-    def __init__(self, header: Header, rope: RopeOverrides, epsilon: float) -> None:
+    def __init__(self, header: ModelHeader, rope: RopeOverrides, epsilon: float) -> None:
         self.heads, self.epsilon = header.count("attention.head_count"), epsilon
         self.query_rank = header.count("attention.q_lora_rank", 0, least=0)
         self.rotary_dim = header.count("rope.dimension_count", most=MAX_HEAD_DIM - 1)

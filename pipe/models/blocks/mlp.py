@@ -2,7 +2,7 @@
 
 import math
 
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.program.ops import Activation, Routing, SigmoidRouting, SoftmaxRouting, Value
 from pipe.program.recorder import Recorder
 
@@ -11,19 +11,19 @@ SOFTMAX, SIGMOID = 1, 2  # the values of expert_gating_func
 
 
 class DenseMlp:
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: ModelHeader) -> None:
         self.hidden_width = header.count("feed_forward_length")
 
     def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
         return record.feed_forward(x, record.mlp(f"blk.{layer}.ffn_{{}}", x.width, self.hidden_width))
 
 
-class Mixture:
+class MoeLayer:
     """Routed experts, and a shared one where the file gives it a width."""
 
     def __init__(
         self,
-        header: Header,
+        header: ModelHeader,
         hidden_width: int,
         default_shared_width: int = 0,
         *,
@@ -68,7 +68,7 @@ class Mixture:
         return record.experts(x, route, stack, layer, self.weighs_input)
 
 
-def read_expert_width(header: Header) -> int:
+def read_expert_width(header: ModelHeader) -> int:
     """For models with experts from the first layer on. Some writers leave the key out."""
     return header.count("expert_feed_forward_length", header.columns("blk.0.ffn_down_exps.weight"))
 
@@ -76,14 +76,14 @@ def read_expert_width(header: Header) -> int:
 class Router:
     """DeepSeek's way to choose experts: within the best groups, by softmax or by a biased sigmoid."""
 
-    def __init__(self, header: Header, mixture: Mixture, default_gating: int) -> None:
-        self.count = count = mixture.count
+    def __init__(self, header: ModelHeader, moe_layer: MoeLayer, default_gating: int) -> None:
+        self.count = count = moe_layer.count
         self.gating = header.count("expert_gating_func", 0, least=0) or default_gating
         if self.gating not in (SOFTMAX, SIGMOID):
             raise header.error(f"expert_gating_func is {self.gating}. Supported: 1 (softmax), 2 (sigmoid)")
         self.groups = max(header.count("expert_group_count", 1, least=0, most=max(count // 2, 1)), 1)
         self.groups_used = header.count("expert_group_used_count", most=self.groups) if self.groups > 1 else 1
-        if count % self.groups or count // self.groups * self.groups_used < mixture.used:
+        if count % self.groups or count // self.groups * self.groups_used < moe_layer.used:
             raise header.error(f"{count} experts do not form {self.groups} groups that leave enough to use")
         self.normalize = header.flag("expert_weights_norm", False)
         self.scale = header.positive("expert_weights_scale", 1.0)
@@ -95,18 +95,18 @@ class Router:
         return SigmoidRouting(record.vector(f"blk.{layer}.exp_probs_b.bias", self.count), *settings)
 
 
-class DenseThenMixture:
+class DenseThenMoe:
     """A few dense layers, then routed and shared experts: DeepSeek's arrangement."""
 
-    def __init__(self, header: Header, layers: int, default_gating: int) -> None:
+    def __init__(self, header: ModelHeader, layers: int, default_gating: int) -> None:
         self.dense = DenseMlp(header)
         self.dense_layers = header.count("leading_dense_block_count", 0, least=0)
         if self.dense_layers < layers:
             width = header.count("expert_feed_forward_length")
-            self.mixture = Mixture(header, width, width * header.count("expert_shared_count", least=0))
-            self.router = Router(header, self.mixture, default_gating)
+            self.moe_layer = MoeLayer(header, width, width * header.count("expert_shared_count", least=0))
+            self.router = Router(header, self.moe_layer, default_gating)
 
     def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
         if layer < self.dense_layers:
             return self.dense(record, layer, x)
-        return self.mixture(record, layer, x, self.router.rule(record, layer))
+        return self.moe_layer(record, layer, x, self.router.rule(record, layer))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM, GroupedAttention, check_heads, read_windows
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.models.rope import RopeOverrides, read_rotation, read_window_rotation
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
@@ -15,7 +15,7 @@ class SharingAttention:
     Those rows pass from layer to layer with the residual, so the model can be cut anywhere.
     """
 
-    def __init__(self, header: Header, rope: RopeOverrides, layers: int, epsilon: float) -> None:
+    def __init__(self, header: ModelHeader, rope: RopeOverrides, layers: int, epsilon: float) -> None:
         self.blocks = _read_blocks(header, rope, layers, epsilon)
         self.owners = layers - header.count("attention.shared_kv_layers", 0, least=0, most=layers - 1)
         last_owner = {block: layer for layer, block in enumerate(self.blocks[: self.owners])}
@@ -64,7 +64,9 @@ class SharingAttention:
         return sorted({source for source in self.sources[layer:] if source < layer})
 
 
-def _read_blocks(header: Header, rope: RopeOverrides, layers: int, epsilon: float) -> list[GroupedAttention]:
+def _read_blocks(
+    header: ModelHeader, rope: RopeOverrides, layers: int, epsilon: float
+) -> list[GroupedAttention]:
     width, heads = header.count("embedding_length"), header.count("attention.head_count")
     head_dim = header.count("attention.key_length", most=MAX_HEAD_DIM)
     rotation = read_rotation(header, head_dim, rope)

@@ -16,7 +16,7 @@ from pipe.planning.cost.draft_model import open_draft
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
-from pipe.program.rewrites import mixtures, pool_program, stage_program
+from pipe.program.rewrites import moe_layers, pool_program, stage_program
 from pipe.settings import Settings
 from pipe.units import flag_size
 
@@ -31,29 +31,29 @@ class Catalog:
         self.recorded = cache(model.record)
         self.program, self.footprint = cache(self._program), cache(self._footprint)
         self.work, self.pages = cache(self._work), cache(self._pages)
-        self._pool_programs = cache(lambda layers: pool_program(self.mixtures[layer] for layer in layers))
+        self._pool_programs = cache(lambda layers: pool_program(self.moe_layers[layer] for layer in layers))
         self.whole = self.recorded(range(model.layer_count))
-        self.mixtures = {op.layer: op for op in mixtures(self.whole, range(model.layer_count))}
-        self.expert_work = {layer: ExpertWork.of(op) for layer, op in self.mixtures.items()}
+        self.moe_layers = {op.layer: op for op in moe_layers(self.whole, range(model.layer_count))}
+        self.expert_work = {layer: ExpertWork.of(op) for layer, op in self.moe_layers.items()}
         self.all_experts = sum(self.expert_work.values(), NO_EXPERTS)
 
     def expert_count(self, layer: int) -> int:
-        return self.mixtures[layer].mlp.gate.weight.shape[0]
+        return self.moe_layers[layer].mlp.gate.weight.shape[0]
 
     def all_outside(self, layers: Iterable[int]) -> Outside:
-        return tuple((layer, 0) for layer in layers if layer in self.mixtures)
+        return tuple((layer, 0) for layer in layers if layer in self.moe_layers)
 
     def divide_experts(self, layers: range, outside: Outside) -> tuple[ExpertWork, ExpertWork]:
         """Those in the stage, and those outside it."""
         kept, own, others = dict(outside), NO_EXPERTS, NO_EXPERTS
-        for layer in self.mixtures.keys() & layers:
+        for layer in self.moe_layers.keys() & layers:
             if layer not in kept:
                 own += self.expert_work[layer]
             elif not kept[layer]:
                 others += self.expert_work[layer]
             else:
-                own += ExpertWork.of(self.mixtures[layer], kept[layer])
-                others += ExpertWork.of(self.mixtures[layer], self.expert_count(layer) - kept[layer])
+                own += ExpertWork.of(self.moe_layers[layer], kept[layer])
+                others += ExpertWork.of(self.moe_layers[layer], self.expert_count(layer) - kept[layer])
         return own, others
 
     def pool_footprint(self, layers: Iterable[int], capacity: Capacity) -> Footprint:
@@ -68,7 +68,7 @@ class Catalog:
         self, backend: str, shape: tuple[range, Outside, bool, bool], capacity: Capacity, streams: bool
     ) -> Footprint:
         """`shape` holds the arguments of `program`."""
-        streamed = tuple(self.mixtures[layer] for layer, _ in shape[1]) if streams else ()
+        streamed = tuple(self.moe_layers[layer] for layer, _ in shape[1]) if streams else ()
         return footprint(backend, self.program(*shape), capacity, streamed)
 
     def _work(self, layers: range) -> Work:
@@ -84,11 +84,11 @@ def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:
     catalog = Catalog(load_model(checkpoint, settings.rope), settings)
     if not settings.asks_for_cache:
         return catalog
-    if not catalog.mixtures:
+    if not catalog.moe_layers:
         raise InputError(
             f"{checkpoint.path} has no routed experts, so there is nothing to pool, page or profile"
         )
-    pages = catalog.pages(catalog.all_outside(catalog.mixtures))
+    pages = catalog.pages(catalog.all_outside(catalog.moe_layers))
     if settings.expert_cache is not None and settings.expert_cache < pages.smallest_bytes:
         raise InputError(
             f"--expert-cache is too small to hold an expert of each size. "

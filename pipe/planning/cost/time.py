@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipe.backends.cuda import costs
-from pipe.backends.cuda.device.discovery import Card
+from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
 from pipe.backends.cuda.sizes import DECODE_ROWS, VISITS_TO_EXPAND, bucket, round_up
-from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Load, Work
+from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 
 # Assumed, for a recent desktop or server: planning times nothing on the CPU.
 _CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 9e9, 45e9, 3e9
@@ -39,7 +39,7 @@ class Speed:
         slowdown = _TORCH_SLOWDOWN if backend == "torch" else 1
         return Speed(self.bytes_per_second / slowdown, self.products_per_second / slowdown)
 
-    def seconds(self, *loads: Load) -> float:
+    def seconds(self, *loads: Workload) -> float:
         return sum(
             max(load.bytes / self.bytes_per_second, load.products / self.products_per_second)
             for load in loads
@@ -61,12 +61,12 @@ class GpuSpeed:
     tensor_cores: Speed | None
 
     @classmethod
-    def of(cls, card: Card) -> "GpuSpeed":
-        memory = costs.MEMORY_SHARE * card.memory_bytes_per_second
+    def of(cls, gpu: Gpu) -> "GpuSpeed":
+        memory = costs.MEMORY_SHARE * gpu.memory_bytes_per_second
         return cls(
-            Speed(memory, costs.DOT_SHARE * card.dot_ops / 2),
-            Speed(memory, costs.ATTENTION_SHARE * card.float_flops / 2),
-            Speed(memory, costs.MATMUL_SHARE * card.matmul_flops / 2) if card.tensor_cores else None,
+            Speed(memory, costs.DOT_SHARE * gpu.dot_ops / 2),
+            Speed(memory, costs.ATTENTION_SHARE * gpu.float_flops / 2),
+            Speed(memory, costs.MATMUL_SHARE * gpu.matmul_flops / 2) if gpu.tensor_cores else None,
         )
 
     def on(self, backend: str) -> "GpuSpeed | Speed":
@@ -89,7 +89,7 @@ class GpuSpeed:
         copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
         if self.tensor_cores and rows > DECODE_ROWS and rows * experts.visits_per_token > VISITS_TO_EXPAND:
             load = experts.load(rows)
-            weights = Load(load.bytes, used * experts.per_token.products / experts.visits_per_token)
+            weights = Workload(load.bytes, used * experts.per_token.products / experts.visits_per_token)
             gpu = _expanded_seconds(self.tensor_cores, weights, load.products, calls, rows)
             return _launched(gpu, calls.expanded_launches + used * calls.matmuls, rows, copies)
         # The decode kernels read an expert anew for each token.
@@ -102,10 +102,14 @@ def _computed(rows: int) -> int:
     return rows if rows == 1 else round_up(bucket(rows, DECODE_ROWS), TOKEN_TILE)
 
 
-def _expanded_seconds(speed: Speed, weights: Load, products: float, calls: costs.Calls, rows: int) -> float:
+def _expanded_seconds(
+    speed: Speed, weights: Workload, products: float, calls: costs.DriverCalls, rows: int
+) -> float:
     """`weights.products` is their number. Each is written as float16, and read again."""
     halves = 2 * weights.products
-    return speed.seconds(Load(weights.bytes + halves + rows * calls.bytes_per_row), Load(halves, products))
+    return speed.seconds(
+        Workload(weights.bytes + halves + rows * calls.bytes_per_row), Workload(halves, products)
+    )
 
 
 def _launched(gpu_seconds: float, kernels: float, rows: int, copies: float = 0) -> float:
@@ -114,9 +118,9 @@ def _launched(gpu_seconds: float, kernels: float, rows: int, copies: float = 0) 
     return max(gpu_seconds + kernels * costs.KERNEL_SECONDS, calls * costs.CALL_SECONDS)
 
 
-def upload_bandwidth(card: Card, pinned_share: float) -> float:
+def upload_bandwidth(gpu: Gpu, pinned_share: float) -> float:
     """Returns the bytes a second at which a GPU takes experts, of which only a share is pinned."""
-    return 1 / (pinned_share / card.pcie_bytes_per_second + (1 - pinned_share) / card.staged_bytes_per_second)
+    return 1 / (pinned_share / gpu.pcie_bytes_per_second + (1 - pinned_share) / gpu.staged_bytes_per_second)
 
 
 class Times(NamedTuple):
@@ -167,11 +171,11 @@ class StageCost:
 
 
 def streaming_break_even(
-    experts: ExpertWork, pool: Speed, card: Speed | GpuSpeed, pcie: float, most_rows: int
+    experts: ExpertWork, pool: Speed, gpu: Speed | GpuSpeed, pcie: float, most_rows: int
 ) -> int | None:
-    """From how many rows on it is quicker to copy the experts to the card than to ask the pool."""
+    """From how many rows on it is quicker to copy the experts to the GPU than to ask the pool."""
     for rows in range(2 * _STREAMING_STEP, most_rows + 1, _STREAMING_STEP):
         load = experts.load(rows)
-        if load.bytes / pcie + card.expert_seconds(experts, rows, streamed=True) < pool.seconds(load):
+        if load.bytes / pcie + gpu.expert_seconds(experts, rows, streamed=True) < pool.seconds(load):
             return rows
     return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import prod
 
-from pipe.backends.cuda.costs import Calls
+from pipe.backends.cuda.costs import DriverCalls
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity
@@ -14,17 +14,17 @@ _DELTA_RULE_PASSES = 4  # over its state, for each token
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """Bytes read, and multiply-adds."""
 
     bytes: float = 0
     products: float = 0
 
-    def __add__(self, other: "Load") -> "Load":
-        return Load(self.bytes + other.bytes, self.products + other.products)
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(self.bytes + other.bytes, self.products + other.products)
 
-    def times(self, reads: float, rows: float) -> "Load":
-        return Load(self.bytes * reads, self.products * rows)
+    def times(self, reads: float, rows: float) -> "Workload":
+        return Workload(self.bytes * reads, self.products * rows)
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class ExpertWork:
     """Routed experts, taken to be chosen evenly."""
 
     bytes: float = 0  # of all of them
-    per_token: Load = Load()
+    per_token: Workload = Workload()
     count: float = 0
-    calls: Calls = field(default_factory=Calls)
+    calls: DriverCalls = field(default_factory=DriverCalls)
 
     @classmethod
     def of(cls, op: ops.Experts, count: int | None = None) -> "ExpertWork":
@@ -42,7 +42,7 @@ class ExpertWork:
         experts, whole = op.mlp.gate.weight.shape[0], _load(*op.mlp.weights)
         share = 1.0 if count is None else count / experts
         per_token = whole.times(share * op.used / experts, share * op.used / experts)
-        return cls(whole.bytes * share, per_token, experts * share, Calls.of(op).times(share))
+        return cls(whole.bytes * share, per_token, experts * share, DriverCalls.of(op).times(share))
 
     def __add__(self, other: "ExpertWork") -> "ExpertWork":
         sizes = self.bytes + other.bytes, self.per_token + other.per_token, self.count + other.count
@@ -56,9 +56,9 @@ class ExpertWork:
     def share_used(self, rows: int) -> float:
         return 1 - (1 - self.visits_per_token) ** rows
 
-    def load(self, rows: int) -> Load:
+    def load(self, rows: int) -> Workload:
         """An expert is read once, however many rows choose it."""
-        return Load(self.bytes * self.share_used(rows), self.per_token.products * rows)
+        return Workload(self.bytes * self.share_used(rows), self.per_token.products * rows)
 
 
 NO_EXPERTS = ExpertWork()
@@ -69,33 +69,35 @@ class Work:
     """All but the routed experts."""
 
     ops: int
-    matrices: Load
-    head: Load
-    state: Load  # for each sequence
-    full_attention: Load  # for each position seen
-    windowed_attention: Load
+    matrices: Workload
+    head: Workload
+    state: Workload  # for each sequence
+    full_attention: Workload  # for each position seen
+    windowed_attention: Workload
     window: int
-    calls: Calls  # on a GPU
+    calls: DriverCalls  # on a GPU
 
     @classmethod
     def of(cls, program: Program, capacity: Capacity) -> "Work":
-        matrices = head = state = full = windowed = Load()
+        matrices = head = state = full = windowed = Workload()
         for op in program.body.ops:
             if isinstance(op, ops.Attention) and op.cache.window:
                 windowed += _per_position(op, capacity)
             elif isinstance(op, ops.Attention):
                 full += _per_position(op, capacity)
             elif isinstance(op, ops.DeltaRule):
-                state += Load(2 * 4 * op.state.floats, _DELTA_RULE_PASSES * op.state.floats)
+                state += Workload(2 * 4 * op.state.floats, _DELTA_RULE_PASSES * op.state.floats)
             else:
                 matrices += _matrices(op)
         for op in program.head.ops if program.head else ():
             head += _matrices(op)
         window = program.window.size if program.window else 0
-        calls = sum((Calls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), Calls())
+        calls = sum(
+            (DriverCalls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), DriverCalls()
+        )
         return cls(len(program.body.ops), matrices, head, state, full, windowed, window, calls)
 
-    def loads(self, rows: int, sequences: int, context: int) -> list[Load]:
+    def loads(self, rows: int, sequences: int, context: int) -> list[Workload]:
         """Of a micro-batch, whose sequences have `context` tokens each and get one row scored."""
         seen = min(context, self.window)
         return [
@@ -107,11 +109,11 @@ class Work:
         ]
 
 
-def _load(*tensors: Tensor) -> Load:
-    return Load(sum(tensor.nbytes for tensor in tensors), sum(prod(tensor.shape) for tensor in tensors))
+def _load(*tensors: Tensor) -> Workload:
+    return Workload(sum(tensor.nbytes for tensor in tensors), sum(prod(tensor.shape) for tensor in tensors))
 
 
-def _matrices(op: ops.Op) -> Load:
+def _matrices(op: ops.Op) -> Workload:
     match op:
         case ops.Linear():
             return _load(op.projection.weight)
@@ -119,10 +121,12 @@ def _matrices(op: ops.Op) -> Load:
             return _load(op.stack)
         case ops.FeedForward():
             return _load(*op.mlp.weights)
-    return Load()
+    return Workload()
 
 
-def _per_position(op: ops.Attention, capacity: Capacity) -> Load:
+def _per_position(op: ops.Attention, capacity: Capacity) -> Workload:
     cache = op.cache
     keys, values = (row_bytes(kv_type, cache.head_dim) for kv_type in stored_types(cache, capacity))
-    return Load(cache.heads * (keys if cache.latent_dim else keys + values), op.queries.width + op.out.width)
+    return Workload(
+        cache.heads * (keys if cache.latent_dim else keys + values), op.queries.width + op.out.width
+    )

@@ -29,7 +29,7 @@ def parse_devices(text: str) -> list[Device]:
     """Empty for auto."""
     if text.strip().lower() == "auto":
         return []
-    if text.strip().lower() == "none":  # llama.cpp's word for no card
+    if text.strip().lower() == "none":  # llama.cpp's word for no GPU
         return [Device("cpu")]
     entries = text.strip().removesuffix(",").split(",")
     if len(entries) > MAX_STAGES:
@@ -37,11 +37,11 @@ def parse_devices(text: str) -> list[Device]:
     return [_parse_device(entry) for entry in entries]
 
 
-def wants_cards(text: str) -> bool:
-    return named_cards(text) != set()
+def wants_gpus(text: str) -> bool:
+    return named_gpus(text) != set()
 
 
-def named_cards(text: str) -> set[int] | None:
+def named_gpus(text: str) -> set[int] | None:
     """Returns the N of each cuda:N, or None for auto, which may use any."""
     devices = parse_devices(text)
     indices = {int(device.name.removeprefix("cuda:")) for device in devices if device.name != "cpu"}

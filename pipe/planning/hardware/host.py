@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipe.backends.cuda.device.discovery import Survey, survey_cards
+from pipe.backends.cuda.device.discovery import GpuSurvey, survey_gpus
 from pipe.formats.io.direct import FileStamp, direct_refusal
 from pipe.native.loader import instruction_set
 
@@ -27,7 +27,7 @@ FAST_DISK = "an SSD"  # also whatever cannot be told
 
 _HEADROOM_BYTES = 32 << 20
 _MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
-_NO_CARDS = Survey([], {}, "no card was found")
+_NO_GPUS = GpuSurvey([], {}, "no card was found")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Host:
     instruction_set: str
     total_bytes: int = 0  # of the machine or container
     files: ModelFiles | None = None  # None: the planner's own checkpoint
-    survey: Survey = _NO_CARDS
+    survey: GpuSurvey = _NO_GPUS
     # These three are empty without a cluster. `node` is the cluster's own handle, which the plan hands back.
     name: str = ""
     address: str = ""
@@ -86,16 +86,16 @@ class Host:
 
 
 def probe_host(
-    shards: Sequence[Path] = (), cards: Collection[int] | None = (), root: Path = Path("/")
+    shards: Sequence[Path] = (), gpus: Collection[int] | None = (), root: Path = Path("/")
 ) -> Host:
-    """`shards` are this host's copy of the model. It opens only the given `cards`, or with None all."""
+    """`shards` are this host's copy of the model. It opens only the given `gpus`, or with None all."""
     free, total = map(min, zip(*_memory(root), strict=True))
     # A plan counts its own interpreter, which is already running.
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
     free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
     cores = min(_physical_cores(root), *_quota_cores(root))
     files = probe_files(shards, root) if shards else None
-    survey = survey_cards(cards, free) if cards is None or cards else _NO_CARDS
+    survey = survey_gpus(gpus, free) if gpus is None or gpus else _NO_GPUS
     return Host(cores, free, instruction_set(), total, files, survey)
 
 

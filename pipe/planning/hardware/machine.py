@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipe.backends.cuda.device.discovery import Card
+from pipe.backends.cuda.device.discovery import Gpu
 from pipe.errors import InputError
 from pipe.planning.cost.time import Speed
 from pipe.planning.hardware.devices import Device
@@ -26,7 +26,7 @@ class Site:
     backend: str
     limit_bytes: int  # for this stage
     device_bytes: int  # for all that runs on its device
-    card: Card | None = None
+    gpu: Gpu | None = None
     margin_bytes: int = 0  # already taken off both limits
     imagined: bool = False
 
@@ -70,11 +70,11 @@ class Machine:
     def cpu_speed(self, host: int, threads: int) -> Speed:
         return Speed.of_cpu(threads, self.cores(host), self.hosts[host].instruction_set)
 
-    def cards(self) -> list[Device]:
+    def gpus(self) -> list[Device]:
         return [
-            self.device(f"cuda:{card.index}", number)
+            self.device(f"cuda:{gpu.index}", number)
             for number, host in enumerate(self.hosts)
-            for card in host.survey.cards
+            for gpu in host.survey.gpus
         ]
 
     def device(self, name: str, host: int) -> Device:
@@ -86,7 +86,7 @@ class Machine:
 
     def sites(self, devices: Sequence[Device]) -> tuple[Site, ...]:
         places = [(self._host_of(device), device.name) for device in devices]
-        cards = list(dict.fromkeys(place for place in places if place[1] != "cpu"))
+        gpus = list(dict.fromkeys(place for place in places if place[1] != "cpu"))
         sites = []
         for device, (host, name) in zip(devices, places, strict=True):
             if name == "cpu":
@@ -96,22 +96,22 @@ class Machine:
                 caps = [
                     other.cap_bytes for other, at in zip(devices, places, strict=True) if at == (host, name)
                 ]
-                sites.append(self._card_site(device, host, caps, cards.index((host, name))))
+                sites.append(self._gpu_site(device, host, caps, gpus.index((host, name))))
         return tuple(sites)
 
-    def _card_site(self, device: Device, host: int, caps: list[int | None], number: int) -> Site:
+    def _gpu_site(self, device: Device, host: int, caps: list[int | None], number: int) -> Site:
         index = int(device.name.removeprefix("cuda:"))
-        card = next((card for card in self.hosts[host].survey.cards if card.index == index), None)
+        gpu = next((gpu for gpu in self.hosts[host].survey.gpus if gpu.index == index), None)
         size = sum(cap for cap in caps if cap) if all(caps) else 0
-        if imagined := self.settings.imagine and size > (card.total_bytes if card else 0):
-            card = _imagined_card(index, size, like=card)
-        card = card or self._require_card(device, host, index)
-        own = min(device.cap_bytes or card.free_bytes, card.free_bytes)
+        if imagined := self.settings.imagine and size > (gpu.total_bytes if gpu else 0):
+            gpu = _imagined_gpu(index, size, like=gpu)
+        gpu = gpu or self._require_gpu(device, host, index)
+        own = min(device.cap_bytes or gpu.free_bytes, gpu.free_bytes)
         margins = self.settings.fit_target or (min(_MARGIN_BYTES, int(own * _MOST_MARGIN_SHARE)),)
         margin = margins[min(number, len(margins) - 1)]
         backend = "cuda" if self.settings.backend == "auto" else "torch"
-        limits = max(own - margin, 0), max(card.free_bytes - margin, 0)
-        return Site(device, host, backend, *limits, card, margin, imagined)
+        limits = max(own - margin, 0), max(gpu.free_bytes - margin, 0)
+        return Site(device, host, backend, *limits, gpu, margin, imagined)
 
     def _host_of(self, device: Device) -> int:
         if not device.node:
@@ -131,9 +131,9 @@ class Machine:
         problem = f"{len(found)} nodes go by" if found else "there is no node"
         raise InputError(f"--devices: {problem} {device.node[:80]!r}. {self._nodes()}")
 
-    def _require_card(self, device: Device, host: int, index: int) -> Card:
+    def _require_gpu(self, device: Device, host: int, index: int) -> Gpu:
         try:
-            return self.hosts[host].survey.card(index, device.label)
+            return self.hosts[host].survey.gpu(index, device.label)
         except InputError as error:
             hint = f"`pipe plan --devices {device.label}=24GiB` plans for a card that is not here"
             raise InputError(f"{error}. {self._nodes() if self.is_cluster else hint}") from None
@@ -144,15 +144,13 @@ class Machine:
 
 
 def _inventory(host: Host) -> str:
-    return ", ".join(
-        [f"cpu ({host.cores} free cores)", *(f"cuda:{card.index}" for card in host.survey.cards)]
-    )
+    return ", ".join([f"cpu ({host.cores} free cores)", *(f"cuda:{gpu.index}" for gpu in host.survey.gpus)])
 
 
-def _imagined_card(index: int, size: int, like: Card | None) -> Card:
+def _imagined_gpu(index: int, size: int, like: Gpu | None) -> Gpu:
     if like:
         return replace(like, free_bytes=size, total_bytes=size)
-    return Card(
+    return Gpu(
         index=index,
         uuid="",
         name="imagined",

@@ -26,7 +26,7 @@ def is_routed(tensor: Tensor) -> bool:
     return "_exps." in tensor.name
 
 
-def cards_among(devices: Sequence[Device]) -> list[int]:
+def gpus_among(devices: Sequence[Device]) -> list[int]:
     return [place for place, device in enumerate(devices) if device.name != "cpu"]
 
 
@@ -69,7 +69,7 @@ def describe_runs(given: Iterable[int]) -> str:
 
 
 @dataclass(frozen=True)
-class Pins:
+class ManualPlacement:
     stages: tuple[tuple[Device, range], ...] | None = None  # in order, covering every layer once
     # Routed experts of these layers live on the host, and those of all other layers in their stages.
     host_experts: frozenset[int] | None = None

@@ -12,8 +12,8 @@ from pipe.models.model import Model
 from pipe.planning.hardware.devices import MAX_STAGES, Device
 from pipe.planning.manual.layers import (
     HOST,
-    Pins,
-    cards_among,
+    ManualPlacement,
+    gpus_among,
     is_routed,
     place_name,
     stages_from,
@@ -55,7 +55,7 @@ def read_gpu_layers(given: str | int | None) -> int | None:
     return _ALL_LAYERS if text == "all" or int(text) < 0 else int(text)
 
 
-def uses_one_card(manual: Manual) -> bool:
+def uses_one_gpu(manual: Manual) -> bool:
     mode = (manual.split_mode or "layer").strip().lower()
     if mode in ("row", "tensor"):
         raise InputError(
@@ -67,9 +67,9 @@ def uses_one_card(manual: Manual) -> bool:
     return mode == "none"
 
 
-def spread(blocks: int, gpu_layers: int | None, cards: Sequence[int], shares: Sequence[float]) -> list[int]:
+def spread(blocks: int, gpu_layers: int | None, gpus: Sequence[int], shares: Sequence[float]) -> list[int]:
     """The place of each block, then of the output. In float32, so that the borders fall as in llama.cpp."""
-    offloaded = min(_ALL_LAYERS if gpu_layers is None else gpu_layers, blocks + 1) if cards else 0
+    offloaded = min(_ALL_LAYERS if gpu_layers is None else gpu_layers, blocks + 1) if gpus else 0
     if not offloaded:
         return [HOST] * (blocks + 1)
     totals = np.cumsum(shares, dtype=np.float32)
@@ -77,7 +77,7 @@ def spread(blocks: int, gpu_layers: int | None, cards: Sequence[int], shares: Se
         raise InputError(_ONLY_ZEROS)
     progress = np.arange(offloaded, dtype=np.float32) / np.float32(offloaded)
     owners = np.searchsorted(totals / totals[-1], progress, side="right")
-    return [HOST] * (blocks + 1 - offloaded) + [cards[owner] for owner in owners]
+    return [HOST] * (blocks + 1 - offloaded) + [gpus[owner] for owner in owners]
 
 
 class Override(NamedTuple):
@@ -132,8 +132,8 @@ def _read(flag: str | CpuMoe, devices: Sequence[Device], layer_count: int) -> It
 
 def _place(name: str, devices: Sequence[Device]) -> int:
     places = {"CPU": HOST, "CUDA_HOST": HOST}
-    for card in reversed(cards_among(devices)):
-        places[devices[card].name.upper().replace(":", "")] = card
+    for gpu in reversed(gpus_among(devices)):
+        places[devices[gpu].name.upper().replace(":", "")] = gpu
     if (place := places.get(name.upper().replace(":", ""))) is None:
         known = ", ".join(sorted(places.keys() - {"CUDA_HOST"}))
         raise InputError(f"-ot: {quoted(name)} is not one of the devices in use: {known}")
@@ -145,8 +145,8 @@ class FlagPlacement:
         self, model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]
     ) -> None:
         self._model, self._manual, self._devices, self._free_bytes = model, manual, devices, free_bytes
-        self._cards = cards_among(devices)
-        self._gpu_layers, self._one_card = read_gpu_layers(manual.gpu_layers), uses_one_card(manual)
+        self._gpus = gpus_among(devices)
+        self._gpu_layers, self._one_gpu = read_gpu_layers(manual.gpu_layers), uses_one_gpu(manual)
         self._shares = None if manual.tensor_split is None else read_shares(manual.tensor_split)
         self._layers = tensors_by_layer(model)
         overrides = read_overrides(manual.overrides, devices, model.layer_count)
@@ -155,24 +155,24 @@ class FlagPlacement:
         idle = dict.fromkeys(override.source for override in overrides if override.source not in winners)
         self._warnings = [f"{source} changes nothing: no tensor is left for it to match" for source in idle]
 
-    def pins(self) -> Pins:
-        if not self._cards:
-            return self._without_cards()
-        if self._manual.main_gpu is not None and not self._one_card:
+    def pins(self) -> ManualPlacement:
+        if not self._gpus:
+            return self._without_gpus()
+        if self._manual.main_gpu is not None and not self._one_gpu:
             self._warnings.append("-mg changes nothing without -sm none")
         if (table := self._matched.get("token_embd.weight")) and table.place != HOST:
             self._warnings.append(f"{table.source} matches token_embd, but embeddings stay on the host")
         if not self._fixes_layers():
-            return Pins(None, self._host_experts(None), tuple(self._warnings))
-        *blocks, output = spread(self._blocks, self._gpu_layers, *self._cards_in_use())
+            return ManualPlacement(None, self._host_experts(None), tuple(self._warnings))
+        *blocks, output = spread(self._blocks, self._gpu_layers, *self._gpus_in_use())
         places = [self._layer_place(layer, blocks[layer]) for layer in range(self._model.layer_count)]
         self._check_output(output, places[-1])
         stages = stages_from(places, self._devices, "-ot")
-        if (idle := len(self._devices) - len(self._cards) - (HOST in places)) > 0:
+        if (idle := len(self._devices) - len(self._gpus) - (HOST in places)) > 0:
             self._warnings.append(f"the flags put no layer on {idle} CPU stage(s) of --devices")
-        return Pins(stages, self._host_experts(places), tuple(self._warnings))
+        return ManualPlacement(stages, self._host_experts(places), tuple(self._warnings))
 
-    def _without_cards(self) -> Pins:
+    def _without_gpus(self) -> ManualPlacement:
         """-ts still divides the layers among several CPU stages."""
         manual, stages = self._manual, None
         given = {"-ngl": manual.gpu_layers, "-sm": manual.split_mode, "-mg": manual.main_gpu}
@@ -185,7 +185,7 @@ class FlagPlacement:
         self._warnings += [
             f"{flag} changes nothing: no card is in use" for flag, value in given.items() if value is not None
         ]
-        return Pins(stages, None, tuple(self._warnings))
+        return ManualPlacement(stages, None, tuple(self._warnings))
 
     @property
     def _blocks(self) -> int:
@@ -198,17 +198,17 @@ class FlagPlacement:
             for name, override in self._matched.items()
             if name != "token_embd.weight"
         )
-        return moved or self._one_card or self._shares is not None or self._gpu_layers is not None
+        return moved or self._one_gpu or self._shares is not None or self._gpu_layers is not None
 
-    def _cards_in_use(self) -> tuple[list[int], list[float]]:
-        if not self._one_card:
-            return self._cards, self._shares_of(self._cards)
+    def _gpus_in_use(self) -> tuple[list[int], list[float]]:
+        if not self._one_gpu:
+            return self._gpus, self._shares_of(self._gpus)
         main = self._manual.main_gpu or 0
-        if main >= len(self._cards):
-            raise InputError(f"-mg {main}: there are {len(self._cards)} card(s), counted from 0")
+        if main >= len(self._gpus):
+            raise InputError(f"-mg {main}: there are {len(self._gpus)} card(s), counted from 0")
         if self._shares:
             self._warnings.append("-ts changes nothing with -sm none")
-        return ([self._cards[main]], [1]) if main >= 0 else ([], [])
+        return ([self._gpus[main]], [1]) if main >= 0 else ([], [])
 
     def _shares_of(self, places: Sequence[int]) -> list[float]:
         if self._shares is None:
@@ -230,7 +230,7 @@ class FlagPlacement:
         for layer, tensors in enumerate(self._layers):
             if not (routed := list(filter(is_routed, tensors))):
                 continue
-            own = places[layer] if places else self._cards[0]
+            own = places[layer] if places else self._gpus[0]
             reason = "An expert's matrices stay together: match all of them, or use --n-cpu-moe"
             place = self._common_place(routed, own, reason)
             if place == HOST:

@@ -6,13 +6,15 @@ from dataclasses import replace
 from pipe.errors import InputError
 from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
-from pipe.planning.manual.layers import Pins
+from pipe.planning.manual.layers import ManualPlacement
 from pipe.planning.manual.request import Manual
 
 
-def pins_for(model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]) -> Pins:
+def pins_for(
+    model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]
+) -> ManualPlacement:
     """`devices` are those of --devices, or all that were found; `free_bytes` has an entry for each."""
-    pins = Pins()
+    pins = ManualPlacement()
     # Imported late, so that a plan without these flags loads neither YAML nor regex.
     if manual.rules:
         from pipe.planning.manual.ktransformers.placement import RulePlacement

@@ -18,7 +18,7 @@ from pipe.planning.cost.process_memory import (
 from pipe.planning.cost.time import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
 from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
-from pipe.planning.plan import CachePlan, CardPlan, HostPlan, Plan, PoolPlan, StagePlan
+from pipe.planning.plan import CachePlan, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.speculation import plan_speculation
 from pipe.program.batch import Capacity, blocks_for, window_blocks
 from pipe.protocol.sizes import micro_batches_in_flight, size_links, size_pool_link
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
     rows_on_demand: bool = False  # the embedding table stays in the file
 
 
-class Part(NamedTuple):
+class StageShare(NamedTuple):
     """What one stage holds."""
 
     layers: range
@@ -84,8 +84,8 @@ class Assembly:
 
     def speed(self, index: int) -> Speed | GpuSpeed:
         site = self.sites[index]
-        if site.card:
-            return GpuSpeed.of(site.card).on(site.backend)
+        if site.gpu:
+            return GpuSpeed.of(site.gpu).on(site.backend)
         return self.machine.cpu_speed(site.host, self.threads[index]).on(site.backend)
 
     def pool_speed(self, host: int) -> Speed:
@@ -93,9 +93,9 @@ class Assembly:
 
     def uses_pool(self, index: int) -> bool:
         """For whatever experts are outside the stage."""
-        return self.sites[index].card is not None or self.settings.experts == "pool"
+        return self.sites[index].gpu is not None or self.settings.experts == "pool"
 
-    def memory(self, index: int, part: Part) -> Footprint:
+    def memory(self, index: int, part: StageShare) -> Footprint:
         streams = bool(part.outside and self._stream_from[index])
         return self.catalog.footprint(
             self.sites[index].backend, self._shape(index, part), self.capacity, streams
@@ -104,14 +104,14 @@ class Assembly:
     def room(self, index: int) -> int:
         """For a stage's footprint, if all on its device take their shares."""
         site = self.sites[index]
-        device = site.device_bytes - (0 if site.card else self._process_bytes(site.host, helpers=0))
-        if self._draft and not (site.card or site.host):
+        device = site.device_bytes - (0 if site.gpu else self._process_bytes(site.host, helpers=0))
+        if self._draft and not (site.gpu or site.host):
             device -= self._draft.memory.total
         claimed = sum(other.limit_bytes for other in self.sites if other.place == site.place)
         share = min(site.limit_bytes, site.limit_bytes * device // max(claimed, 1))
-        return share - (site.card.context_bytes if site.card else 0)
+        return share - (site.gpu.context_bytes if site.gpu else 0)
 
-    def plan(self, parts: Sequence[Part], paging: Collection[int] = ()) -> Plan:
+    def plan(self, parts: Sequence[StageShare], paging: Collection[int] = ()) -> Plan:
         """The caches of the `paging` hosts take what their budgets leave. Others hold all their experts."""
         caches = {}
         for host in self.hosts:
@@ -150,7 +150,7 @@ class Assembly:
             snapshots=sizes.snapshots + (self._speculation.spare_states if self._speculation else 0),
             key_type=settings.key_type,
             value_type=settings.value_type,
-            frames=in_flight if self.pools or any(site.card for site in self.sites) else 1,
+            frames=in_flight if self.pools or any(site.gpu for site in self.sites) else 1,
         )
 
     def _divide_cores(self) -> tuple[list[int], dict[int, int]]:
@@ -158,9 +158,9 @@ class Assembly:
         threads, pool_threads = [1] * len(self.sites), {}
         for host in self.hosts:
             own = [index for index, site in enumerate(self.sites) if site.host == host]
-            on_cpu = [index for index in own if not self.sites[index].card]
+            on_cpu = [index for index in own if not self.sites[index].gpu]
             cores, workers = self.machine.cores(host), len(on_cpu) + (host in self.pools)
-            cores -= min(len(own) - len(on_cpu), cores // 4)  # each card needs some of a core to drive it
+            cores -= min(len(own) - len(on_cpu), cores // 4)  # each GPU needs some of a core to drive it
             if self._draft and not host:
                 cores -= min(self._draft.threads, cores // 2 - 1 if cores > 2 else 0)
             shares = [self.settings.threads or max((cores + rank) // workers, 1) for rank in range(workers)]
@@ -173,13 +173,13 @@ class Assembly:
     def _pin_budget(self, index: int) -> int | None:
         """The buffers that every token needs are pinned first. The host's GPU stages share the rest."""
         site = self.sites[index]
-        if not site.card or site.card.pin_bytes is None:
+        if not site.gpu or site.gpu.pin_bytes is None:
             return None
-        own = [number for number, other in enumerate(self.sites) if other.card and other.host == site.host]
+        own = [number for number, other in enumerate(self.sites) if other.gpu and other.host == site.host]
         rows_bytes = 4 * self.capacity.frames * self.capacity.tokens * sum(self.catalog.model.stream_widths)
         buffers = _PINNED_FOR_WEIGHTS_AND_LOGITS + _PINNED_COPIES_OF_A_FRAME * rows_bytes
         rings = sum(ring_bytes(link) for number in own for link in self._links[number : number + 2])
-        return max((site.card.pin_bytes - rings) // len(own) - buffers, 0)
+        return max((site.gpu.pin_bytes - rings) // len(own) - buffers, 0)
 
     def _pinned_share(self, index: int, outside_bytes: float) -> float:
         budget = self._pin_bytes[index]
@@ -187,24 +187,24 @@ class Assembly:
 
     def _break_even(self, index: int, pinned_share: float) -> int | None:
         site = self.sites[index]
-        if not (site.card and site.backend == "cuda" and site.host in self.pools):
+        if not (site.gpu and site.backend == "cuda" and site.host in self.pools):
             return None
-        speeds = self.pool_speed(site.host), self.speed(index), upload_bandwidth(site.card, pinned_share)
+        speeds = self.pool_speed(site.host), self.speed(index), upload_bandwidth(site.gpu, pinned_share)
         return streaming_break_even(self.catalog.all_experts, *speeds, self.capacity.tokens)
 
-    def _shape(self, index: int, part: Part) -> tuple[range, Outside, bool, bool]:
+    def _shape(self, index: int, part: StageShare) -> tuple[range, Outside, bool, bool]:
         on_demand = self.sizes.rows_on_demand and self.sites[index].backend != "torch" and 0 in part.layers
         return *part, bool(part.outside) and self.uses_pool(index), on_demand
 
-    def _outside(self, parts: Sequence[Part], host: int) -> Outside:
+    def _outside(self, parts: Sequence[StageShare], host: int) -> Outside:
         own = (part for part, site in zip(parts, self.sites, strict=True) if site.host == host)
         return tuple(layer for part in own for layer in part.outside)
 
-    def _plan(self, parts: Sequence[Part], cache_bytes: Mapping[int, int]) -> Plan:
+    def _plan(self, parts: Sequence[StageShare], cache_bytes: Mapping[int, int]) -> Plan:
         catalog, settings = self.catalog, self.settings
         caches = {host: self._cache(parts, host, size) for host, size in cache_bytes.items()}
         stages = tuple(self._stage(index, part, caches) for index, part in enumerate(parts))
-        homes: dict[int, str] = dict.fromkeys(catalog.mixtures, "stage")
+        homes: dict[int, str] = dict.fromkeys(catalog.moe_layers, "stage")
         for part, site in zip(parts, self.sites, strict=True):
             for layer, kept in part.outside:
                 homes[layer] = "mixed" if kept else "pool" if caches[site.host].filled else "ssd"
@@ -229,7 +229,7 @@ class Assembly:
             speculation=self._speculation,
         )
 
-    def _cache(self, parts: Sequence[Part], host: int, size: int) -> CachePlan:
+    def _cache(self, parts: Sequence[StageShare], host: int, size: int) -> CachePlan:
         settings, pages = self.settings, self.catalog.pages(self._outside(parts, host))
         size = min(max(size, pages.smallest_bytes), pages.whole_bytes)
         share = sum(pages.slots(size).values()) / pages.pages.total()
@@ -244,7 +244,7 @@ class Assembly:
             save_profile=str(settings.save_profile.absolute()) if settings.save_profile else None,
         )
 
-    def _stage(self, index: int, part: Part, caches: Mapping[int, CachePlan]) -> StagePlan:
+    def _stage(self, index: int, part: StageShare, caches: Mapping[int, CachePlan]) -> StagePlan:
         site, shape = self.sites[index], self._shape(index, part)
         pinned_share = self._pinned_share(index, self.catalog.divide_experts(*part)[1].bytes)
         streams = part.outside and self._stream_from[index]
@@ -259,18 +259,23 @@ class Assembly:
             limit_bytes=site.limit_bytes,
             cost=self._cost(index, part, caches.get(site.host), stream_from, pinned_share),
             host=self.hosts.index(site.host),
-            card=site.card.uuid if site.card else "",
+            card=site.gpu.uuid if site.gpu else "",
             outside=part.outside,
             pooled=shape[2],
             stream_from=stream_from,
             stream_from_unpinned=self._break_even(index, 0) if streams else None,
             pin_bytes=self._pin_bytes[index],
             entry=site.device.entry,
-            context_bytes=site.card.context_bytes if site.card else 0,
+            context_bytes=site.gpu.context_bytes if site.gpu else 0,
         )
 
     def _cost(
-        self, index: int, part: Part, cache: CachePlan | None, stream_from: int | None, pinned_share: float
+        self,
+        index: int,
+        part: StageShare,
+        cache: CachePlan | None,
+        stream_from: int | None,
+        pinned_share: float,
     ) -> StageCost:
         site, (own, others) = self.sites[index], self.catalog.divide_experts(*part)
         host_seconds = costs.MICRO_BATCH_SECONDS + len(part.outside) * costs.QUESTION_SECONDS
@@ -282,7 +287,7 @@ class Assembly:
             own + others,
             paged=others,
             disk_seconds_per_byte=misses / DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk],
-            host_seconds=host_seconds if site.card else 0,
+            host_seconds=host_seconds if site.gpu else 0,
         )
         if not (part.outside and self.uses_pool(index)):
             return cost
@@ -293,7 +298,7 @@ class Assembly:
             pool_speed=self.pool_speed(site.host),
             questions=len(part.outside),
             stream_from=stream_from,
-            pcie_bandwidth=upload_bandwidth(site.card, pinned_share) if site.card else 0,
+            pcie_bandwidth=upload_bandwidth(site.gpu, pinned_share) if site.gpu else 0,
         )
 
     def _host(self, host: int, stages: Sequence[StagePlan], cache: CachePlan | None) -> HostPlan:
@@ -314,22 +319,22 @@ class Assembly:
             ram_bytes=self.machine.budget(host),
             address=own.address,
             node=own.node,
-            cards=self._cards(host),
+            cards=self._gpus(host),
         )
 
     def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:
-        ops = [self.catalog.mixtures[layer] for layer in layers]
+        ops = [self.catalog.moe_layers[layer] for layer in layers]
         link = size_pool_link(ops[0].x.width, max(op.used for op in ops), self.capacity)
         return PoolPlan(self.pool_threads[host], self.catalog.pool_footprint(layers, self.capacity), link)
 
-    def _cards(self, host: int) -> tuple[CardPlan, ...]:
-        cards = {}
+    def _gpus(self, host: int) -> tuple[GpuPlan, ...]:
+        gpus = {}
         for site in self.sites:
-            if site.card and site.host == host:
+            if site.gpu and site.host == host:
                 claimed = sum(other.limit_bytes for other in self.sites if other.place == site.place)
                 limit = min(claimed, site.device_bytes)
-                cards[site.place] = CardPlan(site.device.name, site.card.name, limit, site.margin_bytes)
-        return tuple(cards.values())
+                gpus[site.place] = GpuPlan(site.device.name, site.gpu.name, limit, site.margin_bytes)
+        return tuple(gpus.values())
 
     def _process_bytes(self, host: int, helpers: int) -> int:
         backends, model = [site.backend for site in self.sites if site.host == host], self.catalog.model

@@ -1,4 +1,4 @@
-"""Which devices get stages: those asked for, or the best of what there is, and CPUs if cards overflow."""
+"""Which devices get stages: those asked for, or the best of what there is, and CPUs if GPUs overflow."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from pipe.planning.manual.resolve import pins_for
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Sizes
 from pipe.planning.search.choose_sizes import fit, smallest
-from pipe.planning.search.limits import card_excess, fits, ram_excess
+from pipe.planning.search.limits import fits, gpu_excess, ram_excess
 from pipe.planning.search.place_layers import Placement
 
 _WORTH_A_DEVICE_LESS = 1.1  # in the speed of one sequence: more stages serve prompts and crowds better
@@ -29,7 +29,7 @@ class Search:
     def __init__(self, catalog: Catalog, machine: Machine) -> None:
         self.catalog, self.machine = catalog, machine
         self.named = parse_devices(machine.settings.devices)
-        offered = self.named or machine.cards() or self._processors()[:1]
+        offered = self.named or machine.gpus() or self._processors()[:1]
         free = [site.limit_bytes + site.margin_bytes for site in machine.sites(offered)]
         self.pins = pins_for(catalog.model, machine.settings.manual, offered, free)
         if self.pins.stages is None and len(self.named) > catalog.model.layer_count:
@@ -46,7 +46,7 @@ class Search:
         return self.nearest()
 
     def nearest(self) -> Found:
-        return min(self._smallest(), key=lambda found: (card_excess(found.plan), ram_excess(found.plan)))
+        return min(self._smallest(), key=lambda found: (gpu_excess(found.plan), ram_excess(found.plan)))
 
     def can_fit(self) -> bool:
         return any(fits(found.plan) for found in self._smallest())
@@ -70,12 +70,12 @@ class Search:
             return [self.named]
         sites = [
             site
-            for site in self.machine.sites(self.machine.cards())
-            if site.card and site.limit_bytes > site.card.context_bytes
+            for site in self.machine.sites(self.machine.gpus())
+            if site.gpu and site.limit_bytes > site.gpu.context_bytes
         ]
         sites.sort(
             key=lambda site: (
-                -_speed_class(site.card.memory_bytes_per_second if site.card else 0),
+                -_speed_class(site.gpu.memory_bytes_per_second if site.gpu else 0),
                 -site.limit_bytes,
             )
         )
@@ -103,14 +103,14 @@ class Search:
 
     def _is_like_the_best(self, ranking: Sequence[Device], rank: int) -> bool:
         first, other = self.machine.sites([ranking[0], ranking[rank]])
-        if first.card and other.card:
-            return _speed_class(first.card.memory_bytes_per_second) == _speed_class(
-                other.card.memory_bytes_per_second
+        if first.gpu and other.gpu:
+            return _speed_class(first.gpu.memory_bytes_per_second) == _speed_class(
+                other.gpu.memory_bytes_per_second
             )
         return self.machine.cores(first.host) == self.machine.cores(other.host)
 
     def _fit(self, devices: Sequence[Device]) -> Found | None:
-        """A CPU stage behind the cards comes before a cramped context."""
+        """A CPU stage behind the GPUs comes before a cramped context."""
         placements = self._placements(devices)
         for cramped in (False, True) if len(placements) > 1 else (True,):
             for placement in placements:
@@ -127,7 +127,7 @@ class Search:
             )
         ranges = None if pins.stages is None else tuple(layers for _, layers in pins.stages)
         plain = Placement(self.catalog, machine, sites, ranges, pins.host_experts)
-        if ranges or not all(site.card for site in sites):
+        if ranges or not all(site.gpu for site in sites):
             return [plain]
         hosts = dict.fromkeys(site.host for site in reversed(sites))
         processors = machine.sites([machine.device("cpu", host) for host in hosts])
@@ -140,7 +140,7 @@ class Search:
 
 
 def _speed_class(bandwidth: float) -> int:
-    """Measurements of two like cards differ a little."""
+    """Measurements of two like GPUs differ a little."""
     return int(bandwidth**2).bit_length()
 
 

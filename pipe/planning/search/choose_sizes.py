@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Sizes
-from pipe.planning.search.limits import card_excess, fits, ram_excess
+from pipe.planning.search.limits import fits, gpu_excess, ram_excess
 from pipe.planning.search.place_layers import Placement
 from pipe.settings import MAX_CONTEXT
 
@@ -21,7 +21,7 @@ _USUAL_CHUNK, _SHORT_CHUNK = 512, 128
 _CHUNKS = (2048, 1024, 512, 256, 128, 64, 32, 16)
 # Of the memory that the dense weights leave, the most that is taken from the cache unless it must be.
 _MOST_FOR_STATE, _MOST_FOR_BUFFERS = 1 / 6, 1 / 4
-_MOST_OF_A_CARD_FOR_BUFFERS = 1 / 8
+_MOST_OF_A_GPU_FOR_BUFFERS = 1 / 8
 
 
 class Fit(NamedTuple):
@@ -32,7 +32,7 @@ class Fit(NamedTuple):
 
 
 def default_sizes(placement: Placement) -> Sizes:
-    chunk = _USUAL_CHUNK if placement.has_cards or len(placement.sites) == 1 else _SHORT_CHUNK
+    chunk = _USUAL_CHUNK if placement.has_gpus or len(placement.sites) == 1 else _SHORT_CHUNK
     return Sizes(*_states(placement, _COMFORTABLE)[0], placement.machine.settings.micro_batch or chunk)
 
 
@@ -52,16 +52,16 @@ def smallest(placement: Placement) -> Fit:
     sizes = Sizes(*_states(placement, _CRAMPED)[-1], chunk, rows_on_demand=True)
     modes = [False] * _may_hold_all(placement) + [True] * _may_page(placement)
     plans = [placement.plan(sizes, paging) for paging in modes]
-    return Fit(sizes, min(plans, key=lambda plan: (card_excess(plan), ram_excess(plan))))
+    return Fit(sizes, min(plans, key=lambda plan: (gpu_excess(plan), ram_excess(plan))))
 
 
 def with_longer_chunks(placement: Placement, usual: Fit) -> Fit:
     """Returns the plan with the longest chunks that a GPU has room to stream the pool's experts for."""
-    if placement.machine.settings.micro_batch or not (placement.has_cards and usual.plan.stages_by_pool):
+    if placement.machine.settings.micro_batch or not (placement.has_gpus and usual.plan.stages_by_pool):
         return usual
     for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.chunk):
         _, plan = longer = _resident(placement, usual.sizes._replace(chunk=chunk))
-        if fits(plan) and _spares_cards(plan) and any(stage.stream_from for stage in plan.stages):
+        if fits(plan) and _spares_gpus(plan) and any(stage.stream_from for stage in plan.stages):
             return longer
     return usual
 
@@ -71,20 +71,20 @@ def _resident(placement: Placement, sizes: Sizes) -> Fit:
 
 
 def _may_page(placement: Placement) -> bool:
-    return bool(placement.catalog.mixtures) and placement.machine.settings.experts != "stage"
+    return bool(placement.catalog.moe_layers) and placement.machine.settings.experts != "stage"
 
 
 def _may_hold_all(placement: Placement) -> bool:
     size, catalog = placement.machine.settings.expert_cache, placement.catalog
-    if size is None or placement.has_cards:
+    if size is None or placement.has_gpus:
         return True
-    return size >= catalog.pages(catalog.all_outside(catalog.mixtures)).whole_bytes
+    return size >= catalog.pages(catalog.all_outside(catalog.moe_layers)).whole_bytes
 
 
 def _might_hold_all(placement: Placement) -> bool:
     """Spares the search of plans that the experts' bytes alone rule out."""
-    cards = {site.place: site.device_bytes for site in placement.sites if site.card}
-    room = sum(cards.values()) + sum(map(placement.machine.budget, placement.hosts))
+    gpus = {site.place: site.device_bytes for site in placement.sites if site.gpu}
+    room = sum(gpus.values()) + sum(map(placement.machine.budget, placement.hosts))
     pages_anyway = placement.machine.settings.expert_cache is not None
     return _may_hold_all(placement) and (pages_anyway or placement.catalog.all_experts.bytes <= room)
 
@@ -95,11 +95,11 @@ def _tighter_plans(placement: Placement, cramped: bool) -> Iterator[Fit]:
     tightest = placement.plan(rungs[-1], paging=False) if rungs else None
     if tightest and fits(tightest):
         yield from (_resident(placement, sizes) for sizes in rungs)
-    # Paging frees nothing on a card.
-    if not (tightest and placement.has_cards and card_excess(tightest)):
+    # Paging frees nothing on a GPU.
+    if not (tightest and placement.has_gpus and gpu_excess(tightest)):
         yield from _paging(placement, roomy)
     if cramped:
-        if not (tightest and placement.has_cards) or ram_excess(tightest):
+        if not (tightest and placement.has_gpus) or ram_excess(tightest):
             yield from _paging(placement, _CRAMPED)
         rungs = _resident_sizes(placement, _CRAMPED, _CHUNKS[-1])
         yield from (_resident(placement, sizes) for sizes in rungs)
@@ -121,9 +121,9 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
     chunks = (asked,) if asked else _CHUNKS
     generous, last_resorts = _states(placement, _COMFORTABLE)[:-1], _states(placement, _CRAMPED)[-1:]
     for state in _states(placement, ladder):
-        if placement.has_cards and state not in last_resorts:
+        if placement.has_gpus and state not in last_resorts:
             modest = Sizes(*state, asked or _SHORT_CHUNK, rows_on_demand=True)
-            if card_excess(placement.plan(modest, paging=True)):
+            if gpu_excess(placement.plan(modest, paging=True)):
                 continue
         for chunk in chunks:
             sizes = Sizes(*state, chunk, rows_on_demand=True)
@@ -132,7 +132,7 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
             if kv > _MOST_FOR_STATE and state in generous:
                 break
             if chunk <= max(_SHORT_CHUNK, chunks[-1]) or (
-                buffers <= _MOST_FOR_BUFFERS and _spares_cards(plan)
+                buffers <= _MOST_FOR_BUFFERS and _spares_gpus(plan)
             ):
                 yield Fit(sizes, plan)
 
@@ -150,10 +150,10 @@ def _shares_of_room(plan: Plan) -> tuple[float, float]:
     return max(kv for kv, _ in shares), max(buffers for _, buffers in shares)
 
 
-def _spares_cards(plan: Plan) -> bool:
-    on_cards = [stage for stage in plan.stages if stage.device != "cpu"]
+def _spares_gpus(plan: Plan) -> bool:
+    on_gpus = [stage for stage in plan.stages if stage.device != "cpu"]
     return plan.capacity.tokens <= _USUAL_CHUNK or all(
-        stage.memory.buffers <= _MOST_OF_A_CARD_FOR_BUFFERS * stage.limit_bytes for stage in on_cards
+        stage.memory.buffers <= _MOST_OF_A_GPU_FOR_BUFFERS * stage.limit_bytes for stage in on_gpus
     )
 
 

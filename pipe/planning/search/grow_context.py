@@ -6,9 +6,9 @@ from dataclasses import replace
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.planning.plan import Plan
-from pipe.planning.search.build_plan import Part, Sizes
+from pipe.planning.search.build_plan import Sizes, StageShare
 from pipe.planning.search.choose_sizes import Fit, with_longer_chunks
-from pipe.planning.search.limits import card_excess, fits
+from pipe.planning.search.limits import fits, gpu_excess
 from pipe.planning.search.place_layers import Placement, assemble
 from pipe.settings import MAX_CONTEXT
 from pipe.units import format_size
@@ -32,7 +32,7 @@ def grow_context(placement: Placement, start: Fit) -> Fit:
         return start
     trained = min(placement.catalog.model.trained_context, MAX_CONTEXT)
     grown = _into_spare_memory(placement, start, start.plan, trained)
-    for wanted in dict.fromkeys(min(each, trained) for each in _WANTED_ON_GPUS if placement.has_cards):
+    for wanted in dict.fromkeys(min(each, trained) for each in _WANTED_ON_GPUS if placement.has_gpus):
         if wanted <= grown.plan.context:
             break
         if roomier := _into_vram_of_experts(placement, start, wanted):
@@ -111,7 +111,7 @@ def _naming_the_cost(before: Plan, plan: Plan) -> Plan:
 
 def _resized(placement: Placement, sizes: Sizes, plan: Plan) -> Plan:
     """Returns the same layers and experts in the same places, with other sizes."""
-    parts = [Part(range(stage.layers[0], stage.layers[1] + 1), stage.outside) for stage in plan.stages]
+    parts = [StageShare(range(stage.layers[0], stage.layers[1] + 1), stage.outside) for stage in plan.stages]
     paging = _paging_hosts(placement, plan)
     return assemble(placement.catalog, placement.machine, placement.sites, sizes, parts, paging)
 
@@ -136,7 +136,7 @@ def _source(plan: Plan, longer: Plan) -> str:
     """Says where the memory for the longer context would come from."""
     if not fits(longer):
         in_vram = sum(stage.cost.experts.bytes for stage in plan.stages if stage.device != "cpu")
-        return ", in place of experts" if 0 < card_excess(longer) <= in_vram else ", which is not free"
+        return ", in place of experts" if 0 < gpu_excess(longer) <= in_vram else ", which is not free"
     pages = any(
         host.cache and other.cache and other.cache.share < host.cache.share and _has_kv_in_ram(plan, number)
         for number, (host, other) in enumerate(zip(plan.hosts, longer.hosts, strict=True))

@@ -11,7 +11,7 @@ class Shortfall(NamedTuple):
     who: str
     needed: int
     limit: int
-    is_ram: bool  # of a whole host, and not of a card or a capped stage
+    is_ram: bool  # of a whole host, and not of a GPU or a capped stage
 
     def __str__(self) -> str:
         needs, has, lacks = map(format_size, (self.needed, self.limit, self.needed - self.limit))
@@ -26,7 +26,7 @@ def fits(plan: Plan) -> bool:
     return not shortfalls(plan)
 
 
-def card_excess(plan: Plan) -> int:
+def gpu_excess(plan: Plan) -> int:
     """The bytes too many that no amount of RAM would cure."""
     return sum(each.needed - each.limit for each in shortfalls(plan) if not each.is_ram)
 
@@ -37,7 +37,7 @@ def ram_excess(plan: Plan) -> int:
 
 def _demands(plan: Plan) -> Iterator[Shortfall]:
     for number, host in enumerate(plan.hosts):
-        limits = {card.device: card.limit_bytes for card in host.cards} | {"cpu": host.ram_bytes}
+        limits = {gpu.device: gpu.limit_bytes for gpu in host.cards} | {"cpu": host.ram_bytes}
         for index, stage in enumerate(plan.stages):
             if stage.host == number and stage.limit_bytes < limits[stage.device]:
                 yield Shortfall(plan.stage_name(index), stage.bytes, stage.limit_bytes, is_ram=False)

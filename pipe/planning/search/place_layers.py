@@ -14,8 +14,8 @@ from pipe.planning.cost.work import NO_EXPERTS
 from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import Plan
-from pipe.planning.search.build_plan import Assembly, Part, Sizes
-from pipe.planning.search.limits import card_excess, fits
+from pipe.planning.search.build_plan import Assembly, Sizes, StageShare
+from pipe.planning.search.limits import fits, gpu_excess
 
 # [start, stop] is the cost of that range of layers to one stage, and infinite if it is ruled out.
 Costs = NDArray[np.float64]
@@ -59,7 +59,7 @@ class Taker:
 def split_layers(takers: Sequence[Taker]) -> list[range]:
     """Contiguous ranges of at least one layer.
 
-    Each aim only chooses among the splits that are best by those before it: cards are overfilled least,
+    Each aim only chooses among the splits that are best by those before it: GPUs are overfilled least,
     then RAM, the slowest stage is as quick as can be, and the others are even.
     """
     layers = len(takers[0].seconds)
@@ -116,8 +116,8 @@ class Placement:
     overflow: int = 0  # so many last stages take only what the others cannot hold
 
     @cached_property
-    def has_cards(self) -> bool:
-        return any(site.card for site in self.sites)
+    def has_gpus(self) -> bool:
+        return any(site.gpu for site in self.sites)
 
     @cached_property
     def hosts(self) -> list[int]:
@@ -140,10 +140,10 @@ class Placement:
     def _plan(self, sizes: Sizes, paging: Collection[int]) -> Plan:
         """Cards first try to hold everything, since a pool costs them frames and buffers."""
         settings, catalog = self.machine.settings, self.catalog
-        if self.has_cards and catalog.mixtures and settings.experts == "auto" and self.host_experts is None:
+        if self.has_gpus and catalog.moe_layers and settings.experts == "auto" and self.host_experts is None:
             if not self.overflow and catalog.all_experts.bytes < sum(site.limit_bytes for site in self.sites):
                 plan = self._place(sizes, paging, spilling=False)
-                if not card_excess(plan):
+                if not gpu_excess(plan):
                     return plan
             return self._place(sizes, paging, spilling=True)
         return self._place(sizes, paging, spilling=False)
@@ -153,16 +153,18 @@ class Placement:
         pools = {
             site.host
             for site, layers in zip(self.sites, exiled, strict=True)
-            if (site.card and (layers or spilling)) or self.machine.settings.experts == "pool"
+            if (site.gpu and (layers or spilling)) or self.machine.settings.experts == "pool"
         }
         assembly = Assembly(self.catalog, self.machine, self.sites, sizes, pools)
         parts = []
         for index, layers in enumerate(self.ranges or self._split(assembly, exiled, paging, spilling)):
-            if spilling and self.sites[index].card:
+            if spilling and self.sites[index].gpu:
                 parts.append(self._fill(assembly, index, layers))
             else:
                 parts.append(
-                    Part(layers, self.catalog.all_outside(each for each in layers if each in exiled[index]))
+                    StageShare(
+                        layers, self.catalog.all_outside(each for each in layers if each in exiled[index])
+                    )
                 )
         return assemble(self.catalog, self.machine, self.sites, sizes, parts, paging)
 
@@ -170,10 +172,10 @@ class Placement:
         """The layers whose experts this site does not hold, however much room it has."""
         settings = self.machine.settings
         if settings.experts in ("pool", "ssd"):
-            return self.catalog.mixtures
-        if site.card:
-            return self.catalog.mixtures.keys() & (self.host_experts or ())
-        return self.catalog.mixtures if settings.asks_for_cache or site.host in paging else ()
+            return self.catalog.moe_layers
+        if site.gpu:
+            return self.catalog.moe_layers.keys() & (self.host_experts or ())
+        return self.catalog.moe_layers if settings.asks_for_cache or site.host in paging else ()
 
     def _split(
         self, assembly: Assembly, exiled: Sequence[Collection[int]], paging: Collection[int], spilling: bool
@@ -181,14 +183,14 @@ class Placement:
         if len(self.sites) == 1:
             return [range(self.catalog.model.layer_count)]
         shared = len({site.place for site in self.sites}) == 1
-        in_vram = all(site.card for site in self.sites) and not (spilling or any(exiled))
+        in_vram = all(site.gpu for site in self.sites) and not (spilling or any(exiled))
         takers = []
         for index, site in enumerate(self.sites):
             seconds = self._layer_seconds(assembly, index, exiled[index], in_vram)
-            if shared and not site.card and not site.device.cap_bytes:  # then the split moves no memory
+            if shared and not site.gpu and not site.device.cap_bytes:  # then the split moves no memory
                 takers.append(Taker(seconds))
             else:
-                optional = spilling if site.card else site.host in paging
+                optional = spilling if site.gpu else site.host in paging
                 takers.append(self._bounded_taker(assembly, index, seconds, exiled[index], optional))
         return split_layers(takers)
 
@@ -222,25 +224,25 @@ class Placement:
         needed, wanted, buffers = [], [], 0
         for layer in range(catalog.model.layer_count):
             outside = catalog.all_outside([layer] if optional or layer in exiled else [])
-            memory = assembly.memory(index, Part(range(layer, layer + 1), outside))
+            memory = assembly.memory(index, StageShare(range(layer, layer + 1), outside))
             needed.append(memory.weights + memory.kv)
             may_stay = outside and optional
             wanted.append(catalog.expert_work[layer].bytes if may_stay else 0)
             buffers = max(buffers, memory.buffers)
         experts = catalog.all_experts
         disk = DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk]
-        rate = assembly.pool_speed(site.host).bytes_per_second if site.card else disk
+        rate = assembly.pool_speed(site.host).bytes_per_second if site.gpu else disk
         per_byte = experts.per_token.bytes / max(experts.bytes, 1) / rate
         room, is_ram = (
             assembly.room(index) - _BUFFER_SLACK * buffers,
-            not (site.card or site.device.cap_bytes),
+            not (site.gpu or site.device.cap_bytes),
         )
         return Taker(seconds, needed, wanted, room, per_byte, is_ram)
 
-    def _fill(self, assembly: Assembly, index: int, layers: range) -> Part:
+    def _fill(self, assembly: Assembly, index: int, layers: range) -> StageShare:
         """Whole layers of experts from the last one back, and then a share of one more."""
-        room, bare = assembly.room(index), Part(layers, self.catalog.all_outside(layers))
-        whole = Part(layers)
+        room, bare = assembly.room(index), StageShare(layers, self.catalog.all_outside(layers))
+        whole = StageShare(layers)
         weights = sum(self.catalog.expert_work[layer].bytes for layer, _ in bare.outside)
         if weights < room and assembly.memory(index, whole).total <= room:
             return whole
@@ -254,7 +256,9 @@ class Placement:
                 one_expert = self.catalog.expert_work[layer].bytes / self.catalog.expert_count(layer)
                 outside[-1], left = (layer, int(left // one_expert)), left % one_expert
             # Computing experts takes buffers too, which only the footprint knows.
-            if (excess := assembly.memory(index, part := Part(layers, tuple(outside))).total - room) <= 0:
+            if (
+                excess := assembly.memory(index, part := StageShare(layers, tuple(outside))).total - room
+            ) <= 0:
                 return part
             spare -= left + excess
         return bare
@@ -265,13 +269,13 @@ def assemble(
     machine: Machine,
     sites: Sequence[Site],
     sizes: Sizes,
-    parts: Sequence[Part],
+    parts: Sequence[StageShare],
     paging: Collection[int],
 ) -> Plan:
     """With a pool on each host where the parts need one."""
     pools = {
         site.host
         for site, part in zip(sites, parts, strict=True)
-        if part.outside and (site.card or machine.settings.experts == "pool")
+        if part.outside and (site.gpu or machine.settings.experts == "pool")
     }
     return Assembly(catalog, machine, sites, sizes, pools).plan(parts, paging)

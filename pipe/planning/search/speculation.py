@@ -10,7 +10,7 @@ from pipe.protocol.sizes import micro_batches_in_flight
 
 # On the cpu back end, a row has the same bits in any micro-batch of up to so many.
 ROWS_ROUNDED_ALIKE = 8
-_ROWS_ON_CARDS = 16  # as many as one call of the head takes
+_ROWS_ON_GPUS = 16  # as many as one call of the head takes
 
 
 def plan_speculation(
@@ -28,7 +28,7 @@ def plan_speculation(
     if settings.forbids_drafts or (not settings.asks_for_drafts and (fixed or (tight and is_recurrent))):
         return None
     least = settings.draft_min or 1
-    usual = _ROWS_ON_CARDS if any(site.card for site in sites) else ROWS_ROUNDED_ALIKE
+    usual = _ROWS_ON_GPUS if any(site.gpu for site in sites) else ROWS_ROUNDED_ALIKE
     rows = min(settings.draft_max + 1 if settings.draft_max else max(usual, least + 1), chunk)
     if least > rows:
         raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")

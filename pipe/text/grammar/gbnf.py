@@ -15,13 +15,13 @@ from pipe.text.grammar.gbnf_lexemes import choose_lexemes, tokens_compete_with_t
 from pipe.text.grammar.gbnf_parser import (
     EMPTY,
     NOTHING,
+    Alternation,
     Characters,
-    Choice,
-    Node,
+    Concatenation,
+    Expression,
     Range,
     Reference,
     Repeat,
-    Sequence,
     Tokens,
     characters,
     choice,
@@ -59,7 +59,7 @@ def lark_from_gbnf(gbnf: str, tokenizer: Tokenizer) -> str:
     return _Writer(_with_tokens_apart_from_text(rules, tokenizer)).write()
 
 
-def _without_tail_recursion(rules: Mapping[str, Node]) -> dict[str, Node]:
+def _without_tail_recursion(rules: Mapping[str, Expression]) -> dict[str, Expression]:
     """The rules that root needs. An Earley parser's rows grow with each turn of a right recursion."""
     endings = {name: _endings(body) for name, body in rules.items()}
     calls = {name: found.keys() - {""} for name, found in endings.items()}
@@ -79,25 +79,25 @@ def _without_tail_recursion(rules: Mapping[str, Node]) -> dict[str, Node]:
     return {name: changed[name] for name in ["root", *sorted(_reachable("root", rewrite))]}
 
 
-def _endings(node: Node) -> dict[str, Node]:
+def _endings(node: Expression) -> dict[str, Expression]:
     """For each rule that the expression can end in, what comes before it. The key "" holds the rest."""
     if isinstance(node, Reference):
         return {node.name: EMPTY}
-    if isinstance(node, Sequence) and node.parts:
+    if isinstance(node, Concatenation) and node.parts:
         before = sequence(node.parts[:-1])
         return {name: sequence([before, last]) for name, last in _endings(node.parts[-1]).items()}
-    if isinstance(node, Choice) or (isinstance(node, Repeat) and node.high == 1):
+    if isinstance(node, Alternation) or (isinstance(node, Repeat) and node.high == 1):
         found = defaultdict(list)
-        for part in node.parts if isinstance(node, Choice) else (*node.parts, EMPTY):
+        for part in node.parts if isinstance(node, Alternation) else (*node.parts, EMPTY):
             for name, before in _endings(part).items():
                 found[name].append(before)
         return {name: choice(options) for name, options in found.items()}
     return {"": node}
 
 
-def _left_recursive(entry: str, cycle: Mapping[str, Mapping[str, Node]]) -> dict[str, Node]:
+def _left_recursive(entry: str, cycle: Mapping[str, Mapping[str, Expression]]) -> dict[str, Expression]:
     """Rules that end in each other are an automaton. Each state gets a rule for the texts that reach it."""
-    arrivals: dict[str, list[Node]] = {name: [EMPTY] if name == entry else [] for name in cycle}
+    arrivals: dict[str, list[Expression]] = {name: [EMPTY] if name == entry else [] for name in cycle}
     exits = []
     for state, endings in cycle.items():
         reached = Reference(f"{entry} to {state}") if len(cycle) > 1 else repeat(endings[state], 0, None)
@@ -135,15 +135,15 @@ def _depth_first(start: str, successors: Callable[[str], Iterable[str]]) -> Iter
             yield path.pop()[0], len(path)
 
 
-def _inline(rules: Mapping[str, Node]) -> dict[str, Node]:
+def _inline(rules: Mapping[str, Expression]) -> dict[str, Expression]:
     """Leaves references only where they close a cycle, or keep a tree shallow."""
-    done: dict[str, Node] = {}
-    built: dict[Node, Node] = {}
+    done: dict[str, Expression] = {}
+    built: dict[Expression, Expression] = {}
 
-    def replace(node: Node) -> Node:
-        if isinstance(node, Sequence) and len(node.parts) > 2 and node.parts[-1].parts:
+    def replace(node: Expression) -> Expression:
+        if isinstance(node, Concatenation) and len(node.parts) > 2 and node.parts[-1].parts:
             # If trailing blanks have to be split from a lexeme, the rest can stay whole.
-            return Sequence([Sequence(node.parts[:-1]), node.parts[-1]])
+            return Concatenation([Concatenation(node.parts[:-1]), node.parts[-1]])
         body = done.get(node.name) if isinstance(node, Reference) else None
         return body if body and body.depth <= _MAX_INLINED_DEPTH else node
 
@@ -152,7 +152,9 @@ def _inline(rules: Mapping[str, Node]) -> dict[str, Node]:
     return {name: done[name] for name in ["root", *references(*done.values())]}
 
 
-def _rebuild(node: Node, replace: Callable[[Node], Node], built: dict[Node, Node]) -> Node:
+def _rebuild(
+    node: Expression, replace: Callable[[Expression], Expression], built: dict[Expression, Expression]
+) -> Expression:
     """Passes every node through `replace`, from the leaves up."""
     if node not in built:
         parts = [_rebuild(part, replace, built) for part in node.parts]
@@ -160,12 +162,12 @@ def _rebuild(node: Node, replace: Callable[[Node], Node], built: dict[Node, Node
             built[node] = replace(repeat(parts[0], node.low, node.high))
         else:
             built[node] = replace(
-                (choice if isinstance(node, Choice) else sequence)(parts) if parts else node
+                (choice if isinstance(node, Alternation) else sequence)(parts) if parts else node
             )
     return built[node]
 
 
-def _with_tokens_apart_from_text(rules: dict[str, Node], tokenizer: Tokenizer) -> dict[str, Node]:
+def _with_tokens_apart_from_text(rules: dict[str, Expression], tokenizer: Tokenizer) -> dict[str, Expression]:
     """llguidance never also reads as text a token that it can take by id, but `!<...>` needs both readings.
 
     Where that matters, a run of any tokens is written as what it spells: any text, and control tokens.
@@ -175,7 +177,7 @@ def _with_tokens_apart_from_text(rules: dict[str, Node], tokenizer: Tokenizer) -
     last = tokenizer.size - 1
     spelled = complement([(token, token) for token in tokenizer.control], last)
 
-    def replace(node: Node) -> Node:
+    def replace(node: Expression) -> Expression:
         if not (isinstance(node, Repeat) and node.low <= 1 and node.high is None):
             return node
         if not (isinstance(tokens := node.parts[0], Tokens) and tokens.negated):
@@ -184,7 +186,7 @@ def _with_tokens_apart_from_text(rules: dict[str, Node], tokenizer: Tokenizer) -
         anything = choice([characters([], negated=True), Tokens(control, False) if control else NOTHING])
         return repeat(anything, node.low, None)
 
-    built: dict[Node, Node] = {}
+    built: dict[Expression, Expression] = {}
     rules = {name: _rebuild(body, replace, built) for name, body in rules.items()}
     if tokens_compete_with_text(rules):
         raise InputError(
@@ -196,16 +198,16 @@ def _with_tokens_apart_from_text(rules: dict[str, Node], tokenizer: Tokenizer) -
 class _Writer:
     """Each method returns Lark that can stand in a sequence, and adds the rules that it needs."""
 
-    def __init__(self, rules: Mapping[str, Node]) -> None:
+    def __init__(self, rules: Mapping[str, Expression]) -> None:
         self._rules = rules
         nodes = walk(rules.values())
         self._lexemes = choose_lexemes(rules)
         self._bodies: dict[str, str] = {}
         self._count = 0
         self._joined = 0
-        self._names: dict[tuple[Node, bool], str] = {}
-        self._waiting: list[tuple[Node, bool]] = []
-        self._loops: set[Node] = set()
+        self._names: dict[tuple[Expression, bool], str] = {}
+        self._waiting: list[tuple[Expression, bool]] = []
+        self._loops: set[Expression] = set()
         cuts: set[int] = set()
         for node in nodes:
             is_loop = isinstance(node, Repeat) and node.high is None
@@ -231,12 +233,12 @@ class _Writer:
                 )
         return "\n".join([OPTIONS, *(f"{name}: {body}" for name, body in self._bodies.items())])
 
-    def _symbol(self, node: Node, lexical: bool = False) -> str:
+    def _symbol(self, node: Expression, lexical: bool = False) -> str:
         """`lexical` says that the node is part of a lexeme."""
         lexical = lexical or node in self._lexemes or isinstance(node, Characters)
         if node is EMPTY:
             return '""'
-        parts = node.parts[: _MAX_WORD + 1] if isinstance(node, Sequence) else [node]
+        parts = node.parts[: _MAX_WORD + 1] if isinstance(node, Concatenation) else [node]
         word = [part for part in parts if isinstance(part, Characters)]
         if lexical and len(word) == len(parts) and sum(len(part.ranges) for part in word) <= _MAX_WORD:
             return _regex(word)
@@ -245,7 +247,7 @@ class _Writer:
             self._waiting.append((node, lexical))
         return self._names[node, lexical]
 
-    def _options(self, node: Node, lexical: bool) -> list[str]:
+    def _options(self, node: Expression, lexical: bool) -> list[str]:
         if isinstance(node, Reference):
             return [self._symbol(self._rules[node.name])]
         if isinstance(node, Characters):
@@ -255,11 +257,13 @@ class _Writer:
         if node is NOTHING:
             return [f'{self._symbol(node)} "x"']
         parts = [self._symbol(part, lexical) for part in node.parts]
-        if not lexical and isinstance(node, Sequence):  # optional parts all go into one row of the parser
+        if not lexical and isinstance(
+            node, Concatenation
+        ):  # optional parts all go into one row of the parser
             self._spend(sum(not isinstance(part, Characters) for part in node.parts) // 2)
         if isinstance(node, Repeat):
             return [self._counted(parts[0], node.low, node.high, lexical)]
-        return parts if isinstance(node, Choice) else [" ".join(parts)]
+        return parts if isinstance(node, Alternation) else [" ".join(parts)]
 
     def _counted(self, symbol: str, low: int, high: int | None, lexical: bool) -> str:
         if not lexical:  # llguidance writes a count out as rules, several for each binary digit
@@ -271,11 +275,11 @@ class _Writer:
         cuts = self._cuts[bisect_left(self._cuts, low) : bisect_left(self._cuts, high + 1) + 1]
         return [(start, end - 1) for start, end in pairwise(cuts)]
 
-    def _joins(self, node: Node) -> bool:
+    def _joins(self, node: Expression) -> bool:
         is_counted = isinstance(node, Repeat) and node.high not in (1, None)
         return node in self._loops and not is_counted and self._joined < _MAX_JOINED
 
-    def _after(self, before: str, node: Node) -> str:
+    def _after(self, before: str, node: Expression) -> str:
         """`before` and then the node, with each loop left-recursive on all that precedes it.
 
         A loop with a rule of its own, as in `([a-z]+ " "?)*`, would add an item for each place where it
@@ -284,7 +288,7 @@ class _Writer:
         if not self._joins(node):
             return f"{before} {self._symbol(node)}"
         self._joined += 1
-        if isinstance(node, Sequence):
+        if isinstance(node, Concatenation):
             for part in node.parts:
                 before = self._after(before, part)
             return before
@@ -299,7 +303,7 @@ class _Writer:
             again = self._add(self._new_name(), [f"{before} {least}", name])
             return self._add(name, [self._after(again, part)])
         before = self._add(self._new_name(), [before]) if " " in before else before
-        parts = node.parts if isinstance(node, Choice) else (*node.parts, EMPTY)
+        parts = node.parts if isinstance(node, Alternation) else (*node.parts, EMPTY)
         return self._add(name, [self._after(before, part) for part in parts])
 
     def _new_name(self) -> str:

@@ -15,12 +15,12 @@ from functools import cache
 
 from pipe.text.grammar.gbnf_parser import (
     NOTHING,
+    Alternation,
     Characters,
-    Choice,
-    Node,
+    Concatenation,
+    Expression,
     Reference,
     Repeat,
-    Sequence,
     Tokens,
     walk,
 )
@@ -31,18 +31,18 @@ _MAX_STEPS = 600_000  # of the check, after which each character is a lexeme
 _NOT_ASCII = 128
 _ANY_TOKEN = 129
 
-Point = tuple[Node, bool]  # before a node, or after it
+Point = tuple[Expression, bool]  # before a node, or after it
 Edges = dict[Point, list[Point]]
-Position = tuple[Node, Node]  # a lexeme, and a character in it
+Position = tuple[Expression, Expression]  # a lexeme, and a character in it
 
 
 class _TooMuchWork(Exception):
     pass
 
 
-def choose_lexemes(rules: Mapping[str, Node]) -> set[Node]:
+def choose_lexemes(rules: Mapping[str, Expression]) -> set[Expression]:
     """Regular expressions that are lexemes wherever they are not part of a larger one."""
-    unrolled: dict[Node, float] = {}
+    unrolled: dict[Expression, float] = {}
     for node in walk(rules.values()):
         unrolled[node] = _unrolled(node, [unrolled[part] for part in node.parts])
     regular = {node for node, length in unrolled.items() if node.parts and length < math.inf}
@@ -62,7 +62,7 @@ def choose_lexemes(rules: Mapping[str, Node]) -> set[Node]:
     return lexemes
 
 
-def tokens_compete_with_text(rules: Mapping[str, Node]) -> bool:
+def tokens_compete_with_text(rules: Mapping[str, Expression]) -> bool:
     """Whether some choice or repetition can go on with text as well as with a negated token."""
     nodes = walk(rules.values())
     earlier = defaultdict(list)
@@ -73,23 +73,23 @@ def tokens_compete_with_text(rules: Mapping[str, Node]) -> bool:
     return bool(_closure(tokens, earlier) & _closure(text, earlier))
 
 
-def _unrolled(node: Node, parts: list[float]) -> float:
+def _unrolled(node: Expression, parts: list[float]) -> float:
     """The characters on the longest way through a regular expression, with its counts written out."""
     if isinstance(node, Reference | Tokens) or node is NOTHING:
         return math.inf
     if isinstance(node, Repeat):
         length = parts[0] * (node.high or node.low or 1)
         return length if parts[0] == math.inf else min(length, _MAX_UNROLLED + 1)
-    return max(parts) if isinstance(node, Choice) else max(sum(parts), 1.0)
+    return max(parts) if isinstance(node, Alternation) else max(sum(parts), 1.0)
 
 
-def _edges(nodes: Iterable[Node], rules: Mapping[str, Node]) -> Iterator[tuple[Point, Point]]:
+def _edges(nodes: Iterable[Expression], rules: Mapping[str, Expression]) -> Iterator[tuple[Point, Point]]:
     """The moves that consume nothing."""
     for node in nodes:
         parts = [rules[node.name]] if isinstance(node, Reference) else node.parts
-        for run in [parts] if isinstance(node, Sequence) else [[part] for part in parts]:
+        for run in [parts] if isinstance(node, Concatenation) else [[part] for part in parts]:
             # EMPTY is shared by the whole grammar, so a way through it would lead everywhere.
-            inside = [part for part in run if part.parts or not isinstance(part, Sequence)]
+            inside = [part for part in run if part.parts or not isinstance(part, Concatenation)]
             points = [
                 (node, False),
                 *((part, side) for part in inside for side in (False, True)),
@@ -114,17 +114,17 @@ def _closure(starts: Iterable[Point], edges: Edges) -> set[Point]:
 
 
 class _Automaton:
-    def __init__(self, rules: Mapping[str, Node]) -> None:
+    def __init__(self, rules: Mapping[str, Expression]) -> None:
         self._rules = rules
         self._steps = 0
         self._inner_edges = cache(lambda lexeme: self._graph(walk([lexeme])))
         self._next_inside = cache(self._find_next_inside)
         self._bits = cache(_bits)
 
-    def overrunning(self, lexemes: set[Node]) -> set[Node]:
+    def overrunning(self, lexemes: set[Expression]) -> set[Expression]:
         """The lexemes that can continue with a character which could also begin the next one."""
         next_outside = cache(self._between(lexemes))
-        found: set[Node] = set()
+        found: set[Expression] = set()
         seen: set[frozenset[Position]] = set()
         waiting = list(self._by_character(next_outside((self._rules["root"], False))))
         while waiting:
@@ -146,7 +146,7 @@ class _Automaton:
             waiting += self._by_character(continuing | beginning)
         return found
 
-    def _between(self, lexemes: set[Node]) -> Callable[[Point], set[Position]]:
+    def _between(self, lexemes: set[Expression]) -> Callable[[Point], set[Position]]:
         """A function for the first positions of the lexemes that can come after a point."""
         nodes = walk(self._rules.values(), stop_at=lexemes)
         edges = self._graph([node for node in nodes if node not in lexemes])
@@ -161,7 +161,7 @@ class _Automaton:
 
         return following
 
-    def _find_next_inside(self, lexeme: Node, point: Point) -> tuple[set[Position], bool]:
+    def _find_next_inside(self, lexeme: Expression, point: Point) -> tuple[set[Position], bool]:
         points = self._closure(point, self._inner_edges(lexeme))
         leaves = (node for node, after in points if not after and isinstance(node, Characters | Tokens))
         return {(lexeme, leaf) for leaf in leaves}, (lexeme, True) in points
@@ -178,7 +178,7 @@ class _Automaton:
         self._spend(len(blocks) * len(alike) // 4 + sum(map(len, states)))
         return filter(None, states)
 
-    def _graph(self, nodes: list[Node]) -> Edges:
+    def _graph(self, nodes: list[Expression]) -> Edges:
         self._spend(sum(1 + 2 * len(node.parts) for node in nodes))
         edges = defaultdict(list)
         for before, after in _edges(nodes, self._rules):
@@ -196,7 +196,7 @@ class _Automaton:
             raise _TooMuchWork
 
 
-def _bits(leaf: Node) -> int:
+def _bits(leaf: Expression) -> int:
     if not isinstance(leaf, Characters):
         return 1 << _ANY_TOKEN
     bits = 0

@@ -34,35 +34,35 @@ _NOT_UNICODE = [(0xD800, 0xDFFF)]
 Range = tuple[int, int]  # inclusive
 
 
-class Node:
+class Expression:
     """An expression. Nodes are compared by identity, since a tree may share them many times over."""
 
-    def __init__(self, parts: Iterable[Node] = ()) -> None:
+    def __init__(self, parts: Iterable[Expression] = ()) -> None:
         self.parts = tuple(parts)
         self.depth: int = 1 + max((part.depth for part in self.parts), default=0)
 
 
-class Sequence(Node):
+class Concatenation(Expression):
     """Its parts, one after another."""
 
 
-class Choice(Node):
+class Alternation(Expression):
     """One of its parts."""
 
 
-class Repeat(Node):
-    def __init__(self, part: Node, low: int, high: int | None) -> None:
+class Repeat(Expression):
+    def __init__(self, part: Expression, low: int, high: int | None) -> None:
         super().__init__([part])
         self.low, self.high = low, high
 
 
-class Reference(Node):
+class Reference(Expression):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
 
 
-class Characters(Node):
+class Characters(Expression):
     """One character out of a set."""
 
     def __init__(self, ranges: list[Range]) -> None:
@@ -70,7 +70,7 @@ class Characters(Node):
         self.ranges = ranges
 
 
-class Tokens(Node):
+class Tokens(Expression):
     """One whole token out of a set."""
 
     def __init__(self, ranges: list[Range], negated: bool) -> None:
@@ -78,33 +78,33 @@ class Tokens(Node):
         self.ranges, self.negated = ranges, negated
 
 
-EMPTY = Sequence()
-NOTHING = Choice()  # matches no text at all, where EMPTY matches the empty one
+EMPTY = Concatenation()
+NOTHING = Alternation()  # matches no text at all, where EMPTY matches the empty one
 
 
-def sequence(parts: Iterable[Node]) -> Node:
+def sequence(parts: Iterable[Expression]) -> Expression:
     kept = [part for part in parts if part is not EMPTY]
     if NOTHING in kept:
         return NOTHING
-    return Sequence(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
+    return Concatenation(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
 
 
-def choice(parts: Iterable[Node]) -> Node:
+def choice(parts: Iterable[Expression]) -> Expression:
     kept = [part for part in dict.fromkeys(parts) if part is not NOTHING]
     sets = [part for part in kept if isinstance(part, Characters)]
     if len(sets) > 1 and sum(len(part.ranges) for part in sets) <= _MAX_MERGED_RANGES:
         kept = [part for part in kept if not isinstance(part, Characters)]
         kept.append(characters([span for part in sets for span in part.ranges]))
-    return Choice(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
+    return Alternation(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
 
 
-def repeat(part: Node, low: int, high: int | None) -> Node:
+def repeat(part: Expression, low: int, high: int | None) -> Expression:
     if part is EMPTY or high == 0 or (part is NOTHING and low == 0):
         return EMPTY
     return part if part is NOTHING or low == high == 1 else Repeat(part, low, high)
 
 
-def characters(ranges: list[Range], negated: bool = False) -> Node:
+def characters(ranges: list[Range], negated: bool = False) -> Expression:
     if len(ranges) == 1 and not negated and ranges[0][0] <= ranges[0][1] < _NOT_UNICODE[0][0]:
         return Characters(ranges)
     # llama.cpp never lets a model write NUL.
@@ -123,15 +123,15 @@ def complement(ranges: Iterable[Range], last: int) -> list[Range]:
     return [(low, high) for low, high in [*gaps, (start, last)] if low <= high]
 
 
-def references(*roots: Node) -> Iterator[str]:
+def references(*roots: Expression) -> Iterator[str]:
     return (node.name for node in walk(roots) if isinstance(node, Reference))
 
 
-def walk(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:
+def walk(roots: Iterable[Expression], stop_at: Container[Expression] = ()) -> list[Expression]:
     """Each node once, after its parts."""
-    found: dict[Node, None] = {}
+    found: dict[Expression, None] = {}
 
-    def visit(node: Node) -> None:
+    def visit(node: Expression) -> None:
         if node not in found:
             for part in () if node in stop_at else node.parts:
                 visit(part)
@@ -142,7 +142,7 @@ def walk(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:
     return list(found)
 
 
-def parse_gbnf(gbnf: str, tokenizer: Tokenizer) -> dict[str, Node]:
+def parse_gbnf(gbnf: str, tokenizer: Tokenizer) -> dict[str, Expression]:
     """The rules by name. They include `root` and every rule that is referred to."""
     if len(gbnf) > MAX_CHARACTERS:
         raise InputError(f"the grammar is longer than the limit of {MAX_CHARACTERS:,} characters")
@@ -154,12 +154,12 @@ class _Parser:
         self._text = text
         self._tokenizer = tokenizer
         self._at = 0
-        self._rules: dict[str, Node] = {}
+        self._rules: dict[str, Expression] = {}
         self._defined_at: dict[str, int] = {}
         self._used_at: dict[str, int] = {}
-        self._open: list[list[list[Node]]] = []  # for each open group, the alternatives around it
+        self._open: list[list[list[Expression]]] = []  # for each open group, the alternatives around it
 
-    def parse(self) -> dict[str, Node]:
+    def parse(self) -> dict[str, Expression]:
         while self._skip(lines=True) < len(self._text):
             start, name = self._at, self._match(_NAME, "a rule name of letters, digits, - and _")
             self._skip()
@@ -173,13 +173,13 @@ class _Parser:
         self._refuse_left_recursion()
         return self._rules
 
-    def _define(self, name: str, body: Node, at: int) -> None:
+    def _define(self, name: str, body: Expression, at: int) -> None:
         self._rules[name], self._defined_at[name] = body, at
         if len(self._rules) > MAX_RULES:
             raise self._error(f"there are more rules than the limit of {MAX_RULES:,}", at)
 
-    def _body(self) -> Node:
-        alternatives: list[list[Node]] = [[]]
+    def _body(self) -> Expression:
+        alternatives: list[list[Expression]] = [[]]
         self._skip(lines=True)
         while self._open or self._peek() not in ("", "\r", "\n"):
             if self._take("|"):
@@ -200,13 +200,13 @@ class _Parser:
             self._skip()
         return choice(map(sequence, alternatives))
 
-    def _shallow(self, node: Node) -> Node:
+    def _shallow(self, node: Expression) -> Expression:
         if node.depth < _MAX_DEPTH:
             return node
         self._define(name := f"({self._at})", node, self._at)
         return Reference(name)
 
-    def _item(self) -> Node:
+    def _item(self) -> Expression:
         start = self._at
         if self._take('"'):
             codes = []
@@ -260,7 +260,7 @@ class _Parser:
             raise self._error(f"the counts of {{{low},{high}}} are in the wrong order")
         return low, None if high > MAX_COUNT else high
 
-    def _tokens(self) -> Node:
+    def _tokens(self) -> Expression:
         negated = self._take("!")
         ranges: list[Range] = []
         if self._take("<["):
@@ -327,7 +327,7 @@ class _Parser:
         return InputError(f"line {line} of the grammar: {problem}")
 
 
-def _leading(node: Node, optional: set[str]) -> Iterator[str]:
+def _leading(node: Expression, optional: set[str]) -> Iterator[str]:
     """The rules that can come first. Like llama.cpp, this looks only past what is plainly optional."""
     if isinstance(node, Reference):
         yield node.name
@@ -338,5 +338,5 @@ def _leading(node: Node, optional: set[str]) -> Iterator[str]:
             or (isinstance(part, Repeat) and part.low == 0)
             or (isinstance(part, Reference) and part.name in optional)
         )
-        if isinstance(node, Sequence) and not is_optional:
+        if isinstance(node, Concatenation) and not is_optional:
             return

@@ -26,7 +26,7 @@ Compiled = TypeVar("Compiled")
 
 
 @dataclass(frozen=True)
-class Calls:
+class AllowedCalls:
     """The calls that an answer may be. With `required` off, it may also be something else."""
 
     format: ToolFormat
@@ -38,7 +38,7 @@ class Calls:
 def compile_answer(
     compile_lark: Callable[[str], Compiled],
     schema: Json | None,
-    calls: Calls | None = None,
+    calls: AllowedCalls | None = None,
     reasoning: ReasoningFormat | None = None,
 ) -> Compiled:
     """A tool that is not strict takes any arguments where its schema cannot be compiled."""
@@ -71,7 +71,7 @@ def compile_answer(
 
 
 def answer_grammar(
-    schema: Json | None, calls: Calls | None = None, reasoning: ReasoningFormat | None = None
+    schema: Json | None, calls: AllowedCalls | None = None, reasoning: ReasoningFormat | None = None
 ) -> str:
     """Optional reasoning; then calls, or else JSON, or else any text. A call may end the reasoning."""
     check_size([schema, *(tool.parameters for tool in (calls.tools if calls else ()))])
@@ -117,7 +117,7 @@ class _Lead(NamedTuple):
 class _CallWriter:
     """A call is cut in two: its lead, and the rest, which depends on the tool."""
 
-    def __init__(self, lark: Lark, calls: Calls, reasoning: ReasoningFormat | None) -> None:
+    def __init__(self, lark: Lark, calls: AllowedCalls, reasoning: ReasoningFormat | None) -> None:
         form = calls.format
         self._lark, self._calls, self._form = lark, calls, form
         tags = tags_of(form)

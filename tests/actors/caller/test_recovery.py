@@ -18,13 +18,18 @@ from pipe.errors import PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.hardware.host import probe_host
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for
 
-REQUEST = {"prompt": PROMPT, "max_tokens": 20, "sampling": Sampling(seed=1, temperature=5), "logprobs": 128}
+REQUEST = {
+    "prompt": PROMPT,
+    "max_tokens": 20,
+    "sampling": SamplingParams(seed=1, temperature=5),
+    "logprobs": 128,
+}
 
 # Stands in for the kernel's count of out-of-memory kills.
 COUNTER_IN_A_FILE = """

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from actors.caller import runtime as pipeline
 from actors.caller.runtime import run_on_ray
 from pipe.engine.local import run_locally
 from pipe.errors import InputError, PipelineError
@@ -59,7 +58,7 @@ def listen_for(tmp_path, monkeypatch):
                 heard.touch()
 
         monkeypatch.setenv("HEARD", str(heard))
-        monkeypatch.setattr(pipeline, "_show", show)
+        monkeypatch.setattr("actors.caller.runtime._show", show)
         return heard
 
     return listen

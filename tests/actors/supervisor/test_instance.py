@@ -16,9 +16,9 @@ import psutil
 import pipe
 from actors.caller.runtime import run_on_ray
 from actors.caller.supervisor_client import ray_environment
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 
-REQUEST = Request(prompt=[1, 2, 3], max_tokens=3, sampling=Sampling(temperature=0))
+REQUEST = Request(prompt=[1, 2, 3], max_tokens=3, sampling=SamplingParams(temperature=0))
 
 # Notes how each stage sees the world, and notes and stops any Python call to another host.
 OBSERVER = """

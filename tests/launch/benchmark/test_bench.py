@@ -5,12 +5,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from launch.benchmark.figures import Pipeline, Sample, summarize
+from launch.benchmark.figures import MeasuredRun, PipelineFacts, summarize
 from launch.benchmark.sweep import Case
 from launch.benchmark.throughput import Run
 from launch.benchmark.trace import Trace
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import StageTimes, Trip
+from pipe.protocol.messages import BatchTiming, StageTimes
 from tests.support.models.random_weights import random_moe
 
 QUICK = ("--runtime", "local", "-c", "512", "-r", "2")
@@ -68,9 +68,9 @@ def test_a_trace_shows_micro_batches_transfers_and_reads(bench, tmp_path):
 
 
 def test_a_trace_moves_another_hosts_clock_into_place():
-    trips = [Trip(1.0, 1.5, 0, 1, [StageTimes(900.1, 900.1, 900.3, 0.2, 0, 0)])]
+    trips = [BatchTiming(1.0, 1.5, 0, 1, [StageTimes(900.1, 900.1, 900.3, 0.2, 0, 0)])]
     trace = Trace()
-    trace.add("test", Sample(Run(1.0, 2, [[1.5]]), trips), ["far"], [1])
+    trace.add("test", MeasuredRun(Run(1.0, 2, [[1.5]]), trips), ["far"], [1])
     span = next(event for event in trace.to_json()["traceEvents"] if "busy_ms" in event["args"])
     assert (span["ts"], span["dur"]) == pytest.approx((0, 200_000), abs=1)
 
@@ -84,12 +84,14 @@ def test_a_simulation_says_so_and_goes_past_the_layers(bench):
 
 def test_the_figures_of_a_scripted_run():
     def trip(sent, returned, prompt=0):
-        return Trip(sent, returned, prompt, int(not prompt), [StageTimes(sent, sent, returned, 0.5, 0.25, 0)])
+        return BatchTiming(
+            sent, returned, prompt, int(not prompt), [StageTimes(sent, sent, returned, 0.5, 0.25, 0)]
+        )
 
-    sample = Sample(
+    sample = MeasuredRun(
         Run(10, 2, [[12, 13, 14, 16]]), [trip(10, 12, 2), trip(12, 13), trip(13, 14), trip(14, 16)]
     )
-    row = summarize(Case(2, 3), Pipeline(8, None, lambda stage, trip: 1e9, [4e9]), [sample])
+    row = summarize(Case(2, 3), PipelineFacts(8, None, lambda stage, trip: 1e9, [4e9]), [sample])
     assert (row.tokens_per_second, row.first_token_s, row.gap_p50_s) == (0.75, 2, 1)
     assert row.gap_p99_s == pytest.approx(1.98)
     assert (row.busy, row.pool_busy, row.gb_per_second, row.peak_gb_per_second) == ([0.375], 0.1875, [2], [4])

@@ -7,7 +7,7 @@ from launch.cli.main import main
 from pipe.backends.cuda.device.nvidia import builds
 from pipe.backends.cuda.selfcheck import compare
 from tests.support.emulator.driver import EmulatedDriver
-from tests.support.emulator.machine import EmulatedCard, emulated_cards, read_log, uuid_of
+from tests.support.emulator.machine import EmulatedGpu, emulated_gpus, read_log, uuid_of
 
 # 1,024 threads leave each 64 registers.
 SPILLING = """
@@ -24,17 +24,17 @@ __global__ void __launch_bounds__(1024) NAME(volatile float* x) {
 
 @pytest.fixture
 def selftest(monkeypatch, tmp_path, capsys):
-    """With two emulated cards, and only the first few ops: the kernels have tests of their own."""
+    """With two emulated GPUs, and only the first few ops: the kernels have tests of their own."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cards = emulated_cards(1 << 30, EmulatedCard(pin_limit=0), log=tmp_path / "log")
-    for name, value in (cards | {"PIPE_CACHE": str(tmp_path)}).items():
+    gpus = emulated_gpus(1 << 30, EmulatedGpu(pin_limit=0), log=tmp_path / "log")
+    for name, value in (gpus | {"PIPE_CACHE": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
     first_ops = list(islice(compare._every_op(), 3))
     monkeypatch.setattr(compare, "_every_op", lambda: first_ops)
     return lambda *flags: (main(["selftest", *flags]), *capsys.readouterr())
 
 
-def test_the_report_on_a_card(selftest, tmp_path):
+def test_the_report_on_a_gpu(selftest, tmp_path):
     status, report, _ = selftest("--devices", "cuda:1")
     assert status == 0 and "FAILED" not in report and uuid_of(1) not in report
     for fact in (

@@ -7,7 +7,7 @@ import pytest
 from launch.settings import build_settings
 from tests.support.hardware import GIB, MIB, header_of
 
-CARDS = ["--devices", "cuda:0=10GiB,cuda:1=10GiB"]
+GPUS = ["--devices", "cuda:0=10GiB,cuda:1=10GiB"]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def scout(tmp_path_factory):
 
 
 def test_a_plan_for_absent_hardware_has_bars_and_a_labelled_estimate(pipe, scout):
-    outcome = pipe("plan", scout, *CARDS, "--ram", "64GiB", "-c", 8192)
+    outcome = pipe("plan", scout, *GPUS, "--ram", "64GiB", "-c", 8192)
     assert outcome.status == 0, outcome.err
     assert [line.split()[0] for line in outcome.out.splitlines() if "]" in line] == [
         "cuda:0",
@@ -28,7 +28,7 @@ def test_a_plan_for_absent_hardware_has_bars_and_a_labelled_estimate(pipe, scout
 
 
 def test_a_plan_that_does_not_fit_is_printed_and_not_saved(pipe, scout, tmp_path):
-    outcome = pipe("plan", scout, *CARDS, "--ram", "1GiB", "--json", "--save", tmp_path / "plan.json")
+    outcome = pipe("plan", scout, *GPUS, "--ram", "1GiB", "--json", "--save", tmp_path / "plan.json")
     assert (outcome.status, json.loads(outcome.out)["fits"], list(tmp_path.iterdir())) == (2, False, [])
     assert "short. The smallest budget that works is --ram" in outcome.err
 
@@ -38,7 +38,7 @@ def test_rules_are_shown_beside_the_automatic_plan(pipe, scout, tmp_path):
     rules.write_text(
         "- match: {name: '.*'}\n  replace: {class: default, kwargs: {generate_device: 'cuda:0'}}"
     )
-    outcome = pipe("plan", scout, *CARDS, "--ram", "64GiB", "--rules", rules, "--json")
+    outcome = pipe("plan", scout, *GPUS, "--ram", "64GiB", "--rules", rules, "--json")
     plan = json.loads(outcome.out)
     assert (outcome.status, plan["fits"], plan["automatic"]["fits"]) == (2, False, True)
     assert "without the flags that place it by hand" in outcome.err

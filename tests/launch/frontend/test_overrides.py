@@ -7,7 +7,7 @@ import pytest
 
 from actors.caller import replanning
 from launch.frontend.planning import plan_model
-from launch.frontend.processor import PlannedModel
+from launch.frontend.processor import Processor
 from launch.settings import build_settings
 from pipe.engine.local import run_locally
 from pipe.errors import InputError
@@ -103,7 +103,7 @@ def test_the_tokenizer_the_template_and_the_sampling_defaults_see_them(tiny, cap
         "tokenizer.ggml.eot_token_id=int:70,general.sampling.temp=float:0.25",
         "tokenizer.chat_template=str:[{{ messages[0].content }}]",
     ]
-    model = PlannedModel(tiny, build_settings(override_kv=rows))
+    model = Processor(tiny, build_settings(override_kv=rows))
     assert 70 in model.tokenizer.stop_tokens
     assert model.sampling.temperature == 0.25
     assert model.template.render([{"role": "user", "content": "Hi"}]) == "[Hi]"

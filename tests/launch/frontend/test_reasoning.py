@@ -7,8 +7,8 @@ import pytest
 from launch.api import Answer
 from launch.cli.console import show
 from launch.frontend.generation import BlockingGeneration
-from launch.frontend.options import Options, Structure
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions, ToolOptions
+from launch.frontend.processor import Processor
 from pipe.settings import Settings
 from tests.support.serving import MockEngine
 
@@ -18,13 +18,16 @@ WRITTEN = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>
 
 @pytest.fixture(scope="module")
 def model(smol):
-    with closing(PlannedModel(smol, Settings(context=256, parallel=1), jinja=TEMPLATE)) as model:
+    with closing(Processor(smol, Settings(context=256, parallel=1), jinja=TEMPLATE)) as model:
         yield model
 
 
 @pytest.fixture
 def answered(model):
-    engine, task = MockEngine(), model.chat([{"role": "user", "content": "?"}], Options(), Structure())
+    engine, task = (
+        MockEngine(),
+        model.chat([{"role": "user", "content": "?"}], GenerationOptions(), ToolOptions()),
+    )
     generation = BlockingGeneration(engine, task)
     engine.next_job().answer([*model.tokenizer.encode(WRITTEN), model.tokenizer.eos], "stop")
     return generation
@@ -42,4 +45,7 @@ def test_an_answer_keeps_its_reasoning_apart(answered):
 
 def test_suppressed_tokens_are_banned_unless_a_request_names_them(model, monkeypatch):
     monkeypatch.setattr(model.tokenizer, "suppressed", [5, 6])
-    assert model.completion("a", Options(logit_bias={6: 1})).request.logit_bias == {5: float("-inf"), 6: 1}
+    assert model.completion("a", GenerationOptions(logit_bias={6: 1})).request.logit_bias == {
+        5: float("-inf"),
+        6: 1,
+    }

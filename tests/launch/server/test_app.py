@@ -13,14 +13,14 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.server import handler, wire
 from launch.server import service as services
 from launch.server.auth import Access
 from pipe.errors import InputError, PipelineError
 from pipe.planning.cost.process_memory import grammar_bytes
-from pipe.protocol.request import Sampling, Token
+from pipe.protocol.request import SamplingParams, Token
 from pipe.settings import Settings
 from tests.support.process_tree import wait_for
 from tests.support.serving import PATIENCE, MockEngine, served
@@ -54,14 +54,14 @@ print(size("VmHWM") - before)
 
 @pytest.fixture(scope="module")
 def model(smol):
-    with closing(PlannedModel(smol, Settings(context=4096, parallel=1), jinja=TEMPLATE)) as model:
+    with closing(Processor(smol, Settings(context=4096, parallel=1), jinja=TEMPLATE)) as model:
         yield model
 
 
 @pytest.fixture
 def service(model):
     service = services.Service(
-        model, "smol", Options(max_tokens=9, sampling={"temperature": 0.25, "top_k": 7})
+        model, "smol", GenerationOptions(max_tokens=9, sampling={"temperature": 0.25, "top_k": 7})
     )
     service.coordinator = MockEngine()
     return service
@@ -139,10 +139,10 @@ def test_health(service, send):
 
 
 def test_a_request_outranks_the_flags_which_outrank_the_file(service, send, monkeypatch):
-    monkeypatch.setattr(service.model, "sampling", Sampling(temperature=0.5, top_k=5, top_p=0.5))
+    monkeypatch.setattr(service.model, "sampling", SamplingParams(temperature=0.5, top_k=5, top_p=0.5))
     complete(send, temperature=0, top_p=None, seed=3, repetition_penalty=1.5)
     request = service.coordinator.next_job().request
-    assert request.sampling == Sampling(temperature=0, top_k=7, top_p=0.5, seed=3, repeat_penalty=1.5)
+    assert request.sampling == SamplingParams(temperature=0, top_k=7, top_p=0.5, seed=3, repeat_penalty=1.5)
     assert request.max_tokens == 9
     complete(
         send,

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.server.service import Service
 from pipe.protocol.request import is_allowed
 from pipe.settings import Settings
@@ -44,8 +44,8 @@ class Script:
 
 class Server:
     def __init__(self, stack, path, source):
-        self.model = stack.enter_context(closing(PlannedModel(path, Settings(context=2048), jinja=source)))
-        service = Service(self.model, "m", Options())
+        self.model = stack.enter_context(closing(Processor(path, Settings(context=2048), jinja=source)))
+        service = Service(self.model, "m", GenerationOptions())
         service.coordinator = self.script = Script(self.model.tokenizer)
         self.client = stack.enter_context(openai_client(stack.enter_context(served(service))))
 

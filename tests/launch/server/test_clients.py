@@ -10,13 +10,13 @@ import openai
 import pytest
 
 from launch import api
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.server import fields, handler, wire
 from launch.server.bodies import TextBody
 from launch.server.chat_body import ChatBody
 from launch.server.service import Service
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from tests.support.serving import MockEngine, ScriptedEngine, openai_client, served
 
@@ -53,15 +53,15 @@ OLDER_SAMPLERS = ["top_k", "tfs_z", "typical_p", "top_p", "min_p", "temperature"
 
 @pytest.fixture(scope="module")
 def server(smol):
-    with closing(PlannedModel(smol, Settings(context=512, parallel=1), jinja=TEMPLATE)) as model:
-        service = Service(model, "smol", Options())
+    with closing(Processor(smol, Settings(context=512, parallel=1), jinja=TEMPLATE)) as model:
+        service = Service(model, "smol", GenerationOptions())
         with served(service) as send, openai_client(send) as client:
             yield SimpleNamespace(service=service, model=model, send=send, client=client)
 
 
 @pytest.fixture(autouse=True)
 def engine(server):
-    server.service.defaults, server.service.unknown_fields = Options(), fields.UnknownFields()
+    server.service.defaults, server.service.unknown_fields = GenerationOptions(), fields.UnknownFields()
     server.service.coordinator = ScriptedEngine(server.model.tokenizer)
     return server.service.coordinator
 
@@ -110,7 +110,7 @@ def test_reasoning_is_continued(chat, engine):
     ],
 )
 def test_what_says_whether_to_continue(server, chat, engine, flag, in_message, body, end):
-    server.service.defaults = Options(prefill_assistant=flag)
+    server.service.defaults = GenerationOptions(prefill_assistant=flag)
     chat(QUESTION, BEGUN | in_message, **body)
     assert engine.prompt.endswith(end)
 
@@ -136,8 +136,8 @@ def test_what_says_whether_to_continue(server, chat, engine, flag, in_message, b
     ],
 )
 def test_a_requests_switch_outranks_any_flag(server, chat, engine, body, thinks, effort):
-    off = Options(thinking=False, reasoning_effort="none", reasoning_budget=0)
-    flags = off if thinks else Options(thinking=True, reasoning_effort="high")
+    off = GenerationOptions(thinking=False, reasoning_effort="none", reasoning_budget=0)
+    flags = off if thinks else GenerationOptions(thinking=True, reasoning_effort="high")
     server.service.defaults = replace(flags, template_variables={"enable_thinking": not thinks})
     chat(**body)
     assert engine.prompt == f"[{effort}]<user>Count;" + (OPEN if thinks else CLOSED)
@@ -147,7 +147,7 @@ def test_a_requests_switch_outranks_any_flag(server, chat, engine, body, thinks,
     ("flags", "end"), [({}, OPEN), ({"thinking": False}, CLOSED), ({"reasoning_budget": 0}, CLOSED)]
 )
 def test_a_model_thinks_unless_a_flag_says_otherwise(server, chat, engine, flags, end):
-    server.service.defaults = Options(**flags)
+    server.service.defaults = GenerationOptions(**flags)
     chat()
     assert engine.prompt.endswith(end)
 
@@ -175,7 +175,7 @@ def test_where_the_reasoning_goes(server, chat, engine):
         "content": "3",
         "refusal": None,
     }
-    server.service.defaults = Options(reasoning_format="none")
+    server.service.defaults = GenerationOptions(reasoning_format="none")
     assert chat().message.content == "Hm</think>3"
     assert chat(reasoning_format="deepseek").message.reasoning_content == "Hm"
 
@@ -229,7 +229,7 @@ def test_every_field_of_the_openai_package_is_known(server):
         names = fields.unify_spellings(dict.fromkeys(kind.CompletionCreateParamsStreaming.__annotations__, 1))
         assert not [
             name
-            for name in names.keys() - body.model_fields - vars(Sampling()).keys()
+            for name in names.keys() - body.model_fields - vars(SamplingParams()).keys()
             if not fields.is_known(name)
         ]
 
@@ -270,7 +270,7 @@ def test_open_web_ui(chat, engine):
 
 def test_samplers_that_are_not_listed_are_off_and_the_order_of_idle_ones_is_free(chat, engine):
     chat(samplers=["temp", "Top-K", "top_p"], top_p=1, temperature=0.5, typical_p=0.5, presence_penalty=1)
-    assert engine.request.sampling == Sampling(temperature=0.5, top_p=1, min_p=0)
+    assert engine.request.sampling == SamplingParams(temperature=0.5, top_p=1, min_p=0)
 
 
 def test_response_fields(server):

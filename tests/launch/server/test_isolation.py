@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from openai.types import Completion
 
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.server.auth import Access
 from launch.server.service import Service
@@ -25,9 +25,9 @@ def service(tmp_path_factory):
     metadata = open_gguf(write_tiny(folder)).metadata
     vocabulary = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     random_moe(folder / "moe.gguf", vocab=len(metadata["tokenizer.ggml.tokens"]), other_keys=vocabulary)
-    model = PlannedModel(folder / "moe.gguf", settings)
+    model = Processor(folder / "moe.gguf", settings)
     with closing(model), run_plan(model.plan, model.checkpoint) as coordinator:
-        service = Service(model, "tiny", Options(max_tokens=1))
+        service = Service(model, "tiny", GenerationOptions(max_tokens=1))
         service.coordinator = coordinator
         yield service
 

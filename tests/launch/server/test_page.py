@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from launch.frontend.options import Options
-from launch.frontend.processor import PlannedModel
+from launch.frontend.options import GenerationOptions
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.server.auth import Access
 from launch.server.service import Service
@@ -32,8 +32,8 @@ def service(smol, tmp_path_factory):
     path = tmp_path_factory.mktemp("page") / "random.gguf"
     random_moe(path, vocab=len(metadata["tokenizer.ggml.tokens"]), other_keys=vocabulary)
     settings = Settings(devices="cpu,cpu", runtime="local", context=512, expert_cache=400 << 10)
-    with closing(PlannedModel(path, settings)) as model:
-        service = Service(model, MARKUP, Options(max_tokens=8, ignore_eos=True))
+    with closing(Processor(path, settings)) as model:
+        service = Service(model, MARKUP, GenerationOptions(max_tokens=8, ignore_eos=True))
         with run_plan(model.plan) as service.coordinator:
             yield service
 

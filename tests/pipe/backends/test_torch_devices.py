@@ -1,4 +1,4 @@
-"""The torch back end mixes no devices. Fake CUDA tensors check that without a card: they hold no values."""
+"""The torch back end mixes no devices. Fake CUDA tensors check that without a GPU: they hold no values."""
 
 from functools import partial
 from unittest import mock
@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pipe.backends.backend import NeedsAnswer, finish
+from pipe.backends.backend import NeedsExpertReply, finish
 from pipe.backends.torch import ops as definitions
 from pipe.backends.torch.backend import TorchBackend
 from pipe.backends.torch.dequantize import dequantize
@@ -25,9 +25,9 @@ from tests.support.models.converted import converted
 from tests.support.models.llama4 import random_llama4
 from tests.support.models.random_weights import random_moe
 
-CARD = "cuda:1"  # not the default one, so that a bare "cuda" shows too
+GPU = "cuda:1"  # not the default one, so that a bare "cuda" shows too
 GROUPS = (FULL, WINDOWED, RECURRENT)
-# These select the card before they dispatch, which a build of torch without CUDA cannot.
+# These select the GPU before they dispatch, which a build of torch without CUDA cannot.
 NEED_THE_DRIVER = (torch.Tensor.__getitem__, torch.Tensor.__setitem__, torch.Tensor.contiguous)
 WRITERS = {
     "llama": lambda path: random_moe(path, layers=2),
@@ -40,7 +40,7 @@ WRITERS = {
 }
 
 
-class WithoutCard(TorchFunctionMode):
+class WithoutGpu(TorchFunctionMode):
     """Stands in for what fake tensors cannot do."""
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
@@ -58,20 +58,20 @@ class WithoutCard(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
-def run_on_fake_card(model):
+def run_on_fake_gpu(model):
     """Two stages, with any experts of the last layer divided between its stage and the pool."""
     capacity = Capacity(4, 4, 4, sequences=2, window_blocks=4, key_type="q8_0", value_type="f16")
     chunks = [Chunk([1, 2, 3], 39, {group: [1, 0] for group in GROUPS})]
     first, last = model.record(range(1)), model.record(range(1, model.layer_count))
-    mixtures = [op.layer for op in last.body.ops if isinstance(op, Experts)]
+    moe_layers = [op.layer for op in last.body.ops if isinstance(op, Experts)]
     first_expert_alone = mock.patch.object(FakeTensor, "tolist", lambda uses: [1] + [0] * (len(uses) - 1))
-    with FakeTensorMode(allow_non_fake_inputs=True), WithoutCard(), first_expert_alone:
-        streams = finish(TorchBackend(first, capacity, CARD).steps(0, chunks, ()))
-        backend = TorchBackend(with_pool(last, dict.fromkeys(mixtures[-1:], 1)), capacity, CARD)
+    with FakeTensorMode(allow_non_fake_inputs=True), WithoutGpu(), first_expert_alone:
+        streams = finish(TorchBackend(first, capacity, GPU).steps(0, chunks, ()))
+        backend = TorchBackend(with_pool(last, dict.fromkeys(moe_layers[-1:], 1)), capacity, GPU)
         steps, answer = backend.steps(0, chunks, streams), None
-        if mixtures:
+        if moe_layers:
             answer = next(steps).x
-            assert isinstance(next(steps), NeedsAnswer)
+            assert isinstance(next(steps), NeedsExpertReply)
         with pytest.raises(StopIteration) as end:
             steps.send(answer)
         for group in GROUPS:
@@ -80,20 +80,20 @@ def run_on_fake_card(model):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_architecture_stays_on_its_card(tmp_path, architecture):
+def test_every_architecture_stays_on_its_gpu(tmp_path, architecture):
     model = load_model(WRITERS[architecture](tmp_path / "model.gguf"))
-    assert run_on_fake_card(model).shape == (3, model.vocab_size)
+    assert run_on_fake_gpu(model).shape == (3, model.vocab_size)
 
 
 @pytest.mark.parametrize("kind", RUNNABLE)
-def test_every_type_is_expanded_on_its_card(kind):
-    with FakeTensorMode(), WithoutCard():
-        rows = torch.zeros(2, quant_type(kind).block_bytes, dtype=torch.uint8, device=CARD)
-        assert dequantize(rows, quant_type(kind)).device == torch.device(CARD)
+def test_every_type_is_expanded_on_its_gpu(kind):
+    with FakeTensorMode(), WithoutGpu():
+        rows = torch.zeros(2, quant_type(kind).block_bytes, dtype=torch.uint8, device=GPU)
+        assert dequantize(rows, quant_type(kind)).device == torch.device(GPU)
 
 
 @pytest.mark.parametrize("elsewhere", ["cpu", "cuda:0"])
 def test_a_tensor_on_another_device_is_caught(moe, monkeypatch, elsewhere):
-    monkeypatch.setattr(definitions.Frame, "positions", lambda _: torch.arange(3, device=elsewhere))
+    monkeypatch.setattr(definitions.TorchFrame, "positions", lambda _: torch.arange(3, device=elsewhere))
     with pytest.raises(RuntimeError, match=r"two different devices|same device"):
-        run_on_fake_card(load_model(moe))
+        run_on_fake_gpu(load_model(moe))

@@ -24,7 +24,7 @@ def test_only_the_same_scope_finds_a_prefix(base, kind):
 def test_a_request_does_not_wait_for_the_same_prompt_of_another_scope(base, kind):
     pipeline = modelled(base, context=512, **KINDS[kind])
     clients = [Client(pipeline.dispatcher, text(0, 200), 5, cache_scope=scope) for scope in "ab"]
-    sequences = [client.job.sequence for client in clients]
+    sequences = [client.state.sequence for client in clients]
     pipeline.drain()
     assert [sequence.leaders_followed for sequence in sequences] == [0, 0]
     assert pipeline.dispatcher.stats().prompt_tokens == 400

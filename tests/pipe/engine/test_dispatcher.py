@@ -8,10 +8,10 @@ import msgpack
 import pytest
 
 from pipe.engine.dispatcher import Dispatcher
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.program.batch import Window
-from pipe.protocol import sizes as links
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol import sizes
+from pipe.protocol.request import Request, SamplingParams
 from tests.support.modelled_stages import (
     KINDS,
     VOCABULARY,
@@ -28,16 +28,16 @@ from tests.support.modelled_stages import (
 
 
 def random_plan(base, rng, kind):
-    sizes = {
+    shape = {
         "stages": rng.randint(1, 4),
         "context": rng.choice([128, 160, 224]),
         "parallel": rng.randint(1, 6),
         "rows": rng.choice([0, 3, 3, 16]),
     }
-    plan = modelled_plan(base, **sizes, chunk=rng.choice([3, 16, 33, 70]), **kind)
+    plan = modelled_plan(base, **shape, chunk=rng.choice([3, 16, 33, 70]), **kind)
     first, *others = plan.links
-    spare = rng.choice([0, 0, links.room_for_sequences(first, plan.capacity) - 1200])  # leaves room for two
-    return replace(plan, links=(replace(first, header_bytes=first.header_bytes - spare), *others))
+    spare = rng.choice([0, 0, sizes.room_for_sequences(first, plan.capacity) - 1200])  # leaves room for two
+    return replace(plan, sizes=(replace(first, header_bytes=first.header_bytes - spare), *others))
 
 
 def random_client(dispatcher, rng, earlier):
@@ -53,9 +53,9 @@ def random_client(dispatcher, rng, earlier):
         prompt_logprobs=0 if rng.random() < 0.15 else None,
         constraint=object() if rng.random() < 0.2 else None,
     )
-    whole = true_text(dispatcher.plan, prompt, client.job.request.max_tokens)
+    whole = true_text(dispatcher.plan, prompt, client.state.request.max_tokens)
     wrong = {position for position in range(len(whole)) if rng.random() < 0.2}
-    client.job.lookup = KnownDrafts(whole, wrong, chance=rng.choice([0.4, 0.9]))
+    client.state.ngram = KnownDrafts(whole, wrong, chance=rng.choice([0.4, 0.9]))
     return client
 
 
@@ -69,11 +69,11 @@ def live_a_random_life(base, seed):
     dispatcher = Dispatcher(random_plan(base, rng, kind), lambda *work: constraining.append(work))
     pipeline, faults = ModelledPipeline(dispatcher), rng.choice([0, 0.005, 0.03])
     for _ in range(100_000):
-        if len(clients) < 14 and (not dispatcher.jobs or rng.random() < 0.05):
+        if len(clients) < 14 and (not dispatcher.states or rng.random() < 0.05):
             clients += [random_client(dispatcher, rng, clients) for _ in range(rng.choice([1, 1, 3]))]
-        if dispatcher.jobs and rng.random() < faults:
-            cancelled.add(job := rng.choice(list(dispatcher.jobs)))
-            dispatcher.end(job)
+        if dispatcher.states and rng.random() < faults:
+            cancelled.add(state := rng.choice(list(dispatcher.states)))
+            dispatcher.end(state)
         if constraining and (rng.random() < 0.3 or not pipeline.occupied):
             dispatcher.resume(*constraining.pop(rng.randrange(len(constraining))), b"\xff")
         if rng.random() < faults / 4:
@@ -85,7 +85,7 @@ def live_a_random_life(base, seed):
             fault = rng.choice(["spoiled", "nan"]) if rng.random() < faults / 2 else None
             pipeline.step(rng.choice(pipeline.occupied), fault)
         elif not constraining:
-            assert not dispatcher.jobs, "deadlock"
+            assert not dispatcher.states, "deadlock"
             if len(clients) >= 14:
                 break
     else:
@@ -93,8 +93,8 @@ def live_a_random_life(base, seed):
 
     for client in clients:
         client.check(dispatcher.plan)
-        if client.job not in cancelled and not (faults and client.error):
-            assert client.tokens[-1].finish if client.job.request.max_tokens else client.prefills
+        if client.state not in cancelled and not (faults and client.error):
+            assert client.tokens[-1].finish if client.state.request.max_tokens else client.prefills
     stats = dispatcher.stats()
     assert (stats.held_blocks, stats.free_blocks + stats.cached_blocks) == (0, stats.kv_blocks)
     errors = sum(bool(client.error) for client in clients)
@@ -201,7 +201,7 @@ def test_a_cancelled_prompt_stops_at_once_and_its_work_is_kept(base):
     pipeline = modelled(base)
     client = Client(pipeline.dispatcher, text(0, 200), 5)
     pipeline.feed()
-    pipeline.dispatcher.end(client.job)
+    pipeline.dispatcher.end(client.state)
     pipeline.drain()
     assert (len(pipeline.sent), client.events, pipeline.dispatcher.stats().held_blocks) == (3, [], 0)
     assert ask(pipeline, text(0, 200)).prefills[0].cached_tokens == 48
@@ -265,7 +265,7 @@ def test_a_request_whose_every_decode_breaks_the_pipeline_fails_though_each_repl
 def test_a_caller_may_go_on_using_its_prompt_list(base):
     pipeline, conversation = modelled(base), text(0, 9)
     request = Request(prompt=conversation, max_tokens=5)
-    pipeline.dispatcher.add(Job(request, lambda token: conversation.append(token.id), None))
+    pipeline.dispatcher.add(RequestState(request, lambda token: conversation.append(token.id), None))
     pipeline.drain()
     assert len(conversation) == 14
 
@@ -295,29 +295,29 @@ def test_a_smaller_context_ends_only_what_no_longer_fits(base):
 @pytest.mark.parametrize("parallel", [1, 64])
 def test_the_largest_headers_fit_their_links(base, parallel):
     vocabulary, context = 250_000, 16384
-    sizes = {"context": context, "parallel": parallel, "chunk": 512, **KINDS["sliding"], **KINDS["recurrent"]}
-    plan = modelled_plan(replace(base, vocab_size=vocabulary), **sizes)
-    dispatcher = Dispatcher(plan, lambda job, token: token and dispatcher.resume(job, token, None))
-    last_ids = range(vocabulary - links.MAX_BIASES, vocabulary)
+    shape = {"context": context, "parallel": parallel, "chunk": 512, **KINDS["sliding"], **KINDS["recurrent"]}
+    plan = modelled_plan(replace(base, vocab_size=vocabulary), **shape)
+    dispatcher = Dispatcher(plan, lambda state, token: token and dispatcher.resume(state, token, None))
+    last_ids = range(vocabulary - sizes.MAX_BIASES, vocabulary)
     for _ in range(min(parallel, 20)):
         client = Client(
             dispatcher,
             [vocabulary - 1] * 8300,
             1,
-            sampling=Sampling(repeat_penalty=1.1, repeat_last_n=-1, seed=2**64 - 1, top_k=2**31 - 1),
-            stop_tokens=frozenset(last_ids[: links.MAX_BANNED_TOKENS]),
+            sampling=SamplingParams(repeat_penalty=1.1, repeat_last_n=-1, seed=2**64 - 1, top_k=2**31 - 1),
+            stop_tokens=frozenset(last_ids[: sizes.MAX_BANNED_TOKENS]),
             ignore_eos=True,
             logit_bias=dict.fromkeys(last_ids, 0.1),
             constraint=object(),
         )
-        dispatcher.resume(client.job, None, bytes(links.mask_bytes(vocabulary)))
+        dispatcher.resume(client.state, None, bytes(sizes.mask_bytes(vocabulary)))
     largest, in_flight = 0, []
     while in_flight := in_flight + list(dispatcher.headers()):
         header = in_flight.pop(0)
         largest = max(largest, len(msgpack.packb(header)))
         picks, times = [(1, None, [])] * len(header["scores"]), [(0, 0, 1, 1, 0, 0)] * 2
         dispatcher.absorb({"picks": picks, "echoes": [], "not_finite": [], "times": times}, ())
-    assert not dispatcher.jobs
+    assert not dispatcher.states
     assert plan.links[0].header_bytes / 2 < largest <= plan.links[0].header_bytes
 
 
@@ -325,8 +325,8 @@ def test_the_largest_result_fits_its_link(base):
     plan = modelled_plan(base, stages=64, context=512, parallel=64, chunk=512)
     pair = (250_000, -0.1)
     result = {
-        "picks": [(*pair, [pair] * links.MAX_TOP_LOGPROBS)] * 64,
-        "echoes": [[(-0.1, [pair] * links.MAX_PROMPT_LOGPROBS)] * 8] * 64,
+        "picks": [(*pair, [pair] * sizes.MAX_TOP_LOGPROBS)] * 64,
+        "echoes": [[(-0.1, [pair] * sizes.MAX_PROMPT_LOGPROBS)] * 8] * 64,
         "not_finite": list(range(64)),
         "times": [[0.1] * 6] * 64,
     }

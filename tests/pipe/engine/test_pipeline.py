@@ -11,12 +11,12 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.engine.dispatcher import Dispatcher
 from pipe.errors import InputError, PipelineError
 from pipe.models.registry import load_model
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.protocol.sizes import MAX_PENALTY_WINDOW
 from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 def test_one_two_and_three_stages_give_the_same_bits(moe):
@@ -24,7 +24,9 @@ def test_one_two_and_three_stages_give_the_same_bits(moe):
     for stages in (1, 2, 3):
         with start(moe, stages, micro_batch=16, cache_prompt=False) as coordinator:
             answers.append(
-                answer(coordinator, prompt=PROMPT, max_tokens=40, sampling=Sampling(seed=5), logprobs=101)
+                answer(
+                    coordinator, prompt=PROMPT, max_tokens=40, sampling=SamplingParams(seed=5), logprobs=101
+                )
             )
     assert answers[0] == answers[1] == answers[2]
     first = dict(answers[0][0][2])
@@ -46,7 +48,7 @@ def test_concurrent_requests_get_their_own_answers_even_when_kv_runs_out(moe):
         {
             "prompt": PROMPT[n : 8 * n + 1],
             "max_tokens": 60,
-            "sampling": Sampling(seed=n, repeat_penalty=1.3),
+            "sampling": SamplingParams(seed=n, repeat_penalty=1.3),
             "logprobs": 0,
         }
         for n in range(7)
@@ -59,7 +61,7 @@ def test_concurrent_requests_get_their_own_answers_even_when_kv_runs_out(moe):
 
 
 def test_the_largest_messages_fit_their_slots(moe):
-    sampling = Sampling(repeat_penalty=1.1, repeat_last_n=MAX_PENALTY_WINDOW, seed=2**64 - 1)
+    sampling = SamplingParams(repeat_penalty=1.1, repeat_last_n=MAX_PENALTY_WINDOW, seed=2**64 - 1)
     request = {"prompt": [1], "max_tokens": 20, "sampling": sampling, "logprobs": 128}
     with start(moe, parallel=40) as coordinator:
         assert all(tokens[-1][3] == "length" for tokens in answer_all(coordinator, [request] * 50))

@@ -10,14 +10,14 @@ import pytest
 from pipe.engine import local
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import PipelineError
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from tests.support.constraints import Spelling
 from tests.support.pipelines import PROMPT, answer, start
 
 REQUEST = {
     "prompt": PROMPT,
     "max_tokens": 30,
-    "sampling": Sampling(seed=3, repeat_penalty=1.2),
+    "sampling": SamplingParams(seed=3, repeat_penalty=1.2),
     "logprobs": 0,
 }
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.models.bailing import bailing_logits, random_bailing, write_bailing
 from tests.support.models.llama4 import random_llama4
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
-SETTINGS = {"sampling": Sampling(seed=1), "logprobs": 3, "max_tokens": 12}
+SETTINGS = {"sampling": SamplingParams(seed=1), "logprobs": 3, "max_tokens": 12}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_a_repeat_and_another_split_get_the_same_bits(model):
 @pytest.mark.parametrize("experts", ["stage", "pool"])  # with a pool, micro-batches overlap within a stage
 def test_preempted_sequences_that_share_a_prompt_get_their_own_answers(model, experts):
     requests = [
-        {"prompt": PROMPT[: 40 + n], "sampling": Sampling(seed=n), "max_tokens": 100} for n in range(4)
+        {"prompt": PROMPT[: 40 + n], "sampling": SamplingParams(seed=n), "max_tokens": 100} for n in range(4)
     ]
     with start(model, context=160, parallel=4, micro_batch=3, experts=experts) as coordinator:
         together = answer_all(coordinator, requests)

@@ -178,21 +178,21 @@ def test_saving_replaces_only_a_profile_of_the_same_model(profile, moe, tmp_path
         check_destination(tmp_path / "absent" / "p.json", moe, pages)
 
 
-def steps(choice, count, with_guess, without):
+def steps(choice, count, with_prediction, without):
     """Simulated steps that speed up as a warming cache would."""
-    guesses = []
+    predictions = []
     for step in range(count):
-        guesses.append(choice.guess)
-        choice.record((with_guess if choice.guess else without) * 0.97 ** min(step, 30))
-    return guesses
+        predictions.append(choice.predicts)
+        choice.record((with_prediction if choice.predicts else without) * 0.97 ** min(step, 30))
+    return predictions
 
 
 def test_auto_prefetches_only_while_it_measures_a_gain():
     choice = PrefetchChoice("auto")
-    assert all(steps(choice, 100, with_guess=0.9, without=1)[20:])
-    assert not any(steps(choice, STEPS_BETWEEN_TRIALS, with_guess=1, without=1)[-50:])
-    assert all(steps(PrefetchChoice("on"), 50, with_guess=2, without=1))
-    assert not any(steps(PrefetchChoice("off"), 50, with_guess=0.5, without=1))
+    assert all(steps(choice, 100, with_prediction=0.9, without=1)[20:])
+    assert not any(steps(choice, STEPS_BETWEEN_TRIALS, with_prediction=1, without=1)[-50:])
+    assert all(steps(PrefetchChoice("on"), 50, with_prediction=2, without=1))
+    assert not any(steps(PrefetchChoice("off"), 50, with_prediction=0.5, without=1))
 
 
 def test_resident_names_the_experts_that_are_in_memory(pages):

@@ -16,14 +16,14 @@ from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.request import Manual
 from pipe.planning.manual.resolve import pins_for
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.worker.loading import page_map
 from pipe.worker.selftest import check_experts
 from tests.support.models.expert_layouts import LAYOUTS, write_layouts
 from tests.support.models.random_weights import write_gguf
 from tests.support.pipelines import PROMPT, answer, start
 
-REQUEST = {"prompt": PROMPT[:20], "max_tokens": 4, "sampling": Sampling(temperature=0), "logprobs": 101}
+REQUEST = {"prompt": PROMPT[:20], "max_tokens": 4, "sampling": SamplingParams(temperature=0), "logprobs": 101}
 
 
 @pytest.fixture(scope="module")

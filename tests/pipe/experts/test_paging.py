@@ -12,13 +12,18 @@ from pipe.errors import InputError, PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import READ_DELAY, cached_bytes, forget
 from pipe.models.registry import load_model
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.worker.loading import page_map
 from tests.support.models.bailing import random_bailing, write_bailing
 from tests.support.models.random_weights import random_mixed_moe
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
-REQUEST = {"prompt": PROMPT, "max_tokens": 25, "sampling": Sampling(seed=3, temperature=5), "logprobs": 128}
+REQUEST = {
+    "prompt": PROMPT,
+    "max_tokens": 25,
+    "sampling": SamplingParams(seed=3, temperature=5),
+    "logprobs": 128,
+}
 
 
 def cache_sizes(checkpoint):
@@ -135,7 +140,7 @@ def replace_by_a_copy(path):
 def test_a_file_that_changes_mid_run_fails_requests_and_not_the_pipeline(tmp_path, damage):
     checkpoint = random_mixed_moe(tmp_path / "model.gguf")
     with start(checkpoint, 2, experts="ssd") as coordinator:
-        short = {"prompt": [5], "max_tokens": 1, "sampling": Sampling(temperature=0), "logprobs": 5}
+        short = {"prompt": [5], "max_tokens": 1, "sampling": SamplingParams(temperature=0), "logprobs": 5}
         before = answer(coordinator, **short)
         damage(checkpoint.path)
         for _ in range(2):

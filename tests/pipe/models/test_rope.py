@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipe.formats.checkpoint import Checkpoint
-from pipe.models.header import Header
+from pipe.models.header import ModelHeader
 from pipe.models.rope import RopeOverrides, read_trained_context
 
 LINEAR = {"type": "linear", "factor": 4.0}
@@ -35,5 +35,5 @@ YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 250}
 def test_the_trained_length(in_file, flags, length):
     metadata = {"general.architecture": "llama", "llama.context_length": 1000}
     metadata |= {f"llama.rope.scaling.{key}": value for key, value in in_file.items()}
-    header = Header(Checkpoint(Path("test.gguf"), (), metadata, {}))
+    header = ModelHeader(Checkpoint(Path("test.gguf"), (), metadata, {}))
     assert read_trained_context(header, RopeOverrides(**flags)) == length

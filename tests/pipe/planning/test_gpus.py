@@ -1,4 +1,4 @@
-"""Plans for cards, on sparse files with the shapes of real models."""
+"""Plans for GPUs, on sparse files with the shapes of real models."""
 
 import re
 from dataclasses import replace
@@ -14,7 +14,7 @@ from pipe.planning.manual.request import CpuMoe, Manual
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from pipe.units import parse_size
-from tests.support.hardware import GIB, MIB, card, host
+from tests.support.hardware import GIB, MIB, gpu, host
 
 TWO_SMALL = "cuda:0=10GiB,cuda:1=10GiB"
 
@@ -38,7 +38,7 @@ def warned(plan, words):
 @pytest.mark.parametrize(
     ("ram", "context", "home"), [(64, 8192, "pool"), (64, None, "pool"), (16, None, "ssd")]
 )
-def test_scout_fits_two_small_cards(shaped, ram, context, home):
+def test_scout_fits_two_small_gpus(shaped, ram, context, home):
     found = plan(shaped("scout"), devices=TWO_SMALL, ram=ram * GIB, context=context)
     assert (found.fits, found.context, devices(found)) == (True, context or 32768, ["cuda:0", "cuda:1"])
     assert sum(layer_counts(found)) == 48
@@ -68,7 +68,7 @@ def test_chunked_layers_keep_only_their_window(shaped):
 
 
 @pytest.mark.parametrize("split", [None, "18,17"])
-def test_a_long_context_lies_wholly_on_the_cards(shaped, split):
+def test_a_long_context_lies_wholly_on_the_gpus(shaped, split):
     found = plan(
         shaped("tinyllama"), host(24 * GIB, 24 * GIB), context=31232, manual=Manual(tensor_split=split)
     )
@@ -86,9 +86,9 @@ def test_quantized_kv_takes_about_half(shaped):
     assert sizes[1] / sizes[0] == pytest.approx(34 / 64, rel=0.01)
 
 
-def test_unequal_cards_get_equal_times_unless_memory_forbids(shaped):
+def test_unequal_gpus_get_equal_times_unless_memory_forbids(shaped):
     def on(fast_size):
-        machine = host(card(0, fast_size, 900e9), card(1, 24 * GIB, 300e9))
+        machine = host(gpu(0, fast_size, 900e9), gpu(1, 24 * GIB, 300e9))
         return plan(shaped("llama3-8b"), machine, devices="cuda:0,cuda:1")
 
     fast, slow = layer_counts(on(24 * GIB))
@@ -103,21 +103,21 @@ def test_experts_that_fit_only_with_an_uneven_split_need_no_pool(shaped):
     assert (set(found.experts), found.home.pool) == ({"stage"}, None)
 
 
-def test_the_default_context_shrinks_before_layers_leave_the_card(shaped):
+def test_the_default_context_shrinks_before_layers_leave_the_gpu(shaped):
     roomy = plan(shaped("llama3-8b"), host(24 * GIB)).stages[0].bytes
     found = plan(shaped("llama3-8b"), host(roomy - 300 * MIB), fit_target=(0,))
     assert (devices(found), found.context) == (["cuda:0"], 6144)
     assert warned(found, "shrink to -c 6144")
 
 
-def test_a_cpu_stage_takes_only_what_the_card_cannot_hold(shaped):
+def test_a_cpu_stage_takes_only_what_the_gpu_cannot_hold(shaped):
     found = plan(shaped("llama3-8b"), host(4 * GIB), devices="cuda:0", context=8192)
     assert devices(found) == ["cuda:0", "cpu"]
     assert 0 <= found.stages[0].limit_bytes - found.stages[0].bytes < 250 * MIB  # about a layer
     assert warned(found, "run on the CPU")
 
 
-def test_a_tiny_last_card_leaves_the_large_one_its_layers(shaped):
+def test_a_tiny_last_gpu_leaves_the_large_one_its_layers(shaped):
     found = plan(shaped("llama3-8b"), devices="cuda:0=24GiB,cuda:1=1GiB", ram=32 * GIB)
     assert devices(found) == ["cuda:0", "cuda:1", "cpu"]
     assert layer_counts(found)[0] >= 26
@@ -144,30 +144,30 @@ def test_a_flag_that_is_not_followed_is_named(shaped, options, words):
 
 
 @pytest.mark.parametrize(
-    ("cards", "used"),
+    ("gpus", "used"),
     [
         ([], ["cpu"]),
         ([24 * GIB, 24 * GIB], ["cuda:0", "cuda:1"]),
-        ([card(0, 24 * GIB, 80e9), card(1, 24 * GIB)], ["cuda:1"]),
-        ([card(0, 24 * GIB, 80e9), card(1, 4 * GIB)], ["cuda:0", "cuda:1"]),
+        ([gpu(0, 24 * GIB, 80e9), gpu(1, 24 * GIB)], ["cuda:1"]),
+        ([gpu(0, 24 * GIB, 80e9), gpu(1, 4 * GIB)], ["cuda:0", "cuda:1"]),
         ([200 * MIB, 24 * GIB], ["cuda:1"]),
         ([200 * MIB], ["cpu"]),
     ],
     ids=["none", "twins", "slow", "slow but needed", "full", "only a full one"],
 )
-def test_auto_leaves_out_only_what_would_not_help(shaped, cards, used):
-    found = plan(shaped("llama3-8b"), host(*cards, cores=2))
+def test_auto_leaves_out_only_what_would_not_help(shaped, gpus, used):
+    found = plan(shaped("llama3-8b"), host(*gpus, cores=2))
     assert devices(found) == used
-    assert warned(found, "left out") == (len(set(used) - {"cpu"}) < len(cards))
+    assert warned(found, "left out") == (len(set(used) - {"cpu"}) < len(gpus))
 
 
-def test_two_stages_share_a_card(shaped):
+def test_two_stages_share_a_gpu(shaped):
     found = plan(shaped("30b-a3b"), host(12 * GIB), devices="cuda:0,cuda:0")
     assert 11 * GIB < found.bytes_on("cuda:0") <= 11.5 * GIB
     assert [stage.card for stage in found.stages] == ["GPU-0"] * 2
 
 
-def test_margins_go_to_the_cards_in_turn(shaped):
+def test_margins_go_to_the_gpus_in_turn(shaped):
     found = plan(shaped("tinyllama"), host(8 * GIB, 8 * GIB), fit_target=(GIB, 2 * GIB))
     assert [stage.limit_bytes for stage in found.stages] == [7 * GIB, 6 * GIB]
 
@@ -184,7 +184,7 @@ def test_only_a_plan_that_is_not_for_running_imagines_hardware(shaped):
 
 def test_experts_are_streamed_sooner_over_a_faster_bus(shaped):
     def streams_from(pcie):
-        found = plan(shaped("30b-a3b"), host(card(0, 8 * GIB, pcie=pcie)), micro_batch=512)
+        found = plan(shaped("30b-a3b"), host(gpu(0, 8 * GIB, pcie=pcie)), micro_batch=512)
         return found.stages[0].stream_from
 
     assert streams_from(25e9) < streams_from(8e9)
@@ -205,14 +205,14 @@ def test_a_refusal_names_each_device_and_flags_that_do_fit(shaped):
     assert re.search(r"cuda:0 needs .* short; cuda:1 needs .* short.*--devices cpu", refused.shortfall)
 
 
-def test_a_refusal_says_what_has_shrunk_and_which_card_to_leave_out(shaped):
+def test_a_refusal_says_what_has_shrunk_and_which_gpu_to_leave_out(shaped):
     refused = plan(shaped("llama3-8b"), devices="cuda:0=24G, cuda:1=300M, cuda:2=8 GB", parallel=2)
     assert "even with -c 256 -ub 16: cuda:1 needs" in refused.shortfall
     assert refused.shortfall.endswith("with --devices cuda:0=24G,cuda:2=8GB.")
 
 
 @pytest.mark.parametrize("cpu", ["cpu", "cpu=1GiB"])
-def test_the_suggested_budget_fits_where_a_cpu_stage_stands_beside_a_card(tmp_path, cpu):
+def test_the_suggested_budget_fits_where_a_cpu_stage_stands_beside_a_gpu(tmp_path, cpu):
     shape = replace(MODELS["30b-a3b"], layers=8).shape()
     write_shaped(path := tmp_path / "short.gguf", replace(shape, vocabulary=None), sparse=True)
 
@@ -228,7 +228,7 @@ def test_no_budget_is_suggested_where_a_stages_own_cap_is_too_small(shaped):
     assert (refused.fits, "--ram" in refused.shortfall) == (False, False)
 
 
-def test_the_cpu_is_not_suggested_where_the_other_flags_name_a_card(shaped):
+def test_the_cpu_is_not_suggested_where_the_other_flags_name_a_gpu(shaped):
     refused = plan(shaped("llama3-8b"), host(2 * GIB), manual=Manual(overrides=("blk=CUDA0",)))
     assert refused.shortfall.endswith("It would fit without the flags that place it by hand.")
 

@@ -13,8 +13,8 @@ from pipe.settings import Settings
 from tests.support.hardware import GIB, host
 
 
-def node(name, *cards, **options):
-    return host(*cards, name=name, address=f"192.0.2.{ord(name[0])}", **options)
+def node(name, *gpus, **options):
+    return host(*gpus, name=name, address=f"192.0.2.{ord(name[0])}", **options)
 
 
 def places(plan):
@@ -35,7 +35,7 @@ def test_what_is_not_in_the_cluster_is_refused_with_what_is(shaped, devices):
         make_plan(shaped("tinyllama"), Settings(devices=devices), [node("a"), node("b", 8 * GIB)])
 
 
-def test_auto_takes_the_cards_of_all_hosts_and_each_has_its_own_pool(shaped):
+def test_auto_takes_the_gpus_of_all_hosts_and_each_has_its_own_pool(shaped):
     hosts = [node("a", cores=0), node("b", 6 * GIB, ram=8 * GIB), node("c", 6 * GIB, ram=8 * GIB)]
     plan = make_plan(shaped("30b-a3b"), Settings(), hosts)
     assert places(plan) == ["b/cuda:0", "c/cuda:0"]

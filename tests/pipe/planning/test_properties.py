@@ -11,7 +11,7 @@ from bench.support.models.shaped import MODELS
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
-from tests.support.hardware import MIB, card, host
+from tests.support.hardware import MIB, gpu, host
 
 LAYERS = 6
 
@@ -19,7 +19,7 @@ LAYERS = 6
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("short") / "scout.gguf"
-    shape = replace(MODELS["scout"], layers=LAYERS, mixture_period=2)
+    shape = replace(MODELS["scout"], layers=LAYERS, moe_period=2)
     shape = replace(shape, more_keys={**shape.more_keys, "interleave_moe_layer_step": 2}).shape()
     write_shaped(path, replace(shape, vocabulary=None), sparse=True)
     return open_gguf(path)
@@ -27,19 +27,19 @@ def model(tmp_path_factory):
 
 @st.composite
 def cases(draw):
-    cards = draw(st.lists(st.tuples(st.integers(300, 4000), st.sampled_from([3e11, 9e11])), max_size=3))
-    names = st.sampled_from(["cpu", "cpu=1GiB", *(f"cuda:{index}" for index in range(len(cards)))])
+    gpus = draw(st.lists(st.tuples(st.integers(300, 4000), st.sampled_from([3e11, 9e11])), max_size=3))
+    names = st.sampled_from(["cpu", "cpu=1GiB", *(f"cuda:{index}" for index in range(len(gpus)))])
     asked = Settings(
         devices=",".join(draw(st.lists(names, max_size=3))) or "auto",
         context=draw(st.sampled_from([None, 2048, 65536])),
         experts=draw(st.sampled_from(["auto", "auto", "stage", "pool", "ssd"])),
     )
     more = draw(st.lists(st.sampled_from([0, 30, 500, 3000]), min_size=4, max_size=4))
-    return asked, draw(st.integers(800, 8000)), cards, more
+    return asked, draw(st.integers(800, 8000)), gpus, more
 
 
-def machine(ram, cards, more=(0, 0, 0, 0)):
-    made = [card(index, (size + more[index]) * MIB, speed) for index, (size, speed) in enumerate(cards)]
+def machine(ram, gpus, more=(0, 0, 0, 0)):
+    made = [gpu(index, (size + more[index]) * MIB, speed) for index, (size, speed) in enumerate(gpus)]
     return host(*made, ram=(ram + more[-1]) * MIB)
 
 
@@ -51,7 +51,7 @@ def check(plan, own):
         assert "short" in plan.shortfall
         return
     assert all(stage.bytes <= stage.limit_bytes for stage in plan.stages)
-    assert all(plan.bytes_on(f"cuda:{each.index}") < each.free_bytes for each in own.survey.cards)
+    assert all(plan.bytes_on(f"cuda:{each.index}") < each.free_bytes for each in own.survey.gpus)
     assert plan.bytes_on("cpu") < own.free_bytes
     assert bool(plan.home.cache) == any(stage.outside for stage in plan.stages)
     assert bool(plan.home.pool) == any(stage.pooled for stage in plan.stages)
@@ -62,8 +62,8 @@ def check(plan, own):
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(cases())
 def test_layers_are_owned_once_limits_are_kept_and_more_memory_never_refuses(model, case):
-    asked, ram, cards, more = case
-    machines = machine(ram, cards), machine(ram, cards, more)
+    asked, ram, gpus, more = case
+    machines = machine(ram, gpus), machine(ram, gpus, more)
     smaller, larger = plans = [make_plan(model, asked, [each]) for each in machines]
     for plan, own in zip(plans, machines, strict=True):
         check(plan, own)

@@ -38,7 +38,7 @@ def test_a_saved_plan_comes_back_the_same(shaped, tmp_path, name, options):
     assert replace(after, settings=None, warnings=()) == replace(before, settings=None, warnings=())
 
 
-def test_a_plan_for_imagined_cards_runs_on_real_ones_while_they_have_room(shaped, tmp_path):
+def test_a_plan_for_imagined_gpus_runs_on_real_ones_while_they_have_room(shaped, tmp_path):
     model, path = shaped("30b-a3b"), tmp_path / "plan.json"
     before = saved(model, host(), path, devices="cuda:0=10GiB", imagine=True)
     after = follow(model, host(10 * GIB - 200 * MIB), path)

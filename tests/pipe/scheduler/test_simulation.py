@@ -6,7 +6,7 @@ from statistics import median
 import pytest
 
 from pipe.errors import InputError
-from pipe.protocol.messages import StageTimes, Trip
+from pipe.protocol.messages import BatchTiming, StageTimes
 from pipe.scheduler.scheduler import Limits
 from pipe.scheduler.simulation import Arrival, simulate
 from pipe.scheduler.tuner import Tuner
@@ -50,13 +50,15 @@ def test_slow_links_get_a_micro_batch_more():
 def test_stages_that_slow_each_other_down_are_found_out_by_trying(slowdown, chosen):
     """As when both read their weights over one bus. No curve of one stage's times can show that."""
     tuner, now, counts = Tuner(Limits(2, 3, 16, 512, {})), 0.0, []
-    tuner.observe(Trip(0, 0.1, 256, 0, [StageTimes(0, 0, 0, 0.05, 0, 0)] * 2), 0)
+    tuner.observe(BatchTiming(0, 0.1, 256, 0, [StageTimes(0, 0, 0, 0.05, 0, 0)] * 2), 0)
     for _ in range(300):
         counts.append(count := tuner.pace.micro_batches)
         tokens = 16 // count
         seconds = (0.01 + 0.0002 * tokens) * (slowdown if count > 1 else 1)
         now += 2 * seconds / count
-        tuner.observe(Trip(now - 2 * seconds, now, 0, tokens, [StageTimes(0, 0, 0, seconds, 0, 0)] * 2), 16)
+        tuner.observe(
+            BatchTiming(now - 2 * seconds, now, 0, tokens, [StageTimes(0, 0, 0, seconds, 0, 0)] * 2), 16
+        )
     assert 1 in counts
     assert set(counts[50:]) == {chosen}
 
@@ -66,7 +68,7 @@ def test_a_pool_is_a_worker_that_all_its_stages_wait_for():
         tuner = Tuner(Limits(3, 4, 16, 512, {}), pools=[[0, 1]])
         for prompt, decodes in ((16, 0), (0, 4)):
             stages = [StageTimes(0, 0, 0, 0.01, pool_seconds, 0)] * 2
-            tuner.observe(Trip(0, 0.02 + 2 * pool_seconds, prompt, decodes, stages), 3 * decodes)
+            tuner.observe(BatchTiming(0, 0.02 + 2 * pool_seconds, prompt, decodes, stages), 3 * decodes)
         return tuner.pace.micro_batches
 
     assert chosen(pool_seconds=0.1) == 1

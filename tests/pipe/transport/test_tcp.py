@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pipe.errors import InputError, PipelineError
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.transport import handshake, tcp
 from pipe.transport.link import LinkClosed, LinkSize, wait_for
 from pipe.transport.network import LINKS, Network
@@ -141,7 +141,7 @@ def test_more_than_the_socket_holds_is_sent_without_a_reader_and_survives_closin
 
 
 def test_forced_tcp_changes_no_bit(moe, monkeypatch):
-    request = {"prompt": PROMPT, "max_tokens": 6, "sampling": Sampling(temperature=0), "logprobs": 20}
+    request = {"prompt": PROMPT, "max_tokens": 6, "sampling": SamplingParams(temperature=0), "logprobs": 20}
     with start(moe, 1, micro_batch=8) as alone:
         expected = answer(alone, **request)
     monkeypatch.setenv(LINKS, "tcp")

@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipe.backends.backend import NeedsAnswer
+from pipe.backends.backend import NeedsExpertReply
 from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
-from pipe.protocol.messages import Question
-from pipe.protocol.request import Sampling
+from pipe.protocol.messages import ExpertRequest
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.transport.link import LinkClosed, LinkSize
 from pipe.transport.ring import RingListener, RingSender
-from pipe.worker.interleaver import Flights, PoolLink
+from pipe.worker.interleaver import Interleaver, PoolLink
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
-GREEDY = {"sampling": Sampling(temperature=0), "max_tokens": 6, "logprobs": 5}
+GREEDY = {"sampling": SamplingParams(temperature=0), "max_tokens": 6, "logprobs": 5}
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -72,27 +72,29 @@ def link():
 
 
 class Bench:
-    """Flights whose work only notes its steps, with this test as the pool."""
+    """An interleaver whose work only notes its steps, with this test as the pool."""
 
     def __init__(self):
         self.log = []
         (questions, self.asked), (self.answers, answers) = link(), link()
         (downstream, self.results), (self.wake, self.upstream) = link(), link()
-        self.flights = Flights(3, downstream, PoolLink(questions, answers), lambda: 0.0)
+        self.interleaver = Interleaver(3, downstream, PoolLink(questions, answers), lambda: 0.0)
 
     def add(self, name, asks=True, **header):
-        self.flights.add({"times": [], **header}, lambda frame: self.work(name, asks))
+        self.interleaver.add({"times": [], **header}, lambda frame: self.work(name, asks))
 
     def work(self, name, asks):
         rows = np.zeros((1, 2), np.float32)
         for layer in range(2):
             self.log.append(f"{name}{layer}")
-            yield Question(layer, 0, rows, rows) if asks else None
-            yield NeedsAnswer() if asks else None
+            yield ExpertRequest(layer, 0, rows, rows) if asks else None
+            yield NeedsExpertReply() if asks else None
         return {"name": name}, []
 
     def run(self, count):
-        thread = threading.Thread(target=self.flights.work_until_readable, args=(self.upstream,), daemon=True)
+        thread = threading.Thread(
+            target=self.interleaver.work_until_readable, args=(self.upstream,), daemon=True
+        )
         thread.start()
         pool = threading.Thread(target=self.be_the_pool, daemon=True)
         pool.start()
@@ -122,14 +124,14 @@ def test_a_later_micro_batch_works_while_an_earlier_one_waits_but_never_overtake
 
 def test_a_read_that_fails_while_a_question_is_open_stops_the_stage_rather_than_hang_it():
     def work(frame):
-        yield Question(0, 0, *np.zeros((2, 1, 2), np.float32))
+        yield ExpertRequest(0, 0, *np.zeros((2, 1, 2), np.float32))
         raise OSError("bad sector")
 
     bench = Bench()
-    bench.flights.add({"times": []}, work)
+    bench.interleaver.add({"times": []}, work)
     threading.Thread(target=lambda: bench.wake.send(bench.results.receive()[0]), daemon=True).start()
     with pytest.raises(OSError, match="bad sector"):
-        bench.flights.work_until_readable(bench.upstream)
+        bench.interleaver.work_until_readable(bench.upstream)
 
 
 def test_a_copy_of_state_waits_for_all_earlier_micro_batches():

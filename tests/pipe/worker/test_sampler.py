@@ -5,8 +5,8 @@ import transformers
 
 from pipe.errors import InputError
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import Score
-from pipe.protocol.request import Sampling
+from pipe.protocol.messages import SampleRequest
+from pipe.protocol.request import SamplingParams
 from pipe.worker.sampler import NO_TOKEN, pack_sampling, pick, rate
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
@@ -18,10 +18,10 @@ def draw(position=0, logits=LOGITS, recent=(), banned=(), logprobs=None, biases=
     mask = (
         None if allowed is None else sum(1 << token for token in allowed).to_bytes(4, "little").rstrip(b"\0")
     )
-    score = Score(
+    score = SampleRequest(
         0,
         position,
-        pack_sampling(Sampling(**NEUTRAL | sampling)),
+        pack_sampling(SamplingParams(**NEUTRAL | sampling)),
         list(recent),
         list(banned),
         logprobs,
@@ -44,7 +44,7 @@ def draw(position=0, logits=LOGITS, recent=(), banned=(), logprobs=None, biases=
     ],
 )
 def test_draws_follow_the_distribution_of_transformers(changes):
-    wanted = Sampling(**NEUTRAL | changes)
+    wanted = SamplingParams(**NEUTRAL | changes)
     scores = torch.tensor(LOGITS)[None]
     for step in (
         transformers.RepetitionPenaltyLogitsProcessor(wanted.repeat_penalty),
@@ -110,7 +110,7 @@ def test_logits_that_are_not_numbers_give_no_token():
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):
-        Sampling(**bad)
+        SamplingParams(**bad)
 
 
 def test_the_files_values_are_the_defaults():
@@ -119,9 +119,11 @@ def test_the_files_values_are_the_defaults():
         "general.sampling.top_k": 20,
         "general.sampling.penalty_repeat": 1.5,
     }
-    assert Sampling.from_metadata(metadata) == Sampling(temperature=1.0, top_k=20, repeat_penalty=1.5)
+    assert SamplingParams.from_metadata(metadata) == SamplingParams(
+        temperature=1.0, top_k=20, repeat_penalty=1.5
+    )
     with pytest.raises(InputError, match=r"general\.sampling"):
-        Sampling.from_metadata({"general.sampling.top_p": 7.0})
+        SamplingParams.from_metadata({"general.sampling.top_p": 7.0})
 
 
 def test_biases_and_a_mask_give_the_distribution_of_transformers():

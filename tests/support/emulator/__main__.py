@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launch.cli.main import main
 from pipe.units import parse_size
-from tests.support.emulator.machine import CLOCKED, EmulatedCard, emulated_cards
+from tests.support.emulator.machine import CLOCKED, EmulatedGpu, emulated_gpus
 
 parser = argparse.ArgumentParser(prog="python -m tests.support.emulator", description=__doc__)
 parser.add_argument("--gpus", type=int, default=2, choices=range(1, 9), metavar="N", help="default: 2")
@@ -18,8 +18,8 @@ parser.add_argument("--clock", action="store_true", help="compute nothing, and t
 parser.add_argument("command", nargs=argparse.REMAINDER, help="what would follow `pipe`")
 arguments = parser.parse_args()
 
-card = CLOCKED if arguments.clock else EmulatedCard()
-card = card._replace(total_bytes=arguments.vram, pin_limit=arguments.pin_limit)
+gpu = CLOCKED if arguments.clock else EmulatedGpu()
+gpu = gpu._replace(total_bytes=arguments.vram, pin_limit=arguments.pin_limit)
 with tempfile.TemporaryDirectory() as folder:
-    os.environ |= emulated_cards(*[card] * arguments.gpus, timeline=Path(folder, "timeline"))
+    os.environ |= emulated_gpus(*[gpu] * arguments.gpus, timeline=Path(folder, "timeline"))
     sys.exit(main(arguments.command))

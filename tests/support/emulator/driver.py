@@ -1,4 +1,4 @@
-"""A card for tests. It is stricter than a real one, and takes every liberty that a real one may."""
+"""A GPU for tests. It is stricter than a real one, and takes every liberty that a real one may."""
 
 import random
 import struct
@@ -21,7 +21,7 @@ from pipe.backends.cuda.device.driver import (
 )
 from pipe.backends.watchdog import unwatched
 from tests.support.emulator.build import kernel_library
-from tests.support.emulator.memory import CardMemory
+from tests.support.emulator.memory import GpuMemory
 from tests.support.emulator.modules import HostKernel, Ranges, open_module
 from tests.support.emulator.streams import LazyStream
 
@@ -62,7 +62,7 @@ class EmulatedDriver:
         self.pin_limit, self.edit = pin_limit, edit
         self.calls = Counter()  # by method
         self.kernels_run = Counter()  # by name
-        self.memory = CardMemory(self.identity.total_bytes)
+        self.memory = GpuMemory(self.identity.total_bytes)
         self.pinned = {}  # by address
         self._random = random.Random(seed)
         self._lock = threading.RLock()
@@ -228,7 +228,7 @@ class EmulatedDriver:
                     self._await_all()
             finally:
                 self._failure = "the driver is closed"
-                self.memory = CardMemory(self.identity.total_bytes)
+                self.memory = GpuMemory(self.identity.total_bytes)
                 for kept in (self.pinned, self._streams, self._events, self._graphs):
                     kept.clear()
 

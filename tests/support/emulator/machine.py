@@ -1,6 +1,6 @@
-"""Emulated cards for a whole process tree: the `pipe` command, its Ray actors and their children.
+"""Emulated GPUs for a whole process tree: the `pipe` command, its Ray actors and their children.
 
-`emulated_cards` gives the environment. In each process, this module then stands in for the real machine.
+`emulated_gpus` gives the environment. In each process, this module then stands in for the real machine.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ SETTINGS = "PIPE_EMULATED_CARDS"
 ROOT = Path(__file__).parents[3]
 
 
-class EmulatedCard(NamedTuple):
+class EmulatedGpu(NamedTuple):
     total_bytes: int = 2 << 30
     uuid: str = ""  # by default, `uuid_of` its position
     pin_limit: int | None = None  # in bytes
@@ -37,24 +37,24 @@ class EmulatedCard(NamedTuple):
 
 
 # Assumed, from the data sheet of an RTX 3090.
-CLOCKED = EmulatedCard(24 << 30, rates=(900e9, 24e9, 8e9), arithmetic=(70e12, 70e12, 35e12), clocked=True)
+CLOCKED = EmulatedGpu(24 << 30, rates=(900e9, 24e9, 8e9), arithmetic=(70e12, 70e12, 35e12), clocked=True)
 
 
 def uuid_of(position):
     return f"GPU-{0xE0000000 + position:08x}-0000-0000-0000-000000000000"
 
 
-def emulated_cards(*cards, log=None, timeline=None):
-    """Variables to add to an environment. Each card is a size or an EmulatedCard. `read_log` reads `log`.
+def emulated_gpus(*gpus, log=None, timeline=None):
+    """Variables to add to an environment. Each GPU is a size or an EmulatedGpu. `read_log` reads `log`.
 
     Clocked GPUs note in the file `timeline` when they work, for `pipe bench --trace`.
     """
-    cards = [card if isinstance(card, EmulatedCard) else EmulatedCard(card) for card in cards]
-    cards = [card._replace(uuid=card.uuid or uuid_of(position)) for position, card in enumerate(cards)]
+    gpus = [gpu if isinstance(gpu, EmulatedGpu) else EmulatedGpu(gpu) for gpu in gpus]
+    gpus = [gpu._replace(uuid=gpu.uuid or uuid_of(position)) for position, gpu in enumerate(gpus)]
     return {
         MACHINE_OVERRIDE: __name__,
         SETTINGS: json.dumps(
-            {"cards": cards, "log": log and str(log), "timeline": timeline and str(timeline)}
+            {"cards": gpus, "log": log and str(log), "timeline": timeline and str(timeline)}
         ),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }
@@ -69,24 +69,24 @@ def _settings():
     return json.loads(os.environ[SETTINGS])
 
 
-def _cards():
-    return [EmulatedCard(*card) for card in _settings()["cards"]]
+def _gpus():
+    return [EmulatedGpu(*gpu) for gpu in _settings()["cards"]]
 
 
-def _card(identity):
-    return next(card for card in _cards() if card.uuid == identity.uuid)
+def _gpu(identity):
+    return next(gpu for gpu in _gpus() if gpu.uuid == identity.uuid)
 
 
-def _visible(cards):
-    """As NVIDIA documents it: indices or unique starts of UUIDs, up to the first that names no card."""
+def _visible(gpus):
+    """As NVIDIA documents it: indices or unique starts of UUIDs, up to the first that names no GPU."""
     if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return cards
+        return gpus
     visible = []
     for name in map(str.strip, names.split(",")):
         if re.fullmatch(r"\d+", name):
-            named = cards[int(name) : int(name) + 1]
+            named = gpus[int(name) : int(name) + 1]
         else:
-            named = [card for card in cards if name.startswith("GPU-") and card.uuid.startswith(name)]
+            named = [gpu for gpu in gpus if name.startswith("GPU-") and gpu.uuid.startswith(name)]
         if len(named) != 1:
             break
         visible += named
@@ -110,26 +110,26 @@ def _note(event, driver):
 def identities():
     return [
         Identity(
-            "Simulated GPU" if card.clocked else "Emulated card",
-            card.uuid,
+            "Simulated GPU" if gpu.clocked else "Emulated card",
+            gpu.uuid,
             (7, 5),
             4,
-            card.total_bytes,
+            gpu.total_bytes,
             13000,
         )
-        for card in _visible(_cards())
+        for gpu in _visible(_gpus())
     ]
 
 
 def obstacle(identity):
-    return _card(identity).obstacle
+    return _gpu(identity).obstacle
 
 
-def open_card(index, identity):
-    card = _card(identity)
-    driver = _open_clocked(card, identity) if card.clocked else _open_computing(card, identity)
-    if card.hangs_in:
-        setattr(driver, card.hangs_in, partial(_hang, Path(card.hang_switch), getattr(driver, card.hangs_in)))
+def open_gpu(index, identity):
+    gpu = _gpu(identity)
+    driver = _open_clocked(gpu, identity) if gpu.clocked else _open_computing(gpu, identity)
+    if gpu.hangs_in:
+        setattr(driver, gpu.hangs_in, partial(_hang, Path(gpu.hang_switch), getattr(driver, gpu.hangs_in)))
     return driver
 
 
@@ -140,7 +140,7 @@ def _hang(switch, method, *arguments):
     return method(*arguments)
 
 
-def _open_clocked(card, identity):
+def _open_clocked(gpu, identity):
     from tests.support.emulator.clock import ClockedDriver
     from tests.support.emulator.dry import DryDriver
 
@@ -153,12 +153,12 @@ def _open_clocked(card, identity):
                 timeline.write(json.dumps([position, spans]) + "\n")
         spans.clear()
 
-    position, path = _cards().index(card), _settings()["timeline"]
-    dry = DryDriver(identity, card.pin_limit)
-    return ClockedDriver(dry, Rates(*card.rates), Arithmetic(*card.arithmetic), on_wait=note_spans)
+    position, path = _gpus().index(gpu), _settings()["timeline"]
+    dry = DryDriver(identity, gpu.pin_limit)
+    return ClockedDriver(dry, Rates(*gpu.rates), Arithmetic(*gpu.arithmetic), on_wait=note_spans)
 
 
-def _open_computing(card, identity):
+def _open_computing(gpu, identity):
     from tests.support.emulator.driver import EmulatedDriver
 
     class LoggedDriver(EmulatedDriver):
@@ -171,22 +171,22 @@ def _open_computing(card, identity):
             _note("close", self)
             super().close()
 
-    driver = LoggedDriver(identity=identity, pin_limit=card.pin_limit, seed=card.seed)
-    driver.memory.free_bytes -= card.context_bytes
+    driver = LoggedDriver(identity=identity, pin_limit=gpu.pin_limit, seed=gpu.seed)
+    driver.memory.free_bytes -= gpu.context_bytes
     _note("open", driver)
     return driver
 
 
 def context_bytes(index, driver):
-    return _card(driver.identity).context_bytes
+    return _gpu(driver.identity).context_bytes
 
 
 def rates(driver):
-    return Rates(*_card(driver.identity).rates)
+    return Rates(*_gpu(driver.identity).rates)
 
 
 def arithmetic(driver):
-    return Arithmetic(*_card(driver.identity).arithmetic)
+    return Arithmetic(*_gpu(driver.identity).arithmetic)
 
 
 def pin_limit(driver, free_ram):
@@ -196,7 +196,7 @@ def pin_limit(driver, free_ram):
 class _Simulation:
     @property
     def label(self):
-        if all(card.clocked for card in _cards()):
+        if all(gpu.clocked for gpu in _gpus()):
             return "Simulation: the GPUs compute nothing, and take modelled times. The host's time is real."
         return "Simulation: the GPUs are emulated on the CPU, so these figures say nothing about a GPU."
 

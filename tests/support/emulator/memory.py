@@ -1,4 +1,4 @@
-"""An emulated card's memory. Its addresses are the host's own."""
+"""An emulated GPU's memory. Its addresses are the host's own."""
 
 import ctypes
 import mmap
@@ -10,10 +10,10 @@ from pipe.backends.cuda.device.driver import Buffer, DriverError
 from tests.support.emulator.modules import Ranges
 
 POISON = 0xFF  # NaN as any float, -1 as any integer
-ALIGNMENT = 256  # all that a card promises, so allocations get no more
+ALIGNMENT = 256  # all that a GPU promises, so allocations get no more
 
 
-class CardMemory:
+class GpuMemory:
     def __init__(self, capacity):
         self.free_bytes = capacity
         self.allocations = {}  # by address

@@ -1,4 +1,4 @@
-"""Small random models, plans that put their stages on cards, and their distance from the torch back end."""
+"""Small random models, plans that put their stages on GPUs, and their distance from the torch back end."""
 
 from dataclasses import replace
 from unittest import mock
@@ -12,7 +12,7 @@ from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
 from pipe.planning.planner import make_plan
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.worker.loading import page_map
 from tests.support.models import llama4
@@ -89,20 +89,20 @@ def random_small(path, architecture, vocab=101, **options):
     return write_gguf(path, tensors, header, architecture, **options)
 
 
-def plan_on(checkpoint, cards, *, kept=0, stream_from=None, rows_on_demand=False, **settings):
-    """A stage on each card; None is the processor. Each keeps `kept` experts of its first pooled layer."""
-    devices = ",".join(["cpu"] * len(cards))
+def plan_on(checkpoint, gpus, *, kept=0, stream_from=None, rows_on_demand=False, **settings):
+    """A stage on each GPU; None is the processor. Each keeps `kept` experts of its first pooled layer."""
+    devices = ",".join(["cpu"] * len(gpus))
     sizes = {"context": 192, "parallel": 3, "micro_batch": CHUNK}
     plan = make_plan(checkpoint, Settings(devices=devices, runtime="local", **sizes | settings))
 
-    def moved(stage, card):
+    def moved(stage, gpu):
         outside = tuple((layer, 0 if rank else kept) for rank, (layer, _) in enumerate(stage.outside))
-        stage = replace(stage, device="cuda:0", backend="cuda", card=card, outside=outside)
+        stage = replace(stage, device="cuda:0", backend="cuda", card=gpu, outside=outside)
         return replace(
             stage, stream_from=stream_from, stream_from_unpinned=stream_from, rows_on_demand=rows_on_demand
         )
 
-    stages = [moved(stage, card) if card else stage for stage, card in zip(plan.stages, cards, strict=True)]
+    stages = [moved(stage, gpu) if gpu else stage for stage, gpu in zip(plan.stages, gpus, strict=True)]
     return replace(
         plan, stages=tuple(stages), capacity=replace(plan.capacity, frames=max(plan.capacity.frames, 2))
     )
@@ -133,7 +133,7 @@ def distance(coordinator, checkpoint, prompts=(PROMPT[:45],), tokens=4, oracle=t
 
     An answer counts by its median token, since rounding now and then tips a close choice of experts.
     """
-    request = {"sampling": Sampling(temperature=0), "max_tokens": tokens, "logprobs": 10}
+    request = {"sampling": SamplingParams(temperature=0), "max_tokens": tokens, "logprobs": 10}
     answers = answer_all(coordinator, [{"prompt": prompt, **request} for prompt in prompts])
     medians = []
     for prompt, answer in zip(prompts, answers, strict=True):

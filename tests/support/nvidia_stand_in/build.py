@@ -2,7 +2,7 @@ from pathlib import Path
 
 from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE
 from tests.support.emulator.build import cached_library, run_compiler
-from tests.support.emulator.machine import emulated_cards
+from tests.support.emulator.machine import emulated_gpus
 
 MACHINE = "tests.support.nvidia_stand_in.machine"
 EXPORTS = Path(__file__).with_name("exports.cpp")
@@ -15,6 +15,6 @@ def stand_in_library():
     )
 
 
-def stand_in_cards(*sizes):
-    """Like `emulated_cards`, but the processes reach them through the real driver's code."""
-    return emulated_cards(*sizes) | {MACHINE_OVERRIDE: MACHINE}
+def stand_in_gpus(*sizes):
+    """Like `emulated_gpus`, but the processes reach them through the real driver's code."""
+    return emulated_gpus(*sizes) | {MACHINE_OVERRIDE: MACHINE}

@@ -1,4 +1,4 @@
-"""The C functions of NVIDIA's driver and cuBLAS, as their manuals describe them, on emulated cards.
+"""The C functions of NVIDIA's driver and cuBLAS, as their manuals describe them, on emulated GPUs.
 
 Parameters are annotated with their C types. cuda-bindings calls these just as it would the real ones.
 """
@@ -20,9 +20,9 @@ Out, IntOut = POINTER(Word), POINTER(c_int)
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 1, 2, 100, 600
 ILLEGAL_ADDRESS, ALREADY_REGISTERED = 700, 712
 ATTRIBUTES = {
-    75: lambda card: card.capability[0],
-    76: lambda card: card.capability[1],
-    16: lambda card: card.multiprocessors,
+    75: lambda gpu: gpu.capability[0],
+    76: lambda gpu: gpu.capability[1],
+    16: lambda gpu: gpu.multiprocessors,
 }
 CONTEXT_BYTES = 3 << 20
 FIRST_CONTEXT = 0x7F00_0000_1000
@@ -34,11 +34,11 @@ def host(address, size):
 
 
 class Library:
-    def __init__(self, cards):
-        self.cards = cards
+    def __init__(self, gpus):
+        self.gpus = gpus
         self.registered = {}
-        for card in self.cards:
-            card.pinned = self.registered  # all of it is portable
+        for gpu in self.gpus:
+            gpu.pinned = self.registered  # all of it is portable
         self.sources = {}  # by cubin, with the kernels' symbols; filled by whoever compiles
         self.objects = {}
         self.thread = threading.local()
@@ -63,16 +63,16 @@ class Library:
         return ctypes.cast(self._callbacks.setdefault(name, prototype(answer)), ctypes.c_void_p).value
 
     @property
-    def card(self):
+    def gpu(self):
         """Of the calling thread's current context."""
-        return self.cards[self.thread.context - FIRST_CONTEXT]
+        return self.gpus[self.thread.context - FIRST_CONTEXT]
 
     def keep(self, out, kind, thing):
         out[0] = max(self.objects, default=HIGH) + 8
-        self.objects[out[0]] = kind, self.card, thing
+        self.objects[out[0]] = kind, self.gpu, thing
 
     def find(self, handle, kind):
-        assert self.objects[handle][:2] == (kind, self.card), f"not a {kind} of the current context"
+        assert self.objects[handle][:2] == (kind, self.gpu), f"not a {kind} of the current context"
         return self.objects[handle][2]
 
     def drop(self, handle, kind):
@@ -81,35 +81,35 @@ class Library:
         return thing
 
     def issue(self, stream, method, *arguments):
-        name, card = self.find(stream, "stream"), self.card
+        name, gpu = self.find(stream, "stream"), self.gpu
         captured = getattr(self.thread, "captured", None)
         (captured.append if captured is not None else lambda step: step())(
-            lambda: getattr(card, method)(name, *arguments)
+            lambda: getattr(gpu, method)(name, *arguments)
         )
 
     def cuInit(self, flags: c_uint):
-        return 0 if self.cards else NO_DEVICE
+        return 0 if self.gpus else NO_DEVICE
 
     def cuDriverGetVersion(self, out: IntOut):
-        out[0] = self.cards[0].identity.driver_version
+        out[0] = self.gpus[0].identity.driver_version
 
     def cuDeviceGetCount(self, out: IntOut):
-        out[0] = len(self.cards)
+        out[0] = len(self.gpus)
 
     def cuDeviceGet(self, out: IntOut, index: c_int):
-        out[0] = range(len(self.cards)).index(index)
+        out[0] = range(len(self.gpus)).index(index)
 
     def cuDeviceGetName(self, out: Word, size: c_int, device: c_int):
-        host(out, size)[:] = list((self.cards[device].identity.name.encode() + b"\0").ljust(size, b"?"))
+        host(out, size)[:] = list((self.gpus[device].identity.name.encode() + b"\0").ljust(size, b"?"))
 
     def cuDeviceGetUuid(self, out: Word, device: c_int):
-        host(out, 16)[:] = list(UUID(self.cards[device].identity.uuid.removeprefix("GPU-")).bytes)
+        host(out, 16)[:] = list(UUID(self.gpus[device].identity.uuid.removeprefix("GPU-")).bytes)
 
     def cuDeviceGetAttribute(self, out: IntOut, attribute: c_int, device: c_int):
-        out[0] = ATTRIBUTES[attribute](self.cards[device].identity)
+        out[0] = ATTRIBUTES[attribute](self.gpus[device].identity)
 
     def cuDeviceTotalMem(self, out: Out, device: c_int):
-        out[0] = self.cards[device].identity.total_bytes
+        out[0] = self.gpus[device].identity.total_bytes
 
     def cuDevicePrimaryCtxRetain(self, out: Out, device: c_int):
         out[0] = FIRST_CONTEXT + device
@@ -118,31 +118,31 @@ class Library:
         self.thread.context = context
 
     def cuCtxCreate_v2(self, out: Out, flags: c_uint, device: c_int):
-        self.keep(out, "context", self.cards[device].allocate(CONTEXT_BYTES))
+        self.keep(out, "context", self.gpus[device].allocate(CONTEXT_BYTES))
         self.thread.context = out[0]
 
     def cuCtxCreate_v4(self, out: Out, parameters: Word, flags: c_uint, device: c_int):
         self.cuCtxCreate_v2(out, flags, device)
 
     def cuCtxDestroy(self, context: Word):
-        self.card.free(self.drop(context, "context"))
+        self.gpu.free(self.drop(context, "context"))
 
     def cuMemGetInfo(self, free: Out, total: Out):
-        free[0], total[0] = self.card.free_bytes(), self.card.identity.total_bytes
+        free[0], total[0] = self.gpu.free_bytes(), self.gpu.identity.total_bytes
 
     def cuMemAlloc(self, out: Out, size: Word):
         assert size
-        out[0] = self.card.allocate(size).address
+        out[0] = self.gpu.allocate(size).address
 
     def cuMemFree(self, address: Word):
-        self.card.free(Buffer(address, 0))
+        self.gpu.free(Buffer(address, 0))
 
     def cuMemHostRegister(self, address: Word, size: Word, flags: c_uint):
         assert flags in (1, 3), "portable, and at most mapped too"
         if address in self.registered:
             return ALREADY_REGISTERED
         try:
-            self.card.pin(host(address, size))
+            self.gpu.pin(host(address, size))
         except PinError as error:
             return OUT_OF_MEMORY if "OUT_OF_MEMORY" in str(error) else ALREADY_REGISTERED
 
@@ -168,7 +168,7 @@ class Library:
 
     def cuStreamCreate(self, out: Out, flags: c_uint):
         assert flags == 1, "non-blocking"
-        self.keep(out, "stream", self.card.new_stream())
+        self.keep(out, "stream", self.gpu.new_stream())
 
     def cuStreamDestroy(self, stream: Word):
         self.drop(stream, "stream")
@@ -180,7 +180,7 @@ class Library:
         self.issue(stream, "wait", self.find(event, "event"))
 
     def cuEventCreate(self, out: Out, flags: c_uint):
-        self.keep(out, "event", self.card.new_event())
+        self.keep(out, "event", self.gpu.new_event())
 
     def cuEventDestroy(self, event: Word):
         self.drop(event, "event")
@@ -189,10 +189,10 @@ class Library:
         self.issue(stream, "record", self.find(event, "event"))
 
     def cuEventQuery(self, event: Word):
-        return 0 if self.card.is_done(self.find(event, "event")) else NOT_READY
+        return 0 if self.gpu.is_done(self.find(event, "event")) else NOT_READY
 
     def cuEventSynchronize(self, event: Word):
-        self.card.await_event(self.find(event, "event"))
+        self.gpu.await_event(self.find(event, "event"))
 
     def cuMemcpyHtoDAsync(self, target: Word, source: Word, size: Word, stream: Word):
         self.issue(stream, "upload", Buffer(target, size), host(source, size))
@@ -210,7 +210,7 @@ class Library:
     def cuModuleLoadData(self, out: Out, image: Word):
         cubin = next(each for each in self.sources if _starts_with(image, each))
         source, symbols = self.sources[cubin]
-        kernels = self.card.load(source)
+        kernels = self.gpu.load(source)
         self.keep(out, "module", {symbol.encode(): kernels[name] for name, symbol in symbols.items()})
 
     def cuModuleUnload(self, module: Word):
@@ -236,14 +236,14 @@ class Library:
         assert not extra
         kernel = function - 2 * HIGH
         arguments = [
-            self._argument(kind, parameters[index]) for index, kind in enumerate(self.card.signature(kernel))
+            self._argument(kind, parameters[index]) for index, kind in enumerate(self.gpu.signature(kernel))
         ]
         self.issue(stream, "launch", kernel, (grid_x, grid_y, grid_z), (x, y, z), arguments, shared_bytes)
 
     def _argument(self, kind, address):
         (value,) = struct.unpack_from(kind, ctypes.string_at(address, struct.calcsize(kind)))
         if kind == "Q":
-            return self.card.memory.rest_of_allocation(value) if value else None
+            return self.gpu.memory.rest_of_allocation(value) if value else None
         return np.int64(value) if kind == "q" else value
 
     def cuStreamBeginCapture(self, stream: Word, mode: c_int):
@@ -254,7 +254,7 @@ class Library:
     def cuStreamEndCapture(self, stream: Word, out: Out):
         steps, self.thread.captured = self.thread.captured, None
         self.keep(
-            out, "graph", self.card.capture(self.find(stream, "stream"), lambda: [step() for step in steps])
+            out, "graph", self.gpu.capture(self.find(stream, "stream"), lambda: [step() for step in steps])
         )
 
     def cuGraphInstantiateWithFlags(self, out: Out, graph: Word, flags: Word):

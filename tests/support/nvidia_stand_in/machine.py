@@ -1,6 +1,6 @@
 """The product's real machine, with `Library` behind cuda-bindings in place of NVIDIA's driver.
 
-Importing this changes the process for good, so only children do, through `stand_in_cards`.
+Importing this changes the process for good, so only children do, through `stand_in_gpus`.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from tests.support.emulator import machine as emulated
 from tests.support.nvidia_stand_in.build import stand_in_library
 from tests.support.nvidia_stand_in.library import Library
 
-library = Library([emulated.open_card(*each) for each in enumerate(emulated.identities())])
+library = Library([emulated.open_gpu(*each) for each in enumerate(emulated.identities())])
 exports = ctypes.CDLL(str(stand_in_library()))  # from now on, the system's answer to libcuda.so.1
 look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(library.look_up)
 ctypes.c_void_p.in_dll(exports, "look_up").value = ctypes.cast(look_up, ctypes.c_void_p).value
@@ -34,6 +34,6 @@ autotune.MATMUL_ROWS = autotune.MATMUL_WIDTH = 64
 autotune.MATMUL_MUST_REACH = 0  # the emulator's timings mean nothing
 autotune.ROUNDS = autotune.MOST_REPEATS = 1
 
-identities, obstacle, open_card = machine.identities, machine.obstacle, machine.open_card
+identities, obstacle, open_gpu = machine.identities, machine.obstacle, machine.open_gpu
 context_bytes, rates, torch_device = machine.context_bytes, machine.rates, emulated.torch_device
 arithmetic, pin_limit, simulation = machine.arithmetic, machine.pin_limit, emulated.simulation

@@ -1,4 +1,4 @@
-"""Which cards there are, and opening one. Importing this loads none of NVIDIA's libraries."""
+"""Which GPUs there are, and opening one. Importing this loads none of NVIDIA's libraries."""
 
 import ctypes
 import importlib
@@ -20,7 +20,7 @@ from pipe.backends.cuda.device.pinning import PinLimit
 from pipe.backends.watchdog import watched
 from pipe.errors import InputError
 
-MACHINE_OVERRIDE = "PIPE_CUDA_MACHINE"  # names a module to stand in for the real cards
+MACHINE_OVERRIDE = "PIPE_CUDA_MACHINE"  # names a module to stand in for the real GPUs
 USE_CPU = "--devices cpu or --devices cpu,cpu runs on the processor"
 STEP_SECONDS = 120  # for each step of the survey
 _LEAVING_SECONDS = 5
@@ -36,14 +36,14 @@ class Simulation(Protocol):
         """Returns when each GPU and its PCIe link worked between two instants of time.monotonic()."""
 
 
-class Machine(Protocol):
-    """A module. Indices count the cards that CUDA_VISIBLE_DEVICES leaves."""
+class GpuMachine(Protocol):
+    """A module. Indices count the GPUs that CUDA_VISIBLE_DEVICES leaves."""
 
     def identities(self) -> list[Identity]: ...
 
-    def obstacle(self, card: Identity) -> str: ...
+    def obstacle(self, gpu: Identity) -> str: ...
 
-    def open_card(self, index: int, identity: Identity) -> Driver: ...
+    def open_gpu(self, index: int, identity: Identity) -> Driver: ...
 
     def context_bytes(self, index: int, driver: Driver) -> int: ...
 
@@ -59,7 +59,7 @@ class Machine(Protocol):
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """Plain data, so that each node of a cluster can send its own."""
 
     index: int  # the N of cuda:N
@@ -81,16 +81,16 @@ class Card:
     untimed: str = ""  # why the rates are assumed instead of measured
 
 
-class Survey(NamedTuple):
+class GpuSurvey(NamedTuple):
     """Plain data too."""
 
-    cards: list[Card]  # those that can be used
-    obstacles: dict[int, str]  # why each other visible card cannot
+    gpus: list[Gpu]  # those that can be used
+    obstacles: dict[int, str]  # why each other visible GPU cannot
     absence: str  # why there are no more
 
-    def card(self, index: int, label: str = "") -> Card:
+    def gpu(self, index: int, label: str = "") -> Gpu:
         """Or an InputError that says what to install or type instead."""
-        if found := next((card for card in self.cards if card.index == index), None):
+        if found := next((gpu for gpu in self.gpus if gpu.index == index), None):
             return found
         reason = (
             f"cannot be used: {self.obstacles[index]}"
@@ -101,40 +101,41 @@ class Survey(NamedTuple):
 
     def warnings(self) -> list[str]:
         unusable = [f"cuda:{index} cannot be used: {why}" for index, why in self.obstacles.items()]
-        untimed = [card for card in self.cards if card.untimed]
-        return unusable + [f"the speed of cuda:{card.index} is assumed: {card.untimed}" for card in untimed]
+        untimed = [gpu for gpu in self.gpus if gpu.untimed]
+        return unusable + [f"the speed of cuda:{gpu.index} is assumed: {gpu.untimed}" for gpu in untimed]
 
 
-def machine() -> Machine:
+def machine() -> GpuMachine:
     return cast(
-        Machine, importlib.import_module(os.environ.get(MACHINE_OVERRIDE) or f"{__package__}.nvidia.machine")
+        GpuMachine,
+        importlib.import_module(os.environ.get(MACHINE_OVERRIDE) or f"{__package__}.nvidia.machine"),
     )
 
 
-def survey_cards(indices: Collection[int] | None = None, free_ram: int = sys.maxsize) -> Survey:
+def survey_gpus(indices: Collection[int] | None = None, free_ram: int = sys.maxsize) -> GpuSurvey:
     """Examines those GPUs, or all, in a child process, so that this one keeps no context.
 
     Without a driver it returns at once. One that hangs or crashes the child does not hide the others.
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return Survey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every card")
+        return GpuSurvey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every card")
     if not os.environ.get(MACHINE_OVERRIDE) and not _has_driver():
-        return Survey([], {}, _no_driver())
-    cards, obstacles, absence, first = list[Card](), dict[int, str](), "", 0
+        return GpuSurvey([], {}, _no_driver())
+    gpus, obstacles, absence, first = list[Gpu](), dict[int, str](), "", 0
     while True:
         index, step = None, "starting Python"
         try:
             for report in _reports([None if indices is None else list(indices), first, free_ram]):
                 index, step = report.get("index"), report.get("step", step)
                 absence = report.get("absence", absence)
-                if card := report.get("card"):
-                    cards.append(Card(**card | {"capability": tuple(card["capability"])}))
+                if gpu := report.get("card"):
+                    gpus.append(Gpu(**gpu | {"capability": tuple(gpu["capability"])}))
                 elif "obstacle" in report:
                     obstacles[report["index"]] = report["obstacle"]
-            return Survey(cards, obstacles, absence)
+            return GpuSurvey(gpus, obstacles, absence)
         except ChildProcessError as error:
             if index is None:
-                return Survey(cards, obstacles, f"{step} {error}")
+                return GpuSurvey(gpus, obstacles, f"{step} {error}")
             obstacles[index], first = f"{step} {error}", index + 1
 
 
@@ -175,10 +176,10 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
         child.wait(_LEAVING_SECONDS)
 
 
-def open_driver(card: int | str) -> Driver:
-    """By index or UUID. This process keeps the card's context from then on."""
-    cards = machine()
-    return watched(lambda: cards.open_card(*_find(card)))()
+def open_driver(gpu: int | str) -> Driver:
+    """By index or UUID. This process keeps the GPU's context from then on."""
+    gpus = machine()
+    return watched(lambda: gpus.open_gpu(*_find(gpu)))()
 
 
 class _WatchedDriver:
@@ -195,17 +196,17 @@ def with_watchdog(driver: Driver) -> Driver:
     return cast(Driver, _WatchedDriver(driver))
 
 
-def torch_device(card: int | str) -> str:
-    """What torch calls the card in this process."""
-    return machine().torch_device(_find(card)[0])
+def torch_device(gpu: int | str) -> str:
+    """What torch calls the GPU in this process."""
+    return machine().torch_device(_find(gpu)[0])
 
 
-def _find(card: int | str) -> tuple[int, Identity]:
+def _find(gpu: int | str) -> tuple[int, Identity]:
     visible = machine().identities()
     for index, identity in enumerate(visible):
-        if card in (index, identity.uuid):
+        if gpu in (index, identity.uuid):
             return index, identity
-    raise DriverError(f"card {card} is not among the {len(visible)} that this process sees")
+    raise DriverError(f"card {gpu} is not among the {len(visible)} that this process sees")
 
 
 def _has_driver() -> bool:

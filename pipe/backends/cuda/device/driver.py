@@ -29,7 +29,7 @@ SLOT_BYTES = 8
 class DriverError(PipelineError):
     """A call failed. Running out of memory raises MemoryError instead.
 
-    After a fault in a kernel, every call on that card fails for as long as the process lives.
+    After a fault in a kernel, every call on that GPU fails for as long as the process lives.
     """
 
 
@@ -39,7 +39,7 @@ class PinError(DriverError):
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """A stretch of a card's memory."""
+    """A stretch of a GPU's memory."""
 
     address: int
     size: int
@@ -75,7 +75,7 @@ class Source(NamedTuple):
 
 
 class Driver(Protocol):
-    """One card. Any thread may call it."""
+    """One GPU. Any thread may call it."""
 
     identity: Identity
 

@@ -44,7 +44,7 @@ class Probe:
         return buffer
 
     def seconds(self, enqueue: Callable[[], object], tries: int) -> float:
-        """The best try, since a card takes a while to leave its idle clocks."""
+        """The best try, since a GPU takes a while to leave its idle clocks."""
         times = []
         for _ in range(tries):
             start = time.perf_counter()

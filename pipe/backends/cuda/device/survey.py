@@ -1,4 +1,4 @@
-"""This is the child process of `cards.survey_cards`. It prints a line of JSON for each step and finding."""
+"""This is the child process of `gpus.survey_gpus`. It prints a line of JSON for each step and finding."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipe.backends.cuda.device.autotune import ASSUMED_ARITHMETIC
-from pipe.backends.cuda.device.discovery import Card, machine
+from pipe.backends.cuda.device.discovery import Gpu, machine
 from pipe.backends.cuda.device.driver import DriverError, Identity
 from pipe.backends.cuda.device.measure import ASSUMED_RATES
 from pipe.backends.cuda.device.pinning import PinLimit
@@ -48,7 +48,7 @@ def _try(index: int, identity: Identity, free_ram: int) -> _Reports:
 
 def _examine(index: int, identity: Identity, free_ram: int) -> _Reports:
     yield {"step": "opening it"}
-    with closing(machine().open_card(index, identity)) as driver:
+    with closing(machine().open_gpu(index, identity)) as driver:
         free_bytes = driver.free_bytes()
         context_bytes = machine().context_bytes(index, driver)
         free_bytes = min(free_bytes + context_bytes, identity.total_bytes)
@@ -68,7 +68,7 @@ def _examine(index: int, identity: Identity, free_ram: int) -> _Reports:
     names = index, identity.name, identity.uuid, identity.capability
     sizes = free_bytes, identity.total_bytes, context_bytes
     speeds = *rates, arithmetic.matmul_flops, arithmetic.dot_ops, arithmetic.float_flops
-    yield {"card": asdict(Card(*names, *sizes, *speeds, arithmetic.variant.tensor_cores, *limit, untimed))}
+    yield {"card": asdict(Gpu(*names, *sizes, *speeds, arithmetic.variant.tensor_cores, *limit, untimed))}
 
 
 def _absence(count: int) -> str:

@@ -1,4 +1,4 @@
-"""Under WSL2 an allocation that does not fit the card succeeds all the same, in the host's memory."""
+"""Under WSL2 an allocation that does not fit the GPU succeeds all the same, in the host's memory."""
 
 import platform
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ from pipe.backends.cuda.device.discovery import machine
 from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.device.measure import ASSUMED_RATES, probing
 
-BATCH_BYTES = 256 << 20  # more than any card's cache
-SLOW_SHARE = 0.2  # of the card's own rate. PCIe reaches a tenth at best.
+BATCH_BYTES = 256 << 20  # more than any GPU's cache
+SLOW_SHARE = 0.2  # of the GPU's own rate. PCIe reaches a tenth at best.
 
 
 def under_wsl() -> bool:
@@ -17,7 +17,7 @@ def under_wsl() -> bool:
 
 
 def spill_warning(driver: Driver, buffers: Iterable[Buffer]) -> str:
-    """Empty unless this is WSL2 and some of the buffers are slow to read. The card must be idle."""
+    """Empty unless this is WSL2 and some of the buffers are slow to read. The GPU must be idle."""
     if not under_wsl():
         return ""
     try:

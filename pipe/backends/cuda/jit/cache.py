@@ -1,4 +1,4 @@
-"""What is slow to find out about a card, kept on disk. A cache that cannot be used only costs time."""
+"""What is slow to find out about a GPU, kept on disk. A cache that cannot be used only costs time."""
 
 import hashlib
 import json

@@ -48,7 +48,7 @@ def _book_text(kind: str) -> str:
 
 
 class Variant(NamedTuple):
-    """Mining cards throttle dp4a, fused multiply-add and tensor cores, so each can be done without."""
+    """Mining GPUs throttle dp4a, fused multiply-add and tensor cores, so each can be done without."""
 
     dp4a: bool = True
     fused_multiply_add: bool = True

@@ -29,17 +29,17 @@ class _Groups(NamedTuple):
     experts: Buffer | None = None  # of each group
 
 
-def linear(go: Launcher, op: ops.Linear, result: Result) -> None:
-    room, groups = go.temporaries(op), _Groups([go.rows])
-    _narrow(go, room, go[op.x], op.x.width, groups)
-    _project(go, room, op.projection, groups, result)
+def linear(launcher: Launcher, op: ops.Linear, result: Result) -> None:
+    room, groups = launcher.temporaries(op), _Groups([launcher.rows])
+    _narrow(launcher, room, launcher[op.x], op.x.width, groups)
+    _project(launcher, room, op.projection, groups, result)
 
 
-def feed_forward(go: Launcher, op: ops.FeedForward, result: Result) -> None:
-    _mlp(go, go.temporaries(op), go[op.x], op.mlp, _Groups([go.rows]), result)
+def feed_forward(launcher: Launcher, op: ops.FeedForward, result: Result) -> None:
+    _mlp(launcher, launcher.temporaries(op), launcher[op.x], op.mlp, _Groups([launcher.rows]), result)
 
 
-def warm_up(go: Launcher, expanding: Iterable[ops.Op]) -> None:
+def warm_up(launcher: Launcher, expanding: Iterable[ops.Op]) -> None:
     """Multiplies whatever the workspace holds, once in each shape that these ops have."""
     owners: dict[tuple[int, int], ops.Op] = {}
     for op in expanding:
@@ -47,66 +47,70 @@ def warm_up(go: Launcher, expanding: Iterable[ops.Op]) -> None:
             (rows, width), tile = matrices[0].shape[-2:], tiling(*matrices).rows
             owners |= {(len(matrices) * columns, width): op for columns in (tile, rows % tile or tile)}
     for shape, op in owners.items():
-        room = go.temporaries(op)
-        for rows in {DECODE_ROWS + 1, go.rows}:
-            go.driver.matmul(go.stream, room["products"], room["halves"], room["tile"], (rows, *shape))
+        room = launcher.temporaries(op)
+        for rows in {DECODE_ROWS + 1, launcher.rows}:
+            launcher.driver.matmul(
+                launcher.stream, room["products"], room["halves"], room["tile"], (rows, *shape)
+            )
 
 
-def read_route(go: Launcher, route: ops.Value) -> Rows:
-    """Waits for the card: the sizes of the products depend on it."""
-    rows = np.empty((go.rows, route.width), np.float32)
-    go.driver.download(go.stream, rows, go[route])
-    go.driver.await_stream(go.stream)
+def read_route(launcher: Launcher, route: ops.Value) -> Rows:
+    """Waits for the GPU: the sizes of the products depend on it."""
+    rows = np.empty((launcher.rows, route.width), np.float32)
+    launcher.driver.download(launcher.stream, rows, launcher[route])
+    launcher.driver.await_stream(launcher.stream)
     return rows
 
 
 def experts(
-    go: Launcher, op: ops.Experts, routed: Routed, route: Rows, present: Container[int], result: Result
+    launcher: Launcher, op: ops.Experts, routed: Routed, route: Rows, present: Container[int], result: Result
 ) -> None:
-    room = go.temporaries(op)
+    room = launcher.temporaries(op)
     numbers = route[:, : op.used].ravel()
     order = np.flatnonzero(np.isin(numbers, [each for each in range(routed.experts) if each in present]))
     order = order[np.argsort(numbers[order], kind="stable")]
     chosen, sizes = np.unique(numbers[order], return_counts=True)
     lists = np.full((3, len(numbers)), -1, np.int32)
     lists[0, : len(order)], lists[1, order], lists[2, : len(chosen)] = order, np.arange(len(order)), chosen
-    go.driver.upload(go.stream, room["groups"], lists)
-    on_card = (room["groups"].part(4 * len(numbers) * number, 4 * len(numbers)) for number in range(3))
-    _mlp(go, room, go[op.x], op.mlp, _Groups(sizes.tolist(), routed, *on_card), result)
+    launcher.driver.upload(launcher.stream, room["groups"], lists)
+    on_gpu = (room["groups"].part(4 * len(numbers) * number, 4 * len(numbers)) for number in range(3))
+    _mlp(launcher, room, launcher[op.x], op.mlp, _Groups(sizes.tolist(), routed, *on_gpu), result)
 
 
-def _mlp(go: Launcher, room: _Room, x: Buffer, mlp: ops.Mlp, groups: _Groups, result: Result) -> None:
+def _mlp(launcher: Launcher, room: _Room, x: Buffer, mlp: ops.Mlp, groups: _Groups, result: Result) -> None:
     route, used, _, count, _ = groups.routed
     if places := sum(groups.sizes):
-        _narrow(go, room, x, mlp.gate.weight.shape[-1], groups)
-        biases = go.memory.vector(mlp.gate.bias), go.memory.vector(mlp.up.bias)
-        for first, columns in _multiply(go, room, (mlp.gate.weight, mlp.up.weight), _GATE, groups):
-            go.for_each_cell(
+        _narrow(launcher, room, x, mlp.gate.weight.shape[-1], groups)
+        biases = launcher.memory.vector(mlp.gate.bias), launcher.memory.vector(mlp.up.bias)
+        for first, columns in _multiply(launcher, room, (mlp.gate.weight, mlp.up.weight), _GATE, groups):
+            launcher.for_each_cell(
                 *("finish_gate", places, columns, room["hidden"], mlp.hidden_width, first, columns),
                 *(room["products"], room["scales"], *biases, int(mlp.activation), float(mlp.limit)),
                 *(groups.order, route, used, count),
             )
-        _narrow(go, room, room["hidden"], mlp.hidden_width, _Groups([places]))
-    _project(go, room, mlp.down, groups, result)
+        _narrow(launcher, room, room["hidden"], mlp.hidden_width, _Groups([places]))
+    _project(launcher, room, mlp.down, groups, result)
 
 
-def _narrow(go: Launcher, room: _Room, x: Buffer, width: int, groups: _Groups) -> None:
+def _narrow(launcher: Launcher, room: _Room, x: Buffer, width: int, groups: _Groups) -> None:
     routed = groups.routed
-    go.launch(
+    launcher.launch(
         *("narrow", (sum(groups.sizes), 1, 1), (THREADS, 1, 1), room["halves"], room["scales"], x, width),
         *(groups.order, routed.used, routed.route if routed.weighs_input else None),
     )
 
 
-def _project(go: Launcher, room: _Room, projection: ops.Projection, groups: _Groups, result: Result) -> None:
+def _project(
+    launcher: Launcher, room: _Room, projection: ops.Projection, groups: _Groups, result: Result
+) -> None:
     route, used, _, count, weighs_input = groups.routed
-    for first, columns in _multiply(go, room, (projection.weight,), _DOWN, groups):
-        go.for_each_cell(
-            *("finish", go.rows, columns, result.out, projection.weight.shape[-2], first, columns),
+    for first, columns in _multiply(launcher, room, (projection.weight,), _DOWN, groups):
+        launcher.for_each_cell(
+            *("finish", launcher.rows, columns, result.out, projection.weight.shape[-2], first, columns),
             *(
                 room["products"],
                 room["scales"],
-                go.memory.vector(projection.bias),
+                launcher.memory.vector(projection.bias),
                 result.addend,
                 result.factor,
             ),
@@ -115,11 +119,11 @@ def _project(go: Launcher, room: _Room, projection: ops.Projection, groups: _Gro
 
 
 def _multiply(
-    go: Launcher, room: _Room, matrices: Sequence[Tensor], first_part: int, groups: _Groups
+    launcher: Launcher, room: _Room, matrices: Sequence[Tensor], first_part: int, groups: _Groups
 ) -> Iterator[tuple[int, int]]:
     """Fills the products with one tile's columns at a time, and yields their first and their number."""
     rows, width = matrices[0].shape[-2:]
-    tile = tiling(*matrices, values=go.tile_values)
+    tile = tiling(*matrices, values=launcher.tile_values)
     for first in range(0, rows, tile.rows):
         columns = min(tile.rows, rows - first)
         count, outputs = columns * width, len(matrices) * columns
@@ -128,8 +132,8 @@ def _multiply(
             wave = groups.sizes[first_group : first_group + tile.experts]
             chosen = groups.experts and groups.experts.part(4 * first_group)
             for part, matrix in enumerate(matrices):
-                weights = None if chosen else go.memory.weights[matrix]
-                go.launch(
+                weights = None if chosen else launcher.memory.weights[matrix]
+                launcher.launch(
                     named("expand", matrix.type),
                     (blocks(count, 2 * RUN * THREADS), len(wave), 1),
                     (THREADS, 1, 1),
@@ -137,8 +141,8 @@ def _multiply(
                     *(weights, groups.routed.table, chosen, first_part + part),
                 )
             for number, size in enumerate(wave):
-                go.driver.matmul(
-                    go.stream,
+                launcher.driver.matmul(
+                    launcher.stream,
                     room["products"].part(4 * place * outputs, 4 * size * outputs),
                     room["halves"].part(2 * place * width, 2 * size * width),
                     room["tile"].part(2 * number * stride, 2 * stride),

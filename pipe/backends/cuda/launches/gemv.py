@@ -11,7 +11,7 @@ from pipe.program import ops
 
 _MOST_WARPS = 8  # kWarps of kernels/products.cu
 _WARP_ROWS = 4  # and its kRows
-_BUSY_WARPS = 2048  # with fewer in a launch, a large card's memory idles
+_BUSY_WARPS = 2048  # with fewer in a launch, a large GPU's memory idles
 _MOST_BLOCKS = 65535  # along a grid's second axis
 _PIECE_BYTES = 16
 
@@ -26,12 +26,12 @@ class Routed(NamedTuple):
     weighs_input: int = 0
 
 
-def project(go: Launcher, x: Activations, products: Sequence[tuple[ops.Projection, Result]]) -> None:
+def project(launcher: Launcher, x: Activations, products: Sequence[tuple[ops.Projection, Result]]) -> None:
     """Matrices of one type, or one stack with a matrix for each head. Only a lone one may have an addend."""
     first, result = products[0]
     *stack, _, width = first.weight.shape
-    heads, tile = stack[0] if stack else 1, 1 if go.rows == 1 else TOKEN_TILE
-    groups = blocks(go.rows, tile)
+    heads, tile = stack[0] if stack else 1, 1 if launcher.rows == 1 else TOKEN_TILE
+    groups = blocks(launcher.rows, tile)
     teams = sum(blocks(projection.weight.shape[-2], _WARP_ROWS) for projection, _ in products)
     kind = first.weight.type
     pieces = width // (2 * RUN) if is_quantized(first.weight) else kind.nbytes(width) // _PIECE_BYTES
@@ -42,55 +42,63 @@ def project(go: Launcher, x: Activations, products: Sequence[tuple[ops.Projectio
     matrices: list[Argument] = []
     for projection, (out, _, _) in products:
         weight = projection.weight
-        matrices += [go.memory.weights[weight], go.memory.vector(projection.bias), out, weight.shape[-2]]
+        matrices += [
+            launcher.memory.weights[weight],
+            launcher.memory.vector(projection.bias),
+            out,
+            weight.shape[-2],
+        ]
     matrices += [None, None, None, 0] * (SIBLINGS - len(products))
-    go.launch(
+    launcher.launch(
         named("project", kind, tile),
         (groups, blocks(teams, together), heads),
         (WARP, parts, together),
-        *(*x, width, go.rows, result.addend, result.factor, *matrices),
+        *(*x, width, launcher.rows, result.addend, result.factor, *matrices),
     )
 
 
-def feed_forward(go: Launcher, op: ops.FeedForward, x: Activations, result: Result) -> None:
+def feed_forward(launcher: Launcher, op: ops.FeedForward, x: Activations, result: Result) -> None:
     mlp = op.mlp
-    if go.rows == 1:
-        hidden = _gate_and_up(go, op, x, Routed())
+    if launcher.rows == 1:
+        hidden = _gate_and_up(launcher, op, x, Routed())
     else:  # several rows share each reading of the weights, at the price of one more launch
-        hidden, gates = _hidden(go, op), go.temporaries(op)["gates"]
+        hidden, gates = _hidden(launcher, op), launcher.temporaries(op)["gates"]
         both = [(mlp.gate, Result(gates)), (mlp.up, Result(hidden.floats))]
         for products in [both] if mlp.gate.weight.type == mlp.up.weight.type else [both[:1], both[1:]]:
-            project(go, x, products)
-        go.for_each_cell(
-            *("gate", go.rows, mlp.hidden_width, *hidden, mlp.hidden_width, hidden.floats),
+            project(launcher, x, products)
+        launcher.for_each_cell(
+            *("gate", launcher.rows, mlp.hidden_width, *hidden, mlp.hidden_width, hidden.floats),
             *(gates, mlp.hidden_width, int(mlp.activation), float(mlp.limit)),
         )
-    project(go, hidden, [(mlp.down, result)])
+    project(launcher, hidden, [(mlp.down, result)])
 
 
-def experts(go: Launcher, op: ops.Experts, x: Activations, routed: Routed, result: Result) -> None:
-    hidden = _gate_and_up(go, op, x, routed)
+def experts(launcher: Launcher, op: ops.Experts, x: Activations, routed: Routed, result: Result) -> None:
+    hidden = _gate_and_up(launcher, op, x, routed)
     ranks = min(op.used, _MOST_WARPS)
     together = _MOST_WARPS // ranks
-    go.launch(
+    launcher.launch(
         named("mix_experts", op.mlp.down.weight.type),
-        (go.rows, blocks(op.out.width, _WARP_ROWS * together), 1),
+        (launcher.rows, blocks(op.out.width, _WARP_ROWS * together), 1),
         (WARP, ranks, together),
         *(*hidden, op.mlp.hidden_width, result.addend, result.factor),
-        *(go.memory.vector(op.mlp.down.bias), result.out, op.out.width, *routed),
+        *(launcher.memory.vector(op.mlp.down.bias), result.out, op.out.width, *routed),
     )
 
 
 def _gate_and_up(
-    go: Launcher, op: ops.FeedForward | ops.Experts, x: Activations, routed: Routed
+    launcher: Launcher, op: ops.FeedForward | ops.Experts, x: Activations, routed: Routed
 ) -> Activations:
-    mlp, hidden = op.mlp, _hidden(go, op)
+    mlp, hidden = op.mlp, _hidden(launcher, op)
     matrices: list[Argument] = []
     for part in (mlp.gate, mlp.up):
-        matrices += [None if routed.route else go.memory.weights[part.weight], go.memory.vector(part.bias)]
-    go.launch(
+        matrices += [
+            None if routed.route else launcher.memory.weights[part.weight],
+            launcher.memory.vector(part.bias),
+        ]
+    launcher.launch(
         named("gate_and_up", mlp.gate.weight.type, mlp.up.weight.type),
-        (go.rows * routed.used, blocks(mlp.hidden_width, RUN), 1),
+        (launcher.rows * routed.used, blocks(mlp.hidden_width, RUN), 1),
         (WARP, _MOST_WARPS, 1),
         *(
             *x,
@@ -106,7 +114,7 @@ def _gate_and_up(
     return hidden
 
 
-def _hidden(go: Launcher, op: ops.FeedForward | ops.Experts) -> Activations:
-    room = go.temporaries(op)
+def _hidden(launcher: Launcher, op: ops.FeedForward | ops.Experts) -> Activations:
+    room = launcher.temporaries(op)
     hidden = Activations(room["hidden"])
     return hidden.with_rounded(room["hidden_codes"]) if is_quantized(op.mlp.down.weight) else hidden

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, Kernel, Stream
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.backends.cuda.memory import Frame, Memory
+from pipe.backends.cuda.memory import GpuFrame, Memory
 from pipe.backends.cuda.sizes import expands, round_up, temporaries
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
@@ -54,7 +54,7 @@ class Launcher:
     kernels: Mapping[str, Kernel]
     memory: Memory
     capacity: Capacity
-    frame: Frame
+    frame: GpuFrame
     rows: int  # with padding
     spans: Sequence[range]  # see rows.py
     tensor_cores: bool

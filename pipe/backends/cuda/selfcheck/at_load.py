@@ -1,6 +1,6 @@
-"""Whether the kernels that a stage needs agree with the torch back end on its card.
+"""Whether the kernels that a stage needs agree with the torch back end on its GPU.
 
-A child process finds out: a fault in a kernel spoils the card for its whole process, torch included.
+A child process finds out: a fault in a kernel spoils the GPU for its whole process, torch included.
 """
 
 import hashlib
@@ -30,13 +30,13 @@ from pipe.program.program import Program
 
 MOST_SECONDS = 600
 _PACKAGE = Path(cuda.__file__).parent
-_SHUT_OUT = 75  # the child's status if it cannot open the card
+_SHUT_OUT = 75  # the child's status if it cannot open the GPU
 _NO_MEMORY = 76
 _checked_ahead: dict[str, DriverError | None] = {}  # by key, until the stage that asked has loaded
 
 
 class Trial(NamedTuple):
-    card: Identity
+    gpu: Identity
     program: Program
     capacity: Capacity
     variant: Variant
@@ -65,14 +65,14 @@ def check_ahead(trial: Trial) -> None:
 def examine(trial: Trial) -> None:
     from pipe.backends.cuda.selfcheck.compare import disagreements  # imports torch
 
-    with closing(with_watchdog(open_driver(trial.card.uuid))) as driver:
+    with closing(with_watchdog(open_driver(trial.gpu.uuid))) as driver:
         found = disagreements(driver, trial.program, trial.capacity, trial.variant, streamed=trial.streamed)
     if found:
         raise DriverError(f"kernels disagree with the torch back end: {'; '.join(found)}")
 
 
 def examine_in_child(trial: Trial) -> None:
-    print(f"compiling and checking the kernels on {trial.card.name}; this is done once", file=sys.stderr)
+    print(f"compiling and checking the kernels on {trial.gpu.name}; this is done once", file=sys.stderr)
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -88,7 +88,7 @@ def examine_in_child(trial: Trial) -> None:
             raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
         finally:
             end_child(child)
-    if child.returncode == _SHUT_OUT:  # the card admits one process, or has no room for another context
+    if child.returncode == _SHUT_OUT:  # the GPU admits one process, or has no room for another context
         examine(trial)
     elif child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
         cause = (
@@ -115,7 +115,7 @@ def _key(trial: Trial) -> str:
         for op in ops
     }
     kernels = kernel_names.sources(ops, trial.capacity, trial.variant)
-    return ascii((trial.card, compiler_version(), _code_digest(), trial.variant, kernels, sorted(shapes)))
+    return ascii((trial.gpu, compiler_version(), _code_digest(), trial.variant, kernels, sorted(shapes)))
 
 
 def _code_digest() -> str:
@@ -133,7 +133,7 @@ def _be_the_child() -> None:
     trial = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     try:
-        open_driver(trial.card.uuid).close()
+        open_driver(trial.gpu.uuid).close()
     except (DriverError, MemoryError):
         sys.exit(_SHUT_OUT)
     try:

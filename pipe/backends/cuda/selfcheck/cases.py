@@ -82,46 +82,48 @@ class Builder:
         return Value(len(self._inputs) + len(self._ops), width)
 
 
-class Sample(NamedTuple):
+class CheckCase(NamedTuple):
     name: str  # samples of the same name check the same
     tolerance: float
     record: Callable[[Builder], list[Value]]
     deep: bool = False  # it runs on one long sequence
 
 
-def samples_for(op: Op, capacity: Capacity) -> Iterator[Sample]:
+def samples_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
     title, details = type(op).__name__, "".join(f", {trait}" for trait in traits(op))
     match op:
-        case ops.Embed() | ops.Ask() | ops.Answer() | ops.Fetch() | ops.Prefetch():
+        case ops.Embed() | ops.SendToPool() | ops.ReceiveFromPool() | ops.Fetch() | ops.Prefetch():
             pass
         case ops.Linear():
             kind = op.projection.weight.type
             # Small matrices of floats never reach the tensor cores.
             rows = 515 if kind.block_size == 1 and expands(op, DECODE_ROWS + 1) else 19
-            yield Sample(
+            yield CheckCase(
                 f"{title} {kind.name}, {rows} rows", _ROUNDED_ACTIVATIONS, partial(_linear, kind, rows)
             )
         case ops.HeadLinear():
-            yield Sample(
+            yield CheckCase(
                 f"{title} {op.stack.type.name}", _ROUNDED_ACTIVATIONS, partial(_heads, op.stack.type)
             )
         case ops.FeedForward() | ops.Experts():
             for kinds in _mlp_types(op.mlp):
                 name = f"{title} {' '.join(kind.name for kind in kinds)}{details}"
-                yield Sample(name, _ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds))
+                yield CheckCase(name, _ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds))
         case ops.Attention():
             cache = op.cache
             name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.group}, "
             name += f"{op.queries.width // cache.head_dim}/{cache.heads} heads of {cache.head_dim}"
-            yield Sample(name + details, _ROUNDED_CACHE, partial(_attention, op))
+            yield CheckCase(name + details, _ROUNDED_CACHE, partial(_attention, op))
             if not cache.window:
                 name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.head_dim} wide, deep"
-                yield Sample(name, _ROUNDED_CACHE, partial(_attention, _with_one_head(op), sharpness=3), True)
+                yield CheckCase(
+                    name, _ROUNDED_CACHE, partial(_attention, _with_one_head(op), sharpness=3), True
+                )
         case _:
             sizes = [value.width for value in ops.parts(op, Value)]
             sizes += [tensor.shape[-1] for tensor in ops.parts(op, Tensor)]
             name = f"{title} of sizes {' '.join(map(str, sizes))}{details}"
-            yield Sample(name, _EXACT, partial(_as_it_is, op))
+            yield CheckCase(name, _EXACT, partial(_as_it_is, op))
 
 
 def _as_it_is(op: Op, build: Builder) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Compares the kernels with the torch back end, on the card that they will run on."""
+"""Compares the kernels with the torch back end, on the GPU that they will run on."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,7 +16,7 @@ from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
-from pipe.backends.cuda.selfcheck.cases import Builder, Sample, samples_for
+from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, samples_for
 from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.checkpoint import Tensor
@@ -80,7 +80,7 @@ class Comparison:
         driver.await_stream(self.stream)
         self.executor = Executor(driver, program, capacity, self.weights, variant, tile_values=tile_values)
 
-    def on_card(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> list[Rows]:
+    def on_gpu(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> list[Rows]:
         self.executor.begin(self.stream, 0, chunks)
         for value, rows in zip(self._body.inputs, inputs, strict=True):
             self._driver.upload(self.stream, self.executor.place(0, value), rows)
@@ -93,8 +93,8 @@ class Comparison:
         return results
 
     def both(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> tuple[Rows, Rows]:
-        """The card's outputs side by side, and torch's."""
-        return np.hstack(self.on_card(chunks, inputs)), np.hstack(forward(self.oracle, chunks, inputs))
+        """The GPU's outputs side by side, and torch's."""
+        return np.hstack(self.on_gpu(chunks, inputs)), np.hstack(forward(self.oracle, chunks, inputs))
 
     def close(self) -> None:
         self.executor.close()
@@ -130,7 +130,7 @@ def _verify(
 
 
 def _error(
-    driver: Driver, sample: Sample, build: Builder, capacity: Capacity, variant: Variant, device: str
+    driver: Driver, sample: CheckCase, build: Builder, capacity: Capacity, variant: Variant, device: str
 ) -> float:
     program = build.finish(sample.record(build))
     random, results = np.random.default_rng(0), []

@@ -1,4 +1,4 @@
-"""Everything that can be checked on one card without a model."""
+"""Everything that can be checked on one GPU without a model."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipe.backends.cuda.device.autotune import describe_variant
-from pipe.backends.cuda.device.discovery import Card, machine, open_driver, torch_device, with_watchdog
+from pipe.backends.cuda.device.discovery import Gpu, machine, open_driver, torch_device, with_watchdog
 from pipe.backends.cuda.device.driver import Driver
 from pipe.backends.cuda.device.measure import probing
 from pipe.backends.cuda.device.pinning import Pins
@@ -30,19 +30,19 @@ class Check(NamedTuple):
     passed: bool
 
 
-def check_card(card: Card) -> list[Check]:
+def check_gpu(gpu: Gpu) -> list[Check]:
     """A step that fails or hangs becomes a row, since the report matters most when something is broken."""
     checks: list[Check] = []
     try:
-        run_unless_hung("the next check", lambda: checks.extend(_checks(card)))
+        run_unless_hung("the next check", lambda: checks.extend(_checks(gpu)))
     except PipelineError as error:
         return [*checks, Check("progress", str(error), False)]
     return checks
 
 
-def _checks(card: Card) -> Iterator[Check]:
-    yield Check("timing", card.untimed or "measured", not card.untimed)
-    with closing(with_watchdog(open_driver(card.uuid))) as driver:
+def _checks(gpu: Gpu) -> Iterator[Check]:
+    yield Check("timing", gpu.untimed or "measured", not gpu.untimed)
+    with closing(with_watchdog(open_driver(gpu.uuid))) as driver:
         steps: dict[str, Callable[[Driver], Iterator[Check]]] = {
             "copies": _copies,
             "matmul": _matmul,

@@ -1,10 +1,10 @@
 """Ling 3.0: DeepSeek's experts, Kimi delta attention in most layers, gated latent attention in the rest."""
 
-from pipe.formats.conversion.families.deepseek import DeepseekV3
+from pipe.formats.conversion.families.deepseek import DeepseekV3Family
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE
 from pipe.formats.conversion.layout import exponential
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _CLAMPS = {
     "swiglu_clamp_exp": "expert_swiglu_limit_list",
@@ -12,21 +12,21 @@ _CLAMPS = {
 }
 
 
-class Bailing(DeepseekV3):
+class BailingFamily(DeepseekV3Family):
     architecture = "bailingmoe3"
     classes = {
         "BailingMoeV3ForCausalLM": "bailing_hybrid",
         "BailingHybridForCausalLM": "bailing_hybrid",
         "BailingMoeV3VLForConditionalGeneration": "bailing_hybrid",
     }
-    defaults = DeepseekV3.defaults | {
+    defaults = DeepseekV3Family.defaults | {
         "max_position_embeddings": 262144,
         "rope_theta": 6e6,
         "q_lora_rank": None,
         "first_k_dense_replace": 2,
         "head_dim": 128,
     }
-    aliases = DeepseekV3.aliases | {
+    aliases = DeepseekV3Family.aliases | {
         "model_max_length": "max_position_embeddings",
         "moe_renormalize": "norm_topk_prob",
         "num_expert_group": "n_group",
@@ -50,7 +50,7 @@ class Bailing(DeepseekV3):
     }
     pretokenizer = "bailingmoe2"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         group = config.count("layer_group_size", 6)
         in_whole_groups = self.layers // group * group

@@ -8,18 +8,18 @@ from gguf import ExpertGatingFuncType
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_LAYERS, MAX_WIDTH, Family
 from pipe.formats.conversion.rope import convert_rope, paired_rows, rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _GLM_ROLES = {"bos": "[gMASK]", "unknown": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
 
 
-class SharedExperts(Family):
+class SharedExpertsFamily(Family):
     """Some dense layers, then layers with routed and shared experts."""
 
     aliases = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
     scoring: ClassVar[str] = "sigmoid"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.require("moe_layer_freq", 1)
         self.read_experts("n_routed_experts", "moe_intermediate_size")
@@ -49,7 +49,7 @@ class SharedExperts(Family):
         if index < self.dense_layers:
             self.gated_mlp(mlp, self.feed_forward)
             return
-        self.mixture(mlp)
+        self.moe_layer(mlp)
         if mlp.has("gate.e_score_correction_bias") or self.scoring == "sigmoid":
             mlp.copy("exp_probs_b.bias", (self.experts,), "gate.e_score_correction_bias")
         if self.shared_experts:
@@ -58,7 +58,7 @@ class SharedExperts(Family):
             )
 
 
-class Glm4Moe(SharedExperts):
+class Glm4MoeFamily(SharedExpertsFamily):
     architecture = "glm4moe"
     classes = {"Glm4MoeForCausalLM": "glm4_moe"}
     defaults = {
@@ -76,12 +76,12 @@ class Glm4Moe(SharedExperts):
     rotates_partly = True
     second_norm = "post_attention_norm"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.norms_heads = config.flag("use_qk_norm", False)
 
 
-class DeepseekV3(SharedExperts):
+class DeepseekV3Family(SharedExpertsFamily):
     architecture = "deepseek2"
     classes = {
         "DeepseekV3ForCausalLM": "deepseek_v3",
@@ -104,7 +104,7 @@ class DeepseekV3(SharedExperts):
     renames = {"model.blocks.": "model.layers."}  # as transformers saves Kimi K2.5
     pretokenizer = "kimi-k2"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         self.rotated = config.count("qk_rope_head_dim", limit=MAX_HEAD_SIZE)
         self.unrotated = config.count("qk_nope_head_dim", limit=MAX_HEAD_SIZE)
         self.value_size = config.count("v_head_dim", limit=MAX_HEAD_SIZE)
@@ -162,9 +162,9 @@ class DeepseekV3(SharedExperts):
         attention.linear("attn_output", "o_proj", (width, heads * self.value_size))
 
 
-class DeepseekV2(DeepseekV3):
+class DeepseekV2Family(DeepseekV3Family):
     classes = {"DeepseekV2ForCausalLM": "deepseek_v2"}
-    defaults = DeepseekV3.defaults | {
+    defaults = DeepseekV3Family.defaults | {
         "max_position_embeddings": 2048,
         "n_shared_experts": 2,
         "first_k_dense_replace": 0,
@@ -181,9 +181,9 @@ class DeepseekV2(DeepseekV3):
     scoring = "softmax"
 
 
-class Glm4MoeLite(DeepseekV3):
+class Glm4MoeLiteFamily(DeepseekV3Family):
     classes = {"Glm4MoeLiteForCausalLM": "glm4_moe_lite"}
-    defaults = DeepseekV3.defaults | {
+    defaults = DeepseekV3Family.defaults | {
         "max_position_embeddings": 202752,
         "rms_norm_eps": 1e-5,
         "q_lora_rank": 768,

@@ -9,7 +9,7 @@ from pipe.errors import InputError
 from pipe.formats.conversion.layout import Weight
 from pipe.formats.conversion.rope import convert_rope, paired_rows, rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
@@ -44,7 +44,7 @@ class Family:
     norms_heads = False
     second_norm: ClassVar[str] = "ffn_norm"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         self.config = config
         for key, allowed in {"hidden_act": ("silu", "swish"), **self.fixed}.items():
             self.require(key, *allowed)
@@ -150,7 +150,7 @@ class Family:
 
     def mlp(self, mlp: Scope, index: int) -> None:
         if self.experts:
-            self.mixture(mlp)
+            self.moe_layer(mlp)
         else:
             self.gated_mlp(mlp, self.feed_forward)
 
@@ -159,7 +159,7 @@ class Family:
         mlp.linear(f"ffn_up{suffix}", "up_proj", (inner, self.width))
         mlp.linear(f"ffn_down{suffix}", "down_proj", (self.width, inner))
 
-    def mixture(self, mlp: Scope, router: str = "gate") -> None:
+    def moe_layer(self, mlp: Scope, router: str = "gate") -> None:
         """The router, and experts that are stored one by one, or stacked with each gate above its up."""
         count, inner, width = self.experts, self.expert_width, self.width
         mlp.copy("ffn_gate_inp.weight", (count, width), f"{router}.weight")

@@ -4,7 +4,7 @@ import numpy as np
 
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_WIDTH, Family
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _NORMS = {
     "attn_norm": "input_layernorm",
@@ -12,7 +12,7 @@ _NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_MIXTURE_NORMS = {
+_MOE_NORMS = {
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
@@ -20,7 +20,7 @@ _MIXTURE_NORMS = {
 _STANDS_STILL = 1e30  # as a divisor of a frequency
 
 
-class Gemma4(Family):
+class Gemma4Family(Family):
     architecture = "gemma4"
     classes = {"Gemma4ForCausalLM": "gemma4_text", "Gemma4ForConditionalGeneration": "gemma4"}
     defaults = {
@@ -38,7 +38,7 @@ class Gemma4(Family):
     aliases = {"expert_intermediate_size": "moe_intermediate_size"}
     fixed = {"hidden_activation": ("gelu_pytorch_tanh",), "use_bidirectional_attention": (None, "vision")}
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.windowed = self.layers_of_type("sliding_attention", "full_attention", self.all_but_every(6))
         self.windowed[-1] = False  # as transformers does
@@ -124,12 +124,12 @@ class Gemma4(Family):
 
     def layer(self, block: Scope, index: int) -> None:
         width = self.width
-        for ours, theirs in (_NORMS | _MIXTURE_NORMS if self.experts else _NORMS).items():
+        for ours, theirs in (_NORMS | _MOE_NORMS if self.experts else _NORMS).items():
             self.norm(block, ours, theirs, width)
         self.attention(block.within("", "self_attn."), index)
         self.gated_mlp(block.within("", "mlp."), self.mlp_widths[index])
         if self.experts:
-            self.mixture(block, router="router.proj")
+            self.moe_layer(block, router="router.proj")
             block.copy("ffn_gate_inp.scale", (width,), "router.scale")
             block.copy("ffn_down_exps.scale", (self.experts,), "router.per_expert_scale")
         if self.input_width:
@@ -153,12 +153,12 @@ class Gemma4(Family):
             attention.linear("attn_v", "v_proj", shape)
 
 
-class Gemma4Unified(Gemma4):
+class Gemma4UnifiedFamily(Gemma4Family):
     classes = {
         "Gemma4UnifiedForCausalLM": "gemma4_unified_text",
         "Gemma4UnifiedForConditionalGeneration": "gemma4_unified",
     }
-    defaults = Gemma4.defaults | {
+    defaults = Gemma4Family.defaults | {
         "max_position_embeddings": 262144,
         "sliding_window": 1024,
         "hidden_size_per_layer_input": 0,

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOss(Family):
+class GptOssFamily(Family):
     architecture = "gpt-oss"
     classes = {"GptOssForCausalLM": "gpt_oss"}
     defaults = {
@@ -24,7 +24,7 @@ class GptOss(Family):
     fixed = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
     second_norm = "post_attention_norm"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.read_experts("num_local_experts", "intermediate_size")
         self.keys["attention.sliding_window"] = config.count("sliding_window")

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from pipe.formats.conversion.families.family import Family
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 _GRANITE_SCALES = {
@@ -14,27 +14,27 @@ _GRANITE_SCALES = {
 }
 
 
-class Llama(Family):
+class LlamaFamily(Family):
     architecture = "llama"
     classes = {"LlamaForCausalLM": "llama"}
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
     pairs_rope_rows = True
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         if "num_local_experts" in self.defaults:
             self.read_experts("num_local_experts", "intermediate_size")
 
 
-class Mistral(Llama):
+class MistralFamily(LlamaFamily):
     classes = {"MistralForCausalLM": "mistral"}
-    defaults = Llama.defaults | {
+    defaults = LlamaFamily.defaults | {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         context = config.count("max_position_embeddings")
         self.config = config
         if (window := config.count("sliding_window", context)) < context:
@@ -45,9 +45,11 @@ class Mistral(Llama):
         super().__init__(config)
 
 
-class Mixtral(Mistral):
+class MixtralFamily(MistralFamily):
     classes = {"MixtralForCausalLM": "mixtral"}
-    defaults = Mistral.defaults | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+    defaults = (
+        MistralFamily.defaults | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+    )
     renames = {
         ".block_sparse_moe.": ".mlp.",
         ".w1.": ".gate_proj.",
@@ -56,22 +58,22 @@ class Mixtral(Mistral):
     }
 
 
-class Granite(Llama):
+class GraniteFamily(LlamaFamily):
     architecture = "granite"
     classes = {"GraniteForCausalLM": "granite"}
     pretokenizer: ClassVar[str | None] = "dbrx"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.keys |= {key: config.positive(name, 1.0) for key, name in _GRANITE_SCALES.items()}
 
 
-class GraniteMoe(Granite):
+class GraniteMoeFamily(GraniteFamily):
     architecture = "granitemoe"
     classes = {"GraniteMoeForCausalLM": "granitemoe"}
-    defaults = Llama.defaults | _EXPERTS
+    defaults = LlamaFamily.defaults | _EXPERTS
     pretokenizer = None
-    renames = Mixtral.renames | {
+    renames = MixtralFamily.renames | {
         ".router.layer.": ".gate.",
         ".router.": ".gate.",
         ".input_linear.weight": ".experts.gate_up_proj",

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import Settings
+from pipe.formats.io.json_files import JsonSettings
 
 
-class Llama4(Family):
+class Llama4Family(Family):
     architecture = "llama4"
     classes = {"Llama4ForCausalLM": "llama4_text", "Llama4ForConditionalGeneration": "llama4"}
     defaults = {
@@ -22,7 +22,7 @@ class Llama4(Family):
     renames = {".feed_forward.": ".mlp."}
     pretokenizer = "llama4"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.read_experts("num_local_experts", "intermediate_size")
         self.feed_forward = config.count("intermediate_size_mlp")

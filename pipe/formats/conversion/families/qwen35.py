@@ -8,10 +8,10 @@ from pipe.formats.conversion.families.family import MAX_HEAD_SIZE, MAX_HEADS, Fa
 from pipe.formats.conversion.layout import exponential
 from pipe.formats.conversion.rope import rope_settings
 from pipe.formats.conversion.source import Scope
-from pipe.formats.io.json_files import MAX_COUNT, Settings
+from pipe.formats.io.json_files import MAX_COUNT, JsonSettings
 
 
-class Qwen35(Family):
+class Qwen35Family(Family):
     architecture = "qwen35"
     classes = {"Qwen3_5ForCausalLM": "qwen3_5_text", "Qwen3_5ForConditionalGeneration": "qwen3_5"}
     defaults = {
@@ -25,7 +25,7 @@ class Qwen35(Family):
     norms_heads = True
     second_norm = "post_attention_norm"
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         interval = config.count("full_attention_interval", 4)
         self.recurrent = self.layers_of_type(
@@ -92,16 +92,16 @@ class Qwen35(Family):
         mixer.add("ssm_out.weight", output.source_shape, [output])
 
 
-class Qwen35Moe(Qwen35):
+class Qwen35MoeFamily(Qwen35Family):
     architecture = "qwen35moe"
     classes = {
         "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text",
         "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
     }
-    defaults = Qwen35.defaults | {"intermediate_size": 1}
+    defaults = Qwen35Family.defaults | {"intermediate_size": 1}
     fixed = {"mlp_only_layers": ([],)}
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: JsonSettings) -> None:
         super().__init__(config)
         self.read_experts("num_experts", "moe_intermediate_size")
         self.shared_width = config.count("shared_expert_intermediate_size")
@@ -109,7 +109,7 @@ class Qwen35Moe(Qwen35):
         del self.keys["feed_forward_length"]  # no layer is dense
 
     def mlp(self, mlp: Scope, index: int) -> None:
-        self.mixture(mlp)
+        self.moe_layer(mlp)
         self.gated_mlp(mlp.within("", "shared_expert."), self.shared_width, "_shexp")
         mlp.copy("ffn_gate_inp_shexp.weight", (1, self.width), "shared_expert_gate.weight")
 

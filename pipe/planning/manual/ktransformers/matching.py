@@ -14,7 +14,7 @@ from pipe.planning.manual.patterns import Patterns, quoted
 _BARE_DOT = re.compile(r"(?<![\\\[])\.(?![*+?{\]])")
 
 
-class Match(NamedTuple):
+class RuleMatch(NamedTuple):
     module: Module
     rule: Rule | None  # its own, or that of the wrapper that loads it
 
@@ -27,14 +27,14 @@ class Match(NamedTuple):
         return self.rule.devices.get("generate_device", default if self.rule.replaces else None)
 
 
-class Matcher:
+class RuleMatcher:
     def __init__(self, model: Model, path: Path) -> None:
         self._path, self._patterns = path, Patterns()
         self._architecture, self._modules = model.checkpoint.architecture, modules_of(model)
         rules, self.warnings, from_markdown = read_rules(path)
         self._rules = [self._with_asterisks(rule) for rule in rules] if from_markdown else rules
 
-    def matches(self) -> list[Match]:
+    def matches(self) -> list[RuleMatch]:
         fitting = {rule: self._fitting(rule) for rule in self._rules}
         matches, wrappers = [], dict[str, Rule]()
         for module in self._modules:
@@ -42,7 +42,7 @@ class Matcher:
             rule = rule or next((rule for rule in self._rules if module.name in fitting[rule]), None)
             if rule and not rule.recursive:
                 wrappers[module.name] = rule
-            matches.append(Match(module, rule))
+            matches.append(RuleMatch(module, rule))
         winners = {match.rule for match in matches}
         for rule in self._rules:
             if rule not in winners:

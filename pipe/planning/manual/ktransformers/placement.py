@@ -7,9 +7,9 @@ from pathlib import Path
 from pipe.errors import InputError
 from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
-from pipe.planning.manual.ktransformers.matching import Matcher
+from pipe.planning.manual.ktransformers.matching import RuleMatcher
 from pipe.planning.manual.ktransformers.review import review
-from pipe.planning.manual.layers import HOST, Pins, cards_among, describe_numbers, stages_from
+from pipe.planning.manual.layers import HOST, ManualPlacement, describe_numbers, gpus_among, stages_from
 
 
 class RulePlacement:
@@ -18,10 +18,10 @@ class RulePlacement:
     ) -> None:
         self._path, self._devices, self._free_bytes = path, devices, free_bytes
         self._layer_count = model.layer_count
-        matcher = Matcher(model, path)
+        matcher = RuleMatcher(model, path)
         self._matches, self._warnings = matcher.matches(), matcher.warnings
 
-    def pins(self) -> Pins:
+    def pins(self) -> ManualPlacement:
         homes = self._layer_homes()
         places = self._places(homes)
         stages = stages_from([places[home] for home in homes], self._devices, str(self._path))
@@ -33,7 +33,7 @@ class RulePlacement:
             and "cpu" in (match.device, homes[layer])
         )
         free = {home: self._free_bytes[place] for home, place in places.items() if place != HOST}
-        return Pins(stages, on_host, (*self._warnings, *review(self._matches, homes, free)))
+        return ManualPlacement(stages, on_host, (*self._warnings, *review(self._matches, homes, free)))
 
     def _layer_homes(self) -> list[str]:
         """Where most of a layer's weights go, routed experts aside; failing that, as transfer_map says."""
@@ -69,9 +69,9 @@ class RulePlacement:
         return homes
 
     def _places(self, homes: Sequence[str]) -> dict[str, int]:
-        """Cards go by their names if all are there, and otherwise in order, to cards or to CPU stages."""
+        """Cards go by their names if all are there, and otherwise in order, to GPUs or to CPU stages."""
         wanted = sorted(set(homes) - {"cpu"}, key=lambda name: int(name.removeprefix("cuda:")))
-        offered = cards_among(self._devices) or list(range(len(self._devices)))
+        offered = gpus_among(self._devices) or list(range(len(self._devices)))
         by_name = {self._devices[place].name: place for place in reversed(offered)}
         if by_name.keys() >= set(wanted):
             places = {name: by_name[name] for name in wanted}

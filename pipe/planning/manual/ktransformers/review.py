@@ -4,22 +4,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from pipe.planning.manual.ktransformers.matching import Match
+from pipe.planning.manual.ktransformers.matching import RuleMatch
 from pipe.planning.manual.layers import describe_numbers
 from pipe.units import format_size
 
-LOPSIDED = 1.25  # how much fuller one card may be than another
+LOPSIDED = 1.25  # how much fuller one GPU may be than another
 _MOST_NAMES_SHOWN = 3
 
 
-def review(matches: Sequence[Match], homes: Sequence[str], free_bytes: Mapping[str, int]) -> Iterator[str]:
+def review(
+    matches: Sequence[RuleMatch], homes: Sequence[str], free_bytes: Mapping[str, int]
+) -> Iterator[str]:
     """`homes` has the device of each layer. Devices go by the rules' own names."""
     yield from _strays(matches, homes)
     yield from _left_out(matches, homes)
     yield from _lopsided(matches, homes, free_bytes)
 
 
-def _home(match: Match, homes: Sequence[str]) -> str | None:
+def _home(match: RuleMatch, homes: Sequence[str]) -> str | None:
     """Where pipe puts the module. None for what belongs to no one device."""
     module = match.module
     if module.layer is None:
@@ -27,8 +29,8 @@ def _home(match: Match, homes: Sequence[str]) -> str | None:
     return "cpu" if module.kind == "experts" and match.device == "cpu" else homes[module.layer]
 
 
-def _strays(matches: Sequence[Match], homes: Sequence[str]) -> Iterator[str]:
-    groups: dict[tuple[int, str], list[Match]] = defaultdict(list)
+def _strays(matches: Sequence[RuleMatch], homes: Sequence[str]) -> Iterator[str]:
+    groups: dict[tuple[int, str], list[RuleMatch]] = defaultdict(list)
     for match in matches:
         rule, layer, home = match.rule, match.module.layer, _home(match, homes)
         if not rule or not home:
@@ -51,12 +53,12 @@ def _strays(matches: Sequence[Match], homes: Sequence[str]) -> Iterator[str]:
         yield f"rule {number} {complaint.format(_describe(strays))}"
 
 
-def _left_out(matches: Sequence[Match], homes: Sequence[str]) -> Iterator[str]:
+def _left_out(matches: Sequence[RuleMatch], homes: Sequence[str]) -> Iterator[str]:
     """Layers that have no rule at all are reported elsewhere."""
     placed = {None} | {
         match.module.layer for match in matches if match.device and match.module.kind != "experts"
     }
-    groups: dict[str | None, list[Match]] = defaultdict(list)
+    groups: dict[str | None, list[RuleMatch]] = defaultdict(list)
     for match in matches:
         if match.module.nbytes and not match.device and match.module.layer in placed:
             groups[_home(match, homes)].append(match)
@@ -65,30 +67,32 @@ def _left_out(matches: Sequence[Match], homes: Sequence[str]) -> Iterator[str]:
             yield f"no rule places {_describe(missed)}; KTransformers would use cuda:0, and pipe uses {home}"
 
 
-def _lopsided(matches: Sequence[Match], homes: Sequence[str], free_bytes: Mapping[str, int]) -> Iterator[str]:
-    cards = [home for home in dict.fromkeys(homes) if home != "cpu"]
-    if len(cards) < 2 or not all(free_bytes[card] > 0 for card in cards):
+def _lopsided(
+    matches: Sequence[RuleMatch], homes: Sequence[str], free_bytes: Mapping[str, int]
+) -> Iterator[str]:
+    gpus = [home for home in dict.fromkeys(homes) if home != "cpu"]
+    if len(gpus) < 2 or not all(free_bytes[gpu] > 0 for gpu in gpus):
         return
     loads, sizes = Counter[str](), [0] * len(homes)
-    on_cards = [
-        (match, home) for match in matches if match.module.nbytes and (home := _home(match, homes)) in cards
+    on_gpus = [
+        (match, home) for match in matches if match.module.nbytes and (home := _home(match, homes)) in gpus
     ]
-    for match, home in on_cards:
+    for match, home in on_gpus:
         loads[str(home)] += match.module.nbytes
         sizes[-1 if match.module.layer is None else match.module.layer] += match.module.nbytes
-    fills = {card: loads[card] / free_bytes[card] for card in cards}
-    full, empty = max(cards, key=fills.__getitem__), min(cards, key=fills.__getitem__)
-    even = _even_borders(sizes, [free_bytes[card] for card in cards])
-    if fills[full] <= LOPSIDED * fills[empty] or even == [homes.index(card) for card in cards[1:]]:
+    fills = {gpu: loads[gpu] / free_bytes[gpu] for gpu in gpus}
+    full, empty = max(gpus, key=fills.__getitem__), min(gpus, key=fills.__getitem__)
+    even = _even_borders(sizes, [free_bytes[gpu] for gpu in gpus])
+    if fills[full] <= LOPSIDED * fills[empty] or even == [homes.index(gpu) for gpu in gpus[1:]]:
         return
     rules = {
         match.rule.number
-        for match, _ in on_cards
+        for match, _ in on_gpus
         if match.rule and match.module.layer is not None and match.device == full
     }
     blame = f" ({describe_numbers('rule', rules)})" if rules else ""
     heavy, light = (
-        f"{card} gets {homes.count(card)} layers, {format_size(loads[card])}" for card in (full, empty)
+        f"{gpu} gets {homes.count(gpu)} layers, {format_size(loads[gpu])}" for gpu in (full, empty)
     )
     yield (
         f"the split is lopsided: {heavy} of weights{blame}, and {light}. "
@@ -104,7 +108,7 @@ def _even_borders(sizes: Sequence[int], rooms: Sequence[int]) -> list[int]:
     ]
 
 
-def _describe(matches: Sequence[Match]) -> str:
+def _describe(matches: Sequence[RuleMatch]) -> str:
     """As in "lm_head, and self_attn.rotary_emb of layers 17-47"."""
     outside = [match.module.name for match in matches if match.module.layer is None]
     inside = {match.module: layer for match in matches if (layer := match.module.layer) is not None}

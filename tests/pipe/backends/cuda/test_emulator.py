@@ -1,4 +1,4 @@
-"""The emulator must catch what would go wrong on a card, or go wrong there only now and then."""
+"""The emulator must catch what would go wrong on a GPU, or go wrong there only now and then."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.program.program import Program, Segment
 from tests.support.emulator.driver import EmulatedDriver
-from tests.support.gpu.arrays import from_card, on_card
+from tests.support.gpu.arrays import from_gpu, on_gpu
 
 FOLDER = Path(__file__).parent / "kernels"
 SAMPLES = Source(str(FOLDER / "samples.cu"), ("scale", "sum_rows<4>", "rotate", "gather"))
@@ -38,10 +38,10 @@ class Rig:
         self.kernels = self.driver.load(source)
 
     def put(self, values, dtype=np.float32):
-        return on_card(self.driver, self.stream, np.array(values, dtype))
+        return on_gpu(self.driver, self.stream, np.array(values, dtype))
 
     def get(self, buffer, dtype=np.float32):
-        return from_card(self.driver, self.stream, buffer, dtype)
+        return from_gpu(self.driver, self.stream, buffer, dtype)
 
     def launch(self, name, threads, *arguments, blocks=1, shared_bytes=0):
         self.driver.launch(
@@ -95,7 +95,7 @@ def test_mistakes_put_into_the_products_own_norm_are_caught(file, old, new, faul
         disagreements(broken, program, Capacity(1, 1, 1), PLAIN)
 
 
-def test_a_fault_fails_later_calls_but_not_other_cards():
+def test_a_fault_fails_later_calls_but_not_other_gpus():
     rig = Rig()
     with pytest.raises(DriverError, match="out of bounds"):
         rig.run("scale", 32, None, rig.put([1]), 2.0, 1)
@@ -212,7 +212,7 @@ def test_pinned_memory_is_read_when_the_copy_runs(pinned, arrives):
     rig, host = Rig(), np.ones(1, np.float32)
     if pinned:
         rig.driver.pin(host)
-    buffer = on_card(rig.driver, rig.stream, host)
+    buffer = on_gpu(rig.driver, rig.stream, host)
     host[0] = 2
     assert rig.get(buffer) == [arrives]
 

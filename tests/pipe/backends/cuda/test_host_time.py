@@ -9,7 +9,7 @@ import pytest
 
 from bench.support.models.random_files import header_only
 from bench.support.models.shaped import MODELS
-from pipe.backends.cuda.costs import Calls
+from pipe.backends.cuda.costs import DriverCalls
 from pipe.models.registry import load_model
 
 ROOT = Path(__file__).parents[4]
@@ -37,7 +37,7 @@ def test_the_calls_and_waits_of_a_micro_batch(flags, driver_calls, waits):
     assert "cuCtxSetCurrent" not in figures["calls"]
     if figures["rows"] == 512:
         model = load_model(header_only(MODELS[figures["shape"]].shape()))
-        planned = sum(map(Calls.of, model.record(range(model.layer_count)).body.ops), Calls())
+        planned = sum(map(DriverCalls.of, model.record(range(model.layer_count)).body.ops), DriverCalls())
         assert planned.matmuls == figures["cublas_calls"]
         assert planned.expanded_launches == pytest.approx(figures["launches"], rel=0.05)
 

@@ -5,13 +5,13 @@ import threading
 import numpy as np
 import pytest
 
-from pipe.engine.request_state import Job
+from pipe.engine.request_state import RequestState
 from pipe.engine.speculation import speculator
 from pipe.engine.speculation.draft_model import Drafter, DraftModel, load_draft
 from pipe.engine.speculation.policy import Stride
 from pipe.errors import InputError
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
 from pipe.worker.stage import Stage
 from tests.support.constraints import Fickle
@@ -22,7 +22,9 @@ from tests.support.pipelines import PROMPT, answer, start
 
 # Few tokens are in the running, so that lookup is often right and often wrong.
 FEW = {"logit_bias": dict.fromkeys((3, 4, 5), 30.0), "prompt": PROMPT, "max_tokens": 70, "logprobs": 2}
-PENALIZED = Sampling(seed=2, temperature=1.5, repeat_penalty=1.02, frequency_penalty=0.4, repeat_last_n=5)
+PENALIZED = SamplingParams(
+    seed=2, temperature=1.5, repeat_penalty=1.02, frequency_penalty=0.4, repeat_last_n=5
+)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def eager(monkeypatch):
 @pytest.mark.parametrize(("stages", "experts"), [(1, "stage"), (3, "stage"), (2, "pool")])
 def test_drafts_from_the_context_change_no_bit(models, eager, kind, stages, experts):
     requests = [
-        FEW | {"sampling": each, "cache_prompt": False} for each in (Sampling(temperature=0), PENALIZED)
+        FEW | {"sampling": each, "cache_prompt": False} for each in (SamplingParams(temperature=0), PENALIZED)
     ]
     with start(models[kind], stages, experts=experts, context=256, parallel=1, threads=1) as coordinator:
         plain = [answer(coordinator, **request, speculate=False) for request in requests]
@@ -60,14 +62,14 @@ def test_a_split_changes_nothing_whatever_the_times(moe):
     answers = []
     for stages, speculation in ((1, "off"), (1, "auto"), (2, "auto")):
         with start(moe, stages, speculation=speculation, threads=1) as coordinator:
-            answers.append(answer(coordinator, **FEW, sampling=Sampling(temperature=0)))
+            answers.append(answer(coordinator, **FEW, sampling=SamplingParams(temperature=0)))
     assert answers[0] == answers[1] == answers[2]
 
 
 @pytest.mark.parametrize(("kind", "stages"), [("full", 1), ("full", 3), ("recurrent", 2)])
 def test_drafts_change_no_bit_under_a_constraint(models, eager, kind, stages):
     with start(models[kind], stages, context=256, parallel=1, threads=1) as coordinator:
-        for sampling in (Sampling(temperature=0), PENALIZED):
+        for sampling in (SamplingParams(temperature=0), PENALIZED):
             request = FEW | {"sampling": sampling, "cache_prompt": False}
             plain = answer(coordinator, **request, constraint=Fickle(60), speculate=False)
             assert answer(coordinator, **request, constraint=Fickle(60)) == plain and len(plain) == 60
@@ -104,7 +106,7 @@ def test_a_model_drafts_for_itself_at_any_temperature(models, eager, slow_stages
     assert threading.active_count() == before
 
 
-@pytest.mark.parametrize("sampling", [Sampling(temperature=0), PENALIZED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sampling", [SamplingParams(temperature=0), PENALIZED], ids=["greedy", "sampled"])
 def test_a_model_s_own_drafts_are_all_right(moe, sampling):
     request = Request(prompt=PROMPT[:3], max_tokens=20, sampling=sampling, speculate=False)
     with start(moe, threads=1) as coordinator:
@@ -113,7 +115,7 @@ def test_a_model_s_own_drafts_are_all_right(moe, sampling):
     drafter = Drafter(
         load_draft(make_plan(moe, Settings(draft=str(moe.path), draft_threads=1))), ready.release
     )
-    drafter.follow(Job(request, print, None), 23)
+    drafter.follow(RequestState(request, print, None), 23)
     finished = all(ready.acquire(timeout=30) for _ in plain)
     drafter.stop()
     drafter.thread.join()

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from pipe.engine.speculation.draft_model import KEPT_TOKENS, TRIAL_TOKENS, Duty
-from pipe.engine.speculation.ngram import Lookup
+from pipe.engine.speculation.draft_model import KEPT_TOKENS, TRIAL_TOKENS, DraftModelTrial
+from pipe.engine.speculation.ngram import NgramProposer
 from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, Stride, best_stride
-from pipe.protocol.messages import StageTimes, Trip
+from pipe.protocol.messages import BatchTiming, StageTimes
 
 
 def mixture(shape):
@@ -23,7 +23,7 @@ def disk_bound(shape):
 
 def observe(costs, stride, seconds, stages):
     times = [StageTimes(0, 0, 0, seconds / stages, 0, 0)] * stages
-    costs.observe(Trip(0, seconds, 0, stride.rows, times), stride.chunks > 1)
+    costs.observe(BatchTiming(0, seconds, 0, stride.rows, times), stride.chunks > 1)
 
 
 def strides(chance, truth, stages, trips, drift=lambda trip: 1):
@@ -65,7 +65,7 @@ def test_a_machine_that_slows_down_is_not_taken_for_dear_rows():
 
 @pytest.mark.parametrize("pays", [True, False])
 def test_a_draft_model_stays_on_only_if_it_measures_faster(pays):
-    duty, states = Duty(), []
+    duty, states = DraftModelTrial(), []
     for _ in range(sum(TRIAL_TOKENS.values()) + KEPT_TOKENS + 1):
         states.append(duty.on)
         duty.observe(1, 0.02 if duty.on == pays else 0.03)
@@ -75,10 +75,10 @@ def test_a_draft_model_stays_on_only_if_it_measures_faster(pays):
 
 
 def looked_up(tokens, count=3, start=1):
-    lookup = Lookup()
+    ngram = NgramProposer()
     for length in range(start, len(tokens) + 1):
-        lookup.follow(tokens[:length])
-    return lookup.drafts(tokens, count)
+        ngram.follow(tokens[:length])
+    return ngram.drafts(tokens, count)
 
 
 @pytest.mark.parametrize("start", [1, 9])
@@ -101,8 +101,8 @@ def test_lookup_learns_how_good_it_is_without_sending_anything():
     noise, copy = random.Random(0).choices(range(50), k=400), list(range(200)) * 2
     chances = []
     for tokens in (noise, copy):
-        lookup = Lookup()
+        ngram = NgramProposer()
         for length in range(1, len(tokens) + 1):
-            lookup.follow(tokens[:length])
-        chances.append(lookup.chance)
+            ngram.follow(tokens[:length])
+        chances.append(ngram.chance)
     assert chances[0] < 0.15 < 0.98 < chances[1]

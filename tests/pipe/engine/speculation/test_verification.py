@@ -19,7 +19,7 @@ PROMPT = text(0, 40)
 
 def drafted(pipeline, new_tokens, wrong=(), **request):
     client = Client(pipeline.dispatcher, PROMPT, new_tokens, **request)
-    client.job.lookup = KnownDrafts(true_text(pipeline.plan, PROMPT, 200), wrong, chance=0.99)
+    client.state.ngram = KnownDrafts(true_text(pipeline.plan, PROMPT, 200), wrong, chance=0.99)
     return client
 
 

@@ -173,10 +173,10 @@ def test_a_failure_keeps_the_earlier_output(folder, output, monkeypatch, unnamed
 def test_kill_9_leaves_no_output(folder, output, unnamed):
     script = f"""
 import os, pathlib
-from pipe.formats.conversion import output
+from pipe.formats.io import atomic
 if not {unnamed}:
-    output._open_unnamed = lambda folder: None
-with output.atomic_output(pathlib.Path({str(output)!r}), 1) as file:
+    atomic._open_unnamed = lambda folder: None
+with atomic.atomic_output(pathlib.Path({str(output)!r}), 1) as file:
     file.write(bytes(100_000))
     os.kill(os.getpid(), 9)
 """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from actors.protocol import Orders
+from actors.protocol import SupervisorConfig
 from pipe.errors import InputError
 from pipe.formats.locate import open_model, pinned_name, update_model
 from tests.support.hub import SHARDS, contents, prune
@@ -226,4 +226,4 @@ def test_other_nodes_get_the_commit_and_file_of_this_one(hub, kind, folder, chan
 def test_other_nodes_are_offline_too(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    assert Orders.from_this_process("head:6379").everywhere == {"HF_HUB_OFFLINE": "1"}
+    assert SupervisorConfig.from_this_process("head:6379").everywhere == {"HF_HUB_OFFLINE": "1"}

@@ -22,7 +22,7 @@ from pipe.formats.hub.choice import choose
 from pipe.formats.locate import open_model
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.runnable import check_runnable
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.hub import SHARDS, contents
 from tests.support.models.expert_layouts import write_layouts
 from tests.support.models.tiny import write_tiny
@@ -217,7 +217,9 @@ def test_a_split_model_pages_its_experts_from_the_hubs_cache(hub, tmp_path):
     answers = []
     for checkpoint in (layouts["stacked"], open_model("org/repo")):
         with start(checkpoint, 1, experts="ssd") as coordinator:
-            answers.append(answer(coordinator, prompt=[1, 2, 3], max_tokens=2, sampling=Sampling(seed=1)))
+            answers.append(
+                answer(coordinator, prompt=[1, 2, 3], max_tokens=2, sampling=SamplingParams(seed=1))
+            )
     assert answers[0] == answers[1]
 
 

@@ -19,7 +19,7 @@ from pipe.formats.io.virtual import prepare_experts
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq import grids, image, quantize
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from tests.support.hub import mock_hub
 from tests.support.models.sdnq_models import (
@@ -36,7 +36,7 @@ from tests.support.pipelines import PROMPT, answer
 MIXED = {"modules_dtype_dict": {"int4": ["*experts.1.w1"], "uint5": ["w2"]}, "use_quantized_matmul": True}
 
 
-def quantized_mixture(tmp_path, **settings):
+def quantized_moe(tmp_path, **settings):
     """With a linear layer for each expert, and the router too, as transformers 4 had them."""
     source = write_random(tmp_path / "source", "mixtral", intermediate_size=128, num_local_experts=4)
     package, folder = named_release("newest").package, tmp_path / "sdnq"
@@ -48,7 +48,7 @@ def quantized_mixture(tmp_path, **settings):
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    return quantized_mixture(tmp_path_factory.mktemp("mixture"), **MIXED)
+    return quantized_moe(tmp_path_factory.mktemp("mixture"), **MIXED)
 
 
 def contents(tensor):
@@ -67,7 +67,7 @@ def test_experts_keep_their_codes(mixture):
 
 
 def test_rotated_experts_are_expanded_and_named(tmp_path):
-    folder, floats = quantized_mixture(tmp_path, use_hadamard=True, use_svd=True, svd_rank=4, svd_steps=1)
+    folder, floats = quantized_moe(tmp_path, use_hadamard=True, use_svd=True, svd_rank=4, svd_steps=1)
     np.testing.assert_allclose(pipe_logits(folder), logits(floats, TOKENS), atol=2e-4)
     assert np.median(kl_divergence(logits(floats, TOKENS), pipe_logits(folder, CpuBackend))) < 2e-3
     warnings = make_plan(open_model(folder), Settings(devices="cpu")).warnings
@@ -80,7 +80,7 @@ def test_placement_changes_nothing_and_only_the_expert_cache_writes(mixture, cac
         plan = make_plan(open_model(mixture[0]), settings)
         with run_locally(plan) as coordinator:  # which opens the model again, by its path
             return answer(
-                coordinator, prompt=PROMPT, max_tokens=6, logprobs=0, sampling=Sampling(temperature=0)
+                coordinator, prompt=PROMPT, max_tokens=6, logprobs=0, sampling=SamplingParams(temperature=0)
             )
 
     expected = run("cpu")

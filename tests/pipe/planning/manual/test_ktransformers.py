@@ -205,7 +205,7 @@ def test_classes_are_never_imported(place, tmp_path, monkeypatch):
     assert "named_in_rules" not in sys.modules
 
 
-def test_cards_go_by_name_and_otherwise_in_order(place):
+def test_gpus_go_by_name_and_otherwise_in_order(place):
     assert borders(place(SOUND, "cuda:1,cuda:0")) == [("cuda:0", 0, 16), ("cuda:1", 17, 47)]
     assert borders(place(SOUND, "cuda:3,cuda:2")) == [("cuda:3", 0, 16), ("cuda:2", 17, 47)]
     with pytest.raises(InputError, match=r"use 2 cards.*--devices cpu,cpu"):

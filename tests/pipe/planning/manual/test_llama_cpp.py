@@ -12,7 +12,7 @@ from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual import patterns
-from pipe.planning.manual.layers import Pins
+from pipe.planning.manual.layers import ManualPlacement
 from pipe.planning.manual.resolve import pins_for
 from tests.support.models.llama4 import random_llama4
 
@@ -73,7 +73,7 @@ def test_the_value_of_flash_attention_is_optional(words):
     assert (arguments.model, len(manual_from(arguments).notes)) == ("model.gguf", 1)
 
 
-def test_without_a_split_the_cards_share_by_free_memory(scout):
+def test_without_a_split_the_gpus_share_by_free_memory(scout):
     assert borders(pins(scout, "-ngl 99", free=(30, 10))) == "cuda:0=0-36 cuda:1=37-47"
 
 
@@ -86,9 +86,9 @@ def test_a_split_divides_cpu_stages_too(scout):
     assert borders(pins(scout, "-ts 17,32", "cpu,cpu")) == "cpu=0-16 cpu=17-47"
 
 
-def test_a_command_line_for_cards_runs_without_any(scout):
+def test_a_command_line_for_gpus_runs_without_any(scout):
     found = pins(scout, "-ngl 99 -ts 18,17 --cpu-moe", "cpu")
-    assert found == Pins(
+    assert found == ManualPlacement(
         warnings=tuple(f"{flag} changes nothing: no card is in use" for flag in ("-ngl", "-ts"))
     )
 
@@ -158,9 +158,9 @@ def test_a_runaway_pattern_is_stopped(scout, monkeypatch):
 
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.integers(0, 50), min_size=3, max_size=3).filter(any), st.integers(0, 60))
-def test_every_layer_is_owned_once_and_cards_hold_the_last(scout, shares, offloaded):
+def test_every_layer_is_owned_once_and_gpus_hold_the_last(scout, shares, offloaded):
     flags = f"-ts {','.join(map(str, shares))} -ngl {offloaded}"
     stages = pins(scout, flags, "cuda:0,cuda:1,cuda:2").stages
     assert [layer for _, own in stages for layer in own] == list(range(48))
-    on_cards = [layer for device, own in stages if device.name != "cpu" for layer in own]
-    assert on_cards == list(range(max(49 - offloaded, 0), 48))
+    on_gpus = [layer for device, own in stages if device.name != "cpu" for layer in own]
+    assert on_gpus == list(range(max(49 - offloaded, 0), 48))

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.text.chat.template import load_chat_template
-from pipe.text.grammar.grammars import Calls
+from pipe.text.grammar.grammars import AllowedCalls
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.answers import CALLS, SCHEMA, TOOLS, Grammars, as_openai, decoded, parse
 from tests.support.llama_cpp_source import on_request
@@ -183,7 +183,7 @@ def test_a_turn_as_the_template_writes_it_is_read_and_may_be_forced(family, spm)
     assert (thought, content.strip(), decoded(read)) == ("THOUGHT" * shows_reasoning, "", calls)
     if "deepseek" not in form.name:  # ▁ is a space here
         grammars = Grammars(spm)
-        forced = Calls(form, TOOLS, required=True, parallel=True)
+        forced = AllowedCalls(form, TOOLS, required=True, parallel=True)
         assert grammars.accepts(grammars.matcher(None, forced, reasoning), begun + answer.strip())
 
 
@@ -213,6 +213,6 @@ def test_gemma4_with_its_own_vocabulary(llama_cpp_models):
     assert (thought, content, decoded(calls)) == ("Hm", "", CALLS)
     for required in (True, False):
         matcher = grammars.matcher(
-            None, Calls(template.tool_format, TOOLS, required, True), template.reasoning
+            None, AllowedCalls(template.tool_format, TOOLS, required, True), template.reasoning
         )
         assert grammars.accepts(matcher, text) and not grammars.accepts(matcher, text.replace("2]", "8]"))

@@ -12,7 +12,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipe.errors import InputError
-from pipe.text.grammar.grammars import Calls, answer_grammar
+from pipe.text.grammar.grammars import AllowedCalls, answer_grammar
 from pipe.text.parsing.answer_formats import HERMES, TOOL_FORMATS, find_reasoning_format, find_tool_format
 from pipe.text.parsing.answer_patterns import tags_of, words_of
 from pipe.text.parsing.tools import Tool, fill, write_calls
@@ -91,7 +91,7 @@ def test_any_valid_call_that_a_template_writes_is_allowed_and_read_back(real, vo
     for number in range(ROUNDS):
         parameters, draw = random_parameters(generator)
         tools, grammars = [Tool("f", parameters, strict=True), *TOOLS], vocabularies[number % 2]
-        matcher = grammars.matcher(None, Calls(form, tools, number // 2 % 2, parallel=True), reasoning)
+        matcher = grammars.matcher(None, AllowedCalls(form, tools, number // 2 % 2, parallel=True), reasoning)
         for arguments in (draw() for _ in range(3)):
             validate(arguments, parameters)
             text = render(arguments)
@@ -126,7 +126,9 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_fit(real, vocabularie
             break
         tools = [Tool("f", random_parameters(generator)[0], strict=True), Tool("f_2", SCHEMA)]
         grammars, required = vocabularies[number % 2], bool(number // 2 % 2)
-        matcher = grammars.matcher(None, Calls(form, tools, required, parallel=number % 3 == 0), reasoning)
+        matcher = grammars.matcher(
+            None, AllowedCalls(form, tools, required, parallel=number % 3 == 0), reasoning
+        )
         for text in filter(
             None, (grammars.wander(matcher, generator, [*dict.fromkeys(phrases)]) for _ in range(3))
         ):
@@ -244,7 +246,7 @@ def test_more_keys_than_a_rule_has_bits(grammars, kind):
 @pytest.mark.parametrize("required", [True, False])
 def test_what_a_grammar_of_calls_accepts(vocabularies, form, required):
     grammars = vocabularies[required]
-    matcher = grammars.matcher(None, Calls(form, TOOLS, required, parallel=False), THINK)
+    matcher = grammars.matcher(None, AllowedCalls(form, TOOLS, required, parallel=False), THINK)
     one, two = (write_calls(form, as_openai(CALLS[:count])) for count in (1, 2))
     for text in (f"Hm <b>.</think>\n\n{one}", f"Hm.\n{one}", f"Hm.\n{one}\n</think>"):
         assert grammars.accepts(matcher, f"<think>{text}")
@@ -256,7 +258,7 @@ def test_what_a_grammar_of_calls_accepts(vocabularies, form, required):
 
 @pytest.mark.parametrize("opening", ["<|tool_call|>", "<tool_call>"])
 def test_granite_may_spell_its_opening_either_way(grammars, opening):
-    matcher = grammars.matcher(None, Calls(FORMATS["granite"], TOOLS, required=False, parallel=True))
+    matcher = grammars.matcher(None, AllowedCalls(FORMATS["granite"], TOOLS, required=False, parallel=True))
     for name in ("clock", "other"):
         text = f'{opening}[{{"arguments": {{}}, "name": "{name}"}}]'
         spelled = grammars.tokenizer.encode(text, continues=True)
@@ -265,7 +267,9 @@ def test_granite_may_spell_its_opening_either_way(grammars, opening):
 
 def test_a_tagged_value_that_is_closed_leads_to_the_next_required_one(grammars):
     parameters = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["a", "b"]}
-    matcher = grammars.matcher(None, Calls(FORMATS["qwen3-coder"], [Tool("f", parameters)], True, False))
+    matcher = grammars.matcher(
+        None, AllowedCalls(FORMATS["qwen3-coder"], [Tool("f", parameters)], True, False)
+    )
     for closing in ("</parameter>\n", "\n</parameter>\n"):
         begun = f"<tool_call>\n<function=f>\n<parameter=a>\nx{closing}"
         assert not matcher.allows(grammars.compiler.encode(begun + "</f"))
@@ -278,14 +282,14 @@ def test_a_key_may_come_before_the_one_that_decides_its_type(grammars):
         for kind in ("string", "array")
     ]
     form, tools = FORMATS["qwen3-coder"], [Tool("f", {"anyOf": branches})]
-    matcher = grammars.matcher(None, Calls(form, tools, required=True, parallel=False))
+    matcher = grammars.matcher(None, AllowedCalls(form, tools, required=True, parallel=False))
     for call in (("f", {"a": [1], "kind": "array"}), ("f", {"a": "[1]", "kind": "string"})):
         text = write_calls(form, as_openai([call]))
         assert grammars.accepts(matcher, text) and decoded(parse(text, form=form, tools=tools)[2]) == [call]
 
 
 def test_a_lenient_matcher_lets_go_where_another_fails(grammars):
-    calls = Calls(HERMES, TOOLS, required=True, parallel=False)
+    calls = AllowedCalls(HERMES, TOOLS, required=True, parallel=False)
     lenient, other = (
         grammars.compiler.compile(answer_grammar(None, calls), lenient=on) for on in (True, False)
     )
@@ -299,7 +303,9 @@ def read_back(grammars, name, parameters, text, *, strict=False):
     """The arguments, or None if the grammar bans the text."""
     form, tools = FORMATS[name], [Tool("f", parameters, strict)]
     text = text if isinstance(text, str) else write_calls(form, as_openai([("f", text)]))
-    if grammars.accepts(grammars.matcher(None, Calls(form, tools, required=False, parallel=True)), text):
+    if grammars.accepts(
+        grammars.matcher(None, AllowedCalls(form, tools, required=False, parallel=True)), text
+    ):
         return [arguments for _, arguments in decoded(parse(text, None, form, False, tools)[2])]
     return None
 
@@ -373,7 +379,7 @@ def test_a_model_may_speak_of_its_tags(grammars, name):
 def test_harmony_under_a_grammar_may_still_think_and_answer(grammars):
     form, thought = FORMATS["harmony"], f"{HARMONY.opening}use to=functions.x{HARMONY.closing}"
     call, final = write_calls(form, as_openai(CALLS[:1])), HARMONY.answer_opening
-    free = grammars.matcher(None, Calls(form, TOOLS, required=False, parallel=True), HARMONY)
+    free = grammars.matcher(None, AllowedCalls(form, TOOLS, required=False, parallel=True), HARMONY)
     assert all(
         grammars.accepts(free, text) for text in (thought + call, f"{thought}{final}Hi", f"{final}Hi", call)
     )
@@ -384,7 +390,9 @@ def test_harmony_under_a_grammar_may_still_think_and_answer(grammars):
 
 @pytest.mark.parametrize("name", ["hermes", "llama3", "mistral-list"])
 def test_json_or_calls_after_optional_reasoning(grammars, name):
-    matcher = grammars.matcher(SCHEMA, Calls(FORMATS[name], TOOLS, required=False, parallel=True), THINK)
+    matcher = grammars.matcher(
+        SCHEMA, AllowedCalls(FORMATS[name], TOOLS, required=False, parallel=True), THINK
+    )
     answer = json.dumps({"text": "a", "days": [1]})
     for text in (answer, f"\n<think>{{</think>\n{answer}", write_calls(FORMATS[name], as_openai(CALLS[:1]))):
         assert grammars.accepts(matcher, text)
@@ -406,17 +414,17 @@ def test_json_or_calls_after_optional_reasoning(grammars, name):
 def test_what_cannot_be_enforced_is_left_out_unless_the_tool_is_strict(grammars, name, schema, cause):
     form, parameters = FORMATS[name], {"properties": {"a": schema, "n": INTEGER}, "required": ["a", "n"]}
     matcher = grammars.matcher(
-        None, Calls(form, [Tool("f", parameters), Tool("g", SCHEMA, True)], True, True)
+        None, AllowedCalls(form, [Tool("f", parameters), Tool("g", SCHEMA, True)], True, True)
     )
     assert grammars.accepts(matcher, write_calls(form, as_openai([("f", {"a": "b", "n": 1})])))
     assert not grammars.accepts(matcher, write_calls(form, as_openai([("f", {"a": "b"})])))
     with pytest.raises(InputError, match=f"strict tool f: .*{cause}"):
-        grammars.matcher(None, Calls(form, [Tool("f", parameters, strict=True)], False, True))
+        grammars.matcher(None, AllowedCalls(form, [Tool("f", parameters, strict=True)], False, True))
 
 
 def test_tools_that_are_too_large_together_lose_the_largest_schemas(grammars):
     large = [Tool(name, {"properties": {"a": {"const": name * 100_000}}}) for name in "xyz"]
-    matcher = grammars.matcher(None, Calls(HERMES, [*TOOLS, *large], required=True, parallel=False))
+    matcher = grammars.matcher(None, AllowedCalls(HERMES, [*TOOLS, *large], required=True, parallel=False))
     assert grammars.accepts(matcher, write_calls(HERMES, as_openai([("z", {"b": 1})])))
     assert not grammars.accepts(matcher, write_calls(HERMES, as_openai([("weather", {"b": 1})])))
 

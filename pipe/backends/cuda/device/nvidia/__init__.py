@@ -1,1 +1,1 @@
-"""Real cards, through NVIDIA's libraries."""
+"""Real GPUs, through NVIDIA's libraries."""

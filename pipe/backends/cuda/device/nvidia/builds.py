@@ -1,4 +1,4 @@
-"""Builds every kernel for cards that need not be here."""
+"""Builds every kernel for GPUs that need not be here."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ class Build(NamedTuple):
 
 
 def build_all(wanted: list[int]) -> list[Build]:
-    """The variant for throttled cards, which are old ones, is built only for the oldest architecture."""
+    """The variant for throttled GPUs, which are old ones, is built only for the oldest architecture."""
     known = architectures()
     if unknown := [each for each in wanted if each not in known]:
         names = ", ".join(f"sm_{each}" for each in known)

@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, which needs neither a card nor a toolkit."""
+"""Compiles kernels with NVRTC, which needs neither a GPU nor a toolkit."""
 
 import re
 from contextlib import suppress
@@ -53,7 +53,7 @@ def architectures() -> list[int]:
 
 
 def architecture_for(capability: tuple[int, int]) -> int:
-    """A card also runs what was built for an earlier one of its generation."""
+    """A GPU also runs what was built for an earlier one of its generation."""
     major, minor = capability
     usable = [each for each in architectures() if 10 * major <= each <= 10 * major + minor]
     if not usable:

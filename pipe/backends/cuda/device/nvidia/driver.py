@@ -1,4 +1,4 @@
-"""The Driver of a real card."""
+"""The Driver of a real GPU."""
 
 import struct
 import threading
@@ -39,7 +39,7 @@ MOST_ARGUMENTS = 64
 
 
 class NvidiaDriver:
-    """Works in the card's primary context, which torch shares and which lasts as long as the process.
+    """Works in the GPU's primary context, which torch shares and which lasts as long as the process.
 
     It never waits for the whole context, as that would break a capture by another stage of this process.
     """

@@ -1,4 +1,4 @@
-"""This machine's real cards. See `cards.Machine`."""
+"""This machine's real GPUs. See `gpus.Machine`."""
 
 from functools import partial
 from pathlib import Path
@@ -46,7 +46,7 @@ def _identify(device: object) -> Identity:
     return Identity(name, uuid, (major, minor), multiprocessors, total_bytes, call(cu.cuDriverGetVersion))
 
 
-def open_card(index: int, identity: Identity) -> Driver:
+def open_gpu(index: int, identity: Identity) -> Driver:
     return NvidiaDriver(index, identity)
 
 
@@ -60,7 +60,7 @@ def _measure_context(index: int, driver: Driver) -> int:
     parameters = (None,) if cu.CUDA_VERSION >= 13000 else ()
     try:
         context = call(cu.cuCtxCreate, *parameters, 0, call(cu.cuDeviceGet, index))
-    except (DriverError, MemoryError, RuntimeError):  # as on a card in exclusive mode
+    except (DriverError, MemoryError, RuntimeError):  # as on a GPU in exclusive mode
         return _USUAL_CONTEXT_BYTES
     taken = before - driver.free_bytes()
     call(cu.cuCtxDestroy, context)

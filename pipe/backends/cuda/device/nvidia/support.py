@@ -1,4 +1,4 @@
-"""Whether what is installed can drive a card, and what to install if not."""
+"""Whether what is installed can drive a GPU, and what to install if not."""
 
 from pipe.backends.cuda.device.driver import Identity
 from pipe.backends.cuda.device.nvidia.compiler import BINDINGS_MAJOR, compiler_version
@@ -10,25 +10,25 @@ _DRIVER_RELEASES = {12: 525, 13: 580}  # the first to run each major version of 
 _OLDEST_CAPABILITY, _OLDEST_FOR_CUDA_13, _NEWEST_FOR_CUDA_12_6 = (5, 0), (7, 5), (9, 0)
 
 
-def obstacle(card: Identity) -> str:
+def obstacle(gpu: Identity) -> str:
     """Empty if there is none."""
-    torch, driver_major = torch_build(), card.driver_version // 1000
-    if card.capability < _OLDEST_CAPABILITY:
-        return f"no build of torch supports {_label(card)}"
+    torch, driver_major = torch_build(), gpu.driver_version // 1000
+    if gpu.capability < _OLDEST_CAPABILITY:
+        return f"no build of torch supports {_label(gpu)}"
     if driver_major < min(_DRIVER_RELEASES):
         return f"its driver runs only CUDA {driver_major}. Install NVIDIA's driver 580 or later"
     installed = f"the installed torch {torch.version}"
     if not torch.cuda:
-        return f"{installed} is built without CUDA. Install {_fitting_build(card)}"
+        return f"{installed} is built without CUDA. Install {_fitting_build(gpu)}"
     if driver_major < torch.cuda_major:
         release = _DRIVER_RELEASES.get(torch.cuda_major)
         driver = f"NVIDIA's driver {release} or later" if release else "a newer driver"
         return (
             f"{installed} needs CUDA {torch.cuda_major}, and the driver runs "
-            f"only CUDA {driver_major}. Install {driver}, or {_fitting_build(card)}"
+            f"only CUDA {driver_major}. Install {driver}, or {_fitting_build(gpu)}"
         )
-    if not runs_on(remembered("torch", torch, _torch_architectures), card.capability):
-        return f"{installed} does not support {_label(card)}. Install {_fitting_build(card)}"
+    if not runs_on(remembered("torch", torch, _torch_architectures), gpu.capability):
+        return f"{installed} does not support {_label(gpu)}. Install {_fitting_build(gpu)}"
     if torch.cuda_major != BINDINGS_MAJOR:  # they pick the NVRTC, and torch brings only its own
         return (
             f"cuda-bindings is for CUDA {BINDINGS_MAJOR}, and torch for CUDA {torch.cuda_major}. "
@@ -42,7 +42,7 @@ def obstacle(card: Identity) -> str:
 
 
 def runs_on(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """Machine code (sm_86) runs on later cards of its generation; PTX (compute_86) on all later cards."""
+    """Machine code (sm_86) runs on later GPUs of its generation; PTX (compute_86) on all later GPUs."""
     for name in architectures:
         kind, _, number = name.partition("_")
         built = divmod(int(number.rstrip("af")), 10)
@@ -57,13 +57,13 @@ def _torch_architectures() -> list[str]:
     return torch.cuda.get_arch_list()
 
 
-def _fitting_build(card: Identity) -> str:
-    if card.driver_version >= 13000 and card.capability >= _OLDEST_FOR_CUDA_13:
+def _fitting_build(gpu: Identity) -> str:
+    if gpu.driver_version >= 13000 and gpu.capability >= _OLDEST_FOR_CUDA_13:
         version = "13.0"
     else:
-        version = "12.6" if card.capability <= _NEWEST_FOR_CUDA_12_6 else "12.9"
+        version = "12.6" if gpu.capability <= _NEWEST_FOR_CUDA_12_6 else "12.9"
     return f"torch's CUDA {version} build (cu{version.replace('.', '')})"
 
 
-def _label(card: Identity) -> str:
-    return "the {} (sm_{}{})".format(card.name, *card.capability)
+def _label(gpu: Identity) -> str:
+    return "the {} (sm_{}{})".format(gpu.name, *gpu.capability)

@@ -1,4 +1,4 @@
-"""What the emulator and a real card must both do."""
+"""What the emulator and a real GPU must both do."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda.device.driver import Source
-from tests.support.gpu.arrays import from_card, on_card
+from tests.support.gpu.arrays import from_gpu, on_gpu
 
 NAMES = ("scale", "echo", "sum_rows<4>", "rotate", "gather", "convert", "dot", "neighbours")
 SAMPLES = Source(str(Path(__file__).parents[1] / "kernels" / "samples.cu"), NAMES)
@@ -26,27 +26,27 @@ def stream(driver):
 def test_every_kind_of_argument_arrives(driver, kernels, stream):
     out = driver.allocate(32)
     driver.launch(stream, kernels["echo"], ONE, ONE, [out, -7, np.int64(-(2**40)), 1.5, None])
-    assert from_card(driver, stream, out, np.int64).tolist() == [-7, -(2**40), 0x3FC00000, 1]
+    assert from_gpu(driver, stream, out, np.int64).tolist() == [-7, -(2**40), 0x3FC00000, 1]
 
 
 def test_warps_and_shared_memory_sum_rows(driver, kernels, stream):
     x = np.random.default_rng(0).integers(-99, 99, (5, 300)).astype(np.float32)
     out = driver.allocate(20)
-    arguments = [out, on_card(driver, stream, x), 300]
+    arguments = [out, on_gpu(driver, stream, x), 300]
     driver.launch(stream, kernels["sum_rows<4>"], (5, 1, 1), (128, 1, 1), arguments)
-    assert np.array_equal(from_card(driver, stream, out), x.sum(1))
+    assert np.array_equal(from_gpu(driver, stream, out), x.sum(1))
 
 
 def test_dynamic_shared_memory_across_the_largest_block(driver, kernels, stream):
-    values = on_card(driver, stream, np.arange(1024, dtype=np.int32))
+    values = on_gpu(driver, stream, np.arange(1024, dtype=np.int32))
     driver.launch(stream, kernels["rotate"], ONE, (1024, 1, 1), [values, 3], shared_bytes=4096)
-    assert np.array_equal(from_card(driver, stream, values, np.int32), np.roll(np.arange(1024), -3))
+    assert np.array_equal(from_gpu(driver, stream, values, np.int32), np.roll(np.arange(1024), -3))
 
 
 def test_shuffles_and_votes(driver, kernels, stream):
     out = driver.allocate(5 * 32 * 4)
     driver.launch(stream, kernels["neighbours"], ONE, (32, 1, 1), [out])
-    one, up, down, ballot, sums = from_card(driver, stream, out, np.int32).reshape(5, 32)
+    one, up, down, ballot, sums = from_gpu(driver, stream, out, np.int32).reshape(5, 32)
     values = 10 * np.arange(32)
     assert set(one) == {50} and set(ballot) == {0x22222222}
     assert up.tolist() == [*values[:3], *values[:-3]]
@@ -56,10 +56,10 @@ def test_shuffles_and_votes(driver, kernels, stream):
 
 def test_a_pointer_table_reaches_other_allocations(driver, kernels, stream):
     rows = np.arange(3 * 32, dtype=np.float32).reshape(3, 32)
-    table = np.array([on_card(driver, stream, row).address for row in rows], np.uint64)
+    table = np.array([on_gpu(driver, stream, row).address for row in rows], np.uint64)
     out = driver.allocate(rows.nbytes)
-    driver.launch(stream, kernels["gather"], (3, 1, 1), (8, 1, 1), [out, on_card(driver, stream, table)])
-    assert np.array_equal(from_card(driver, stream, out), rows.ravel())
+    driver.launch(stream, kernels["gather"], (3, 1, 1), (8, 1, 1), [out, on_gpu(driver, stream, table)])
+    assert np.array_equal(from_gpu(driver, stream, out), rows.ravel())
 
 
 def test_halves_convert_as_in_numpy(driver, kernels, stream):
@@ -69,10 +69,10 @@ def test_halves_convert_as_in_numpy(driver, kernels, stream):
         floats[::3] *= np.float32(1.001)
         expected = floats.astype(np.float16)
     widened, narrowed = driver.allocate(floats.nbytes), driver.allocate(halves.nbytes)
-    arguments = [widened, narrowed, on_card(driver, stream, halves), on_card(driver, stream, floats)]
+    arguments = [widened, narrowed, on_gpu(driver, stream, halves), on_gpu(driver, stream, floats)]
     driver.launch(stream, kernels["convert"], (256, 1, 1), (256, 1, 1), arguments)
-    assert np.array_equal(from_card(driver, stream, widened), halves, equal_nan=True)
-    assert np.array_equal(from_card(driver, stream, narrowed, np.float16), expected, equal_nan=True)
+    assert np.array_equal(from_gpu(driver, stream, widened), halves, equal_nan=True)
+    assert np.array_equal(from_gpu(driver, stream, narrowed, np.float16), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("defines", [(), (("USE_DP2A", 1),), (("HAS_DOT_PRODUCTS", 0),)], ids=str)
@@ -80,19 +80,19 @@ def test_all_dot_products_are_signed(driver, stream, defines):
     kernel = driver.load(SAMPLES._replace(defines=defines))["dot"]
     a, b = np.random.default_rng(0).integers(-128, 128, (2, 256, 4), np.int8)
     out = driver.allocate(1024)
-    arguments = [out, on_card(driver, stream, a), on_card(driver, stream, b)]
+    arguments = [out, on_gpu(driver, stream, a), on_gpu(driver, stream, b)]
     driver.launch(stream, kernel, ONE, (256, 1, 1), arguments)
-    assert np.array_equal(from_card(driver, stream, out, np.int32), (a.astype(int) * b).sum(1) + 7)
+    assert np.array_equal(from_gpu(driver, stream, out, np.int32), (a.astype(int) * b).sum(1) + 7)
 
 
 def test_a_graph_keeps_its_arguments_and_runs_only_when_replayed(driver, kernels, stream):
-    values = on_card(driver, stream, np.ones(4, np.float32))
+    values = on_gpu(driver, stream, np.ones(4, np.float32))
     arguments = [values, values, 2.0, 4]
     graph = driver.capture(stream, lambda: driver.launch(stream, kernels["scale"], ONE, (4, 1, 1), arguments))
     arguments[2] = 5.0
     for _ in range(3):
         driver.replay(stream, graph)
-    assert from_card(driver, stream, values).tolist() == [8] * 4
+    assert from_gpu(driver, stream, values).tolist() == [8] * 4
 
 
 def test_an_event_orders_two_streams(driver, stream):
@@ -105,7 +105,7 @@ def test_an_event_orders_two_streams(driver, stream):
     driver.record(other, event)
     driver.wait(stream, event)
     driver.copy(stream, second, first)
-    assert from_card(driver, stream, second).tolist() == [0, 0, *range(2, 1024)]
+    assert from_gpu(driver, stream, second).tolist() == [0, 0, *range(2, 1024)]
     driver.unpin(host)
 
 
@@ -122,10 +122,10 @@ def test_matmul_sums_in_float32(driver, stream):
     generator = np.random.default_rng(0)
     x, weights = (generator.integers(0, 200, (rows, 40)).astype(np.float16) for rows in (3, 5))
     out = driver.allocate(3 * 5 * 4)
-    driver.matmul(stream, out, on_card(driver, stream, x), on_card(driver, stream, weights), (3, 5, 40))
+    driver.matmul(stream, out, on_gpu(driver, stream, x), on_gpu(driver, stream, weights), (3, 5, 40))
     expected = x.astype(int) @ weights.astype(int).T
     assert expected.min() > 65504
-    assert np.array_equal(from_card(driver, stream, out).reshape(3, 5), expected)
+    assert np.array_equal(from_gpu(driver, stream, out).reshape(3, 5), expected)
 
 
 def test_too_much_memory_is_refused(driver):

@@ -1,4 +1,4 @@
-"""The code for real cards, without one: real cuda-bindings and NVRTC, and a stand-in for libcuda."""
+"""The code for real GPUs, without one: real cuda-bindings and NVRTC, and a stand-in for libcuda."""
 
 import os
 import subprocess
@@ -7,26 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from pipe.backends.cuda.device.discovery import survey_cards
+from pipe.backends.cuda.device.discovery import survey_gpus
 from pipe.backends.cuda.device.driver import DriverError, Identity, Source
 from pipe.backends.cuda.device.measure import ASSUMED_RATES
 from pipe.backends.cuda.device.nvidia import compiler, support
 from pipe.backends.cuda.device.nvidia.libraries import TorchBuild
 from pipe.errors import InputError
-from tests.support.emulator.machine import SETTINGS, EmulatedCard, uuid_of
-from tests.support.nvidia_stand_in.build import stand_in_cards
+from tests.support.emulator.machine import SETTINGS, EmulatedGpu, uuid_of
+from tests.support.nvidia_stand_in.build import stand_in_gpus
 from tests.support.nvidia_stand_in.library import CONTEXT_BYTES
 
 GIB = 1 << 30
 HERE = Path(__file__).parent
 
-TWO_CARDS = """
+TWO_GPUS = """
 import threading
 import numpy as np
 import pytest
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
-from tests.support.gpu.arrays import from_card, on_card
+from tests.support.gpu.arrays import from_gpu, on_gpu
 from tests.support.nvidia_stand_in.machine import library
 
 drivers = open_driver(0), open_driver(1)
@@ -35,7 +35,7 @@ shared = np.arange(8, dtype=np.float32)
 for driver in drivers:
     driver.pin(shared)
 assert len(library.registered) == 1
-buffers = [on_card(driver, stream, shared) for driver, stream in zip(drivers, streams)]
+buffers = [on_gpu(driver, stream, shared) for driver, stream in zip(drivers, streams)]
 
 with pytest.raises(DriverError, match="during a capture"):
     drivers[0].capture(streams[0], lambda: drivers[0].upload(streams[0], buffers[0], np.zeros(1)))
@@ -46,7 +46,7 @@ drivers[0].close()
 assert len(library.registered) == 1
 
 results = []
-thread = threading.Thread(target=lambda: results.extend(from_card(drivers[1], streams[1], buffers[1])))
+thread = threading.Thread(target=lambda: results.extend(from_gpu(drivers[1], streams[1], buffers[1])))
 thread.start()
 thread.join()
 assert results == list(range(8))
@@ -62,9 +62,9 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def two_cards(monkeypatch, cache):
+def two_gpus(monkeypatch, cache):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name, value in (stand_in_cards(GIB, 5 * GIB) | {"PIPE_CACHE": str(cache)}).items():
+    for name, value in (stand_in_gpus(GIB, 5 * GIB) | {"PIPE_CACHE": str(cache)}).items():
         monkeypatch.setenv(name, value)
 
 
@@ -75,18 +75,18 @@ def run_python(*arguments):
     return done.stdout
 
 
-def test_the_survey_measures_each_card_once(monkeypatch):
+def test_the_survey_measures_each_gpu_once(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    card = survey_cards().card(0)
-    assert (card.name, card.uuid, card.capability) == ("Emulated card", uuid_of(1), (7, 5))
-    assert (card.total_bytes, card.context_bytes, card.untimed) == (5 * GIB, CONTEXT_BYTES, "")
-    assert survey_cards().cards == [card]  # timings would differ
+    gpu = survey_gpus().gpu(0)
+    assert (gpu.name, gpu.uuid, gpu.capability) == ("Emulated card", uuid_of(1), (7, 5))
+    assert (gpu.total_bytes, gpu.context_bytes, gpu.untimed) == (5 * GIB, CONTEXT_BYTES, "")
+    assert survey_gpus().gpus == [gpu]  # timings would differ
 
 
-def test_a_card_too_full_to_time_is_still_offered(monkeypatch):
-    monkeypatch.setenv(SETTINGS, stand_in_cards(30_000)[SETTINGS])
-    survey = survey_cards()
-    assert survey.card(0).memory_bytes_per_second == ASSUMED_RATES.memory_bytes_per_second
+def test_a_gpu_too_full_to_time_is_still_offered(monkeypatch):
+    monkeypatch.setenv(SETTINGS, stand_in_gpus(30_000)[SETTINGS])
+    survey = survey_gpus()
+    assert survey.gpu(0).memory_bytes_per_second == ASSUMED_RATES.memory_bytes_per_second
     assert survey.warnings() == [
         "the speed of cuda:0 is assumed: too little of its memory is free to time it"
     ]
@@ -95,22 +95,22 @@ def test_a_card_too_full_to_time_is_still_offered(monkeypatch):
 def test_a_limit_on_pinning_is_not_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("PIPE_CACHE", str(tmp_path))
     for limit in (GIB, None):
-        monkeypatch.setenv(SETTINGS, stand_in_cards(EmulatedCard(pin_limit=limit))[SETTINGS])
-        assert survey_cards().card(0).pin_bytes == limit
+        monkeypatch.setenv(SETTINGS, stand_in_gpus(EmulatedGpu(pin_limit=limit))[SETTINGS])
+        assert survey_gpus().gpu(0).pin_bytes == limit
 
 
-def test_a_driver_without_cards(monkeypatch):
+def test_a_driver_without_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
-    assert survey_cards() == ([], {}, "no card is visible under CUDA_VISIBLE_DEVICES=7")
+    assert survey_gpus() == ([], {}, "no card is visible under CUDA_VISIBLE_DEVICES=7")
 
 
-def test_the_tests_for_real_cards_pass_through_the_bindings():
+def test_the_tests_for_real_gpus_pass_through_the_bindings():
     summary = run_python("-m", "pytest", "-q", "-pno:cacheprovider", "-m", "gpu", HERE / "test_driver.py")
     assert " passed" in summary and "skipped" not in summary
 
 
-def test_two_cards_share_pinned_memory_and_threads_and_leave_nothing():
-    run_python("-c", TWO_CARDS)
+def test_two_gpus_share_pinned_memory_and_threads_and_leave_nothing():
+    run_python("-c", TWO_GPUS)
 
 
 def test_a_compile_error_quotes_the_compiler(tmp_path):
@@ -133,9 +133,9 @@ def test_compiled_code_is_cached_by_all_that_goes_into_it(tmp_path, monkeypatch)
     assert len({*cubins, compiler.compile_source(source, 75).cubin}) == 5
 
 
-def test_a_card_newer_than_the_compiler_gets_code_of_its_generation(monkeypatch):
+def test_a_gpu_newer_than_the_compiler_gets_code_of_its_generation(monkeypatch):
     monkeypatch.setattr(compiler, "architectures", lambda: [75, 80, 86, 90])
-    assert [compiler.architecture_for(card) for card in [(7, 5), (8, 0), (8, 9)]] == [75, 80, 86]
+    assert [compiler.architecture_for(gpu) for gpu in [(7, 5), (8, 0), (8, 9)]] == [75, 80, 86]
     with pytest.raises(DriverError, match="cannot compile for sm_120"):
         compiler.architecture_for((12, 0))
 

@@ -5,17 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from pipe.backends.cuda.device import autotune, measure, wsl_spill
-from pipe.backends.cuda.device import measure as probe
 from pipe.backends.cuda.device.autotune import describe_variant, measure_arithmetic
 from pipe.backends.cuda.device.measure import Rates, measure_rates
 from pipe.backends.cuda.jit.sources import Variant
 from tests.support.emulator.driver import TURING, EmulatedDriver
 
 MIB = 1 << 20
-FAST, SLOW = 400e9, 10e9  # bytes a second, in the card's memory and over PCIe
+FAST, SLOW = 400e9, 10e9  # bytes a second, in the GPU's memory and over PCIe
 
 
-class TimedCard(EmulatedDriver):
+class TimedGpu(EmulatedDriver):
     def __init__(self, dp4a_cost=1, fma_cost=1, matmul_flops=50e12, uuid="GPU-1"):
         super().__init__(identity=TURING._replace(uuid=uuid, multiprocessors=1))
         self.now, self.sources, self.spilled = 0, {}, []
@@ -53,24 +52,24 @@ def timed(monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "MATMUL_ROWS", 8)
     monkeypatch.setattr(autotune, "MATMUL_WIDTH", 64)
 
-    def timed(while_pausing=lambda card: None, **settings):
-        card = TimedCard(**settings)
-        monkeypatch.setattr(autotune, "time", SimpleNamespace(sleep=lambda _: while_pausing(card)))
-        monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: card.now))
-        return card
+    def timed(while_pausing=lambda gpu: None, **settings):
+        gpu = TimedGpu(**settings)
+        monkeypatch.setattr(autotune, "time", SimpleNamespace(sleep=lambda _: while_pausing(gpu)))
+        monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: gpu.now))
+        return gpu
 
     return timed
 
 
-def best_variant(card):
-    return measure_arithmetic(card).variant
+def best_variant(gpu):
+    return measure_arithmetic(gpu).variant
 
 
 @pytest.mark.parametrize(("dp4a_cost", "fma_cost"), [(1, 1), (14, 1), (1, 16), (14, 16), (2.2, 2.2)])
 def test_each_throttle_is_avoided_by_itself(timed, dp4a_cost, fma_cost):
-    card = timed(dp4a_cost=dp4a_cost, fma_cost=fma_cost)
-    assert best_variant(card) == Variant(dp4a_cost < 10, fma_cost < 10)
-    assert card.free_bytes() == card.identity.total_bytes
+    gpu = timed(dp4a_cost=dp4a_cost, fma_cost=fma_cost)
+    assert best_variant(gpu) == Variant(dp4a_cost < 10, fma_cost < 10)
+    assert gpu.free_bytes() == gpu.identity.total_bytes
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_a_crippled_matmul_is_avoided(timed, dp4a_cost, share, described):
     )
 
 
-def test_a_card_is_timed_once_and_another_afresh(timed):
+def test_a_gpu_is_timed_once_and_another_afresh(timed):
     assert not best_variant(timed(dp4a_cost=14)).dp4a
     assert not best_variant(same := timed()).dp4a and not same.calls
     assert best_variant(timed(uuid="GPU-2")).dp4a
@@ -98,34 +97,32 @@ def test_a_card_is_timed_once_and_another_afresh(timed):
 
 def test_another_programs_work_does_not_cost_the_tensor_cores_for_good(timed):
     assert not best_variant(timed(matmul_flops=1e3)).tensor_cores
-    assert best_variant(
-        timed(lambda card: setattr(card, "matmul_flops", 50e12), matmul_flops=1e3)
-    ).tensor_cores
+    assert best_variant(timed(lambda gpu: setattr(gpu, "matmul_flops", 50e12), matmul_flops=1e3)).tensor_cores
 
 
 def test_rates_are_in_bytes_and_operations_a_second(timed, monkeypatch):
     monkeypatch.setattr(measure, "READ_BYTES", 4096)
     monkeypatch.setattr(measure, "UPLOAD_BYTES", 8192)
-    card = timed()
-    assert measure_rates(card) == pytest.approx((FAST, SLOW, SLOW))
+    gpu = timed()
+    assert measure_rates(gpu) == pytest.approx((FAST, SLOW, SLOW))
     steps_per_second = 12 * 256 * 8 / 1e-3
-    assert measure_arithmetic(card)[:3] == pytest.approx(
+    assert measure_arithmetic(gpu)[:3] == pytest.approx(
         (50e12, 8 * steps_per_second, 2 * steps_per_second), 1e-3
     )
-    assert card.free_bytes() == card.identity.total_bytes and not card.pinned
+    assert gpu.free_bytes() == gpu.identity.total_bytes and not gpu.pinned
 
 
 def test_memory_that_windows_moved_is_noticed(timed, monkeypatch):
     monkeypatch.setattr(wsl_spill, "BATCH_BYTES", MIB)
     monkeypatch.setattr(wsl_spill, "machine", lambda: SimpleNamespace(rates=lambda _: Rates(FAST, SLOW, 1)))
-    card = timed()
-    buffers = [card.allocate(5 * MIB), card.allocate(100).part(2)]
+    gpu = timed()
+    buffers = [gpu.allocate(5 * MIB), gpu.allocate(100).part(2)]
     monkeypatch.setattr(wsl_spill.platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
-    assert not wsl_spill.spill_warning(card, buffers)
-    card.spilled.append(buffers[0].part(3 * MIB))
-    warning = wsl_spill.spill_warning(card, buffers)
+    assert not wsl_spill.spill_warning(gpu, buffers)
+    gpu.spilled.append(buffers[0].part(3 * MIB))
+    warning = wsl_spill.spill_warning(gpu, buffers)
     assert (
         warning.startswith("2 MiB") and "10 GB/s instead of 400" in warning and "Sysmem Fallback" in warning
     )
     monkeypatch.setattr(wsl_spill.platform, "release", lambda: "6.8.0-generic")
-    assert not wsl_spill.spill_warning(card, buffers)
+    assert not wsl_spill.spill_warning(gpu, buffers)

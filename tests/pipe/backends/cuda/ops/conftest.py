@@ -34,7 +34,7 @@ def record(tmp_path):
 
 @pytest.fixture
 def build(record, driver):
-    """Gives that program on the card and on the torch back end. Keywords change the capacity."""
+    """Gives that program on the GPU and on the torch back end. Keywords change the capacity."""
     with ExitStack() as stack:
 
         def build(tensors, widths, body, variant=PLAIN, **changes):

@@ -146,7 +146,7 @@ def test_nans_come_through_but_are_not_inherited_and_large_values_saturate(build
     for spoiled in range(3):
         inputs = [normal(rng, 32, width) for width in widths]
         inputs[spoiled][:, 5] = np.nan
-        assert np.isnan(pair.on_card(whole_block, inputs)[0]).any(1).all()
+        assert np.isnan(pair.on_gpu(whole_block, inputs)[0]).any(1).all()
 
     queries, keys, values = (normal(rng, 5, width) for width in widths)
     values[0, :2] = 1e9, -1e9

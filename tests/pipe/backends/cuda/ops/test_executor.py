@@ -10,7 +10,6 @@ import pytest
 
 from pipe.backends.backend import forward
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda import sizes as workspace
 from pipe.backends.cuda.batch import spans
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.executor import LEAST_FREE_BYTES, Executor
@@ -23,7 +22,7 @@ from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.rewrites import with_pool
 from tests.support.emulator.driver import EmulatedDriver
-from tests.support.gpu.arrays import from_card, on_card
+from tests.support.gpu.arrays import from_gpu, on_gpu
 from tests.support.op_inputs import assert_close, mlp_tensors, normal
 
 CAPACITY = Capacity(tokens=40, head_rows=3, kv_blocks=8, sequences=3, frames=2)
@@ -53,7 +52,7 @@ def test_one_graph_serves_every_batch_of_a_size(emulator, last_layer, rng):
 
 
 @pytest.mark.parametrize("refused", [False, True])
-def test_a_card_too_full_for_graphs_still_decodes(emulator, record, rng, monkeypatch, refused):
+def test_a_gpu_too_full_for_graphs_still_decodes(emulator, record, rng, monkeypatch, refused):
     def capture(stream, enqueue):
         raise MemoryError
 
@@ -65,7 +64,7 @@ def test_a_card_too_full_for_graphs_still_decodes(emulator, record, rng, monkeyp
     with pytest.warns(UserWarning, match="no room is left for more graphs") as warnings:
         for rows in (2, 4, 1, 2, 1):
             x = normal(rng, rows, 4)
-            np.testing.assert_array_equal(pair.on_card([Chunk([0] * rows, 0, {})], [x])[0], 2 * x)
+            np.testing.assert_array_equal(pair.on_gpu([Chunk([0] * rows, 0, {})], [x])[0], 2 * x)
     assert (len(warnings), emulator.calls["replay"]) == (1, 0 if refused else 2)
 
 
@@ -76,12 +75,12 @@ def test_without_tensor_cores_a_prompt_takes_the_decode_kernels(emulator, last_l
 
 
 @pytest.mark.parametrize(
-    ("counts", "sizes"),
+    ("counts", "lengths"),
     [([1, 1, 500], [2, 500]), ([33, 0, 40, 32, 1], [33, 40, 33]), ([3, 64, 1], [3, 64, 1]), ([1] * 40, [40])],
 )
-def test_long_chunks_attend_by_themselves(counts, sizes):
+def test_long_chunks_attend_by_themselves(counts, lengths):
     found = spans([Chunk([0] * count, 0, {}) for count in counts])
-    assert list(map(len, found)) == sizes
+    assert list(map(len, found)) == lengths
     assert [row for span in found for row in span] == list(range(sum(counts)))
 
 
@@ -108,7 +107,7 @@ def test_the_head(emulator, last_layer, rng):
         x = normal(rng, rows, 256)
         emulator.upload(pair.stream, pair.executor.head_place(head.inputs[0], rows), x)
         pair.executor.run_head(pair.stream, rows)
-        got = from_card(emulator, pair.stream, pair.executor.head_place(head.outputs[0], rows))
+        got = from_gpu(emulator, pair.stream, pair.executor.head_place(head.outputs[0], rows))
         assert_close(got.reshape(rows, -1), pair.oracle.logits([x]), 0.03)
     with pytest.raises(ValueError, match="4 rows do not fit"):
         pair.executor.run_head(pair.stream, 4)
@@ -128,12 +127,12 @@ def test_it_takes_what_the_sizes_say_and_gives_it_back(emulator, last_layer):
 def test_no_batch_needs_more_workspace_than_the_largest(last_layer):
     capacity = replace(CAPACITY, tokens=700, kv_blocks=1000)
     for op in last_layer.body.ops:
-        largest = workspace.temporaries(op, capacity.tokens, capacity)
+        largest = sizes.temporaries(op, capacity.tokens, capacity)
         for rows in range(1, capacity.tokens):
-            needs = workspace.temporaries(op, rows, capacity)
+            needs = sizes.temporaries(op, rows, capacity)
             assert all(size <= largest[name] for name, size in needs.items())
             if isinstance(op, ops.Attention):
-                assert 4 * rows * workspace.splits(op, rows, capacity) * op.out.width <= needs["partials"]
+                assert 4 * rows * sizes.splits(op, rows, capacity) * op.out.width <= needs["partials"]
 
 
 def test_sizing_needs_neither_torch_nor_cuda():
@@ -149,7 +148,7 @@ def test_only_the_types_in_use_are_compiled(last_layer):
     }
 
 
-def test_bad_batches_are_refused_before_the_card_sees_them(emulator, last_layer, record):
+def test_bad_batches_are_refused_before_the_gpu_sees_them(emulator, last_layer, record):
     pair = Comparison(emulator, last_layer, CAPACITY)
     for start, table in ((0, [CAPACITY.kv_blocks]), (0, [-1]), (32, [0]), (-1, [0]), (0, [1 << 32])):
         with pytest.raises(IndexError, match="block table"):
@@ -174,7 +173,7 @@ def test_a_batch_begun_early_does_not_change_one_that_is_queued(emulator, record
         emulator.upload(stream, executor.place(frame, program.body.inputs[0]), np.ones(4, np.float32))
         executor.run(stream, frame, 0)
         emulator.copy(stream, copy, executor.place(frame, program.body.outputs[0]))
-    got = [from_card(emulator, stream, copy)[0] for copy in kept]
+    got = [from_gpu(emulator, stream, copy)[0] for copy in kept]
     np.testing.assert_allclose(got, 1 + np.log1p([3, 4, 5]), rtol=1e-6)
 
 
@@ -188,7 +187,7 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
     op, stream = whole.body.ops[-1], emulator.new_stream()
 
     def put(data):
-        return on_card(emulator, stream, np.resize(data.view(np.uint8), sizes.padded(data.nbytes)))
+        return on_gpu(emulator, stream, np.resize(data.view(np.uint8), sizes.padded(data.nbytes)))
 
     biases = {bias: put(tensors[bias.name][0]) for bias in sizes.vectors(op)}
     emulator.await_stream(stream)
@@ -205,9 +204,9 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
             each: tuple(put(tensors[stack.name][0][each]) for stack in op.mlp.weights) for each in wave
         }
         executor.run_experts(stream, 1, op, experts, out, add=wave != (4, 1))
-    assert emulator.calls["download"] - downloads == (tensor_cores and tokens > workspace.DECODE_ROWS)
+    assert emulator.calls["download"] - downloads == (tensor_cores and tokens > sizes.DECODE_ROWS)
     (expected,) = forward(TorchBackend(whole, CAPACITY), chunks, inputs)
-    assert_close(from_card(emulator, stream, out).reshape(tokens, 96), expected, 0.05)
+    assert_close(from_gpu(emulator, stream, out).reshape(tokens, 96), expected, 0.05)
 
 
 def test_every_kernel_passes_the_verification(driver):
@@ -222,7 +221,7 @@ def test_the_verification_runs_each_kernel_that_a_program_does(emulator, last_la
     verified = set(emulator.kernels_run)
     pair = Comparison(emulator, last_layer, CAPACITY)
     for rows in (1, 2, 33):
-        pair.on_card([Chunk([0] * rows, 0, {"full": [0, 1]})], [normal(rng, rows, 256)])
+        pair.on_gpu([Chunk([0] * rows, 0, {"full": [0, 1]})], [normal(rng, rows, 256)])
     assert set(emulator.kernels_run) == verified
 
 

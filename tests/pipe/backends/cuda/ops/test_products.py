@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import sizes as workspace
+from pipe.backends.cuda import sizes
 from pipe.backends.cuda.jit.sources import THROTTLED
 from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.quants import RUNNABLE, quant_type
@@ -25,7 +25,7 @@ MLPS = [
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a matrix takes several tiles, and a stack several waves."""
-    monkeypatch.setattr(workspace, "TILE_VALUES", 14_000)
+    monkeypatch.setattr(sizes, "TILE_VALUES", 14_000)
 
 
 @pytest.mark.parametrize("kind", RUNNABLE)
@@ -41,7 +41,7 @@ def test_linear_equals_the_gguf_packages_weights(build, rng, kind):
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K"])
-def test_the_variant_for_throttled_cards(build, rng, kind):
+def test_the_variant_for_throttled_gpus(build, rng, kind):
     tensors = {"w.weight": random_tensor(rng, kind, (9, 512))}
     pair = build(tensors, [512], lambda record, x: record.linear(x, "w", 9), variant=THROTTLED)
     assert_close(*stateless(pair, exact_in_int8(rng, 3, 512)), 2e-5)
@@ -49,14 +49,14 @@ def test_the_variant_for_throttled_cards(build, rng, kind):
 
 @pytest.mark.parametrize("kinds", [("Q4_K",) * 4, ("F16", "Q6_K", "F16", "Q6_K")])
 def test_projections_of_one_input_and_residuals(build, rng, small_tiles, kinds):
-    sizes = dict(zip("bdce", (517, 3, 70, 13), strict=True))
+    heights = dict(zip("bdce", (517, 3, 70, 13), strict=True))
     tensors = {
-        f"{name}.weight": random_tensor(rng, kind, (sizes[name], 256))
-        for name, kind in zip(sizes, kinds, strict=True)
+        f"{name}.weight": random_tensor(rng, kind, (heights[name], 256))
+        for name, kind in zip(heights, kinds, strict=True)
     }
 
     def body(record, x, residual):
-        outputs = [record.linear(x, name, rows) for name, rows in sizes.items()]
+        outputs = [record.linear(x, name, rows) for name, rows in heights.items()]
         scaled_product = record.add(residual, record.linear(x, "c", 70), 0.25)
         scaled_residual = record.add(record.linear(x, "c", 70), residual, 0.25)
         return [*outputs, scaled_product, scaled_residual, record.add(outputs[2], residual)]

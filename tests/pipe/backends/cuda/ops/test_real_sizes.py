@@ -1,4 +1,4 @@
-"""The launches for models of real sizes keep within a card's limits and their buffers. No kernel runs."""
+"""The launches for models of real sizes keep within a GPU's limits and their buffers. No kernel runs."""
 
 import struct
 
@@ -20,7 +20,7 @@ BLOCKS = blocks_for(CONTEXT)
 CAPACITY = Capacity(tokens=2048, head_rows=16, kv_blocks=BLOCKS, sequences=40, window_blocks=BLOCKS)
 
 
-class DryCard:
+class DryGpu:
     """Checks each launch and matmul, and ignores the other calls."""
 
     def __init__(self, experts):
@@ -54,15 +54,15 @@ class DryCard:
 @pytest.mark.parametrize("tensor_cores", [True, False])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_last_layers_at_the_end_of_a_long_context(name, tensor_cores):
-    model, card = load_model(header_only(MODELS[name].shape())), DryCard(MODELS[name].experts)
+    model, gpu = load_model(header_only(MODELS[name].shape())), DryGpu(MODELS[name].experts)
     program = model.record(range(model.layer_count - 2, model.layer_count))
-    weights = {tensor: card.allocate(sizes.weight_bytes(tensor)) for tensor in sizes.device_tensors(program)}
-    executor = Executor(card, program, CAPACITY, weights, Variant(tensor_cores=tensor_cores))
+    weights = {tensor: gpu.allocate(sizes.weight_bytes(tensor)) for tensor in sizes.device_tensors(program)}
+    executor = Executor(gpu, program, CAPACITY, weights, Variant(tensor_cores=tensor_cores))
     tables = {group: list(range(BLOCKS)) for group in program.state_groups}
     for counts in ([1], [1] * 32, [33], [1] * 40, [1, 1, 200, 7], [2048]):
-        card.launches = 0
+        gpu.launches = 0
         executor.begin(0, 0, [Chunk([0] * count, CONTEXT - count, tables) for count in counts])
         executor.run(0, 0, 0)
-        assert card.launches >= 2 * 9
+        assert gpu.launches >= 2 * 9
     for rows in (1, CAPACITY.head_rows):
         executor.run_head(0, rows)

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from pipe.backends.cuda import loading
-from pipe.backends.cuda.device.discovery import open_driver, survey_cards
+from pipe.backends.cuda.device.discovery import open_driver, survey_gpus
 from pipe.backends.cuda.device.pinning import NOT_PINNED
 from pipe.backends.cuda.selfcheck import at_load
-from tests.support.emulator.machine import EmulatedCard, emulated_cards, uuid_of
+from tests.support.emulator.machine import EmulatedGpu, emulated_gpus, uuid_of
 
 
 @pytest.fixture(autouse=True)
@@ -15,13 +15,13 @@ def one_torch_thread():
 
 @pytest.fixture
 def emulate(monkeypatch, tmp_path):
-    """Gives this process the cards of `emulated_cards`, and an empty cache."""
+    """Gives this process the GPUs of `emulated_gpus`, and an empty cache."""
 
-    def install(*cards):
+    def install(*gpus):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        for name, value in (emulated_cards(*cards) | {"PIPE_CACHE": str(tmp_path / "cache")}).items():
+        for name, value in (emulated_gpus(*gpus) | {"PIPE_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setenv(name, value)
-        return [uuid_of(position) for position in range(len(cards))]
+        return [uuid_of(position) for position in range(len(gpus))]
 
     return install
 
@@ -40,20 +40,20 @@ def emulated(emulate, unchecked):
 
 def pytest_generate_tests(metafunc):
     """A module may name more `SEEDS`, which order the emulator's threads and streams."""
-    if "cards" in metafunc.fixturenames:
+    if "gpus" in metafunc.fixturenames:
         seeds = [pytest.param(seed, id=f"emulator{seed}") for seed in getattr(metafunc.module, "SEEDS", [0])]
-        metafunc.parametrize("cards", [*seeds, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
+        metafunc.parametrize("gpus", [*seeds, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
 
 
 @pytest.fixture
-def cards(request, emulate, capsys):
-    """Two UUIDs, which are the same on a machine with one card. No stage may fall back on them."""
+def gpus(request, emulate, capsys):
+    """Two UUIDs, which are the same on a machine with one GPU. No stage may fall back on them."""
     if request.param != "card":
         request.getfixturevalue("unchecked")
-        yield emulate(EmulatedCard(1 << 30, seed=request.param), EmulatedCard(1 << 29, seed=request.param))
+        yield emulate(EmulatedGpu(1 << 30, seed=request.param), EmulatedGpu(1 << 29, seed=request.param))
     else:
-        request.getfixturevalue("real_card")
-        real = survey_cards().cards
+        request.getfixturevalue("real_gpu")
+        real = survey_gpus().gpus
         yield [real[0].uuid, real[-1].uuid]
     printed = capsys.readouterr().err
     assert loading.FALLBACK not in printed and NOT_PINNED not in printed, printed
@@ -63,7 +63,7 @@ def cards(request, emulate, capsys):
 def drivers(monkeypatch):
     """Those that stages have opened, in order."""
     opened = []
-    monkeypatch.setattr(loading, "open_driver", lambda card: opened.append(open_driver(card)) or opened[-1])
+    monkeypatch.setattr(loading, "open_driver", lambda gpu: opened.append(open_driver(gpu)) or opened[-1])
     return opened
 
 

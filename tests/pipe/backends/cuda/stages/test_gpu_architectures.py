@@ -1,4 +1,4 @@
-"""Each architecture on two cards, against transformers. The models are small, and their weights random."""
+"""Each architecture on two GPUs, against transformers. The models are small, and their weights random."""
 
 from functools import partial
 
@@ -25,35 +25,35 @@ def transformers_logprobs(case, checkpoint, tokens):
     return random_model(case)(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1).numpy()
 
 
-def run(models, cards, case, **options):
-    with run_locally(plan_on(models[case], cards, **options)) as coordinator:
+def run(models, gpus, case, **options):
+    with run_locally(plan_on(models[case], gpus, **options)) as coordinator:
         return distance(
             coordinator, models[case], [PROMPT[:39]], 3, oracle=partial(transformers_logprobs, case)
         )
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in SAME_OPS_AS_OTHERS])
-def test_two_cards_hold_a_whole_model(models, cards, case):
-    assert run(models, cards, case) < TOLERANCE
+def test_two_gpus_hold_a_whole_model(models, gpus, case):
+    assert run(models, gpus, case) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe"])  # with biases, and with a dense MLP beside them
-def test_experts_are_kept_streamed_and_pooled(models, cards, case):
-    assert run(models, cards, case, kept=2, stream_from=3, **paged(models[case])) < TOLERANCE
+def test_experts_are_kept_streamed_and_pooled(models, gpus, case):
+    assert run(models, gpus, case, kept=2, stream_from=3, **paged(models[case])) < TOLERANCE
 
 
-def test_the_larger_of_two_embedding_tables_can_stay_in_the_file(models, cards):
-    assert run(models, cards, "gemma4-e2b", rows_on_demand=True) < TOLERANCE
+def test_the_larger_of_two_embedding_tables_can_stay_in_the_file(models, gpus):
+    assert run(models, gpus, "gemma4-e2b", rows_on_demand=True) < TOLERANCE
 
 
-def test_an_sdnq_folder_with_rotations_and_low_rank_parts(cards, tmp_path):
+def test_an_sdnq_folder_with_rotations_and_low_rank_parts(gpus, tmp_path):
     settings = {"use_svd": True, "svd_rank": 8, "use_hadamard": True, "group_size": 64}
     source = sdnq_models.write_random(tmp_path / "floats", intermediate_size=128)
     checkpoint = open_model(sdnq_models.convert(source, tmp_path / "sdnq", weights_dtype="uint4", **settings))
     program = whole_program(checkpoint)
     assert any(isinstance(op, ops.Rotate) for op in program.body.ops)
     assert "UINT4_G64" in {tensor.type.name for tensor in program.tensors}
-    with run_locally(plan_on(checkpoint, cards), checkpoint) as coordinator:
+    with run_locally(plan_on(checkpoint, gpus), checkpoint) as coordinator:
         assert distance(coordinator, checkpoint, [PROMPT[:39]], 3) < 10 * TOLERANCE  # against torch; in int8
 
 

@@ -1,4 +1,4 @@
-"""One stage on a card: what it takes at load, what it checks, and what it promises its caller."""
+"""One stage on a GPU: what it takes at load, what it checks, and what it promises its caller."""
 
 import time
 from contextlib import closing
@@ -6,14 +6,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.backend import RESIDENT, NeedsAnswer, NeedsGpu, Storage, Streaming, forward
+from pipe.backends.backend import RESIDENT, NeedsExpertReply, NeedsGpu, Storage, Streaming, forward
 from pipe.backends.cuda import loading
 from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.jit.sources import PLAIN
-from pipe.backends.cuda.selfcheck import at_load as verdict
+from pipe.backends.cuda.selfcheck import at_load
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.registry import footprint, open_backend
 from pipe.engine import local
@@ -25,20 +25,20 @@ from pipe.formats.io.direct import ReadPolicy
 from pipe.models.registry import load_model
 from pipe.models.rope import RopeOverrides
 from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
-from pipe.program.rewrites import mixtures, stage_program
-from pipe.protocol.messages import Question
+from pipe.program.rewrites import moe_layers, stage_program
+from pipe.protocol.messages import ExpertRequest
 from pipe.worker.stage import Stage
 from tests.support.emulator.driver import EmulatedDriver
-from tests.support.emulator.machine import EmulatedCard
-from tests.support.gpu.arrays import from_card
+from tests.support.emulator.machine import EmulatedGpu
+from tests.support.gpu.arrays import from_gpu
 from tests.support.gpu.stages import CHUNK, TOLERANCE, distance, plan_on, whole_program
 from tests.support.pipelines import PROMPT
 
 CAPACITY = Capacity(tokens=16, head_rows=2, kv_blocks=3, frames=2)
 
 
-def open_on(card, program, storage=RESIDENT, name="cuda", on_loaded=lambda _: None):
-    return closing(open_backend(name, program, CAPACITY, "cuda:7", 1, on_loaded, storage, card))
+def open_on(gpu, program, storage=RESIDENT, name="cuda", on_loaded=lambda _: None):
+    return closing(open_backend(name, program, CAPACITY, "cuda:7", 1, on_loaded, storage, gpu))
 
 
 def chunk(first, last, block=0):
@@ -51,7 +51,7 @@ def pooled(models):
     whole = load_model(models["granitemoe"], RopeOverrides()).record(range(1))
     pages = PageMap([whole])
     with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy())) as owner:
-        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(mixtures(whole, [0]), 4, 4))
+        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(moe_layers(whole, [0]), 4, 4))
         yield stage_program(whole, {0: 0}, True, False), storage
 
 
@@ -62,7 +62,7 @@ def test_weights_arrive_whole_through_buffers_far_smaller_than_they_are(models, 
     stream = driver.new_stream()
     for tensor, buffer in weights.items():
         expected = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
-        np.testing.assert_array_equal(from_card(driver, stream, buffer, np.uint8)[: tensor.nbytes], expected)
+        np.testing.assert_array_equal(from_gpu(driver, stream, buffer, np.uint8)[: tensor.nbytes], expected)
     assert max(counted) <= 4096 and sum(counted) == sum(tensor.nbytes for tensor in tensors)
 
 
@@ -84,36 +84,36 @@ def test_a_stage_takes_its_footprint_and_gives_it_back(models, emulated, drivers
     assert sum(counted) == sum(tensor.nbytes for tensor in program.tensors)
 
 
-def test_the_embedding_table_is_on_the_card_only_as_a_head(models):
+def test_the_embedding_table_is_on_the_gpu_only_as_a_head(models):
     for name, tied in (("llama", False), ("granitemoe", True)):
         table, program = models[name].tensors["token_embd.weight"], whole_program(models[name])
-        assert (table in cuda_sizes.card_tensors(program, ())) == tied
+        assert (table in cuda_sizes.gpu_tensors(program, ())) == tied
 
 
-def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(cards, pooled):
+def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(gpus, pooled):
     def run(backend, count, scribble):
         steps, pauses, reply = backend.steps(0, chunk(0, count), [], [outputs[:count]]), [], None
         try:
             while True:
                 pauses.append(steps.send(reply))
                 answer[...], reply = np.nan if scribble else 1, None
-                if isinstance(pauses[-1], NeedsAnswer):
+                if isinstance(pauses[-1], NeedsExpertReply):
                     answer[...], reply = 1, answer[:count]
         except StopIteration as end:
             assert np.shares_memory(end.value[0], outputs)
             return pauses, end.value[0].copy()
 
     answer, outputs = ring = np.zeros((2, CAPACITY.tokens, 64), np.float32)
-    with open_on(cards[0], *pooled) as backend:
+    with open_on(gpus[0], *pooled) as backend:
         backend.expect_traffic(ring.reshape(-1).data)
         (asking, rows), (streaming, _) = run(backend, 3, False), run(backend, 4, False)
         np.testing.assert_array_equal(run(backend, 3, True)[1], rows)
-    assert [type(pause) for pause in asking] == [type(None), Question, NeedsAnswer, NeedsGpu]
+    assert [type(pause) for pause in asking] == [type(None), ExpertRequest, NeedsExpertReply, NeedsGpu]
     assert [type(pause) for pause in streaming] == [type(None), NeedsGpu, type(None), NeedsGpu]
 
 
-def test_a_copied_block_continues_as_the_original_does(models, cards):
-    with open_on(cards[0], whole_program(models["llama"])) as backend:
+def test_a_copied_block_continues_as_the_original_does(models, gpus):
+    with open_on(gpus[0], whole_program(models["llama"])) as backend:
         forward(backend, chunk(0, 9), [])
         backend.copy_state(StateCopy(FULL, 0, 2))
         original, copied, empty = (forward(backend, chunk(9, 10, block), [])[0].copy() for block in (0, 2, 1))
@@ -121,7 +121,7 @@ def test_a_copied_block_continues_as_the_original_does(models, cards):
     assert not np.allclose(empty, original, atol=0.01)
 
 
-def test_the_torch_back_end_also_finds_its_card_by_uuid(models, emulated):
+def test_the_torch_back_end_also_finds_its_gpu_by_uuid(models, emulated):
     program = whole_program(models["llama"])
     with open_on(emulated[1], program, name="torch") as backend:
         assert np.isfinite(forward(backend, chunk(0, 2), [])[0]).all()
@@ -129,78 +129,78 @@ def test_the_torch_back_end_also_finds_its_card_by_uuid(models, emulated):
         open_on("GPU-gone", program, name="torch")
 
 
-def test_a_card_that_has_filled_since_planning_is_named(models, emulate, unchecked):
+def test_a_gpu_that_has_filled_since_planning_is_named(models, emulate, unchecked):
     with pytest.raises(PipelineError, match=r"stage 0 .*cuda:0 is out of memory: the stage needs"):
         run_locally(plan_on(models["llama"], emulate(50_000))).__enter__()
 
 
-def test_a_card_that_is_nearly_full_after_loading_is_warned_of(models, emulate, unchecked, capsys):
+def test_a_gpu_that_is_nearly_full_after_loading_is_warned_of(models, emulate, unchecked, capsys):
     with open_on(*emulate(8 << 20), whole_program(models["llama"])):
         assert "are free after loading" in capsys.readouterr().err
 
 
 class TestTheCheckAtLoad:
     @pytest.fixture
-    def card(self, emulate):
+    def gpu(self, emulate):
         return emulate(1 << 30)[0]
 
     def edit_kernels(self, monkeypatch, edit):
         """The check then runs in this process."""
-        monkeypatch.setattr(verdict, "examine_in_child", verdict.examine)
-        monkeypatch.setattr(verdict, "open_driver", lambda card: EmulatedDriver(edit=edit))
+        monkeypatch.setattr(at_load, "examine_in_child", at_load.examine)
+        monkeypatch.setattr(at_load, "open_driver", lambda gpu: EmulatedDriver(edit=edit))
 
     @pytest.mark.parametrize(
         ("damage", "words"),
         [("0.5f * rsqrtf(", "disagree with the torch back end"), ("no_such_function(", "do not compile")],
     )
-    def test_bad_kernels_give_way_to_torch(self, models, card, drivers, monkeypatch, capsys, damage, words):
+    def test_bad_kernels_give_way_to_torch(self, models, gpu, drivers, monkeypatch, capsys, damage, words):
         def edit(name, text):
             return text.replace("rsqrtf(", damage) if name == "rowwise.cu" else text
 
         self.edit_kernels(monkeypatch, edit)
         checkpoint = models["granitemoe"]
-        plan = plan_on(checkpoint, [card], experts="pool", stream_from=5, rows_on_demand=True)
+        plan = plan_on(checkpoint, [gpu], experts="pool", stream_from=5, rows_on_demand=True)
         with run_locally(plan) as coordinator:
             assert not drivers[0].memory.allocations
             assert distance(coordinator, checkpoint) < TOLERANCE
         printed = capsys.readouterr().err
         assert words in printed and "WARNING: cuda:0: this stage runs on the torch back end" in printed
 
-    def test_a_fallback_that_does_not_fit_says_so(self, models, card, emulate, monkeypatch):
+    def test_a_fallback_that_does_not_fit_says_so(self, models, gpu, emulate, monkeypatch):
         self.edit_kernels(monkeypatch, lambda name, text: "#error broken")
         with pytest.raises(MemoryError, match="the torch back end does not fit"):
             open_on(*emulate(8 << 20), whole_program(models["llama"]))
 
-    def test_a_pass_is_remembered_for_its_card_driver_and_code(self, models, card, monkeypatch):
+    def test_a_pass_is_remembered_for_its_gpu_driver_and_code(self, models, gpu, monkeypatch):
         def fail(trial):
             raise DriverError("wrong")
 
-        with closing(open_driver(card)) as driver:
-            trial = verdict.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
-        monkeypatch.setattr(verdict, "examine_in_child", fail)
+        with closing(open_driver(gpu)) as driver:
+            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+        monkeypatch.setattr(at_load, "examine_in_child", fail)
         with pytest.raises(DriverError):
-            verdict.require_agreement(trial)
+            at_load.require_agreement(trial)
         examined = []
-        monkeypatch.setattr(verdict, "examine_in_child", examined.append)
+        monkeypatch.setattr(at_load, "examine_in_child", examined.append)
         trials = [
             trial,
-            trial._replace(card=trial.card._replace(uuid="GPU-other")),
-            trial._replace(card=trial.card._replace(driver_version=1)),
+            trial._replace(gpu=trial.gpu._replace(uuid="GPU-other")),
+            trial._replace(gpu=trial.gpu._replace(driver_version=1)),
             trial._replace(program=whole_program(models["granitemoe"])),
         ]
         for each in trials * 2:
-            verdict.require_agreement(each)
-        monkeypatch.setattr(verdict, "_code_digest", lambda: "a later version")
-        verdict.require_agreement(trial)
+            at_load.require_agreement(each)
+        monkeypatch.setattr(at_load, "_code_digest", lambda: "a later version")
+        at_load.require_agreement(trial)
         assert examined == [*trials, trial]
 
-    def test_a_card_that_shuts_the_child_out_is_checked_here(self, models, card, monkeypatch):
-        with closing(open_driver(card)) as driver:
-            trial = verdict.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+    def test_a_gpu_that_shuts_the_child_out_is_checked_here(self, models, gpu, monkeypatch):
+        with closing(open_driver(gpu)) as driver:
+            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
         examined = []
-        monkeypatch.setattr(verdict, "examine", examined.append)
+        monkeypatch.setattr(at_load, "examine", examined.append)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        verdict.examine_in_child(trial)
+        at_load.examine_in_child(trial)
         assert examined == [trial]
 
     @pytest.mark.parametrize(
@@ -212,24 +212,24 @@ class TestTheCheckAtLoad:
         ],
     )
     def test_a_lack_of_memory_is_not_blamed_on_the_kernels(
-        self, card, monkeypatch, tmp_path, ending, kind, words
+        self, gpu, monkeypatch, tmp_path, ending, kind, words
     ):
         (tmp_path / "torch.py").write_text(ending)
         monkeypatch.syspath_prepend(tmp_path)
-        with closing(open_driver(card)) as driver, pytest.raises(kind, match=words):
-            verdict.examine_in_child(verdict.Trial(driver.identity, None, CAPACITY, PLAIN, ()))
+        with closing(open_driver(gpu)) as driver, pytest.raises(kind, match=words):
+            at_load.examine_in_child(at_load.Trial(driver.identity, None, CAPACITY, PLAIN, ()))
 
     @pytest.mark.parametrize("passes", [True, False])
-    def test_it_runs_once_and_before_the_cache_takes_the_ram(self, models, card, monkeypatch, capsys, passes):
+    def test_it_runs_once_and_before_the_cache_takes_the_ram(self, models, gpu, monkeypatch, capsys, passes):
         def examine(trial):
             order.append("check")
             if not passes:
                 raise DriverError("wrong")
 
         order, start_cache = [], local.start_cache
-        monkeypatch.setattr(verdict, "examine_in_child", examine)
+        monkeypatch.setattr(at_load, "examine_in_child", examine)
         monkeypatch.setattr(local, "start_cache", lambda *given: order.append("cache") or start_cache(*given))
-        with run_locally(plan_on(models["granitemoe"], [card], experts="pool")):
+        with run_locally(plan_on(models["granitemoe"], [gpu], experts="pool")):
             assert order == ["check", "cache"]
         assert (loading.FALLBACK in capsys.readouterr().err) != passes
 
@@ -239,10 +239,10 @@ def test_loading_leaves_nothing_for_the_driver_to_take_at_the_first_token_or_pro
 ):
     checkpoint = models["granitemoe"]
     with run_locally(plan_on(checkpoint, emulated[:1], speculation="off")) as coordinator:
-        at_load = drivers[0].calls.copy()
-        assert at_load["matmul"] and at_load["capture"]
+        loaded = drivers[0].calls.copy()
+        assert loaded["matmul"] and loaded["capture"]
         distance(coordinator, checkpoint, [PROMPT[:CHUNK]])
-        assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == at_load["capture"]
+        assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == loaded["capture"]
 
 
 def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emulated, monkeypatch):
@@ -255,7 +255,7 @@ def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emul
 
 
 def test_a_stage_without_tensor_cores_says_so(models, emulate, unchecked, capsys):
-    with open_on(*emulate(EmulatedCard(arithmetic=(1e12, 50e12, 12e12))), whole_program(models["llama"])):
+    with open_on(*emulate(EmulatedGpu(arithmetic=(1e12, 50e12, 12e12))), whole_program(models["llama"])):
         assert "tensor cores are throttled, busy or missing (1.0 TFLOP/s)" in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""Whole pipelines with stages on cards, against the torch back end. The weights are random."""
+"""Whole pipelines with stages on GPUs, against the torch back end. The weights are random."""
 
 import sys
 
@@ -12,16 +12,16 @@ from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from tests.support.emulator.driver import EmulatedDriver
-from tests.support.emulator.machine import EmulatedCard
+from tests.support.emulator.machine import EmulatedGpu
 from tests.support.gpu.stages import TOLERANCE, TOLERANCES, distance, paged, plan_on
 from tests.support.pipelines import PROMPT
 
 SEEDS = (0, 1, 2)
-MIXTURES = ("granitemoe", "bailingmoe3", "llama4")
+MOE_MODELS = ("granitemoe", "bailingmoe3", "llama4")
 
 
-def run(checkpoint, cards, **options):
-    with run_locally(plan_on(checkpoint, cards, **options)) as coordinator:
+def run(checkpoint, gpus, **options):
+    with run_locally(plan_on(checkpoint, gpus, **options)) as coordinator:
         return distance(coordinator, checkpoint)
 
 
@@ -39,37 +39,35 @@ def pool_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
-def test_two_cards_hold_a_whole_model(models, cards, name):
-    assert run(models[name], cards) < TOLERANCES[name]
+def test_two_gpus_hold_a_whole_model(models, gpus, name):
+    assert run(models[name], gpus) < TOLERANCES[name]
 
 
-@pytest.mark.parametrize("name", MIXTURES)
-def test_prompts_stream_from_the_ssd_cache_and_decodes_ask_the_pool(models, cards, pool_rows, name):
+@pytest.mark.parametrize("name", MOE_MODELS)
+def test_prompts_stream_from_the_ssd_cache_and_decodes_ask_the_pool(models, gpus, pool_rows, name):
     checkpoint = models[name]
-    with run_locally(plan_on(checkpoint, cards, kept=2, stream_from=5, **paged(checkpoint))) as coordinator:
+    with run_locally(plan_on(checkpoint, gpus, kept=2, stream_from=5, **paged(checkpoint))) as coordinator:
         assert distance(coordinator, checkpoint) < TOLERANCES[name]
         assert coordinator.experts.stats().misses > sum(coordinator.experts.slots.values())
     assert 0 < max(pool_rows) < 5
 
 
-def test_without_streaming_the_pool_computes_prompts_too(models, cards, pool_rows):
-    assert run(models["llama4"], cards, experts="pool", kept=1) < TOLERANCES["llama4"]
+def test_without_streaming_the_pool_computes_prompts_too(models, gpus, pool_rows):
+    assert run(models["llama4"], gpus, experts="pool", kept=1) < TOLERANCES["llama4"]
     assert max(pool_rows) > 32
 
 
-def test_sequences_overlap_while_some_stream_and_others_ask(models, cards):
+def test_sequences_overlap_while_some_stream_and_others_ask(models, gpus):
     checkpoint, prompts = models["llama4"], [PROMPT[:3], PROMPT[10:60], PROMPT[50:62]]
-    with run_locally(
-        plan_on(checkpoint, cards, experts="pool", stream_from=8, micro_batch=16)
-    ) as coordinator:
+    with run_locally(plan_on(checkpoint, gpus, experts="pool", stream_from=8, micro_batch=16)) as coordinator:
         assert distance(coordinator, checkpoint, prompts) < TOLERANCES["llama4"]
 
 
 @pytest.mark.parametrize(
     "order", [(0, None), (None, 1), (0, 0)], ids=["card,cpu", "cpu,card", "one card twice"]
 )
-def test_stages_mix(models, cards, order):
-    stages = [None if position is None else cards[position] for position in order]
+def test_stages_mix(models, gpus, order):
+    stages = [None if position is None else gpus[position] for position in order]
     assert run(models["granitemoe"], stages, experts="pool", stream_from=20) < TOLERANCE
 
 
@@ -87,21 +85,21 @@ def test_the_planners_own_plan_runs_in_the_memory_that_it_names(models, emulated
         )
 
 
-def test_the_embedding_table_can_stay_in_the_file(models, cards):
-    assert run(models["llama"], cards, rows_on_demand=True) < TOLERANCE
+def test_the_embedding_table_can_stay_in_the_file(models, gpus):
+    assert run(models["llama"], gpus, rows_on_demand=True) < TOLERANCE
 
 
-def test_a_later_request_resumes_from_copied_state(models, cards):
+def test_a_later_request_resumes_from_copied_state(models, gpus):
     checkpoint = models["bailingmoe3"]
-    with run_locally(plan_on(checkpoint, cards, snapshots=2)) as coordinator:
+    with run_locally(plan_on(checkpoint, gpus, snapshots=2)) as coordinator:
         for prompt in (PROMPT[:40], PROMPT[:40]):
             assert distance(coordinator, checkpoint, [prompt], tokens=2) < TOLERANCES["bailingmoe3"]
         assert coordinator.stats().cached_tokens > 0
 
 
-def test_a_failed_read_while_streaming_spoils_only_its_request(models, cards, monkeypatch):
+def test_a_failed_read_while_streaming_spoils_only_its_request(models, gpus, monkeypatch):
     checkpoint = models["granitemoe"]
-    with run_locally(plan_on(checkpoint, cards, stream_from=5, **paged(checkpoint, 1))) as coordinator:
+    with run_locally(plan_on(checkpoint, gpus, stream_from=5, **paged(checkpoint, 1))) as coordinator:
         waves = coordinator.experts.waves
 
         def failing(*arguments):
@@ -116,8 +114,8 @@ def test_a_failed_read_while_streaming_spoils_only_its_request(models, cards, mo
 
 
 def test_where_pinning_is_refused_a_stage_says_so_and_works(models, emulate, unchecked, capsys):
-    cards, checkpoint = emulate(EmulatedCard(pin_limit=0), EmulatedCard()), models["granitemoe"]
-    assert run(checkpoint, cards, stream_from=5, **paged(checkpoint)) < TOLERANCE
+    gpus, checkpoint = emulate(EmulatedGpu(pin_limit=0), EmulatedGpu()), models["granitemoe"]
+    assert run(checkpoint, gpus, stream_from=5, **paged(checkpoint)) < TOLERANCE
     printed = capsys.readouterr().err
     assert printed.count("CUDA_ERROR_OUT_OF_MEMORY") == 2 and "WSL" not in printed
     assert "a buffer is not pinned" in printed and "of the expert cache is not pinned" in printed

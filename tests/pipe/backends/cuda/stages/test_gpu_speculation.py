@@ -1,19 +1,19 @@
-"""Drafts on cards, where they may change the rounding and nothing else."""
+"""Drafts on GPUs, where they may change the rounding and nothing else."""
 
 import pytest
 
 from pipe.engine.local import run_locally
 from pipe.engine.speculation import speculator
 from pipe.engine.speculation.policy import Stride
-from pipe.protocol.request import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import answer
 
 
-def test_recurrent_state_goes_back_on_wrong_drafts(models, cards, monkeypatch):
+def test_recurrent_state_goes_back_on_wrong_drafts(models, gpus, monkeypatch):
     monkeypatch.setattr(speculator, "best_stride", lambda *_: Stride(3, 2))
     # The penalty forces the tokens, which lookup gets right at first and then wrong.
-    sampling = Sampling(temperature=0, presence_penalty=500, repeat_last_n=2)
+    sampling = SamplingParams(temperature=0, presence_penalty=500, repeat_last_n=2)
     request = {
         "prompt": [3, 4, 5, 3, 9, 4, 5],
         "max_tokens": 8,
@@ -21,7 +21,7 @@ def test_recurrent_state_goes_back_on_wrong_drafts(models, cards, monkeypatch):
         "logit_bias": {3: 300, 4: 200, 5: 100},
         "logprobs": 0,
     }
-    with run_locally(plan_on(models["bailingmoe3"], cards, speculation="on")) as coordinator:
+    with run_locally(plan_on(models["bailingmoe3"], gpus, speculation="on")) as coordinator:
         plain, drafted = (answer(coordinator, **request, speculate=each) for each in (False, True))
         stats = coordinator.stats()
     assert 0 < stats.accepted_tokens < stats.drafted_tokens

@@ -16,14 +16,14 @@ from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watche
 from pipe.engine.local import run_locally
 from pipe.errors import InputError, PipelineError
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, Sampling
+from pipe.protocol.request import Request, SamplingParams
 from pipe.settings import Settings
-from tests.support.emulator.machine import CLOCKED, EmulatedCard
+from tests.support.emulator.machine import CLOCKED, EmulatedGpu
 from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import PROMPT, answer
 from tests.support.process_tree import wait_for
 
-REQUEST = {"prompt": PROMPT[:5], "max_tokens": 3, "sampling": Sampling(temperature=0)}
+REQUEST = {"prompt": PROMPT[:5], "max_tokens": 3, "sampling": SamplingParams(temperature=0)}
 
 
 @pytest.fixture
@@ -40,8 +40,8 @@ def switch(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("call", ["await_event", "replay"])
 def test_the_local_runtime_fails_its_requests_and_still_closes(models, emulate, unchecked, switch, call):
-    cards = emulate(EmulatedCard(), EmulatedCard(hangs_in=call, hang_switch=str(switch)))
-    with run_locally(plan_on(models["llama"], cards)) as coordinator:
+    gpus = emulate(EmulatedGpu(), EmulatedGpu(hangs_in=call, hang_switch=str(switch)))
+    with run_locally(plan_on(models["llama"], gpus)) as coordinator:
         assert answer(coordinator, **REQUEST)
         switch.touch()
         with pytest.raises(PipelineError, match=r"stage 1 .* hung: its GPU has not answered for 2 s"):
@@ -50,18 +50,18 @@ def test_the_local_runtime_fails_its_requests_and_still_closes(models, emulate, 
 
 def test_a_hang_while_loading_ends_the_start(models, emulate, unchecked, switch):
     switch.touch()
-    cards = emulate(EmulatedCard(hangs_in="await_stream", hang_switch=str(switch)))
+    gpus = emulate(EmulatedGpu(hangs_in="await_stream", hang_switch=str(switch)))
     with pytest.raises(PipelineError, match=r"stage 0 .* hung"):
-        run_locally(plan_on(models["llama"], cards)).__enter__()
+        run_locally(plan_on(models["llama"], gpus)).__enter__()
 
 
 def test_a_hang_while_opening_the_gpu_ends_the_start(models, emulated, switch, monkeypatch):
-    def open_card(*arguments):
+    def open_gpu(*arguments):
         wait_for(lambda: not switch.exists(), "the end of the test")
         raise DriverError("it is gone")
 
     switch.touch()
-    monkeypatch.setattr(machine(), "open_card", open_card)
+    monkeypatch.setattr(machine(), "open_gpu", open_gpu)
     with pytest.raises(PipelineError, match=r"stage 0 .* hung"):
         run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
 
@@ -69,7 +69,7 @@ def test_a_hang_while_opening_the_gpu_ends_the_start(models, emulated, switch, m
 def test_the_selftest_reports_a_hang_with_the_checks_before_it(emulate, switch, capsys, monkeypatch):
     monkeypatch.setattr(selftest, "_kernels", lambda driver: iter(()))
     switch.touch()
-    emulate(EmulatedCard(hangs_in="matmul", hang_switch=str(switch)))
+    emulate(EmulatedGpu(hangs_in="matmul", hang_switch=str(switch)))
     assert main(["selftest", "--devices", "cuda:0", "--json"]) == 1
     *before, last = json.loads(capsys.readouterr().out)["cards"][0]["checks"]
     assert len(before) == 3 and not last["passed"] and "has not answered" in last["detail"]

@@ -13,7 +13,7 @@ from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.stages import TOLERANCE, distance, paged, plan_on
-from tests.support.hardware import GIB, MIB, card, header_of, host
+from tests.support.hardware import GIB, MIB, gpu, header_of, host
 from tests.support.pipelines import PROMPT
 
 SEEDS = (0, 1, 2)
@@ -47,10 +47,10 @@ def test_each_stage_pins_only_its_own_layers(models, emulated, drivers, staged):
 
 
 @pytest.mark.parametrize("paging", [False, True])
-def test_what_the_plan_does_not_pin_is_staged(models, cards, staged, paging):
+def test_what_the_plan_does_not_pin_is_staged(models, gpus, staged, paging):
     checkpoint = models["granitemoe"]
     plan = plan_on(
-        checkpoint, cards[:1], stream_from=5, **paged(checkpoint, 4) if paging else {"experts": "pool"}
+        checkpoint, gpus[:1], stream_from=5, **paged(checkpoint, 4) if paging else {"experts": "pool"}
     )
     plan = replace(plan, stages=(replace(plan.stages[0], pin_bytes=plan.home.cache.slot_budget // 2),))
     with run_locally(plan) as coordinator:
@@ -86,7 +86,7 @@ def test_a_refusal_that_the_plan_did_not_expect_moves_the_break_even(
 
 def test_the_plan_counts_on_the_slower_rate_and_says_why(tmp_path):
     def plan_for(**limit):
-        gpus = [card(index, 6 * GIB, **limit) for index in range(2)]
+        gpus = [gpu(index, 6 * GIB, **limit) for index in range(2)]
         return make_plan(header_of("30b-a3b", tmp_path), Settings(devices="cuda:0,cuda:1"), [host(*gpus)])
 
     free, limited = plan_for(), plan_for(pin_bytes=GIB, pin_reason="it is so")
