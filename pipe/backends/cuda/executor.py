@@ -132,7 +132,7 @@ class Executor:
         batch.pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens)) for chunk in chunks)
 
     def place(self, frame: int, value: ops.Value) -> Buffer:
-        """The rows of an input, output, Embed or ReceiveFromPool, or that a SendToPool reads, while in use."""
+        """The rows of an input, output, Embed or ReceiveFromPool, or a SendToPool's, while in use."""
         return self._memory.frames[frame].place(value, self._batches[frame].rows)
 
     def run(self, stream: Stream, frame: int, subgraph: int) -> None:

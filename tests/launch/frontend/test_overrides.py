@@ -12,8 +12,8 @@ from launch.settings import build_settings
 from pipe.engine.local import run_locally
 from pipe.errors import InputError
 from pipe.formats.overrides import parse_overrides
+from pipe.protocol.request import SamplingParams
 from pipe.worker.loading import open_planned
-from pipe.worker.sampler import Sampling
 from tests.support.hardware import host
 from tests.support.models.random_weights import random_moe
 from tests.support.models.tiny import write_tiny
@@ -89,7 +89,7 @@ def test_the_stages_compute_as_if_the_file_said_so(moe, tmp_path):
         plan = plan_model(path, build_settings(devices="cpu,cpu", runtime="local", **settings))[1]
         with run_locally(pickle.loads(pickle.dumps(plan))) as coordinator:  # all that an actor gets
             return answer(
-                coordinator, prompt=PROMPT, max_tokens=2, sampling=Sampling(temperature=0), logprobs=3
+                coordinator, prompt=PROMPT, max_tokens=2, sampling=SamplingParams(temperature=0), logprobs=3
             )
 
     changed = {"expert_used_count": 1, "rope.freq_base": 500.0}

@@ -14,7 +14,7 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import ARCHITECTURES, load_model
-from pipe.worker.sampler import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.llama_cpp_converter import convert_all
 from tests.support.models.architectures import CASES, TOKENS, expected_logits, random_model
 from tests.support.models.random_weights import write_gguf
@@ -110,7 +110,12 @@ def test_quantized_pipelines_with_the_pool_and_the_cache(converted, case):
     exact = Evaluator(model, exact_backend, len(TOKENS)).logits(TOKENS, len(TOKENS))
     assert np.median(kl_divergence(exact, cpu_logits(model, 16))) < 5e-3
 
-    request = {"prompt": TOKENS[:50], "max_tokens": 20, "sampling": Sampling(temperature=0), "logprobs": 5}
+    request = {
+        "prompt": TOKENS[:50],
+        "max_tokens": 20,
+        "sampling": SamplingParams(temperature=0),
+        "logprobs": 5,
+    }
     with start(checkpoint, 1, micro_batch=16) as alone:
         tokens = answer(alone, **request)
     first, logprob, *_ = tokens[0]

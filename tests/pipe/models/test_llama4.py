@@ -17,7 +17,7 @@ from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Window
 from pipe.program.ops import PositionScale
-from pipe.worker.sampler import Sampling
+from pipe.protocol.request import SamplingParams
 from tests.support.models.llama4 import CHUNK, TEMPERATURE_STEP, random_llama4
 from tests.support.pipelines import answer, start
 
@@ -105,7 +105,12 @@ def test_logits_are_bit_identical_for_any_stages_and_threads(pair, chunk):
 @pytest.mark.parametrize("settings", [{"experts": "pool"}, {"experts": "ssd", "expert_cache": 200 << 10}])
 def test_the_pool_and_the_cache_change_no_bit(pair, settings):
     model, expected = pair
-    request = {"prompt": TOKENS[:75], "max_tokens": 10, "sampling": Sampling(temperature=0), "logprobs": 5}
+    request = {
+        "prompt": TOKENS[:75],
+        "max_tokens": 10,
+        "sampling": SamplingParams(temperature=0),
+        "logprobs": 5,
+    }
     with start(model.checkpoint, 1, micro_batch=16) as alone:
         tokens = answer(alone, **request)
     with start(model.checkpoint, 2, micro_batch=16, **settings) as spread:

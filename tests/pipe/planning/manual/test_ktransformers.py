@@ -15,8 +15,8 @@ from pipe.planning.manual import patterns
 from pipe.planning.manual.request import Manual
 from pipe.planning.manual.resolve import pins_for
 from pipe.planning.planner import make_plan
+from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
-from pipe.worker.sampler import Sampling
 from tests.support.pipelines import PROMPT, answer, start
 
 USERS_FILE = Path(__file__).parents[5] / "shared/inputs/llama4-two-cards-as-pasted.yaml"
@@ -285,6 +285,8 @@ def test_pasted_rules_split_cpu_stages_at_17_with_unchanged_logits(scout, tmp_pa
     for stages, settings in ((1, {}), (2, {"manual": manual})):
         with start(scout.checkpoint, stages, micro_batch=32, **settings) as pipeline:
             answers.append(
-                answer(pipeline, prompt=PROMPT, max_tokens=12, sampling=Sampling(temperature=0), logprobs=5)
+                answer(
+                    pipeline, prompt=PROMPT, max_tokens=12, sampling=SamplingParams(temperature=0), logprobs=5
+                )
             )
     assert answers[0] == answers[1]
