@@ -82,7 +82,7 @@ def test_each_stage_serves_from_the_gpu_that_was_named(model, tmp_path, devices,
     launches = [
         entry
         for entry in read_log(tmp_path / "cards")
-        if entry["event"] == "launch" and entry["program"] not in ("survey.py", "verdict.py")
+        if entry["event"] == "launch" and entry["program"] not in ("survey.py", "at_load.py")
     ]
     assert sorted(entry["uuid"] for entry in launches) == [LARGE.uuid, SMALL.uuid]
     assert all(entry["visible"] == entry["uuid"] for entry in launches)

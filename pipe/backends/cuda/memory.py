@@ -25,7 +25,7 @@ class GpuFrame:
     schedule: Schedule
     values: Buffer
     most_rows: int
-    batch: Buffer | None  # as rows.py packs it; the head has none
+    batch: Buffer | None  # as batch.py packs it; the head has none
 
     def place(self, value: ops.Value, rows: int) -> Buffer:
         start = 4 * self.most_rows * self.schedule.layout.offsets[value]

@@ -37,7 +37,7 @@ def random_plan(base, rng, kind):
     plan = modelled_plan(base, **shape, chunk=rng.choice([3, 16, 33, 70]), **kind)
     first, *others = plan.links
     spare = rng.choice([0, 0, sizes.room_for_sequences(first, plan.capacity) - 1200])  # leaves room for two
-    return replace(plan, sizes=(replace(first, header_bytes=first.header_bytes - spare), *others))
+    return replace(plan, links=(replace(first, header_bytes=first.header_bytes - spare), *others))
 
 
 def random_client(dispatcher, rng, earlier):

@@ -144,7 +144,7 @@ def _open_clocked(gpu, identity):
     from tests.support.emulator.clock import ClockedDriver
     from tests.support.emulator.dry import DryDriver
 
-    if Path(sys.argv[0]).name == "verdict.py":
+    if Path(sys.argv[0]).name == "at_load.py":
         sys.exit()  # no kernel runs, so there is none to check
 
     def note_spans(spans):

@@ -1,4 +1,4 @@
-"""This is the child process of `gpus.survey_gpus`. It prints a line of JSON for each step and finding."""
+"""This child process of `discovery.survey_gpus` prints a line of JSON for each step and finding."""
 
 import json
 import os

@@ -56,7 +56,7 @@ class Launcher:
     capacity: Capacity
     frame: GpuFrame
     rows: int  # with padding
-    spans: Sequence[range]  # see rows.py
+    spans: Sequence[range]  # see batch.py
     tensor_cores: bool
     tile_values: int  # at most those that the workspace has room for
 

@@ -1,4 +1,4 @@
-"""This machine's real GPUs. See `gpus.Machine`."""
+"""This machine's real GPUs. See `discovery.GpuMachine`."""
 
 from functools import partial
 from pathlib import Path

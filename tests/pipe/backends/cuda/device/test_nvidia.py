@@ -52,7 +52,7 @@ thread.join()
 assert results == list(range(8))
 drivers[1].close()
 assert not library.registered and not library.objects
-assert not any(card.memory.allocations for card in library.cards)
+assert not any(gpu.memory.allocations for gpu in library.gpus)
 """
 
 
