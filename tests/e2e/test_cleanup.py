@@ -116,17 +116,17 @@ def test_stopped_while_starting(stop, newest, endless):
 
 
 def kill(command, victim):
-    if victim in ("keeper", "head"):  # the head is the keeper's fork, under the same name
+    if victim in ("reaper", "head"):  # the head is the reaper's fork, under the same name
         [reaper] = [
             child for child in command.tree.root.children() if "actors.supervisor.reaper" in child.cmdline()
         ]
         head = next(child for child in reaper.children() if "actors.supervisor.reaper" in child.cmdline())
-        (reaper if victim == "keeper" else head).kill()
+        (reaper if victim == "reaper" else head).kill()
     else:
         command.until_running(victim)[0].kill()
 
 
-@pytest.mark.parametrize("victim", ["keeper", "raylet"])
+@pytest.mark.parametrize("victim", ["reaper", "raylet"])
 def test_a_process_is_killed_while_streaming(victim, endless):
     endless.until(lambda: endless.out, "the first token")
     kill(endless, victim)
