@@ -1,4 +1,7 @@
-"""A worker as its own machine sees it, for when it can no longer speak for itself."""
+"""These functions inspect and kill a worker through /proc, for when it no longer answers.
+
+They run on the worker's node: in the supervisor's process on its own node, and elsewhere as a Ray task.
+"""
 
 import os
 import signal
@@ -16,6 +19,8 @@ _SAMPLES, _SAMPLE_SECONDS = 3, 0.05
 
 
 class Process(NamedTuple):
+    """A process is known by its id and its start time."""
+
     pid: int
     started: int  # in ticks since boot; tells it from a later process with the same id
 
@@ -24,7 +29,10 @@ class Process(NamedTuple):
         return cls(pid, int(_status(Path(f"/proc/{pid}"))[19]))
 
     def thread_states(self) -> set[bytes]:
-        """Empty once it has ended. Its main thread is a zombie already while the others are still ending."""
+        """Returns the states of its living threads, which are none once it has ended.
+
+        Its main thread is a zombie already while the others are still ending.
+        """
         states = set()
         with suppress(OSError):
             if Process.of(self.pid) == self:
@@ -35,7 +43,10 @@ class Process(NamedTuple):
 
 
 def activity(process: Process) -> Activity:
-    """Busy means that some thread always runs, or waits for a core or a disk."""
+    """Returns what a process is doing.
+
+    It is busy if some thread always runs, or waits for a core or a disk.
+    """
     samples = []
     for _ in range(_SAMPLES):
         samples.append(process.thread_states())
@@ -46,7 +57,7 @@ def activity(process: Process) -> Activity:
 
 
 def end(processes: Sequence[Process], leaving: Sequence[Process] = ()) -> int:
-    """Kills them, and waits until their memory is free. Returns `oom_kills`.
+    """Kills the processes, waits until their memory is free, and returns `oom_kills()`.
 
     Those that are `leaving` get a while to end by themselves, or Ray would report a crash.
     """
@@ -63,7 +74,7 @@ def end(processes: Sequence[Process], leaving: Sequence[Process] = ()) -> int:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for want of memory, the machine's or a container's."""
+    """Returns how many processes the kernel has killed for want of the machine's or a container's memory."""
     with suppress(OSError, IndexError):
         return int(Path("/proc/vmstat").read_bytes().partition(b"\noom_kill ")[2].split(maxsplit=1)[0])
     return 0

@@ -1,4 +1,7 @@
-"""What a caller and the supervisor of its workers tell each other. Needs no Ray."""
+"""These types are what the caller, the supervisor and the workers tell each other.
+
+All three processes import this module, so it needs no Ray.
+"""
 
 import os
 import sys
@@ -19,6 +22,8 @@ Show = Callable[[str], None]  # takes the progress and warnings that workers pri
 
 @dataclass(frozen=True)
 class SupervisorConfig:
+    """This tells the supervisor which Ray instance to use, and what environment to give its workers."""
+
     address: str | None  # of a cluster. Without one, all runs on this machine and nothing is reserved
     workers: int  # how many a private instance starts early
     # These two are for the workers on the caller's machine; other nodes have their own.
@@ -36,7 +41,7 @@ class SupervisorConfig:
 
 
 class SurveyRequest(NamedTuple):
-    """What a survey of the cluster looks for."""
+    """This says which nodes to survey, and which model they must have."""
 
     own_model: str  # the caller's file
     model: str  # its name on other nodes
@@ -46,11 +51,15 @@ class SurveyRequest(NamedTuple):
 
 
 class ClusterSurvey(NamedTuple):
+    """This is what a survey found on the nodes."""
+
     hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
     inventory: str  # all nodes, in words
 
 
 class Loaded(NamedTuple):
+    """These are the addresses that the caller connects to once all workers have loaded."""
+
     address: str  # where the first stage listens
     cache_address: str  # on the caller's host; empty if it has no expert cache
 
@@ -63,7 +72,10 @@ class WorkerFailure(PipelineError):
 
 
 class HostGone(WorkerFailure):
-    """With its node. It stands here so that the caller can unpickle it without importing Ray."""
+    """A worker was lost with its node.
+
+    The class is here so that the caller can unpickle it without importing Ray.
+    """
 
 
 class ResourcesUnavailable(PipelineError):
@@ -71,7 +83,10 @@ class ResourcesUnavailable(PipelineError):
 
 
 class Supervision(Protocol):
-    """One thread calls these in turn, and any may call `close`, after which they raise."""
+    """This is the supervisor's interface, whether it runs in the caller's process or in its own.
+
+    One thread calls the methods in turn. Any thread may call `close`, after which they raise.
+    """
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey: ...
 
@@ -82,7 +97,7 @@ class Supervision(Protocol):
         """Returns once every stage serves. The coordinator must have connected to the first."""
 
     def watch(self) -> WorkerFailure:
-        """Returns at the first sign of one."""
+        """Blocks until the first sign of a failure, and returns it."""
 
     def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         """Kills all workers and waits for their end. Returns what is known by then of the cause."""
@@ -91,12 +106,16 @@ class Supervision(Protocol):
 
 
 class Progress(NamedTuple):
+    """These counters show whether a serving worker is getting on."""
+
     turns: int
     computing: bool  # within a turn
     bytes_read: int  # by the host's expert cache
 
 
 class Heartbeat(NamedTuple):
+    """A heartbeat is a worker's answer to each call of the supervisor."""
+
     process: Process
     printed: str  # since the last heartbeat
     result: Any  # None until it has loaded, and again once it serves

@@ -1,5 +1,6 @@
-"""Recovery keeps a coordinator supplied with workers. An epoch is one set of workers and links, and each
-failure starts a new one, for as long as that may help.
+"""Recovery restarts the workers after each failure, for as long as that may help.
+
+It runs on a thread of the caller's process.
 """
 
 import logging
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from actors.caller.replanning import plan_after_breakdown
+from actors.caller.replanning import plan_after_failure
 from actors.protocol import ResourcesUnavailable, Supervision, WorkerFailure
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import DraftModel
@@ -22,15 +23,18 @@ from pipe.worker.links import listen
 from pipe.worker.loading import attach_cache, open_planned
 
 MAX_ATTEMPTS = 3  # at one recovery
-MAX_IDLE_BREAKDOWNS = 5  # in a row, each soon after the start and with no request to blame
+MAX_IDLE_FAILURES = 5  # in a row, each soon after the start and with no request to blame
 SOON_SECONDS = 10.0
 MEMORY_SECONDS = 600.0  # a second out-of-memory kill within this time is the last
 
 log = logging.getLogger("pipe")
 
 
-class Epoch:
-    """Making one starts the workers and links them. If that raises WorkerFailure, they must be dismissed."""
+class LinkedWorkers:
+    """This is one start of a plan's workers, with the caller's links to them. Each restart makes a new one.
+
+    If the constructor raises WorkerFailure, the workers must be dismissed.
+    """
 
     def __init__(self, supervision: Supervision, plan: Plan, network: Network) -> None:
         self.plan = plan
@@ -57,11 +61,14 @@ class Epoch:
                 raise
 
     def free_expert_cache(self) -> None:
-        """Or any holder of `experts` would keep a dead cache's memory from the next. Its books stay."""
+        """Frees a dead expert cache's pages, and keeps its page table.
+
+        Otherwise any holder of `experts` would keep that memory from the next cache.
+        """
         if self.experts and self._arena:
-            books = -(-self.experts.pages.books_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            table_bytes = -(-self.experts.pages.books_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
             with self._arena, suppress(OSError):
-                self._arena.madvise(mmap.MADV_REMOVE, books)
+                self._arena.madvise(mmap.MADV_REMOVE, table_bytes)
             self._arena = None
 
 
@@ -71,34 +78,41 @@ def described(failure: WorkerFailure) -> str:
 
 
 class Recovery:
+    """This makes the coordinator, and links it to new workers whenever the old ones fail."""
+
     def __init__(
         self,
         supervision: Supervision,
         network: Network,
-        epoch: Epoch,
+        workers: LinkedWorkers,
         announce: Callable[[Plan], None],
         draft: DraftModel | None = None,
     ) -> None:
-        self._supervision, self._network, self._epoch, self._announce = supervision, network, epoch, announce
-        self._idle_breakdowns = 0
-        self._ended_uses = epoch.experts.ended if epoch.experts else {}
+        self._supervision, self._network, self._workers, self._announce = (
+            supervision,
+            network,
+            workers,
+            announce,
+        )
+        self._idle_failures = 0
+        self._ended_uses = workers.experts.ended if workers.experts else {}
         self._out_of_memory_at: float | None = None
         # The supervisor hears of a break from the workers, since closing the links stops them.
         self.coordinator = Coordinator(
-            epoch.plan,
-            epoch.first_stage,
-            epoch.last_stage,
-            epoch.experts,
+            workers.plan,
+            workers.first_stage,
+            workers.last_stage,
+            workers.experts,
             on_break=lambda cause: None,
             draft=draft,
         )
 
     def run(self) -> None:
-        """Until the coordinator fails or is closed."""
+        """Recovers from failures until the coordinator fails for good or is closed."""
         coordinator = self.coordinator
         try:
             while not coordinator.failure:
-                self._outlast_an_epoch()
+                self._recover_from_next_failure()
         except (InputError, PipelineError) as error:
             outage = coordinator.outage
             coordinator.fail(
@@ -109,7 +123,7 @@ class Recovery:
                 coordinator.fail(f"the supervisor failed: {type(error).__name__}: {error}")
                 raise
 
-    def _outlast_an_epoch(self) -> None:
+    def _recover_from_next_failure(self) -> None:
         coordinator = self.coordinator
         started, served = time.monotonic(), coordinator.stats().micro_batches
         failure = self._supervision.watch()
@@ -123,15 +137,15 @@ class Recovery:
         coordinator.interrupt(str(failure))
         coordinator.outage = str(failure)
         failure = self._supervision.dismiss(failure)
-        if experts := self._epoch.experts:
+        if experts := self._workers.experts:
             self._ended_uses[experts.epoch] = experts.uses()
-        self._epoch.free_expert_cache()
+        self._workers.free_expert_cache()
         coordinator.outage = described(failure)
         stats = coordinator.stats()
         idle = stats.micro_batches == served and not (stats.running or stats.waiting)
-        self._idle_breakdowns = self._idle_breakdowns + 1 if idle and broke - started < SOON_SECONDS else 0
-        if self._idle_breakdowns == MAX_IDLE_BREAKDOWNS:
-            raise PipelineError(f"it broke down {MAX_IDLE_BREAKDOWNS} times in a row while idle")
+        self._idle_failures = self._idle_failures + 1 if idle and broke - started < SOON_SECONDS else 0
+        if self._idle_failures == MAX_IDLE_FAILURES:
+            raise PipelineError(f"it broke down {MAX_IDLE_FAILURES} times in a row while idle")
         self._restart(failure)
         if not coordinator.failure:
             log.info("the pipeline is back, after %.1f s", time.monotonic() - broke)
@@ -142,18 +156,18 @@ class Recovery:
                 self._count_out_of_memory()
             log.warning("%s; restarting the workers", described(failure))
             try:
-                plan = plan_after_breakdown(self._supervision, self._epoch.plan, anew=failure.out_of_memory)
-                if plan is not self._epoch.plan:
+                plan = plan_after_failure(self._supervision, self._workers.plan, anew=failure.out_of_memory)
+                if plan is not self._workers.plan:
                     self._announce(plan)
-                self._epoch = epoch = Epoch(self._supervision, plan, self._network)
+                self._workers = workers = LinkedWorkers(self._supervision, plan, self._network)
             except WorkerFailure as again:
                 failure = self._supervision.dismiss(again)
             except ResourcesUnavailable as refusal:
                 failure = WorkerFailure(str(refusal))
             else:
-                if epoch.experts:
-                    epoch.experts.epoch, epoch.experts.ended = len(self._ended_uses), self._ended_uses
-                self.coordinator.relink(plan, epoch.first_stage, epoch.last_stage, epoch.experts)
+                if workers.experts:
+                    workers.experts.epoch, workers.experts.ended = len(self._ended_uses), self._ended_uses
+                self.coordinator.relink(plan, workers.first_stage, workers.last_stage, workers.experts)
                 return
         raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(failure)}")
 

@@ -1,4 +1,7 @@
-"""Plans over the hosts that are there: at first on a cluster, and again when some are lost."""
+"""These functions plan for the hosts that are there: at first on a cluster, and again after a failure.
+
+They run in the caller's process.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,24 +27,30 @@ from pipe.settings import Settings
 def cluster_planner(
     supervision: Supervision, checkpoint: Checkpoint, model: str, settings: Settings
 ) -> Callable[[Settings], Plan]:
-    """Surveys once, for any plans on these settings' devices. `model` is its name on the other nodes."""
-    found = supervision.survey(_inquiry(str(checkpoint.path), model, settings, lenient=False))
+    """Surveys the cluster once, and returns a function that plans on these settings' devices.
+
+    `model` is the model's name on the other nodes.
+    """
+    found = supervision.survey(_survey_request(str(checkpoint.path), model, settings, lenient=False))
     return lambda asked: _plan(checkpoint, model, replace(asked, address=settings.address), found)
 
 
 def plan_around_others(supervision: Supervision, plan: Plan) -> Plan:
-    """Another job has taken a part of what was free at planning."""
-    checkpoint, settings = open_model(Path(plan.home.model)), _same_promises(plan)
+    """Returns a new plan, for when another job has taken a part of what was free at planning."""
+    checkpoint, settings = open_model(Path(plan.home.model)), _with_same_context(plan)
     return _fitting(cluster_planner(supervision, checkpoint, plan.model_name, settings), settings, plan)
 
 
-def plan_after_breakdown(supervision: Supervision, plan: Plan, anew: bool) -> Plan:
-    """The same plan for as long as it fits, unless `anew`. No worker may be running."""
+def plan_after_failure(supervision: Supervision, plan: Plan, anew: bool) -> Plan:
+    """Returns the same plan if it still fits and `anew` is false, or else a new one.
+
+    No worker may be running.
+    """
     if not plan.settings:
         return plan
-    settings = replace(_same_promises(plan), plan=None)
+    settings = replace(_with_same_context(plan), plan=None)
     if plan.address:
-        found = supervision.survey(_inquiry(plan.home.model, plan.model_name, settings, lenient=True))
+        found = supervision.survey(_survey_request(plan.home.model, plan.model_name, settings, lenient=True))
     else:
         found = ClusterSurvey([_this_host(plan)], "")
     if not anew and _still_fits(plan, found.hosts):
@@ -53,7 +62,7 @@ def plan_after_breakdown(supervision: Supervision, plan: Plan, anew: bool) -> Pl
 
 
 def _fitting(planner: Callable[[Settings], Plan], settings: Settings, before: Plan) -> Plan:
-    """A default context took what was spare at the time, so it may shrink now."""
+    """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink now."""
     assert before.settings
     plan = planner(settings)
     if not plan.fits and before.settings.context is None:
@@ -71,14 +80,14 @@ def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: Cluster
     return replace(plan, model_name=model, shortfall=plan.shortfall and plan.shortfall + context)
 
 
-def _inquiry(own_model: str, model: str, settings: Settings, lenient: bool) -> SurveyRequest:
+def _survey_request(own_model: str, model: str, settings: Settings, lenient: bool) -> SurveyRequest:
     devices = parse_devices(settings.devices)
     nodes = tuple(device.node for device in devices if device.node) if devices else None
     return SurveyRequest(own_model, model, nodes, wants_gpus(settings.devices), lenient)
 
 
 def _this_host(plan: Plan) -> Host:
-    """A plan counts Ray's processes, which are running already, so their memory is the plan's to use."""
+    """Probes this host. The memory of Ray's running processes counts as free, since a plan includes them."""
     shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
     assert plan.settings
     gpus = named_gpus(plan.settings.devices) if any(stage.card for stage in plan.stages) else ()
@@ -92,8 +101,8 @@ def _this_host(plan: Plan) -> Host:
     )
 
 
-def _same_promises(plan: Plan) -> Settings:
-    """Requests have been accepted against this context."""
+def _with_same_context(plan: Plan) -> Settings:
+    """Returns the plan's settings with its context fixed, since requests were accepted against it."""
     assert plan.settings
     return replace(plan.settings, context=plan.context, runtime="ray")
 
@@ -112,7 +121,7 @@ def _still_fits(plan: Plan, hosts: Sequence[Host]) -> bool:
 
 
 def _on_what_remains(settings: Settings, plan: Plan, hosts: Sequence[Host]) -> Settings:
-    """Without the devices of lost nodes. A placement by hand counted on those, so it is given up."""
+    """Returns the settings without lost nodes' devices, or a manual placement that counted on them."""
     devices = _remaining_devices(settings.devices, hosts)
     lost = {own.node for own in plan.hosts} - {host.node for host in hosts}
     if not lost and len(parse_devices(devices)) == len(parse_devices(settings.devices)):

@@ -1,11 +1,14 @@
-"""The Ray runtime: a plan's workers as actors, on the same links as in the local runtime."""
+"""The Ray runtime runs a plan's workers as actors, on the same links as in the local runtime.
+
+This is its entry point, in the caller's process.
+"""
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from actors.caller.recovery import Epoch, Recovery, described
+from actors.caller.recovery import LinkedWorkers, Recovery, described
 from actors.caller.replanning import plan_around_others
 from actors.caller.supervisor_client import SupervisorClient
 from actors.protocol import ResourcesUnavailable, Supervision, SupervisorConfig, WorkerFailure
@@ -18,15 +21,15 @@ from pipe.transport.network import Network
 
 @contextmanager
 def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None) -> Iterator[Coordinator]:
-    """`announce` gets each plan that takes this one's place."""
+    """Starts the workers, and yields their coordinator. `announce` gets each plan that replaces this one."""
     plan.require_fit()
     network, draft = Network(), load_draft(plan)
     with supervise(plan.address, plan.workers + bool(plan.home.cache)) as supervision:
         try:
-            epoch = _first_epoch(supervision, plan, network, announce)
+            workers = _start_workers(supervision, plan, network, announce)
         except WorkerFailure as failure:
             raise PipelineError(described(supervision.dismiss(failure))) from None
-        recovery = Recovery(supervision, network, epoch, announce, draft)
+        recovery = Recovery(supervision, network, workers, announce, draft)
 
         def recover() -> None:
             with closing(supervision):  # a pipeline that has failed for good holds no GPU
@@ -38,7 +41,7 @@ def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None)
 
 
 def supervise(address: str | None, workers: int = 0) -> closing[Supervision]:
-    """In the Ray instance that this program has initialised, or else through a driver of its own."""
+    """Returns a supervisor: in this process if it has initialised Ray, or else in a process of its own."""
     config, ray = SupervisorConfig.from_this_process(address, workers), sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
         return closing(SupervisorClient(config, _show))
@@ -47,16 +50,16 @@ def supervise(address: str | None, workers: int = 0) -> closing[Supervision]:
     return closing(Supervisor(config, _show))
 
 
-def _first_epoch(
+def _start_workers(
     supervision: Supervision, plan: Plan, network: Network, announce: Callable[[Plan], None]
-) -> Epoch:
+) -> LinkedWorkers:
     try:
-        return Epoch(supervision, plan, network)
+        return LinkedWorkers(supervision, plan, network)
     except ResourcesUnavailable:
         plan = plan_around_others(supervision, plan)
     announce(plan)
     try:
-        return Epoch(supervision, plan, network)
+        return LinkedWorkers(supervision, plan, network)
     except ResourcesUnavailable as refusal:
         raise InputError(str(refusal)) from None
 

@@ -1,7 +1,7 @@
-"""Ray's driver, as its caller sees it.
+"""The client, in the caller's process, starts the supervisor's process and sends it pickled calls.
 
-It is a child process, since ray.init() takes over its process: it sets variables, signal
-handlers and exit hooks, ties its servers to the calling thread, and exits when they die.
+The supervisor has a process of its own, since ray.init() takes one over: it sets variables, signal handlers
+and exit hooks, ties its servers to the calling thread, and exits when they die.
 """
 
 import os
@@ -53,19 +53,19 @@ _SLOWED_TIMERS = (
 
 
 def ray_environment() -> dict[str, str]:
-    """For a private instance. The caller's own RAY_ variables describe some other cluster."""
+    """Returns a private instance's environment. The caller's RAY_ variables describe some other cluster."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     timers = dict.fromkeys(_SLOWED_TIMERS, "60000")
     return inherited | _RAY_SETTINGS | timers | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def _cluster_environment(address: str) -> dict[str, str]:
-    """The caller's variables hold the cluster's token and the job's runtime environment."""
+    """Returns the caller's variables, which hold the cluster's token and the job's runtime environment."""
     return os.environ | {"RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 class SupervisorClient:
-    """`Supervision` through a `Supervisor` in the head process."""
+    """This implements `Supervision` by calling the `Supervisor` in another process."""
 
     def __init__(self, config: SupervisorConfig, show: Show) -> None:
         self._show = show
@@ -126,7 +126,7 @@ class SupervisorClient:
 
     def _call(self, method: str, *arguments: object) -> Any:
         call, self._unsent = self._unsent + pickle.dumps((method, arguments)), b""
-        with suppress(OSError):  # a head that has ended may still have said why
+        with suppress(OSError):  # a supervisor that has ended may still have said why
             self._socket.sendall(call, socket.MSG_NOSIGNAL)
         while (answer := self._next_answer())[0] == "printed":
             self._show(answer[1])

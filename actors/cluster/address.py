@@ -1,4 +1,7 @@
-"""Which Ray cluster to use, if any, and which of its nodes a name means."""
+"""These functions tell which Ray cluster to use, if any, and which of its nodes a name means.
+
+The caller and the supervisor both use them, so they need no Ray.
+"""
 
 import os
 from typing import Protocol
@@ -10,6 +13,8 @@ _SET_IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 class Named(Protocol):
+    """This is a node or a host, as far as --devices can name it."""
+
     @property
     def name(self) -> str: ...
 
@@ -22,7 +27,7 @@ def answers_to(asked: str, node: Named) -> bool:
 
 
 def cluster_address(settings: Settings) -> str | None:
-    """The one that was given, or else that of the Ray job which this process belongs to."""
+    """Returns the address that was given, or else that of the Ray job which this process belongs to."""
     if settings.address is None:
         in_job = _SET_IN_A_JOB in os.environ and settings.runtime != "local"
         return os.environ.get("RAY_ADDRESS", "auto") if in_job else None

@@ -1,4 +1,4 @@
-"""The nodes of the Ray instance that this process is connected to."""
+"""This lists the nodes of the Ray instance and runs functions on them, from the supervisor's process."""
 
 import socket
 from collections.abc import Callable, Mapping
@@ -16,6 +16,8 @@ REACH_SECONDS = 1.5  # enough for TCP's second try
 
 @dataclass(frozen=True)
 class Node:
+    """A node is one machine of a Ray instance."""
+
     id: str
     name: str
     address: str
@@ -31,7 +33,10 @@ class Node:
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
     def is_reachable(self, seconds: float = REACH_SECONDS) -> bool:
-        """Ray itself is slow to give a node up. The kernel answers this, however busy the node is."""
+        """Returns whether its raylet's port takes a connection.
+
+        Ray itself is slow to give a node up. The kernel answers this, however busy the node is.
+        """
         if not self.is_home:
             try:
                 socket.create_connection((self.address, self.port), seconds).close()
@@ -50,7 +55,7 @@ class Node:
 
 
 def living_nodes() -> list[Node]:
-    """This process's own comes first."""
+    """Returns the nodes that Ray lists as alive, with this process's own first."""
     home = ray.get_runtime_context().get_node_id()
     nodes = [
         Node(

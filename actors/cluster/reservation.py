@@ -1,7 +1,7 @@
-"""What one launch holds of a cluster, in placement groups. Ray frees them when their driver ends.
+"""The supervisor's process reserves a cluster's resources in placement groups, which Ray frees when it ends.
 
-A host's cores and RAM are one group. Each GPU is a group of its own, because Ray chooses which GPU a
-group gets: a certain one is had by taking GPUs until it comes, and giving the others back.
+A host's cores and RAM are one group. Each GPU is a group of its own, because Ray chooses which GPU a group
+gets: a certain one is had by taking GPUs until it comes, and giving the others back.
 """
 
 from collections import Counter, defaultdict
@@ -30,11 +30,13 @@ class _Held(NamedTuple):
 
 
 class Reservation:
+    """A reservation is the cores, RAM and GPUs that one launch holds."""
+
     def __init__(self) -> None:
         self._held: dict[tuple[str, str], _Held] = {}  # by node and device
 
     def free(self) -> dict[str, Counter[str]]:
-        """Each node's resources that no other job holds."""
+        """Returns each node's resources that no other job holds."""
         free: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for node, available in state.available_resources_per_node().items():
             free[node].update(available)
@@ -43,7 +45,10 @@ class Reservation:
         return free
 
     def free_gpus(self, node: Node, count: int) -> list[int]:
-        """Ray tells only how many are free, so unless all are, they are taken for a moment."""
+        """Returns the indices of a node's free GPUs.
+
+        Ray tells only how many are free, so unless all are, they are taken for a moment.
+        """
         if count == node.resources.get("GPU", 0):
             return list(range(count))
         before = self._gpus(node)
@@ -54,7 +59,7 @@ class Reservation:
         return sorted(int(gpu.removeprefix("cuda:")) for gpu in found)
 
     def take(self, plan: Plan, nodes: Sequence[Node]) -> None:
-        """Keeps what it holds already and still needs. `nodes` go with the plan's hosts."""
+        """Reserves what the plan needs, keeping what is held already. `nodes` go with the plan's hosts."""
         needed = {(nodes[stage.host].id, device) for stage in plan.stages for device in ("cpu", stage.device)}
         self._release(self._held.keys() - needed)
         for host, node in enumerate(nodes):

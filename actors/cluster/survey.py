@@ -1,4 +1,7 @@
-"""Finds out what each node of a cluster has free, and that it has the same pipe and the same model."""
+"""A survey finds what each node has free, and checks that it has the same pipe and the same model.
+
+It runs in the supervisor's process, and starts a short-lived actor on each node.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -79,7 +82,7 @@ def _chosen(request: SurveyRequest, nodes: list[Node], listing: str) -> list[Nod
 
 
 def _what_is_free(node: Node, host: Host, free: Counter[str]) -> Host:
-    """The lesser of what the node itself sees and what Ray has left."""
+    """Returns the host with the lesser of what the node itself sees and what Ray has left."""
     cores, free_bytes = min(host.cores, int(free["CPU"])), min(host.free_bytes, int(free["memory"]))
     return replace(
         host, name=node.name, address=node.address, node=node.id, cores=cores, free_bytes=free_bytes

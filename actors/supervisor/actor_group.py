@@ -1,6 +1,7 @@
-"""An actor group starts, is watched and ends together. Heartbeats tell a hung worker from a slow one.
+"""This is where the supervisor's process notices a dead or hung worker.
 
-From its `load` on, each has one call under way, so its death is seen at once. Each answer is a heartbeat.
+From its `load` on, each actor has one call under way, so its death is seen at once. Each answer is a
+heartbeat, and those tell a hung worker from a slow one.
 """
 
 import pickle
@@ -38,6 +39,8 @@ _REMINDER_SECONDS = 15.0
 
 
 class HangDetector:
+    """This judges from one worker's heartbeats whether it has hung."""
+
     def __init__(self, now: float) -> None:
         self.latest: Heartbeat | None = None
         self._heard = self._looked = self._moved = now
@@ -53,7 +56,10 @@ class HangDetector:
         return now - self._heard > LATE_SECONDS
 
     def trouble(self, now: float, look: Callable[[], Activity]) -> str | None:
-        """A long call that holds the GIL silences a worker too, so silence alone proves nothing."""
+        """Returns how the worker has hung, or None.
+
+        A long call that holds the GIL silences a worker too, so silence alone proves nothing.
+        """
         if not self.latest:  # Ray has yet to start it
             return None
         if self.latest.gpu_trouble:
@@ -74,6 +80,8 @@ cloudpickle.register_pickle_by_value(actor)
 
 @dataclass(eq=False)
 class Member:
+    """A member is one actor of a group, with what was last heard from it."""
+
     name: str
     node: Node
     actor: Any
@@ -89,6 +97,8 @@ class Member:
 
 
 class ActorGroup:
+    """An actor group is a set of actors that start, are watched and end together."""
+
     def __init__(
         self, config: SupervisorConfig, installation: str, show: Show, closed: threading.Event
     ) -> None:
@@ -102,7 +112,10 @@ class ActorGroup:
     def add(
         self, kind: type, name: str, node: Node, strategy: object, gpu: str | None, optional: bool = False
     ) -> Member:
-        """It sees only the GPU with that UUID, none if that is empty, or with None all of the node's."""
+        """Starts an actor.
+
+        It sees only the GPU whose UUID is `gpu`: none if that is empty, and all if None.
+        """
         search_path = self._config.search_path if node.is_home else []
         environment = self._config.everywhere | (self._config.environment if node.is_home else {})
         if gpu is not None:
@@ -116,7 +129,7 @@ class ActorGroup:
         return member
 
     def load(self, member: Member, loader: Callable[..., Role], *arguments: object) -> None:
-        """A member that has given its result can load something else."""
+        """Has a member run `loader`. One that has given its result can load something else."""
         expected = None if member.node.is_home else self._installation
         call = "load", expected, pickle.dumps(partial(loader, *arguments))
         if member.heartbeat:
@@ -125,7 +138,7 @@ class ActorGroup:
             self._call(member, *call)
 
     def until(self, condition: Callable[[], object]) -> None:
-        """Raises the failure of any member meanwhile."""
+        """Takes heartbeats until the condition holds, and raises the failure of any member meanwhile."""
         while not condition():
             if self._closed.is_set() or not ray.is_initialized():
                 raise PipelineError("the pipeline was closed")
@@ -143,7 +156,7 @@ class ActorGroup:
         return [each for each in self.members if not each.failure and each.hang_detector.is_late(self.now)]
 
     def dismiss(self, wait: bool = True) -> bool:
-        """Returns whether the kernel, short of memory, had killed a member."""
+        """Kills all members. Returns whether the kernel, short of memory, had killed one before."""
         members, self.members = self.members, []
         if not ray.is_initialized():  # any call after a program's ray.shutdown() would start Ray anew
             return False
@@ -211,7 +224,7 @@ class ActorGroup:
 
     @staticmethod
     def _await(node: Node, answer: Future[Any], seconds: float) -> Any:
-        """None if the node does not give it."""
+        """Returns the answer, or None if the node does not give it in time."""
         deadline = time.monotonic() + seconds
         with suppress(RayError):
             while time.monotonic() < deadline and (answer.done() or node.is_reachable()):

@@ -1,4 +1,4 @@
-"""This starts a private Ray instance, or joins a cluster and says soon why not.
+"""These functions start a private Ray instance or join a cluster, in the supervisor's process.
 
 Both use Ray's private parts.
 """
@@ -22,7 +22,7 @@ _AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOAR
 
 
 def join(address: str, refuse: Callable[[InputError], None]) -> None:
-    """After a refusal, it is for the caller to end this process."""
+    """Joins the cluster, or soon tells `refuse` why not. It is then for the caller to end this process."""
 
     def fail(why: str) -> None:
         refuse(InputError(f"could not join the Ray cluster at {address}: {why}"))
@@ -40,7 +40,7 @@ def join(address: str, refuse: Callable[[InputError], None]) -> None:
 
 
 def start_ray(workers: int, on_server_death: Callable[[str], None]) -> None:
-    """Start an instance in the working directory. This alters Ray for the rest of the process."""
+    """Starts an instance in the working directory. This alters Ray for the rest of the process."""
     _omit_services()
     _omit_dashboard_agent()
     _watch_servers(on_server_death)
@@ -61,7 +61,7 @@ def start_ray(workers: int, on_server_death: Callable[[str], None]) -> None:
 
 
 def _omit_services() -> None:
-    """ray.init() has no switch for these.
+    """Keeps Ray from starting three services that ray.init() has no switch for.
 
     The API server runs even without a dashboard, and calls cloud metadata addresses even with usage
     statistics off. The autoscaler's monitor and the log monitor poll.
@@ -77,7 +77,10 @@ def _omit_services() -> None:
 
 
 def _omit_dashboard_agent() -> None:
-    """It serves metrics, logs and jobs on ports of its own, and polls. The raylet insists on some agent."""
+    """Replaces the dashboard agent with a process that sleeps, since the raylet insists on some agent.
+
+    The real one serves metrics, logs and jobs on ports of its own, and polls.
+    """
     start_raylet, start_process = services.start_raylet, services.start_ray_process
     native: Any = ray._raylet
     flag = "--dashboard_agent_command="
@@ -98,7 +101,7 @@ def _omit_dashboard_agent() -> None:
 
 
 def _watch_servers(on_death: Callable[[str], None]) -> None:
-    """Left alone, Ray waits a minute for a dead server to come back."""
+    """Calls `on_death` as soon as one of Ray's servers dies. Ray would wait a minute for it to come back."""
     start = services.start_ray_process
 
     def watch(pid: int, server: str) -> None:

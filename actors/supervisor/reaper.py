@@ -1,10 +1,10 @@
-"""The small process at the root of a private Ray instance, which sees that nothing of it stays behind.
+"""The reaper is the small process at the root of a private Ray instance. It sees that nothing stays behind.
 
-    caller -> reaper -> head -> Ray's servers -> stage actors
+    caller -> reaper -> supervisor -> Ray's servers -> stage actors
 
 The reaper leads a Unix session of its own, so signals to the caller's process group miss it, and all of
-the instance can be found by its session id. It clears up when the caller or the head goes; if the reaper
-itself is killed, the caller does.
+the instance can be found by its session id. It clears up when the caller or the supervisor goes; if the
+reaper itself is killed, the caller does.
 """
 
 import ctypes
@@ -24,10 +24,10 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLEAR_SECONDS = 30.0  # a process stuck in a driver call may outlast SIGKILL
 
 
-def clear(keeper_pid: int, directory: Path) -> None:
-    """Kill all of an instance but its reaper, then remove its files. It holds nothing worth saving."""
+def clear(reaper_pid: int, directory: Path) -> None:
+    """Kills all of an instance but its reaper, then removes its files. It holds nothing worth saving."""
     deadline = time.monotonic() + _CLEAR_SECONDS
-    while (members := list(_living_members(keeper_pid))) and time.monotonic() < deadline:
+    while (members := list(_living_members(reaper_pid))) and time.monotonic() < deadline:
         for pid in members:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -35,18 +35,18 @@ def clear(keeper_pid: int, directory: Path) -> None:
     shutil.rmtree(directory, ignore_errors=True)
 
 
-def _living_members(keeper_pid: int) -> Iterator[int]:
+def _living_members(reaper_pid: int) -> Iterator[int]:
     for entry in Path("/proc").iterdir():
         with suppress(OSError):
-            if entry.name.isdigit() and os.getsid(pid := int(entry.name)) == keeper_pid != pid:
+            if entry.name.isdigit() and os.getsid(pid := int(entry.name)) == reaper_pid != pid:
                 state = (entry / "stat").read_bytes().rpartition(b")")[2].split()[0]
                 # The main thread is a zombie already while the others are still ending.
                 if state != b"Z" or len(list((entry / "task").iterdir())) > 1:
                     yield pid
 
 
-def _keep(channel: int, directory: Path) -> None:
-    keeper_pid = os.getpid()
+def _run(channel: int, directory: Path) -> None:
+    reaper_pid = os.getpid()
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # a container's first process may never reap orphans
     signalled, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -55,7 +55,7 @@ def _keep(channel: int, directory: Path) -> None:
     for number in stops:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    head_gone, held_by_head = os.pipe()
+    supervisor_gone, held_by_supervisor = os.pipe()
     directory.mkdir(mode=0o700)
     try:
         os.chdir(directory)
@@ -64,23 +64,23 @@ def _keep(channel: int, directory: Path) -> None:
             for number in stops:
                 signal.signal(number, signal.SIG_DFL)
             prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            _become_head(channel, keeper_pid)
-        os.close(held_by_head)
+            _become_supervisor(channel, reaper_pid)
+        os.close(held_by_supervisor)
         ends = select.poll()
-        for descriptor in (signalled, head_gone):
+        for descriptor in (signalled, supervisor_gone):
             ends.register(descriptor, select.POLLIN)
-        ends.register(channel, select.POLLRDHUP)  # what can be read there is the head's
+        ends.register(channel, select.POLLRDHUP)  # what can be read there is the supervisor's
         ends.poll()
     finally:
-        clear(keeper_pid, directory)
+        clear(reaper_pid, directory)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
 
 
-def _become_head(channel: int, keeper_pid: int) -> NoReturn:
+def _become_supervisor(channel: int, reaper_pid: int) -> NoReturn:
     try:
-        if os.getppid() == keeper_pid:  # or else it died before the death signal was asked for
+        if os.getppid() == reaper_pid:  # or else it died before the death signal was asked for
             from actors.supervisor.server import serve
 
             serve(channel)
@@ -92,6 +92,6 @@ def _become_head(channel: int, keeper_pid: int) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        _keep(int(sys.argv[1]), Path(sys.argv[2]))
+        _run(int(sys.argv[1]), Path(sys.argv[2]))
     except OSError as error:
         sys.exit(str(error))

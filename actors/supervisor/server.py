@@ -1,4 +1,7 @@
-"""The server is Ray's driver: it starts or joins an instance, and then runs the caller's supervisor."""
+"""This is the main loop of the supervisor's process, which is Ray's driver.
+
+It starts or joins an instance, and then passes the caller's calls to a `Supervisor`.
+"""
 
 import pickle
 import socket

@@ -98,7 +98,7 @@ def failure_after(plan, monkeypatch, restarts):
             plan=plan, first_stage=sender, last_stage=listener.accept(), experts=None, free_expert_cache=list
         )
 
-    monkeypatch.setattr(recovery, "Epoch", epoch)
+    monkeypatch.setattr(recovery, "LinkedWorkers", epoch)
     supervision = SimpleNamespace(
         watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda failure: failure
     )

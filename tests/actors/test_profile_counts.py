@@ -37,8 +37,8 @@ def test_counts_add_up_over_plans_with_other_layers_or_no_cache(moe, tmp_path, m
             plan=plan, first_stage=sender, last_stage=listener.accept(), experts=cache, free_expert_cache=list
         )
 
-    monkeypatch.setattr(recovery, "Epoch", epoch)
-    monkeypatch.setattr(recovery, "plan_after_breakdown", lambda *_, anew: plan)
+    monkeypatch.setattr(recovery, "LinkedWorkers", epoch)
+    monkeypatch.setattr(recovery, "plan_after_failure", lambda *_, anew: plan)
     supervision = SimpleNamespace(watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda cause: cause)
     reaper = recovery.Recovery(supervision, Network(), epoch(), print)
     with owners, reporting(reaper.coordinator):

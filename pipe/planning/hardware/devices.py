@@ -1,4 +1,4 @@
-"""Reading --devices."""
+"""These functions parse --devices."""
 
 import re
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _NAME = re.compile(r"cpu|cuda(?::?(\d{1,3}))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Device:
+    """A device is one entry of --devices, and runs one stage."""
+
     name: str  # "cpu" or "cuda:N"
     cap_bytes: int | None = None
     node: str = ""  # a host's name or address; without one, the coordinator's host
@@ -26,7 +28,7 @@ class Device:
 
 
 def parse_devices(text: str) -> list[Device]:
-    """Empty for auto."""
+    """Returns the devices in the order of their stages, or none for auto."""
     if text.strip().lower() == "auto":
         return []
     if text.strip().lower() == "none":  # llama.cpp's word for no GPU

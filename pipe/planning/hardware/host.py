@@ -1,4 +1,4 @@
-"""A host is what a machine or its container leaves to this process, and the disk that holds its model."""
+"""These functions find the cores, RAM and GPUs left to this process, and the kind of the model's disk."""
 
 import math
 import os
@@ -32,6 +32,8 @@ _NO_GPUS = GpuSurvey([], {}, "no card was found")
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """This describes one host's copy of the model, and how it can be read."""
+
     stamps: tuple[FileStamp, ...]  # of each shard, in order
     direct_refusal: str | None = None  # why they cannot be read around the page cache
     disk: str = FAST_DISK
@@ -66,7 +68,10 @@ def _disk_kind(device: int, root: Path) -> str:
 
 @dataclass(frozen=True)
 class Host:
-    """Plain data, so that each node of a cluster can send its own."""
+    """A host is what a machine or its container leaves to this process.
+
+    It is plain data, so that each node of a cluster can send its own.
+    """
 
     cores: int  # physical, within the affinity mask and the CPU quota
     free_bytes: int
@@ -81,14 +86,21 @@ class Host:
 
     @property
     def default_budget(self) -> int:
-        """Ray kills workers once 95% of memory is in use. On a host that is nearly there, half the rest."""
+        """Returns the RAM that a plan may take without --ram.
+
+        Ray kills workers once 95% of memory is in use, so it stops short of that. On a host that is nearly
+        there, it is half of what is free.
+        """
         return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, self.free_bytes // 2)
 
 
 def probe_host(
     shards: Sequence[Path] = (), gpus: Collection[int] | None = (), root: Path = Path("/")
 ) -> Host:
-    """`shards` are this host's copy of the model. It opens only the given `gpus`, or with None all."""
+    """Returns this host, whose copy of the model is `shards`.
+
+    It opens only the given `gpus`, or with None all.
+    """
     free, total = map(min, zip(*_memory(root), strict=True))
     # A plan counts its own interpreter, which is already running.
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
@@ -114,7 +126,7 @@ def _quota_cores(root: Path) -> Iterator[int]:
 
 
 def _memory(root: Path) -> Iterator[tuple[int, int]]:
-    """(free, total) at each level that has a limit."""
+    """Yields the free and total bytes at each level that has a limit."""
     machine = _counters(root / "proc/meminfo")
     yield 1024 * machine["MemAvailable:"], 1024 * machine["MemTotal:"]
     for group in _control_groups(root, "memory"):
@@ -130,7 +142,7 @@ def _memory(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, since a limit at any level binds."""
+    """Yields this process's group and all above it, since a limit at any level binds."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

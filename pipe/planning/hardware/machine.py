@@ -1,4 +1,4 @@
-"""The hardware that a plan is for: the hosts' devices, as far as the settings cap or imagine them."""
+"""This applies the settings to the hosts' devices: it caps them, or imagines ones that are not here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _MARGIN_BYTES, _MOST_MARGIN_SHARE = 512 << 20, 1 / 16
 
 @dataclass(frozen=True)
 class Site:
-    """Where one stage is to run."""
+    """A site is the device on which one stage is to run, with the memory that it may take there."""
 
     device: Device
     host: int
@@ -36,13 +36,15 @@ class Site:
 
 
 def hosts_of(sites: Sequence[Site]) -> list[int]:
-    """The coordinator's, and those with a stage."""
+    """Returns the coordinator's host, and those with a stage."""
     return list(dict.fromkeys([0, *(site.host for site in sites)]))
 
 
 class Machine:
+    """A machine is all the hardware that a plan is for, on one host or several."""
+
     def __init__(self, hosts: Sequence[Host], settings: Settings, shards: Sequence[Path]) -> None:
-        """The `shards` serve hosts that name no files of their own."""
+        """Takes `shards` as the model's files on hosts that name none of their own."""
         self.hosts, self.settings = list(hosts), settings
         self.files: list[ModelFiles] = [host.files or probe_files(shards) for host in hosts]
         self.is_cluster = bool(settings.address or hosts[0].node or len(hosts) > 1)
@@ -50,7 +52,7 @@ class Machine:
             raise InputError("a cluster needs Ray, which --runtime local does not use")
 
     def asked(self, settings: Settings) -> "Machine":
-        """The same hardware under other settings."""
+        """Returns the same hardware under other settings."""
         hosts = [replace(host, files=files) for host, files in zip(self.hosts, self.files, strict=True)]
         return Machine(hosts, settings, ())
 
@@ -64,7 +66,7 @@ class Machine:
         return self.settings.imagine and self.budget(host) > self.hosts[host].total_bytes
 
     def cores(self, host: int) -> int:
-        """For a machine that is not here, -t tells."""
+        """Returns a host's cores. For a machine that is not here, -t tells how many."""
         return max(self.hosts[host].cores, (self.is_elsewhere(host) and self.settings.threads) or 1)
 
     def cpu_speed(self, host: int, threads: int) -> Speed:

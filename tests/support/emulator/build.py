@@ -83,7 +83,7 @@ def runtime_library():
 
 
 def kernel_library(source, edit=None):
-    files = source_files(source.file, source.books) | source_files("platform.cuh")
+    files = source_files(source.file, source.codebooks) | source_files("platform.cuh")
     if edit:
         files = {name: edit(name, text) for name, text in files.items()}
     files = {name: with_thread_limits(text) for name, text in files.items()}

@@ -1,4 +1,7 @@
-"""Times a GPU's arithmetic, and so picks its variant. Mining GPUs throttle dp4a, FMA and tensor cores."""
+"""This times a GPU's arithmetic to pick its kernel variant.
+
+Mining GPUs throttle dp4a, FMA and tensor cores.
+"""
 
 import time
 from collections.abc import Callable
@@ -47,7 +50,10 @@ ASSUMED_ARITHMETIC = Arithmetic(20e12, 25e12, 6e12)  # a modest GPU, for one who
 
 
 def measure_arithmetic(driver: Driver) -> Arithmetic:
-    """It is kept for each GPU and driver, unless it rules out tensor cores: another job may be the cause."""
+    """Returns the GPU's rates of arithmetic.
+
+    They are cached for each GPU and driver, unless they rule out tensor cores: another job may be the cause.
+    """
 
     def is_sound(values: list[float]) -> bool:
         return Arithmetic._make(values).variant.tensor_cores
@@ -93,7 +99,7 @@ def _matmul(probe: Probe) -> _Rate:
 
 
 def _both_builds(probe: Probe, kernel: str, operations: int) -> tuple[_Rate, _Rate]:
-    """The plain instruction, and the detour around it."""
+    """Returns timers for the plain instruction, and for the detour around it."""
     plain, detour = (
         probe.repeater(each.source(PROBES.file, PROBES.kernels), kernel) for each in (PLAIN, THROTTLED)
     )

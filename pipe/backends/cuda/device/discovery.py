@@ -1,4 +1,4 @@
-"""Which GPUs there are, and opening one. Importing this loads none of NVIDIA's libraries."""
+"""This finds which GPUs there are, and opens one. Importing it loads none of NVIDIA's libraries."""
 
 import ctypes
 import importlib
@@ -37,7 +37,10 @@ class Simulation(Protocol):
 
 
 class GpuMachine(Protocol):
-    """A module. Indices count the GPUs that CUDA_VISIBLE_DEVICES leaves."""
+    """This is the interface of a module that provides GPUs, real or emulated.
+
+    Indices count the GPUs that CUDA_VISIBLE_DEVICES leaves.
+    """
 
     def identities(self) -> list[Identity]: ...
 
@@ -60,7 +63,7 @@ class GpuMachine(Protocol):
 
 @dataclass(frozen=True)
 class Gpu:
-    """Plain data, so that each node of a cluster can send its own."""
+    """This is what the planner knows of one GPU. It is plain data, so that each node can send its own."""
 
     index: int  # the N of cuda:N
     name: str
@@ -82,14 +85,14 @@ class Gpu:
 
 
 class GpuSurvey(NamedTuple):
-    """Plain data too."""
+    """This lists a host's usable GPUs, and says why there are no others. It is plain data, as `Gpu` is."""
 
     gpus: list[Gpu]  # those that can be used
     obstacles: dict[int, str]  # why each other visible GPU cannot
     absence: str  # why there are no more
 
     def gpu(self, index: int, label: str = "") -> Gpu:
-        """Or an InputError that says what to install or type instead."""
+        """Returns that GPU, or raises an InputError that says what to install or type instead."""
         if found := next((gpu for gpu in self.gpus if gpu.index == index), None):
             return found
         reason = (
@@ -115,7 +118,7 @@ def machine() -> GpuMachine:
 def survey_gpus(indices: Collection[int] | None = None, free_ram: int = sys.maxsize) -> GpuSurvey:
     """Examines those GPUs, or all, in a child process, so that this one keeps no context.
 
-    Without a driver it returns at once. One that hangs or crashes the child does not hide the others.
+    Without a driver it returns at once. A GPU that hangs or crashes the child does not hide the others.
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return GpuSurvey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every card")
@@ -170,14 +173,14 @@ def _reports(request: list[object]) -> Iterator[dict[str, Any]]:
 
 
 def end_child(child: subprocess.Popen[bytes]) -> None:
-    """Kills it, and waits only a while: a process that is stuck in the driver may outlast SIGKILL."""
+    """Kills the child, and waits only a while: a process that is stuck in the driver may outlast SIGKILL."""
     child.kill()
     with suppress(subprocess.TimeoutExpired):
         child.wait(_LEAVING_SECONDS)
 
 
 def open_driver(gpu: int | str) -> Driver:
-    """By index or UUID. This process keeps the GPU's context from then on."""
+    """Opens a GPU by index or UUID. This process keeps the GPU's context from then on."""
     gpus = machine()
     return watched(lambda: gpus.open_gpu(*_find(gpu)))()
 
@@ -197,7 +200,7 @@ def with_watchdog(driver: Driver) -> Driver:
 
 
 def torch_device(gpu: int | str) -> str:
-    """What torch calls the GPU in this process."""
+    """Returns what torch calls the GPU in this process."""
     return machine().torch_device(_find(gpu)[0])
 
 

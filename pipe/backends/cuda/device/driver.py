@@ -27,7 +27,7 @@ SLOT_BYTES = 8
 
 
 class DriverError(PipelineError):
-    """A call failed. Running out of memory raises MemoryError instead.
+    """A driver call failed. Running out of memory raises MemoryError instead.
 
     After a fault in a kernel, every call on that GPU fails for as long as the process lives.
     """
@@ -39,7 +39,7 @@ class PinError(DriverError):
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """A stretch of a GPU's memory."""
+    """A buffer is a range of VRAM."""
 
     address: int
     size: int
@@ -56,6 +56,8 @@ Argument = Buffer | int | float | np.int64 | None
 
 
 class Identity(NamedTuple):
+    """This tells one GPU and its driver's version from all others."""
+
     name: str
     uuid: str  # as CUDA_VISIBLE_DEVICES takes it
     capability: tuple[int, int]
@@ -65,30 +67,33 @@ class Identity(NamedTuple):
 
 
 class Source(NamedTuple):
-    """One translation unit."""
+    """A source is one translation unit, with the kernels to take from it and its build options."""
 
     file: str  # in kernels/; it may include the headers there, and nothing else
     kernels: tuple[str, ...]  # names of __global__ functions, with their template arguments
     defines: tuple[tuple[str, int], ...] = ()
     fused_multiply_add: bool = True
-    books: tuple[str, ...] = ()  # the types whose code books it needs
+    codebooks: tuple[str, ...] = ()  # the types whose codebooks it needs
 
 
 class Driver(Protocol):
-    """One GPU. Any thread may call it."""
+    """A driver runs work on one GPU. Any thread may call it."""
 
     identity: Identity
 
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Buffer:
-        """Aligned to 256 bytes, and not cleared."""
+        """Returns VRAM that is aligned to 256 bytes, and not cleared."""
 
     def free(self, buffer: Buffer) -> None:
-        """Waits for all streams first, as `unpin` does."""
+        """Frees a buffer. It waits for all streams first, as `unpin` does."""
 
     def pin(self, memory: HostMemory) -> None:
-        """Raises PinError. Several drivers may pin the same memory. No copy may cross its edge."""
+        """Pins the memory, or raises PinError.
+
+        Several drivers may pin the same. No copy may cross its edge.
+        """
 
     def unpin(self, memory: HostMemory) -> None: ...
 
@@ -99,18 +104,18 @@ class Driver(Protocol):
     def record(self, stream: Stream, event: Event) -> None: ...
 
     def wait(self, stream: Stream, event: Event) -> None:
-        """For the event's latest record as of now, if there is one."""
+        """Makes the stream wait for the event's latest record as of now, if there is one."""
 
     def is_done(self, event: Event) -> bool:
-        """Whether `await_event` would return at once."""
+        """Returns whether `await_event` would return at once."""
 
     def await_event(self, event: Event) -> None:
-        """Blocks the calling thread, without the GIL."""
+        """Blocks the calling thread until the event is done, without the GIL."""
 
     def await_stream(self, stream: Stream) -> None: ...
 
     def upload(self, stream: Stream, target: Buffer, source: HostMemory) -> None:
-        """Of all of `source`, to the start of `target`."""
+        """Copies all of `source` to the start of `target`."""
 
     def download(self, stream: Stream, target: HostMemory, source: Buffer) -> None:
         """Fills `target` from the start of `source`."""
@@ -120,7 +125,7 @@ class Driver(Protocol):
     def zero(self, stream: Stream, target: Buffer) -> None: ...
 
     def load(self, source: Source) -> Mapping[str, Kernel]:
-        """Compiles, unless the disk cache has it."""
+        """Returns a source's kernels by name. It compiles them unless the disk cache has them."""
 
     def launch(
         self,
@@ -133,7 +138,7 @@ class Driver(Protocol):
     ) -> None: ...
 
     def matmul(self, stream: Stream, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
-        """For the shape (m, n, k): float32 out[m][n] = float16 x[m][k] . float16 weights[n][k].
+        """Computes float32 out[m][n] = float16 x[m][k] . float16 weights[n][k], for the shape (m, n, k).
 
         Sums are float32, on tensor cores. It cannot be captured.
         """
@@ -162,7 +167,10 @@ _SLOTS = {
 
 
 def slot_format(arguments: Sequence[Argument]) -> str:
-    """For `struct`: each argument at the start of its own slot. Packing refuses an int beyond 32 bits."""
+    """Returns the `struct` format that puts each argument at the start of its own slot.
+
+    Packing refuses an int beyond 32 bits.
+    """
     try:
         return "<" + "".join([_SLOTS[type(argument)] for argument in arguments])
     except KeyError as error:
@@ -180,7 +188,7 @@ def host_address(memory: HostMemory) -> int:
 
 
 def matmul_operands(out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> tuple[Buffer, Buffer, Buffer]:
-    """Each cut to the size that the shape gives it."""
+    """Returns the three buffers, each cut to the size that the shape gives it."""
     m, n, k = shape
     if min(shape) < 1 or out.address % 4 or x.address % 2 or weights.address % 2:
         raise DriverError(f"a matmul of shape {shape} is empty or misaligned")

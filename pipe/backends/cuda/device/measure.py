@@ -30,6 +30,8 @@ _CALLS = 4  # in a try, so that the wait for the last counts for little
 
 
 class Probe:
+    """A probe times work on a stream of its own. Its buffers are freed when `probing` ends."""
+
     def __init__(self, driver: Driver, held: ExitStack) -> None:
         self.driver, self._held = driver, held
         self.stream = driver.new_stream()
@@ -44,7 +46,7 @@ class Probe:
         return buffer
 
     def seconds(self, enqueue: Callable[[], object], tries: int) -> float:
-        """The best try, since a GPU takes a while to leave its idle clocks."""
+        """Returns the time of the best try, since a GPU takes a while to leave its idle clocks."""
         times = []
         for _ in range(tries):
             start = time.perf_counter()
@@ -60,7 +62,7 @@ class Probe:
             self.driver.launch(self.stream, self._plain["read_memory"], self._grid, _BLOCK, arguments)
 
     def repeater(self, source: Source, name: str) -> Callable[[int], float]:
-        """Gives the seconds that a kernel takes for a number of repeats."""
+        """Returns a function that gives the seconds that a kernel takes for a number of repeats."""
         kernel = (self._plain if source == PROBES else self.driver.load(source))[name]
         return lambda repeats: self.seconds(
             lambda: self.driver.launch(self.stream, kernel, self._grid, _BLOCK, (self._out, repeats, _NEVER)),
@@ -75,6 +77,8 @@ def probing(driver: Driver) -> Iterator[Probe]:
 
 
 class Rates(NamedTuple):
+    """These are a GPU's bandwidths: of its VRAM, and of uploads."""
+
     memory_bytes_per_second: float
     pcie_bytes_per_second: float  # from the host, out of pinned memory if that is allowed
     staged_bytes_per_second: float  # out of other memory, through staging buffers
@@ -84,7 +88,7 @@ ASSUMED_RATES = Rates(300e9, 6e9, 3e9)  # a modest GPU, for one whose timing fai
 
 
 def measure_rates(driver: Driver) -> Rates:
-    """Once for each GPU and driver."""
+    """Returns the GPU's bandwidths, which are measured once for each GPU and driver."""
     key = driver.identity, source_files("probe.cu"), Rates._fields
     return Rates(*remembered("rates", key, lambda: _measure(driver)))
 

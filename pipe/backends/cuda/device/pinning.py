@@ -24,7 +24,7 @@ class PinLimit(NamedTuple):
 
 
 def probed_bytes(free_ram: int) -> int:
-    """A power of two, so that the answer can be kept while free memory drifts."""
+    """Returns how much to try to pin: a power of two, so that the answer holds while free RAM drifts."""
     return min(_MOST_PROBED_BYTES, 1 << (max(free_ram // 2, _PROBED_PIECE_BYTES).bit_length() - 1))
 
 
@@ -48,7 +48,7 @@ class Pins:
         self._refused = False
 
     def hold(self, memory: HostMemory) -> None:
-        """Until the driver is closed."""
+        """Pins the memory until the driver is closed."""
         self._pin(memory)
         self._held.append(memory)
 
@@ -58,7 +58,7 @@ class Pins:
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[Bytes]:
-        """All copies must be over by the end."""
+        """Yields a pinned buffer for the length of a block. All copies must be over by its end."""
         memory = aligned_bytes(size)
         pinned = self._pin(memory)
         try:

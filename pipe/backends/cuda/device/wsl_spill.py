@@ -1,4 +1,4 @@
-"""Under WSL2 an allocation that does not fit the GPU succeeds all the same, in the host's memory."""
+"""This detects spilled VRAM: under WSL2, an allocation that does not fit succeeds all the same, in RAM."""
 
 import platform
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,10 @@ def under_wsl() -> bool:
 
 
 def spill_warning(driver: Driver, buffers: Iterable[Buffer]) -> str:
-    """Empty unless this is WSL2 and some of the buffers are slow to read. The GPU must be idle."""
+    """Returns a warning if this is WSL2 and some buffers are slow to read, or else "".
+
+    The GPU must be idle.
+    """
     if not under_wsl():
         return ""
     try:
@@ -42,7 +45,10 @@ def spill_warning(driver: Driver, buffers: Iterable[Buffer]) -> str:
 
 
 def _batches(buffers: Iterable[Buffer]) -> Iterator[list[Buffer]]:
-    """Each large enough to time. Small buffers are left out, since launching would take most of the time."""
+    """Yields groups of pieces that are large enough to time.
+
+    Small buffers are left out, since launching would take most of the time.
+    """
     batch: list[Buffer] = []
     for buffer in buffers:
         for offset in range(0, buffer.size, BATCH_BYTES):

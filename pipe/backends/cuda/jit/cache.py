@@ -1,4 +1,7 @@
-"""What is slow to find out about a GPU, kept on disk. A cache that cannot be used only costs time."""
+"""This keeps compiled kernels and measurements of GPUs on disk.
+
+A cache that cannot be used only costs time.
+"""
 
 import hashlib
 import json
@@ -17,7 +20,10 @@ _DIGEST_BYTES = 32
 def remembered(
     kind: str, key: object, make: Callable[[], Any], keep: Callable[[Any], bool] = lambda made: True
 ) -> Any:
-    """What `make` returns, by way of JSON. `key` is plain data that holds all on which that depends."""
+    """Returns what `make` returns, cached as JSON.
+
+    `key` is plain data that holds all on which that depends.
+    """
     stored = remembered_bytes(
         kind, key, lambda: json.dumps(make()).encode(), lambda made: keep(json.loads(made))
     )

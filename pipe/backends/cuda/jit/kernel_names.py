@@ -1,10 +1,10 @@
-"""The names of the kernels, and which of them are compiled together."""
+"""This names the kernels, and says which of them are compiled together."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Source
-from pipe.backends.cuda.jit.sources import BOOK_TYPES, Variant
+from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import KV_TYPES, Capacity
@@ -18,7 +18,7 @@ EVERY_TYPE = (*RUNNABLE, "INT8_G256", "UINT8_G64", "UINT4_G64", "INT7_G48")
 class _Unit(NamedTuple):
     file: str
     kernels: tuple[str, ...]
-    books: tuple[str, ...] = ()
+    codebooks: tuple[str, ...] = ()
 
 
 _ROWWISE = _Unit(
@@ -49,7 +49,10 @@ def is_decode_matmul(kernel: str) -> bool:
 
 
 def query_tiles(cache: ops.KvCache) -> tuple[int, ...]:
-    """How many queries a warp may attend for. Wide heads leave neither registers nor shared memory for 8."""
+    """Returns how many queries a warp may attend for.
+
+    Wide heads leave neither registers nor shared memory for 8.
+    """
     return (4, 8) if cache.head_dim <= 256 else (4,)
 
 
@@ -72,14 +75,17 @@ def delta_rule_kernel(op: ops.DeltaRule) -> str:
 
 
 def sources(all_ops: Iterable[ops.Op], capacity: Capacity, variant: Variant) -> list[Source]:
-    """What these ops need. A source holds one type or one shape of cache, so models share compiled code."""
+    """Returns the sources that these ops need.
+
+    Each holds one weight type or one shape of KV cache, so models share compiled code.
+    """
     units = dict.fromkeys([_ROWWISE, *(unit for op in all_ops for unit in _units(op, capacity))])
     return [variant.source(*unit) for unit in units]
 
 
 def every_source(variant: Variant) -> list[Source]:
-    """Every kernel, for every type of weights and of cache, and for the usual sizes of heads."""
-    units = [_ROWWISE, _PREFILL, _ROUTING, *(_products(quant_type(kind)) for kind in EVERY_TYPE)]
+    """Returns sources for every kernel, every type of weights and of KV cache, and the usual head sizes."""
+    units = [_ROWWISE, _PREFILL, _ROUTING, *(_matmuls(quant_type(kind)) for kind in EVERY_TYPE)]
     units.append(_gate_and_up(quant_type("Q4_K"), quant_type("F16")))
     recurrent = convolve_kernel(4), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
     units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
@@ -91,10 +97,10 @@ def every_source(variant: Variant) -> list[Source]:
 
 def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
     for projection in ops.parts(op, ops.Projection):
-        yield from (_PREFILL, _products(projection.weight.type))
+        yield from (_PREFILL, _matmuls(projection.weight.type))
     match op:
         case ops.HeadLinear():
-            yield _products(op.stack.type)
+            yield _matmuls(op.stack.type)
         case ops.FeedForward() | ops.Experts() if op.mlp.gate.weight.type != op.mlp.up.weight.type:
             yield _gate_and_up(op.mlp.gate.weight.type, op.mlp.up.weight.type)
         case ops.Route():
@@ -107,18 +113,18 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
             yield _Unit("recurrent.cu", (delta_rule_kernel(op),))
 
 
-def _products(kind: QuantType) -> _Unit:
+def _matmuls(kind: QuantType) -> _Unit:
     projections = [named("project", kind, tokens) for tokens in (1, TOKEN_TILE)]
     others = named("gate_and_up", kind, kind), named("mix_experts", kind), named("expand", kind)
-    return _Unit("products.cu", (*projections, *others), _books(kind))
+    return _Unit("products.cu", (*projections, *others), _codebooks(kind))
 
 
 def _gate_and_up(gate: QuantType, up: QuantType) -> _Unit:
-    return _Unit("products.cu", (named("gate_and_up", gate, up),), _books(gate, up))
+    return _Unit("products.cu", (named("gate_and_up", gate, up),), _codebooks(gate, up))
 
 
-def _books(*kinds: QuantType) -> tuple[str, ...]:
-    return tuple(kind.name for kind in kinds if kind.name in BOOK_TYPES)
+def _codebooks(*kinds: QuantType) -> tuple[str, ...]:
+    return tuple(kind.name for kind in kinds if kind.name in TYPES_WITH_CODEBOOK)
 
 
 def _attention(cache: ops.KvCache, capacity: Capacity) -> _Unit:

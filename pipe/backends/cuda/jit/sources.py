@@ -12,19 +12,19 @@ from pipe.backends.cuda.device.driver import Source
 from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
 
 KERNELS = Path(__file__).parents[1] / "kernels"
-BOOK_TYPES = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4")
-_BOOKS_FILE = "books.cuh"  # made here, and not on disk
+TYPES_WITH_CODEBOOK = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4")
+_CODEBOOKS_FILE = "books.cuh"  # made here, and not on disk
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 
-def source_files(file: str, books: Sequence[str] = ()) -> dict[str, str]:
-    """By name: the file, which comes first, and all that it includes, directly or not."""
+def source_files(file: str, codebooks: Sequence[str] = ()) -> dict[str, str]:
+    """Returns the text, by name, of the file (which comes first) and of all that it includes at any depth."""
     files: dict[str, str] = {}
     wanted = [KERNELS / file]
     while wanted:
         path = wanted.pop()
-        if path.name == _BOOKS_FILE:
-            files[path.name] = "".join(map(_book_text, books))
+        if path.name == _CODEBOOKS_FILE:
+            files[path.name] = "".join(map(_codebook_text, codebooks))
         elif path.name not in files:
             files[path.name] = path.read_text(encoding="utf-8")
             wanted += [KERNELS / name for name in _INCLUDE.findall(files[path.name])]
@@ -37,7 +37,7 @@ def _levels(kind: str) -> NDArray[np.int8]:
     return np.array(MXFP4.kvalues if kind == "MXFP4" else IQ4_NL.kvalues, np.int8)
 
 
-def _book_text(kind: str) -> str:
+def _codebook_text(kind: str) -> str:
     """Defines `book` of kernels/codebooks.cuh for one type."""
     words = (codebook(kind) if kind in CODEBOOK_TYPES else _levels(kind)).view("<u4").ravel()
     return (
@@ -48,16 +48,20 @@ def _book_text(kind: str) -> str:
 
 
 class Variant(NamedTuple):
-    """Mining GPUs throttle dp4a, fused multiply-add and tensor cores, so each can be done without."""
+    """A variant is one way to build and use the kernels.
+
+    Mining GPUs throttle dp4a, fused multiply-add and tensor cores, so each can be done without.
+    """
 
     dp4a: bool = True
     fused_multiply_add: bool = True
     tensor_cores: bool = True  # if not, prompts take the decode kernels too
 
-    def source(self, file: str, kernels: tuple[str, ...], books: tuple[str, ...] = ()) -> Source:
-        return Source(file, kernels, () if self.dp4a else (("USE_DP2A", 1),), self.fused_multiply_add, books)
+    def source(self, file: str, kernels: tuple[str, ...], codebooks: tuple[str, ...] = ()) -> Source:
+        return Source(
+            file, kernels, () if self.dp4a else (("USE_DP2A", 1),), self.fused_multiply_add, codebooks
+        )
 
 
 PLAIN = Variant()
 THROTTLED = Variant(dp4a=False, fused_multiply_add=False)
-VARIANTS = (PLAIN, THROTTLED)

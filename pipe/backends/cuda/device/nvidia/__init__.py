@@ -1,1 +1,1 @@
-"""Real GPUs, through NVIDIA's libraries."""
+"""These modules drive real GPUs, through NVIDIA's libraries."""

@@ -1,4 +1,4 @@
-"""Builds every kernel for GPUs that need not be here."""
+"""This compiles every kernel for given GPU architectures, and needs no GPU."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +15,8 @@ MOST_COMPILERS = 8  # each takes a few hundred MiB
 
 
 class Build(NamedTuple):
+    """A build is the outcome of compiling all kernels for one architecture and variant."""
+
     architecture: int
     variant: Variant
     usages: dict[str, Usage]  # by kernel
@@ -22,7 +24,10 @@ class Build(NamedTuple):
 
 
 def build_all(wanted: list[int]) -> list[Build]:
-    """The variant for throttled GPUs, which are old ones, is built only for the oldest architecture."""
+    """Compiles every kernel for each wanted architecture.
+
+    The variant for throttled GPUs, which are old ones, is built only for the oldest.
+    """
     known = architectures()
     if unknown := [each for each in wanted if each not in known]:
         names = ", ".join(f"sm_{each}" for each in known)

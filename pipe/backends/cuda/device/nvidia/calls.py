@@ -1,4 +1,4 @@
-"""Calls into the driver library, with failures as exceptions."""
+"""These functions call NVIDIA's driver library, and raise its failures as exceptions."""
 
 import threading
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def set_context(context: Any) -> None:
 
 
 def keep_context(context: Any) -> None:
-    """Sets it unless this thread last did, since every call gives up the GIL and may wait to get it back.
+    """Sets the context unless this thread last did, since each call gives up the GIL and may wait for it.
 
     Other libraries may have set another meanwhile, so this serves only calls whose handles would then fail.
     """

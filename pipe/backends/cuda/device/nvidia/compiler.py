@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, which needs neither a GPU nor a toolkit."""
+"""This compiles kernels with NVRTC, which needs neither a GPU nor a toolkit."""
 
 import re
 from contextlib import suppress
@@ -19,12 +19,16 @@ _MOST_LOG_CHARACTERS = 4000
 
 
 class Usage(NamedTuple):
+    """This is what each thread of a kernel takes, by the assembler's report."""
+
     registers: int
     spilled_bytes: int
     stack_bytes: int  # spills, and arrays that could not stay in registers
 
 
 class Compiled(NamedTuple):
+    """This is the machine code of one source."""
+
     cubin: bytes
     symbols: dict[str, str]  # by kernel, as are the usages
     usages: dict[str, Usage]
@@ -47,13 +51,13 @@ def compiler_version() -> tuple[int, int]:
 
 
 def architectures() -> list[int]:
-    """Those that NVRTC can compile for: 75 is sm_75."""
+    """Returns the architectures that NVRTC can compile for: 75 is sm_75."""
     compiler_version()
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 def architecture_for(capability: tuple[int, int]) -> int:
-    """A GPU also runs what was built for an earlier one of its generation."""
+    """Returns the newest architecture that a GPU runs, which may be an earlier one of its generation."""
     major, minor = capability
     usable = [each for each in architectures() if 10 * major <= each <= 10 * major + minor]
     if not usable:
@@ -62,7 +66,7 @@ def architecture_for(capability: tuple[int, int]) -> int:
 
 
 def compile_source(source: Source, architecture: int) -> Compiled:
-    files = source_files(source.file, source.books)
+    files = source_files(source.file, source.codebooks)
     options = [
         f"--gpu-architecture=sm_{architecture}",
         "--std=c++17",
@@ -113,7 +117,7 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 
 
 def _usages(log: str, symbols: dict[str, str]) -> dict[str, Usage]:
-    """Of the kernels that the assembler's report covers."""
+    """Returns the usage of each kernel that the assembler's report covers."""
     report = (
         r"Function properties for (\S+)\n"
         r".*?(\d+) bytes stack frame, (\d+) bytes spill stores.*\n"

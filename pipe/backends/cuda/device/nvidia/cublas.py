@@ -1,4 +1,4 @@
-"""The one matmul that prefill takes from cuBLAS.
+"""This is the one matmul that prefill takes from cuBLAS.
 
 The library is the one that comes with torch. Calling it directly spares each stage the import of torch, and
 gives float32 results from float16 operands with every version of it.
@@ -48,7 +48,7 @@ def load_cublas() -> ctypes.CDLL:
 
 
 class Multiplier:
-    """For one stream of the current context, since each handle has one workspace."""
+    """This is a cuBLAS handle for one stream of the current context, since each handle has one workspace."""
 
     def __init__(self, stream: int) -> None:
         self._handle = c_void_p()

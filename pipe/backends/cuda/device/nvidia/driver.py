@@ -1,4 +1,4 @@
-"""The Driver of a real GPU."""
+"""This implements `Driver` for a real GPU, with CUDA's driver API."""
 
 import struct
 import threading
@@ -39,7 +39,7 @@ MOST_ARGUMENTS = 64
 
 
 class NvidiaDriver:
-    """Works in the GPU's primary context, which torch shares and which lasts as long as the process.
+    """This driver works in the GPU's primary context, which torch shares and which lasts as the process does.
 
     It never waits for the whole context, as that would break a capture by another stage of this process.
     """
@@ -106,7 +106,7 @@ class NvidiaDriver:
         self._queue(cu.cuStreamWaitEvent, stream, event, 0)
 
     def is_done(self, event: Event) -> bool:
-        """A failure counts as done, so that the wait reports it."""
+        """Returns whether the event is done. A failure counts as done, so that the wait reports it."""
         keep_context(self._context)
         return cu.cuEventQuery(event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY
 
@@ -193,7 +193,7 @@ class NvidiaDriver:
         self._queue(cu.cuGraphLaunch, graph, stream)
 
     def close(self) -> None:
-        """Failures are ignored: after a fault in a kernel, every call repeats it."""
+        """Releases all that it holds. It ignores failures, since every call repeats a kernel's fault."""
         with self._lock:
             with suppress(DriverError):
                 set_context(self._context)
@@ -214,7 +214,7 @@ class NvidiaDriver:
         return call(function, *arguments)
 
     def _queue(self, function: Callable[..., Any], *arguments: object) -> None:
-        """For the frequent calls, which all name a stream or an event."""
+        """Makes a frequent call. Those all name a stream or an event, so `keep_context` is enough."""
         keep_context(self._context)
         call(function, *arguments)
 

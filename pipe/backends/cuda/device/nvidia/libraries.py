@@ -1,4 +1,4 @@
-"""Finds NVIDIA's libraries where a CUDA build of torch puts them, without importing torch."""
+"""This finds NVIDIA's libraries where a CUDA build of torch puts them, without importing torch."""
 
 import ctypes
 import runpy
@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class TorchBuild(NamedTuple):
+    """This is the installed torch's version, and the CUDA version that it was built for."""
+
     version: str
     cuda: str | None  # as in "13.0"
 
@@ -27,6 +29,9 @@ def torch_build() -> TorchBuild:
 
 
 def load_library(name: str) -> ctypes.CDLL:
-    """From one of NVIDIA's wheels, or else from the system. `name` may end in a wildcard. Raises OSError."""
+    """Loads a library from one of NVIDIA's wheels, or else from the system, or raises OSError.
+
+    `name` may end in a wildcard.
+    """
     in_wheels = (path for folder in sys.path for path in sorted(Path(folder).glob(f"nvidia/*/lib/{name}")))
     return ctypes.CDLL(str(next(in_wheels, name)))

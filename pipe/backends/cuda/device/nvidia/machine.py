@@ -1,4 +1,4 @@
-"""This machine's real GPUs. See `discovery.GpuMachine`."""
+"""This module is the `discovery.GpuMachine` of real GPUs."""
 
 from functools import partial
 from pathlib import Path
@@ -55,7 +55,7 @@ def context_bytes(index: int, driver: Driver) -> int:
 
 
 def _measure_context(index: int, driver: Driver) -> int:
-    """On a second context, since free memory cannot be read without a first."""
+    """Measures a second context, since free VRAM cannot be read without a first."""
     before = driver.free_bytes()
     parameters = (None,) if cu.CUDA_VERSION >= 13000 else ()
     try:
@@ -69,14 +69,17 @@ def _measure_context(index: int, driver: Driver) -> int:
 
 
 def arithmetic(driver: Driver) -> Arithmetic:
-    """It is timed at most once in a process, so that a stage loads the variant that it has checked."""
+    """Times the GPU at most once in a process, so that a stage loads the variant that it has checked."""
     if driver.identity not in _timed:
         _timed[driver.identity] = measure_arithmetic(driver)
     return _timed[driver.identity]
 
 
 def pin_limit(driver: Driver, free_ram: int) -> PinLimit:
-    """Finding none holds until the next boot. A limit may be another program's doing, so it is not kept."""
+    """Returns how much memory the system pins.
+
+    Finding no limit is cached until the next boot. A limit may be another program's doing, so it is not.
+    """
     key = driver.identity, Path("/proc/sys/kernel/random/boot_id").read_text(), probed_bytes(free_ram)
     probe = partial(probe_pin_limit, driver, free_ram)
     return PinLimit(*remembered("pins", key, probe, keep=lambda limit: PinLimit(*limit).most_bytes is None))

@@ -1,4 +1,4 @@
-"""Pinned host memory. The driver lets a process register a stretch once, though several stages may use it."""
+"""This counts the users of pinned memory: a process may register a range only once, for all its stages."""
 
 import threading
 from contextlib import suppress
@@ -13,6 +13,8 @@ from pipe.backends.cuda.device.nvidia.calls import SUCCESS, set_context
 
 @dataclass(eq=False)
 class Registration:
+    """A registration is one pinned range of host memory, with its number of users."""
+
     start: int
     memory: HostMemory  # kept alive
     context: Any
@@ -27,7 +29,7 @@ _registrations: list[Registration] = []
 
 
 def register(memory: HostMemory, context: Any) -> Registration:
-    """`context` is the current one. Raises PinError."""
+    """Pins the memory unless it is pinned already, or raises PinError. `context` is the current one."""
     start = host_address(memory)
     with _lock:
         found = next((each for each in _registrations if each.covers(start, memory.nbytes)), None)
@@ -41,7 +43,7 @@ def register(memory: HostMemory, context: Any) -> Registration:
 
 
 def release(registration: Registration) -> None:
-    """May change the current context."""
+    """Unpins the memory if this was its last user, which may change the current context."""
     with _lock:
         registration.users -= 1
         if not registration.users:

@@ -1,4 +1,4 @@
-"""Whether what is installed can drive a GPU, and what to install if not."""
+"""This tells whether the installed software can drive a GPU, and what to install if not."""
 
 from pipe.backends.cuda.device.driver import Identity
 from pipe.backends.cuda.device.nvidia.compiler import BINDINGS_MAJOR, compiler_version
@@ -11,7 +11,7 @@ _OLDEST_CAPABILITY, _OLDEST_FOR_CUDA_13, _NEWEST_FOR_CUDA_12_6 = (5, 0), (7, 5),
 
 
 def obstacle(gpu: Identity) -> str:
-    """Empty if there is none."""
+    """Returns why the GPU cannot be used, or "" if it can."""
     torch, driver_major = torch_build(), gpu.driver_version // 1000
     if gpu.capability < _OLDEST_CAPABILITY:
         return f"no build of torch supports {_label(gpu)}"
@@ -42,7 +42,10 @@ def obstacle(gpu: Identity) -> str:
 
 
 def runs_on(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """Machine code (sm_86) runs on later GPUs of its generation; PTX (compute_86) on all later GPUs."""
+    """Returns whether code built for these architectures runs on a GPU.
+
+    Machine code (sm_86) runs on later GPUs of its generation; PTX (compute_86) on all later GPUs.
+    """
     for name in architectures:
         kind, _, number = name.partition("_")
         built = divmod(int(number.rstrip("af")), 10)
