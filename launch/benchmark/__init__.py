@@ -1,1 +1,1 @@
-"""`pipe bench`: sweeps, their figures, and the files that show them."""
+"""This package is `pipe bench`: its sweeps, their figures, and the files that show them."""

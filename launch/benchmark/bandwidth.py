@@ -1,4 +1,4 @@
-"""How fast each stage's memory can be read at all."""
+"""This measures the peak memory bandwidth of each stage's device."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ _ROUNDS = 2
 
 
 def peak_bandwidths(plan: Plan) -> list[float | None]:
-    """For each stage alone, in bytes per second. None where it cannot be measured from here."""
+    """Returns the bytes per second of each stage alone, or None where they cannot be measured from here."""
     own = [int(stage.device.removeprefix("cuda:")) for stage in plan.stages if stage.card and not stage.host]
     gpus = survey_gpus(own).gpus if own else []
     measured = {gpu.uuid: gpu.memory_bytes_per_second for gpu in gpus if not gpu.untimed}
@@ -31,7 +31,7 @@ def peak_bandwidths(plan: Plan) -> list[float | None]:
 
 @cache
 def memory_bandwidth(threads: int) -> float:
-    """The best of several ways, in bytes per second."""
+    """Returns the bytes per second at which so many threads read RAM, in the best of several ways."""
     share = _BYTES // threads // DISK_BLOCK * DISK_BLOCK
     shares = list(aligned_bytes(share * threads).reshape(threads, -1))
     read = load_kernels().read_through

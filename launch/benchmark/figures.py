@@ -1,4 +1,4 @@
-"""From the runs of one test to its row of results. Measured and simulated runs go the same way."""
+"""This turns the runs of one test into its row of results. Measured and simulated runs go the same way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,16 @@ BytesRead = Callable[[int, BatchTiming], float]  # by a stage, in one micro-batc
 
 
 class MeasuredRun(NamedTuple):
+    """This is one run of a test, with the timing of each of its micro-batches."""
+
     run: Run
-    trips: list[BatchTiming]
+    timings: list[BatchTiming]
     disk_reads: Sequence[tuple[float, int]] = ()  # the cache's count of bytes, at some instants
 
 
 @dataclass
 class Row:
-    """The fields are the keys of the JSON format."""
+    """A row is the result of one test on one pipeline. Its fields are the keys of the JSON format."""
 
     test: str
     tokens: int  # of the prompt, or the steps of each sequence
@@ -45,7 +47,7 @@ class Row:
 
 
 class PipelineFacts(NamedTuple):
-    """What a row must know of the pipeline that it was taken on."""
+    """This is what a row must know of the pipeline that it was taken on."""
 
     micro_batch: int
     expert_cache: int | None
@@ -59,14 +61,14 @@ def summarize(case: Case, pipeline: PipelineFacts, samples: Sequence[MeasuredRun
     gaps = [gap for run in runs for gap in run.gaps]
     starts = [run.prompts_done if case.steps else run.submitted for run in runs]
     seconds = sum(run.ended - start for run, start in zip(runs, starts, strict=True))
-    trips = [
-        trip
+    timings = [
+        timing
         for sample, start in zip(samples, starts, strict=True)
-        for trip in sample.trips
-        if trip.returned > start and not (case.steps and trip.prompt_tokens)
+        for timing in sample.timings
+        if timing.returned > start and not (case.steps and timing.prompt_tokens)
     ]
-    stages = range(len(samples[0].trips[0].stages))
-    busy = [sum(trip.stages[stage].busy for trip in trips) for stage in stages]
+    stages = range(len(samples[0].timings[0].stages))
+    busy = [sum(timing.stages[stage].busy for timing in timings) for stage in stages]
     read = pipeline.bytes_read if case.steps and all(busy) else None
     return Row(
         test=case.test,
@@ -83,8 +85,8 @@ def summarize(case: Case, pipeline: PipelineFacts, samples: Sequence[MeasuredRun
         gap_p50_s=float(np.percentile(gaps, 50)) if gaps else None,
         gap_p99_s=float(np.percentile(gaps, 99)) if gaps else None,
         busy=[min(own / seconds, 1) for own in busy],
-        pool_busy=sum(times.pool_busy for trip in trips for times in trip.stages) / seconds,
-        gb_per_second=[sum(read(stage, trip) for trip in trips) / busy[stage] / 1e9 for stage in stages]
+        pool_busy=sum(times.pool_busy for timing in timings for times in timing.stages) / seconds,
+        gb_per_second=[sum(read(stage, timing) for timing in timings) / busy[stage] / 1e9 for stage in stages]
         if read
         else None,
         peak_gb_per_second=[peak and peak / 1e9 for peak in pipeline.peaks] if read else None,
@@ -96,7 +98,9 @@ def speed(case: Case, run: Run) -> float:
 
 
 def add_efficiency(rows: Sequence[Row]) -> None:
-    """`rows` differ only in their stages. 1 means that speed grew as they did, from the fewest."""
+    """Sets the scaling efficiency of rows that differ only in their stages. 1 means that speed grew as the
+    stages did, from the fewest.
+    """
     base = min(rows, key=lambda row: row.stages)
     for row in rows if len(rows) > 1 else ():
         row.efficiency = (row.tokens_per_second / row.stages) / (base.tokens_per_second / base.stages)

@@ -1,4 +1,4 @@
-"""Runs a sweep on real pipelines, one after another."""
+"""This runs a sweep on real pipelines, one after another."""
 
 import logging
 import threading
@@ -29,7 +29,7 @@ _READING_SECONDS = 0.002
 
 
 def plan_sweep(model: ModelName, settings: Settings, sweep: Sweep) -> dict[Setup, Plan]:
-    """All that can be refused is, before anything runs."""
+    """Returns a plan for each setup, so that whatever must be refused is refused before anything runs."""
     _, planner = open_planner(model, settings)
     if settings.plan or settings.manual.places_anything:
         if sweep.stages:
@@ -75,7 +75,10 @@ def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Gene
 
 
 def _plan_stages(planner: Planner, settings: Settings, sweep: Sweep) -> dict[Setup, Plan]:
-    """Each stage keeps its threads as others are left out, so that one more stage is one more device."""
+    """Plans for each number of stages.
+
+    Each stage keeps its threads as others are left out, so that one more stage is one more device.
+    """
     first = sweep.setups([0])[0]
     entries = [stage.entry for stage in _plan(planner, settings, sweep, first).stages]
     counts = sweep.stages or doubling_to(len(entries))
@@ -108,16 +111,16 @@ def _plan(planner: Planner, settings: Settings, sweep: Sweep, setup: Setup) -> P
 
 
 def _sample(coordinator: Coordinator, case: Case, seed: int, traced: bool = False) -> MeasuredRun:
-    trips: list[BatchTiming] = []
+    timings: list[BatchTiming] = []
     breaks = coordinator.stats().breaks
     with ExitStack() as watching:
-        watching.callback(coordinator.watch(trips.append))
+        watching.callback(coordinator.watch(timings.append))
         cache = coordinator.experts
         reads = watching.enter_context(_disk_reads(cache)) if traced and cache else ()
         run = timed_run(coordinator, case.prompt, case.steps, case.sequences, seed=seed)
     if coordinator.stats().breaks != breaks:
         raise PipelineError(f"{case}: a worker died during the run, so its time means nothing")
-    return MeasuredRun(run, trips, reads)
+    return MeasuredRun(run, timings, reads)
 
 
 @contextmanager
@@ -138,6 +141,6 @@ def _disk_reads(cache: ExpertCache) -> Iterator[Sequence[tuple[float, int]]]:
         readings.append((time.monotonic(), cache.stats().bytes_read))
 
 
-def _bytes_read(plan: Plan, case: Case, stage: int, trip: BatchTiming) -> float:
-    rows = trip.decode_tokens
+def _bytes_read(plan: Plan, case: Case, stage: int, timing: BatchTiming) -> float:
+    rows = timing.decode_tokens
     return plan.stages[stage].cost.bytes_read(rows, rows, case.prompt + case.steps // 2)

@@ -1,4 +1,4 @@
-"""Speed against whatever a benchmark swept, with a panel each for prefill and decode."""
+"""This plots speed against whatever a benchmark swept, with a panel each for prefill and decode."""
 
 import io
 from collections import defaultdict

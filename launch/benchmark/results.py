@@ -1,4 +1,4 @@
-"""A benchmark's results, and the files that keep them."""
+"""This collects a benchmark's results, and saves them as JSON, CSV and a picture."""
 
 import json
 import os
@@ -21,6 +21,8 @@ _SUFFIXES = (".json", ".csv", ".png")
 
 @dataclass
 class Results:
+    """These are the rows of one sweep, with the plans that they were taken on."""
+
     simulation: str  # what the figures are, if they are not of real hardware
     plans: list[Plan]  # the last has the most stages
     _alike: dict[tuple[Case, int | None, int | None], list[Row]] = field(
@@ -34,7 +36,7 @@ class Results:
 
     @property
     def rows(self) -> list[Row]:
-        """Prefill first, and those that differ only in their stages together."""
+        """Returns the rows with prefill first, and those that differ only in their stages together."""
         rows = (row for alike in self._alike.values() for row in alike)
         return sorted(rows, key=lambda row: row.test != "prefill")
 
@@ -66,7 +68,7 @@ def output_paths(name: str) -> list[Path]:
 
 
 def new_file(name: str, flag: str) -> Path:
-    """Checked before the run, whose results would otherwise be lost."""
+    """Returns a path that is free and can be written. Call it before a run, or its results may be lost."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
     if not name:
         raise InputError(f"{flag} needs the name of a file")

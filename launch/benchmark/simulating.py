@@ -1,4 +1,4 @@
-"""Runs a sweep as a simulation: the plan's predicted work, divided evenly among any number of stages."""
+"""This runs a sweep as a simulation: the plan's predicted work, divided evenly among any number of stages."""
 
 import logging
 from collections.abc import Generator
@@ -14,7 +14,7 @@ from pipe.protocol.sizes import micro_batches_in_flight
 from pipe.scheduler.simulation import Arrival, BatchLoad, simulate
 
 DEFAULT_CHUNK = 128
-MAX_STAGE_VISITS = 5_000_000  # of tokens or chunks, in one test
+MAX_STAGE_STEPS = 5_000_000  # of tokens or chunks, in one test
 
 
 def check_size(sweep: Sweep, counts: list[int]) -> None:
@@ -23,8 +23,8 @@ def check_size(sweep: Sweep, counts: list[int]) -> None:
     for case in sweep.cases:
         check_micro_batches(case, counts[0], micro_batches_in_flight(counts[0]))
         chunks = case.prompt // min(sweep.chunks or [DEFAULT_CHUNK]) + 1
-        if (visits := counts[-1] * case.sequences * (chunks + case.steps)) > MAX_STAGE_VISITS:
-            raise InputError(f"{case}: {visits:,} steps to simulate; the limit is {MAX_STAGE_VISITS:,}")
+        if (steps := counts[-1] * case.sequences * (chunks + case.steps)) > MAX_STAGE_STEPS:
+            raise InputError(f"{case}: {steps:,} steps to simulate; the limit is {MAX_STAGE_STEPS:,}")
 
 
 def simulate_setup(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Generator[Row, None, None]:

@@ -1,4 +1,4 @@
-"""What to measure: the lists that the user gave, and the grid that they span."""
+"""This reads what to measure: the lists that the user gave, and the grid that they span."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Entry = TypeVar("Entry")
 
 
 class Setup(NamedTuple):
-    """What takes a pipeline of its own. None leaves the choice to the planner."""
+    """A setup is a choice of settings that needs a pipeline of its own. None leaves one to the planner."""
 
     stages: int
     chunk: int | None
@@ -29,7 +29,7 @@ class Setup(NamedTuple):
 
 
 class Case(NamedTuple):
-    """One test on a running pipeline."""
+    """A case is one test on a running pipeline."""
 
     prompt: int
     steps: int = 0
@@ -54,6 +54,8 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep runs every case on every setup."""
+
     stages: list[int]  # empty if not given
     chunks: list[int]
     caches: list[int]

@@ -1,4 +1,4 @@
-"""The rows of a benchmark as a table for the terminal, and as CSV."""
+"""This formats the rows of a benchmark as a table for the terminal, and as CSV."""
 
 import csv
 import io
@@ -57,7 +57,7 @@ def as_table(rows: Sequence[Row]) -> str:
 
 
 def as_csv(rows: Sequence[Row], simulated: bool) -> str:
-    """Lists are joined by spaces. No cell holds text of the user's."""
+    """Returns the rows as CSV, with lists joined by spaces. No cell holds text of the user's."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*(field.name for field in fields(Row)), "simulated"])

@@ -1,4 +1,4 @@
-"""Times a running pipeline, sampling and links included."""
+"""This times a running pipeline, sampling and links included."""
 
 import random
 import threading
@@ -19,7 +19,7 @@ DECODE_PROMPT = 2
 
 
 class Run(NamedTuple):
-    """Requests that were submitted together, and when each of their tokens came."""
+    """A run is a set of requests that were submitted together, with the time of each of their tokens."""
 
     submitted: float
     prompt_tokens: int  # of each
@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
     @property
     def decode_speed(self) -> float:
-        """Of all sequences together, from when the last prompt is done."""
+        """Returns the tokens per second of all sequences together, from when the last prompt is done."""
         started = self.prompts_done
         return sum(moment > started for own in self.token_times for moment in own) / (self.ended - started)
 
@@ -60,7 +60,7 @@ def decode_speed(coordinator: Coordinator, steps: int, sequences: int = 1, *, se
 def timed_run(
     coordinator: Coordinator, prompt: int, steps: int = 0, sequences: int = 1, *, seed: int = 0
 ) -> Run:
-    """Prompts of random ids, each with its first token and `steps` more."""
+    """Times prompts of random ids, each with its first token and `steps` more."""
     check_room(coordinator.plan, prompt, steps, sequences)
     generator = random.Random(seed)
     requests = [_request(coordinator.plan, prompt, steps + 1, generator) for _ in range(sequences)]
@@ -87,7 +87,7 @@ def context_needed(prompt: int, steps: int, sequences: int) -> int:
 
 
 def check_room(plan: Plan, prompt: int, steps: int, sequences: int) -> None:
-    """Sequences that had to wait for each other would not measure what was asked."""
+    """Refuses a test whose sequences would wait for each other, and so not measure what was asked."""
     if not 1 <= sequences <= plan.parallel:
         raise InputError(f"the plan runs from 1 to {plan.parallel} sequences at once, not {sequences}")
     if (needed := context_needed(prompt, steps, sequences)) > plan.context:

@@ -1,4 +1,4 @@
-"""What `pipe selftest` prints about the CUDA kernels and the GPUs. It is safe to paste in public."""
+"""This writes `pipe selftest`'s report on the CUDA kernels and the GPUs. It is safe to paste in public."""
 
 import platform
 from dataclasses import asdict
@@ -14,6 +14,8 @@ from pipe.backends.cuda.selfcheck.selftest import check_gpu
 
 
 class Section(NamedTuple):
+    """A section is one part of the report, with its number of failed checks."""
+
     text: str
     data: dict[str, Any]  # the same, for --json
     failures: int

@@ -1,4 +1,4 @@
-"""What a paged run leaves to tell: the cache's figures, the memory used, and a profile."""
+"""This logs the expert cache's figures and the peak memory at the end of a run, and saves its profile."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ def reporting(coordinator: Coordinator) -> Iterator[None]:
 
 
 def memory_use() -> tuple[int, int]:
-    """(peak, swapped) of this process and all below it. Shared pages count once."""
+    """Returns the peak and the swapped bytes of this process and all below it. Shared pages count once."""
     peak = swapped = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.Error, OSError, KeyError):  # it may have ended

@@ -1,4 +1,4 @@
-"""A plan in words, for the log at start-up and for `pipe plan`."""
+"""This puts a plan into words, for the log at start-up and for `pipe plan`."""
 
 import logging
 import math
@@ -104,12 +104,12 @@ def _experts(plan: Plan) -> Iterator[str]:
 
 
 def _percent(share: float) -> str:
-    """Only all is 100%, and nothing 0%."""
+    """Formats a share, so that only all is 100%, and nothing is 0%."""
     return "under 1%" if share < 0.01 else f"{math.floor(100 * share)}%"
 
 
 def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
-    """Each GPU and each host's RAM, with its shares and its limit."""
+    """Yields each GPU's VRAM and each host's RAM, with its shares and its limit."""
     for number, host in enumerate(plan.hosts):
         stages = [stage for stage in plan.stages if stage.host == number]
         for gpu in host.cards:

@@ -1,4 +1,4 @@
-"""Plain text for a terminal."""
+"""These functions make text and tables that are safe to print on a terminal."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with all that a terminal would act on spelled out, except the characters in `keep`."""
+    """Returns `text` with all that a terminal would act on spelled out, except the characters in `keep`."""
     return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 

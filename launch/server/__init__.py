@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP. See docs/server.md."""
+"""This package serves the OpenAI API over HTTP. See docs/guide/server.md."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""This lists the routes, and builds the ASGI app that serves them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

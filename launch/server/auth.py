@@ -1,4 +1,4 @@
-"""Who may use the server: the Host header, the calling page's origin, and the API key."""
+"""This decides who may use the server, by the Host header, the calling page's origin, and the API key."""
 
 import ipaddress
 import secrets
@@ -17,13 +17,15 @@ _KEY_NUMBER = "pipe.key_number"
 
 @dataclass(frozen=True)
 class Access:
+    """This lists the keys, origins and host names that the server accepts."""
+
     keys: Sequence[str] = ()
     origins: Sequence[str] = ()  # of other pages that may call; "*" is any
     hosts: Sequence[str] | None = ()  # names besides loopback's own; None checks nothing
 
 
 def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
-    """Every path that is not `public` needs a key."""
+    """Wraps the app in the checks. Every path that is not `public` needs a key."""
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -43,12 +45,15 @@ def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
 
 
 def key_number(scope: Scope) -> int:
-    """Which of the keys a request that has passed the guard came with."""
+    """Returns which of the keys a request came with, once it has passed the checks."""
     return scope.get(_KEY_NUMBER, 0)
 
 
 def _check_host(access: Access, headers: Headers) -> None:
-    """A web page can point a name of its own at 127.0.0.1, and would then be of the same origin."""
+    """Refuses unknown host names.
+
+    A web page can point a name of its own at 127.0.0.1, and would then be of the same origin.
+    """
     host = headers.get("host", "localhost").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].removesuffix(".")
     if access.hosts is not None and name not in access.hosts and not _names_loopback(name):
@@ -64,9 +69,10 @@ def _names_loopback(name: str) -> bool:
 
 
 def _check_origin(access: Access, headers: Headers) -> None:
-    """Without CORS headers a browser hides the reply, but it still sends a simple POST.
+    """Refuses other pages' calls. Without CORS headers a browser hides the reply, but still sends a POST.
 
-    Another port of loopback is no safer than any other origin: local servers show pages from anywhere.
+    A simple POST needs no preflight, and another port of loopback is no safer than any other origin: local
+    servers show pages from anywhere.
     """
     origin = headers.get("origin", "").lower()
     own = origin.partition("://")[2] == headers.get("host", "").lower()

@@ -1,4 +1,4 @@
-"""What a request for an answer may say, and the tasks that it stands for."""
+"""These classes validate the bodies of completion requests, and turn them into prepared requests."""
 
 import math
 from dataclasses import fields, replace
@@ -28,6 +28,8 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class Strict(BaseModel):
+    """This is the base of all request bodies: it converts no types, and takes null as absent."""
+
     # Validators are built on first use, since most servers see few kinds of request.
     model_config = ConfigDict(strict=True, defer_build=True)
 
@@ -55,7 +57,7 @@ def _listed(value: Any) -> Any:
 
 
 def _as_count(logprobs: Any) -> Any:
-    """Some clients send the chat route's switch."""
+    """Returns `logprobs` as a count, since some clients send the chat route's switch."""
     return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
 
@@ -80,7 +82,10 @@ class _ResponseFormat(Strict):
 
 
 class Body(Strict):
-    """What all three routes share. SamplingParams checks its own fields."""
+    """A body holds the fields that the chat route and both completion routes share.
+
+    SamplingParams checks its own fields.
+    """
 
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -117,18 +122,21 @@ class Body(Strict):
 
     @property
     def unknown_fields(self) -> list[str]:
-        """Those that were ignored because neither OpenAI nor llama-server has them on this route."""
+        """Returns the fields that were ignored because neither OpenAI nor llama-server has them here."""
         return self._unknown
 
     def tasks(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
-        """One for each choice: `n` for the first prompt, then `n` for the next."""
+        """Returns a prepared request for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._tasks(model, self._options(model, defaults))
-        for task in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
-            _require_within_window(task)
-        tasks = [task.variant(number) for task in prompts for number in range(self.n)]
+        for prepared in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
+            _require_within_window(prepared)
+        tasks = [prepared.variant(number) for prepared in prompts for number in range(self.n)]
         if len(tasks) > 1 and self.max_completion_tokens in (None, -1, _FILL_CONTEXT):
-            tasks = [_within_logprobs(task, MAX_LOGPROBS // len(tasks)) for task in tasks]
-        if len(tasks) > 1 and sum(_most_logprobs(task, model.plan.context) for task in tasks) > MAX_LOGPROBS:
+            tasks = [_within_logprobs(prepared, MAX_LOGPROBS // len(tasks)) for prepared in tasks]
+        if (
+            len(tasks) > 1
+            and sum(_most_logprobs(prepared, model.plan.context) for prepared in tasks) > MAX_LOGPROBS
+        ):
             raise InputError(
                 f"the choices could hold more than the limit of {MAX_LOGPROBS:,} log-probabilities; "
                 "lower max_tokens, or ask for fewer choices at once"
@@ -137,7 +145,7 @@ class Body(Strict):
 
     @property
     def _window_is_cut(self) -> bool:
-        """Front ends set repeat_last_n to their whole context."""
+        """Returns whether repeat_last_n is over the limit. Front ends set it to their whole context."""
         window = self._sampling.get("repeat_last_n")
         return type(window) is int and window > MAX_PENALTY_WINDOW
 
@@ -172,11 +180,13 @@ class Body(Strict):
 
 
 class PromptBody(Body):
+    """This is a body with one or more raw prompts, as text or token ids."""
+
     prompt: Any
 
     @property
     def prompts(self) -> list[Any]:
-        """A list that holds an id is one prompt, as in llama-server."""
+        """Returns the prompts. A list that holds an id is one prompt, as in llama-server."""
         prompt = self.prompt
         several = isinstance(prompt, list) and prompt and all(isinstance(one, str | list) for one in prompt)
         return prompt if several else [prompt]
@@ -201,7 +211,7 @@ class PromptBody(Body):
 
 
 class TextBody(PromptBody):
-    """/v1/completions"""
+    """This is the body of /v1/completions."""
 
     echo: bool = False
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None
@@ -209,7 +219,7 @@ class TextBody(PromptBody):
 
     @property
     def top(self) -> int | None:
-        """How many of the best tokens to report, if any log-probabilities are wanted."""
+        """Returns how many of the best tokens to report, if any log-probabilities are wanted."""
         return self.n_probs or self.logprobs
 
     def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
@@ -221,7 +231,7 @@ class TextBody(PromptBody):
 
 
 class NativeBody(PromptBody):
-    """llama-server's /completion"""
+    """This is the body of llama-server's /completion."""
 
     logprobs: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_count)] = None
     return_tokens: bool = False
@@ -229,15 +239,15 @@ class NativeBody(PromptBody):
 
     @property
     def top(self) -> int:
-        """How many of the best tokens to report."""
+        """Returns how many of the best tokens to report."""
         return self.n_probs or self.logprobs or 0
 
     def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         return super()._tasks(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
 
 
-def _require_within_window(task: PreparedRequest) -> None:
-    request = task.request
+def _require_within_window(prepared: PreparedRequest) -> None:
+    request = prepared.request
     if request.sampling.penalizes and len(request.prompt) + (request.max_tokens or 0) > MAX_PENALTY_WINDOW:
         raise InputError(
             f"the penalties look back at most {MAX_PENALTY_WINDOW} tokens, and the prompt and max_tokens "
@@ -245,19 +255,19 @@ def _require_within_window(task: PreparedRequest) -> None:
         )
 
 
-def _within_logprobs(task: PreparedRequest, share: int) -> PreparedRequest:
+def _within_logprobs(prepared: PreparedRequest, share: int) -> PreparedRequest:
     """Ends an answer where its log-probabilities would pass its share, which a long context allows."""
-    request = task.request
+    request = prepared.request
     if request.logprobs is None:
-        return task
+        return prepared
     most = share // (request.logprobs + 1) - (0 if request.prompt_logprobs is None else len(request.prompt))
     if most < 1 or (request.max_tokens is not None and request.max_tokens <= most):
-        return task
-    return replace(task, request=replace(request, max_tokens=most))
+        return prepared
+    return replace(prepared, request=replace(request, max_tokens=most))
 
 
-def _most_logprobs(task: PreparedRequest, context: int) -> int:
-    request = task.request
+def _most_logprobs(prepared: PreparedRequest, context: int) -> int:
+    request = prepared.request
     if request.logprobs is None:
         return 0
     new = min(context if request.max_tokens is None else request.max_tokens, context - len(request.prompt))
@@ -265,7 +275,10 @@ def _most_logprobs(task: PreparedRequest, context: int) -> int:
 
 
 def _biases(given: Any, model: Processor) -> dict[int, Any]:
-    """OpenAI's object, or llama-server's pairs. Text stands for each of its tokens, and false for a ban."""
+    """Returns the bias of each token, from OpenAI's object or llama-server's pairs.
+
+    Text stands for each of its tokens, and false for a ban.
+    """
     pairs = list(given.items()) if isinstance(given, dict) else [] if given is None else given
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs

@@ -1,4 +1,4 @@
-"""This is what a chat request may say beyond what all requests may, such as how much to think."""
+"""These classes validate what only a chat request has: messages, tools, and how much to think."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,8 +32,8 @@ _TEXT_PARTS = {
 _THOUGHT_PARTS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": ""}
 
 
-class _Wish(Strict):
-    """OpenRouter's `reasoning` and Anthropic's `thinking` in one."""
+class _ReasoningOptions(Strict):
+    """This reads both OpenRouter's `reasoning` and Anthropic's `thinking`."""
 
     enabled: bool | None = None
     type: Literal["enabled", "adaptive", "auto", "disabled"] | None = None
@@ -43,21 +43,21 @@ class _Wish(Strict):
     exclude: bool = False
 
 
-def _as_wish(given: Any) -> Any:
-    """Ollama's `think` is a switch or an effort."""
+def _as_reasoning_options(given: Any) -> Any:
+    """Turns a bare switch or effort, as in Ollama's `think`, into an object."""
     if isinstance(given, str):
         return {"enabled": _WORDS[given.lower()]} if given.lower() in _WORDS else {"effort": given}
     return {"enabled": given} if isinstance(given, bool) else given
 
 
 class ThinkingFields(Strict):
-    """That part of a chat request."""
+    """These are the fields of a chat request that control reasoning, in every client's spelling."""
 
     chat_template_kwargs: Json = Field(default_factory=dict)
     enable_thinking: bool | None = None
-    thinking: Annotated[_Wish | None, BeforeValidator(_as_wish)] = None
-    think: Annotated[_Wish | None, BeforeValidator(_as_wish)] = None
-    reasoning: Annotated[_Wish | None, BeforeValidator(_as_wish)] = None
+    thinking: Annotated[_ReasoningOptions | None, BeforeValidator(_as_reasoning_options)] = None
+    think: Annotated[_ReasoningOptions | None, BeforeValidator(_as_reasoning_options)] = None
+    reasoning: Annotated[_ReasoningOptions | None, BeforeValidator(_as_reasoning_options)] = None
     reasoning_effort: _Effort = ""
     include_reasoning: bool | None = None
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
@@ -66,20 +66,26 @@ class ThinkingFields(Strict):
 
     @property
     def hides_reasoning(self) -> bool:
-        return self.include_reasoning is False or any(wish.exclude for wish in self._wishes())
+        return self.include_reasoning is False or any(
+            options.exclude for options in self._reasoning_options()
+        )
 
     def with_thinking(self, defaults: GenerationOptions) -> GenerationOptions:
-        """Whatever the request says counts for more than any of the server's flags."""
-        wishes, kwargs, message = self._wishes(), self.chat_template_kwargs, self.reasoning_budget_message
-        effort = next(filter(None, [self.reasoning_effort, *(wish.effort for wish in wishes)]), None)
-        in_wishes = [count for wish in wishes for count in (wish.budget_tokens, wish.max_tokens)]
-        budget = next((count for count in (self.reasoning_budget_tokens, *in_wishes) if count >= 0), None)
+        """Returns the options with these fields applied. The request outranks all of the server's flags."""
+        given, kwargs, message = (
+            self._reasoning_options(),
+            self.chat_template_kwargs,
+            self.reasoning_budget_message,
+        )
+        effort = next(filter(None, [self.reasoning_effort, *(options.effort for options in given)]), None)
+        budgets = [count for options in given for count in (options.budget_tokens, options.max_tokens)]
+        budget = next((count for count in (self.reasoning_budget_tokens, *budgets) if count >= 0), None)
         switches = [
             *(kwargs.get(name) for name in THINKING_SWITCHES),
             self.enable_thinking,
-            *(wish.enabled if wish.type is None else wish.type != "disabled" for wish in wishes),
+            *(options.enabled if options.type is None else options.type != "disabled" for options in given),
             effort and effort != "none",
-            *(count > 0 for count in in_wishes if count >= 0),
+            *(count > 0 for count in budgets if count >= 0),
             False if budget == 0 else self.include_reasoning,
         ]
         thinking = next((switch for switch in switches if isinstance(switch, bool)), None)
@@ -104,8 +110,8 @@ class ThinkingFields(Strict):
             template_variables=inherited | kwargs,
         )
 
-    def _wishes(self) -> list[_Wish]:
-        return [wish for wish in (self.thinking, self.think, self.reasoning) if wish]
+    def _reasoning_options(self) -> list[_ReasoningOptions]:
+        return [options for options in (self.thinking, self.think, self.reasoning) if options]
 
 
 def _as_text(content: Any) -> Any:
@@ -125,7 +131,10 @@ def _type_of(part: Any) -> str:
 
 
 def _as_message(given: Any) -> Any:
-    """An answer may come back with its reasoning among its parts, or in OpenAI's older form of a call."""
+    """Normalises an assistant's message.
+
+    An answer may come back with its reasoning among its parts, or in OpenAI's older form of a call.
+    """
     if not isinstance(given, dict) or given.get("role") != "assistant":
         return given
     if given.get("function_call") and not given.get("tool_calls"):
@@ -141,7 +150,7 @@ def _as_message(given: Any) -> Any:
 
 
 def _as_object(arguments: Any) -> Any:
-    """Templates take an object, where clients send its JSON.
+    """Parses a call's arguments, since templates take an object where clients send its JSON.
 
     A model may write arguments that are cut short or malformed. Refusing those would end the conversation.
     """
@@ -200,7 +209,10 @@ class _Tool(Strict):
     function: _Function
 
     def for_template(self) -> Json:
-        """Many templates fail without a description and parameters, which OpenAI lets a client leave out."""
+        """Returns the tool with a description and parameters.
+
+        OpenAI lets a client leave them out, but many templates fail without them.
+        """
         function = self.function
         return {
             "type": "function",
@@ -217,7 +229,7 @@ Tools = Annotated[list[_Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
 def _as_allowed(choice: Any) -> Any:
-    """Each form of tool_choice is a mode, with or without a list of tools."""
+    """Turns each form of tool_choice into a mode, with or without a list of tools."""
     if choice in ("auto", "required", "none"):
         return {"mode": choice}
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
@@ -235,6 +247,8 @@ class _ToolChoice(Strict):
 
 
 class ChatBody(Body, ThinkingFields):
+    """This is the body of /v1/chat/completions."""
+
     messages: Annotated[
         list[Annotated[_Message, BeforeValidator(_as_message)]],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
@@ -264,10 +278,10 @@ class ChatBody(Body, ThinkingFields):
         return super().parse(given)
 
     def prompt_text(self, model: Processor, defaults: GenerationOptions) -> str:
-        return model.prompt(self._conversation(), self._for_template(defaults), self._structure()).text
+        return model.prompt(self._conversation(), self._for_template(defaults), self._tool_options()).text
 
     def echoed(self, defaults: GenerationOptions) -> tuple[str, str]:
-        """The reasoning and the content of a continued message, if the reply is to repeat them."""
+        """Returns the reasoning and the content of a continued message, if the reply is to repeat them."""
         last = self._conversation()[-1] if self.echo else None
         if not last or not is_continued(last, defaults.prefill_assistant):
             return "", ""
@@ -279,7 +293,7 @@ class ChatBody(Body, ThinkingFields):
         options = replace(options, logprobs=self.scored, top_logprobs=self.top_logprobs or self.n_probs)
         if self.tools:  # the server's own grammar would leave no room for a call
             options = replace(options, gbnf=self.grammar or None)
-        return [model.chat(self._conversation(), self._for_template(options), self._structure())]
+        return [model.chat(self._conversation(), self._for_template(options), self._tool_options())]
 
     def _conversation(self) -> list[Json]:
         for index, message in enumerate(self.messages):
@@ -291,7 +305,7 @@ class ChatBody(Body, ThinkingFields):
         return turns
 
     def _prefix(self) -> bool | str | None:
-        """Whether, or which part of, the last message is to be continued. None leaves it to the server."""
+        """Returns whether, or which part of, the last message is continued. None leaves it to the server."""
         last = self.messages[-1]
         said = next(
             (it for it in (self.continue_final_message, last.prefix, last.partial) if it is not None), None
@@ -305,7 +319,7 @@ class ChatBody(Body, ThinkingFields):
             self.with_thinking(defaults), add_generation_prompt=self.add_generation_prompt is not False
         )
 
-    def _structure(self) -> ToolOptions:
+    def _tool_options(self) -> ToolOptions:
         choice = self.tool_choice or _ToolChoice(mode="auto")
         names = [tool.function.name for tool in self.tools]
         allowed = None if choice.tools is None else [tool.function.name for tool in choice.tools]
@@ -326,7 +340,7 @@ class ChatBody(Body, ThinkingFields):
 
 
 def _written_arguments(given: Json) -> Iterator[str]:
-    """Of a request that has not been checked yet."""
+    """Yields the JSON text of each call's arguments, in a request that has not been validated yet."""
     for message in _list_in(given, "messages"):
         older = {"function": message.get("function_call")} if isinstance(message, dict) else None
         for call in (*_list_in(message, "tool_calls"), older):

@@ -1,4 +1,4 @@
-"""Failures, in the shape of OpenAI's errors."""
+"""This gives failures the shape of OpenAI's errors."""
 
 import logging
 
@@ -14,7 +14,7 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def describe(error: Exception) -> tuple[int, Json]:
-    """The status and the body."""
+    """Returns the HTTP status and the body for an error."""
     status, message = 500, "the server failed; its log has the cause"
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail

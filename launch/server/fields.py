@@ -1,6 +1,4 @@
-"""These are the fields of OpenAI's and llama-server's requests that pipe lacks, and llama-server's
-`samplers`.
-"""
+"""This handles request fields that pipe lacks or spells otherwise, and llama-server's `samplers`."""
 
 import json
 import logging
@@ -77,7 +75,10 @@ _NAMES |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp"
 
 
 def read_samplers(given: Any) -> list[str] | None:
-    """From names, or from a string of letters. As in llama-server, those that are unknown are skipped."""
+    """Returns the samplers in a list of names or a string of letters.
+
+    As in llama-server, those that are unknown are skipped.
+    """
     if given is None:
         return None
     if isinstance(given, str):
@@ -90,7 +91,7 @@ def read_samplers(given: Any) -> list[str] | None:
 
 
 def with_only(samplers: list[str], sampling: SamplingParams) -> SamplingParams:
-    """Turns the others off. An order is refused only where it would change the answer."""
+    """Turns off all samplers but these. Their order is refused only where it would change the answer."""
     for name in _OFF.keys() - samplers:
         sampling = replace(sampling, **_OFF[name])
     order = list(_OFF)
@@ -106,7 +107,7 @@ def with_only(samplers: list[str], sampling: SamplingParams) -> SamplingParams:
 
 
 def is_switched_off(field: str, request: Json) -> bool:
-    """Whether the rest of the request, or its sign, keeps the field of a lacking sampler from counting."""
+    """Returns whether a lacking sampler's field is disabled by its value or by the rest of the request."""
     if field not in _LACKING:
         return False
     samplers, value = read_samplers(request.get("samplers")), request[field]
@@ -125,7 +126,7 @@ def _is_on(name: str, sampling: SamplingParams) -> bool:
 
 
 class UnknownFields:
-    """Logs each ignored name once, so that a misspelt field can be found. Threads may share one."""
+    """This logs each ignored name once, so that a misspelt field can be found. Threads may share one."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
@@ -143,7 +144,10 @@ class UnknownFields:
 
 
 def unify_spellings(given: Json) -> Json:
-    """Null counts as absent. JSON has one kind of number, so 40.0 is 40."""
+    """Returns the request with one name for each field.
+
+    Null counts as absent. JSON has one kind of number, so 40.0 is 40.
+    """
     fields = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in given.items()
@@ -166,7 +170,7 @@ def is_known(name: str) -> bool:
 
 
 def require_harmless(name: str, request: Json) -> None:
-    """For a field of the request that is not implemented."""
+    """Refuses a field that is not implemented, if its value would change the answer."""
     if name not in _NEUTRAL or is_switched_off(name, request):
         return
     value, neutral = request[name], _NEUTRAL[name]

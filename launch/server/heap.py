@@ -1,4 +1,4 @@
-"""Gives the memory of a burst of requests back to the system."""
+"""This gives the memory of a burst of requests back to the system."""
 
 import asyncio
 import ctypes
@@ -11,16 +11,19 @@ _M_ARENA_MAX = -8
 
 
 def share_one_arena() -> None:
-    """Call before threads start. glibc would give each an arena that keeps its own high-water mark.
+    """Limits glibc to one malloc arena. Call it before threads start.
 
-    Python's threads take turns anyway.
+    glibc would give each thread an arena that keeps its own high-water mark. Python's threads take turns
+    anyway.
     """
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_ARENA_MAX, 1)
 
 
 class Trimmer:
-    """glibc keeps freed memory, of which grammars and large bodies leave megabytes."""
+    """This trims the heap once the server is idle. glibc keeps freed memory, of which grammars and large
+    bodies leave megabytes.
+    """
 
     def __init__(self, is_idle: Callable[[], bool]) -> None:
         self._is_idle = is_idle

@@ -1,4 +1,4 @@
-"""The listening socket, and uvicorn on a thread of its own, which leaves signals to the main thread."""
+"""This opens the listening socket, and runs uvicorn on a thread, which leaves signals to the main one."""
 
 import asyncio
 import ipaddress
@@ -52,7 +52,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Java's client offers an upgrade with every request, and uvicorn warns twice as it rightly declines."""
+    """Returns whether to log a record.
+
+    Java's client offers an upgrade with every request, and uvicorn warns twice as it rightly declines.
+    """
     return not str(record.msg).startswith(("Unsupported upgrade request", "No supported WebSocket library"))
 
 
@@ -74,7 +77,9 @@ class _Server(uvicorn.Server):
         self.stopping: Future[None] = Future()
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, to look at a flag and to renew the Date header."""
+        """Sleeps until the stop. uvicorn's own loop wakes ten times a second, to look at a flag and to renew
+        the Date header.
+        """
         await asyncio.wrap_future(self.stopping)
 
 

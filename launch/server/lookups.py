@@ -1,4 +1,4 @@
-"""The routes that need no pipeline: what the server is, and text to tokens and back."""
+"""These routes need no pipeline: they tell what the server is, and turn text into tokens and back."""
 
 from typing import Annotated
 

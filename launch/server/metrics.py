@@ -1,4 +1,4 @@
-"""Figures for Prometheus."""
+"""This serves /metrics, in Prometheus's format."""
 
 import bisect
 from collections import Counter
@@ -38,7 +38,7 @@ _COUNTERS = {
 
 
 class Tally:
-    """What only the server knows."""
+    """A tally counts what only the server knows: statuses, finish reasons and times to the first token."""
 
     def __init__(self) -> None:
         self.statuses: Counter[int] = Counter()

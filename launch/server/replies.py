@@ -1,6 +1,4 @@
-"""These are the shapes of replies and their log-probabilities, whole and streamed: OpenAI's and llama-
-server's.
-"""
+"""These classes write replies and log-probabilities, whole or streamed, as OpenAI and llama-server do."""
 
 import codecs
 import secrets
@@ -22,7 +20,7 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; OpenAI sends this
 
 
 def token_entries(tokenizer: Tokenizer, tokens: Sequence[Token], *, ids: bool = False) -> list[Json]:
-    """For chats, and with `ids` for /completion."""
+    """Returns the tokens' log-probabilities in the form for chats, or with `ids` for /completion."""
 
     def entry(token: int, logprob: float) -> Json:
         piece = _piece(tokenizer, token)
@@ -37,7 +35,10 @@ def token_entries(tokenizer: Tokenizer, tokens: Sequence[Token], *, ids: bool = 
 
 
 class LogprobColumns:
-    """For one choice of /v1/completions, whose offsets run on from chunk to chunk."""
+    """This collects the log-probabilities of one choice of /v1/completions.
+
+    Its text offsets run on from chunk to chunk.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -79,7 +80,7 @@ def _piece(tokenizer: Tokenizer, token: int) -> bytes:
 
 
 def _name(piece: bytes) -> str:
-    """Part of a character is spelled as OpenAI spells it."""
+    """Returns a token's text. Part of a character is spelled as OpenAI spells it."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -87,7 +88,10 @@ def _name(piece: bytes) -> str:
 
 
 class Reply:
-    """`whole` takes each choice's only step. A stream is `events` for each step, and then `closing`."""
+    """A reply turns one request's choices into one route's JSON.
+
+    `whole` takes each choice's only step. A stream is `events` for each step, and then `closing`.
+    """
 
     def __init__(self, service: Service, body: Any, choices: Sequence[Choice]) -> None:
         self._service, self._tokenizer = service, service.model.tokenizer
@@ -113,7 +117,7 @@ class _OpenAiReply(Reply):
         super().__init__(service, body, choices)
         identity = f"{self._ID_PREFIX}-{secrets.token_hex(12)}"
         kind = self._CHUNK if body.stream else self._WHOLE
-        self._head: Json = {
+        self._envelope: Json = {
             "id": identity,
             "object": kind,
             "created": int(time.time()),
@@ -122,13 +126,13 @@ class _OpenAiReply(Reply):
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
 
     def closing(self) -> str:
-        usage = event(self._head | {"choices": []} | self._totals()) if self._streams_usage else ""
+        usage = event(self._envelope | {"choices": []} | self._totals()) if self._streams_usage else ""
         return usage + "data: [DONE]\n\n"
 
     def _chunk(
         self, choice: Choice, content: Json, logprobs: Json | None = None, finish: str | None = None
     ) -> str:
-        chunk = self._head | {"choices": [_choice(choice, content, logprobs, finish)]}
+        chunk = self._envelope | {"choices": [_choice(choice, content, logprobs, finish)]}
         if self._streams_usage:
             chunk["usage"] = None
         if finish or self._body.timings_per_token:
@@ -136,7 +140,10 @@ class _OpenAiReply(Reply):
         return event(chunk)
 
     def _totals(self) -> Json:
-        """A prompt counts once, however many choices it has. The timings are the first choice's."""
+        """Returns the usage and the first choice's timings.
+
+        A prompt counts once, however many choices it has.
+        """
         firsts = [choice.generation for choice in self._choices[:: self._body.n]]
         prompt = sum(len(generation.prompt) for generation in firsts)
         new = sum(len(choice.generation.tokens) for choice in self._choices)
@@ -150,6 +157,8 @@ class _OpenAiReply(Reply):
 
 
 class TextReply(_OpenAiReply):
+    """This is the reply of /v1/completions."""
+
     _ID_PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
     _body: TextBody
 
@@ -160,7 +169,7 @@ class TextReply(_OpenAiReply):
     def whole(self, steps: Sequence[ChoiceDelta]) -> Json:
         pairs = zip(self._choices, steps, strict=True)
         choices = [_choice(choice, *self._describe(choice, step), step.finish) for choice, step in pairs]
-        return self._head | {"choices": choices} | self._totals()
+        return self._envelope | {"choices": choices} | self._totals()
 
     def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         content, logprobs = self._describe(choice, step)
@@ -181,6 +190,8 @@ class TextReply(_OpenAiReply):
 
 
 class ChatReply(_OpenAiReply):
+    """This is the reply of /v1/chat/completions."""
+
     _ID_PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
@@ -200,7 +211,7 @@ class ChatReply(_OpenAiReply):
                 del call["index"]
                 message["content"] = message["content"] or None
             choices.append(_choice(choice, {"message": message}, self._logprobs(step), step.finish))
-        return self._head | {"choices": choices} | self._totals()
+        return self._envelope | {"choices": choices} | self._totals()
 
     def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         if step.first:  # no sooner, since benchmarks time the first token by the first chunk
@@ -235,6 +246,8 @@ class ChatReply(_OpenAiReply):
 
 
 class NativeReply(Reply):
+    """This is the reply of llama-server's /completion."""
+
     _body: NativeBody
 
     def whole(self, steps: Sequence[ChoiceDelta]) -> object:
@@ -250,7 +263,7 @@ class NativeReply(Reply):
             yield event(self._news(choice, ChoiceDelta(False, [], [], None)) | self._summary(choice))
 
     def _chosen(self, result: Json) -> Json:
-        """Only the `response_fields`, if there are any. `a/b` names a field within another."""
+        """Keeps only the `response_fields`, if there are any. `a/b` names a field within another."""
         nested = {
             f"{name}/{key}": inner
             for name, value in result.items()
@@ -300,5 +313,5 @@ def _choice(choice: Choice, content: Json, logprobs: Json | None, finish: str | 
 
 
 def _call_id() -> str:
-    """Nine letters or digits, since Mistral's templates take no other id back."""
+    """Returns nine random letters or digits, since Mistral's templates take no other id back."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,4 +1,4 @@
-"""What the routes share: the model, its pipeline, and the count of open requests."""
+"""This holds the state that all routes share."""
 
 import logging
 import time
@@ -20,7 +20,10 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 class Service:
-    """`coordinator` is set once the model is loaded. Only `drain` is for another thread than the server's."""
+    """The service holds the model, its pipeline, and the count of open requests.
+
+    `coordinator` is set once the model is loaded. Only `drain` is for another thread than the server's.
+    """
 
     def __init__(self, model: Processor, name: str, defaults: GenerationOptions) -> None:
         self.model, self.name, self.defaults = model, name, defaults
@@ -56,7 +59,7 @@ class Service:
                 self._trimmer.trim_later()
 
     def drain(self, seconds: float) -> None:
-        """Refuse new requests, and wait for the open ones."""
+        """Refuses new requests, and waits for the open ones."""
         self._draining, deadline = True, time.monotonic() + seconds
         log = logging.getLogger("pipe")
         if self.open_answers:

@@ -1,4 +1,4 @@
-"""JSON on its way in, within limits, and on its way out."""
+"""This reads JSON bodies within limits, and writes JSON responses and server-sent events."""
 
 import asyncio
 import codecs
@@ -70,7 +70,7 @@ def parse_object(content: bytes) -> Json:
 
 
 def count_values(parsed: Any, limit: int) -> int:
-    """In all its lists and objects, but no further than is needed to pass the limit."""
+    """Counts the values in all lists and objects, but no further than is needed to pass the limit."""
     level, count = [parsed], 0
     while level and (count := count + sum(map(len, level))) <= limit:
         level = _containers_in(level)
@@ -78,12 +78,15 @@ def count_values(parsed: Any, limit: int) -> int:
 
 
 def count_written_values(content: bytes) -> int:
-    """The same for JSON that is not parsed yet. An empty list or object counts twice."""
+    """Counts the values in JSON that is not parsed yet. An empty list or object counts twice."""
     return sum(map(_outside_strings(content)[0].count, b",[{"))
 
 
 def _without_half_pairs(content: bytes) -> bytes:
-    """Each becomes U+FFFD, or one bad character in a conversation would refuse all its later turns."""
+    """Replaces each lone surrogate with U+FFFD.
+
+    Otherwise one bad character in a conversation would refuse all its later turns.
+    """
     mended = bytearray(content)
     for found in _SURROGATES.finditer(content.replace(b"\\\\", b"  ")):  # a second backslash starts no escape
         if found[1]:
@@ -102,10 +105,13 @@ def _items(content: bytes) -> int:
 
 
 def _outside_strings(content: bytes) -> tuple[bytes, int]:
-    """And the number of strings, counted without building them, and no further than the limit needs."""
+    """Returns the JSON without its strings, and their number.
+
+    They are counted without building them, and no further than the limit needs.
+    """
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
-    subgraphs = unescaped.split(b'"', 2 * MAX_JSON_ITEMS + 1)
-    return b"".join(subgraphs[::2]), len(subgraphs) // 2
+    pieces = unescaped.split(b'"', 2 * MAX_JSON_ITEMS + 1)
+    return b"".join(pieces[::2]), len(pieces) // 2
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,1 +1,1 @@
-"""The page at `/`: a chat box, the plan as a picture, and live figures."""
+"""The page at `/` has a chat box, the plan as a picture, and live figures."""

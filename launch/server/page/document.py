@@ -1,4 +1,4 @@
-"""Joins the page's files into one document, which may run nothing but its own script."""
+"""This joins the page's files into one document, which may run nothing but its own script."""
 
 import base64
 import hashlib

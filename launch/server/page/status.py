@@ -1,4 +1,4 @@
-"""What the page polls. Counters only grow; the page turns them into rates."""
+"""This serves /status, which the page polls. Counters only grow; the page turns them into rates."""
 
 import time
 from typing import Any
@@ -10,7 +10,10 @@ from pipe.planning.plan import Plan
 
 
 def status(model_name: str, coordinator: Coordinator, *, shared: bool = False) -> dict[str, Any]:
-    """A server that is `shared` among keys has no heat map: the experts that tokens take give them away."""
+    """Returns the plan and the counters.
+
+    A server that is `shared` among keys has no heat map: the experts that tokens take give them away.
+    """
     plan, stats = coordinator.plan, coordinator.stats()
     busy = {f"stage {index}": seconds for index, seconds in enumerate(stats.busy_seconds)}
     if pools := plan.workers - len(plan.stages):
