@@ -7,6 +7,16 @@ from pipe.errors import InputError
 _SIZE = re.compile(r"(\d{1,15}|\d{0,15}\.\d{1,15})\s*(?:([kmgt])i?b?|b)", re.IGNORECASE | re.ASCII)
 
 
+def ceil_div(count: int, size: int) -> int:
+    """Returns how many groups of `size` it takes to hold `count`."""
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Returns the least multiple of `multiple` that is not below `count`."""
+    return ceil_div(count, multiple) * multiple
+
+
 def parse_size(text: str, flag: str) -> int:
     """All units are binary: a "10 GB" GPU holds 10 GiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
@@ -32,4 +42,4 @@ def format_size(size: int) -> str:
 
 def flag_size(size: int) -> str:
     """Rounded up, to be typed after a flag."""
-    return f"{-(-size // 1024**2)}MiB" if size > 1024**2 else f"{-(-size // 1024)}KiB"
+    return f"{ceil_div(size, 1024**2)}MiB" if size > 1024**2 else f"{ceil_div(size, 1024)}KiB"

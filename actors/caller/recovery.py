@@ -19,6 +19,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
 from pipe.transport.link import LinkClosed
 from pipe.transport.network import Network
+from pipe.units import round_up
 from pipe.worker.links import listen
 from pipe.worker.loading import attach_cache, open_planned
 
@@ -66,7 +67,7 @@ class LinkedWorkers:
         Otherwise any holder of `experts` would keep that memory from the next cache.
         """
         if self.experts and self._arena:
-            table_bytes = -(-self.experts.pages.books_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            table_bytes = round_up(self.experts.pages.books_bytes, mmap.PAGESIZE)
             with self._arena, suppress(OSError):
                 self._arena.madvise(mmap.MADV_REMOVE, table_bytes)
             self._arena = None

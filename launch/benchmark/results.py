@@ -11,7 +11,7 @@ from launch.benchmark.figures import Row, add_efficiency
 from launch.benchmark.sweep import Case, Setup
 from launch.benchmark.tables import as_csv, as_table
 from pipe.errors import InputError
-from pipe.formats.io.atomic import atomic_output
+from pipe.formats.io.atomic import write_atomically
 from pipe.planning.plan import Plan
 
 FORMAT_VERSION = 1
@@ -57,9 +57,9 @@ class Results:
 
         document, sheet, picture = paths
         write_json(document, self.to_json())
-        _write(sheet, as_csv(self.rows, bool(self.simulation)).encode())
+        write_atomically(sheet, as_csv(self.rows, bool(self.simulation)).encode())
         model = Path(self.plans[-1].home.model).name.encode(errors="replace").decode()
-        _write(picture, as_png(self.rows, f"{model}\n{self.simulation or cpu_name()}"))
+        write_atomically(picture, as_png(self.rows, f"{model}\n{self.simulation or cpu_name()}"))
 
 
 def output_paths(name: str) -> list[Path]:
@@ -80,7 +80,7 @@ def new_file(name: str, flag: str) -> Path:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    _write(path, json.dumps(document).encode() + b"\n")
+    write_atomically(path, json.dumps(document).encode() + b"\n")
 
 
 def cpu_name() -> str:
@@ -88,8 +88,3 @@ def cpu_name() -> str:
     return next(
         (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown CPU"
     )
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_output(path, len(content)) as file:
-        file.write(content)

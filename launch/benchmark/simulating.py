@@ -12,6 +12,7 @@ from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
 from pipe.planning.plan import Plan
 from pipe.protocol.sizes import micro_batches_in_flight
 from pipe.scheduler.simulation import Arrival, BatchLoad, simulate
+from pipe.units import ceil_div
 
 DEFAULT_CHUNK = 128
 MAX_STAGE_STEPS = 5_000_000  # of tokens or chunks, in one test
@@ -43,7 +44,7 @@ def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> Measure
 
     def stage_seconds(stage: int, load: BatchLoad) -> float:
         if load not in whole_seconds:
-            sequences = load.decode_tokens + -(-load.prompt_tokens // case.prompt)
+            sequences = load.decode_tokens + ceil_div(load.prompt_tokens, case.prompt)
             shape = (load.tokens, sequences, load.context_tokens // sequences)
             whole_seconds[load] = sum(each.cost.seconds(*shape) for each in plan.stages)
         return whole_seconds[load] / stages

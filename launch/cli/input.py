@@ -1,6 +1,5 @@
 """This reads the text of -p, -f or standard input, and tells text meant for pipe from a pipe left open."""
 
-import codecs
 import logging
 import os
 import re
@@ -11,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
+from pipe.formats.io.files import decode_text
 from pipe.text.tokenizer.tokenizer import MAX_TEXT_BYTES
+from pipe.units import format_size
 
 # How long a silent pipe may stay so, when no program is known to be writing to it.
 OWN_PIPE_SECONDS = 5.0
@@ -19,12 +20,6 @@ INHERITED_PIPE_SECONDS = 0.5
 NOTICE_SECONDS = 2.0
 
 log = logging.getLogger("pipe")
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_WIDE_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16",
-}
 
 
 def read_input(limit: int) -> bytes:
@@ -138,22 +133,21 @@ def exact_text(prompt: str | None, file: str | None) -> str:
 
 
 def read_prompt(file: str | None) -> str:
-    """The text that a person sees in the file, whichever editor saved it. None is standard input."""
+    """Returns the text that a person sees in the file, whichever editor saved it. None is standard input."""
     name, content = _read(file)
-    text = _decode(name, content, _wide_encoding(content) or "UTF-8").removeprefix("\ufeff")
+    text = decode_text(name, content)
     if "\0" in text:
         raise InputError(f"{name}: holds NUL bytes, like a binary file or unmarked UTF-16; save it as UTF-8")
     return re.sub("\r\n?", "\n", text).removesuffix("\n")
 
 
 def read_exactly(file: str | None) -> str:
-    """The file's own bytes, as llama-tokenize takes them."""
+    """Returns the text whose UTF-8 is the file's own bytes, as llama-tokenize takes them."""
     name, content = _read(file)
-    if encoding := _wide_encoding(content):
-        raise InputError(f"{name}: is {encoding}, and its bytes are tokenized as they are; save it as UTF-8")
-    if content.startswith(codecs.BOM_UTF8):
-        logging.getLogger("pipe").warning("%s starts with a byte order mark, which is tokenized too", name)
-    return _decode(name, content, "UTF-8")
+    text = decode_text(name, content, "utf-8")
+    if text.startswith("\ufeff"):
+        log.warning("%s starts with a byte order mark, which is tokenized too", name)
+    return text
 
 
 def _read(file: str | None) -> tuple[str, bytes]:
@@ -167,19 +161,5 @@ def _read(file: str | None) -> tuple[str, bytes]:
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror}") from None
     if len(content) > MAX_TEXT_BYTES:
-        raise InputError(f"{name}: is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        raise InputError(f"{name}: is larger than the limit of {format_size(MAX_TEXT_BYTES)}")
     return name, content
-
-
-def _wide_encoding(content: bytes) -> str | None:
-    return next((encoding for marks, encoding in _WIDE_ENCODINGS.items() if content.startswith(marks)), None)
-
-
-def _decode(name: str, content: bytes, encoding: str) -> str:
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"{name}: line {line} is not {encoding} (byte 0x{content[error.start]:02X}); save it as UTF-8"
-        ) from None

@@ -11,6 +11,7 @@ from pipe.backends.cuda.device.discovery import Gpu, machine
 from pipe.backends.cuda.device.nvidia.builds import build_all
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
 from pipe.backends.cuda.selfcheck.selftest import check_gpu
+from pipe.units import format_size
 
 
 class Section(NamedTuple):
@@ -52,12 +53,12 @@ def gpu_section(gpu: Gpu) -> Section:
     cuda = f"{driver_version // 1000}.{driver_version % 1000 // 10}"
     facts = [
         (f"cuda:{gpu.index}", "{}, sm_{}{}, driver for CUDA {}".format(gpu.name, *gpu.capability, cuda)),
-        ("memory", f"{gpu.free_bytes >> 20:,} of {gpu.total_bytes >> 20:,} MiB free"),
-        ("context", f"{gpu.context_bytes >> 20:,} MiB"),
+        ("memory", f"{format_size(gpu.free_bytes)} of {format_size(gpu.total_bytes)} free"),
+        ("context", format_size(gpu.context_bytes)),
         ("reads", f"{gpu.memory_bytes_per_second / 1e9:,.0f} GB/s"),
         ("uploads", f"{gpu.pcie_bytes_per_second / 1e9:,.1f} GB/s"),
         ("staged uploads", f"{gpu.staged_bytes_per_second / 1e9:,.1f} GB/s"),
-        *([] if gpu.pin_bytes is None else [("pins", f"{gpu.pin_bytes >> 20:,} MiB: {gpu.pin_reason}")]),
+        *([] if gpu.pin_bytes is None else [("pins", f"{format_size(gpu.pin_bytes)}: {gpu.pin_reason}")]),
         ("multiplies", f"{gpu.matmul_flops / 1e12:,.1f} TFLOP/s"),
     ]
     checks = check_gpu(gpu)

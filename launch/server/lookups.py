@@ -10,6 +10,7 @@ from launch.server.replies import generation_settings
 from launch.server.service import Service
 from launch.server.wire import Json
 from pipe.errors import InputError
+from pipe.units import format_size
 
 MAX_TEXT_BYTES = 1 << 20  # not tokens, which would take encoding to count
 MAX_TOKENS = 1 << 18
@@ -29,7 +30,7 @@ class _Tokens(Strict):
 def tokenize(service: Service, given: Json) -> Json:
     body, tokenizer = _Text.parse(given), service.model.tokenizer
     if len(body.content.encode()) > MAX_TEXT_BYTES:
-        raise InputError(f"content is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        raise InputError(f"content is longer than the limit of {format_size(MAX_TEXT_BYTES)}")
     tokens = tokenizer.encode(body.content, add_bos=body.add_special, parse_special=body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}

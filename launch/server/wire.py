@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipe.errors import InputError
+from pipe.units import format_size
 
 Json = dict[str, Any]
 
@@ -33,7 +34,7 @@ _RAW_HALF = re.compile(
 async def read_body(request: Request) -> bytes:
     # Clients that can shorten a conversation look for the first words.
     too_large = HTTPException(
-        413, f"the prompt is too long: the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+        413, f"the prompt is too long: the body is larger than the limit of {format_size(MAX_BODY_BYTES)}"
     )
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

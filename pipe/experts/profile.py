@@ -12,7 +12,7 @@ from pipe.errors import InputError
 from pipe.experts.cache import ExpertCache, Uses
 from pipe.experts.page_map import PageMap
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.io.atomic import atomic_output
+from pipe.formats.io.atomic import write_atomically
 from pipe.formats.io.files import read_small_file
 from pipe.formats.io.json_files import parse_json
 from pipe.formats.io.reads import read_into
@@ -80,8 +80,7 @@ def save_profile(path: Path, model_name: str, model_fingerprint: str, uses: Uses
         "fingerprint": model_fingerprint,
     }
     content = json.dumps(stored | {"uses": uses}).encode() + b"\n"
-    with atomic_output(path, len(content)) as file:
-        file.write(content)
+    write_atomically(path, content)
 
 
 def warm(cache: ExpertCache, uses: Uses) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.io.atomic import atomic_output
+from pipe.formats.io.atomic import write_atomically
 from pipe.formats.io.files import read_small_file
 from pipe.formats.io.json_files import parse_json
 from pipe.formats.overrides import MAX_CHARACTERS
@@ -119,8 +119,7 @@ def save_plan(path: Path, plan: Plan, checkpoint: Checkpoint) -> None:
         stages=[_saved_stage(plan, stage) for stage in plan.stages],
     )
     content = saved.model_dump_json(indent=1, exclude_defaults=True).encode() + b"\n"
-    with atomic_output(path, len(content)) as file:
-        file.write(content)
+    write_atomically(path, content)
 
 
 def read_plan(path: Path) -> SavedPlan:

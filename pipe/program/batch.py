@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipe.units import ceil_div
+
 BLOCK_TOKENS = 32  # positions in one block of the paged KV cache
 
 # The state groups. A sequence has a block table in each that its model uses.
@@ -12,7 +14,7 @@ DROPPED = -1  # in a windowed table, a block that no token can see any more
 
 
 def blocks_for(tokens: int, group: str = FULL) -> int:
-    return 1 if group == RECURRENT else -(-tokens // BLOCK_TOKENS)
+    return 1 if group == RECURRENT else ceil_div(tokens, BLOCK_TOKENS)
 
 
 class Window(NamedTuple):

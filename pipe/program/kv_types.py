@@ -2,6 +2,7 @@
 
 from pipe.program.batch import Capacity
 from pipe.program.ops import KvCache
+from pipe.units import ceil_div
 
 GROUP_DIMS = 32  # in q8_0, so many dimensions of a head share a float16 scale; the last group may be shorter
 
@@ -12,4 +13,4 @@ def stored_types(cache: KvCache, capacity: Capacity) -> tuple[str, str]:
 
 
 def row_bytes(kv_type: str, dims: int) -> int:
-    return dims + 2 * -(-dims // GROUP_DIMS) if kv_type == "q8_0" else 2 * dims
+    return dims + 2 * ceil_div(dims, GROUP_DIMS) if kv_type == "q8_0" else 2 * dims

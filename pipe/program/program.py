@@ -21,6 +21,7 @@ from pipe.program.ops import (
     Value,
     parts,
 )
+from pipe.units import round_up
 
 
 class Subgraph(NamedTuple):
@@ -127,7 +128,7 @@ def _lay_out_frame(segment: Segment) -> FrameLayout:
     live: list[Value] = []
     for step, value in births:
         live = sorted((other for other in live if last_use[other] >= step), key=offsets.__getitem__)
-        size = -(-value.width // _ALIGN_FLOATS) * _ALIGN_FLOATS
+        size = round_up(value.width, _ALIGN_FLOATS)
         start = 0
         for other in live:
             if start + size <= offsets[other]:

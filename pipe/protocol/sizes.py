@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.transport.link import LinkSize
+from pipe.units import ceil_div
 
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_LOGPROBS = 20
@@ -23,7 +24,7 @@ _LARGE_SEQUENCES = 16  # with a mask, and with tables that span the context, as 
 
 
 def mask_bytes(vocab_size: int) -> int:
-    return -(-vocab_size // 8)
+    return ceil_div(vocab_size, 8)
 
 
 def score_bytes(ids: int, biases: int, mask: int) -> int:

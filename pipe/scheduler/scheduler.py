@@ -21,6 +21,7 @@ from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.draft_chunks import DraftChunks, Drafts
 from pipe.scheduler.prefix_cache import PrefixMatch
 from pipe.scheduler.sequence import Batch, Sequence
+from pipe.units import ceil_div
 
 # A prompt's tail is a chunk of its own, so that a repeat of the request resumes there and gets the same bits.
 # Recurrent state cannot be rewound, so its tail spans what a template may render otherwise in the next turn.
@@ -118,7 +119,7 @@ class Scheduler:
         """None when nothing can be sent until the scheduler is told something new. Drafts are optional."""
         if not self._has_slot():
             return None
-        share = min(-(-self.decoding // self.pace.micro_batches), self._limits.chunk_tokens)
+        share = min(ceil_div(self.decoding, self.pace.micro_batches), self._limits.chunk_tokens)
         batch = (self._fill(0) if self._prompts_are_due else None) or self._fill(share, drafts)
         self._in_flight += bool(batch)
         return batch

@@ -10,12 +10,13 @@ import numpy as np
 
 from pipe.errors import PipelineError
 from pipe.transport.link import Header, LinkSize, Matrix
+from pipe.units import round_up
 
 _SHAPES_BYTES = 256  # the matrices' shapes travel with the header
 
 
 def slot_bytes(size: LinkSize) -> int:
-    return -(-(size.payload_bytes + size.header_bytes + _SHAPES_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+    return round_up(size.payload_bytes + size.header_bytes + _SHAPES_BYTES, mmap.PAGESIZE)
 
 
 def ring_bytes(size: LinkSize) -> int:

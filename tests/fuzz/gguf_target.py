@@ -9,11 +9,12 @@ import gguf
 from tokenizers.pre_tokenizers import ByteLevel
 
 from pipe.errors import InputError
-from pipe.formats.gguf.header import read_header, round_up
+from pipe.formats.gguf.header import read_header
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
 from pipe.text.tokenizer.tokenizer import load_tokenizer
+from pipe.units import round_up
 from tests.fuzz.mutations import words_in, written
 
 WORDS = words_in("models", "text") + [f"tokenizer.ggml.{word}" for word in words_in("text") if "_" in word]

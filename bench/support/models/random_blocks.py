@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+from pipe.units import ceil_div
+
 # The largest scales, which a scale field of all ones gives to every sub-block.
 _Q2_K_SCALE, _Q4_K_SCALE = 15, 63
 # Their weights are symmetric about 0, or nearly, whatever their bytes. One scale sets a block's size.
@@ -15,7 +17,7 @@ def random_blocks(rng: np.random.Generator, kind: str, weights: int, deviation: 
     block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     count = weights // block_weights
     size = count * block_bytes
-    blocks = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size].reshape(count, block_bytes)
+    blocks = rng.bit_generator.random_raw(ceil_div(size, 8)).view(np.uint8)[:size].reshape(count, block_bytes)
     if kind in SYMMETRIC:
         sample = blocks[:_SAMPLE_BLOCKS]
         _set_scale(sample, kind, 1)

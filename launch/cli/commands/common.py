@@ -1,6 +1,5 @@
 """From the generation flags to the library's own types."""
 
-import json
 from argparse import Namespace
 from typing import Any
 
@@ -9,6 +8,7 @@ from launch.cli.input import read_prompt
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from pipe.errors import InputError
+from pipe.formats.io.json_files import parse_json_text
 from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.text.chat.sandbox import check_template
@@ -73,9 +73,9 @@ def _grammar(arguments: Namespace) -> str | None:
 def _schema(arguments: Namespace) -> dict[str, Any] | None:
     example = '{"type": "object"}'
     if (file := arguments.json_schema_file) is not None:
-        return _json_object(read_prompt(file), file, example)
+        return parse_json_text(file, read_prompt(file), example)
     text = arguments.json_schema
-    return None if text is None else _json_object(text, "--json-schema", example)
+    return None if text is None else parse_json_text("--json-schema", text, example)
 
 
 def _template_variables(arguments: Namespace) -> dict[str, Any]:
@@ -84,15 +84,5 @@ def _template_variables(arguments: Namespace) -> dict[str, Any]:
         variables = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), keep)
         variables |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keep)
     if (text := arguments.chat_template_kwargs) is not None:
-        variables |= _json_object(text, "--chat-template-kwargs", '{"enable_thinking": false}')
+        variables |= parse_json_text("--chat-template-kwargs", text, '{"enable_thinking": false}')
     return variables
-
-
-def _json_object(text: str, source: str, example: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise InputError(f"{source} must be a JSON object, such as {example}")
-    return parsed

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from pipe.backends.cpu.sizes import round_up
+from pipe.backends.cpu.sizes import aligned
 from pipe.formats.io.direct import Bytes, aligned_bytes
 
 
@@ -16,7 +16,7 @@ class Arena:
     def take(self, size: int) -> Bytes:
         """The system backs a page only once it is written to."""
         assert size <= len(self._free), "the back end takes more than its footprint says"
-        taken, self._free = self._free[:size], self._free[round_up(size) :]
+        taken, self._free = self._free[:size], self._free[aligned(size) :]
         return taken
 
     def take_zeros(self, size: int) -> Bytes:

@@ -8,6 +8,7 @@ from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.kv_types import GROUP_DIMS, row_bytes, stored_types
 from pipe.program.program import Program
+from pipe.units import round_up
 
 ALIGN = 64
 # As in pipe/native/activations.h. The kernels refuse buffers that are too small.
@@ -16,8 +17,8 @@ _SPAN_VALUES, _SPAN_BYTES = 256, 768
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
 
 
-def round_up(size: int, multiple: int = ALIGN) -> int:
-    return -(-size // multiple) * multiple
+def aligned(size: int) -> int:
+    return round_up(size, ALIGN)
 
 
 def weight_bytes(tensor: Tensor) -> int:
@@ -33,7 +34,7 @@ def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
 
 
 def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
-    return round_up(4 * state.floats * capacity.blocks(state.group))
+    return aligned(4 * state.floats * capacity.blocks(state.group))
 
 
 def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
@@ -55,7 +56,7 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     frames = capacity.frames * body + head
     if table := program.table_on_demand:
         row = table.nbytes // table.shape[0]
-        frames += block_bytes(DISK_BLOCK - 1, row) + round_up(capacity.tokens * row)
+        frames += block_bytes(DISK_BLOCK - 1, row) + aligned(capacity.tokens * row)
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
@@ -72,14 +73,12 @@ def _temporaries(op: ops.Op, rows: int) -> int:
             return _quantized(rows * op.stack.shape[0], op.stack.shape[2])
         case ops.Attention():
             parts = min(rows, _MOST_SPLIT_ROWS) * op.queries.width // op.cache.head_dim * _SPLITS
-            return round_up(parts * _PART_BYTES) + round_up(4 * parts * op.cache.value_dim)
+            return aligned(parts * _PART_BYTES) + aligned(4 * parts * op.cache.value_dim)
         case ops.FeedForward():
             return _quantized(rows, op.x.width) + _hidden(rows, op.mlp)
         case ops.Experts():
             visits = rows * op.used
-            return (
-                _quantized(rows, op.x.width) + _hidden(visits, op.mlp) + round_up(4 * visits * op.out.width)
-            )
+            return _quantized(rows, op.x.width) + _hidden(visits, op.mlp) + aligned(4 * visits * op.out.width)
     return 0
 
 
@@ -88,7 +87,7 @@ def _quantized(rows: int, width: int) -> int:
 
 
 def _hidden(rows: int, mlp: ops.Mlp) -> int:
-    kind, floats = mlp.down.weight.type, round_up(4 * rows * mlp.hidden_width)
+    kind, floats = mlp.down.weight.type, aligned(4 * rows * mlp.hidden_width)
     if kind.block_size == 1:
         return floats
     return _quantized(rows, mlp.hidden_width) + floats * (isinstance(kind, IntegerType) and kind.per_token)

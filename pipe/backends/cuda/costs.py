@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pipe.backends.cuda.sizes import expands, multiplied, tiling
 from pipe.program import ops
+from pipe.units import ceil_div
 
 # The share of each measured rate that the kernels are taken to reach, going by their counts of instructions.
 MEMORY_SHARE, MATMUL_SHARE, DOT_SHARE, ATTENTION_SHARE = 0.9, 0.85, 0.4, 0.4
@@ -37,7 +38,7 @@ class DriverCalls:
         for matrices in multiplied(op):
             *stack, rows, width = matrices[0].shape
             tile, experts = tiling(*matrices), stack[0] if stack else 1
-            tiles, waves = -(-rows // tile.rows), -(-experts // tile.experts)
+            tiles, waves = ceil_div(rows, tile.rows), ceil_div(experts, tile.experts)
             launches += 1 + tiles * (len(matrices) * waves + 1)
             matmuls += tiles * experts
             traffic += width * (4 + 2 + 2 * tiles) + rows * (8 * len(matrices) + 4)

@@ -24,6 +24,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import Bytes
 from pipe.program.batch import Capacity
 from pipe.program.ops import Experts, SendToPool
+from pipe.units import format_size
 
 _Pages = Generator[tuple[int, list[Bytes]], None, None]
 
@@ -66,10 +67,10 @@ class ExpertStreamer:
         self._pinned_until = pinned[-1].ctypes.data + len(pinned[-1]) if pinned else 0
         self._from_rows = streaming.from_rows_unpinned if refusal else streaming.from_rows
         if refusal:
-            rest = sum(map(len, pieces[len(pinned) :])) >> 20
+            rest = format_size(sum(map(len, pieces[len(pinned) :])))
             outcome = f"streamed from {self._from_rows} tokens on" if self._from_rows else "left to the pool"
             warn(
-                f"the system refuses to pin memory ({refusal}), so {rest:,} MiB of the expert cache "
+                f"the system refuses to pin memory ({refusal}), so {rest} of the expert cache "
                 f"{NOT_PINNED}. Prompts are slower than planned, and experts are {outcome}"
             )
 

@@ -20,6 +20,7 @@ from pipe.backends.torch import sizes as torch_sizes
 from pipe.program.batch import Capacity
 from pipe.program.ops import Experts
 from pipe.program.program import Program
+from pipe.units import format_size
 
 FALLBACK = "THE CUDA KERNELS CANNOT BE USED"
 
@@ -43,8 +44,8 @@ def open_on_gpu(
         needed = footprint(program, capacity, storage.streamed).total - driver_bytes(storage.streamed)
         if free < needed:
             raise MemoryError(
-                f"{label} is out of memory: the stage needs {_mib(needed)} and {_mib(free)} are free. "
-                "Has another program taken some since planning? nvidia-smi lists them"
+                f"{label} is out of memory: the stage needs {format_size(needed)} and {format_size(free)} "
+                "are free. Has another program taken some since planning? nvidia-smi lists them"
             )
         try:
             backend = _on_kernels(driver, program, capacity, on_loaded, storage, warn)
@@ -76,7 +77,8 @@ def _on_kernels(
     backend = CudaBackend(driver, pins, program, capacity, variant, storage, weights, warn)
     if (left := driver.free_bytes()) < LEAST_FREE_BYTES:
         warn(
-            f"only {_mib(left)} are free after loading, so it may run out of memory; a smaller -c leaves more"
+            f"only {format_size(left)} are free after loading, so it may run out of memory; "
+            "a smaller -c leaves more"
         )
     if spilled := spill_warning(driver, backend.buffers):
         warn(spilled)
@@ -100,13 +102,13 @@ def _on_torch(
     needed = torch_sizes.footprint(rest, capacity).total
     no_room = MemoryError(
         f"its kernels cannot be used, and the torch back end does not fit in their place: it needs about "
-        f"{_mib(needed)} and {_mib(free)} are free. --backend torch plans for it; {USE_CPU}"
+        f"{format_size(needed)} and {format_size(free)} are free. --backend torch plans for it; {USE_CPU}"
     )
     if needed > free:
         raise no_room
     _warn(
         label,
-        f"this stage runs on the torch back end instead, MANY TIMES SLOWER, in about {_mib(needed)}. "
+        f"this stage runs on the torch back end instead, MANY TIMES SLOWER, in about {format_size(needed)}. "
         f"Please report this, with the output of `pipe selftest --devices {label}`",
     )
     try:
@@ -118,7 +120,3 @@ def _on_torch(
 def _warn(label: str, text: str) -> None:
     """Not through logging: what an actor prints reaches the user."""
     print(f"WARNING: {label}: {text}", file=sys.stderr, flush=True)
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"

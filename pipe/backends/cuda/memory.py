@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Stream
 from pipe.backends.cuda.fusion import Schedule, schedule
-from pipe.backends.cuda.sizes import round_up
+from pipe.backends.cuda.sizes import aligned
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity
@@ -76,7 +76,7 @@ class Memory:
         self._driver.free(self.whole)
 
     def _take(self, size: int) -> Buffer:
-        start, self._taken = self._taken, self._taken + round_up(size)
+        start, self._taken = self._taken, self._taken + aligned(size)
         return self.whole.part(start, size)
 
     def _contents(self, stream: Stream, key: sizes.Constant) -> np.ndarray:

@@ -19,6 +19,7 @@ from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.ops import Experts, SendToPool, parts
 from pipe.program.program import Program, Segment
+from pipe.units import ceil_div, round_up
 
 ALIGN = 256
 DECODE_ROWS = 32  # up to here, products are taken on the blocks and replayed from graphs
@@ -43,8 +44,8 @@ MOST_SLAB_BYTES = 128 << 20
 _PINNED_BYTES_PER_TABLE_BYTE = 512  # if the GPU maps pinned memory in pages of 4 KiB
 
 
-def round_up(size: int, multiple: int = ALIGN) -> int:
-    return -(-size // multiple) * multiple
+def aligned(size: int) -> int:
+    return round_up(size, ALIGN)
 
 
 def bucket(rows: int, most: int) -> int:
@@ -132,7 +133,7 @@ def _expanded(visits: int, *products: tuple[Tensor, ...]) -> dict[str, int]:
 
 def padded(nbytes: int) -> int:
     """Room for a matrix."""
-    return round_up(nbytes + _SLACK)
+    return aligned(nbytes + _SLACK)
 
 
 def weight_bytes(tensor: Tensor) -> int:
@@ -153,7 +154,7 @@ class Pool(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return round_up(self.block_bytes * self.blocks)
+        return aligned(self.block_bytes * self.blocks)
 
 
 def cache_dim(cache: ops.KvCache) -> int:
@@ -175,20 +176,20 @@ def kv_bytes(program: Program, capacity: Capacity) -> int:
 
 
 def frame_bytes(segment: Segment | None, rows: int) -> int:
-    return round_up(4 * rows * schedule(segment).layout.width) if segment else 0
+    return aligned(4 * rows * schedule(segment).layout.width) if segment else 0
 
 
 def batch_bytes(capacity: Capacity) -> int:
     """The rows' positions, then the block tables. Sequences that share blocks each list them."""
     tables = min(capacity.sequences, capacity.tokens) * (capacity.kv_blocks + capacity.window_blocks)
-    return round_up(4 * (ROW_INTS * capacity.tokens + tables))
+    return aligned(4 * (ROW_INTS * capacity.tokens + tables))
 
 
 def workspace_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
     """Room for the temporaries of whichever op needs most."""
     work = [(op, capacity.tokens) for op in (*program.body.ops, *streamed)]
     work += [(op, capacity.head_rows) for op in (program.head.ops if program.head else ())]
-    return max(sum(map(round_up, temporaries(op, rows, capacity).values())) for op, rows in work)
+    return max(sum(map(aligned, temporaries(op, rows, capacity).values())) for op, rows in work)
 
 
 def all_ops(program: Program, streamed: Sequence[ops.Experts] = ()) -> list[ops.Op]:
@@ -227,7 +228,7 @@ def buffer_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Ex
 
 @lru_cache(maxsize=64)  # the planner asks again for each size that it tries
 def _constant_bytes(program: Program, streamed: tuple[ops.Experts, ...]) -> int:
-    return sum(map(round_up, constants(program, streamed).values()))
+    return sum(map(aligned, constants(program, streamed).values()))
 
 
 def host_bytes(program: Program, capacity: Capacity) -> int:
@@ -253,7 +254,7 @@ def slab_bytes(streamed: Sequence[Experts]) -> int:
     """Room for at least one expert of any layer, and for no more than its share of a whole layer."""
 
     def wanted(op: Experts) -> int:
-        room, share = sum(part_rooms(op)), -(-op.mlp.gate.weight.shape[0] // SLABS)
+        room, share = sum(part_rooms(op)), ceil_div(op.mlp.gate.weight.shape[0], SLABS)
         return room * max(min(MOST_SLAB_BYTES // room, share), 1)
 
     return max(map(wanted, streamed))

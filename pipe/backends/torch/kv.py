@@ -9,6 +9,7 @@ from torch import Tensor
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.kv_types import GROUP_DIMS, stored_types
 from pipe.program.ops import KvCache
+from pipe.units import ceil_div
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -32,7 +33,7 @@ class QuantizedRows:
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         slots, heads, self._dims = shape
         self._codes = torch.empty(shape, dtype=torch.int8, device=device)
-        groups = -(-self._dims // GROUP_DIMS)
+        groups = ceil_div(self._dims, GROUP_DIMS)
         self._scales = torch.empty(slots, heads, groups, dtype=torch.float16, device=device)
         self.arrays = [self._codes, self._scales]
 

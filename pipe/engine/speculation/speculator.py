@@ -11,6 +11,7 @@ from pipe.program.batch import RECURRENT
 from pipe.protocol.messages import BatchTiming
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.sequence import Sequence
+from pipe.units import ceil_div
 
 
 class Speculator:
@@ -39,7 +40,7 @@ class Speculator:
         if not streams:
             return {}
         used = min(streams, micro_batches)
-        sharing = -(-streams // used)
+        sharing = ceil_div(streams, used)
         rows, chunks = self._rows // sharing, max(min(micro_batches, self._plan.workers) // streams, 1)
         # Only a chunk behind another can be all drafts.
         if rows < (least := self._least + (self._least > 1 or chunks == 1)):

@@ -1,6 +1,5 @@
 """How a model's makers want it prompted and sampled."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipe.errors import InputError
-from pipe.formats.io.files import read_small_file
+from pipe.formats.io.files import decode_text, read_small_file
 from pipe.formats.io.json_files import MAX_COUNT, read_settings
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -33,7 +32,9 @@ def chat_templates(folder: Path) -> dict[str, Any]:
     """As in transformers, chat_template.jinja wins over tokenizer_config.json."""
     templates = _configured_templates(folder / "tokenizer_config.json")
     if (path := folder / "chat_template.jinja").exists():
-        templates["default"] = _read_text(path)
+        templates["default"] = decode_text(path, read_small_file(path, MAX_TEMPLATE_BYTES)).replace(
+            "\r\n", "\n"
+        )
     keys: dict[str, Any] = {}
     if default := templates.pop("default", None):
         keys["tokenizer.chat_template"] = default
@@ -54,12 +55,3 @@ def _configured_templates(path: Path) -> dict[str, str]:
             case _:
                 raise InputError(f"{path}: chat_template should be a string or a list of named templates")
     return templates
-
-
-def _read_text(path: Path) -> str:
-    content = read_small_file(path, MAX_TEMPLATE_BYTES)
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return content.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not valid UTF-8 text: {error}") from None

@@ -15,7 +15,7 @@ from pipe.errors import InputError
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.conversion.pretokenizers import pretokenizer_name, steps
 from pipe.formats.conversion.special_tokens import added_tokens, special_token_keys
-from pipe.formats.io.files import read_small_file
+from pipe.formats.io.files import decode_text, read_small_file
 from pipe.formats.io.json_files import MAX_JSON_BYTES, read_json, read_settings
 
 MAX_FILE_BYTES = 16 << 20
@@ -37,7 +37,7 @@ _ADDED_SCORE, _UNUSED_SCORE = -1000.0, -10000.0  # llama.cpp's placeholders
 
 def read_tiktoken(path: Path) -> tuple[dict[str, int], list[list[str]]]:
     """The ids by token, and the merges in order."""
-    lines = read_small_file(path, MAX_FILE_BYTES).removeprefix(b"\xef\xbb\xbf").splitlines()
+    lines = decode_text(path, read_small_file(path, MAX_FILE_BYTES)).splitlines()
     ranks = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():

@@ -14,10 +14,11 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.conversion.layout import Weight
 from pipe.formats.conversion.values import check_floats, check_mxfp4, float_slabs, mxfp4_slabs
-from pipe.formats.gguf.header import DEFAULT_ALIGNMENT, round_up
+from pipe.formats.gguf.header import DEFAULT_ALIGNMENT
 from pipe.formats.io.atomic import atomic_output
 from pipe.formats.quants import QuantType, quant_type
 from pipe.progress import progress
+from pipe.units import round_up
 
 _F16_MAX = 65504.0
 # A block's scale is a float16, and multiplies integers up to 127 or 8.

@@ -14,6 +14,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.files import SNIFF_BYTES, failed_download
 from pipe.formats.quants import BY_ID, QuantType
+from pipe.units import round_up
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
@@ -118,10 +119,6 @@ def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) 
             raise cursor.error(f"tensor {name!r} is not aligned to {alignment} bytes")
         tensors.append(Tensor(name, shape, stored_as, path, data_start + offset))
     return GgufHeader(metadata, tensors, alignment, cursor.position)
-
-
-def round_up(position: int, alignment: int) -> int:
-    return position + -position % alignment
 
 
 def _check_signature(path: Path, head: bytes) -> None:

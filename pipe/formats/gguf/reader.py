@@ -9,9 +9,10 @@ from pathlib import Path
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.gguf.expert_layouts import with_expert_stacks
-from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, GgufHeader, read_header, round_up
+from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, GgufHeader, read_header
 from pipe.formats.gguf.ollama import in_usual_layout
 from pipe.formats.io.files import open_regular
+from pipe.units import round_up
 
 MAX_SHARDS = 9999
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I)

@@ -21,6 +21,7 @@ from pipe.formats.hub import store
 from pipe.formats.hub.failures import TIMEOUT_SECONDS, Attempts, cause, is_refusal, patiently
 from pipe.formats.hub.store import HubSnapshot
 from pipe.progress import progress
+from pipe.units import format_size
 
 REQUEST_BYTES = 1 << 30  # the hub's servers refuse to send more than 50 GB in one answer
 
@@ -55,12 +56,12 @@ def download_weights(snapshot: HubSnapshot, blobs: Sequence[Blob]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if needed > (free := shutil.disk_usage(folder).free):
             raise InputError(
-                f"{snapshot.repo}: the download needs {_size(needed)} in {folder}, which has {_size(free)} "
-                "free; make room, or set HF_HUB_CACHE to a folder on another disk"
+                f"{snapshot.repo}: the download needs {format_size(needed)} in {folder}, which has "
+                f"{format_size(free)} free; make room, or set HF_HUB_CACHE to a folder on another disk"
             )
         store.start_records(snapshot.repo)
         more = f" and {len(absent) - 1} more" if absent[1:] else ""
-        log.info("downloading %s of %s: %s%s", _size(needed), snapshot.repo, absent[0].name, more)
+        log.info("downloading %s of %s: %s%s", format_size(needed), snapshot.repo, absent[0].name, more)
         with progress(f"downloading {snapshot.repo}", sum(blob.size for blob in absent)) as advance:
             for blob in absent:
                 _complete(blob, advance)
@@ -171,7 +172,3 @@ def _request(blob: Blob, start: int, end: int) -> Iterator[bytes]:
             yield chunk[max(start - position, 0) : end - position]
             if (position := position + len(chunk)) >= end:
                 return
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

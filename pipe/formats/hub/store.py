@@ -12,7 +12,6 @@ A cache that cannot be written still serves.
 
 import os
 import re
-import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from urllib.parse import quote
 
 from pipe.errors import InputError
 from pipe.formats.gguf.choice import Candidate
+from pipe.formats.io.atomic import write_atomically
 from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
 from pipe.formats.sources import MAIN, HubRepo, names_a_file
 
@@ -199,11 +199,6 @@ def _read(path: Path) -> str | None:
 def _write(path: Path, text: str) -> None:
     """Readers see the old text or the new. The hub's client takes a ref with a newline for corrupt."""
     if _read(path) != text:
-        partial = path.with_name(f"{secrets.token_hex(8)}.tmp")
-        with suppress(OSError):
+        with suppress(OSError, InputError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(os.fsencode(text))
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_atomically(path, os.fsencode(text))

@@ -18,6 +18,7 @@ from pipe.errors import InputError
 from pipe.formats.io.files import open_regular
 from pipe.formats.io.virtual import virtual_file
 from pipe.native.loader import load_kernels
+from pipe.units import ceil_div, round_up
 
 Bytes = NDArray[np.uint8]
 
@@ -52,7 +53,7 @@ class ReadPolicy:
 
 def block_bytes(offset: int, size: int) -> int:
     """The size of the whole disk blocks around a range."""
-    return -(-(offset % DISK_BLOCK + size) // DISK_BLOCK) * DISK_BLOCK
+    return round_up(offset % DISK_BLOCK + size, DISK_BLOCK)
 
 
 def aligned_bytes(size: int) -> Bytes:
@@ -82,7 +83,7 @@ def cached_bytes(path: Path, offset: int = 0, size: int = 0) -> int:
     start = offset - offset % mmap.PAGESIZE
     with open_regular(path) as descriptor:
         view = mmap.mmap(descriptor, size and offset + size - start, prot=mmap.PROT_READ, offset=start)
-    pages = np.zeros(-(-len(view) // mmap.PAGESIZE), np.uint8)
+    pages = np.zeros(ceil_div(len(view), mmap.PAGESIZE), np.uint8)
     address = ctypes.c_void_p(np.frombuffer(view, np.uint8).ctypes.data)
     ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(view)), ctypes.c_void_p(pages.ctypes.data))
     return int((pages & 1).sum()) * mmap.PAGESIZE

@@ -1,5 +1,6 @@
-"""Opening untrusted files: no hang on a pipe, and a name for what a wrong file really is."""
+"""This module reads untrusted files and turns them into text, with errors that say what a wrong file is."""
 
+import json
 import os
 import stat
 from collections.abc import Iterator
@@ -53,3 +54,18 @@ def read_small_file(path: Path, limit: int) -> bytes:
         if size > limit:
             raise InputError(f"{path}: too large: {size:,} bytes, and the limit is {limit:,}")
         return file.read(size)
+
+
+def decode_text(name: str | Path, content: bytes, encoding: str | None = None) -> str:
+    """Returns the text of a user's file, without its byte order mark. Every text format comes through here.
+
+    Unless `encoding` is given, JSON's rule applies: UTF-8, or else UTF-16 or UTF-32 as the first bytes say.
+    """
+    try:
+        return content.decode(encoding or json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise InputError(
+            f"{name}: line {line} is not {error.encoding[:6].upper()} "
+            f"(byte 0x{error.object[error.start]:02X}); save it as UTF-8"
+        ) from None

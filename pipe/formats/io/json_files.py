@@ -9,7 +9,7 @@ from typing import Any
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import REQUIRED, CheckedKeys
-from pipe.formats.io.files import SNIFF_BYTES, failed_download, read_small_file
+from pipe.formats.io.files import SNIFF_BYTES, decode_text, failed_download, read_small_file
 
 MAX_JSON_BYTES = 128 << 20
 MAX_JSON_VALUES = 1 << 24  # a small value takes twenty times its bytes once it is parsed
@@ -69,18 +69,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(path: Path, content: bytes, downloaded: bool = False) -> dict[str, Any]:
-    """The object in a file that the user has made, or else has `downloaded`."""
+    """Returns the object in a file that the user has made, or else has `downloaded`."""
     if (values := sum(map(content.count, (b",", b"[", b"{")))) > MAX_JSON_VALUES:
         raise InputError(f"{path}: too large: about {values:,} values, and the limit is {MAX_JSON_VALUES:,}")
+    if (content or downloaded) and (mistake := failed_download(content[:SNIFF_BYTES])):
+        raise InputError(f"{path}: not valid JSON: {mistake}")
+    return parse_json_text(path, decode_text(path, content))
+
+
+def parse_json_text(source: str | Path, text: str, example: str | None = None) -> dict[str, Any]:
+    """Returns the object in the text of a file or a flag. An error names the `source` and the slip."""
     try:
-        parsed = json.loads(content)  # given bytes, it accepts a BOM and UTF-16
+        parsed = json.loads(text)
     except RecursionError:
-        raise InputError(f"{path}: not valid JSON: nested too deeply") from None
+        raise InputError(f"{source}: not valid JSON: nested too deeply") from None
     except ValueError as error:
-        mistake = failed_download(content[:SNIFF_BYTES]) if content or downloaded else None
-        raise InputError(f"{path}: not valid JSON: {mistake or _cause(error)}") from None
+        raise InputError(f"{source}: not valid JSON: {_cause(error)}") from None
     if not isinstance(parsed, dict):
-        raise InputError(f"{path}: should hold a JSON object")
+        raise InputError(f"{source}: should hold a JSON object" + (f", such as {example}" if example else ""))
     return parsed
 
 
@@ -89,7 +95,7 @@ def _cause(error: ValueError) -> str:
         return str(error)
     text, at = error.doc, error.pos
     if not text.strip():
-        return "the file is empty"
+        return "it is empty"
     if re.search(r"^[ \t]*(```|~~~)", text, re.MULTILINE):
         return "it is inside a Markdown fence (```); keep only what is between the fences"
     if text[at : at + 1] in ("]", "}") and (before := text[:at].rstrip()).endswith(","):

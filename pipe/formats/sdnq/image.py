@@ -16,6 +16,7 @@ from pipe.formats.io.direct import Bytes, FileStamp, block_bytes, forget
 from pipe.formats.sdnq.forms import Form
 from pipe.formats.sdnq.grids import STEP_VALUES
 from pipe.progress import progress
+from pipe.units import ceil_div
 
 # Raise this whenever the same checkpoint would give other bytes.
 LAYOUT_VERSION = 1
@@ -93,7 +94,7 @@ def _is_experts(form: Form) -> bool:
 def _make(form: Form, start: int, out: Bytes) -> None:
     """The tensor's bytes from `start` on, which need not be those of whole rows."""
     row_bytes, step = form.type.nbytes(form.shape[-1]), max(STEP_VALUES // form.shape[-1], 1)
-    done, end = 0, -(-(start + len(out)) // row_bytes)
+    done, end = 0, ceil_div(start + len(out), row_bytes)
     while done < len(out):
         first, skipped = divmod(start + done, row_bytes)
         with _MAKERS:

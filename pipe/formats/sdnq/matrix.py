@@ -12,6 +12,7 @@ from pipe.formats.sdnq.grids import FLOATS, Grid
 from pipe.formats.sdnq.hadamard import HadamardRotation
 from pipe.formats.sdnq.packing import pack_size, packed_shape, unpack_codes
 from pipe.formats.sdnq.recipe import Recipe
+from pipe.units import ceil_div
 
 COMPANIONS = ("scale", "zero_point", "svd_up", "svd_down")
 
@@ -55,7 +56,7 @@ class Matrix:
             return Grid(self.weight, width, self.scales.transposed).stored(rows)
         count, size = pack_size(bits)  # a pack may straddle two rows
         first, skipped = divmod(rows.start * width, count)
-        packs = np.empty((-(-rows.stop * width // count) - first, size), np.uint8)
+        packs = np.empty((ceil_div(rows.stop * width, count) - first, size), np.uint8)
         read_into(self.weight, packs, first * size)
         codes = unpack_codes(packs, bits, self.recipe.signed)
         return codes[skipped : skipped + len(rows) * width].reshape(-1, width)

@@ -19,6 +19,7 @@ from pipe.formats.sdnq.folder import SdnqFolder, read_folder
 from pipe.formats.sdnq.forms import Form, forms_of
 from pipe.formats.sdnq.image import Image
 from pipe.formats.sdnq.matrix import Matrix
+from pipe.units import format_size
 
 _ROTATION_KEY = "pipe.rotation."  # as the recorder reads it
 
@@ -111,5 +112,5 @@ def _remarks(forms: Sequence[Form], tensors: dict[str, Tensor]) -> Iterator[str]
             expanded[form.expanded_for].append(tensors[form.name])
     for cause, found in expanded.items():
         others = f" and {len(found) - 1} more" if len(found) > 1 else ""
-        size = sum(tensor.nbytes for tensor in found) / 2**20
-        yield f"{found[0].name}{others}: expanded to {size:,.1f} MiB of float32, which is slower, for {cause}"
+        size = format_size(sum(tensor.nbytes for tensor in found))
+        yield f"{found[0].name}{others}: expanded to {size} of float32, which is slower, for {cause}"

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, VISITS_TO_EXPAND, bucket, round_up
+from pipe.backends.cuda.sizes import DECODE_ROWS, VISITS_TO_EXPAND, bucket
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
+from pipe.units import round_up
 
 # Assumed, for a recent desktop or server: planning times nothing on the CPU.
 _CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 9e9, 45e9, 3e9

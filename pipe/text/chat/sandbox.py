@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pipe.errors import InputError, PipelineError
+from pipe.units import format_size
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
 MAX_INPUT_BYTES = 16 << 20
@@ -124,7 +125,7 @@ def _serialize(variables: Mapping[str, Any] | None) -> bytes:
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the conversation is not plain JSON data: {error}") from None
     if len(request) > MAX_INPUT_BYTES:
-        raise InputError(f"the conversation is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+        raise InputError(f"the conversation is larger than the limit of {format_size(MAX_INPUT_BYTES)}")
     return request
 
 

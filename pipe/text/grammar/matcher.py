@@ -11,6 +11,7 @@ from pipe.text.parsing.answer_formats import REASONING_FORMATS, TOOL_FORMATS
 from pipe.text.parsing.answer_patterns import text_of
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.tokenizer import Tokenizer
+from pipe.units import ceil_div
 
 # These bound a matcher's memory, its compilation, and the work of one step. A row has items for each tool.
 _LIMITS = llguidance.LLParserLimits(
@@ -98,7 +99,9 @@ class GrammarCompiler:
         """
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
         Matcher(matcher).mask()  # a fault that shows at the first step is still the request's
-        return Matcher(matcher, self._silent * free_text, b"\xff" * -(-self._tokenizer.size // 8) * lenient)
+        return Matcher(
+            matcher, self._silent * free_text, b"\xff" * ceil_div(self._tokenizer.size, 8) * lenient
+        )
 
     def encode(self, text: str) -> list[int]:
         """A stretch of an answer."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
 from pipe.text.parsing.answer_patterns import any_of, breaks
 from pipe.text.tokenizer.tokenizer import Tokenizer
+from pipe.units import ceil_div
 
 if TYPE_CHECKING:
     from pipe.text.grammar.matcher import Matcher
@@ -34,7 +35,7 @@ class ReasoningBudget:
             *tokenizer.encode(reasoning.closing, parse_special=True, continues=True),
         ]
         self._reopens = bool(reasoning.framing)
-        self._everything = ((1 << tokenizer.size) - 1).to_bytes(-(-tokenizer.size // 8), "little")
+        self._everything = ((1 << tokenizer.size) - 1).to_bytes(ceil_div(tokenizer.size, 8), "little")
         self._forced: list[int] = []
         self._recent, self._is_open, self._may_open = b"", False, True
         self._read(begun.encode())

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import regex
 
 from pipe.errors import InputError
+from pipe.units import format_size
 
 Json = dict[str, Any]
 
@@ -401,7 +402,7 @@ def exactly(value: Any) -> Alternative:
 def check_size(schemas: list[Any]) -> None:
     """Refuses, quickly, what would take too long to compile."""
     if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
-        raise Unenforceable(f"it is larger than the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
+        raise Unenforceable(f"it is larger than the limit of {format_size(MAX_SCHEMA_BYTES)}")
     entries = 0
     for node in _objects_in(schemas):
         required = len(node["required"]) if isinstance(node.get("required"), list) else 0

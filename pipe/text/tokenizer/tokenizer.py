@@ -14,6 +14,7 @@ from pipe.text.tokenizer.bpe import Algorithm, BytePairs, SentencePiece
 from pipe.text.tokenizer.pretokenizers import LANDMARKS, PRETOKENIZERS, PreTokenizer
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.vocabulary import PREFIX, Kind, Vocabulary
+from pipe.units import format_size
 
 if TYPE_CHECKING:
     from pipe.formats.checkpoint import Checkpoint
@@ -216,4 +217,4 @@ def _check_text(text: str) -> None:
             f"U+{ord(text[error.start]):04X}"
         ) from None
     if too_long:
-        raise InputError(f"the text is longer than the tokenizer's limit of {MAX_TEXT_BYTES >> 20} MiB")
+        raise InputError(f"the text is longer than the tokenizer's limit of {format_size(MAX_TEXT_BYTES)}")

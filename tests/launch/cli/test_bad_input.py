@@ -107,7 +107,7 @@ def test_bad_model(refused, bad_files, command, name, causes):
         ("run -p", "-p needs a value"),
         ("run -fx", "there is no flag -fx"),
         ("run -f absent.txt", "absent.txt: cannot be read"),
-        ("run -f /dev/zero", "larger than the limit of 8 MiB"),
+        ("run -f /dev/zero", "larger than the limit of 8.0 MiB"),
         ("launch --port 65536", "--port must be"),
         ("launch --port 0 -n 9999999999", "max_tokens must be"),
         ("bench -p 512 -c 256", "needs a context of 513"),

@@ -40,7 +40,7 @@ def test_the_report_on_a_gpu(selftest, tmp_path):
     for fact in (
         "NVRTC",
         "Emulated card, sm_75",
-        "2,048 MiB",
+        "2.00 GiB",
         "400 GB/s",
         "refuses to pin",
         "shared memory",

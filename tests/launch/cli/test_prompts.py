@@ -31,11 +31,11 @@ def test_a_prompt_reads_the_same_however_it_was_saved(saved, mark, encoding, new
     ("content", "cause"),
     [
         ("one\ncafé".encode("cp1252"), r"line 2 is not UTF-8 \(byte 0xE9\)"),
-        ("hello".encode("utf-16-le"), "NUL bytes"),
+        (b"\x7fELF\2\1\1\0", "NUL bytes"),
         ("hello".encode("utf-16")[:-1], "not UTF-16"),
     ],
 )
-def test_an_encoding_is_never_guessed(saved, content, cause):
+def test_bytes_that_are_not_text_are_refused(saved, content, cause):
     with pytest.raises(InputError, match=cause):
         read_prompt(saved(content))
 
@@ -43,5 +43,5 @@ def test_an_encoding_is_never_guessed(saved, content, cause):
 def test_exact_reading_keeps_every_byte(saved):
     content = codecs.BOM_UTF8 + b"a\r\nb\r\0\n"
     assert read_exactly(saved(content)).encode() == content
-    with pytest.raises(InputError, match="is UTF-16"):
+    with pytest.raises(InputError, match=r"not UTF-8 \(byte 0xFF\); save it as UTF-8"):
         read_exactly(saved("hello".encode("utf-16")))

@@ -101,7 +101,7 @@ def test_the_host_header_is_checked_on_loopback_or_on_request():
         (("--cors-origins", "localhost:3000"), "origins such as"),
         (("--allowed-hosts", "box:80"), "no scheme or port"),
         (("--drain-timeout", "nan"), "--drain-timeout must be"),
-        (("--chat-template-kwargs", "[]"), "must be a JSON object"),
+        (("--chat-template-kwargs", "[]"), "should hold a JSON object, such as"),
         (("--chat-template-file", "absent"), "absent: cannot be read"),
     ],
 )

@@ -112,7 +112,7 @@ def test_a_batch_is_refused_at_its_longest_prompt_and_answered_in_order(service,
 
 
 def test_tokenize_has_a_limit_in_bytes(send):
-    assert "limit of 1 MiB" in message_of(send("POST", "/tokenize", {"content": "é" * (2**19 + 1)}), 400)
+    assert "limit of 1.0 MiB" in message_of(send("POST", "/tokenize", {"content": "é" * (2**19 + 1)}), 400)
 
 
 @pytest.mark.parametrize(("drafted", "shown"), [(0, {}), (3, {"draft_n": 3, "draft_n_accepted": 0})])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Driver, HostMemory, PinError
 from pipe.formats.io.direct import Bytes, aligned_bytes
+from pipe.units import format_size
 
 Warn = Callable[[str], None]
 
@@ -75,7 +76,7 @@ class Pins:
                 self._driver.pin(piece)
                 held.append(piece)
         except PinError as error:
-            refusal = f"{error} after {sum(map(len, held)) >> 20:,} MiB"
+            refusal = f"{error} after {format_size(sum(map(len, held)))}"
             given_back = 0
             while held and given_back < _GIVEN_BACK_BYTES:
                 given_back += len(held[-1])
@@ -92,7 +93,7 @@ class Pins:
         except PinError as error:
             if not self._refused:
                 self._warn(
-                    f"the system refuses to pin memory ({error} for {memory.nbytes / 2**20:,.1f} MiB), so a "
+                    f"the system refuses to pin memory ({error} for {format_size(memory.nbytes)}), so a "
                     f"buffer {NOT_PINNED}. Its copies are slower, and do not overlap the GPU's work"
                 )
             self._refused = True

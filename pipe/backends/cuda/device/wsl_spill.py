@@ -7,6 +7,7 @@ from functools import partial
 from pipe.backends.cuda.device.discovery import machine
 from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.device.measure import ASSUMED_RATES, probing
+from pipe.units import format_size
 
 BATCH_BYTES = 256 << 20  # more than any GPU's cache
 SLOW_SHARE = 0.2  # of the GPU's own rate. PCIe reaches a tenth at best.
@@ -37,8 +38,9 @@ def spill_warning(driver: Driver, buffers: Iterable[Buffer]) -> str:
     if not slow_bytes:
         return ""
     return (
-        f"{slow_bytes >> 20} MiB on the {driver.identity.name} read at as little as {slowest / 1e9:.0f} GB/s "
-        f"instead of {usual / 1e9:.0f}: Windows has probably moved them to the host's memory. In the NVIDIA "
+        f"{format_size(slow_bytes)} on the {driver.identity.name} read at as little as "
+        f"{slowest / 1e9:.0f} GB/s instead of {usual / 1e9:.0f}: "
+        "Windows has probably moved them to the host's memory. In the NVIDIA "
         'Control Panel, under Manage 3D Settings, set "CUDA - Sysmem Fallback Policy" to "Prefer No Sysmem '
         'Fallback". Or leave more room, with a cap as in --devices cuda:0=10GiB'
     )

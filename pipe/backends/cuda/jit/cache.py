@@ -5,14 +5,13 @@ A cache that cannot be used only costs time.
 
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from pipe.errors import InputError
 from pipe.formats.cache import cache_folder
+from pipe.formats.io.atomic import write_atomically
 
 _DIGEST_BYTES = 32
 
@@ -40,17 +39,7 @@ def remembered_bytes(
             return stored[_DIGEST_BYTES:]
     content = make()
     if keep(content):
-        with suppress(OSError):
-            _write(path, hashlib.sha256(content).digest() + content)
+        with suppress(OSError, InputError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, hashlib.sha256(content).digest() + content)
     return content
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)

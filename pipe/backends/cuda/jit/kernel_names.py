@@ -8,6 +8,7 @@ from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import KV_TYPES, Capacity
+from pipe.units import ceil_div
 
 WARP = 32
 TOKEN_TILE = 8  # tokens that share one reading of the weights
@@ -71,7 +72,7 @@ def convolve_kernel(taps: int) -> str:
 
 def delta_rule_kernel(op: ops.DeltaRule) -> str:
     head_dim = op.out.width // op.strengths.width
-    return named("delta_rule", -(-head_dim // WARP), int(op.lowest_log_decay is not None))
+    return named("delta_rule", ceil_div(head_dim, WARP), int(op.lowest_log_decay is not None))
 
 
 def sources(all_ops: Iterable[ops.Op], capacity: Capacity, variant: Variant) -> list[Source]:

@@ -5,10 +5,11 @@ from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.fusion import FusedStep
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.backends.cuda.launches.launcher import Launcher, blocks
-from pipe.backends.cuda.sizes import DECODE_ROWS, ROW_INTS, cache_dim, round_up, splits
+from pipe.backends.cuda.launches.launcher import Launcher
+from pipe.backends.cuda.sizes import DECODE_ROWS, ROW_INTS, cache_dim, splits
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS
+from pipe.units import ceil_div, round_up
 
 _ATTENDING_WARPS, _MERGING_WARPS = 4, 8  # in a block
 
@@ -36,7 +37,7 @@ def _attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, first:
     row_slots = round_up(group, queries) if rows <= DECODE_ROWS else group
     launcher.launch(
         kernel_names.attend_kernel(cache, launcher.capacity, queries),
-        (blocks(shares * blocks(rows * row_slots, queries), _ATTENDING_WARPS), cache.heads, 1),
+        (ceil_div(shares * ceil_div(rows * row_slots, queries), _ATTENDING_WARPS), cache.heads, 1),
         (WARP, _ATTENDING_WARPS, 1),
         *(
             room["partials"],
@@ -50,7 +51,7 @@ def _attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, first:
     )
     launcher.launch(
         "merge_splits",
-        (rows, blocks(op.out.width, WARP), 1),
+        (rows, ceil_div(op.out.width, WARP), 1),
         (WARP, min(shares, _MERGING_WARPS), 1),
         *launcher.activations(op.out).after(first * op.out.width),
         *(op.out.width, cache.value_dim, room["partials"], room["softmaxes"], shares),

@@ -10,10 +10,11 @@ from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.fusion import RUN
 from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.launches.gemv import Routed
-from pipe.backends.cuda.launches.launcher import THREADS, Launcher, Result, blocks
+from pipe.backends.cuda.launches.launcher import THREADS, Launcher, Result
 from pipe.backends.cuda.sizes import DECODE_ROWS, multiplied, tiling
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
+from pipe.units import ceil_div
 
 _Room = dict[str, Buffer]
 _GATE, _DOWN = 0, 2  # in struct Expert
@@ -135,7 +136,7 @@ def _multiply(
                 weights = None if chosen else launcher.memory.weights[matrix]
                 launcher.launch(
                     named("expand", matrix.type),
-                    (blocks(count, 2 * RUN * THREADS), len(wave), 1),
+                    (ceil_div(count, 2 * RUN * THREADS), len(wave), 1),
                     (THREADS, 1, 1),
                     *(room["tile"].part(2 * part * count), stride, first, width, count),
                     *(weights, groups.routed.table, chosen, first_part + part),

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.driver import Argument, Buffer
 from pipe.backends.cuda.fusion import RUN, SIBLINGS, is_quantized
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE, WARP, named
-from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result, blocks
+from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.program import ops
+from pipe.units import ceil_div
 
 _MOST_WARPS = 8  # kWarps of kernels/products.cu
 _WARP_ROWS = 4  # and its kRows
@@ -31,14 +32,14 @@ def project(launcher: Launcher, x: Activations, products: Sequence[tuple[ops.Pro
     first, result = products[0]
     *stack, _, width = first.weight.shape
     heads, tile = stack[0] if stack else 1, 1 if launcher.rows == 1 else TOKEN_TILE
-    groups = blocks(launcher.rows, tile)
-    teams = sum(blocks(projection.weight.shape[-2], _WARP_ROWS) for projection, _ in products)
+    groups = ceil_div(launcher.rows, tile)
+    teams = sum(ceil_div(projection.weight.shape[-2], _WARP_ROWS) for projection, _ in products)
     kind = first.weight.type
     pieces = width // (2 * RUN) if is_quantized(first.weight) else kind.nbytes(width) // _PIECE_BYTES
     parts = 1  # the warps of a team, which share the width of its rows
     while parts < _MOST_WARPS and teams * heads * groups * parts < _BUSY_WARPS and pieces >= 2 * parts * WARP:
         parts *= 2
-    together = max(_MOST_WARPS // 2 // parts, blocks(teams, _MOST_BLOCKS))
+    together = max(_MOST_WARPS // 2 // parts, ceil_div(teams, _MOST_BLOCKS))
     matrices: list[Argument] = []
     for projection, (out, _, _) in products:
         weight = projection.weight
@@ -51,7 +52,7 @@ def project(launcher: Launcher, x: Activations, products: Sequence[tuple[ops.Pro
     matrices += [None, None, None, 0] * (SIBLINGS - len(products))
     launcher.launch(
         named("project", kind, tile),
-        (groups, blocks(teams, together), heads),
+        (groups, ceil_div(teams, together), heads),
         (WARP, parts, together),
         *(*x, width, launcher.rows, result.addend, result.factor, *matrices),
     )
@@ -79,7 +80,7 @@ def experts(launcher: Launcher, op: ops.Experts, x: Activations, routed: Routed,
     together = _MOST_WARPS // ranks
     launcher.launch(
         named("mix_experts", op.mlp.down.weight.type),
-        (launcher.rows, blocks(op.out.width, _WARP_ROWS * together), 1),
+        (launcher.rows, ceil_div(op.out.width, _WARP_ROWS * together), 1),
         (WARP, ranks, together),
         *(*hidden, op.mlp.hidden_width, result.addend, result.factor),
         *(launcher.memory.vector(op.mlp.down.bias), result.out, op.out.width, *routed),
@@ -98,7 +99,7 @@ def _gate_and_up(
         ]
     launcher.launch(
         named("gate_and_up", mlp.gate.weight.type, mlp.up.weight.type),
-        (launcher.rows * routed.used, blocks(mlp.hidden_width, RUN), 1),
+        (launcher.rows * routed.used, ceil_div(mlp.hidden_width, RUN), 1),
         (WARP, _MOST_WARPS, 1),
         *(
             *x,

@@ -8,9 +8,10 @@ from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, K
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.memory import GpuFrame, Memory
-from pipe.backends.cuda.sizes import expands, round_up, temporaries
+from pipe.backends.cuda.sizes import aligned, expands, temporaries
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
+from pipe.units import ceil_div, round_up
 
 THREADS = 256
 
@@ -43,10 +44,6 @@ class Result(NamedTuple):
     factor: float = 1.0
 
 
-def blocks(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 @dataclass(frozen=True)
 class Launcher:
     driver: Driver
@@ -68,7 +65,7 @@ class Launcher:
 
     def for_each_cell(self, kernel: str, rows: int, columns: int, *arguments: Argument) -> None:
         threads = min(round_up(columns, WARP), THREADS)
-        self.launch(kernel, (rows, blocks(columns, threads), 1), (threads, 1, 1), *arguments)
+        self.launch(kernel, (rows, ceil_div(columns, threads), 1), (threads, 1, 1), *arguments)
 
     def __getitem__(self, value: Value) -> Buffer:
         return self.frame.place(value, self.rows)
@@ -89,5 +86,5 @@ class Launcher:
         found, start = {}, 0
         for name, size in temporaries(op, self.rows, self.capacity).items():
             found[name] = self.memory.workspace.part(start, size)
-            start += round_up(size)
+            start += aligned(size)
         return found

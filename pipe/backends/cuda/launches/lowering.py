@@ -11,9 +11,9 @@ from pipe.backends.cuda.fusion import FusedStep, Quantize, is_quantized, rounds_
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.launches import attention, gemm, gemv
-from pipe.backends.cuda.launches.launcher import THREADS, Activations, Launcher, Result, blocks
-from pipe.backends.cuda.sizes import round_up
+from pipe.backends.cuda.launches.launcher import THREADS, Activations, Launcher, Result
 from pipe.program import ops
+from pipe.units import ceil_div, round_up
 
 _DELTA_WARPS = 4  # in a block
 _DELTA_COLUMNS = 4  # kColumns of kernels/recurrent.cu
@@ -162,7 +162,7 @@ def _norm(launcher: Launcher, op: ops.Norm) -> None:
     threads = min(round_up(op.span, WARP), _MOST_THREADS)
     launcher.launch(
         "normalize",
-        (launcher.rows * op.x.width // op.span, blocks(op.span, threads), 1),
+        (launcher.rows * op.x.width // op.span, ceil_div(op.span, threads), 1),
         (threads, 1, 1),
         *launcher.activations(op.out, rounds_its_output(op)),
         *(launcher[op.x], op.span, launcher.memory.vector(op.weight), float(op.epsilon)),
@@ -172,7 +172,7 @@ def _norm(launcher: Launcher, op: ops.Norm) -> None:
 def _rotate(launcher: Launcher, op: ops.Rotate) -> None:
     count, stretch = launcher.rows * op.x.width, max(op.span, THREADS)
     launcher.launch(
-        *("hadamard", (blocks(count, stretch), 1, 1), (THREADS, 1, 1), *launcher.activations(op.out)),
+        *("hadamard", (ceil_div(count, stretch), 1, 1), (THREADS, 1, 1), *launcher.activations(op.out)),
         *(launcher[op.x], np.int64(count), stretch, op.span, int(op.by_fours)),
         shared=4 * stretch,
     )
@@ -209,7 +209,7 @@ def _delta_rule(launcher: Launcher, op: ops.DeltaRule) -> None:
     dim = op.out.width // heads
     launcher.launch(
         kernel_names.delta_rule_kernel(op),
-        (launcher.rows, heads, blocks(dim, _DELTA_WARPS * _DELTA_COLUMNS)),
+        (launcher.rows, heads, ceil_div(dim, _DELTA_WARPS * _DELTA_COLUMNS)),
         (WARP, _DELTA_WARPS, 1),
         *(
             launcher[op.out],

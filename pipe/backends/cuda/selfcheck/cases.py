@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, expands, round_up
+from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, expands
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor
@@ -21,6 +21,7 @@ from pipe.program import ops
 from pipe.program.batch import Capacity, Window
 from pipe.program.ops import Op, Value
 from pipe.program.program import Program, Segment
+from pipe.units import round_up
 
 # The largest error that passes, as a share of the largest output.
 _EXACT = 1e-4

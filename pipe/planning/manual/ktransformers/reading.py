@@ -1,6 +1,5 @@
 """This reads a rule file's rules, and names every fault by rule and line. Its YAML constructs nothing."""
 
-import codecs
 import difflib
 import re
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import yaml
 
 from pipe.errors import InputError
-from pipe.formats.io.files import SNIFF_BYTES, failed_download, read_small_file
+from pipe.formats.io.files import SNIFF_BYTES, decode_text, failed_download, read_small_file
 from pipe.planning.manual.ktransformers.repair import repair
 from pipe.planning.manual.patterns import quoted
 
@@ -39,14 +38,7 @@ def read_text(path: Path) -> str:
     content = read_small_file(path, MAX_FILE_BYTES)
     if content and (mistake := failed_download(content[:SNIFF_BYTES])):
         raise InputError(f"{path}: {mistake}")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Notepad's "ANSI" has bullets and curly quotes of its own.
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            return content.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path}: is not text in UTF-8 or UTF-16")
+    return decode_text(path, content).rstrip("\x1a")
 
 
 def compose(text: str, path: Path) -> yaml.Node | None:

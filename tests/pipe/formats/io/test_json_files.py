@@ -12,8 +12,8 @@ from pipe.formats.io.json_files import parse_json
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "the file is empty$"),
-        (" \r\n", "the file is empty$"),
+        ("", "it is empty$"),
+        (" \r\n", "it is empty$"),
         ('```json\n{"a": 1}\n```\n', "Markdown fence"),
         ('Here it is:\n\n```\n{"a": 1}\n```', "Markdown fence"),
         ('# mine\n{"a": 1}', "line 1 has a comment"),

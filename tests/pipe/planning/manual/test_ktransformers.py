@@ -110,7 +110,7 @@ def test_other_spellings_read_the_same(place, saved):
             ],
         ),
         (
-            pasted(SOUND).replace("  class", "   class").encode("cp1252"),
+            pasted(SOUND).replace("  class", "   class"),
             ["backslashes", "text around", "dashes", "indentation", "rule 3", "rule 4"],
         ),
         (re.sub(r"(?m)^[ -]+", "", SOUND), ["dashes", "indentation"]),
@@ -119,7 +119,7 @@ def test_other_spellings_read_the_same(place, saved):
         (re.sub('"(.*)"', "\u201c\\1\u201d", SOUND).replace("  ", "\u00a0 "), ["typographic"]),
         (SOUND.replace("    ", "\t"), ["tabs"]),
     ],
-    ids=["pasted", "ansi", "bare", "stars", "fenced", "word", "tabs"],
+    ids=["pasted", "uneven", "bare", "stars", "fenced", "word", "tabs"],
 )
 def test_damage_is_repaired_and_reported(place, damaged, repairs):
     found, sound = place(damaged), place(SOUND)

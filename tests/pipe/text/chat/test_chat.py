@@ -261,7 +261,7 @@ def test_a_runaway_is_stopped_in_any_thread_and_the_template_recovers(runaway, t
 
 
 def test_a_conversation_has_a_size_limit(template_of):
-    with pytest.raises(InputError, match="limit of 16 MiB"):
+    with pytest.raises(InputError, match=r"limit of 16\.0 MiB"):
         template_of("a").render([{"role": "user", "content": "a" * sandbox.MAX_INPUT_BYTES}])
 
 

@@ -459,7 +459,7 @@ def test_the_longest_chains_of_references_fit_a_threads_stack(grammars):
         ({"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]} for _ in range(30)]}, "more steps"),
         ({"properties": {str(key): True for key in range(1025)}}, "limit of 1,024"),
         ({"anyOf": [{}] * 8192}, "limit of 8,192"),
-        ({"enum": ["a" * 300_000]}, "limit of 256 KiB"),
+        ({"enum": ["a" * 300_000]}, "limit of 256.0 KiB"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(grammars, schema, cause):

@@ -317,7 +317,7 @@ def test_a_hopeless_text_is_mostly_left_unmerged(tiny, monkeypatch, letters):
 def test_bad_text_and_ids(spm):
     with pytest.raises(InputError, match=r"character 1 is the lone surrogate U\+D800"):
         spm.encode("a\ud800")
-    with pytest.raises(InputError, match="limit of 8 MiB"):
+    with pytest.raises(InputError, match=r"limit of 8\.0 MiB"):
         spm.encode("é" * (MAX_TEXT_BYTES // 2 + 1))
     for token in (-1, spm.size):
         with pytest.raises(InputError, match="outside the vocabulary"):

@@ -122,7 +122,7 @@ def test_memory_that_windows_moved_is_noticed(timed, monkeypatch):
     gpu.spilled.append(buffers[0].part(3 * MIB))
     warning = wsl_spill.spill_warning(gpu, buffers)
     assert (
-        warning.startswith("2 MiB") and "10 GB/s instead of 400" in warning and "Sysmem Fallback" in warning
+        warning.startswith("2.0 MiB") and "10 GB/s instead of 400" in warning and "Sysmem Fallback" in warning
     )
     monkeypatch.setattr(wsl_spill.platform, "release", lambda: "6.8.0-generic")
     assert not wsl_spill.spill_warning(gpu, buffers)

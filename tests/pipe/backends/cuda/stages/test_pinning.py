@@ -63,7 +63,7 @@ def test_after_a_refusal_some_is_given_back_for_the_buffers_that_come_later(monk
     monkeypatch.setattr(pinning, "_GIVEN_BACK_BYTES", 2 * MIB)
     pins = Pins(EmulatedDriver(pin_limit=5 * MIB), (warnings := []).append)
     held, refusal = pins.hold_most(list(aligned_bytes(8 * MIB).reshape(8, -1)))
-    assert (len(held), refusal) == (3, "CUDA_ERROR_OUT_OF_MEMORY after 5 MiB")
+    assert (len(held), refusal) == (3, "CUDA_ERROR_OUT_OF_MEMORY after 5.0 MiB")
     pins.take(2 * MIB)
     assert not warnings
 
