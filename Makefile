@@ -5,6 +5,8 @@ export PROMPT
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+READ_LIST := $(BIN)/python -c 'import sys, tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))[sys.argv[1]][sys.argv[2]], sep="\n")'
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
 NATIVE := $(wildcard pipe/native/*/*.cpp pipe/native/*/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -19,15 +21,16 @@ endif
 run: install
 	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
 
-# Side by side, since mypy takes over a minute of one core on a fresh machine.
-test: $(VENV)/.dev
-	$(MAKE) --jobs 2 lint pytest
+# pip, apt and mypy each use one core, so they run beside the compiler.
+test:
+	$(MAKE) --jobs --no-print-directory lint pytest
 
-pytest: $(VENV)/.dev tools $(OLD_SDNQ)
-	OMP_NUM_THREADS=1 PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
-		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of Python processes, which should not each compile pipe anew.
+pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
+		$(BIN)/python -m pytest -p tests.support.skips --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# Without these, the tests of the page and of several hosts are skipped. Only root can install them.
+# The tests of the page and of several hosts need these. Only root can install them.
 tools:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null; then \
 		{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null && \
@@ -46,7 +49,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CLANG_FORMATTED)
 
-install: $(VENV)/.installed
+install:
+	@$(MAKE) --jobs --no-print-directory --silent $(VENV)/.dependencies $(VENV)/.installed
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -55,15 +59,20 @@ $(BIN)/pip:
 		{ echo 'pipe needs a C++ compiler. On Debian or Ubuntu: sudo apt install g++' >&2; exit 2; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+# The build is nice, so that pip keeps a whole core beside it.
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	@echo 'Installing into $(VENV). Compiling the kernels takes a few minutes on two cores.'
-	$(INSTALL) --editable .
+	MAKEFLAGS= nice $(INSTALL) --no-deps --editable .
+	touch $@
+
+$(VENV)/.dependencies: pyproject.toml constraints.txt | $(BIN)/pip
+	$(READ_LIST) project dependencies > $@.txt
+	$(INSTALL) --requirement $@.txt
 	touch $@
 
 # Only pip 25.1 and later can read a dependency group by itself.
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
-	$(BIN)/python -c 'import tomllib; \
-		print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"], sep="\n")' > $@.txt
+$(VENV)/.dev: pyproject.toml | $(VENV)/.dependencies
+	$(READ_LIST) dependency-groups dev > $@.txt
 	$(INSTALL) --requirement $@.txt
 	touch $@
 
@@ -79,7 +88,7 @@ SANITIZED_TESTS ?= $(addprefix tests/pipe/,backends/test_kernels.py backends/tes
 	backends/test_splitting.py experts worker/test_expert_pool.py formats/io/test_direct.py)
 
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
-sanitize: $(VENV)/.dev
+sanitize: $(VENV)/.installed $(VENV)/.dev
 	$(INSTALL) cmake ninja 'nanobind>=2.4,<4'
 	cmake -G Ninja -S . -B $(SANITIZED) -DCMAKE_BUILD_TYPE=Debug \
 		-DCMAKE_CXX_FLAGS_DEBUG='$(SANITIZERS)' -DPython_EXECUTABLE=$(abspath $(BIN))/python \
