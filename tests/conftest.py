@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.llama_cpp_source import find_source
+from tests.support.skips import skip_on_this_machine
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,7 @@ def real_gpu():
     try:
         return survey_gpus().gpu(0)
     except InputError as error:
-        pytest.skip(str(error))
+        skip_on_this_machine(str(error))
 
 
 @pytest.fixture(scope="module", params=["emulator", pytest.param("card", marks=pytest.mark.gpu)])

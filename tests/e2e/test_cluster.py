@@ -25,6 +25,7 @@ from tests.support.models.random_weights import random_moe
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for
+from tests.support.skips import skip_on_this_machine
 from tests.support.wheel import ROOT, zip_wheel
 
 SMALL = ("-t", "1", "-c", "256")
@@ -84,7 +85,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(folder):
     if refusal := namespaces.refusal():
-        pytest.skip(f"network namespaces cannot be made here: {refusal}")
+        forbidden = re.search("not permitted|Permission denied|No space left", refusal)  # by the kernel
+        (skip_on_this_machine if forbidden else pytest.skip)(f"network namespaces cannot be made: {refusal}")
     gpus = emulated_gpus(2 << 30, 2 << 30, log=folder / "cards.log")
     del gpus["PYTHONPATH"]
     settings = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "RAY_ADDRESS": GCS_ADDRESS}

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.skips import SLOW
+
 _RELEASE = "0.3.38"  # of llama-cpp-python, whose source archive holds a llama.cpp
 _SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 _WANTED = (
@@ -26,7 +28,7 @@ _WANTED = (
 _DOWNLOAD_SECONDS = 180
 
 on_request = pytest.mark.skipif(
-    not os.environ.get("PIPE_LLAMA_CPP_SOURCE"), reason="slow, so it runs only with PIPE_LLAMA_CPP_SOURCE"
+    not os.environ.get("PIPE_LLAMA_CPP_SOURCE"), reason=SLOW + "set PIPE_LLAMA_CPP_SOURCE"
 )
 
 

@@ -19,6 +19,7 @@ from pipe.formats.conversion.convert import convert
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io import atomic as output_module
 from pipe.formats.safetensors import index_safetensors
+from tests.support.skips import skip_on_this_machine
 
 
 @pytest.fixture
@@ -184,7 +185,7 @@ with atomic.atomic_output(pathlib.Path({str(output)!r}), 1) as file:
         try:
             os.close(os.open(output.parent, os.O_TMPFILE | os.O_WRONLY))
         except OSError:
-            pytest.skip("this file system has no O_TMPFILE")
+            skip_on_this_machine("its file system has no O_TMPFILE")
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     assert [path.suffix for path in output.parent.iterdir()] == ([] if unnamed else [".partial"])
     convert(folder, output)

@@ -10,6 +10,7 @@ from pipe.formats.check import check_tensors
 from pipe.formats.io.direct import OpenFile, ReadPolicy, aligned_bytes, block_bytes, cached_bytes, forget
 from pipe.formats.quants import RUNNABLE
 from tests.support.models.random_weights import random_tensor, write_gguf
+from tests.support.skips import skip_on_this_machine
 
 CONTENT = np.random.default_rng(0).bytes(100_003)
 
@@ -47,7 +48,7 @@ def test_what_the_page_cache_has_is_used_unless_memory_is_tight(path):
 
     forget(path)
     if cached_bytes(path) or not load(tight=True):
-        pytest.skip("the temporary folder is not on a disk")
+        skip_on_this_machine("its temporary folder is not on a disk")
     assert load(tight=False) >= len(CONTENT)
     assert cached_bytes(path) == 0
     path.read_bytes()

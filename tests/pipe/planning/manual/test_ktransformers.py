@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -19,7 +18,6 @@ from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from tests.support.pipelines import PROMPT, answer, start
 
-USERS_FILE = Path(__file__).parents[5] / "shared/inputs/llama4-two-cards-as-pasted.yaml"
 EARLY, LATE = r"^model\.layers\.(\d|1[0-6])\.", r"^model\.layers\.(1[7-9]|[2-9]\d)\."
 CLASSES = "ktransformers.models.modeling_llama4."
 
@@ -53,6 +51,22 @@ def pasted(text):
     return (
         "Out of memory with two cards\nPlease look: what is wrong?\n\n" + text.replace("*", "") + "Thanks!\n"
     )
+
+
+def by_hand():
+    """As people write them: a rule for each class and side, slips of device, and no rule for the rest."""
+    text = rule(None, "cuda:0", of_class=CLASSES + "Llama4TextRotaryEmbedding") + rule("^lm_head", "cuda:0")
+    for layers, gpu in ((EARLY, "cuda:0"), (r"^model\.layers\.(1[7-9]|[2-9]\d|\d{3,})\.", "cuda:1")):
+        text += rule(layers + r"(?!.*absent).*$", gpu, of_class="torch.nn.Linear", prefill_device=gpu)
+        text += rule(layers + "feed_forward$", gpu, of_class=CLASSES + "Llama4TextMoe")
+        text += rule(
+            layers + r"feed_forward\.experts$", "cpu", recursive=False, prefill_device=gpu, out_device=gpu
+        ).replace("      out_device", "      prefill_op: None\n      out_device")
+        text += rule(layers + "self_attn$", gpu)
+        text += "".join(
+            rule(layers, gpu, of_class=f"{CLASSES}Llama4Text{name}") for name in ("RMSNorm", "MLP")
+        )
+    return text + rule("^model$", transfer_map={17: "cuda:1"}) + rule("^model.embed", "cpu")
 
 
 @pytest.fixture
@@ -271,13 +285,9 @@ def test_rules_and_flags_do_not_mix(place):
         place(SOUND, tensor_split="1,1")
 
 
-@pytest.mark.parametrize("source", ["built here", "a user's"])
-def test_pasted_rules_split_cpu_stages_at_17_with_unchanged_logits(scout, tmp_path, source):
-    path = tmp_path / "rules.yaml"
-    if source == "built here":
-        path.write_text(pasted(SOUND), "utf-8")
-    elif not (path := USERS_FILE).exists():
-        pytest.skip("the user's file is not part of the repository")
+@pytest.mark.parametrize("text", [SOUND, by_hand()], ids=["sound", "by hand"])
+def test_pasted_rules_split_cpu_stages_at_17_with_unchanged_logits(scout, tmp_path, text):
+    (path := tmp_path / "rules.yaml").write_text(pasted(text), "utf-8")
     manual = Manual(rules=path)
     plan = make_plan(scout.checkpoint, Settings(devices="cpu,cpu", runtime="local", manual=manual))
     assert [stage.layers for stage in plan.stages] == [(0, 16), (17, 47)]
