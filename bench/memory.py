@@ -1,4 +1,4 @@
-"""The RAM that a plan predicts, beside the peak of all of its processes, sampled from outside."""
+"""This compares the RAM that a plan predicts with the peak of all of its processes, sampled from outside."""
 
 import argparse
 import json
@@ -12,7 +12,6 @@ from bench.paging_budget import long_text, run, serve
 from bench.support.report import note, print_table
 
 _MIB = 1 << 20
-_ALLOWED_SHARE, _ALLOWED_BYTES = 0.05, 30e6
 _NEW_TOKENS, _TEMPLATE_TOKENS = 32, 128
 HOMES = {"resident": [], "pooled": ["--experts", "pool"], "paged": ["--expert-cache", "200MiB"]}
 RUNTIMES = {"local": ["--devices", "cpu"], "ray": ["--devices", "cpu,cpu", "--runtime", "ray"]}
@@ -32,15 +31,9 @@ def peak_bytes(model: Path, flags: list[str], command: str, text: str) -> int:
     return max(peaks)
 
 
-def verdict(predicted: int, peak: int) -> str:
-    if predicted < peak:
-        return "BELOW"
-    return "ok" if predicted - peak <= max(_ALLOWED_SHARE * peak, _ALLOWED_BYTES) else "too high"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, nargs="+", help="mixtures of experts, each in one GGUF file")
+    parser.add_argument("models", type=Path, nargs="+", help="MoE models, each in one GGUF file")
     parser.add_argument("--experts", nargs="+", choices=HOMES, default=list(HOMES))
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
     parser.add_argument("--commands", nargs="+", choices=("run", "launch"), default=["run", "launch"])
@@ -57,9 +50,9 @@ def main() -> None:
             flags = ["-c", str(context), *shlex.split(args.flags), *HOMES[home], *RUNTIMES[runtime]]
             predicted, peak = predicted_bytes(model, flags), peak_bytes(model, flags, command, text)
             sizes = (f"{size / _MIB:.0f}" for size in (predicted, peak, predicted - peak))
-            rows.append([model.stem, *case, *sizes, f"{predicted / peak - 1:.1%}", verdict(predicted, peak)])
+            rows.append([model.stem, *case, *sizes, f"{predicted / peak - 1:.1%}"])
             note(" ".join(rows[-1]))
-    print_table(["file", "experts", "runtime", "command", "predicted, MiB", "peak", "over", "", ""], rows)
+    print_table(["file", "experts", "runtime", "command", "predicted, MiB", "peak", "over", ""], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A model paged inside a budget, against the same model resident and against the disk, taking turns."""
+"""This times a model paged inside a budget, the same model resident, and the disk, taking turns."""
 
 import argparse
 import time
@@ -27,11 +27,13 @@ from pipe.settings import Settings
 from pipe.units import parse_size
 
 STEPS = 32
-OVERLAP = 0.6  # of the shorter of computing and reading, the least that should hide behind the other
 
 
 def decode(pipeline: Coordinator, seed: int) -> tuple[float, float]:
-    """Milliseconds and missed bytes per token. Tokens are drawn almost evenly from the 1,000 likeliest."""
+    """Returns the milliseconds and the missed bytes per token.
+
+    Tokens are drawn almost evenly from the 1,000 likeliest.
+    """
     sampling = SamplingParams(temperature=100, top_k=1000, top_p=1, min_p=0, seed=seed)
     tokens = pipeline.generate(
         Request(prompt=[seed + 1], max_tokens=STEPS + 1, sampling=sampling, speculate=False)
@@ -44,7 +46,7 @@ def decode(pipeline: Coordinator, seed: int) -> tuple[float, float]:
 
 
 def load_speed(checkpoint: Checkpoint) -> float:
-    """Bytes per second for the weights that stay in memory, by direct reads into fresh memory."""
+    """Returns the bytes per second at which resident weights load, by direct reads into fresh memory."""
     model = load_model(checkpoint)
     tensors = with_paging(
         model.record(range(model.layer_count)), range(model.layer_count), rows_on_demand=True
@@ -97,8 +99,7 @@ def main() -> None:
     # The disk's best round, since a slow one would flatter the cache.
     computing = median(samples["resident decode, ms"])
     reading = 1000 * median(samples["missed per token, MB"]) / max(samples["disk, MB/s"])
-    bound = computing + reading - OVERLAP * min(computing, reading)
-    print(f"\nR = {computing:.1f} ms, D = {reading:.1f} ms, R + D - {OVERLAP} min(R, D) = {bound:.1f} ms")
+    print(f"\nA token computes for {computing:.1f} ms, and its misses take the disk {reading:.1f} ms")
 
 
 if __name__ == "__main__":

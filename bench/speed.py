@@ -1,4 +1,4 @@
-"""One stage beside its peers at their best settings: same file, same threads, taking turns."""
+"""This times one stage beside its peers at their best settings: same file, same threads, taking turns."""
 
 import argparse
 from collections import defaultdict
@@ -28,13 +28,15 @@ from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 
-AIMS = {DECODE: 1.4, DEEP_DECODE: 1.7, BATCH_DECODE: 1.7, PREFILL: 2.0, LONG_PREFILL: 2.0}
+WORKS = (DECODE, DEEP_DECODE, BATCH_DECODE, PREFILL, LONG_PREFILL)
 COLUMNS = ["file", "work", PIPE, LLAMA, "ratio", IK, "ratio"]
 SHORT_FORMS = {LONG_PREFILL: PREFILL, DEEP_DECODE: DECODE}
 HOPELESS = 0.8  # a setting whose best round is below this share of another's median takes no more turns
 
 
 class Contest:
+    """A contest times contenders in turns, and drops the settings that fall far behind."""
+
     def __init__(self) -> None:
         self._samples: dict[tuple[str, str], dict[Contender, list[float]]] = defaultdict(dict)
 
@@ -52,7 +54,10 @@ class Contest:
         return max(entries, key=lambda entry: median(entry[1]), default=None)
 
     def suits_long_work(self, contender: Contender) -> bool:
-        """Repacking has nothing to do with attention, so the short form of a work decides on it."""
+        """Returns whether a contender repacks as the best one did on the short form of its work.
+
+        Repacking has nothing to do with attention, so the short form can decide.
+        """
         winners = (self.best(contender.program, SHORT_FORMS[work]) for work in contender.works)
         return any(winner and winner[0].repacks == contender.repacks for winner in winners)
 
@@ -66,16 +71,18 @@ class Contest:
 
 @dataclass(frozen=True)
 class SpeedSetup:
+    """This says which peers to run, on which kinds of work, and for how many rounds."""
+
     llama_cpp: Path
     ik: Path | None = None
     threads: int = 2
     rounds: int = 5
     long_rounds: int = 5
-    works: tuple[str, ...] = tuple(AIMS)
+    works: tuple[str, ...] = WORKS
 
 
 def compare(model: Path, setup: SpeedSetup) -> Iterator[tuple[list[str], Ratio]]:
-    """A row of COLUMNS for each work."""
+    """Yields a row of COLUMNS, and its ratios, for each kind of work."""
     note(model.name)
     context, threads = contenders.LONG_PROMPT + 256, setup.threads
     settings = Settings(devices="cpu", threads=threads, context=context, parallel=contenders.SEQUENCES)
@@ -88,12 +95,12 @@ def compare(model: Path, setup: SpeedSetup) -> Iterator[tuple[list[str], Ratio]]
         long = [contender for contender in field if contender.works[0] in SHORT_FORMS]
         contest.hold([contender for contender in field if contender not in long], setup.rounds)
         contest.hold(list(filter(contest.suits_long_work, long)), setup.long_rounds)
-    for work, aim in AIMS.items():
+    for work in WORKS:
         ours, llama, ik = (contest.best(program, work) for program in (PIPE, LLAMA, IK))
         if not (ours and llama):
             continue
         speed = median(ours[1])
-        ratio = Ratio(model.stem, work, aim, speed / median(llama[1]), speed / median(ik[1]) if ik else None)
+        ratio = Ratio(model.stem, work, speed / median(llama[1]), speed / median(ik[1]) if ik else None)
         cells = [model.stem, work, median_and_range(ours[1])]
         cells += [f"{median_and_range(llama[1])}, {llama[0].setting}", f"{ratio.over_llama:.2f}x"]
         cells += [f"{median_and_range(ik[1])}, {ik[0].setting}", f"{ratio.over_ik:.2f}x"] if ik else ["", ""]

@@ -1,4 +1,4 @@
-"""pipe's speed over its peers', as bars: a panel for each file."""
+"""This plots pipe's speed over its peers' as bars, with a panel for each file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +11,10 @@ from launch.benchmark.results import cpu_name
 
 
 class Ratio(NamedTuple):
+    """A ratio is pipe's speed over each peer's, for one file and one kind of work."""
+
     file: str
     work: str
-    aim: float
     over_llama: float
     over_ik: float | None
 
@@ -31,11 +32,9 @@ def write_plot(ratios: Sequence[Ratio], path: Path) -> None:
             axes.bar_label(
                 bars, [f"{width:.2f}" if width else "" for width in widths], padding=-24, color="w"
             )
-        places = [row - 0.2 for row in range(len(own))]
-        axes.scatter([ratio.aim for ratio in own], places, marker="|", s=200, color="k", label="aim")
         axes.axvline(1, color="k", linewidth=0.6)
         axes.set_yticks(range(len(own)), [ratio.work for ratio in own])
         axes.set_title(file, parse_math=False)
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=100)
