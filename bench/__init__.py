@@ -1,1 +1,1 @@
-"""Comparisons with peers. Run from the checkout, as in `python -m bench.speed --help`; not installed."""
+"""These benchmarks are not installed. Run them from the checkout, as in `python -m bench.speed --help`."""

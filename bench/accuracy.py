@@ -1,4 +1,4 @@
-"""Mean KL divergence from the float32 evaluation of the same file, for the cpu back end and for llama.cpp."""
+"""This measures the cpu back end's and llama.cpp's mean KL divergence from the same file in float32."""
 
 import argparse
 import tempfile
@@ -22,7 +22,7 @@ CONTEXT = 512
 
 
 def sample_texts(checkpoint: Checkpoint, count: int) -> list[list[int]]:
-    """Prose with some code that every machine has: the starts of the longest topics of Python's own help."""
+    """Returns prose with some code that every machine has: the starts of Python's longest help topics."""
     tokenizer = load_tokenizer(checkpoint)
     longest = sorted(set(topics.values()), key=lambda text: (-len(text), text))[:count]
     return [tokenizer.encode(text, add_bos=True)[:CONTEXT] for text in longest]

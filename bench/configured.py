@@ -1,4 +1,4 @@
-"""Writes a GGUF file with the shapes that a transformers configuration implies, and random weights or none.
+"""This writes a GGUF file with the shapes of a transformers configuration, and random weights or none.
 
 Matrices are Q4_K, or Q5_0 where their rows allow no more; gpt-oss's experts are MXFP4. The vocabulary is
 synthetic. The named configurations state only what differs from transformers' defaults.

@@ -1,4 +1,4 @@
-"""Makes the model files, and measures every figure and plot of docs/performance.md. It takes some hours."""
+"""This makes the model files, and measures every figure of docs/performance.md. It takes some hours."""
 
 import argparse
 import shlex

@@ -1,4 +1,4 @@
-"""Counts the driver calls and waits of one micro-batch on a GPU, and times its Python. It needs no GPU.
+"""This counts the driver calls and waits of one micro-batch on a GPU, and times its Python. It needs no GPU.
 
 The model is a full-size shape without weights, in one stage with its head. The calls go to a null driver.
 """
@@ -43,7 +43,10 @@ _KINDS = {
 
 
 def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: int) -> Callable[[], None]:
-    """Returns a function that runs one. The pool answers at once for the first `pooled` layers of experts."""
+    """Returns a function that runs a micro-batch.
+
+    The pool answers at once for the first `pooled` MoE layers.
+    """
     model = load_model(header_only(MODELS[shape].shape()))
     whole = model.record(range(model.layer_count))
     outside = {op.layer: 0 for op in moe_layers(whole, range(model.layer_count))[:pooled]}

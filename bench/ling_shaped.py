@@ -1,4 +1,4 @@
-"""Writes a 4.5 GiB GGUF of random weights with the shapes and types of Ling-3.0-tiny Q4_K_M.
+"""This writes a 4.5 GiB GGUF of random weights with the shapes and types of Ling-3.0-tiny Q4_K_M.
 
 It serves to measure speed and memory. Its vocabulary is synthetic, and the text it generates is noise.
 """

@@ -1,4 +1,4 @@
-"""The memory of `pipe run` and `pipe launch` under --ram, sampled from outside, and the time to start."""
+"""This samples the memory of `pipe run` and `pipe launch` under --ram from outside, and times the start."""
 
 import argparse
 import json
@@ -63,7 +63,7 @@ def run(model: Path, flags: list[str], text: str, new: int, peaks: list[int]) ->
 
 
 def seconds_to_ready(model: Path, flags: list[str]) -> float:
-    """From starting the command to where it submits its prompt."""
+    """Returns the time from starting the command to where it submits its prompt."""
     forget(model)
     started = time.perf_counter()
     command = [sys.executable, "-m", "launch", "run", str(model), *flags, "-p", "Hi", "-n", "1", "--json"]
@@ -77,7 +77,7 @@ def seconds_to_ready(model: Path, flags: list[str]) -> float:
 def serve(
     model: Path, flags: list[str], text: str, peaks: list[int], new: int = NEW_TOKENS
 ) -> tuple[int, int]:
-    """The tokens of the prompt and of the answer."""
+    """Sends one request to `pipe launch`, and returns the numbers of prompt and answer tokens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))

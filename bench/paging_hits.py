@@ -1,4 +1,4 @@
-"""On a real model: the hit rate of a small cache in decode, and the speed of one that holds every expert."""
+"""This measures a small expert cache's hit rate on a real model, and the speed of one that holds all."""
 
 import argparse
 from statistics import median
@@ -26,7 +26,7 @@ NEW_TOKENS = 200
 
 
 def hit_rates(checkpoint: Checkpoint, share: float) -> list[float]:
-    """For each prompt in turn, from a cold cache, while its answer is decoded."""
+    """Returns the hit rate during decode for each prompt in turn, starting from a cold cache."""
     stacks = [stack for layer in page_map(load_model(checkpoint)).layers.values() for stack in layer.stacks]
     size = int(share * sum(stack.nbytes for stack in stacks))
     template = load_chat_template(checkpoint, load_tokenizer(checkpoint))

@@ -1,4 +1,4 @@
-"""Float32 logits of real models against transformers, through pipe's own converter."""
+"""This compares the float32 logits of real models, through pipe's own converter, with transformers'."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""A one-core stage with a one-core expert pool, as Ray actors, against that stage alone."""
+"""This times a one-core stage with a one-core expert pool, as Ray actors, against that stage alone."""
 
 import argparse
 from contextlib import ExitStack

@@ -1,8 +1,8 @@
-"""Kills actors and nodes under open streams, and times the way back.
+"""This kills actors and nodes under open streams, and times the recovery.
 
     python -m bench.recovery MODEL [--kills 50] [--lost-nodes 5]
 
-MODEL must be a mixture of experts, so that there is a pool and a cache to kill.
+MODEL must be an MoE model, so that there is a pool and a cache to kill.
 """
 
 import argparse
@@ -35,13 +35,15 @@ _PATIENCE_SECONDS = 300
 
 
 class RecoveryOutcome(NamedTuple):
+    """This is how long one recovery took, and what the streams answered."""
+
     noticed: float  # seconds from the kill to the outage
     resumed: float  # and to the first token from new workers
     answers: list[list[int]]
 
 
 def disturb(coordinator: Coordinator, victim: psutil.Process | None, moment: str) -> RecoveryOutcome:
-    """Raises unless every stream ends with all of its tokens."""
+    """Kills the victim at that moment of a request. Raises unless every stream ends with all its tokens."""
     events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
     answers: list[list[Token]] = [[] for _ in range(STREAMS)]
 

@@ -1,4 +1,4 @@
-"""The time to a second turn's first token, with and without prefix reuse."""
+"""This measures the time to a second turn's first token, with and without prefix caching."""
 
 import argparse
 import random
@@ -22,6 +22,8 @@ DROPPED_TOKENS = 4  # as when a template leaves an empty reasoning block out of 
 
 
 class Turn(NamedTuple):
+    """A turn is one timed request of a conversation."""
+
     milliseconds: float  # to the first token
     computed: int  # of the prompt's tokens
     tokens: list[Token]
@@ -39,7 +41,7 @@ def take_turn(coordinator: Coordinator, prompt: list[int], reuse: bool = True) -
 
 
 def draw_ids(text: list[int] | None, vocab_size: int, count: int, seed: str) -> list[int]:
-    """Each draw starts with a random token, so that it finds nothing of an earlier one."""
+    """Returns a prompt. It starts with a random token, so that it shares no prefix with an earlier one."""
     generator = random.Random(seed)
     ids = generator.choices(range(vocab_size), k=count)
     if text:
@@ -49,7 +51,7 @@ def draw_ids(text: list[int] | None, vocab_size: int, count: int, seed: str) -> 
 
 
 def second_turns(coordinator: Coordinator, ids: list[int], dropped: int) -> tuple[Turn, Turn]:
-    """With reuse, and without."""
+    """Runs a first turn, and returns the second with prefix caching and without."""
     length = len(ids) - QUESTION_TOKENS
     answer = [token.id for token in take_turn(coordinator, ids[:length]).tokens]
     prompt = ids[: length - dropped] + answer + ids[length:]
@@ -57,7 +59,7 @@ def second_turns(coordinator: Coordinator, ids: list[int], dropped: int) -> tupl
 
 
 def agreement(reused: Turn, fresh: Turn) -> str:
-    """Rounding can only change the text where the best two tokens are close."""
+    """Says how many tokens agree. Rounding can only change the text where the best two are close."""
     for index, (one, other) in enumerate(zip(reused.tokens, fresh.tokens, strict=True)):
         if one.id != other.id:
             (_, best), (_, second) = other.top_logprobs

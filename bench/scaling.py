@@ -1,4 +1,4 @@
-"""Two one-core stages against one: as Ray actors, over TCP, in simulation, and beside llama.cpp's RPC."""
+"""This times two one-core stages against one: on Ray, over TCP, in simulation, and beside llama.cpp's RPC."""
 
 import argparse
 import os

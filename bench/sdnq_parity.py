@@ -1,4 +1,4 @@
-"""A real model quantized by the sdnq package and by pipe: do both read the same weights and logits?"""
+"""This quantizes a real model with sdnq and with pipe, and compares the weights and logits that both read."""
 
 import argparse
 import json

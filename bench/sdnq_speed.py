@@ -1,4 +1,4 @@
-"""Decoding an SDNQ int8 model beside transformers with sdnq: same folder, same threads, taking turns."""
+"""This times decode of an SDNQ int8 model beside transformers: same folder, same threads, taking turns."""
 
 import argparse
 import tempfile
@@ -26,7 +26,7 @@ PEER_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 @torch.inference_mode()
 def peer_speed(model: Any, tokens: int, seed: int) -> float:
-    """A bare loop with a KV cache, without the overhead of `generate`."""
+    """Returns transformers' tokens/s in a bare loop with a KV cache, without the overhead of `generate`."""
     step = model(torch.tensor([[seed + 1]]), use_cache=True)
     start = time.perf_counter()
     for _ in range(tokens):

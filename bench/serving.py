@@ -1,4 +1,4 @@
-"""Concurrent HTTP streams against the same requests given straight to the engine, taking turns."""
+"""This times concurrent HTTP streams against the same requests given straight to the engine, taking turns."""
 
 import argparse
 import asyncio
@@ -50,7 +50,7 @@ def engine_speed(model: Processor, coordinator: Coordinator, bodies: list[Json])
 
 
 def http_speed(port: int, bodies: list[Json]) -> float:
-    """Runs in the clients' own process."""
+    """Returns the tokens/s of all streams together. It runs in the clients' own process."""
 
     async def read_all() -> list[str]:
         return await asyncio.gather(*(fetch(port, "/v1/completions", body) for body in bodies))

@@ -1,4 +1,4 @@
-"""Writes a GGUF file with the shapes and types of a well-known model, and random weights or none.
+"""This writes a GGUF file with the shapes and types of a well-known model, and random weights or none.
 
 Such files serve to plan, and to measure speed and memory. Their vocabulary is synthetic and their text noise.
 """

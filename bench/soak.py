@@ -1,6 +1,6 @@
-"""Mixed requests from many clients against `pipe launch` on loopback, a third of them leaving early.
+"""This sends mixed requests from many clients to `pipe launch` on loopback. A third of them leave early.
 
-Other flags go to the server. Exits 1 if an answer is lost, a block leaks, or memory grows by 2% or more.
+Other flags go to the server. It exits 1 if an answer is lost, a block leaks, or memory grows by 2% or more.
 """
 
 import argparse
@@ -35,7 +35,7 @@ _CHAT = "/v1/chat/completions"
 
 
 def draw(generator: random.Random) -> tuple[str, Json]:
-    """A path and a body. Prompts share a few openings, so that the prefix cache is at work."""
+    """Returns a random path and body. Prompts share a few openings, so that the prefix cache is at work."""
     opening = f"Topic {generator.randrange(4)} is the topic. " * 3
     text = opening + " ".join(generator.choices(_WORDS, k=generator.randint(1, 20)))
     messages = [{"role": "user", "content": text}]
@@ -68,7 +68,7 @@ async def stay(port: int, path: str, body: Json) -> str:
 
 
 async def leave(port: int, path: str, body: Json, generator: random.Random) -> str:
-    """Soon after asking, which is mostly while queued, or else at the first token of a long stream."""
+    """Hangs up soon after asking, which is mostly while queued, or at the first token of a long stream."""
     midstream = generator.random() < 0.5
     body = body | {"max_tokens": 200, "stream": body["stream"] or midstream}
     async with request(port, path, body) as reader:
@@ -102,7 +102,7 @@ async def load(port: int, count: int, clients: int, seed: int) -> Counter[str]:
 
 
 async def leaked_blocks(port: int) -> int:
-    """Once the last micro-batches have had time to return."""
+    """Returns how many KV blocks are unaccounted for, once the last micro-batches have had time to return."""
     for _ in range(100):
         lines = (await fetch(port, "/metrics")).splitlines()
         gauges = {
@@ -116,7 +116,10 @@ async def leaked_blocks(port: int) -> int:
 
 
 def memory(server: psutil.Popen) -> int:
-    """Of all its processes. Anonymous pages only: the share of a library depends on who else maps it."""
+    """Returns the anonymous memory of the server's processes.
+
+    The share of a library would depend on who else maps it.
+    """
     time.sleep(2 * IDLE_SECONDS)  # an idle server gives freed memory back
     figures = [process.memory_info() for process in (server, *server.children(recursive=True))]
     return sum(figure.rss - figure.shared for figure in figures)

@@ -1,4 +1,4 @@
-"""One stream with drafts against the same without, taking turns: on edits of a text, and on free prose."""
+"""This times one stream with and without speculative decoding, taking turns: on edits, and on free prose."""
 
 import argparse
 from dataclasses import replace
@@ -51,16 +51,16 @@ PROMPTS = {
 }
 
 
-def answer(coordinator: Coordinator, task: PreparedRequest, speculate: bool) -> Generation:
-    task = replace(task, request=replace(task.request, speculate=speculate))
-    return BlockingGeneration(coordinator, task).wait()
+def answer(coordinator: Coordinator, prepared: PreparedRequest, speculate: bool) -> Generation:
+    prepared = replace(prepared, request=replace(prepared.request, speculate=speculate))
+    return BlockingGeneration(coordinator, prepared).wait()
 
 
-def take_turns(coordinator: Coordinator, tasks: list[PreparedRequest], rounds: int) -> list[str]:
-    """Each side goes first in every other turn."""
+def take_turns(coordinator: Coordinator, requests: list[PreparedRequest], rounds: int) -> list[str]:
+    """Returns the table's cells for these requests. Each side goes first in every other turn."""
     turns = []
-    for number, task in enumerate(tasks * rounds):
-        sides = {side: answer(coordinator, task, side) for side in (bool(number % 2), not number % 2)}
+    for number, prepared in enumerate(requests * rounds):
+        sides = {side: answer(coordinator, prepared, side) for side in (bool(number % 2), not number % 2)}
         turns.append((sides[False], sides[True]))
         note(f"turn {number + 1}: {speed(sides[False]):.1f} without, {speed(sides[True]):.1f} with")
     ratios = [speed(drafted) / speed(plain) for plain, drafted in turns]
@@ -112,11 +112,11 @@ def main() -> None:
     with run_plan(model.plan, model.checkpoint) as coordinator:
         for work, prompts in PROMPTS.items():
             note(work)
-            tasks = [model.chat([{"role": "user", "content": prompt}], options) for prompt in prompts]
+            requests = [model.chat([{"role": "user", "content": prompt}], options) for prompt in prompts]
             # Every timed answer then finds its prompt in the cache, and so computes it alike.
-            for task in tasks:
-                answer(coordinator, replace(task, request=replace(task.request, max_tokens=2)), False)
-            rows.append([work, *take_turns(coordinator, tasks, args.rounds)])
+            for prepared in requests:
+                answer(coordinator, replace(prepared, request=replace(prepared.request, max_tokens=2)), False)
+            rows.append([work, *take_turns(coordinator, requests, args.rounds)])
     model.close()
     columns = [
         "work",

@@ -1,4 +1,4 @@
-"""From starting a command to its first byte of output."""
+"""This measures the time from starting a command to its first byte of output."""
 
 import argparse
 import subprocess

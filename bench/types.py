@@ -1,4 +1,4 @@
-"""pipe beside llama.cpp at its best setting, for each IQ type and MXFP4.
+"""This times pipe beside llama.cpp at its best setting, for each IQ type and MXFP4.
 
 Each file has random weights, with all its matrices of one type, in the shape of granite 3.1 1B-A400M with
 fewer layers and a smaller vocabulary.

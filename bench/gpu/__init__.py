@@ -1,1 +1,1 @@
-"""`python -m bench.gpu FOLDER` checks and measures pipe on the GPUs of this machine. See docs/cuda.md."""
+"""`python -m bench.gpu FOLDER` checks and measures pipe on this machine's GPUs. See docs/guide/gpus.md."""

@@ -1,4 +1,4 @@
-"""Checks and measures pipe on this machine's GPUs, without a network. Send us FOLDER/results.jsonl.
+"""This checks and measures pipe on this machine's GPUs, without a network. Send us FOLDER/results.jsonl.
 
 It exits 1 if a step fails, and 2 if it cannot start. A slow figure is no failure.
 """

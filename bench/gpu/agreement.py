@@ -1,4 +1,4 @@
-"""Compares greedy answers from GPUs with what the cpu back end makes of the same tokens."""
+"""This compares greedy answers from GPUs with what the cpu back end makes of the same tokens."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +22,8 @@ Rated = list[tuple[int, float]]  # tokens with their log-probabilities, the chos
 
 
 class GreedyAnswer(NamedTuple):
+    """This is a prompt, with the best tokens at each step of its greedy answer."""
+
     prompt: list[int]
     steps: list[Rated]
 
@@ -32,7 +34,7 @@ def greedy(coordinator: Coordinator, prompt: list[int], count: int, rated: int =
 
 
 def compare_with_cpu(model: Path, answers: Sequence[GreedyAnswer], tolerance: float) -> Figures:
-    """Each token must be the CPU's own choice after those before it, or as good, and be rated alike."""
+    """Checks that each token is the CPU's own choice after those before it, or as good, and rated alike."""
     context = max(len(answer.prompt) + len(answer.steps) for answer in answers) + 64
     checkpoint, plan = plan_model(
         model, Settings(devices="cpu", context=context, parallel=1, direct_io=False)

@@ -52,8 +52,8 @@ def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
     for gpu in {(gpu.name, gpu.capability): gpu for gpu in reversed(setup.gpus)}.values():
         name, extra = f"selftest cuda:{gpu.index}", gpu is not setup.gpus[0]
         yield Step(name, 150, partial(selftest, gpu.index), extra=extra)
-        if sample := outcomes.get(name, {}).get("failed_sample"):
-            yield Step(f"sanitizer cuda:{gpu.index}", 90, partial(sanitize, gpu.index, sample), extra=extra)
+        if case := outcomes.get(name, {}).get("failed_sample"):
+            yield Step(f"sanitizer cuda:{gpu.index}", 90, partial(sanitize, gpu.index, case), extra=extra)
     yield Step("first token", 120, partial(first_token, setup), (SHORT_MOE,))
     yield Step("launch on ray with the pool", 120, partial(launch_random, setup), (SHORT_MOE,))
     yield Step("gpu tests", 240, partial(gpu_tests, setup))
@@ -75,7 +75,7 @@ def describe(setup: GpuSetup) -> Figures:
 
 
 def compile_kernels(setup: GpuSetup) -> Figures:
-    """On all cores, since the later steps would compile one source at a time."""
+    """Compiles the kernels on all cores, since the later steps would compile one source at a time."""
     architecture, sources = (
         architecture_for(setup.gpus[0].capability),
         every_source(PLAIN)[: setup.size(None, 3)],
@@ -95,36 +95,36 @@ def selftest(index: int) -> Figures:
     print(*(f"{check['name']}: {check['detail']}" for check in checks), sep="\n")
     failed = {check["name"]: check["detail"] for check in checks if not check["passed"]}
     yield {"checks": len(checks), "failed": failed}
-    # A sample is named in its own row if it disagrees, and in the error if it faults.
-    samples = [name for name in failed if name[0].isupper()] + re.findall(
+    # A case is named in its own row if it disagrees, and in the error if it faults.
+    cases = [name for name in failed if name[0].isupper()] + re.findall(
         r"^\w+: (.*?): ", failed.get("kernels", "")
     )
-    if samples:
-        yield {"failed_sample": samples[0]}
+    if cases:
+        yield {"failed_sample": cases[0]}
     if failed:
         raise StepFailed(f"{len(failed)} checks failed, first {': '.join(next(iter(failed.items())))}")
 
 
-def sanitize(index: int, sample: str) -> Figures:
+def sanitize(index: int, case: str) -> Figures:
     tool = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
     if not tool:
         raise StepFailed("compute-sanitizer, of the CUDA toolkit, is not installed")
-    script = f"from {__name__} import run_sample; run_sample({index}, {sample!r})"
+    script = f"from {__name__} import run_case; run_case({index}, {case!r})"
     command = [tool, "--error-exitcode", "1", "--print-limit", "3", sys.executable, "-c", script]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
     print(done.stdout)
-    yield {"sample": sample, "report": done.stdout.splitlines()[:60]}
+    yield {"sample": case, "report": done.stdout.splitlines()[:60]}
     if done.returncode:
         raise StepFailed(f"compute-sanitizer ended with status {done.returncode}")
 
 
-def run_sample(index: int, sample: str) -> None:
+def run_case(index: int, case: str) -> None:
     from pipe.backends.cuda.selfcheck.compare import verify_all  # imports torch
 
     with closing(open_driver(index)) as driver:
-        print(*verify_all(driver, machine().arithmetic(driver).variant, only=sample))
+        print(*verify_all(driver, machine().arithmetic(driver).variant, only=case))
 
 
 def first_token(setup: GpuSetup) -> Figures:
@@ -144,7 +144,9 @@ def first_token(setup: GpuSetup) -> Figures:
 
 
 def launch_random(setup: GpuSetup) -> Figures:
-    """The long prompt is streamed or expanded, while the short one decodes through the pool."""
+    """Serves two prompts at once: a long one that is streamed or expanded, and a short one that decodes
+    through the pool.
+    """
     ids = range(setup.shape(SHORT_MOE).vocabulary.first_control)
     prompts = [random.Random(count).choices(ids, k=count) for count in (setup.size(900, 34), 5)]
     model = setup.file(SHORT_MOE)
@@ -206,7 +208,7 @@ def _server(setup: GpuSetup, model: Path, flags: Sequence[str]) -> Iterator[int]
 
 
 async def _ask(port: int, prompts: Sequence[list[int]], count: int) -> list[tuple[GreedyAnswer, str]]:
-    """All at once. Returns each answer with its text."""
+    """Sends all prompts at once, and returns each answer with its text."""
 
     async def ask(prompt: list[int]) -> tuple[GreedyAnswer, str]:
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "repeat_penalty": 1, "n_probs": RATED}
@@ -233,7 +235,7 @@ def cpu_tests(setup: GpuSetup) -> Figures:
 
 
 def _pytest(setup: GpuSetup, paths: Sequence[Path], marks: str, processes: int) -> Figures:
-    """Each path has a process of its own. A rehearsal collects all tests, and runs a few."""
+    """Runs each path's tests in a process of its own. A rehearsal collects all tests, and runs a few."""
     chosen = ("-m", marks, "-k", setup.size("", _REHEARSED_TESTS))
     counts, failed = Counter[str](), list[str]()
 

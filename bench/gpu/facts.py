@@ -135,7 +135,7 @@ class _Profiler:
         return kernels
 
     def capture(self, stream: Stream, enqueue: Callable[[], None]) -> None:
-        """Without a graph, the executor launches kernel by kernel."""
+        """Captures no graph, so that the executor launches kernel by kernel."""
 
     def launch(
         self,
@@ -243,7 +243,7 @@ def yardsticks(setup: GpuSetup) -> Figures:
 
 
 def flag_round_trip(setup: GpuSetup) -> Figures:
-    """A graph sets a flag in a pinned memfd, and waits for another process to set a second one."""
+    """Times a graph that sets a flag in a pinned memfd, and waits for another process to set a second."""
     from cuda.bindings import driver as cu
 
     from pipe.backends.cuda.device.nvidia.calls import call

@@ -1,4 +1,4 @@
-"""The setup is what every step knows: the machine, and the files of random weights that suit it."""
+"""This describes the machine to the steps, and writes the files of random weights that suit it."""
 
 import os
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ _Size = TypeVar("_Size")
 
 @dataclass(frozen=True)
 class GpuSetup:
+    """The setup is what every step knows: the GPUs, the cores, the RAM and the command's flags."""
+
     folder: Path
     gpus: tuple[Gpu, ...]
     cores: int
@@ -37,12 +39,15 @@ class GpuSetup:
 
     @property
     def two_stages(self) -> list[str]:
-        """They share a lone GPU, which shows order and function, but no scaling."""
+        """Returns the devices of two stages.
+
+        They share a lone GPU, which shows order and function, but no scaling.
+        """
         return [self.gpu, f"cuda:{self.gpus[:2][-1].index}"]
 
     @property
     def slowness(self) -> float:
-        """Time limits are for an H100 with 16 CPUs, and grow by this factor."""
+        """Returns the factor by which time limits grow. They are set for an H100 with 16 CPUs."""
         cpus = _H100_CPUS / len(os.sched_getaffinity(0))
         return min(
             max(1, cpus, _H100_BYTES_PER_SECOND / self.gpus[0].memory_bytes_per_second), _MOST_SLOWNESS
@@ -52,7 +57,7 @@ class GpuSetup:
         return rehearsed if self.emulated else real
 
     def shape(self, name: str) -> Transformer:
-        """A full shape loses the layers that one GPU, or the RAM, could not hold."""
+        """Returns a model's shape, without the layers that one GPU, or the RAM, could not hold."""
         whole = MODELS[name.removesuffix("-short")]
         if self.emulated:
             return replace(TINY, experts=4, used=2, expert_hidden=256) if whole.experts else TINY
@@ -73,7 +78,7 @@ class GpuSetup:
         return _bytes(self.shape(name))
 
     def file(self, name: str) -> Path:
-        """Writes it, unless an earlier step or run has."""
+        """Returns the path of a model's file, and writes it unless an earlier step or run has."""
         if not (path := self.path(name)).exists():
             create(path, self.shape(name).shape())
         return path

@@ -58,7 +58,7 @@ def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
 
 
 def _in_less_vram(setup: GpuSetup, settings: Settings, size: int) -> Settings:
-    """Each stage gets `size` for the whole MoE shape, and less for one that has lost layers."""
+    """Caps each stage's VRAM: at `size` for the whole MoE shape, and lower for one that has lost layers."""
     if setup.emulated:
         return replace(settings, experts="pool")
     share, stages = setup.shape(MOE).layers / MODELS[MOE].layers, settings.devices.split(",")
@@ -118,7 +118,7 @@ def _speeds(setup: GpuSetup, coordinator: Coordinator) -> Figures:
 
 
 def _median(setup: GpuSetup, speed: Callable[..., float]) -> float:
-    """The first round is left out: it captures graphs."""
+    """Returns the median speed without the first round, which captures graphs."""
     rounds = [speed(seed=seed) for seed in range(setup.size(1 + _ROUNDS, 1))]
     return rounded(median(rounds[-_ROUNDS:]))
 
@@ -133,7 +133,7 @@ def scale(setup: GpuSetup, name: str, settings: Settings, one_gpu: dict[str, obj
 
 
 def compare(setup: GpuSetup, name: str, settings: Settings) -> Figures:
-    """The prompts take the tensor cores, a padded graph and one row in turn."""
+    """Compares answers with the CPU's. The prompts take the tensor cores, a padded graph and one row."""
     checkpoint, plan = plan_model(setup.file(name), settings)
     prompts = [
         random.Random(count).choices(range(plan.vocab_size), k=count) for count in (setup.size(600, 34), 5)
@@ -163,7 +163,7 @@ def cpu_threads(setup: GpuSetup) -> Figures:
 
 
 def peer(setup: GpuSetup, name: str, settings: Settings) -> Figures:
-    """llama.cpp gets pipe's micro-batch, and as many layers of experts on the CPU as pipe's plan has."""
+    """Times llama.cpp with pipe's micro-batch, and as many MoE layers on the CPU as pipe's plan has."""
     assert setup.llama_cpp
     _, plan = plan_model(setup.file(name), settings)
     gpus = ",".join(dict.fromkeys(stage.card for stage in plan.stages))

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from bench.support.report import note
+from pipe.backends.cuda.device.discovery import end_child
 from pipe.backends.cuda.device.pinning import NOT_PINNED
 from pipe.backends.cuda.loading import FALLBACK
 
@@ -40,6 +41,8 @@ class StepFailed(Exception):
 
 
 class Step(NamedTuple):
+    """A step is one named piece of work, with its time limit and the files that it needs."""
+
     name: str
     seconds: float  # on an H100
     work: Callable[[], Figures]  # it is pickled
@@ -49,6 +52,8 @@ class Step(NamedTuple):
 
 
 class StepRunner:
+    """This runs steps in child processes, and appends each outcome to results.jsonl."""
+
     def __init__(self, folder: Path, slowness: float, emulated: bool) -> None:
         self.results, self._log = folder / "results.jsonl", folder / "log.txt"
         self.outcomes: dict[str, dict[str, Any]] = {}
@@ -59,7 +64,7 @@ class StepRunner:
         for step in steps:
             note(f"{part}: {step.name}")
             limit, began = step.seconds * self._slowness, time.monotonic()
-            head = {
+            labels = {
                 "version": FORMAT_VERSION,
                 "part": part,
                 "step": step.name,
@@ -73,7 +78,7 @@ class StepRunner:
                 figures = {"error": f"not run, since the part is out of time. --step '{step.name}' runs it"}
             seconds = time.monotonic() - began
             left -= 0 if step.extra else seconds
-            outcome = head | {"ok": "error" not in figures, "seconds": round(seconds, 1)} | figures
+            outcome = labels | {"ok": "error" not in figures, "seconds": round(seconds, 1)} | figures
             self.outcomes[step.name] = outcome
             with self.results.open("a") as results:
                 results.write(json.dumps(outcome) + "\n")
@@ -95,7 +100,7 @@ class StepRunner:
 
 
 def _run_child(step: Step, limit: float, log: int, found: int) -> str:
-    """Returns what was wrong with its ending, if anything."""
+    """Runs a step's process, and returns what was wrong with its ending, if anything."""
     child = subprocess.Popen(
         [sys.executable, "-c", f"from {__name__} import be_the_child; be_the_child({found})"],
         cwd=ROOT,
@@ -121,8 +126,7 @@ def _run_child(step: Step, limit: float, log: int, found: int) -> str:
     finally:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)  # with all that it started
-        with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver may outlast that
-            child.wait(_LEAST_SECONDS)
+        end_child(child)
 
 
 def be_the_child(descriptor: int) -> None:
@@ -138,5 +142,5 @@ def be_the_child(descriptor: int) -> None:
 
 
 def rounded(value: float) -> float:
-    """No timing is good to more than four digits."""
+    """Rounds to four digits, since no timing is good to more."""
     return float(f"{value:.4g}")

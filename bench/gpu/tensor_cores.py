@@ -26,6 +26,8 @@ _BASE = 16  # B holds its elements' numbers a digit at a time, since int8 has to
 
 
 class Mma(NamedTuple):
+    """This is one shape and type of `mma`, with the first compute capability that has it."""
+
     m: int
     n: int
     k: int

@@ -1,4 +1,4 @@
-"""The ways in which pipe and its peers can do each kind of work."""
+"""This lists the ways in which pipe and its peers can do each kind of work."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ PIPE, LLAMA, IK = "pipe", "llama.cpp", "ik_llama.cpp"
 
 @dataclass(frozen=True)
 class Contender:
+    """A contender is one program at one setting, with a function that times it."""
+
     program: str
     works: tuple[str, ...]
     measure: Callable[[], tuple[float, ...]]  # tokens/s, for each of the works
@@ -72,7 +74,7 @@ def of_llama_cpp(folder: Path, model: Path, threads: int) -> Iterator[Contender]
 
 
 def of_ik(folder: Path, model: Path, threads: int) -> Iterator[Contender]:
-    """Its llama-bench has no test of several sequences."""
+    """Yields ik_llama.cpp's contenders. Its llama-bench has no test of several sequences."""
     tests = {
         (PREFILL, DECODE): f"-p {SHORT_PROMPT} -n {STEPS}",
         (LONG_PREFILL,): f"-p {LONG_PROMPT} -n 0",

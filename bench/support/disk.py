@@ -1,4 +1,4 @@
-"""The disk's direct-read bandwidth, measured with plain system calls on the model's own file."""
+"""This measures the disk's direct-read bandwidth, with plain system calls on the model's own file."""
 
 import os
 import random
@@ -13,7 +13,7 @@ _BYTES_PER_TRIAL = 1 << 30
 
 
 def bandwidth(path: Path, read_bytes: int, seed: int = 0) -> float:
-    """Bytes per second for reads of one size at random places, at the best of several depths."""
+    """Returns the bytes per second of reads of one size at random places, at the best queue depth."""
     return max(_trial(path, read_bytes - read_bytes % DISK_BLOCK, depth, seed) for depth in DEPTHS)
 
 

@@ -1,4 +1,4 @@
-"""The lightest HTTP client that will do, since it shares its cores with the server. Loopback only."""
+"""This HTTP client is as light as can be, since it shares its cores with the server. It is for loopback."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 @asynccontextmanager
 async def request(port: int, path: str, body: Json | None = None) -> AsyncIterator[asyncio.StreamReader]:
-    """Leaving the block hangs up."""
+    """Sends a request, and yields the reply's reader. Leaving the block hangs up."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     content = b"" if body is None else json.dumps(body).encode()
     head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
@@ -31,5 +31,8 @@ async def fetch(port: int, path: str, body: Json | None = None) -> str:
 
 
 def events_of(stream: str) -> list[Json]:
-    """The server never cuts an event between chunks, so the chunks' sizes are just other lines."""
+    """Returns a stream's events.
+
+    The server never cuts an event between chunks, so the chunks' sizes are just other lines.
+    """
     return [json.loads(line[6:]) for line in stream.split("\n") if line.startswith("data: {")]

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's own tools, from a folder of binaries that the user has built."""
+"""This runs llama.cpp's own tools, from a folder of binaries that the user has built."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def setting_name(repack: bool, flash: str) -> str:
 
 
 def bench(folder: Path, model: Path, flags: str) -> tuple[float, ...]:
-    """Tokens/s for each test of llama-bench."""
+    """Returns the tokens/s of each test of llama-bench."""
     return tuple(row["avg_ts"] for row in bench_rows(folder, model, f"{flags} -r 1"))
 
 
@@ -40,7 +40,7 @@ def bench_rows(folder: Path, model: Path, flags: str, gpus: str | None = None) -
 
 
 def batched_bench(folder: Path, model: Path, flags: str) -> tuple[float, float]:
-    """Prefill and decode in tokens/s."""
+    """Returns llama-batched-bench's prefill and decode speeds, in tokens/s."""
     output = _run(folder / "llama-batched-bench", "-m", model, *flags.split(), "--output-format", "jsonl")
     result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     return result["speed_pp"], result["speed_tg"]
@@ -49,7 +49,7 @@ def batched_bench(folder: Path, model: Path, flags: str) -> tuple[float, float]:
 def batched_speeds(
     folder: Path, model: Path, servers: str, chunk: int, prompt: int, steps: int, sequences: int
 ) -> tuple[float, float]:
-    """Prefill and decode in tokens/s, on one thread here, or else on the RPC servers."""
+    """Returns prefill and decode in tokens/s, on one thread here, or else on the RPC servers."""
     flags = f"-t 1 -c 4096 -b 2048 -ub {chunk} -npp {prompt} -ntg {max(steps, 1)} -npl {sequences}"
     where = f"--rpc {servers} -ngl all" if servers else "--no-repack"
     return batched_bench(folder, model, f"{flags} {where}")
@@ -57,7 +57,7 @@ def batched_speeds(
 
 @contextmanager
 def rpc_servers(folder: Path, count: int) -> Iterator[str]:
-    """On loopback, with one thread each. Yields their addresses, as --rpc takes them."""
+    """Starts RPC servers on loopback, with one thread each. Yields their addresses, as --rpc takes them."""
     with ExitStack() as running:
         addresses = []
         for _ in range(count):
@@ -72,12 +72,12 @@ def rpc_servers(folder: Path, count: int) -> Iterator[str]:
 
 
 def scored_rows(context: int) -> slice:
-    """The positions of each text that llama-perplexity scores."""
+    """Returns the positions of each text that llama-perplexity scores."""
     return slice(context // 2, context - 1)
 
 
 def write_reference(path: Path, texts: Sequence[Sequence[int]], logits: Sequence[Rows]) -> None:
-    """What --kl-divergence-base reads: the tokens, then the scored rows' log-probabilities in 16 bits."""
+    """Writes what --kl-divergence-base reads: tokens, then the scored rows' 16-bit log-probabilities."""
     vocab_size = logits[0].shape[1]
     row = np.dtype([("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocab_size + vocab_size % 2)])
     with path.open("wb") as file:
@@ -92,7 +92,7 @@ def write_reference(path: Path, texts: Sequence[Sequence[int]], logits: Sequence
 
 
 def divergences(folder: Path, model: Path, reference: Path, context: int) -> Iterator[tuple[str, float]]:
-    """(setting, mean KL divergence from the reference)."""
+    """Yields each setting's name with its mean KL divergence from the reference."""
     for repack, flash in SETTINGS:
         flags = f"-c {context} -b {context} -fa {flash} --kl-divergence {'' if repack else '--no-repack'}"
         output = _run(

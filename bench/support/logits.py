@@ -1,4 +1,7 @@
-"""All the logits of a text, straight from the back ends. A running pipeline never gives them out."""
+"""This takes all the logits of a text straight from the back ends.
+
+A running pipeline never gives them out.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -14,6 +17,8 @@ MakeBackend = Callable[[Program, Capacity], Backend]
 
 
 class Evaluator:
+    """An evaluator runs a model's stages one after another on the calling thread, for one sequence."""
+
     def __init__(self, model: Model, make_backend: MakeBackend, context: int, stages: int = 1) -> None:
         capacity = Capacity(
             tokens=context,
@@ -28,7 +33,7 @@ class Evaluator:
         }
 
     def logits(self, tokens: Sequence[int], chunk: int, rows: slice = slice(None)) -> Rows:
-        """One row per token, fed `chunk` tokens at a time."""
+        """Returns one row of logits per token, feeding `chunk` tokens at a time."""
         outputs = []
         for start in range(0, len(tokens), chunk):
             batch = [Chunk(list(tokens[start : start + chunk]), start, self._tables)]
@@ -44,7 +49,7 @@ class Evaluator:
 
 
 def exact_backend(program: Program, capacity: Capacity) -> Backend:
-    """The file's weights, evaluated in float32 throughout."""
+    """Returns a back end that evaluates the file's weights in float32 throughout."""
     import torch
 
     from pipe.backends.torch.backend import TorchBackend
@@ -58,6 +63,6 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def kl_divergence(reference_logits: Rows, logits: Rows) -> np.ndarray:
-    """Per row, in nats."""
+    """Returns the KL divergence of each row, in nats."""
     reference = log_softmax(reference_logits)
     return (np.exp(reference) * (reference - log_softmax(logits))).sum(-1)

@@ -1,4 +1,4 @@
-"""A real Ray cluster on this machine: each node is a `ray start` in namespaces of its own.
+"""This makes a real Ray cluster on this machine: each node is a `ray start` in namespaces of its own.
 
 A node has its own network, host name, mounts and process ids, and no route but to the other nodes. All
 of it ends with the node's first process, which ends with this program.
@@ -42,7 +42,7 @@ sys.meta_path.insert(0, Finder())
 
 
 def refusal() -> str | None:
-    """Why namespaces cannot be made here."""
+    """Returns why namespaces cannot be made here, or None if they can."""
     trial = "ip link add one type veth peer name other && ip link add wire type bridge && nsenter --version"
     try:
         command = ["unshare", "--user", "--map-root-user", *_OWN_SPACES, "sh", "-c", trial]
@@ -53,6 +53,8 @@ def refusal() -> str | None:
 
 
 class NamespaceNode:
+    """This is one node's set of namespaces, in which commands can be run."""
+
     def __init__(
         self, name: str, address: str, environment: Mapping[str, str], head: "NamespaceNode | None"
     ) -> None:
@@ -93,7 +95,7 @@ class NamespaceNode:
             raise RuntimeError(f"{script} failed on {self.name}: {done.stdout}{done.stderr}")
 
     def processes(self, title: str = "") -> list[psutil.Process]:
-        """Those whose command line starts with the title."""
+        """Returns the node's processes whose command line starts with the title."""
         found = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
@@ -103,7 +105,7 @@ class NamespaceNode:
         return found
 
     def unplug(self) -> None:
-        """As in a power cut, the other nodes are told nothing."""
+        """Ends the node as a power cut would: the other nodes are told nothing."""
         self.shell("ip link set wire down")
         self.close()
 
@@ -113,10 +115,10 @@ class NamespaceNode:
 
 
 class Cluster:
-    """Token authentication is on, as by default."""
+    """A cluster is a set of such nodes on one bridge. Token authentication is on, as by default."""
 
     def __init__(self, folder: Path, environment: Mapping[str, str] = {}, site: str = "") -> None:
-        """`site` runs at the start of each Python process."""
+        """Writes the nodes' shared files. `site` is code that runs at the start of each Python process."""
         self._folder, self.nodes = folder, list[NamespaceNode]()
         for name in ("site", "home", "ray"):
             (folder / name).mkdir()
@@ -142,7 +144,7 @@ class Cluster:
         return self.nodes[0]
 
     def add(self, name: str, gpus: int = 0, **environment: str) -> NamespaceNode:
-        """The first is the head. Each has a /mnt of its own."""
+        """Starts a node with a /mnt of its own. The first is Ray's head node."""
         number, head = len(self.nodes) + 1, self.head if self.nodes else None
         node = NamespaceNode(name, f"10.77.0.{number}", self._environment | environment, head)
         self.nodes.append(node)

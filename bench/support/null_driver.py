@@ -29,7 +29,7 @@ _FLAGS = ("-std=c++20", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
 
 
 class NullDriver(NvidiaDriver):
-    """It compiles nothing, and answers the download of a route with a random one."""
+    """This driver compiles nothing, and answers the download of a route with a random one."""
 
     def __init__(self) -> None:
         path = cached_library(

@@ -1,4 +1,4 @@
-"""The memory of a tree of processes, as it would be with nothing else running.
+"""This measures the memory of a tree of processes, as it would be with nothing else running.
 
 A plain proportional set size shrinks when other programs map the same libraries. So private and shared memory
 count by it, but each mapped file counts once, at the most that any process of the tree has of it.
@@ -23,7 +23,7 @@ def allocated_bytes(processes: Sequence[psutil.Process]) -> int:
 
 
 def mapped_file_bytes(processes: Sequence[psutil.Process]) -> int:
-    """Slow to read, and slow to change."""
+    """Returns the resident bytes of mapped files. They are slow to read, and slow to change."""
     files: dict[str, int] = {}
     for each in processes:
         for mapped in each.memory_maps():

@@ -1,4 +1,4 @@
-"""Routes for a GPU that computes nothing. The host's work depends on them, so they must be plausible."""
+"""This makes MoE routes for a GPU that computes nothing. The host's work depends on them being plausible."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,7 +11,7 @@ from pipe.settings import MAX_MICRO_BATCH
 
 
 class RandomRoutes:
-    """Every token chooses its experts evenly."""
+    """This answers the download of a route with one in which every token chooses its experts evenly."""
 
     def __init__(self) -> None:
         self._rules: dict[int, tuple[int, int]] = {}  # by the address of a route: the experts used, and all

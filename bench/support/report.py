@@ -1,4 +1,4 @@
-"""Prints results as a Markdown table, under the name of the machine."""
+"""This prints results as a Markdown table, under the name of the machine."""
 
 import statistics
 import sys

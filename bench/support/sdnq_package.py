@@ -1,4 +1,4 @@
-"""The real sdnq package as an oracle: the installed release, or another that lies in some folder."""
+"""This wraps the real sdnq package as an oracle: the installed release, or another in some folder."""
 
 import importlib.util
 import os
@@ -18,6 +18,8 @@ _VOCABULARY_FILES = ("tokenizer*", "special_tokens_map.json", "chat_template.jin
 
 
 class Release:
+    """A release is one imported version of the sdnq package."""
+
     def __init__(self, package: Any) -> None:
         self.package, self.version = package, package.common.sdnq_version
         # Without Triton, 0.1.9 refuses use_quantized_matmul, though it then runs on plain torch.
@@ -33,7 +35,10 @@ class Release:
                 shutil.copyfile(path, output / path.name)
 
     def load(self, folder: Path, dtype: Any = torch.float32, **options: Any) -> Any:
-        """Through transformers, as users do. It only warns of tensors that it could not place."""
+        """Loads a model through transformers, as users do.
+
+        Raises if a tensor could not be placed, of which transformers only warns.
+        """
         auto.AUTO_QUANTIZER_MAPPING["sdnq"] = self.package.SDNQQuantizer
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING["sdnq"] = self.package.SDNQConfig
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -47,7 +52,7 @@ class Release:
 
 @cache
 def release(site: Path | None = None, compiled: bool = False) -> Release:
-    """`site` is where `pip install --no-deps --target SITE sdnq==VERSION` has put one.
+    """Imports sdnq, from `site` if given: see `pip install --no-deps --target SITE sdnq==VERSION`.
 
     Left alone, sdnq uses torch.compile, which takes long to start. It reads the choice when it is imported.
     """
@@ -63,7 +68,7 @@ def release(site: Path | None = None, compiled: bool = False) -> Release:
 
 
 def dequantized(model: torch.nn.Module) -> dict[str, np.ndarray]:
-    """The package's own values of each quantized weight."""
+    """Returns the package's own values of each quantized weight."""
     found = {}
     for name, layer in model.named_modules():
         if decoder := getattr(layer, "sdnq_dequantizer", None):

@@ -1,4 +1,4 @@
-"""Lets the sides of a comparison take turns, so that a machine's drift falls on all of them alike."""
+"""This lets the sides of a comparison take turns, so that a machine's drift falls on all of them alike."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,6 +10,8 @@ Sides = Mapping[str, Callable[[int], float]]  # each takes a seed, and gives a s
 
 
 class Speeds:
+    """This collects the speeds of each side on each kind of work."""
+
     def __init__(self) -> None:
         self._samples: dict[tuple[str, str], list[float]] = defaultdict(list)
 
@@ -24,7 +26,9 @@ class Speeds:
         return median_and_range(self._samples[work, side])
 
     def ratio(self, work: str, side: str, over: str) -> str:
-        """The median over the turns, where both sides took as many. Neighbouring runs share most drift."""
+        """Returns the median ratio by turn, if both sides took as many, since neighbouring runs share most
+        drift.
+        """
         ours, theirs = self._samples[work, side], self._samples[work, over]
         if len(ours) != len(theirs):
             return f"{median(ours) / median(theirs):.2f}x"

@@ -54,7 +54,7 @@ CONFIGURATIONS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def configured_shape(name: str) -> Shape:
-    """`name` is a key of CONFIGURATIONS, or the path of a config.json."""
+    """Returns the shape for a key of CONFIGURATIONS, or for the path of a config.json."""
     if name in CONFIGURATIONS:
         model_type, settings = CONFIGURATIONS[name]
         config = transformers.AutoConfig.for_model(model_type, **settings)

@@ -97,7 +97,7 @@ def feed_forward_tensors(layer: int) -> list[RandomTensor]:
 
 
 def all_tensors() -> list[RandomTensor]:
-    """In the order of the real file."""
+    """Returns the tensors in the order of the real file."""
     tensors = [
         matrix("output", VOCABULARY, WIDTH, kind="Q6_K"),
         norm("output_norm", WIDTH),

@@ -1,4 +1,4 @@
-"""Quantised blocks of random bytes whose weights have zero mean, made at the speed of memory."""
+"""This makes quantized blocks of random bytes whose weights have zero mean, at the speed of memory."""
 
 import gguf
 import numpy as np
@@ -13,7 +13,10 @@ _SAMPLE_BLOCKS = 256
 
 
 def random_blocks(rng: np.random.Generator, kind: str, weights: int, deviation: float) -> np.ndarray:
-    """`weights` values of type Q2_K, Q3_K, Q4_K, Q5_0, Q6_K or a SYMMETRIC one, a row of bytes to a block."""
+    """Returns blocks, a row of bytes each, that hold `weights` values.
+
+    Their type is Q2_K, Q3_K, Q4_K, Q5_0, Q6_K or a SYMMETRIC one.
+    """
     block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     count = weights // block_weights
     size = count * block_bytes

@@ -1,4 +1,4 @@
-"""Writes a GGUF file with a real model's shapes and types, and random weights or none."""
+"""This writes a GGUF file with a real model's shapes and types, and random weights or none."""
 
 import math
 import os
@@ -25,6 +25,8 @@ Keys = Mapping[str, bool | int | float | str | list[int]]
 
 @dataclass(frozen=True)
 class RandomTensor:
+    """This is a tensor's name, type and shape, with the distribution of its random weights."""
+
     name: str
     kind: str
     shape: tuple[int, ...]
@@ -56,13 +58,17 @@ def norm(name: str, width: int) -> RandomTensor:
 
 
 def mixed_kind(index: int, count: int) -> str:
-    """Q4_K_M spends more bits on the first eighth, the last eighth and every third one between."""
+    """Returns a layer's type in Q4_K_M, which spends more bits on the first and last eighths, and on every
+    third layer between.
+    """
     more_bits = index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
     return "Q6_K" if more_bits else "Q4_K"
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A shape is all of a model file but its weights: its metadata, tensors and vocabulary."""
+
     name: str
     architecture: str
     hyperparameters: Keys
@@ -85,7 +91,7 @@ def header_only(shape: Shape) -> checkpoint.Checkpoint:
 
 
 def write_shaped(path: Path, shape: Shape, sparse: bool = False) -> None:
-    """A sparse file has the header alone. Its weights read as zeros, and take no room on the disk."""
+    """Writes the file. A sparse one has the header alone: its weights read as zeros, and take no room."""
     _write_header(path, shape)
     rng, total = np.random.default_rng(0), sum(tensor.size for tensor in shape.tensors)
     writing: deque[Future[None]] = deque()
@@ -112,7 +118,7 @@ def _write_at(path: Path, place: int, piece: np.ndarray) -> None:
 
 
 def create(output: Path, shape: Shape, sparse: bool = False) -> None:
-    """For a command: replaces no file, and leaves no part of one."""
+    """Writes the file for a command: it replaces no file, and leaves no part of one."""
     if output.exists():
         raise SystemExit(f"{output} already exists")
     partial = output.with_name(f"{output.name}.partial")

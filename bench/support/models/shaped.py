@@ -10,7 +10,7 @@ from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
-    """Grouped attention, and an MLP or a mixture in each layer."""
+    """This describes a model with grouped-query attention, and an MLP or an MoE layer in each block."""
 
     name: str
     architecture: str = "llama"

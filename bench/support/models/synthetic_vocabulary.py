@@ -1,4 +1,4 @@
-"""A byte-level BPE vocabulary of made-up words, as large as a real one."""
+"""This makes a byte-level BPE vocabulary of made-up words, as large as a real one."""
 
 import random
 from dataclasses import dataclass
@@ -14,13 +14,15 @@ CHAT_TEMPLATE = (
 
 @dataclass(frozen=True)
 class SyntheticVocabulary:
+    """This gives a made-up vocabulary's size, its pre-tokenizer, and where its control tokens start."""
+
     size: int
     pretokenizer: str
     first_control: int  # the tokens from here on are no words
 
 
 def synthetic_merges(count: int) -> list[tuple[bytes, bytes]]:
-    """Joins of earlier tokens into made-up Latin and Han words, the short ones first."""
+    """Returns merges that join earlier tokens into made-up Latin and Han words, the short ones first."""
     rng = random.Random(0)
     merges: dict[bytes, tuple[bytes, bytes]] = {}
     latin = [bytes([letter]) for letter in b"etaoinshrdlcumwfgypbvkjxqz"]
