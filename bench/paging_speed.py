@@ -15,7 +15,6 @@ from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.sizes import weight_bytes
 from pipe.backends.cpu.weights import load_weights
 from pipe.engine.coordinator import Coordinator
-from pipe.experts.prefetch import MODES
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.io.direct import ReadPolicy
 from pipe.formats.locate import open_model
@@ -23,7 +22,7 @@ from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
 from pipe.program.rewrites import with_paging
 from pipe.protocol.request import Request, SamplingParams
-from pipe.settings import Settings
+from pipe.settings import AUTO_ON_OFF, Settings
 from pipe.units import parse_size
 
 STEPS = 32
@@ -64,7 +63,9 @@ def measure(checkpoint: Checkpoint, ram: int, rounds: int) -> dict[str, list[flo
             return running.enter_context(run_plan(make_plan(checkpoint, settings)))
 
         resident = start(Settings(context=4096, parallel=1, experts="stage"))
-        paged = {mode: start(Settings(context=4096, ram=ram, experts="ssd", prefetch=mode)) for mode in MODES}
+        paged = {
+            mode: start(Settings(context=4096, ram=ram, experts="ssd", prefetch=mode)) for mode in AUTO_ON_OFF
+        }
         cache = paged["auto"].experts
         assert cache
         read_bytes = min(cache.pages.layers[min(cache.pages.layers)].part_bytes)

@@ -9,7 +9,7 @@ __all__ = ["Answer", "InputError", "Manual", "Pipeline", "PipelineError", "start
 
 if TYPE_CHECKING:
     from launch.api import Answer, Pipeline, start
-    from pipe.planning.manual.request import Manual
+    from pipe.settings.manual import Manual
 else:
 
     def __getattr__(name: str) -> object:

@@ -4,16 +4,16 @@ import atexit
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from launch.frontend.generation import BlockingGeneration, FinishReason
 from launch.frontend.options import GenerationOptions, ToolOptions
 from launch.frontend.planning import ModelName
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
-from launch.settings import Keywords, build_settings
-from pipe.planning.manual.request import Manual as Manual
 from pipe.planning.plan import Plan
+from pipe.settings import Settings
+from pipe.settings.manual import Manual as Manual
 from pipe.text.chat.template import Messages
 
 
@@ -115,11 +115,9 @@ class Pipeline:
         self.close()
 
 
-def start(
-    model: ModelName = None, *, chat_template: str | None = None, **settings: Unpack[Keywords]
-) -> Pipeline:
+def start(model: ModelName = None, *, chat_template: str | None = None, **settings: Any) -> Pipeline:
     """Load a model, and return once it can answer. The settings are those of the command line."""
-    return Pipeline(Processor(model, build_settings(**settings), chat_template))
+    return Pipeline(Processor(model, Settings.from_keywords(**settings), chat_template))
 
 
 def _options(

@@ -18,10 +18,10 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
 from pipe.planning.hardware.host import Host, probe_host
-from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
+from pipe.settings.manual import Manual
 
 
 def cluster_planner(

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 
 from launch.cli.flags.bench import add_bench
 from launch.cli.flags.generation import add_generation
+from launch.cli.flags.llama_cpp import take_nearest
 from launch.cli.flags.parser import Parser
-from launch.cli.flags.placement import add_placement, take_nearest
 from launch.cli.flags.plan import add_plan
 from launch.cli.flags.selftest import add_selftest
 from launch.cli.flags.server import add_server
+from launch.cli.flags.settings import add_settings
 from launch.cli.flags.variables import unread
 
 log = logging.getLogger("pipe")
@@ -105,28 +106,28 @@ def _run(parser: Parser) -> None:
     form.add_argument("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     _json(parser)
     add_generation(parser)
-    add_placement(parser)
+    add_settings(parser)
 
 
 def _launch(parser: Parser) -> None:
     _model(parser)
     add_server(parser)
     add_generation(parser)
-    add_placement(parser)
+    add_settings(parser)
 
 
 def _plan(parser: Parser) -> None:
     _model(parser)
     add_plan(parser)
     _json(parser)
-    add_placement(parser)
+    add_settings(parser)
 
 
 def _bench(parser: Parser) -> None:
     _model(parser)
     _json(parser)
     parser.conflict_handler = "resolve"
-    add_placement(parser)
+    add_settings(parser)
     add_bench(parser)
 
 

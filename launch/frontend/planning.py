@@ -11,12 +11,12 @@ from launch.frontend.overrides import check_overrides
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.hub.store import pin
 from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
-from pipe.formats.overrides import Overrides
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
 from pipe.planning.runnable import check_runnable
 from pipe.settings import Settings
+from pipe.settings.overrides import Overrides
 
 ModelName = str | os.PathLike[str] | None
 Planner = Callable[[Settings], Plan]

@@ -1,11 +1,9 @@
 """A model that is planned but not loaded. All bad input can be refused with it, before anything starts."""
 
 import math
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from launch.frontend.grammars import CannotContinue, Grammars
 from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
@@ -184,7 +182,3 @@ class Processor:
     @cached_property
     def _control(self) -> SpecialTokens:
         return SpecialTokens(self.tokenizer.control)
-
-
-def optional_path(path: str | os.PathLike[str] | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()

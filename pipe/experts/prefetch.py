@@ -2,7 +2,6 @@
 
 from statistics import median
 
-MODES = ("auto", "on", "off")
 TRIAL_PAIRS = 8
 STEPS_BETWEEN_TRIALS = 512
 LEAST_GAIN = 0.02

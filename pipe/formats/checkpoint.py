@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from pipe.errors import InputError
-from pipe.formats.overrides import Overrides
 from pipe.formats.quants import QuantType
+from pipe.settings.overrides import Overrides
 
 Default = TypeVar("Default")
 REQUIRED: Any = object()

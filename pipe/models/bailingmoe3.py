@@ -8,9 +8,9 @@ from pipe.models.blocks.delta import MAX_CONVOLUTION_TAPS
 from pipe.models.blocks.latent import LatentAttention
 from pipe.models.blocks.mlp import SIGMOID, MoeLayer, Router
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class BailingMoe3(Decoder):

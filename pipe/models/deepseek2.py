@@ -4,9 +4,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.latent import LatentAttention
 from pipe.models.blocks.mlp import SIGMOID, SOFTMAX, DenseThenMoe
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 _LATENT_EPSILON = 1e-6  # transformers' norms of the latent rows keep this, whatever the other norms use
 

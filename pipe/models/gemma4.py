@@ -4,9 +4,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.mlp import MoeLayer, read_expert_width
 from pipe.models.blocks.shared_kv import SharingAttention
 from pipe.models.model import Model, Streams
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Activation, SoftmaxRouting, Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class Gemma4(Model):

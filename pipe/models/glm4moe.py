@@ -6,9 +6,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.mlp import SIGMOID, DenseThenMoe
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class Glm4Moe(Decoder):

@@ -6,9 +6,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention, read_windows
 from pipe.models.blocks.mlp import MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Activation, Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 _LIMIT = 7.0  # of the experts' activations, which files leave out
 

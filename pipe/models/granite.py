@@ -5,9 +5,9 @@ from dataclasses import replace
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.llama import Llama
 from pipe.models.model import Streams
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class Granite(Llama):

@@ -4,9 +4,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.mlp import DenseMlp, MoeLayer
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class Llama(Decoder):

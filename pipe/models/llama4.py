@@ -6,10 +6,10 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.mlp import DenseMlp, MoeLayer
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.batch import Window
 from pipe.program.ops import SigmoidRouting, Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 # The published models' values, which their files leave out.
 _CHUNK_TOKENS = 8192

@@ -5,10 +5,11 @@ from functools import cached_property
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.header import ModelHeader
-from pipe.models.rope import RopeOverrides, read_stretch, read_trained_context
+from pipe.models.rope import read_stretch, read_trained_context
 from pipe.program.ops import Value
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 MAX_LAYERS = 1024
 

@@ -7,9 +7,9 @@ from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.delta import GatedDeltaNet
 from pipe.models.blocks.mlp import DenseMlp, MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
-from pipe.models.rope import RopeOverrides
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class Qwen35(Decoder):

@@ -13,7 +13,7 @@ from pipe.models.llama4 import Llama4
 from pipe.models.model import Model
 from pipe.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from pipe.models.qwen35 import Qwen35
-from pipe.models.rope import RopeOverrides
+from pipe.settings.rope import RopeOverrides
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "llama": Llama,

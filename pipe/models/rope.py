@@ -1,44 +1,14 @@
 """The frequencies of rotary position embeddings, and their scalings."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from pipe.errors import InputError
-from pipe.models.header import MAX_COUNT, ModelHeader
+from pipe.models.header import ModelHeader
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import SCALINGS, RopeOverrides
 
-SCALINGS = ("none", "linear", "yarn")
 MAX_TRAINED_CONTEXT = 1 << 31
-
-
-@dataclass(frozen=True)
-class RopeOverrides:
-    """What the --rope flags and --yarn-orig-ctx say. None, or 0, keeps the file's value."""
-
-    freq_base: float | None = None
-    freq_scale: float | None = None
-    scaling: str | None = None
-    original_context: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.freq_base and not 1 < self.freq_base < math.inf:
-            raise InputError(f"--rope-freq-base must be above 1, not {self.freq_base}")
-        if self.freq_scale and not 1e-6 <= self.freq_scale <= 1e6:
-            raise InputError(f"--rope-freq-scale must be from 1e-6 to 1e6, not {self.freq_scale}")
-        if self.scaling not in (None, *SCALINGS):
-            raise InputError(f"--rope-scaling must be one of {', '.join(SCALINGS)}, not {self.scaling!r}")
-        original = self.original_context
-        if original is not None and not (type(original) is int and 0 <= original <= MAX_COUNT):
-            raise InputError(
-                f"--yarn-orig-ctx must be a whole number from 0 to {MAX_COUNT}, not {original!r}"
-            )
-
-    def over(self, others: "RopeOverrides") -> "RopeOverrides":
-        """These flags, with `others` for those that were not given."""
-        if self.freq_scale and others.scaling == "none":
-            others = replace(others, scaling=None)
-        return replace(others, **{name: value for name, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.devices import parse_devices
 from pipe.planning.hardware.host import FAST_DISK
 from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, Machine
-from pipe.planning.manual.request import Manual
 from pipe.planning.plan import Plan
 from pipe.planning.search.choose_devices import Search
 from pipe.planning.search.choose_sizes import default_sizes
 from pipe.planning.search.limits import fits, gpu_excess, shortfalls
 from pipe.planning.search.place_layers import Placement
+from pipe.settings.manual import Manual
 from pipe.units import flag_size, format_size, parse_size
 
 _MUCH_LARGER = 2

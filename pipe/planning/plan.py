@@ -6,11 +6,11 @@ from typing import Any
 from pipe.backends.backend import Footprint
 from pipe.errors import InputError
 from pipe.formats.io.direct import ReadPolicy
-from pipe.formats.overrides import Overrides
-from pipe.models.rope import RopeOverrides
 from pipe.planning.cost.time import StageCost
 from pipe.program.batch import Capacity, Window
 from pipe.settings import Settings
+from pipe.settings.overrides import Overrides
+from pipe.settings.rope import RopeOverrides
 from pipe.transport.link import LinkSize
 
 FORMAT_VERSION = 1

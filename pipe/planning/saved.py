@@ -2,20 +2,18 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.io.atomic import write_atomically
 from pipe.formats.io.files import read_small_file
 from pipe.formats.io.json_files import parse_json
-from pipe.formats.overrides import MAX_CHARACTERS
 from pipe.models.model import MAX_LAYERS
-from pipe.models.rope import RopeOverrides
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import Catalog, open_catalog
 from pipe.planning.explain import remarks
@@ -28,6 +26,9 @@ from pipe.planning.search.grow_context import cost_of_more
 from pipe.planning.search.limits import shortfalls
 from pipe.planning.search.place_layers import Placement, assemble
 from pipe.settings import MAX_CONTEXT, Settings
+from pipe.settings.declaration import declarations
+from pipe.settings.overrides import MAX_CHARACTERS
+from pipe.settings.rope import RopeOverrides
 
 FORMAT = "pipe-plan"
 MAX_BYTES = 1 << 20
@@ -51,20 +52,26 @@ class SavedStage(_Checked):
     paged: bool
 
 
-class SavedSettings(_Checked):
-    """Fields of Settings, which checks their ranges."""
+# Every plan has these settings, in this order. Any other is left out at its default, and so may be missing.
+_REQUIRED_SETTINGS = """context parallel threads backend runtime key_type value_type cache_prompt ram experts
+    expert_cache""".split()  # noqa: SIM905
 
-    context: Count
-    parallel: Count
-    threads: Count | None
-    backend: Text
-    runtime: Text
-    key_type: Text
-    value_type: Text
-    cache_prompt: bool
-    ram: Count | None
-    experts: Text
-    expert_cache: Count | None
+
+def _saved_fields() -> dict[str, Any]:
+    """Returns the type and default of each saved setting, as pydantic takes them."""
+    stored: dict[Any, Any] = {int: Count, str: Text, bool: bool}
+    stored |= {kind | None: checked | None for kind, checked in stored.items()}
+    kinds = {each.name: each.type for each in fields(Settings)}
+    kinds |= {"context": int, "parallel": int}  # the planner has settled them
+    defaults = {name: each.default for name, each in declarations(Settings).items() if each.saved}
+    required = {name: (stored[kinds[name]], ...) for name in _REQUIRED_SETTINGS}
+    return required | {
+        name: (stored[kinds[name]], defaults[name]) for name in defaults if name not in required
+    }
+
+
+class SavedSettings(create_model("Fields", __base__=_Checked, **_saved_fields())):  # type: ignore[misc]
+    """These are the settings that are declared as saved. `Settings` checks their ranges."""
 
 
 class SavedRope(_Checked):

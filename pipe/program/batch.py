@@ -9,7 +9,6 @@ BLOCK_TOKENS = 32  # positions in one block of the paged KV cache
 
 # The state groups. A sequence has a block table in each that its model uses.
 FULL, WINDOWED, RECURRENT = "full", "windowed", "recurrent"
-KV_TYPES = ("f16", "q8_0")
 DROPPED = -1  # in a windowed table, a block that no token can see any more
 
 

@@ -12,7 +12,7 @@ from launch.benchmark.results import SIMULATION, Results, new_file, output_paths
 from launch.benchmark.simulating import check_size, simulate_setup
 from launch.benchmark.sweep import Setup, Sweep, doubling_to, sweep_from
 from launch.benchmark.trace import Trace
-from launch.cli.commands.flags import settings_from
+from launch.cli.flags.settings import settings_from
 from launch.frontend.planning import ModelName, plan_model
 from pipe.errors import InputError
 from pipe.planning.hardware.devices import MAX_STAGES

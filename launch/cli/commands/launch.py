@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from launch.cli.commands.access import access_from
 from launch.cli.commands.common import model_from, options_from
-from launch.cli.commands.flags import settings_from
+from launch.cli.flags.settings import settings_from
 from launch.frontend.startup import run_plan
 from launch.platforms import in_ray_job
 from launch.server.app import make_app

@@ -5,13 +5,13 @@ import logging
 from argparse import Namespace
 from dataclasses import replace
 
-from launch.cli.commands.flags import settings_from
+from launch.cli.flags.settings import settings_from
 from launch.frontend.planning import plan_model
 from launch.output.plan_text import describe
 from launch.output.terminal import printable
-from launch.settings import file_path
 from pipe.formats.hub.store import pin
-from pipe.planning.manual.request import Manual
+from pipe.settings.manual import Manual
+from pipe.settings.parsers import file_path
 
 
 def execute(arguments: Namespace) -> None:

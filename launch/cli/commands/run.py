@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from launch.cli.commands.common import model_from, options_from
-from launch.cli.commands.flags import settings_from
 from launch.cli.console import chat, report_speed, show
+from launch.cli.flags.settings import settings_from
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
 from launch.frontend.options import ToolOptions

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from pipe.errors import InputError
 from pipe.formats.locate import DEFAULT_MODEL, Check, update_model
-from pipe.formats.overrides import parse_overrides
 from pipe.formats.sources import HubRepo, parse_source
+from pipe.settings.overrides import parse_overrides
 
 
 def update_models(arguments: Namespace) -> None:

@@ -35,7 +35,7 @@ def add_bench(parser: ArgumentParser) -> None:
     add("--expert-cache", dest="caches", metavar="LIST", help="page experts through caches of these sizes")
     add("-r", "--repetitions", type=int, default=5, metavar="N", help="timed runs of each test (default: 5)")
     add("--simulate", action="store_true", help="run the scheduler on modelled times; no model is loaded")
-    parser.set_defaults(parallel=None, ubatch_size=None, expert_cache=None)
+    parser.set_defaults(parallel=None, micro_batch=None, expert_cache=None)
     add = parser.add_argument_group("files").add_argument
     add("-o", "--output", metavar="NAME", help="write NAME.json, NAME.csv and NAME.png")
     add("--trace", metavar="FILE", help="write a timeline of one more run of each test, for Perfetto")

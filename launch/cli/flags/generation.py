@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction
 
-from launch.cli.flags.values import switch, token_count
+from pipe.settings.parsers import switch, token_count
 
 # Sampling's field -> its flags, type and help.
 SAMPLING_FLAGS: dict[str, tuple[str, type, str]] = {

@@ -1,6 +1,7 @@
-"""These are the flags of llama.cpp that pipe lacks, each with the reason why it is ignored or refused."""
+"""These are the flags and values of llama.cpp that pipe lacks. Each is ignored, refused or replaced."""
 
 import re
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -116,9 +117,32 @@ _REFUSED = {
     "pipe has no completion script": "--completion-bash",
 }
 
+_NEAREST_KV_TYPES = {
+    **dict.fromkeys(("f32", "bf16"), "f16"),
+    **dict.fromkeys(("f8_e4m3", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"), "q8_0"),
+}
+_LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+
+
+def add_load_mode(parser: ArgumentParser) -> None:
+    """Adds llama.cpp's way to say --mlock."""
+    parser.add_argument("-lm", "--load-mode", choices=_LOAD_MODES, help=SUPPRESS)
+
+
+def take_nearest(arguments: Namespace) -> Iterator[str]:
+    """Replaces llama.cpp's values by the nearest that pipe has, and yields a note for each."""
+    for flag, name in (("-ctk", "key_type"), ("-ctv", "value_type")):
+        if nearest := _NEAREST_KV_TYPES.get(asked := getattr(arguments, name)):
+            setattr(arguments, name, nearest)
+            yield f"{flag} {asked}: pipe lacks that type, and takes the nearest, {nearest}"
+    if "mlock" in (arguments.load_mode or ""):
+        arguments.mlock = True
+    elif arguments.load_mode:
+        yield f"--load-mode {arguments.load_mode} changes nothing: weights are always read, never mapped"
+
 
 class Foreign(NamedTuple):
-    """One such flag."""
+    """A foreign flag is one of llama.cpp that pipe ignores or refuses."""
 
     name: str  # its first spelling
     reason: str

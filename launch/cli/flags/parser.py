@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from launch.cli.flags.llama_cpp import foreign_flags
-from launch.cli.flags.values import SWITCH_WORDS
 from launch.cli.flags.variables import words_from
 from pipe.errors import InputError
+from pipe.settings.parsers import SWITCH_WORDS
 
 
 class Parser(ArgumentParser):
@@ -48,7 +48,7 @@ class Parser(ArgumentParser):
             except InputError as error:
                 raise InputError(f"{variable}: {error}") from None
         if variables:
-            logging.getLogger("pipe").info("from the environment: %s", ", ".join(variables))
+            logging.getLogger("pipe").info("from the environment: %s", ", ".join(sorted(variables)))
         return arguments
 
     def _attach_values(self, words: deque[str]) -> tuple[list[str], list[str], list[str]]:

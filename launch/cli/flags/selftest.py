@@ -3,13 +3,16 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 
-from launch.cli.flags.placement import add_direct_io
+from launch.cli.flags.settings import add_setting
+from pipe.settings import Settings
+from pipe.settings.declaration import declarations
 
 
 def add_selftest(parser: ArgumentParser) -> None:
     parser.add_argument("--layer", type=int, metavar="L", help="default: one for each mix of tensor types")
     parser.add_argument("--expert", type=int, metavar="E", help="default: the first and the last")
-    add_direct_io(parser.add_argument)
+    add_setting(parser.add_argument, declarations(Settings)["direct_io"])
+    parser.set_defaults(direct_io=True)
     cuda = parser.add_argument_group("CUDA, without a model")
     cuda.add_argument(
         "--devices",

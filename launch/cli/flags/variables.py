@@ -4,33 +4,40 @@ import re
 from argparse import Action, BooleanOptionalAction
 from collections.abc import Collection, Iterator, Mapping
 
-from launch.cli.flags.values import SWITCH_WORDS
 from pipe.errors import InputError
+from pipe.settings import Settings
+from pipe.settings.declaration import all_declarations
+from pipe.settings.manual import Manual
+from pipe.settings.parsers import SWITCH_WORDS
 
 PREFIX = "LLAMA_ARG_"
 
-# The names that spell their flag.
-_PLAIN = """ALIAS API_KEY_FILE CACHE_PROMPT CACHE_TYPE_K CACHE_TYPE_V CHAT_TEMPLATE CHAT_TEMPLATE_FILE
-    CHAT_TEMPLATE_KWARGS CORS_ORIGINS CTX_CHECKPOINTS CTX_SIZE DEVICE DRAFT_MAX DRAFT_MIN FIT_TARGET
-    FREQUENCY_PENALTY HF_FILE HF_REPO HOST MAIN_GPU MIN_P MLOCK MODEL MODEL_DRAFT N_GPU_LAYERS N_PREDICT
-    OFFLINE OVERRIDE_TENSOR CPU_MOE N_CPU_MOE PORT PREFILL_ASSISTANT PRESENCE_PENALTY REASONING
-    REASONING_EFFORT REASONING_PRESERVE REPEAT_PENALTY ROPE_FREQ_BASE ROPE_FREQ_SCALE ROPE_SCALE
-    SPEC_DRAFT_MODEL SPEC_DRAFT_N_MAX SPEC_DRAFT_N_MIN SPLIT_MODE TEMPERATURE TENSOR_SPLIT THREADS TOP_K TOP_P
-    YARN_ORIG_CTX LOAD_MODE"""
+_DECLARED = [
+    (name, flag.spellings[-1], declared.default)
+    for declared in all_declarations(Settings)
+    for flag in declared.flags
+    for name in flag.env.split()
+]
+# Of the flags that are no settings, these have a variable that spells their name.
+_PLAIN = """ALIAS API_KEY_FILE CHAT_TEMPLATE CHAT_TEMPLATE_FILE CHAT_TEMPLATE_KWARGS CORS_ORIGINS
+    FREQUENCY_PENALTY HF_FILE HF_REPO HOST LOAD_MODE MIN_P MODEL N_PREDICT OFFLINE PORT PREFILL_ASSISTANT
+    PRESENCE_PENALTY REASONING REASONING_EFFORT REASONING_PRESERVE REPEAT_PENALTY TEMPERATURE TOP_K TOP_P"""
+# A variable's name -> its flag.
 FLAGS = {
+    **{name: flag for name, flag, _ in _DECLARED},
     **{name: "--" + name.lower().replace("_", "-") for name in _PLAIN.split()},
-    "BATCH": "--batch-size",
-    "UBATCH": "--ubatch-size",
-    "N_PARALLEL": "--parallel",
     "ENDPOINT_METRICS": "--metrics",
-    "ROPE_SCALING_TYPE": "--rope-scaling",
-    "SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
     "THINK": "--reasoning-format",
     "THINK_BUDGET": "--reasoning-budget",
     "THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
 }
+_NEGATIONS = {
+    *(f"NO_{name}" for name, _, default in _DECLARED if default is True),
+    "NO_PREFILL_ASSISTANT",
+    "NO_REASONING_PRESERVE",
+}
 
-_BY_HAND = "--tensor-split --n-gpu-layers --cpu-moe --n-cpu-moe --override-tensor --split-mode --main-gpu"
+_BY_HAND = " ".join(flag.spellings[-1] for declared in all_declarations(Manual) for flag in declared.flags)
 # Flags that are typed -> the other flags whose variables they overrule.
 _OVERRULED = {
     "--model": "--hf-repo --hf-file",
@@ -56,7 +63,8 @@ def words_from(
     for flags, others in _OVERRULED.items():
         if any(actions.get(flag) in typed for flag in flags.split()):
             settled |= {actions[flag] for flag in others.split() if flag in actions}
-    for name, flag in FLAGS.items():
+    # The first match places a tensor, so -ot comes before --cpu-moe, which matches all experts.
+    for name, flag in sorted(FLAGS.items(), key=lambda item: item[0] != "OVERRIDE_TENSOR"):
         if (action := actions.get(flag)) is None or action in settled:
             continue
         variable, opposite = PREFIX + name, f"{PREFIX}NO_{name}"
@@ -80,7 +88,7 @@ def words_from(
 
 def unread(environment: Mapping[str, str], *, serves: bool, has_model: bool) -> list[str]:
     """Returns the variables that stand for no flag of pipe, unless it would do harm to go on without one."""
-    known = {*FLAGS, *_READ_ELSEWHERE, "NO_CACHE_PROMPT", "NO_PREFILL_ASSISTANT", "NO_REASONING_PRESERVE"}
+    known = {*FLAGS, *_READ_ELSEWHERE, *_NEGATIONS}
     names = sorted(name.removeprefix(PREFIX) for name in environment if name.startswith(PREFIX))
     others = [name for name in names if name not in known and environment[PREFIX + name]]
     for name in others:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from pipe.models.header import ModelHeader
-from pipe.models.rope import RopeOverrides, Rotation, read_rotation
+from pipe.models.rope import Rotation, read_rotation
 from pipe.program.batch import Window
 from pipe.program.ops import KvCache, Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 MAX_HEAD_DIM = 576
 

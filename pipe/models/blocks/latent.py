@@ -2,9 +2,10 @@
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM
 from pipe.models.header import ModelHeader
-from pipe.models.rope import RopeOverrides, read_rotation
+from pipe.models.rope import read_rotation
 from pipe.program.ops import KvCache, Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class LatentAttention:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM, GroupedAttention, check_heads, read_windows
 from pipe.models.header import ModelHeader
-from pipe.models.rope import RopeOverrides, read_rotation, read_window_rotation
+from pipe.models.rope import read_rotation, read_window_rotation
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
+from pipe.settings.rope import RopeOverrides
 
 
 class SharingAttention:

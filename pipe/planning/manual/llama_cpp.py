@@ -20,7 +20,7 @@ from pipe.planning.manual.layers import (
     tensors_by_layer,
 )
 from pipe.planning.manual.patterns import Patterns, quoted
-from pipe.planning.manual.request import CpuMoe, Manual
+from pipe.settings.manual import CpuMoe, Manual
 
 MAX_SHARE = 1e30  # float32 holds their sum
 _ALL_LAYERS = 1 << 31

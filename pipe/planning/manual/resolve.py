@@ -7,7 +7,7 @@ from pipe.errors import InputError
 from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.layers import ManualPlacement
-from pipe.planning.manual.request import Manual
+from pipe.settings.manual import Manual
 
 
 def pins_for(

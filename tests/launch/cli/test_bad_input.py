@@ -144,4 +144,4 @@ def test_other_platforms_get_directions(refused, monkeypatch):
 
 def test_long_flags_may_have_underscores_as_in_llama_cpp():
     arguments = parse_arguments(["run", "--ctx_size", "64", "--system_prompt=a_b", "-p", "--c_d"])
-    assert (arguments.ctx_size, arguments.system_prompt, arguments.prompt) == (64, "a_b", "--c_d")
+    assert (arguments.context, arguments.system_prompt, arguments.prompt) == (64, "a_b", "--c_d")

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import pytest
 
 from launch.cli.commands.common import model_from, options_from
-from launch.cli.commands.flags import settings_from
 from launch.cli.flags.llama_cpp import foreign_flags
 from launch.cli.flags.parser import Parser
+from launch.cli.flags.settings import settings_from
 from launch.cli.flags.variables import FLAGS, PREFIX
 from launch.cli.parser import _launch, parse_arguments
 from launch.server.bodies import TextBody
 from pipe.errors import InputError
-from pipe.planning.manual.request import CpuMoe
 from pipe.settings import Settings
+from pipe.settings.manual import CpuMoe
 
 
 class Row(NamedTuple):
@@ -90,8 +90,10 @@ def test_a_flag_that_pipe_lacks_may_be_given_its_default(rows, read):
 def test_each_variable_of_a_flag_that_pipe_has_is_read(rows):
     ours = {row.variable: row for row in rows if row.variable and row.flags[-1] not in foreign_flags()}
     assert len(ours) > 45
+    _launch(parser := Parser())
+    actions = parser._option_string_actions
     for variable, row in ours.items():
-        assert FLAGS[variable.removeprefix(PREFIX)] in row.flags
+        assert actions[FLAGS[variable.removeprefix(PREFIX)]] is actions[row.flags[-1]]
     assert not set(FLAGS.values()) & foreign_flags().keys()
 
 
@@ -137,7 +139,7 @@ def test_a_pasted_command_line_is_planned_with_notes(pipe, smol):
     [("-c 32k", 32768), ("-c32K", 32768), ("-c 1.5k", 1536), ("-c=1M", 1048576), ("-c 500", 500)],
 )
 def test_a_count_may_have_a_suffix(flag, tokens):
-    assert parsed(f"run {flag}").ctx_size == tokens
+    assert parsed(f"run {flag}").context == tokens
 
 
 def test_other_spellings_reach_the_settings():
@@ -176,7 +178,7 @@ def test_variables_stand_in_for_flags():
     arguments = parsed(
         "launch", MODEL="a.gguf", CTX_SIZE="4k", PORT="81", THINK_BUDGET="0", ALIAS="", OFFLINE="1"
     )
-    assert (arguments.model, arguments.ctx_size, arguments.port) == ("a.gguf", 4096, 81)
+    assert (arguments.model, arguments.context, arguments.port) == ("a.gguf", 4096, 81)
     assert (arguments.reasoning_budget, arguments.alias, arguments.offline) == (0, None, True)
     assert parsed("tokenize", HF_REPO="org/repo", HF_FILE="a.gguf").model == "hf://org/repo:a.gguf"
     assert parsed("selftest", DEVICE="CUDA0").devices is None
@@ -200,8 +202,9 @@ def test_a_switch_reads_as_in_llama_cpp(variables, value):
 def test_the_command_line_wins():
     variables = {"HF_REPO": "org/repo", "HF_FILE": "b.gguf", "CTX_SIZE": "bad", "CHAT_TEMPLATE": "chatml"}
     arguments = parsed("run -c9 --raw -- -a.gguf", **variables, TOP_K="3")
-    assert (arguments.model, arguments.ctx_size, arguments.chat_template) == ("-a.gguf", 9, None)
+    assert (arguments.model, arguments.context, arguments.chat_template) == ("-a.gguf", 9, None)
     assert parsed("run -ot exps=CUDA0", CPU_MOE="1").overrides == ["exps=CUDA0", CpuMoe()]
+    assert parsed("run", CPU_MOE="1", OVERRIDE_TENSOR="exps=CUDA0").overrides == ["exps=CUDA0", CpuMoe()]
     assert parsed("run", CPU_MOE="0").overrides is None
     assert parsed("run --plan p.json", N_GPU_LAYERS="99").gpu_layers is None
     assert not parsed("run --update", OFFLINE="1").offline

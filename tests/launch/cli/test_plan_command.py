@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from launch.settings import build_settings
+from pipe.settings import Settings
 from tests.support.hardware import GIB, MIB, header_of
 
 GPUS = ["--devices", "cuda:0=10GiB,cuda:1=10GiB"]
@@ -79,12 +79,12 @@ def test_bad_flags(pipe, scout, flags, cause):
 
 
 def test_keywords_read_as_their_flags_do():
-    settings = build_settings(ram="9.5gib", expert_cache=MIB, fit_target="1024, 2 GB", threads=-1)
+    settings = Settings.from_keywords(ram="9.5gib", expert_cache=MIB, fit_target="1024, 2 GB", threads=-1)
     assert (settings.ram, settings.expert_cache, settings.threads) == (9.5 * GIB, MIB, None)
     assert settings.fit_target == (GIB, 2 * GIB)
-    assert build_settings(ram=".5G").ram == 512 * MIB
+    assert Settings.from_keywords(ram=".5G").ram == 512 * MIB
     with pytest.raises(TypeError, match="no setting 'imagine'"):
-        build_settings(imagine=True)
+        Settings.from_keywords(imagine=True)
 
 
 def test_mlock_either_locks_or_says_why_not():

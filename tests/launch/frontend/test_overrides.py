@@ -8,11 +8,11 @@ import pytest
 from actors.caller import replanning
 from launch.frontend.planning import plan_model
 from launch.frontend.processor import Processor
-from launch.settings import build_settings
 from pipe.engine.local import run_locally
 from pipe.errors import InputError
-from pipe.formats.overrides import parse_overrides
 from pipe.protocol.request import SamplingParams
+from pipe.settings import Settings
+from pipe.settings.overrides import parse_overrides
 from pipe.worker.loading import open_planned
 from tests.support.hardware import host
 from tests.support.models.random_weights import random_moe
@@ -86,7 +86,7 @@ def test_a_flag_without_effect_is_named(pipe, tiny, flags):
 
 def test_the_stages_compute_as_if_the_file_said_so(moe, tmp_path):
     def logprobs(path, **settings):
-        plan = plan_model(path, build_settings(devices="cpu,cpu", runtime="local", **settings))[1]
+        plan = plan_model(path, Settings.from_keywords(devices="cpu,cpu", runtime="local", **settings))[1]
         with run_locally(pickle.loads(pickle.dumps(plan))) as coordinator:  # all that an actor gets
             return answer(
                 coordinator, prompt=PROMPT, max_tokens=2, sampling=SamplingParams(temperature=0), logprobs=3
@@ -103,7 +103,7 @@ def test_the_tokenizer_the_template_and_the_sampling_defaults_see_them(tiny, cap
         "tokenizer.ggml.eot_token_id=int:70,general.sampling.temp=float:0.25",
         "tokenizer.chat_template=str:[{{ messages[0].content }}]",
     ]
-    model = Processor(tiny, build_settings(override_kv=rows))
+    model = Processor(tiny, Settings.from_keywords(override_kv=rows))
     assert 70 in model.tokenizer.stop_tokens
     assert model.sampling.temperature == 0.25
     assert model.template.render([{"role": "user", "content": "Hi"}]) == "[Hi]"
@@ -131,7 +131,7 @@ def test_a_saved_plan_keeps_them_and_flags_change_them_one_by_one(pipe, moe, tmp
         == 0
     )
     checkpoint, plan = plan_model(
-        None, build_settings(plan=path, rope_scale=2, override_kv=f"{base}=float:900")
+        None, Settings.from_keywords(plan=path, rope_scale=2, override_kv=f"{base}=float:900")
     )
     assert (plan.rope.scaling, plan.rope.freq_scale, plan.rope.original_context) == ("yarn", 0.5, 512)
     assert plan.to_json()["override_kv"] == {"llama.expert_used_count": 1, base: 900.0}
@@ -142,12 +142,12 @@ def test_a_plan_without_them_has_no_field_for_them(pipe, moe, tmp_path):
     pipe("plan", moe, "--save", path := tmp_path / "plan.json")
     saved = json.loads(path.read_text())
     assert "override_kv" not in saved and list(saved["rope"]) == ["freq_base", "freq_scale", "scaling"]
-    assert plan_model(None, build_settings(plan=path))[1].overrides == ()
+    assert plan_model(None, Settings.from_keywords(plan=path))[1].overrides == ()
 
 
 def test_the_plan_after_a_breakdown_has_them(moe, monkeypatch):
     monkeypatch.setattr(replanning, "_this_host", lambda plan: host())
-    settings = build_settings(override_kv=f"{ONE_EXPERT},llama.context_length=int:4096", context=4096)
+    settings = Settings.from_keywords(override_kv=f"{ONE_EXPERT},llama.context_length=int:4096", context=4096)
     fresh = replanning.plan_after_failure(None, plan_model(moe, settings)[1], anew=True)
     assert not any("trained length" in warning for warning in fresh.warnings)
     assert open_planned(fresh).mlp.used == 1

@@ -11,10 +11,11 @@ from pipe.backends.backend import forward
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.quants import RUNNABLE, quant_type
-from pipe.program.batch import BLOCK_TOKENS, DROPPED, KV_TYPES, Capacity, Chunk, StateCopy, Window
+from pipe.program.batch import BLOCK_TOKENS, DROPPED, Capacity, Chunk, StateCopy, Window
 from pipe.program.ops import Activation, KvCache, SigmoidRouting, SoftmaxRouting
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
+from pipe.settings import KV_TYPES
 from tests.support.models.random_weights import random_tensor, write_gguf
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]

@@ -14,9 +14,9 @@ from pipe.formats.io.direct import ReadPolicy, aligned_bytes, block_bytes
 from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
-from pipe.planning.manual.request import Manual
 from pipe.planning.manual.resolve import pins_for
 from pipe.protocol.request import SamplingParams
+from pipe.settings.manual import Manual
 from pipe.worker.loading import page_map
 from pipe.worker.selftest import check_experts
 from tests.support.models.expert_layouts import LAYOUTS, write_layouts

@@ -11,7 +11,7 @@ from pipe.formats.conversion.convert import convert
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
-from pipe.models.rope import RopeOverrides
+from pipe.settings.rope import RopeOverrides
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,8 +94,16 @@ def test_random_models(tmp_path, case):
     ("in_file", "overrides", "meant"),
     [
         ({}, RopeOverrides(freq_base=500.0, freq_scale=0.25), LINEAR),
-        ({}, RopeOverrides(500.0, 0.25, "yarn"), YARN | {"original_max_position_embeddings": 256}),
-        ({}, RopeOverrides(500.0, 0.25, "yarn", 64), YARN | TRAINED),
+        (
+            {},
+            RopeOverrides(freq_base=500.0, freq_scale=0.25, scaling="yarn"),
+            YARN | {"original_max_position_embeddings": 256},
+        ),
+        (
+            {},
+            RopeOverrides(freq_base=500.0, freq_scale=0.25, scaling="yarn", original_context=64),
+            YARN | TRAINED,
+        ),
         (
             {"rope_parameters": YARN | TRAINED},
             RopeOverrides(freq_scale=0.125, original_context=32),

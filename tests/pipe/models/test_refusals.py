@@ -4,7 +4,7 @@ import pytest
 
 from pipe.errors import InputError
 from pipe.models.registry import load_model
-from pipe.models.rope import RopeOverrides
+from pipe.settings.rope import RopeOverrides
 from tests.support.models.random_weights import random_moe
 
 TYPES = gguf.GGMLQuantizationType

@@ -6,7 +6,8 @@ import pytest
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.header import ModelHeader
-from pipe.models.rope import RopeOverrides, read_trained_context
+from pipe.models.rope import read_trained_context
+from pipe.settings.rope import RopeOverrides
 
 LINEAR = {"type": "linear", "factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 250}

@@ -10,9 +10,9 @@ from bench.support.models.shaped import MODELS
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.hardware.host import probe_files
-from pipe.planning.manual.request import CpuMoe, Manual
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
+from pipe.settings.manual import CpuMoe, Manual
 from pipe.units import parse_size
 from tests.support.hardware import GIB, MIB, gpu, host
 

@@ -3,12 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from launch.settings import build_settings
 from pipe.errors import InputError
-from pipe.models.rope import RopeOverrides
 from pipe.planning.planner import make_plan
 from pipe.planning.saved import save_plan
 from pipe.settings import Settings
+from pipe.settings.rope import RopeOverrides
 from tests.support.hardware import GIB, MIB, host
 
 
@@ -59,7 +58,7 @@ def test_flags_may_change_sizes_but_not_the_placement(moe, shaped, tmp_path):
 
 def test_a_flag_overrides_the_plan_even_with_its_default_value(moe, tmp_path):
     saved(moe, host(), path := tmp_path / "plan.json", key_type="q8_0", value_type="q8_0", cache_prompt=False)
-    plan = make_plan(moe, build_settings(plan=path, key_type="f16", cache_prompt=True), [host()])
+    plan = make_plan(moe, Settings.from_keywords(plan=path, key_type="f16", cache_prompt=True), [host()])
     assert (plan.capacity.key_type, plan.capacity.value_type, plan.cache_prompt) == ("f16", "q8_0", True)
 
 

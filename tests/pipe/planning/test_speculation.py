@@ -2,7 +2,7 @@
 
 import pytest
 
-from launch.cli.commands.flags import settings_from
+from launch.cli.flags.settings import settings_from
 from launch.cli.parser import parse_arguments
 from pipe.errors import InputError
 from pipe.planning.hardware.host import Host

@@ -7,7 +7,8 @@ from pipe.backends.cuda.device.driver import Source
 from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
-from pipe.program.batch import KV_TYPES, Capacity
+from pipe.program.batch import Capacity
+from pipe.settings import KV_TYPES
 from pipe.units import ceil_div
 
 WARP = 32

@@ -23,9 +23,10 @@ from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.reads import read_into
 from pipe.formats.quants import quant_type
 from pipe.program import ops
-from pipe.program.batch import FULL, KV_TYPES, RECURRENT, WINDOWED, Capacity, Chunk, Window
+from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, Window
 from pipe.program.program import Program
 from pipe.progress import progress
+from pipe.settings import KV_TYPES
 
 _CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
 _TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})

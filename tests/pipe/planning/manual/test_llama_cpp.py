@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launch.cli.commands.manual import manual_from
+from launch.cli.flags.settings import settings_from
 from launch.cli.parser import parse_arguments
 from pipe.errors import InputError
 from pipe.models.registry import load_model
@@ -18,7 +18,7 @@ from tests.support.models.llama4 import random_llama4
 
 
 def pins(model, flags, devices="cuda:0,cuda:1", free=(10, 10, 10)):
-    manual = manual_from(parse_arguments(["plan", "model.gguf", *shlex.split(flags)]))
+    manual = settings_from(parse_arguments(["plan", "model.gguf", *shlex.split(flags)])).manual
     listed = [Device(name) for name in devices.split(",")]
     return pins_for(model, manual, listed, free[: len(listed)])
 
@@ -70,7 +70,7 @@ def test_flags_place_layers_as_in_llama_cpp(scout, flags, stages, host_experts):
 )
 def test_the_value_of_flash_attention_is_optional(words):
     arguments = parse_arguments(["plan", *words.split()])
-    assert (arguments.model, len(manual_from(arguments).notes)) == ("model.gguf", 1)
+    assert (arguments.model, len(settings_from(arguments).manual.notes)) == ("model.gguf", 1)
 
 
 def test_without_a_split_the_gpus_share_by_free_memory(scout):

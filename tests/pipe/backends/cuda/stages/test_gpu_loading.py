@@ -23,10 +23,10 @@ from pipe.experts.cache import CacheOwner
 from pipe.experts.page_map import PageMap
 from pipe.formats.io.direct import ReadPolicy
 from pipe.models.registry import load_model
-from pipe.models.rope import RopeOverrides
 from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
 from pipe.program.rewrites import moe_layers, stage_program
 from pipe.protocol.messages import ExpertRequest
+from pipe.settings.rope import RopeOverrides
 from pipe.worker.stage import Stage
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.emulator.machine import EmulatedGpu

@@ -1,4 +1,4 @@
-"""The values of --override-kv, which replace a model file's metadata key by key."""
+"""This reads the values of --override-kv, which replace a model file's metadata key by key."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _OVERRIDE = re.compile(r"([^=]+)=(int|float|bool|str):(.*)", re.DOTALL)
 
 
 def parse_overrides(rows: Iterable[str]) -> Overrides:
-    """Each row is KEY=TYPE:VALUE[,...]. As in llama.cpp, a key's first value counts."""
+    """Reads rows of the form KEY=TYPE:VALUE[,...]. As in llama.cpp, a key's first value counts."""
     rows = list(rows)
     if sum(map(len, rows)) > MAX_CHARACTERS:
         raise InputError(f"--override-kv takes at most {MAX_CHARACTERS:,} characters in all")

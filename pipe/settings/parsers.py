@@ -1,7 +1,12 @@
-"""These read the values that flags share. Imports nothing slow."""
+"""These functions read the kinds of value that several settings share: a `parse` or a `convert` each."""
 
+import os
 import re
 from argparse import ArgumentTypeError
+from pathlib import Path
+
+from pipe.errors import InputError
+from pipe.units import parse_size
 
 SWITCH_WORDS = {
     **dict.fromkeys(("on", "enabled", "true", "1"), True),
@@ -25,3 +30,20 @@ def token_count(text: str) -> int:
         return int(text)
     except ValueError:
         raise ArgumentTypeError(f"invalid int value: {text[:40]!r}. Write, say, 4096 or 4k") from None
+
+
+def count_or_auto(count: int, flag: str) -> int | None:
+    """Returns None for -1, with which llama.cpp's users leave the choice open."""
+    return None if count == -1 else count
+
+
+def byte_size(size: str | int, flag: str) -> int:
+    """Reads a text such as 1GiB, or a number of bytes."""
+    return parse_size(f"{size}B" if type(size) is int else str(size), flag)
+
+
+def file_path(name: str | os.PathLike[str], flag: str) -> Path:
+    """Returns the path with ~ expanded, and refuses an empty name."""
+    if not os.fspath(name):
+        raise InputError(f"{flag} needs the name of a file")
+    return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
