@@ -10,8 +10,9 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.text.chat.template import load_chat_template
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from pipe.worker.loading import page_map

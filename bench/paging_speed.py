@@ -21,8 +21,9 @@ from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
 from pipe.program.rewrites import with_paging
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import AUTO_ON_OFF, Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.units import parse_size
 
 STEPS = 32

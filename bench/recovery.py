@@ -25,8 +25,9 @@ from bench.support import namespaces
 from bench.support.report import median_and_range, note, print_table
 from launch.frontend.planning import plan_model
 from pipe.engine.coordinator import Coordinator, Event
-from pipe.protocol.request import Request, SamplingParams, Token
+from pipe.protocol.request import Request, Token
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 
 KINDS = ("Stage", "Pool", "Cache")
 MOMENTS = ("idle", "prefill", "mid-stream")

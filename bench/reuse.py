@@ -13,8 +13,9 @@ from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Prefill, Request, SamplingParams, Token
+from pipe.protocol.request import Prefill, Request, Token
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 ANSWER_TOKENS, QUESTION_TOKENS = 32, 24

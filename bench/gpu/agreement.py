@@ -9,9 +9,10 @@ from bench.gpu.steps import Figures, StepFailed, rounded
 from launch.frontend.planning import plan_model
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.protocol.sizes import MAX_TOP_LOGPROBS
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 
 # In log-probability, for any one token. Rounding may tip a close choice of tokens or of experts. In the files
 # of random weights the embedding outweighs the layers: leaving all experts out moves them by little over 0.1.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.errors import InputError, PipelineError
 from pipe.planning.plan import Plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
+from pipe.settings.sampling import SamplingParams
 
 # The shortest prompt that is scheduled as one, behind its micro-batch's decodes. So no decode that shares
 # a micro-batch with the last prompt is stamped later than it, and counted without its time.

@@ -10,9 +10,9 @@ from typing import Any
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.registry import load_model
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.settings.overrides import TYPE_NAMES
+from pipe.settings.sampling import SamplingParams
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from pipe.text.tokenizer.vocabulary import PREFIX
 

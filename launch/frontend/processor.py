@@ -8,8 +8,9 @@ from functools import cached_property, partial
 from launch.frontend.grammars import CannotContinue, Grammars
 from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
 from launch.frontend.planning import ModelName, plan_model
-from pipe.protocol.request import Constraint, PromptTooLong, Request, SamplingParams
+from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.text.chat.template import ChatTemplate, Messages, Prompt, load_chat_template
 from pipe.text.grammar.reasoning_budget import ReasoningBudget
 from pipe.text.parsing.answer_patterns import tags_in, text_of

@@ -12,8 +12,8 @@ from launch.frontend.processor import Processor
 from launch.server.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
 from launch.server.wire import Json
 from pipe.errors import InputError
-from pipe.protocol.request import MAX_BIASES, SamplingParams
-from pipe.protocol.sizes import MAX_PENALTY_WINDOW
+from pipe.protocol.request import MAX_BIASES
+from pipe.settings.sampling import MAX_PENALTY_WINDOW, SamplingParams
 
 MAX_CHOICES = 128  # n, times the number of prompts
 MAX_TOP_LOGPROBS = 20

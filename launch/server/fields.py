@@ -10,7 +10,7 @@ from typing import Any
 
 from launch.server.wire import Json
 from pipe.errors import InputError
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 
 # pipe's own, in the order in which it applies them, each with the values that turn it off.
 _OFF: dict[str, Json] = {

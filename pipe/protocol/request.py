@@ -7,79 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from pipe.errors import InputError
-from pipe.protocol.sizes import (
-    MAX_BANNED_TOKENS,
-    MAX_BIASES,
-    MAX_PENALTY_WINDOW,
-    MAX_PROMPT_LOGPROBS,
-    MAX_TOP_LOGPROBS,
-)
+from pipe.protocol.sizes import MAX_BANNED_TOKENS, MAX_BIASES, MAX_PROMPT_LOGPROBS, MAX_TOP_LOGPROBS
+from pipe.settings.sampling import SamplingParams
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_BIAS = 1e9
-_RANDOM_SEED = 2**32 - 1  # -1 as llama.cpp stores and reports it
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "temperature": (float, 0, 1000),
-    "top_k": (int, 0, _LARGEST_COUNT),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "repeat_penalty": (float, 0.001, 1000),
-    "presence_penalty": (float, -1000, 1000),
-    "frequency_penalty": (float, -1000, 1000),
-    "repeat_last_n": (int, 0, MAX_PENALTY_WINDOW),
-    "seed": (int, 0, 2**64 - 1),
-}
-_FILE_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repeat_penalty": "penalty_repeat",
-    "repeat_last_n": "penalty_last_n",
-}
-
 
 Finish = Literal["stop", "length", "complete"]  # the last means that the constraint is finished
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """The defaults and meanings are llama.cpp's."""
-
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 40  # 0 is off
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repeat_last_n: int = 64  # how far back the three penalties look
-    seed: int | None = None  # None draws one for each request
-
-    def __post_init__(self) -> None:
-        # llama.cpp's users write -1 for "off", "all" and "random".
-        for name, meaning in (("top_k", 0), ("repeat_last_n", MAX_PENALTY_WINDOW), ("seed", None)):
-            if getattr(self, name) == -1:
-                object.__setattr__(self, name, meaning)
-        if self.seed == _RANDOM_SEED:
-            object.__setattr__(self, "seed", None)
-        for name, (kind, least, most) in _RANGES.items():
-            if name != "seed" or self.seed is not None:
-                _check(name, getattr(self, name), kind, least, most)
-
-    @property
-    def penalizes(self) -> bool:
-        neutral = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) == (1, 0, 0)
-        return self.repeat_last_n > 0 and not neutral
-
-    @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> "SamplingParams":
-        """A model file's own recommendations, in place of the defaults."""
-        keys = {name: f"general.sampling.{key}" for name, key in _FILE_KEYS.items()}
-        try:
-            return cls(**{name: metadata[key] for name, key in keys.items() if key in metadata})
-        except InputError as error:
-            raise InputError(f"the model's general.sampling.* metadata is wrong: {error}") from None
 
 
 class PromptTooLong(InputError):

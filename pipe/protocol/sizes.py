@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from pipe.program.batch import BLOCK_TOKENS, Capacity
+from pipe.settings.sampling import MAX_PENALTY_WINDOW
 from pipe.transport.link import LinkSize
 from pipe.units import ceil_div
 
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_LOGPROBS = 20
 MAX_BIASES = 1024
-MAX_PENALTY_WINDOW = 8192
 MAX_BANNED_TOKENS = 256
 
 _INTEGER, _FLOAT = 5, 9  # the most that msgpack takes for an id or position, and for a float

@@ -1,5 +1,6 @@
 """`setting()` declares a dataclass's field. Its flags, keyword, variables and range check follow from it."""
 
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache
@@ -143,12 +144,16 @@ def field_values(kind: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def check_ranges(instance: object, show: Callable[[Any], str] = repr) -> None:
-    """Refuses the first field that is out of its range. A field whose default is None may be None."""
+def check_ranges(instance: object, *, from_request: bool = False) -> None:
+    """Refuses the first field that is out of its range. A field whose default is None may be None.
+
+    For values that may come `from_request`, the error names the keyword, and shortens the value.
+    """
     for name, declared in declarations(instance.__class__).items():
         value = getattr(instance, name)
         if declared.allowed and not (value is None and declared.default is None):
-            require(declared.allowed, declared.label, value, show)
+            label, show = (declared.keyword, reprlib.repr) if from_request else (declared.label, repr)
+            require(declared.allowed, label, value, show)
 
 
 def require(allowed: Allowed, label: str, value: object, show: Callable[[Any], str] = repr) -> None:

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from pipe.backends.backend import Backend, Rows
 from pipe.native.loader import load_kernels
 from pipe.protocol.messages import Sample, SampleRequest
-from pipe.protocol.request import PromptToken, SamplingParams, is_allowed
+from pipe.protocol.request import PromptToken, is_allowed
+from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import Header
 
 Logits = NDArray[np.float32]

@@ -5,8 +5,9 @@ from pipe.engine.local import run_locally
 from pipe.formats.io.direct import READ_DELAY
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.transport.network import LINKS
 from pipe.worker.loading import page_map
 

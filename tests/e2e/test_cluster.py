@@ -18,7 +18,7 @@ from bench.support import namespaces
 from bench.support.namespaces import DASHBOARD, GCS_ADDRESS, RAY
 from pipe.formats.cache import CONVERT_VERSION
 from pipe.formats.locate import open_model
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.emulator.build import cache_folder
 from tests.support.emulator.machine import emulated_gpus, read_log, uuid_of
 from tests.support.models.random_weights import random_moe
@@ -43,7 +43,7 @@ PROGRAM = """
 import json, sys, ray
 from launch.frontend.planning import plan_model
 from launch.frontend.startup import run_plan
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from pipe.errors import InputError
 from pipe.settings import Settings
 from tests.support.pipelines import PROMPT, answer

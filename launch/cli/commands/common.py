@@ -3,14 +3,14 @@
 from argparse import Namespace
 from typing import Any
 
-from launch.cli.flags.generation import SAMPLING_FLAGS
 from launch.cli.input import read_prompt
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from pipe.errors import InputError
 from pipe.formats.io.json_files import parse_json_text
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
+from pipe.settings.declaration import field_values
+from pipe.settings.sampling import SamplingParams
 from pipe.text.chat.sandbox import check_template
 
 _FILL_CONTEXT = -2  # as llama.cpp says it; an answer never goes further
@@ -23,7 +23,7 @@ def options_from(arguments: Namespace) -> GenerationOptions:
         )
     if arguments.n_predict < 1 and arguments.n_predict not in (-1, _FILL_CONTEXT):
         raise InputError(f"-n must be at least 1, or -1 for no limit, not {arguments.n_predict}")
-    sampling = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    sampling = field_values(SamplingParams, vars(arguments))
     SamplingParams(**sampling)  # refuses a bad value now, not after a download
     return GenerationOptions(
         max_tokens=max(arguments.n_predict, -1),

@@ -2,20 +2,10 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction
 
+from launch.cli.flags.settings import add_setting
+from pipe.settings.declaration import all_declarations
 from pipe.settings.parsers import switch, token_count
-
-# Sampling's field -> its flags, type and help.
-SAMPLING_FLAGS: dict[str, tuple[str, type, str]] = {
-    "temperature": ("--temp --temperature", float, "0 is greedy"),
-    "top_k": ("--top-k", int, "keep the N likeliest tokens; 0 is off"),
-    "top_p": ("--top-p", float, "keep the likeliest tokens up to this total probability; 1 is off"),
-    "min_p": ("--min-p", float, "drop tokens below this share of the best one's probability; 0 is off"),
-    "repeat_penalty": ("--repeat-penalty", float, "1 is off"),
-    "repeat_last_n": ("--repeat-last-n", int, "how far back the penalties look; -1 is as far as possible"),
-    "presence_penalty": ("--presence-penalty", float, "0 is off"),
-    "frequency_penalty": ("--frequency-penalty", float, "0 is off"),
-    "seed": ("-s --seed", int, "-1, the default, draws one for each answer"),
-}
+from pipe.settings.sampling import SamplingParams
 
 
 def add_generation(parser: ArgumentParser) -> None:
@@ -33,8 +23,8 @@ def add_generation(parser: ArgumentParser) -> None:
     add("--chat-template", metavar="NAME", help="alpaca, chatml or llama2, in place of the file's own")
     add("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the file's own")
     add("--chat-template-kwargs", metavar="JSON", help="variables for the template, as a JSON object")
-    for field, (flags, kind, meaning) in SAMPLING_FLAGS.items():
-        add(*flags.split(), dest=field, type=kind, metavar="N" if kind is int else "X", help=meaning)
+    for declared in all_declarations(SamplingParams):
+        add_setting(add, declared)
     add(
         "--prefill-assistant",
         action=BooleanOptionalAction,

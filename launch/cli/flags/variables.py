@@ -9,19 +9,20 @@ from pipe.settings import Settings
 from pipe.settings.declaration import all_declarations
 from pipe.settings.manual import Manual
 from pipe.settings.parsers import SWITCH_WORDS
+from pipe.settings.sampling import SamplingParams
 
 PREFIX = "LLAMA_ARG_"
 
 _DECLARED = [
     (name, flag.spellings[-1], declared.default)
-    for declared in all_declarations(Settings)
+    for declared in (*all_declarations(Settings), *all_declarations(SamplingParams))
     for flag in declared.flags
     for name in flag.env.split()
 ]
 # Of the flags that are no settings, these have a variable that spells their name.
-_PLAIN = """ALIAS API_KEY_FILE CHAT_TEMPLATE CHAT_TEMPLATE_FILE CHAT_TEMPLATE_KWARGS CORS_ORIGINS
-    FREQUENCY_PENALTY HF_FILE HF_REPO HOST LOAD_MODE MIN_P MODEL N_PREDICT OFFLINE PORT PREFILL_ASSISTANT
-    PRESENCE_PENALTY REASONING REASONING_EFFORT REASONING_PRESERVE REPEAT_PENALTY TEMPERATURE TOP_K TOP_P"""
+_PLAIN = """ALIAS API_KEY_FILE CHAT_TEMPLATE CHAT_TEMPLATE_FILE CHAT_TEMPLATE_KWARGS CORS_ORIGINS HF_FILE
+    HF_REPO HOST LOAD_MODE MODEL N_PREDICT OFFLINE PORT PREFILL_ASSISTANT REASONING REASONING_EFFORT
+    REASONING_PRESERVE"""
 # A variable's name -> its flag.
 FLAGS = {
     **{name: flag for name, flag, _ in _DECLARED},

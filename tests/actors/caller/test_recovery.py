@@ -18,8 +18,9 @@ from pipe.errors import PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.hardware.host import probe_host
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for

@@ -16,7 +16,8 @@ import psutil
 import pipe
 from actors.caller.runtime import run_on_ray
 from actors.caller.supervisor_client import ray_environment
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
+from pipe.settings.sampling import SamplingParams
 
 REQUEST = Request(prompt=[1, 2, 3], max_tokens=3, sampling=SamplingParams(temperature=0))
 

@@ -10,9 +10,9 @@ from launch.frontend.planning import plan_model
 from launch.frontend.processor import Processor
 from pipe.engine.local import run_locally
 from pipe.errors import InputError
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.settings.overrides import parse_overrides
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import open_planned
 from tests.support.hardware import host
 from tests.support.models.random_weights import random_moe

@@ -20,8 +20,9 @@ from launch.server import service as services
 from launch.server.auth import Access
 from pipe.errors import InputError, PipelineError
 from pipe.planning.cost.process_memory import grammar_bytes
-from pipe.protocol.request import SamplingParams, Token
+from pipe.protocol.request import Token
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.process_tree import wait_for
 from tests.support.serving import PATIENCE, MockEngine, served
 

@@ -16,8 +16,8 @@ from launch.server import fields, handler, wire
 from launch.server.bodies import TextBody
 from launch.server.chat_body import ChatBody
 from launch.server.service import Service
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.serving import MockEngine, ScriptedEngine, openai_client, served
 
 # As Qwen's, it trims messages, and opens or closes the reasoning. Its first line shows the effort.

@@ -11,7 +11,8 @@ from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import RequestState
 from pipe.program.batch import Window
 from pipe.protocol import sizes
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
+from pipe.settings.sampling import SamplingParams
 from tests.support.modelled_stages import (
     KINDS,
     VOCABULARY,

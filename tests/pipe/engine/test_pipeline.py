@@ -11,8 +11,8 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.engine.dispatcher import Dispatcher
 from pipe.errors import InputError, PipelineError
 from pipe.models.registry import load_model
-from pipe.protocol.request import Request, SamplingParams
-from pipe.protocol.sizes import MAX_PENALTY_WINDOW
+from pipe.protocol.request import Request
+from pipe.settings.sampling import MAX_PENALTY_WINDOW, SamplingParams
 from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 

@@ -10,7 +10,8 @@ import pytest
 from pipe.engine import local
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import PipelineError
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
+from pipe.settings.sampling import SamplingParams
 from tests.support.constraints import Spelling
 from tests.support.pipelines import PROMPT, answer, start
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.models.bailing import bailing_logits, random_bailing, write_bailing
 from tests.support.models.llama4 import random_llama4
 from tests.support.pipelines import PROMPT, answer, answer_all, start

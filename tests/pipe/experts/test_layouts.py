@@ -15,8 +15,8 @@ from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual.resolve import pins_for
-from pipe.protocol.request import SamplingParams
 from pipe.settings.manual import Manual
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import page_map
 from pipe.worker.selftest import check_experts
 from tests.support.models.expert_layouts import LAYOUTS, write_layouts

@@ -12,7 +12,7 @@ from pipe.errors import InputError, PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import READ_DELAY, cached_bytes, forget
 from pipe.models.registry import load_model
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import page_map
 from tests.support.models.bailing import random_bailing, write_bailing
 from tests.support.models.random_weights import random_mixed_moe

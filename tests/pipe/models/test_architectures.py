@@ -14,7 +14,7 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import ARCHITECTURES, load_model
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.llama_cpp_converter import convert_all
 from tests.support.models.architectures import CASES, TOKENS, expected_logits, random_model
 from tests.support.models.random_weights import write_gguf

@@ -17,7 +17,7 @@ from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Window
 from pipe.program.ops import PositionScale
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.models.llama4 import CHUNK, TEMPERATURE_STEP, random_llama4
 from tests.support.pipelines import answer, start
 

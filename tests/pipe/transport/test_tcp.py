@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pipe.errors import InputError, PipelineError
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from pipe.transport import handshake, tcp
 from pipe.transport.link import LinkClosed, LinkSize, wait_for
 from pipe.transport.network import LINKS, Network

@@ -11,8 +11,8 @@ from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
 from pipe.protocol.messages import ExpertRequest
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import LinkClosed, LinkSize
 from pipe.transport.ring import RingListener, RingSender
 from pipe.worker.interleaver import Interleaver, PoolLink

@@ -6,7 +6,7 @@ import transformers
 from pipe.errors import InputError
 from pipe.native.loader import load_kernels
 from pipe.protocol.messages import SampleRequest
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.sampler import NO_TOKEN, pack_sampling, pick, rate
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)

@@ -11,9 +11,9 @@ from pipe.backends.torch.backend import TorchBackend
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.settings.rope import RopeOverrides
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import page_map
 from tests.support.models import llama4
 from tests.support.models.random_weights import random_tensor, write_gguf

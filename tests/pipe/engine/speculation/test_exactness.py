@@ -11,8 +11,9 @@ from pipe.engine.speculation.draft_model import Drafter, DraftModel, load_draft
 from pipe.engine.speculation.policy import Stride
 from pipe.errors import InputError
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from pipe.worker.stage import Stage
 from tests.support.constraints import Fickle
 from tests.support.models.bailing import random_bailing, write_bailing

@@ -22,7 +22,7 @@ from pipe.formats.hub.choice import choose
 from pipe.formats.locate import open_model
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.runnable import check_runnable
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.hub import SHARDS, contents
 from tests.support.models.expert_layouts import write_layouts
 from tests.support.models.tiny import write_tiny

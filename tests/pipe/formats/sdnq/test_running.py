@@ -19,8 +19,8 @@ from pipe.formats.io.virtual import prepare_experts
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq import grids, image, quantize
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.hub import mock_hub
 from tests.support.models.sdnq_models import (
     TOKENS,

@@ -13,9 +13,9 @@ from pipe.planning.hardware.devices import Device
 from pipe.planning.manual import patterns
 from pipe.planning.manual.resolve import pins_for
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import SamplingParams
 from pipe.settings import Settings
 from pipe.settings.manual import Manual
+from pipe.settings.sampling import SamplingParams
 from tests.support.pipelines import PROMPT, answer, start
 
 EARLY, LATE = r"^model\.layers\.(\d|1[0-6])\.", r"^model\.layers\.(1[7-9]|[2-9]\d)\."

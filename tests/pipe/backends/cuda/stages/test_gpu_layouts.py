@@ -3,7 +3,7 @@
 import pytest
 
 from pipe.engine.local import run_locally
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.gpu.stages import plan_on
 from tests.support.models.expert_layouts import write_layouts
 from tests.support.pipelines import PROMPT, answer

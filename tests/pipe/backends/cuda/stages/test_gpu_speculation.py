@@ -5,7 +5,7 @@ import pytest
 from pipe.engine.local import run_locally
 from pipe.engine.speculation import speculator
 from pipe.engine.speculation.policy import Stride
-from pipe.protocol.request import SamplingParams
+from pipe.settings.sampling import SamplingParams
 from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import answer
 

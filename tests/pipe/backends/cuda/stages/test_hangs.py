@@ -16,8 +16,9 @@ from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watche
 from pipe.engine.local import run_locally
 from pipe.errors import InputError, PipelineError
 from pipe.planning.planner import make_plan
-from pipe.protocol.request import Request, SamplingParams
+from pipe.protocol.request import Request
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.emulator.machine import CLOCKED, EmulatedGpu
 from tests.support.gpu.stages import plan_on
 from tests.support.pipelines import PROMPT, answer
