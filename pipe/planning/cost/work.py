@@ -12,6 +12,13 @@ from pipe.program.program import Program
 
 _DELTA_RULE_PASSES = 4  # over its state, for each token
 
+# These ops read and multiply too little to count, so they cost only their call.
+FREE_OPS = (
+    *(ops.Embed, ops.Scale, ops.SoftCap, ops.Rotate, ops.Add, ops.Norm, ops.PositionScale),
+    *(ops.Columns, ops.Join, ops.Gate, ops.Convolve, ops.Angles, ops.Rope, ops.Route),
+    *(ops.Fetch, ops.Prefetch, ops.SendToPool, ops.ReceiveFromPool),
+)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -121,7 +128,9 @@ def _matrices(op: ops.Op) -> Workload:
             return _load(op.stack)
         case ops.FeedForward():
             return _load(*op.mlp.weights)
-    return Workload()
+    if isinstance(op, (ops.Experts, *FREE_OPS)):  # ExpertWork counts the experts
+        return Workload()
+    raise NotImplementedError(f"the cost model does not know {type(op).__name__}")
 
 
 def _per_position(op: ops.Attention, capacity: Capacity) -> Workload:

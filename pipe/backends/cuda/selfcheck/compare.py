@@ -60,7 +60,7 @@ def disagreements(
 
 def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str = "") -> Iterator[Finding]:
     """Checks every op and every type without a model, or `only` the sample of that name."""
-    return _verify(driver, _every_op(), variant, device, only)
+    return _verify(driver, every_op(), variant, device, only)
 
 
 class Comparison:
@@ -157,7 +157,7 @@ def _short_batches(second_start: int) -> Iterator[list[Chunk]]:
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
-def _every_op() -> Iterator[tuple[ops.Op, Capacity]]:
+def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
     """Samples need only the ops' types and shapes, so these tensors lie in no file."""
 
     def x(width: int) -> ops.Value:
@@ -182,6 +182,7 @@ def _every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         ops.SoftCap(row, row, 1.5),
         *(ops.Rotate(row, row, 64, by_fours) for by_fours in (False, True)),
         ops.PositionScale(row, row, 0.1, 8192, 1),
+        *(ops.HeadLinear(row, row, tensor(kind, 2, 128, 128)) for kind in ("F16", "Q8_0")),
         ops.Columns(x(64), row, 2, 7),
         ops.Join(x(320), row, x(64), 2),
         *(ops.Gate(row, row, x(2), activation, 1.5) for activation in ops.Activation),
