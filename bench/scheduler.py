@@ -10,14 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from statistics import mean
 
-import msgpack
-
 from bench.support.report import median_and_range, print_table
 from pipe.engine.dispatcher import Dispatcher, plan_limits
 from pipe.engine.request_state import RequestState
 from pipe.formats.locate import open_model
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
+from pipe.protocol.messages import BatchResult, Sample, StageTimes, decode, encode
 from pipe.protocol.request import Request
 from pipe.scheduler.scheduler import Scheduler
 from pipe.scheduler.sequence import Batch, Sequence
@@ -61,15 +60,19 @@ def dispatcher_step(plan: Plan) -> Step:
     results: deque[bytes] = deque()
     for prompt in prompts(plan):
         dispatcher.add(RequestState(Request(prompt=prompt, speculate=False), lambda event: None, None))
-    rest = {"echoes": [], "not_finite": [], "times": [(0.0, 0.0, 1.0, 1e-4, 0.0, 0.0)] * stages}
-    answers = [msgpack.packb({"picks": [(7, None, [])] * rows} | rest) for rows in range(plan.parallel + 1)]
+    times = [StageTimes(0.0, 0.0, 1.0, 1e-4, 0.0, 0.0)] * stages
+    answers = [
+        encode(BatchResult([Sample(7, None, [])] * rows, times=times))[0] for rows in range(plan.parallel + 1)
+    ]
 
     def step() -> int:
         before = dispatcher.stats().prompt_tokens
-        for header in dispatcher.headers():
-            msgpack.packb(header)
-            results.append(answers[len(header["scores"])])
-        dispatcher.absorb(msgpack.unpackb(results.popleft()), ())
+        for batch in dispatcher.micro_batches():
+            encode(batch)
+            results.append(answers[len(batch.sample_requests)])
+        result = decode(results.popleft(), ())
+        assert isinstance(result, BatchResult)
+        dispatcher.absorb(result, ())
         while dispatcher.outbox:
             dispatcher.outbox.popleft()()
         return dispatcher.stats().prompt_tokens - before

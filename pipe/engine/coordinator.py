@@ -16,9 +16,18 @@ from pipe.engine.speculation.draft_model import Drafter, DraftModel
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan
-from pipe.protocol.messages import BatchTiming
+from pipe.protocol.messages import (
+    BatchFailed,
+    BatchResult,
+    BatchSkipped,
+    BatchTiming,
+    PipelineFailed,
+    receive,
+    send,
+    unexpected,
+)
 from pipe.protocol.request import Prefill, Request, Token
-from pipe.transport.link import LinkClosed, Receiver, Sender
+from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 
 _CONSTRAINT_THREADS = 32  # started on demand; so many slow constraints would delay the other constrained ones
 
@@ -203,21 +212,25 @@ class Coordinator:
         while self._cancelled:
             self._dispatcher.end(self._cancelled.popleft())
         if self._links:
-            for header in self._dispatcher.headers():
+            for batch in self._dispatcher.micro_batches():
                 with suppress(LinkClosed):  # word of who died is on its way from the last stage
-                    self._links[0].send(header)
+                    send(self._links[0], batch)
 
     def _listen(self, epoch: int, last_stage: Receiver) -> None:
         with self._failing_on_error():
             try:
-                while "error" not in (header := last_stage.receive()[0]):
+                while isinstance(message := receive(last_stage), (BatchResult, BatchSkipped, BatchFailed)):
                     with self._lock:
                         if not self._links or epoch != self.epoch:
                             return
-                        self._dispatcher.absorb(header, self._watchers)
+                        self._dispatcher.absorb(message, self._watchers)
                         self._feed()  # before any listener runs, so that the stages are not kept waiting
                     self._deliver()
-                cause = header["error"]
+                if not isinstance(message, PipelineFailed):
+                    raise unexpected(message)
+                cause = message.cause
+            except MalformedMessage as error:
+                cause = f"the coordinator got a malformed message: {error}"
             except LinkClosed:
                 cause = f"{self.plan.stage_name(len(self.plan.stages) - 1)} died"
             self._break(epoch, cause)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipe.engine.masks import Masks
 from pipe.engine.request_state import RequestState
@@ -15,19 +15,28 @@ from pipe.engine.speculation.speculator import Speculator
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import FULL
-from pipe.protocol.messages import BatchTiming, SampleRequest, StageTimes
-from pipe.protocol.request import Prefill, PromptToken, Token
+from pipe.protocol.messages import (
+    NO_TOKEN,
+    BatchFailed,
+    BatchOutcome,
+    BatchSkipped,
+    BatchTiming,
+    MicroBatch,
+    Sample,
+    SampleRequest,
+    StageTimes,
+)
+from pipe.protocol.request import Prefill, Token
 from pipe.protocol.sizes import room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.scheduler import Limits, Scheduler
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.scheduler.tuner import Tuner
-from pipe.transport.link import Header
-from pipe.worker.sampler import NO_TOKEN
 
 BREAKS_TO_ISOLATE = 2  # one more, with the request alone in the pipeline, fails it
 _NOT_NUMBERS = "the model gave logits that are not numbers; --check-tensors finds damage in its file"
 _NOTHING_ALLOWED = "the request's constraint, logit_bias and ignore_eos leave no token to choose"
+_quick_token = partial(tuple.__new__, Token)  # a named tuple's own constructor is written in Python
 
 
 @dataclass(slots=True)
@@ -48,9 +57,9 @@ class InFlightBatch:
         )
 
 
-def make_header(
+def make_micro_batch(
     sent: InFlightBatch, states: Mapping[Sequence, RequestState], in_flight: Reversible[InFlightBatch]
-) -> Header:
+) -> MicroBatch:
     """Fills in `sent`, which is not yet `in_flight`."""
     batch = sent.batch
     scores, draft_scores, echoes, rows = [], [], [], 0
@@ -68,14 +77,8 @@ def make_header(
             if state.request.max_tokens != 0:
                 scores.append(state.score(rows - 1))
                 sent.scored.append(sequence)
-    header = {
-        "chunks": batch.chunks,
-        "copies": batch.copies,
-        "scores": scores + draft_scores,
-        "echoes": echoes,
-        "times": [],
-    }
-    return header | _hints(batch, in_flight) if sent.overlapped else header
+    hints = _hints(batch, in_flight) if sent.overlapped else (False, 0)
+    return MicroBatch(batch.chunks, batch.copies, scores + draft_scores, echoes, *hints)
 
 
 def _draft_scores(state: RequestState, sequence: Sequence, stop_row: int, rows: int) -> list[SampleRequest]:
@@ -88,7 +91,7 @@ def _draft_scores(state: RequestState, sequence: Sequence, stop_row: int, rows: 
     ]
 
 
-def _hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> Header:
+def _hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> tuple[bool, int]:
     """Those that `Discards` reads."""
     voids = 0
     for earlier in reversed(in_flight):
@@ -100,10 +103,10 @@ def _hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> Header:
             and len(batch.chunks) == 1
             and earlier.batch.sequences == batch.sequences
         ):
-            return {"follows": True}
+            return True, 0
         else:
             break
-    return {"voids": voids} if voids else {}
+    return False, voids
 
 
 class Stats(NamedTuple):
@@ -177,7 +180,7 @@ class Dispatcher:
         self.states, self._suspects = {}, []
         self.replay(self.plan)
 
-    def headers(self) -> Iterator[Header]:
+    def micro_batches(self) -> Iterator[MicroBatch]:
         """Of all the micro-batches that can be sent now."""
         self._scheduler.pace = self._tuner.pace
         if self._speculator:
@@ -185,23 +188,23 @@ class Dispatcher:
         while batch := self._scheduler.next_batch(self._drafts()):
             yield self._header(batch)
 
-    def absorb(self, result: Header, watchers: Iterable[Callable[[BatchTiming], None]]) -> None:
+    def absorb(self, result: BatchOutcome, watchers: Iterable[Callable[[BatchTiming], None]]) -> None:
         """Takes the result of the oldest micro-batch in flight."""
         sent = self._in_flight.popleft()
         batch, overlapped = sent.batch, sent.overlapped or bool(self._in_flight)
         self._counts["micro_batches"] += 1
-        if "spoiled" in result:
-            self._retire(batch, batch.sequences, result["spoiled"])
+        if isinstance(result, BatchFailed):
+            self._retire(batch, batch.sequences, result.cause)
             return
-        trip = self._time(sent, [StageTimes(*own) for own in result["times"]])
+        trip = self._time(sent, list(result.times))
         self.outbox.extend(partial(watcher, trip) for watcher in watchers)
-        if "skipped" in result:
+        if isinstance(result, BatchSkipped):
             self._scheduler.retire(batch)
             return
-        all_picks = iter(result["picks"])
+        all_picks = iter(result.samples)
         picks = {sequence: next(all_picks) for sequence in sent.scored}
-        echoes = dict(zip(sent.echoed, result["echoes"], strict=True))
-        unsound = [batch.sequences[index] for index in result["not_finite"]]
+        echoes = dict(zip(sent.echoed, result.prompt_logprobs, strict=True))
+        unsound = [batch.sequences[index] for index in result.non_finite_chunks]
         following = self._verify(sent, all_picks, unsound)
         broken = [sequence for sequence in unsound if sequence not in batch.draft_chunks]
         broken += [sequence for sequence, picked in picks.items() if picked is None]
@@ -209,7 +212,7 @@ class Dispatcher:
         self._retire(batch, broken, _NOT_NUMBERS)
         for sequence, rated in echoes.items():
             if state := self._scheduled.get(sequence):
-                state.add_prompt_logprobs([PromptToken(logprob, _pairs(top)) for logprob, top in rated])
+                state.add_prompt_logprobs([each for each in rated if each])
         picks |= following
         for sequence in (*sent.finishing, *following):
             if state := self._scheduled.get(sequence):
@@ -328,7 +331,7 @@ class Dispatcher:
             return None
         return self._speculator.offer(self._scheduled, scheduler.decoding, scheduler.pace.micro_batches)
 
-    def _header(self, batch: Batch) -> Header:
+    def _header(self, batch: Batch) -> MicroBatch:
         for sequence, chunk in zip(
             batch.sequences[batch.decodes :], batch.chunks[batch.decodes :], strict=True
         ):
@@ -340,25 +343,25 @@ class Dispatcher:
             self._scheduled[sequence].drafted += drafted
             self._counts["drafted_tokens"] += drafted
         sent = InFlightBatch(batch, overlapped=bool(self._in_flight))
-        header = make_header(sent, self._scheduled, self._in_flight)
+        header = make_micro_batch(sent, self._scheduled, self._in_flight)
         self._in_flight.append(sent)
         return header
 
     def _verify(
-        self, sent: InFlightBatch, picks: Iterator[Any], unsound: list[Sequence]
-    ) -> dict[Sequence, Any]:
+        self, sent: InFlightBatch, picks: Iterator[Sample | None], unsound: list[Sequence]
+    ) -> dict[Sequence, Sample | None]:
         """Hands out the right drafts within each guess, and returns the pick that follows them."""
-        following = {}
+        following: dict[Sequence, Sample | None] = {}
         for sequence, count in sent.guessed.items():
-            own = list(islice(picks, count))
+            own = [sample for sample in islice(picks, count) if sample]
             if sent.batch.draft_chunks[sequence].rejected:
                 continue
             state = self._scheduled[sequence]
-            if sequence in unsound or None in own:  # perhaps only a wrong draft is to blame
+            if sequence in unsound or len(own) < count:  # perhaps only a wrong draft is to blame
                 state.speculates = False
                 self._scheduler.retract(sequence)
                 continue
-            while len(own) > 1 and [own[0][0]] == sequence.drafts[:1]:
+            while len(own) > 1 and [own[0].token] == sequence.drafts[:1]:
                 self._answer(state, own.pop(0), verifies=True)
             following[sequence] = own[0]
         return following
@@ -369,16 +372,14 @@ class Dispatcher:
             if state := self._scheduled.get(sequence):
                 self.end(state, cause)
 
-    def _answer(
-        self, state: RequestState, picked: tuple[int, float | None, list[Any]] | None, *, verifies: bool
-    ) -> None:
+    def _answer(self, state: RequestState, picked: Sample | None, *, verifies: bool) -> None:
         """Its last row is back, with a `Sample` unless it asked for no token."""
         now = time.perf_counter()
         if not state.prefilled and state.on_prefill:
             prefill = Prefill(state.cached_tokens, state.began or now, now, state.prompt_logprobs)
             self.outbox.append(partial(state.on_prefill, prefill))
         state.prefilled = True
-        if not picked or picked[0] == NO_TOKEN:
+        if not picked or picked.token == NO_TOKEN:
             self.end(state, _NOTHING_ALLOWED if picked else None)
             return
         if self._suspects and len(state.tokens) > state.admitted_tokens:  # a decode has come through
@@ -388,14 +389,8 @@ class Dispatcher:
             state.accepted += 1
             self._counts["accepted_tokens"] += 1
         stops = chosen in state.request.stop_tokens
-        token = Token(
-            chosen,
-            logprob,
-            top and _pairs(top),
-            "stop" if stops else None,
-            now,
-            state.drafted,
-            state.accepted,
+        token = _quick_token(
+            (chosen, logprob, top, "stop" if stops else None, now, state.drafted, state.accepted)
         )
         if not state.masks or stops:
             self._extend(state, token)
@@ -433,8 +428,3 @@ class Dispatcher:
         self.busy_seconds = [busy + own.busy for busy, own in zip(self.busy_seconds, times, strict=True)]
         self._pool_busy_seconds += sum(own.pool_busy for own in times)
         return trip
-
-
-def _pairs(top: list[Any]) -> list[tuple[int, float]]:
-    """A link turns tuples into lists."""
-    return [(token, logprob) for token, logprob in top]

@@ -4,21 +4,24 @@ import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from pipe.engine.masks import Masks
 from pipe.engine.speculation.ngram import NgramProposer
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
-from pipe.protocol.messages import PromptLogprobRequest, SampleRequest
+from pipe.protocol.messages import PromptLogprobRequest, SampleRequest, pack_sampling
 from pipe.protocol.request import Prefill, PromptToken, Request, Token
 from pipe.protocol.sizes import mask_bytes, score_bytes
 from pipe.scheduler.sequence import Sequence
-from pipe.worker.sampler import pack_sampling
 
 Event = Token | PipelineError
 Listener = Callable[[Event], None]
 OnPrefill = Callable[[Prefill], None]
+
+# A named tuple's own constructor is written in Python.
+_quick_sample_request = partial(tuple.__new__, SampleRequest)
 
 
 class RequestState:
@@ -72,8 +75,8 @@ class RequestState:
     def score(self, row: int) -> SampleRequest:
         recent = self.tokens[-self._recent :] if self._recent else []
         logprobs = self.request.logprobs
-        return SampleRequest(
-            row, len(self.tokens), self._sampling, recent, self._banned, logprobs, self._biases, self.mask
+        return _quick_sample_request(
+            (row, len(self.tokens), self._sampling, recent, self._banned, logprobs, self._biases, self.mask)
         )
 
     def score_after(self, score: SampleRequest, drafts: list[int]) -> SampleRequest:

@@ -1,15 +1,36 @@
-"""These are the types that cross a link. Instants are time.monotonic() on the host that took them."""
+"""These are all the messages that cross a link, and their encoding.
 
+    coordinator -> first stage     MicroBatch
+    stage -> next stage            MicroBatch, BatchFailed, PipelineFailed
+    last stage -> coordinator      BatchResult, BatchSkipped, BatchFailed, PipelineFailed
+    stage -> expert pool           PoolHello once, and then ExpertRequest
+    expert pool -> stage           ExpertReply, BatchFailed, PipelineFailed
+
+A header is a msgpack list: the name of the message's class, and then its fields. Fields that hold matrices
+come last, and travel beside the header. Instants are time.monotonic() on the host that took them.
+"""
+
+import reprlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, get_args
 
-import numpy as np
-from numpy.typing import NDArray
+import msgpack
 
-_MAX_CHARACTERS = 900
+from pipe.errors import InputError
+from pipe.program.batch import Chunk, StateCopy
+from pipe.protocol.request import PromptToken
+from pipe.protocol.schema import Schema
+from pipe.settings.sampling import SamplingParams
+from pipe.transport.link import MalformedMessage, Matrix, Receiver, Sender
+
+NO_TOKEN = -1  # sampled when every token is ruled out
+MAX_CAUSE_CHARACTERS = 900
 
 
 class StageTimes(NamedTuple):
+    """These are the times of one micro-batch in one stage."""
+
     arrived: float
     started: float
     ended: float
@@ -19,22 +40,17 @@ class StageTimes(NamedTuple):
 
 
 class BatchTiming(NamedTuple):
-    """One micro-batch, from the coordinator and back."""
+    """The coordinator makes this record of a micro-batch's round trip from the times that come back."""
 
     sent: float
     returned: float
     prompt_tokens: int
     decode_tokens: int  # drafts included
-    stages: list[StageTimes]
-
-
-def report(text: str) -> str:
-    """Fits any slot. A path may hold bytes that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()[:_MAX_CHARACTERS]
+    stages: Sequence[StageTimes]
 
 
 class SampleRequest(NamedTuple):
-    """Asks the last stage for the token that follows one row of a micro-batch."""
+    """This asks the last stage for the token that follows one row of a micro-batch."""
 
     row: int
     position: int  # of the new token
@@ -47,23 +63,139 @@ class SampleRequest(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """A sample is the token that the last stage chose for a `SampleRequest`."""
+
     token: int
     logprob: float | None
     top_logprobs: list[tuple[int, float]]
 
 
 class PromptLogprobRequest(NamedTuple):
-    """Asks the last stage how likely some tokens of a prompt were."""
+    """This asks the last stage how likely some tokens of a prompt were."""
 
     first_row: int
     tokens: list[int]  # the one that follows each row
     logprobs: int
 
 
+class MicroBatch(NamedTuple):
+    """A micro-batch is the work that passes from the coordinator through every stage."""
+
+    chunks: Sequence[Chunk]
+    copies: Sequence[StateCopy] = ()  # to be made first, in this order
+    sample_requests: Sequence[SampleRequest] = ()
+    prompt_logprob_requests: Sequence[PromptLogprobRequest] = ()
+    follows: bool = False  # this and the one before it hold one chunk each, and this goes on from that
+    rejected_before: int = 0  # so many micro-batches just before this one hold only rejected drafts
+    skipped: bool = False  # a stage found that its drafts are rejected, so only its copies are made
+    times: Sequence[StageTimes] = ()  # of the stages so far
+    streams: Sequence[Matrix] = ()  # the hidden states from the stage before
+
+
+class BatchResult(NamedTuple):
+    """This answers a micro-batch's requests, in their order. None stands for logits that are not numbers."""
+
+    samples: Sequence[Sample | None]
+    prompt_logprobs: Sequence[Sequence[PromptToken | None]] = ()
+    non_finite_chunks: Sequence[int] = ()  # whose hidden states are not numbers
+    times: Sequence[StageTimes] = ()
+
+
+class BatchSkipped(NamedTuple):
+    """This takes the place of the result of a micro-batch whose drafts were rejected on its way."""
+
+    times: Sequence[StageTimes]
+
+
+class BatchFailed(NamedTuple):
+    """This takes the place of a micro-batch whose weights could not be read. Only its requests fail."""
+
+    cause: str  # from `fit_cause`
+
+
+class PipelineFailed(NamedTuple):
+    """This is a worker's last message, which each stage passes on before it stops too."""
+
+    cause: str  # from `fit_cause`
+
+
+class PoolHello(NamedTuple):
+    """A stage sends this to tell the expert pool where it listens for replies."""
+
+    reply_address: str
+
+
 class ExpertRequest(NamedTuple):
-    """For the expert pool. Both matrices are read before the back end goes on."""
+    """This asks the pool to compute a MoE layer's experts. The matrices are read before the stage goes on."""
 
     layer: int
     first: int  # the stage computes the experts before this one itself
-    x: NDArray[np.float32]
-    route: NDArray[np.float32]
+    x: Matrix
+    route: Matrix
+
+
+class ExpertReply(NamedTuple):
+    """This answers a stage's oldest `ExpertRequest`."""
+
+    busy_seconds: float
+    rows: Matrix
+
+
+BatchOutcome = BatchResult | BatchSkipped | BatchFailed
+Message = MicroBatch | BatchOutcome | PipelineFailed | PoolHello | ExpertRequest | ExpertReply
+
+_SCHEMAS: dict[str, Schema[Message]] = {kind.__name__: Schema(kind) for kind in get_args(Message)}
+
+
+def encode(message: Message) -> tuple[bytes, Sequence[Matrix]]:
+    """Returns a message's header and its matrices."""
+    kind = type(message).__name__
+    fields, matrices = _SCHEMAS[kind].split(message)
+    return msgpack.packb((kind, *fields)), matrices
+
+
+def decode(header: bytes, matrices: Sequence[Matrix]) -> Message:
+    """Returns the message that `encode` was given. Raises MalformedMessage unless each field has its type."""
+    match _unpack(header):
+        case [str(kind), *fields] if kind in _SCHEMAS:
+            return _SCHEMAS[kind].build(fields, matrices)
+        case other:
+            raise MalformedMessage(f"it is of no known kind: {reprlib.repr(other)}")
+
+
+def send(link: Sender, message: Message) -> None:
+    link.send(*encode(message))
+
+
+def receive(link: Receiver) -> Message:
+    return decode(*link.receive())
+
+
+def unexpected(message: Message) -> MalformedMessage:
+    """Returns the error for a message of a kind that its link does not carry."""
+    return MalformedMessage(f"this link carries no {type(message).__name__}")
+
+
+def fit_cause(text: str) -> str:
+    """Returns the cause of a failure as text that fits any slot. A path may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()[:MAX_CAUSE_CHARACTERS]
+
+
+def pack_sampling(sampling: SamplingParams) -> bytes:
+    """Encodes a request's settings once, as every stage passes them on with every token. It needs a seed."""
+    return msgpack.packb(vars(sampling))
+
+
+@lru_cache(maxsize=1024)
+def unpack_sampling(packed: bytes) -> SamplingParams:
+    try:
+        return SamplingParams(**_unpack(packed))
+    except (TypeError, InputError) as error:
+        raise MalformedMessage(f"its sampling settings are wrong: {error}") from error
+
+
+def _unpack(packed: bytes) -> Any:
+    try:
+        return msgpack.unpackb(packed)
+    except (ValueError, OverflowError) as error:
+        raise MalformedMessage(f"it is not msgpack: {str(error) or type(error).__name__}") from error

@@ -3,19 +3,22 @@
 import select
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 CONNECT_SECONDS = 60.0
 
-Header = dict[str, Any]
 Matrix = NDArray[np.float32]
 
 
 class LinkClosed(Exception):
     """The other end closed the link, or died."""
+
+
+class MalformedMessage(LinkClosed):
+    """The other end sent bytes that are no message, so the link is of no more use. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Sender(Protocol):
     def reserve(self, shapes: Sequence[tuple[int, int]]) -> list[Matrix]:
         """Room for a later message's matrices, which then need no copy. Reservations are sent in order."""
 
-    def send(self, header: Header, matrices: Sequence[Matrix] = ()) -> None:
+    def send(self, header: bytes, matrices: Sequence[Matrix] = ()) -> None:
         """Never blocks. The caller sees to it that no more than `slots` messages are under way."""
 
     def close(self) -> None: ...
@@ -47,7 +50,7 @@ class Receiver(Protocol):
     def fileno(self) -> int:
         """Readable once `receive` would not sleep."""
 
-    def receive(self) -> tuple[Header, list[Matrix]]:
+    def receive(self) -> tuple[bytes, list[Matrix]]:
         """Sleeps until a message comes. The matrices are views, valid while it counts as under way."""
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from pipe.errors import PipelineError
 from pipe.memfd import create_memfd
-from pipe.transport.link import CONNECT_SECONDS, Header, LinkClosed, LinkSize, Matrix
+from pipe.transport.link import CONNECT_SECONDS, LinkClosed, LinkSize, Matrix
 from pipe.transport.slots import Place, Slots, read_message, ring_bytes
 
 _BELL = struct.Struct("<QQQ")  # a Place
@@ -81,7 +81,7 @@ class RingSender:
     def reserve(self, shapes: Sequence[tuple[int, int]]) -> list[Matrix]:
         return self._slots.reserve(shapes)
 
-    def send(self, header: Header, matrices: Sequence[Matrix] = ()) -> None:
+    def send(self, header: bytes, matrices: Sequence[Matrix] = ()) -> None:
         place = self._slots.write(header, matrices)
         try:
             self._bell.send(_BELL.pack(*place), socket.MSG_NOSIGNAL)
@@ -104,7 +104,7 @@ class RingReceiver:
     def fileno(self) -> int:
         return self._bell.fileno()
 
-    def receive(self) -> tuple[Header, list[Matrix]]:
+    def receive(self) -> tuple[bytes, list[Matrix]]:
         try:
             rung = self._bell.recv(_BELL.size)
         except OSError as error:

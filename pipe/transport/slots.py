@@ -1,18 +1,19 @@
-"""How messages lie in a link's memory: one to a slot, its matrices first and then its header."""
+"""How messages lie in a link's memory: one to a slot, as its matrices, their shapes, and its header."""
 
 import mmap
+import struct
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgpack
 import numpy as np
 
 from pipe.errors import PipelineError
-from pipe.transport.link import Header, LinkSize, Matrix
+from pipe.transport.link import LinkSize, MalformedMessage, Matrix
 from pipe.units import round_up
 
 _SHAPES_BYTES = 256  # the matrices' shapes travel with the header
+_SHAPE = struct.Struct("<II")  # these follow one byte that counts them
 
 
 def slot_bytes(size: LinkSize) -> int:
@@ -51,9 +52,9 @@ class Slots:
         self._reserved.append(start := self.take())
         return _matrices(self.memory, start, shapes)
 
-    def write(self, header: Header, matrices: Sequence[Matrix]) -> Place:
+    def write(self, header: bytes, matrices: Sequence[Matrix]) -> Place:
         shapes = [matrix.shape for matrix in matrices]
-        packed = msgpack.packb((header, shapes))
+        packed = b"".join([bytes([len(shapes)]), *(_SHAPE.pack(*shape) for shape in shapes), header])
         payload_bytes = sum(matrix.nbytes for matrix in matrices)
         if (needed := payload_bytes + len(packed)) > self.slot_bytes:
             raise PipelineError(f"a message of {needed} bytes does not fit a slot of {self.slot_bytes}")
@@ -64,13 +65,15 @@ class Slots:
         return place
 
 
-def read_message(memory: mmap.mmap, place: Place) -> tuple[Header, list[Matrix]]:
-    """Raises ValueError or TypeError for bytes that are no message."""
-    header, shapes = msgpack.unpackb(memory[place.start + place.payload_bytes : place.end])
-    matrices = _matrices(memory, place.start, shapes)
-    if type(header) is not dict or sum(matrix.nbytes for matrix in matrices) != place.payload_bytes:
-        raise ValueError("the header does not describe the payload")
-    return header, matrices
+def read_message(memory: mmap.mmap, place: Place) -> tuple[bytes, list[Matrix]]:
+    """Returns a copy of a message's header, and views of its matrices."""
+    packed = memory[place.start + place.payload_bytes : place.end]
+    if not packed or (header_start := 1 + packed[0] * _SHAPE.size) > len(packed):
+        raise MalformedMessage("the shapes of its matrices are cut short")
+    shapes = list(_SHAPE.iter_unpack(packed[1:header_start]))
+    if sum(4 * rows * width for rows, width in shapes) != place.payload_bytes:
+        raise MalformedMessage(f"its {place.payload_bytes} bytes of payload are not matrices of {shapes}")
+    return packed[header_start:], _matrices(memory, place.start, shapes)
 
 
 def _matrices(memory: mmap.mmap, offset: int, shapes: Sequence[Sequence[int]]) -> list[Matrix]:

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from pipe.errors import PipelineError
 from pipe.transport.handshake import admit, greet
-from pipe.transport.link import CONNECT_SECONDS, Header, LinkClosed, LinkSize, Matrix
+from pipe.transport.link import CONNECT_SECONDS, LinkClosed, LinkSize, MalformedMessage, Matrix
 from pipe.transport.slots import Place, Slots, read_message, ring_bytes
 
 SCHEME = "tcp://"
@@ -93,7 +93,7 @@ class TcpSender:
     def reserve(self, shapes: Sequence[tuple[int, int]]) -> list[Matrix]:
         return self._slots.reserve(shapes)
 
-    def send(self, header: Header, matrices: Sequence[Matrix] = ()) -> None:
+    def send(self, header: bytes, matrices: Sequence[Matrix] = ()) -> None:
         place = self._slots.write(header, matrices)
         lengths = _LENGTHS.pack(place.payload_bytes, place.header_bytes)
         parts = [memoryview(lengths), self.memory[place.start : place.end]]
@@ -152,16 +152,18 @@ class TcpReceiver:
     def fileno(self) -> int:
         return self._bell
 
-    def receive(self) -> tuple[Header, list[Matrix]]:
+    def receive(self) -> tuple[bytes, list[Matrix]]:
         os.eventfd_read(self._bell)
         if (place := self._arrived.get()) is None:
             self._announce(None)
             raise LinkClosed
         try:
+            if place.end - place.start > self._slots.slot_bytes:
+                raise MalformedMessage(f"its {place.end - place.start} bytes do not fit a slot")
             return read_message(self._slots.memory, place)
-        except (TypeError, ValueError) as error:
+        except MalformedMessage:
             self.close()
-            raise LinkClosed("a message was malformed") from error
+            raise
 
     def close(self) -> None:
         _shut(self._connection)
@@ -171,8 +173,10 @@ class TcpReceiver:
         with self._connection, suppress(OSError):
             while self._fill(memoryview(lengths)):
                 place = Place(self._slots.take(), *_LENGTHS.unpack(lengths))
-                fits = place.end - place.start <= self._slots.slot_bytes
-                if not (fits and self._fill(self.memory[place.start : place.end])):
+                if place.end - place.start > self._slots.slot_bytes:
+                    self._announce(place)  # for `receive` to refuse
+                    break
+                if not self._fill(self.memory[place.start : place.end]):
                     break
                 self._announce(place)
         self._announce(None)

@@ -4,14 +4,24 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pipe.backends.backend import Rows, Storage
+from pipe.backends.backend import Storage
 from pipe.backends.cpu.pooled import PooledExperts
 from pipe.experts.cache import ExpertCache
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
 from pipe.program.rewrites import moe_layers, pool_program
-from pipe.protocol.messages import report
-from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
+from pipe.protocol.messages import (
+    BatchFailed,
+    ExpertReply,
+    ExpertRequest,
+    Message,
+    PipelineFailed,
+    fit_cause,
+    receive,
+    send,
+    unexpected,
+)
+from pipe.transport.link import LinkClosed, Receiver, Sender, wait_for
 from pipe.worker.loading import named_failures
 
 
@@ -29,23 +39,25 @@ class ExpertPool:
             )
 
     def serve(self, stages: Mapping[Receiver, Sender]) -> None:
-        """Answers each stage's questions in order, taking the stages in turn, until all have gone."""
+        """Answers each stage's requests in order, taking the stages in turn, until all have gone."""
         present = list(stages)
         while present:
-            for questions in wait_for(present):
+            for requests in wait_for(present):
                 try:
-                    stages[questions].send(*self._answer(*questions.receive()))
+                    send(stages[requests], self._reply(receive(requests)))
                 except LinkClosed:  # its neighbours report that, so the others must not blame the pool
-                    present.remove(questions)
+                    present.remove(requests)
 
-    def _answer(self, question: Header, matrices: list[Rows]) -> tuple[Header, list[Rows]]:
+    def _reply(self, request: Message) -> ExpertReply | BatchFailed | PipelineFailed:
+        if not isinstance(request, ExpertRequest):
+            raise unexpected(request)
         self.turns, self.computing, began = self.turns + 1, True, time.monotonic()
         try:
-            rows = self._experts.compute(question["layer"], question["first"], *matrices)
+            rows = self._experts.compute(request.layer, request.first, request.x, request.route)
         except OSError as error:
-            return {"spoiled": report(str(error))}, []
+            return BatchFailed(fit_cause(str(error)))
         except Exception as error:
-            return {"error": report(f"the expert pool failed: {type(error).__name__}: {error}")}, []
+            return PipelineFailed(fit_cause(f"the expert pool failed: {type(error).__name__}: {error}"))
         finally:
             self.computing = False
-        return {"busy": time.monotonic() - began}, [rows]
+        return ExpertReply(time.monotonic() - began, rows)

@@ -2,33 +2,40 @@
 
 None overtakes an earlier one, since they may share a sequence, whose state must be written in order. The
 oldest that can go on has the turn, so that the next stage gets it as soon as can be.
-
-The coordinator puts two keys into headers:
-  "follows": this micro-batch and the one before it each hold one chunk, and this goes on from that.
-  "voids": so many micro-batches just before this one are void.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipe.backends.backend import NeedsExpertReply, NeedsGpu, Pause, Rows
 from pipe.errors import PipelineError
-from pipe.protocol.messages import ExpertRequest, Sample, StageTimes, report
-from pipe.transport.link import Header, LinkClosed, Receiver, Sender, wait_for
-from pipe.worker.sampler import NO_TOKEN
+from pipe.protocol.messages import (
+    BatchFailed,
+    BatchOutcome,
+    ExpertReply,
+    ExpertRequest,
+    MicroBatch,
+    PipelineFailed,
+    StageTimes,
+    fit_cause,
+    receive,
+    send,
+    unexpected,
+)
+from pipe.transport.link import LinkClosed, Receiver, Sender, wait_for
 
-Message = tuple[Header, list[Rows]]
-Work = Generator[Pause, Rows | None, Message]
+StageOutput = MicroBatch | BatchOutcome
+Work = Generator[Pause, Rows | None, StageOutput]
 
 _QUEUED_ON_A_GPU = 2  # these keep it busy. More would leave the stage in a bunch, and the next one idle
 
 
 class PoolLink(NamedTuple):
-    questions: Sender
-    answers: Receiver
+    requests: Sender
+    replies: Receiver
 
 
 class _PoolGone(Exception):
@@ -37,14 +44,14 @@ class _PoolGone(Exception):
 
 @dataclass(eq=False)
 class ActiveBatch:
-    header: Header
-    begin: Callable[[int], Work]  # takes the number of a frame
+    begin: Callable[[int], Work] | None  # takes the number of a frame; None if it failed in an earlier stage
+    has_copies: bool = False
     arrived: float = field(default_factory=time.monotonic)
     frame: int | None = None
     work: Work | None = None
     steps_taken: int = 0
     pause: Pause = None  # where it stands
-    result: Message | None = None
+    result: StageOutput | None = None
     started: float = 0.0
     busy: float = 0.0
     pool_busy: float = 0.0
@@ -66,8 +73,12 @@ class Interleaver:
         self._active: deque[ActiveBatch] = deque()  # in order of arrival, which is also how they leave
         self._asked: deque[ActiveBatch] = deque()  # the pool answers in this order
 
-    def add(self, header: Header, begin: Callable[[int], Work]) -> None:
-        self._active.append(ActiveBatch(header, begin, result=(header, []) if "spoiled" in header else None))
+    def add(self, batch: MicroBatch, begin: Callable[[int], Work]) -> None:
+        self._active.append(ActiveBatch(begin, bool(batch.copies)))
+
+    def pass_on(self, failure: BatchFailed) -> None:
+        """Sends an earlier stage's failure downstream, in its turn."""
+        self._active.append(ActiveBatch(None, result=failure))
 
     def work_until_readable(self, upstream: Receiver) -> bool:
         """False if the pool has gone."""
@@ -78,7 +89,7 @@ class Interleaver:
             answer_due = self._asked and self._asked[0].needs_answer and self._asked[0] in ready
             # With nothing asked, the link can only be telling of the pool's end.
             listen = self._pool and (answer_due or not self._asked)
-            ends = [upstream, self._pool.answers] if self._pool and listen else [upstream]
+            ends = [upstream, self._pool.replies] if self._pool and listen else [upstream]
             readable = wait_for(ends, block=not runnable)
             if upstream in readable:
                 return True
@@ -114,7 +125,7 @@ class Interleaver:
                 free = not ahead or ahead.steps_taken > active.steps_taken
             else:
                 # A copy of state covers all layers at once, so all earlier work must be over.
-                follows = not ahead or (ahead.steps_taken > 0 and not active.header.get("copies"))
+                follows = not ahead or (ahead.steps_taken > 0 and not active.has_copies)
                 free = follows and bool(self._free_frames)
             if free:
                 found.append(active)
@@ -125,6 +136,7 @@ class Interleaver:
         self.turns += 1
         began = time.monotonic()
         if not active.work:
+            assert active.begin
             active.frame = self._free_frames.pop()
             active.work, active.started = active.begin(active.frame), began
             active.stalled_before = self._stalled()
@@ -137,7 +149,7 @@ class Interleaver:
             if active in self._asked:  # nobody would take its answer, which all later ones queue behind
                 raise
             active.work.close()
-            active.result = {"spoiled": report(str(error))}, []
+            active.result = BatchFailed(fit_cause(str(error)))
         else:
             active.pause = pause
             if isinstance(pause, ExpertRequest):
@@ -146,12 +158,10 @@ class Interleaver:
         active.steps_taken += 1
         active.busy += time.monotonic() - began
 
-    def _ask(self, active: ActiveBatch, question: ExpertRequest) -> None:
+    def _ask(self, active: ActiveBatch, request: ExpertRequest) -> None:
         assert self._pool
         try:
-            self._pool.questions.send(
-                {"layer": question.layer, "first": question.first}, [question.x, question.route]
-            )
+            send(self._pool.requests, request)
         except LinkClosed as error:
             raise _PoolGone from error
         self._asked.append(active)
@@ -160,61 +170,29 @@ class Interleaver:
         assert self._pool
         self._asked.popleft()
         try:
-            header, matrices = self._pool.answers.receive()
+            reply = receive(self._pool.replies)
         except LinkClosed as error:
             raise _PoolGone from error
-        if "spoiled" in header:
-            raise OSError(header["spoiled"])
-        if "error" in header:
-            raise PipelineError(header["error"])
-        active.pool_busy += header["busy"]
-        return matrices[0]
+        match reply:
+            case ExpertReply():
+                active.pool_busy += reply.busy_seconds
+                return reply.rows
+            case BatchFailed():
+                raise OSError(reply.cause)
+            case PipelineFailed():
+                raise PipelineError(reply.cause)
+            case _:
+                raise unexpected(reply)
 
     def _send_finished(self) -> None:
         while self._active and (result := self._active[0].result):
-            active, (header, streams) = self._active.popleft(), result
+            active = self._active.popleft()
             stalled = self._stalled() - active.stalled_before if active.work else 0.0
             own = StageTimes(
                 active.arrived, active.started, time.monotonic(), active.busy, active.pool_busy, stalled
             )
-            self._downstream.send(header | {"times": [*active.header["times"], own]}, streams)
+            if not isinstance(result, BatchFailed):
+                result = result._replace(times=[*result.times, own])
+            send(self._downstream, result)
             if active.frame is not None:
                 self._free_frames.append(active.frame)
-
-
-class Discards:
-    def __init__(self, slots: int) -> None:
-        self._recent: deque[Header] = deque(maxlen=slots)
-        self._next_token: int | None = None  # that the newest of them has led to, once the last stage knows
-
-    def admit(self, header: Header) -> None:
-        for back in range(header.get("voids", 0)):
-            self._recent[-1 - back]["skipped"] = True
-        if "follows" in header and ("skipped" in self._recent[-1] or _starts_wrong(header, self._next_token)):
-            header["skipped"] = True
-        self._recent.append(header)
-        self._next_token = None
-
-    def judge(self, header: Header, picks: Sequence[Sample | None]) -> None:
-        """The last stage knows of a wrong draft before the coordinator does."""
-        if len(header["chunks"]) != 1 or not picks:
-            return
-        *checked, token = (picked.token if picked else NO_TOKEN for picked in picks)
-        if checked and checked != header["chunks"][0][0][-len(checked) :]:
-            token = NO_TOKEN
-        later: list[Header] = []
-        for each in reversed(self._recent):
-            if each is header:
-                break
-            later.insert(0, each)
-        if not later:
-            self._next_token = token
-        elif "follows" in later[0] and _starts_wrong(later[0], token):
-            for each in later:
-                if "follows" not in each:
-                    break
-                each["skipped"] = True
-
-
-def _starts_wrong(header: Header, token: int | None) -> bool:
-    return token is not None and header["chunks"][0][0][0] != token

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from pipe.planning.plan import Plan
+from pipe.protocol.messages import PoolHello, receive, send, unexpected
 from pipe.transport.link import LinkClosed, LinkSize, Listener, Receiver, Sender
 from pipe.transport.network import Network
 from pipe.transport.ring import RingListener, RingSender
@@ -31,10 +32,10 @@ class LinkedStage:
 
     def _join_pool(self, address: str, links: ExitStack) -> PoolLink:
         size = _pool_link(self._plan, self._plan.stages[self._index].host)
-        questions = links.enter_context(closing(RingSender(address, size)))
+        requests = links.enter_context(closing(RingSender(address, size)))
         listener = links.enter_context(closing(RingListener()))
-        questions.send({"answer_to": listener.address})
-        return PoolLink(questions, links.enter_context(closing(listener.accept())))
+        send(requests, PoolHello(listener.address))
+        return PoolLink(requests, links.enter_context(closing(listener.accept())))
 
 
 class LinkedPool:
@@ -51,9 +52,10 @@ class LinkedPool:
             for listener in self._listeners.values():
                 links.callback(listener.close)
             for listener in self._listeners.values():
-                questions = links.enter_context(closing(listener.accept()))
-                address = questions.receive()[0]["answer_to"]
-                stages[questions] = links.enter_context(closing(RingSender(address, self._size)))
+                requests = links.enter_context(closing(listener.accept()))
+                if not isinstance(hello := receive(requests), PoolHello):
+                    raise unexpected(hello)
+                stages[requests] = links.enter_context(closing(RingSender(hello.reply_address, self._size)))
             self.pool.serve(stages)
 
 

@@ -7,34 +7,21 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import accumulate
 
-import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
 from pipe.backends.backend import Backend, Rows
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import Sample, SampleRequest
+from pipe.protocol.messages import NO_TOKEN, BatchResult, MicroBatch, Sample, SampleRequest, unpack_sampling
 from pipe.protocol.request import PromptToken, is_allowed
 from pipe.settings.sampling import SamplingParams
-from pipe.transport.link import Header
 
 Logits = NDArray[np.float32]
 _GROUP_TOKENS = 64
-NO_TOKEN = -1  # picked when every token is ruled out
 _kernels = cache(load_kernels)  # finding them takes longer than a draw
-
-
-def pack_sampling(sampling: SamplingParams) -> bytes:
-    """Once for a request, since every stage passes it on with every token. The seed must be set."""
-    return msgpack.packb(vars(sampling))
-
-
-@lru_cache(maxsize=1024)
-def _unpack_sampling(packed: bytes) -> SamplingParams:
-    return SamplingParams(**msgpack.unpackb(packed))
 
 
 def pick(logits: Logits, score: SampleRequest) -> Sample | None:
@@ -42,7 +29,7 @@ def pick(logits: Logits, score: SampleRequest) -> Sample | None:
     best = int(logits.argmax())  # or a NaN's place
     if not math.isfinite(logits[best]):
         return None
-    sampling = _unpack_sampling(score.sampling)
+    sampling = unpack_sampling(score.sampling)
     adjusted = score.biases or score.recent or score.mask is not None or best in score.banned
     token = _choose(logits, score, sampling) if sampling.temperature or adjusted else best
     if score.logprobs is None or not (rated := rate(logits, token, score.logprobs)):
@@ -128,29 +115,31 @@ def _uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def score_rows(backend: Backend, header: Header, streams: list[Rows], head_rows: int) -> Header:
-    """The micro-batch's result, for the coordinator."""
+def sample_batch(backend: Backend, batch: MicroBatch, streams: list[Rows], head_rows: int) -> BatchResult:
+    """Runs the head on the rows that a micro-batch asks about, and returns the result for the coordinator."""
 
     def logits(rows: Sequence[int]) -> Iterator[Logits]:
         for first in range(0, len(rows), head_rows):
             yield from backend.logits([stream.take(rows[first : first + head_rows], 0) for stream in streams])
 
-    scores = [SampleRequest(*score) for score in header["scores"]]
-    picks = list(map(pick, logits([score.row for score in scores]), scores))
-    echoes = [
+    requests = batch.sample_requests
+    samples = list(map(pick, logits([request.row for request in requests]), requests))
+    prompt_logprobs = [
         [
-            rate(row, token, best)
-            for row, token in zip(logits(range(first, first + len(tokens))), tokens, strict=True)
+            rate(row, token, each.logprobs)
+            for row, token in zip(
+                logits(range(each.first_row, each.first_row + len(each.tokens))), each.tokens, strict=True
+            )
         ]
-        for first, tokens, best in header.get("echoes", ())
+        for each in batch.prompt_logprob_requests
     ]
-    return {"picks": picks, "echoes": echoes, "not_finite": _chunks_not_finite(header, streams)}
+    return BatchResult(samples, prompt_logprobs, _chunks_not_finite(batch, streams), batch.times)
 
 
-def _chunks_not_finite(header: Header, streams: list[Rows]) -> list[int]:
+def _chunks_not_finite(batch: MicroBatch, streams: list[Rows]) -> list[int]:
     """Most rows of a prompt never reach the head, but their state must not be cached either."""
     if all(np.isfinite(stream).all() for stream in streams):
         return []
     finite = np.logical_and.reduce([np.isfinite(stream).all(axis=1) for stream in streams])
-    ends = list(accumulate(len(tokens) for tokens, _, _ in header["chunks"]))
+    ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
     return sorted(set(np.searchsorted(ends, np.flatnonzero(~finite), "right").tolist()))

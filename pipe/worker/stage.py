@@ -9,16 +9,25 @@ from pipe.backends.registry import check_backend, open_backend
 from pipe.experts.cache import ExpertCache
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
-from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
 from pipe.program.program import Program
 from pipe.program.rewrites import moe_layers, stage_program
 from pipe.progress import progress
-from pipe.protocol.messages import report
-from pipe.transport.link import Header, LinkClosed, Receiver, Sender
-from pipe.worker.interleaver import Discards, Interleaver, PoolLink, Work
+from pipe.protocol.messages import (
+    BatchFailed,
+    BatchSkipped,
+    MicroBatch,
+    PipelineFailed,
+    fit_cause,
+    receive,
+    send,
+    unexpected,
+)
+from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
+from pipe.worker.discards import DiscardMark, Discards
+from pipe.worker.interleaver import Interleaver, PoolLink, Work
 from pipe.worker.loading import named_failures
-from pipe.worker.sampler import score_rows
+from pipe.worker.sampler import sample_batch
 
 
 def check_stage(plan: Plan, index: int, model: Model) -> None:
@@ -61,10 +70,10 @@ class Stage:
 
     def serve(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None = None) -> None:
         """Works until a neighbour goes, and tells the next stage why."""
-        for memory in (upstream.memory, downstream.memory, *([pool.answers.memory] if pool else ())):
+        for memory in (upstream.memory, downstream.memory, *([pool.replies.memory] if pool else ())):
             self._backend.expect_traffic(memory)
         with suppress(LinkClosed):
-            downstream.send({"error": report(self._relay(upstream, downstream, pool))})
+            send(downstream, PipelineFailed(fit_cause(self._relay(upstream, downstream, pool))))
 
     def close(self) -> None:
         """Lets go of its device. This waits for the whole GPU, so no stage of the process may be working."""
@@ -76,37 +85,58 @@ class Stage:
         self.interleaver = interleaver = Interleaver(
             self._plan.capacity.frames, downstream, pool, self._stalled
         )
-        while True:
-            try:
-                if not interleaver.work_until_readable(upstream):
-                    return "the expert pool died"
-            except LinkClosed:
-                raise
-            except Exception as error:
-                return f"{name(self._index)} failed: {type(error).__name__}: {error}"
-            try:
-                header, streams = upstream.receive()
-            except LinkClosed:
-                return f"{name(self._index - 1)} died" if self._index else "the pipeline was closed"
-            if "error" in header:
-                return header["error"]
-            rows = sum(len(tokens) for tokens, _, _ in header.get("chunks", ()))
-            outputs = downstream.reserve([] if self._is_last else [(rows, width) for width in self._widths])
-            self._discards.admit(header)
-            interleaver.add(header, partial(self._steps, header, streams, outputs))
+        try:
+            while interleaver.work_until_readable(upstream):
+                if cause := self._take_message(upstream, downstream, interleaver):
+                    return cause
+        except MalformedMessage as error:
+            return f"{name(self._index)} got a malformed message: {error}"
+        except LinkClosed:
+            raise
+        except Exception as error:
+            return f"{name(self._index)} failed: {type(error).__name__}: {error}"
+        return "the expert pool died"
 
-    def _steps(self, header: Header, streams: Sequence[Rows], outputs: Sequence[Rows], frame: int) -> Work:
-        for copy in header.get("copies", ()):
-            self._backend.copy_state(StateCopy(*copy))
-        if "skipped" in header:
-            return {"skipped": True} if self._is_last else header, []
-        chunks = [Chunk(*chunk) for chunk in header["chunks"]]
-        results = yield from self._backend.steps(frame, chunks, streams, outputs)
+    def _take_message(self, upstream: Receiver, downstream: Sender, interleaver: Interleaver) -> str | None:
+        """Queues the next micro-batch, or returns why none will come."""
+        try:
+            message = receive(upstream)
+        except MalformedMessage:
+            raise
+        except LinkClosed:
+            return (
+                f"{self._plan.stage_name(self._index - 1)} died" if self._index else "the pipeline was closed"
+            )
+        match message:
+            case MicroBatch():
+                rows = sum(len(chunk.tokens) for chunk in message.chunks)
+                outputs = downstream.reserve(
+                    [] if self._is_last else [(rows, width) for width in self._widths]
+                )
+                interleaver.add(
+                    message, partial(self._steps, message, self._discards.admit(message), outputs)
+                )
+            case BatchFailed():
+                downstream.reserve([])  # slots are sent in the order in which they were reserved
+                self._discards.admit(message)
+                interleaver.pass_on(message)
+            case PipelineFailed():
+                return message.cause or "an earlier stage failed"
+            case _:
+                raise unexpected(message)
+        return None
+
+    def _steps(self, batch: MicroBatch, mark: DiscardMark, outputs: Sequence[Rows], frame: int) -> Work:
+        for copy in batch.copies:
+            self._backend.copy_state(copy)
+        if mark.skipped:
+            return BatchSkipped(batch.times) if self._is_last else batch._replace(skipped=True, streams=())
+        streams = yield from self._backend.steps(frame, batch.chunks, batch.streams, outputs)
         if not self._is_last:
-            return header, results
-        scored = score_rows(self._backend, header, results, self._plan.capacity.head_rows)
-        self._discards.judge(header, scored["picks"])
-        return scored, []
+            return batch._replace(skipped=mark.skipped, streams=streams)
+        result = sample_batch(self._backend, batch, streams, self._plan.capacity.head_rows)
+        self._discards.check_drafts(batch, mark, result.samples)
+        return result
 
     def _stalled(self) -> float:
         return self._cache.stats().stall_seconds if self._cache else 0.0

@@ -5,9 +5,7 @@ A row's result is a hash of all the state that it sees, so any wrong state chang
 
 import random
 from collections import deque
-from dataclasses import replace
-
-import msgpack
+from dataclasses import dataclass, replace
 
 from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import RequestState
@@ -24,10 +22,19 @@ from pipe.program.batch import (
     blocks_for,
     window_blocks,
 )
-from pipe.protocol.messages import Sample
-from pipe.protocol.request import Request
+from pipe.protocol.messages import (
+    BatchFailed,
+    BatchResult,
+    BatchSkipped,
+    MicroBatch,
+    Sample,
+    StageTimes,
+    decode,
+    encode,
+)
+from pipe.protocol.request import PromptToken, Request
 from pipe.protocol.sizes import size_links
-from pipe.worker.interleaver import Discards
+from pipe.worker.discards import DiscardMark, Discards
 
 VOCABULARY = 5
 GARBAGE = -7
@@ -96,10 +103,24 @@ def true_text(plan, prompt, new_tokens):
     ]
 
 
-def over_link(header, link):
-    packed = msgpack.packb(header)
-    assert len(packed) <= link.header_bytes
-    return msgpack.unpackb(packed)
+def over_link(message, link):
+    header, matrices = encode(message)
+    assert len(header) <= link.header_bytes
+    return decode(header, matrices)
+
+
+@dataclass
+class QueuedBatch:
+    """This is a message in a stage's queue, with what the stages before it have computed."""
+
+    message: MicroBatch | BatchFailed
+    mark: DiscardMark
+    results: list | None  # of each chunk's rows
+    damaged: tuple  # the numbers of chunks
+
+    @property
+    def chunks(self):
+        return self.message.chunks if isinstance(self.message, MicroBatch) else ()
 
 
 class ModelledStage:
@@ -110,15 +131,14 @@ class ModelledStage:
             for group in plan.state_groups
         }
 
-    def receive(self, header):
-        self.discards.admit(header)
-        self.queue.append(header)
+    def receive(self, message, results=None, damaged=()):
+        self.queue.append(QueuedBatch(message, self.discards.admit(message), results, damaged))
 
-    def run(self, header, damaged=()):
-        """Each chunk's results. Those whose numbers are in `damaged` write garbage."""
-        for group, source, target in header["copies"]:
+    def run(self, batch, damaged=()):
+        """Returns each chunk's results. Those whose numbers are in `damaged` write garbage."""
+        for group, source, target in batch.copies:
             self.blocks[group][target] = self.blocks[group][source].copy()
-        chunks = () if "skipped" in header else header["chunks"]
+        chunks = () if batch.skipped else batch.chunks
         return [self._chunk(*chunk, index in damaged) for index, chunk in enumerate(chunks)]
 
     def _chunk(self, tokens, start, tables, damaged):
@@ -160,37 +180,37 @@ class ModelledPipeline:
         return [index for index, stage in enumerate(self.stages) if stage.queue]
 
     def feed(self):
-        for header in self.dispatcher.headers():
-            assert sum(len(chunk.tokens) for chunk in header["chunks"]) <= self.plan.capacity.tokens
-            self.sent.append(over_link(header, self.plan.links[0]))
-            self.stages[0].receive(self.sent[-1].copy())
+        for batch in self.dispatcher.micro_batches():
+            assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.plan.capacity.tokens
+            self.sent.append(over_link(batch, self.plan.links[0]))
+            self.stages[0].receive(self.sent[-1])
         assert sum(len(stage.queue) for stage in self.stages) <= self.plan.links[0].slots
         self._check_blocks_in_flight()
         while self.dispatcher.outbox:
             self.dispatcher.outbox.popleft()()
 
     def step(self, index, fault=None):
-        """One stage takes one micro-batch. A fault is "spoiled", or "nan" in the batch's last chunk."""
-        header = self.stages[index].queue.popleft()
-        if "skipped" in header and "spoiled" not in header:
-            self.stages[index].run(header)
+        """Has one stage take one micro-batch. A fault is "read", or "nan" in the batch's last chunk."""
+        queued = self.stages[index].queue.popleft()
+        message = queued.message
+        if isinstance(message, MicroBatch) and queued.mark.skipped:
+            self.stages[index].run(message := message._replace(skipped=True))
             self.skipped += 1
-        elif "spoiled" not in header:
-            chunks = range(len(header["chunks"]))
-            damaged = {None: (), "spoiled": chunks, "nan": chunks[-1:]}[fault]
-            results = self.stages[index].run(header, damaged)
-            earlier = header.get("results", results)
-            header["results"] = [
+        elif isinstance(message, MicroBatch):
+            chunks = range(len(message.chunks))
+            damaged = {None: (), "read": chunks, "nan": chunks[-1:]}[fault]
+            results = self.stages[index].run(message, damaged)
+            queued.results = [
                 own if own == other else [GARBAGE] * len(own)
-                for own, other in zip(results, earlier, strict=True)
+                for own, other in zip(results, queued.results or results, strict=True)
             ]
-            header["not_finite"] = [*header.get("not_finite", ()), *damaged]
-            if fault == "spoiled":
-                header = {"spoiled": "a read failed"}
+            queued.damaged += tuple(damaged)
+            if fault == "read":
+                message = BatchFailed("a read failed")
         if index + 1 < len(self.stages):
-            self.stages[index + 1].receive(header.copy())
+            self.stages[index + 1].receive(message, queued.results, queued.damaged)
         else:
-            self.dispatcher.absorb(over_link(self._result(header), self.plan.links[-1]), ())
+            self.dispatcher.absorb(over_link(self._result(message, queued), self.plan.links[-1]), ())
         self.feed()
 
     def drain(self):
@@ -202,31 +222,28 @@ class ModelledPipeline:
         """Whatever a row in flight can see is still held."""
         pools, window = self.dispatcher._scheduler.tables.pools, self.plan.window
         loose = {group: {*pool.free, *pool.idle} for group, pool in pools.items()}
-        for header in (header for stage in self.stages for header in stage.queue):
-            for _, start, tables in header.get("chunks", ()):
+        for queued in (queued for stage in self.stages for queued in stage.queue):
+            for _, start, tables in queued.chunks:
                 for group, table in tables.items():
                     first = window.first_visible(start) // BLOCK_TOKENS if group == WINDOWED else 0
                     assert loose[group].isdisjoint(table[first:])
 
-    def _result(self, header):
-        if "spoiled" in header:
-            return header
-        times = [(0.0, 0.0, 0.001, 0.001, 0.0, 0.0)] * len(self.stages)
-        if "skipped" in header:
-            return {"skipped": True, "times": times}
-        rows = [result for chunk in header["results"] for result in chunk]
-        positions = [start + n for tokens, start, _ in header["chunks"] for n in range(len(tokens))]
-        assert all(position == positions[row] + 1 for row, position, *_ in header["scores"])
-        picks = [Sample(rows[row] % VOCABULARY, rows[row], []) for row, *_ in header["scores"]]
-        self.stages[-1].discards.judge(header, picks)
-        return {
-            "picks": picks,
-            "echoes": [
-                [(rows[first + n], []) for n in range(len(tokens))] for first, tokens, _ in header["echoes"]
-            ],
-            "not_finite": header["not_finite"],
-            "times": times,
-        }
+    def _result(self, batch, queued):
+        if isinstance(batch, BatchFailed):
+            return batch
+        times = [StageTimes(0.0, 0.0, 0.001, 0.001, 0.0, 0.0)] * len(self.stages)
+        if batch.skipped:
+            return BatchSkipped(times)
+        rows = [result for chunk in queued.results for result in chunk]
+        positions = [chunk.start + n for chunk in batch.chunks for n in range(len(chunk.tokens))]
+        assert all(each.position == positions[each.row] + 1 for each in batch.sample_requests)
+        samples = [Sample(rows[each.row] % VOCABULARY, rows[each.row], []) for each in batch.sample_requests]
+        self.stages[-1].discards.check_drafts(batch, queued.mark, samples)
+        rated = [
+            [PromptToken(rows[each.first_row + n], []) for n in range(len(each.tokens))]
+            for each in batch.prompt_logprob_requests
+        ]
+        return BatchResult(samples, rated, queued.damaged, times)
 
 
 class Client:
@@ -272,5 +289,5 @@ def text(seed, length):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def shapes(headers):
-    return [[(start, len(tokens)) for tokens, start, _ in header["chunks"]] for header in headers]
+def shapes(batches):
+    return [[(chunk.start, len(chunk.tokens)) for chunk in batch.chunks] for batch in batches]

@@ -17,9 +17,9 @@ from pipe.models.registry import load_model
 from pipe.planning.plan import DraftPlan, Plan
 from pipe.program.batch import Chunk, blocks_for
 from pipe.progress import progress
-from pipe.protocol.messages import SampleRequest
+from pipe.protocol.messages import NO_TOKEN, SampleRequest
 from pipe.worker.loading import named_failures
-from pipe.worker.sampler import NO_TOKEN, Logits, pick
+from pipe.worker.sampler import Logits, pick
 
 _PRIOR = 0.7
 

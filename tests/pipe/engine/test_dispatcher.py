@@ -4,13 +4,13 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-import msgpack
 import pytest
 
 from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import RequestState
 from pipe.program.batch import Window
 from pipe.protocol import sizes
+from pipe.protocol.messages import BatchResult, Sample, StageTimes, encode
 from pipe.protocol.request import Request
 from pipe.settings.sampling import SamplingParams
 from tests.support.modelled_stages import (
@@ -83,7 +83,7 @@ def live_a_random_life(base, seed):
             pipeline = ModelledPipeline(dispatcher)
         pipeline.feed()
         if pipeline.occupied:
-            fault = rng.choice(["spoiled", "nan"]) if rng.random() < faults / 2 else None
+            fault = rng.choice(["read", "nan"]) if rng.random() < faults / 2 else None
             pipeline.step(rng.choice(pipeline.occupied), fault)
         elif not constraining:
             assert not dispatcher.states, "deadlock"
@@ -230,7 +230,7 @@ def test_a_request_that_keeps_breaking_the_pipeline_fails_alone(base):
     pipeline.feed()
     while pipeline.occupied:
         index = pipeline.occupied[-1]
-        if any(deadly in tokens for tokens, _, _ in pipeline.stages[index].queue[0]["chunks"]):
+        if any(deadly in tokens for tokens, _, _ in pipeline.stages[index].queue[0].chunks):
             dispatcher.lose_state("stage 0 died")
             pipeline = ModelledPipeline(dispatcher)
             pipeline.feed()
@@ -252,7 +252,7 @@ def test_a_request_whose_every_decode_breaks_the_pipeline_fails_though_each_repl
     )
     pipeline.feed()
     while pipeline.occupied:
-        if any(start >= 100 for _, start, _ in pipeline.stages[0].queue[0]["chunks"]):
+        if any(start >= 100 for _, start, _ in pipeline.stages[0].queue[0].chunks):
             dispatcher.lose_state("stage 0 died")
             pipeline = ModelledPipeline(dispatcher)
             pipeline.feed()
@@ -313,22 +313,10 @@ def test_the_largest_headers_fit_their_links(base, parallel):
         )
         dispatcher.resume(client.state, None, bytes(sizes.mask_bytes(vocabulary)))
     largest, in_flight = 0, []
-    while in_flight := in_flight + list(dispatcher.headers()):
-        header = in_flight.pop(0)
-        largest = max(largest, len(msgpack.packb(header)))
-        picks, times = [(1, None, [])] * len(header["scores"]), [(0, 0, 1, 1, 0, 0)] * 2
-        dispatcher.absorb({"picks": picks, "echoes": [], "not_finite": [], "times": times}, ())
+    while in_flight := in_flight + list(dispatcher.micro_batches()):
+        batch = in_flight.pop(0)
+        largest = max(largest, len(encode(batch)[0]))
+        samples = [Sample(1, None, [])] * len(batch.sample_requests)
+        dispatcher.absorb(BatchResult(samples, times=[StageTimes(0, 0, 1, 1, 0, 0)] * 2), ())
     assert not dispatcher.states
     assert plan.links[0].header_bytes / 2 < largest <= plan.links[0].header_bytes
-
-
-def test_the_largest_result_fits_its_link(base):
-    plan = modelled_plan(base, stages=64, context=512, parallel=64, chunk=512)
-    pair = (250_000, -0.1)
-    result = {
-        "picks": [(*pair, [pair] * sizes.MAX_TOP_LOGPROBS)] * 64,
-        "echoes": [[(-0.1, [pair] * sizes.MAX_PROMPT_LOGPROBS)] * 8] * 64,
-        "not_finite": list(range(64)),
-        "times": [[0.1] * 6] * 64,
-    }
-    assert 0.9 < len(msgpack.packb(result)) / plan.links[-1].header_bytes <= 1

@@ -10,6 +10,7 @@ import pytest
 from pipe.engine import local
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import PipelineError
+from pipe.protocol.messages import PoolHello, encode
 from pipe.protocol.request import Request
 from pipe.settings.sampling import SamplingParams
 from tests.support.constraints import Spelling
@@ -104,3 +105,16 @@ def test_a_constraint_that_is_at_work_during_a_break_advances_once(coordinator, 
     coordinator.relink(*new_links(1))
     may_go_on.set()
     assert [events.get(timeout=120).id for _ in range(3)] == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [(b"\xc1", "it is not msgpack"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
+)
+def test_a_malformed_message_breaks_the_pipeline_with_its_cause(new_links, breaks, header, cause):
+    links = new_links(2)
+    with closing(Coordinator(*links, on_break=breaks.put)):
+        links[1].send(header)
+        assert breaks.get(timeout=120).startswith(
+            f"{links[0].stage_name(0)} got a malformed message: {cause}"
+        )

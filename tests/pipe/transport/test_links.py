@@ -29,22 +29,22 @@ def test_a_full_ring_keeps_every_message_whole_round_after_round(link):
             [rng.random((rows, 993), np.float32), rng.random((rows, 7), np.float32)] for rows in (5, 1, 4)
         ]
         for number, matrices in enumerate(sent):
-            sender.send({"number": number}, matrices)
+            sender.send(bytes([number]), matrices)
         received = [receiver.receive() for _ in sent]
-        assert [header for header, _ in received] == [{"number": number} for number in range(3)]
+        assert [header for header, _ in received] == [bytes([number]) for number in range(3)]
         np.testing.assert_equal([matrices for _, matrices in received], sent)
 
 
 def test_an_oversized_message_is_refused(link):
     with pytest.raises(PipelineError, match="does not fit"):
-        link[0].send({}, [np.zeros((7, 1000), np.float32)])
+        link[0].send(b"", [np.zeros((7, 1000), np.float32)])
 
 
 def test_messages_sent_before_closing_still_arrive(link):
     sender, receiver = link
-    sender.send({"last": True})
+    sender.send(b"last")
     sender.close()
-    assert receiver.receive() == ({"last": True}, [])
+    assert receiver.receive() == (b"last", [])
     with pytest.raises(LinkClosed):
         receiver.receive()
 
@@ -56,7 +56,7 @@ def test_closing_wakes_the_receiver_and_tells_the_sender(link):
         receiver.receive()
     with pytest.raises(LinkClosed):
         while True:  # TCP learns of it from the answer to a message
-            sender.send({})
+            sender.send(b"")
 
 
 def test_reserved_matrices_lie_in_the_links_memory_and_arrive_in_order(link):
@@ -66,7 +66,7 @@ def test_reserved_matrices_lie_in_the_links_memory_and_arrive_in_order(link):
     for number, (room,) in enumerate(rooms):
         assert np.shares_memory(room, np.asarray(sender.memory))
         room[...] = number
-        sender.send({}, [room])
+        sender.send(b"", [room])
     for number in range(3):
         assert wait_for([receiver]) == [receiver]
         (matrix,) = receiver.receive()[1]

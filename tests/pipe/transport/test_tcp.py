@@ -6,14 +6,13 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
-import msgpack
 import numpy as np
 import pytest
 
 from pipe.errors import InputError, PipelineError
 from pipe.settings.sampling import SamplingParams
 from pipe.transport import handshake, tcp
-from pipe.transport.link import LinkClosed, LinkSize, wait_for
+from pipe.transport.link import LinkClosed, LinkSize, MalformedMessage, wait_for
 from pipe.transport.network import LINKS, Network
 from tests.support.pipelines import PROMPT, answer, start
 
@@ -41,8 +40,8 @@ def until_closed(connection):
 
 def still_links(listener):
     with closing(NETWORK.connect(listener.address, SIZE)) as sender, closing(listener.accept()) as receiver:
-        sender.send({"a": 1})
-        return receiver.receive() == ({"a": 1}, [])
+        sender.send(b"a")
+        return receiver.receive() == (b"a", [])
 
 
 @pytest.mark.parametrize("stray", [bytes(64), b"GET / HTTP/1.1\r\n" + b"Host: x\r\n" * 400])
@@ -98,26 +97,33 @@ def frame(payload, packed):
     return struct.pack("<QQ", len(payload), len(packed)) + payload + packed
 
 
+def shaped(rows, width):
+    return struct.pack("<BII", 1, rows, width)
+
+
 @pytest.mark.parametrize(
-    "sent",
+    ("sent", "cause"),
     [
-        struct.pack("<QQ", 1 << 63, 5),
-        frame(b"", b"\xc1"),
-        frame(bytes(8), msgpack.packb(({}, [(1, 3)]))),
-        frame(bytes(8), msgpack.packb(({}, [(1 << 40, 1 << 40)]))),
-        frame(b"", msgpack.packb((7, []))),
+        (struct.pack("<QQ", 1 << 63, 5), "do not fit a slot"),
+        (frame(b"", b""), "cut short"),
+        (frame(b"", shaped(0, 0)[:-1]), "cut short"),
+        (frame(bytes(8), shaped(1, 3)), "8 bytes of payload"),
+        (frame(bytes(8), shaped(1 << 31, 1 << 31)), "8 bytes of payload"),
     ],
 )
-def test_a_malformed_message_ends_the_link(listener, sent):
+def test_a_malformed_message_ends_the_link(listener, sent, cause):
     with dial(listener) as peer:
         handshake.greet(peer, tcp._key(NETWORK.secret, listener.address))
         peer.sendall(sent)
+        receiver = listener.accept()
+        with pytest.raises(MalformedMessage, match=cause):
+            receiver.receive()
         with pytest.raises(LinkClosed):
-            listener.accept().receive()
+            receiver.receive()
 
 
 def test_half_a_message_is_not_readable(listener):
-    whole = frame(np.ones(2, np.float32).tobytes(), msgpack.packb(({}, [(1, 2)])))
+    whole = frame(np.ones(2, np.float32).tobytes(), shaped(1, 2))
     with dial(listener) as peer:
         handshake.greet(peer, tcp._key(NETWORK.secret, listener.address))
         receiver = listener.accept()
@@ -134,7 +140,7 @@ def test_more_than_the_socket_holds_is_sent_without_a_reader_and_survives_closin
     sender = NETWORK.connect(listener.address, size)
     sent = [np.random.default_rng(rows).random((rows, 1024), np.float32) for rows in (2048, 1, 2047, 3)]
     for matrix in sent:
-        sender.send({}, [matrix])
+        sender.send(b"", [matrix])
     sender.close()
     receiver = listener.accept()
     np.testing.assert_equal([receiver.receive()[1][0] for _ in sent], sent)

@@ -10,7 +10,8 @@ from pipe.backends.backend import NeedsExpertReply
 from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
-from pipe.protocol.messages import ExpertRequest
+from pipe.program.batch import StateCopy
+from pipe.protocol.messages import BatchFailed, ExpertReply, ExpertRequest, MicroBatch, receive, send
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import LinkClosed, LinkSize
@@ -54,7 +55,7 @@ def test_a_stage_and_the_pool_can_share_a_layer(moe, backend):
     assert got[0][1] == pytest.approx(expected[0][1], abs=0.05)
 
 
-def test_a_read_that_fails_in_the_pool_spoils_only_its_request(moe, monkeypatch):
+def test_a_read_that_fails_in_the_pool_fails_only_its_request(moe, monkeypatch):
     from pipe.backends.cpu.pooled import PooledExperts
 
     with start(moe, 2, micro_batch=8, experts="pool") as pooled:
@@ -80,8 +81,8 @@ class Bench:
         (downstream, self.results), (self.wake, self.upstream) = link(), link()
         self.interleaver = Interleaver(3, downstream, PoolLink(questions, answers), lambda: 0.0)
 
-    def add(self, name, asks=True, **header):
-        self.interleaver.add({"times": [], **header}, lambda frame: self.work(name, asks))
+    def add(self, name, asks=True, copies=()):
+        self.interleaver.add(MicroBatch([], copies), lambda frame: self.work(name, asks))
 
     def work(self, name, asks):
         rows = np.zeros((1, 2), np.float32)
@@ -89,7 +90,7 @@ class Bench:
             self.log.append(f"{name}{layer}")
             yield ExpertRequest(layer, 0, rows, rows) if asks else None
             yield NeedsExpertReply() if asks else None
-        return {"name": name}, []
+        return BatchFailed(name)  # the one result that carries text
 
     def run(self, count):
         thread = threading.Thread(
@@ -98,8 +99,8 @@ class Bench:
         thread.start()
         pool = threading.Thread(target=self.be_the_pool, daemon=True)
         pool.start()
-        names = [self.results.receive()[0]["name"] for _ in range(count)]
-        self.wake.send({})
+        names = [receive(self.results).cause for _ in range(count)]
+        self.wake.send(b"")
         thread.join()
         self.asked.close()
         pool.join()
@@ -108,9 +109,9 @@ class Bench:
     def be_the_pool(self):
         with suppress(LinkClosed):
             while True:
-                matrices = self.asked.receive()[1]
+                request = receive(self.asked)
                 time.sleep(0.02)
-                self.answers.send({"busy": 0.0}, matrices[:1])
+                send(self.answers, ExpertReply(0.0, request.x))
 
 
 def test_a_later_micro_batch_works_while_an_earlier_one_waits_but_never_overtakes_it():
@@ -128,7 +129,7 @@ def test_a_read_that_fails_while_a_question_is_open_stops_the_stage_rather_than_
         raise OSError("bad sector")
 
     bench = Bench()
-    bench.interleaver.add({"times": []}, work)
+    bench.interleaver.add(MicroBatch([]), work)
     threading.Thread(target=lambda: bench.wake.send(bench.results.receive()[0]), daemon=True).start()
     with pytest.raises(OSError, match="bad sector"):
         bench.interleaver.work_until_readable(bench.upstream)
@@ -137,6 +138,6 @@ def test_a_read_that_fails_while_a_question_is_open_stops_the_stage_rather_than_
 def test_a_copy_of_state_waits_for_all_earlier_micro_batches():
     bench = Bench()
     bench.add("a")
-    bench.add("b", copies=[("recurrent", 0, 1)])
+    bench.add("b", copies=[StateCopy("recurrent", 0, 1)])
     assert bench.run(2) == ["a", "b"]
     assert bench.log == ["a0", "a1", "b0", "b1"]

@@ -5,9 +5,9 @@ import transformers
 
 from pipe.errors import InputError
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import SampleRequest
+from pipe.protocol.messages import NO_TOKEN, SampleRequest, pack_sampling
 from pipe.settings.sampling import SamplingParams
-from pipe.worker.sampler import NO_TOKEN, pack_sampling, pick, rate
+from pipe.worker.sampler import pick, rate
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
 RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]

@@ -23,7 +23,7 @@ def drafted(pipeline, new_tokens, wrong=(), **request):
     return client
 
 
-def until_drafts_fly(pipeline):
+def until_drafts_are_sent(pipeline):
     pipeline.feed()
     while not pipeline.dispatcher.stats().drafted_tokens:
         pipeline.step(pipeline.occupied[-1])
@@ -33,7 +33,7 @@ def until_drafts_fly(pipeline):
 def test_all_stages_work_on_one_stream(base, kind):
     pipeline = modelled(base, stages=4, rows=3, **KINDS[kind])
     client = drafted(pipeline, 61)
-    until_drafts_fly(pipeline)
+    until_drafts_are_sent(pipeline)
     assert shapes(pipeline.stages[0].queue) == [[(start, 3)] for start in (40, 43, 46, 49)]
     pipeline.drain()
     client.check(pipeline.plan)
@@ -44,22 +44,22 @@ def test_all_stages_work_on_one_stream(base, kind):
 def test_the_last_stage_skips_what_follows_a_wrong_draft_before_it_is_told(base, wrong):
     pipeline = modelled(base, stages=2, rows=3)
     client = drafted(pipeline, 20, wrong={wrong})
-    until_drafts_fly(pipeline)
+    until_drafts_are_sent(pipeline)
     for stage in (0, 1, 0):
         pipeline.step(stage)
-    assert [header.get("skipped") for header in pipeline.stages[1].queue] == [True]
+    assert [queued.mark.skipped for queued in pipeline.stages[1].queue] == [True]
     assert shapes(pipeline.stages[0].queue)[0] == [(wrong, 3)]
     pipeline.drain()
     client.check(pipeline.plan)
 
 
-def test_the_right_token_does_not_queue_behind_void_work(base):
+def test_the_right_token_does_not_queue_behind_rejected_work(base):
     pipeline = modelled(base, stages=3, rows=3)
     drafted(pipeline, 20, wrong={41})
-    until_drafts_fly(pipeline)
+    until_drafts_are_sent(pipeline)
     for stage in range(3):
         pipeline.step(stage)
-    assert [header.get("skipped") for header in pipeline.stages[0].queue][:3] == [True, True, None]
+    assert [queued.mark.skipped for queued in pipeline.stages[0].queue][:3] == [True, True, False]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -72,7 +72,7 @@ def test_a_next_turn_reuses_only_what_was_right(base, kind):
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
-def test_guesses_leave_the_snapshots_that_were_planned(base, stages):
+def test_drafts_leave_the_snapshots_that_were_planned(base, stages):
     pipeline = modelled(base, stages=stages, parallel=1, rows=3, snapshots=1)
     drafted(pipeline, 90, wrong=range(45, 200, 7))
     pipeline.drain()
@@ -94,7 +94,7 @@ def test_an_answer_ends_at_its_stop_token(base, kind, stop):
 def test_a_draft_that_gives_no_numbers_does_not_fail_its_request(base, kind):
     pipeline = modelled(base, rows=3, **KINDS[kind])
     client = drafted(pipeline, 20)
-    until_drafts_fly(pipeline)
+    until_drafts_are_sent(pipeline)
     pipeline.step(0, "nan")
     pipeline.drain()
     client.check(pipeline.plan)
