@@ -127,7 +127,7 @@ class Body(Strict):
 
     def tasks(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
         """Returns a prepared request for each choice: `n` for the first prompt, then `n` for the next."""
-        prompts = self._tasks(model, self._options(model, defaults))
+        prompts = self._prepare(model, self._options(model, defaults))
         for prepared in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
             _require_within_window(prepared)
         tasks = [prepared.variant(number) for prepared in prompts for number in range(self.n)]
@@ -149,7 +149,7 @@ class Body(Strict):
         window = self._sampling.get("repeat_last_n")
         return type(window) is int and window > MAX_PENALTY_WINDOW
 
-    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         raise NotImplementedError
 
     def _options(self, model: Processor, defaults: GenerationOptions) -> GenerationOptions:
@@ -191,7 +191,7 @@ class PromptBody(Body):
         several = isinstance(prompt, list) and prompt and all(isinstance(one, str | list) for one in prompt)
         return prompt if several else [prompt]
 
-    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         prompts = self.prompts
         if (count := len(prompts) * self.n) > MAX_CHOICES:
             raise InputError(f"the request asks for {count:,} choices; the limit is {MAX_CHOICES}")
@@ -222,12 +222,12 @@ class TextBody(PromptBody):
         """Returns how many of the best tokens to report, if any log-probabilities are wanted."""
         return self.n_probs or self.logprobs
 
-    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         if self.best_of not in (None, 1, self.n):
             raise InputError("best_of is not supported; leave it out, or set it to n")
         scored, top = self.top is not None, self.top or 0
         options = replace(options, logprobs=scored, prompt_logprobs=scored and self.echo, top_logprobs=top)
-        return super()._tasks(model, options)
+        return super()._prepare(model, options)
 
 
 class NativeBody(PromptBody):
@@ -242,8 +242,8 @@ class NativeBody(PromptBody):
         """Returns how many of the best tokens to report."""
         return self.n_probs or self.logprobs or 0
 
-    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
-        return super()._tasks(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+        return super()._prepare(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
 
 
 def _require_within_window(prepared: PreparedRequest) -> None:

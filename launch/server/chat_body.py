@@ -287,7 +287,7 @@ class ChatBody(Body, ThinkingFields):
             return "", ""
         return last["reasoning_content"] or "", last["content"]
 
-    def _tasks(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         options = replace(options, logprobs=self.scored, top_logprobs=self.top_logprobs or self.n_probs)

@@ -2,6 +2,8 @@
 // entry.
 //
 // Their codes count from a zero in the middle, since small unsigned codes make the fastest dot products.
+// The smaller the codes, the more products add up in 16 bits before they must be widened: 16 for IQ1_S and
+// IQ3_S, 8 for IQ1_M, 4 for IQ3_XXS, and 2 for the IQ2 types. VNNI has no such limit.
 #pragma once
 
 #include "quants/quants.h"
