@@ -1,4 +1,4 @@
-"""The two kinds of failure that users see."""
+"""These are the two kinds of failure that users see."""
 
 
 class InputError(ValueError):

@@ -1,4 +1,4 @@
-"""Progress of long work, on stderr."""
+"""This module shows the progress of long work on stderr."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ REDRAW_EVERY_SECONDS = 0.1
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished units. Short work prints nothing; a log gets few lines."""
+    """Yields a function that counts finished units. Short work prints nothing; a log gets few lines."""
     on_terminal = sys.stderr.isatty()
     done, shown = 0, False
     next_report = time.monotonic() + QUIET_SECONDS

@@ -1,4 +1,4 @@
-"""Byte sizes, as people type and read them."""
+"""This module parses and formats byte sizes, and rounds counts up."""
 
 import re
 
@@ -18,7 +18,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def parse_size(text: str, flag: str) -> int:
-    """All units are binary: a "10 GB" GPU holds 10 GiB."""
+    """Returns the bytes of a size as people type it. All units are binary: a "10 GB" GPU holds 10 GiB."""
     match = _SIZE.fullmatch(" ".join(text.split()))
     if not match:
         raise InputError(
@@ -28,12 +28,14 @@ def parse_size(text: str, flag: str) -> int:
 
 
 def parse_margins(text: str, flag: str) -> tuple[int, ...]:
-    """A list of sizes. A bare number counts MiB, as in llama.cpp."""
+    """Returns the bytes of each size in a list. A bare number counts MiB, as in llama.cpp."""
     entries = re.split("[,/]", text.strip().removesuffix(","))
     return tuple(parse_size(f"{each}M" if each.strip()[-1:].isdigit() else each, flag) for each in entries)
 
 
 def format_size(size: int) -> str:
+    """Returns a size as people read it, in the largest binary unit that fits."""
+
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB")):
         if size >= 1024**power:
             return f"{size / 1024**power:.{1 if power == 2 else 2}f} {unit}"
@@ -41,5 +43,5 @@ def format_size(size: int) -> str:
 
 
 def flag_size(size: int) -> str:
-    """Rounded up, to be typed after a flag."""
+    """Returns a size as it is typed after a flag, rounded up."""
     return f"{ceil_div(size, 1024**2)}MiB" if size > 1024**2 else f"{ceil_div(size, 1024)}KiB"

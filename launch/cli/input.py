@@ -1,4 +1,4 @@
-"""This reads the text of -p, -f or standard input, and tells text meant for pipe from a pipe left open."""
+"""This module reads the text of -p, -f or standard input, and tells piped text from a pipe left open."""
 
 import logging
 import os
@@ -70,7 +70,7 @@ def is_inherited() -> bool:
 
 
 def warn_of_late_text() -> None:
-    """For the end of a command that took standard input to be idle."""
+    """Warns if text has come on standard input after the command took it to be idle."""
     if _pipe() is not None:
         import fcntl
         import termios

@@ -66,7 +66,7 @@ def check_overrides(checkpoint: Checkpoint, settings: Settings) -> None:
                 f"for it{_nearest(key, {*read, *checkpoint.metadata}, watched.architecture)}"
             )
         warn("--override-kv %s changes nothing, since pipe does not read that key for this model", key)
-    if settings.rope.original_context and model.stretch.kind != "yarn":
+    if settings.rope.original_context and model.rope_scaling.kind != "yarn":
         warn("--yarn-orig-ctx changes nothing without --rope-scaling yarn")
 
 

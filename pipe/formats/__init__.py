@@ -1,1 +1,1 @@
-"""Checkpoints: metadata plus an index of tensors."""
+"""This package opens model files as checkpoints: metadata plus an index of tensors."""

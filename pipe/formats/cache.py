@@ -29,7 +29,7 @@ def cache_folder() -> Path:
 def cached_file(
     source: Path, label: str, identity: str, size: int, write: Callable[[Path, BinaryIO], None]
 ) -> Path:
-    """A file of `size` bytes that is made from a folder once, and again if that or `identity` changes."""
+    """Returns a file of `size` bytes made from a folder once, and again if that or `identity` changes."""
     from pipe.formats.io.atomic import atomic_output
 
     entry = entry_folder(source)
@@ -58,7 +58,10 @@ def entry_folder(source: Path | HubRepo) -> Path:
 
 
 def source_fingerprint(source: Path | HubRepo) -> str:
-    """Changes when any file that the converter might read does. A hub model changes only on request."""
+    """Returns a text that changes when any file that the converter might read does.
+
+    A hub model changes only on request.
+    """
     if isinstance(source, HubRepo):
         return ""
     stamps = []
@@ -85,7 +88,10 @@ def create_folder(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The lock only saves double work: writes are atomic, so a file system without locks is still safe."""
+    """Holds the lock on a folder of the cache.
+
+    The lock only saves double work: writes are atomic, so a file system without locks is still safe.
+    """
     create_folder(folder)
     with ExitStack() as held:
         with suppress(OSError):

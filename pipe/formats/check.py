@@ -1,4 +1,4 @@
-"""Finds NaNs and infinities in a checkpoint's tensors."""
+"""This module finds NaNs and infinities in a checkpoint's tensors."""
 
 from math import prod
 
@@ -33,7 +33,7 @@ _EXPONENTS = {
 
 
 def check_tensors(checkpoint: Checkpoint, policy: ReadPolicy) -> None:
-    """Reads the whole of every tensor of a type that can run, in bounded memory."""
+    """Checks all the values of every tensor of a type that can run, in bounded memory."""
     tensors = [tensor for tensor in checkpoint.stored.values() if tensor.type.name in _EXPONENTS]
     files = TensorFiles(tensors, policy)
     buffer = aligned_bytes(_PIECE_BYTES + 2 * DISK_BLOCK)

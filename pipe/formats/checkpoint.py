@@ -1,4 +1,4 @@
-"""A checkpoint: metadata and an index of tensors, without the weights."""
+"""A checkpoint is a model's metadata and an index of tensors, without the weights."""
 
 import math
 import reprlib
@@ -19,7 +19,7 @@ REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Matrices:
-    """Where the matrices of a stack are, if they do not follow each other in one file."""
+    """This says where the matrices of a stack are, if they do not follow each other in one file."""
 
     nbytes: int  # of each
     paths: tuple[Path, ...]  # of each, or one for all
@@ -32,7 +32,9 @@ class Matrices:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where a tensor's bytes are. `shape` is in NumPy order; `offset` counts from the start of `path`.
+    """This says where a tensor's bytes are.
+
+    `shape` is in NumPy order; `offset` counts from the start of `path`.
 
     With `apart`, only the first matrix is there: read through `extents` or `TensorFiles`.
     """
@@ -60,7 +62,7 @@ class Tensor:
         return self.apart.names if self.apart else (self.name,)
 
     def extents(self, start: int, size: int) -> Iterator[tuple[Path, int, int]]:
-        """The file, offset and size of each unbroken part of a range of the tensor's bytes, in order."""
+        """Returns the file, offset and size of each unbroken part of a range of its bytes, in order."""
         if not self.apart:
             yield self.path, self.offset + start, size
             return
@@ -73,7 +75,7 @@ class Tensor:
 
 
 class CheckedKeys:
-    """Getters that check the type of a file's value. Only a missing key gives `default`."""
+    """These getters check the type of a file's value. Only a missing key gives `default`."""
 
     path: Path
     metadata: Mapping[str, Any]
@@ -124,7 +126,10 @@ class CheckedKeys:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint(CheckedKeys):
-    """A model's files, of which `path` is the first. `tensors` are as the models expect them."""
+    """A checkpoint describes a model's files, of which `path` is the first.
+
+    `tensors` are as the models expect them.
+    """
 
     path: Path
     shards: tuple[Path, ...]
@@ -135,7 +140,7 @@ class Checkpoint(CheckedKeys):
 
     @property
     def stored(self) -> Mapping[str, Tensor]:
-        """The files' own tensors, each in one piece."""
+        """Returns the files' own tensors, each in one piece."""
         return self.tensors if self.as_stored is None else self.as_stored
 
     @property

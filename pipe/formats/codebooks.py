@@ -1,4 +1,4 @@
-"""The code books of GGUF's IQ1, IQ2 and IQ3 types.
+"""This module holds the codebooks of GGUF's IQ1, IQ2 and IQ3 types.
 
 They come from the gguf package, which takes 0.1 s to import, so that waits until one is needed.
 """
@@ -13,7 +13,10 @@ CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ
 
 @cache
 def codebook(name: str) -> NDArray[np.int8]:
-    """(entries, weights in an entry). IQ1's are -1, 0 and 1; the others are magnitudes, of at most 62."""
+    """Returns a type's codebook, of shape (entries, weights in an entry).
+
+    IQ1's are -1, 0 and 1; the others are magnitudes, of at most 62.
+    """
     import gguf.quants
 
     kind = getattr(gguf.quants, name)
@@ -23,7 +26,10 @@ def codebook(name: str) -> NDArray[np.int8]:
 
 @cache
 def sign_table() -> NDArray[np.uint8]:
-    """For each seven stored bits, all eight: bit i negates weight i. The eighth makes their count even."""
+    """Returns all eight sign bits for each seven stored ones: bit i negates weight i.
+
+    The eighth makes their count even.
+    """
     import gguf.quants
 
     return np.frombuffer(gguf.quants.IQ2_XXS.ksigns, np.uint8).copy()

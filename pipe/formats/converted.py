@@ -14,7 +14,7 @@ DEFAULT_QUANT = "Q8_0"
 
 
 def open_safetensors(source: Path | HubRepo, quant: str | None) -> Checkpoint:
-    """An SDNQ checkpoint opens as it is, and any other as its conversion."""
+    """Opens an SDNQ checkpoint as it is, and any other as its conversion."""
     with suppress(InputError):
         return open_gguf(_conversion_path(source, quant or DEFAULT_QUANT))
     folder = source if isinstance(source, Path) else _hub_folder(source)
@@ -31,7 +31,7 @@ def open_safetensors(source: Path | HubRepo, quant: str | None) -> Checkpoint:
 
 
 def cached_conversion(source: Path | HubRepo, quant: str) -> Checkpoint:
-    """Open the conversion of `source`, making it first if the cache has no sound one."""
+    """Opens the conversion of `source`, making it first if the cache has no sound one."""
     path = _conversion_path(source, quant)
     with suppress(InputError):
         return open_gguf(path)
@@ -43,7 +43,7 @@ def cached_conversion(source: Path | HubRepo, quant: str) -> Checkpoint:
 
 
 def has_conversion(repo: HubRepo, quant: str) -> bool:
-    """Whether there is one, even by another version of the converter."""
+    """Says whether the cache has a conversion, even by another version of the converter."""
     return any(_conversion_path(repo, quant).parent.glob(f"{quant}-v*.gguf"))
 
 
@@ -60,7 +60,7 @@ def update_conversion(repo: HubRepo, quant: str | None) -> None:
 
 
 def converted_commit(repo: HubRepo, conversion: Path) -> str | None:
-    """The commit that it was made from: as noted beside it, or else the last one fetched before it."""
+    """Returns a conversion's source commit: as noted beside it, or else the last one fetched before it."""
     with suppress(OSError, ValueError):
         return conversion.with_suffix(".commit").read_text()
     with suppress(OSError):

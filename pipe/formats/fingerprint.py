@@ -1,4 +1,4 @@
-"""Tells copies of a model apart without reading all of them."""
+"""This module tells copies of a model apart without reading all of them."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ _STEP_BYTES = 1 << 20
 
 
 def sampled_digest(checkpoint: Checkpoint) -> str:
-    """Covers each shard's size and whole header, and the start, middle and end of each tensor."""
+    """Returns a hash of each shard's size and whole header, and the start, middle and end of each tensor."""
     digest = hashlib.sha256()
     for shard in checkpoint.shards:
         tensors = [tensor for tensor in checkpoint.stored.values() if tensor.path == shard]

@@ -1,4 +1,4 @@
-"""The bytes of an `IntegerType`.
+"""This module packs and unpacks the bytes of an `IntegerType`.
 
 A block is one group: a float32 scale, a float32 offset if the type is unsigned, then the codes.
 Signed codes of 8 bits are int8; narrower ones are raised by half their range, so all those are unsigned.
@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 
 
 def pack(codes: NDArray[np.integer], scales: Floats, offsets: Floats | None, kind: IntegerType) -> Bytes:
-    """(rows, bytes per row), from codes (rows, columns) and each group's scale and offset, in order."""
+    """Returns (rows, bytes per row), from codes (rows, columns) and each group's scale and offset."""
     if (offsets is None) != kind.signed:
         raise ValueError(f"{kind.name} takes {'no ' * kind.signed}offsets")
     if codes.size and not kind.lowest <= int(codes.min()) <= int(codes.max()) < kind.lowest + 2**kind.bits:
@@ -37,7 +37,7 @@ def pack(codes: NDArray[np.integer], scales: Floats, offsets: Floats | None, kin
 
 
 def unpack(rows: Bytes, kind: IntegerType) -> tuple[NDArray[np.int8 | np.uint8], Floats, Floats | None]:
-    """The inverse of `pack`. Scales and offsets are (rows, groups)."""
+    """Returns the codes, scales and offsets that `pack` took. Scales and offsets are (rows, groups)."""
     blocks = rows.reshape(-1, kind.block_bytes)
     groups = np.zeros((len(blocks), kind.block_size), np.uint8)
     for start, end, bits, shift in kind.planes:

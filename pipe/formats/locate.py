@@ -1,4 +1,4 @@
-"""From what the user typed as MODEL to an open checkpoint."""
+"""This module turns what the user typed as MODEL into an open checkpoint."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ log = logging.getLogger("pipe")
 
 
 def open_model(model: str | os.PathLike[str], check: Check | None = None) -> Checkpoint:
-    """Open a GGUF file, shard, folder or hub model, or a safetensors folder or hub model.
+    """Opens a GGUF file, shard, folder or hub model, or a safetensors folder or hub model.
 
     `check` may refuse a hub's GGUF model by its header, before the weights are fetched.
     """
@@ -71,7 +71,10 @@ def update_model(model: str | None, check: Check | None = None) -> None:
 
 
 def pinned_name(model: str, checkpoint: Checkpoint) -> str:
-    """A name that gives any machine the commit and file that `model` has opened. A path stays as it is."""
+    """Returns a name that gives any machine the commit and file that `model` has opened.
+
+    A path stays as it is.
+    """
     with suppress(InputError):  # a path that only other machines have
         repo, choice = parse_source(model)
         if not isinstance(repo, HubRepo):
@@ -88,7 +91,7 @@ def pinned_name(model: str, checkpoint: Checkpoint) -> str:
 
 
 def _open_on_hub(repo: HubRepo, choice: str | None, check: Check | None) -> Checkpoint:
-    """Only a name that stands for nothing cached asks the hub."""
+    """Opens a hub model. Only a name that stands for nothing cached asks the hub."""
     file = _known_model(repo, choice)
     if not file or (file != SAFETENSORS and not store.cached_copy(repo, file)):
         from pipe.formats.hub.gguf import fetch_model  # slow to import
@@ -112,7 +115,7 @@ def _open_on_hub(repo: HubRepo, choice: str | None, check: Check | None) -> Chec
 
 
 def _known_model(repo: HubRepo, choice: str | None) -> str | None:
-    """The first file of the model that the name stands for, if this machine can tell."""
+    """Returns the first file of the model that the name stands for, if this machine can tell."""
     store.repair(repo)
     if file := store.remembered(repo, choice):
         return file
@@ -123,7 +126,7 @@ def _known_model(repo: HubRepo, choice: str | None) -> str | None:
 
 
 def _gguf_in(folder: Path, quant: str | None) -> Path | None:
-    """The GGUF file that a folder stands for, or None if it is a safetensors checkpoint."""
+    """Returns the GGUF file that a folder stands for, or None if it is a safetensors checkpoint."""
     names = list_folder(folder)
     has_safetensors = any(name.endswith(".safetensors") for name in names)
     if has_safetensors and (quant in CONVERTIBLE or not gguf_candidates(names)):
@@ -143,7 +146,10 @@ def _gguf_in(folder: Path, quant: str | None) -> Path | None:
 
 
 def _one_level_down(folder: Path, names: list[str]) -> list[str]:
-    """Hub repositories keep each large quant in a folder of its own."""
+    """Returns the names of the files in a folder's own folders.
+
+    Hub repositories keep each large quant in a folder of its own.
+    """
     found: list[str] = []
     # Path.is_dir raises where access is denied.
     for name in [name for name in names if os.path.isdir(folder / name)][:MAX_SUBFOLDERS]:  # noqa: PTH112

@@ -1,4 +1,4 @@
-"""The storage types of tensors: GGUF's, and the plain integers of SDNQ.
+"""These are the storage types of tensors: GGUF's, and the plain integers of SDNQ.
 
 The table repeats the gguf package's, because importing that package takes about 0.1 s of start-up.
 """
@@ -11,7 +11,7 @@ from pipe.errors import InputError
 
 @dataclass(frozen=True)
 class QuantType:
-    """Values are stored in blocks of `block_size`, each taking `block_bytes`. `id` is ggml's, or -1."""
+    """A type stores values in blocks of `block_size`, each taking `block_bytes`. `id` is ggml's, or -1."""
 
     name: str
     id: int
@@ -19,7 +19,7 @@ class QuantType:
     block_bytes: int
 
     def nbytes(self, values: int) -> int:
-        """The bytes that hold `values` values, which must fill whole blocks."""
+        """Returns the bytes that hold `values` values, which must fill whole blocks."""
         if values % self.block_size:
             raise ValueError(f"{values} values do not fill {self.name} blocks of {self.block_size}")
         return values // self.block_size * self.block_bytes
@@ -27,7 +27,9 @@ class QuantType:
 
 @dataclass(frozen=True)
 class IntegerType(QuantType):
-    """weight = code * scale + offset in float32, where a block is one group. Signed types have no offset.
+    """This type stores weight = code * scale + offset in float32, and its block is one group.
+
+    Signed types have no offset.
 
     `per_token` asks for one activation scale for each token. `pipe.formats.integers` has the layout.
     """
@@ -42,12 +44,12 @@ class IntegerType(QuantType):
 
     @property
     def zero(self) -> int:
-        """What the code 0 is stored as."""
+        """Returns what the code 0 is stored as."""
         return -self.lowest if self.bits < 8 else 0
 
     @property
     def planes(self) -> list[tuple[int, int, int, int]]:
-        """Each plane's start and end in the block, its width in bits, and the lowest bit of a code in it."""
+        """Returns each plane's start and end in the block, its bits, and its lowest bit of a code."""
         found, start, shift = [], 4 if self.signed else 8, 0
         for bits in (8, 4, 2, 1):
             if self.bits & bits:
@@ -117,7 +119,7 @@ def runnable(kind: QuantType) -> bool:
 
 
 def integer_type(bits: int, signed: bool, group: int, per_token: bool = False) -> IntegerType:
-    """Named as in INT8_G576_T or UINT4_G64."""
+    """Returns the type of such integers, named as in INT8_G576_T or UINT4_G64."""
     name = f"{'INT' if signed else 'UINT'}{bits}_G{group}{'_T' * per_token}"
     if not 2 <= bits <= 8 or not 0 < group <= LARGEST_GROUP or group % GROUP_STEP:
         raise InputError(
@@ -128,7 +130,7 @@ def integer_type(bits: int, signed: bool, group: int, per_token: bool = False) -
 
 
 def lossless_type(bits: int, signed: bool, group: int, row: int, per_token: bool = False) -> QuantType:
-    """The nearest type that holds such integers exactly, in rows of `row`: F32 at worst.
+    """Returns the nearest type that holds such integers exactly, in rows of `row`: F32 at worst.
 
     Its groups may be a divisor of `group`; the scales and offsets are then repeated.
     """
@@ -139,7 +141,7 @@ def lossless_type(bits: int, signed: bool, group: int, row: int, per_token: bool
 
 
 def quant_type(name: str) -> QuantType:
-    """The type of this name, in any case."""
+    """Returns the type of this name, in any case."""
     if match := _INTEGER_NAME.fullmatch(name.upper()):
         unsigned, bits, group, per_token = match.groups()
         return integer_type(int(bits), not unsigned, int(group), bool(per_token))

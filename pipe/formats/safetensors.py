@@ -1,4 +1,4 @@
-"""The tensor index of a safetensors checkpoint, sharded or not. No weights are read."""
+"""This module reads the tensor index of a safetensors checkpoint, sharded or not. No weights are read."""
 
 import math
 import os
@@ -36,7 +36,7 @@ def index_safetensors(folder: Path) -> dict[str, Tensor]:
 
 
 def indexed_shards(index: Path) -> list[str]:
-    """The files that an index names, all of which must lie beside it."""
+    """Returns the files that an index names, all of which must lie beside it."""
     weight_map = read_settings(index).section("weight_map")
     names = sorted({weight_map.text(tensor) for tensor in weight_map.metadata})
     for name in names:

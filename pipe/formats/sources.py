@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a path on this machine or a hub repository, and perhaps a type."""
+"""This module parses a MODEL argument: a path on this machine or a hub repository, and perhaps a type."""
 
 import os
 import re
@@ -26,6 +26,8 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
 
 @dataclass(frozen=True)
 class HubRepo:
+    """This is a repository on the hub, at one revision."""
+
     name: str
     revision: str = MAIN  # a branch, tag or commit
 
@@ -34,7 +36,7 @@ class HubRepo:
 
 
 def parse_source(model: str | os.PathLike[str]) -> tuple[Path | HubRepo, str | None]:
-    """An existing path or a hub repository, and the :QUANT that followed it, in upper case.
+    """Returns an existing path or a hub repository, and the :QUANT that followed it, in upper case.
 
     A .safetensors file stands for its folder. A repository may also be followed by the name of a GGUF file.
     """
@@ -104,7 +106,7 @@ def convertible_type(quant: str) -> str:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Sorted names, without hidden files such as the ._ twins that macOS leaves on shared disks."""
+    """Returns sorted names, without hidden files such as the ._ twins that macOS leaves on shared disks."""
     try:
         return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError as error:

@@ -1,1 +1,1 @@
-"""One file per architecture, and the blocks that they share."""
+"""This package has one file per architecture, and the blocks that they share."""

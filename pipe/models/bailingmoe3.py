@@ -1,4 +1,4 @@
-"""`bailingmoe3`: Ling 3.0. Mostly KDA layers, some with latent attention, and experts chosen by sigmoid."""
+"""This module defines the architecture `bailingmoe3`."""
 
 import math
 
@@ -14,6 +14,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class BailingMoe3(Decoder):
+    """Ling 3.0 has mostly KDA layers, some with latent attention, and experts chosen by sigmoid."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

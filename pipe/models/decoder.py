@@ -1,4 +1,4 @@
-"""The usual layer: attention, then an MLP. Each reads a norm of the residual, and adds to it."""
+"""This module defines the usual decoder layer. Each reads a norm of the residual, and adds to it."""
 
 from abc import abstractmethod
 
@@ -8,6 +8,8 @@ from pipe.program.recorder import Recorder
 
 
 class Decoder(Model):
+    """A decoder's layer is attention, then an MLP. Each reads a norm of the residual, and adds to it."""
+
     mlp_norm = "ffn_norm"
     residual_scale = 1.0
 

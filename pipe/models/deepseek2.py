@@ -1,4 +1,4 @@
-"""`deepseek2`: DeepSeek V2 and V3, and Kimi K2. Latent attention, and routed and shared experts."""
+"""This module defines the architecture `deepseek2`."""
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.latent import LatentAttention
@@ -12,6 +12,8 @@ _LATENT_EPSILON = 1e-6  # transformers' norms of the latent rows keep this, what
 
 
 class DeepSeek2(Decoder):
+    """DeepSeek V2 and V3, and Kimi K2, have latent attention, and routed and shared experts."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

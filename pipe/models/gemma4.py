@@ -1,4 +1,4 @@
-"""`gemma4`, text only: dense, with experts beside the dense MLP, or with an embedding for each layer."""
+"""This module defines the architecture `gemma4`, for text only."""
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.mlp import MoeLayer, read_expert_width
@@ -10,7 +10,10 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Gemma4(Model):
-    """The streams are the residual, any embeddings for all layers, and the keys and values in reuse."""
+    """Gemma 4 is dense, or has experts beside the dense MLP, or an embedding for each layer.
+
+    The streams are the residual, any embeddings for all layers, and the keys and values in reuse.
+    """
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
@@ -88,7 +91,7 @@ class Gemma4(Model):
         return moe_layer.route(record, index, record.scale(x, self.width**-0.5), rule)
 
     def _input(self, record: Recorder, index: int, hidden: Value, layer_inputs: Value) -> Value:
-        """This layer's own embedding of the token, gated by the residual."""
+        """Returns this layer's own embedding of the token, gated by the residual."""
         width = self.layer_input_width
         gate = record.linear(hidden, f"blk.{index}.inp_gate", width)
         gated = record.gate(record.columns(layer_inputs, index * width, width), gate, Activation.GELU)

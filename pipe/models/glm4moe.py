@@ -1,4 +1,4 @@
-"""`glm4moe`: GLM-4.5 and its successors. Grouped attention with partial RoPE, and DeepSeek V3's experts."""
+"""This module defines the architecture `glm4moe`."""
 
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Glm4Moe(Decoder):
+    """GLM-4.5 and its successors have grouped attention with partial RoPE, and DeepSeek V3's experts."""
+
     mlp_norm = "post_attention_norm"
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:

@@ -1,4 +1,4 @@
-"""`gpt-oss`: attention with sinks, in a sliding window on every other layer, and experts with biases."""
+"""This module defines the architecture `gpt-oss`."""
 
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ _LIMIT = 7.0  # of the experts' activations, which files leave out
 
 
 class GptOss(Decoder):
+    """gpt-oss has attention with sinks, in a sliding window on every other layer, and experts with biases."""
+
     mlp_norm = "post_attention_norm"
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:

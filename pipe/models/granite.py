@@ -1,4 +1,4 @@
-"""`granite` and `granitemoe`: Llama's or Mixtral's layers, with scaled embeddings, residuals and logits."""
+"""This module defines the architectures `granite` and `granitemoe`."""
 
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Granite(Llama):
+    """Granite has Llama's or Mixtral's layers, with scaled embeddings, residuals and logits."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         self.embedding_scale = self.header.positive("embedding_scale", 1.0)

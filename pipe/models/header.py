@@ -1,4 +1,4 @@
-"""An architecture's own metadata, with range checks."""
+"""This module reads an architecture's own metadata, with range checks."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -12,7 +12,10 @@ _SMALLEST_REAL, _LARGEST_REAL = 1e-38, 1e38  # about what a float32 holds
 
 
 class ModelHeader:
-    """Keys are given without their architecture prefix. A key without a default is required."""
+    """This is an architecture's part of the metadata.
+
+    Keys are given without their architecture prefix. A key without a default is required.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -33,7 +36,7 @@ class ModelHeader:
         return value
 
     def counts(self, key: str, layers: int) -> list[int]:
-        """One number stands for all layers."""
+        """Returns a count for each layer. One number stands for all layers."""
         values = self._integers(key, layers)
         if not 1 <= min(values) <= max(values) <= MAX_COUNT:
             raise self.error(f"{self._prefix}{key} must be from 1 to {MAX_COUNT} for each layer")
@@ -43,7 +46,10 @@ class ModelHeader:
         return [bool(each) for each in self._each_layer(key, layers, None, (bool, int), "true or false")]
 
     def positive(self, key: str, default: float | None = None) -> float:
-        """As in llama.cpp, an optional value of zero means that it is not set."""
+        """Returns a number above zero.
+
+        As in llama.cpp, an optional value of zero means that it is not set.
+        """
         name = self._prefix + key
         value = (
             self._checkpoint.real(name) if default is None else self._checkpoint.real(name, 0.0) or default
@@ -72,7 +78,7 @@ class ModelHeader:
         return isinstance(value, Sequence) and not isinstance(value, str)
 
     def per_layer(self, key: str, layers: int, default: float | None = None) -> list[float]:
-        """One number stands for all layers."""
+        """Returns a number for each layer. One number stands for all layers."""
         return self._each_layer(key, layers, default, (int, float), "a number, from 0 up,")
 
     def text(self, key: str, default: str) -> str:
@@ -87,7 +93,7 @@ class ModelHeader:
         return found.shape[0]
 
     def columns(self, tensor: str) -> int | None:
-        """None without that tensor."""
+        """Returns a tensor's number of columns, or None without that tensor."""
         found = self._checkpoint.tensors.get(tensor)
         return found.shape[-1] if found and found.shape else None
 

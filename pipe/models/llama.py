@@ -1,4 +1,4 @@
-"""`llama`: Llama 1 to 3, Mistral, SmolLM and, with experts, Mixtral."""
+"""This module defines the architecture `llama`."""
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.attention import read_attention
@@ -10,6 +10,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Llama(Decoder):
+    """This is Llama 1 to 3, Mistral, SmolLM and, with experts, Mixtral."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

@@ -1,4 +1,4 @@
-"""`llama4`: Scout and Maverick. Three layers in four see only their own chunk; the fourth has no RoPE."""
+"""This module defines the architecture `llama4`."""
 
 from dataclasses import replace
 
@@ -19,6 +19,8 @@ _EXPERTS_WITHOUT_QK_NORM = 128  # nothing else in llama.cpp's files tells Maveri
 
 
 class Llama4(Decoder):
+    """In Scout and Maverick, three layers in four see only their own chunk; the fourth has no RoPE."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

@@ -1,11 +1,11 @@
-"""What every architecture provides, and how a range of its layers becomes a program."""
+"""This module says what every architecture provides, and how a range of its layers becomes a program."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.header import ModelHeader
-from pipe.models.rope import read_stretch, read_trained_context
+from pipe.models.rope import read_scaling, read_trained_context
 from pipe.program.ops import Value
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
@@ -17,6 +17,8 @@ Streams = tuple[Value, ...]
 
 
 class Model(ABC):
+    """A model is one architecture with a checkpoint's settings. It records its layers as ops."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         self.checkpoint = checkpoint
         self.header = ModelHeader(checkpoint)
@@ -26,7 +28,7 @@ class Model(ABC):
         self.layer_count = blocks - self.header.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self._draft_prefixes = tuple(f"blk.{block}." for block in range(self.layer_count, blocks))
         self.trained_context = read_trained_context(self.header, rope)
-        self.stretch = read_stretch(self.header, rope)
+        self.rope_scaling = read_scaling(self.header, rope)
         self.width = self.header.count("embedding_length")
         self.epsilon = self.header.positive("attention.layer_norm_rms_epsilon")
         if not self.header.flag("attention.causal", True):
@@ -35,16 +37,19 @@ class Model(ABC):
             raise self.header.error(f"it has {key}: Prism's rotated weights are not supported")
 
     def widths_before(self, layer: int) -> tuple[int, ...]:
-        """Of the streams that a layer takes from the one before it. The head counts as one more layer."""
+        """Returns the widths of the streams that a layer takes from the one before it.
+
+        The head counts as one more layer.
+        """
         return (self.width,)
 
     @cached_property
     def stream_widths(self) -> tuple[int, ...]:
-        """The most that passes from stage to stage."""
+        """Returns the widest streams that pass from stage to stage."""
         return max(map(self.widths_before, range(1, self.layer_count + 1)), key=sum)
 
     def skips(self, tensor_name: str) -> bool:
-        """Whether the tensor is known to play no part in the logits."""
+        """Says whether the tensor is known to play no part in the logits."""
         return tensor_name.startswith(self._draft_prefixes)
 
     def embed(self, record: Recorder) -> Streams:
@@ -58,7 +63,10 @@ class Model(ABC):
         return record.linear(x, "output" if record.has("output") else "token_embd", self.vocab_size)
 
     def record(self, layers: range) -> Program:
-        """The first layer brings the embedding with it, and the last one the head."""
+        """Returns the program of these layers.
+
+        The first layer brings the embedding with it, and the last one the head.
+        """
         body = Recorder(self.checkpoint, self.widths_before(layers.start) if layers.start else ())
         streams = body.inputs if layers.start else self.embed(body)
         for index in layers:

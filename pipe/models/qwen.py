@@ -1,4 +1,4 @@
-"""`qwen2`, `qwen3` and `qwen3moe`. Qwen 2 has biases on its queries, keys and values; Qwen 3 has norms."""
+"""This module defines the architectures `qwen2`, `qwen3` and `qwen3moe`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +14,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Qwen2(Decoder):
+    """Qwen 2 has biases on its queries, keys and values."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         self.attention = replace(read_attention(self.header, rope), halves=True)
@@ -30,12 +32,16 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Qwen2):
+    """Qwen 3 has norms on its queries and keys."""
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         self.attention = replace(self.attention, norm_epsilon=self.epsilon)
 
 
 class Qwen3Moe(Qwen3):
+    """This is Qwen 3 with MoE layers."""
+
     def read_mlp(self) -> Callable[[Recorder, int, Value], Value]:
         moe_layer = MoeLayer(self.header, read_expert_width(self.header))
         moe_layer.shared_width = 0  # the converter passes on Qwen 2's setting, which Qwen 3 ignores

@@ -1,4 +1,4 @@
-"""`qwen35` and `qwen35moe`: mostly Gated DeltaNet layers, and some of attention with an output gate."""
+"""This module defines the architectures `qwen35` and `qwen35moe`."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from pipe.settings.rope import RopeOverrides
 
 
 class Qwen35(Decoder):
+    """Qwen 3.5 has mostly Gated DeltaNet layers, and some of attention with an output gate."""
+
     mlp_norm = "post_attention_norm"
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:

@@ -1,4 +1,4 @@
-"""From a checkpoint's architecture to its model."""
+"""This module finds the model for a checkpoint's architecture."""
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
@@ -34,7 +34,10 @@ ARCHITECTURES: dict[str, type[Model]] = {
 
 
 def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Model:
-    """Reads no weights. Refuses a file that the architecture does not account for, tensor by tensor."""
+    """Returns a checkpoint's model, and reads no weights.
+
+    It refuses a file that the architecture does not account for, tensor by tensor.
+    """
     if checkpoint.architecture not in ARCHITECTURES:
         raise InputError(
             f"{checkpoint.path} has the unsupported architecture {checkpoint.architecture!r}. "

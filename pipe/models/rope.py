@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings, and their scalings."""
+"""This module computes the frequencies of rotary position embeddings, and their scalings."""
 
 import math
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ MAX_TRAINED_CONTEXT = 1 << 31
 
 
 @dataclass(frozen=True)
-class RopeStretch:
-    """How far RoPE stretches the context that the model first learned."""
+class RopeScaling:
+    """This says how far RoPE extends the context that the model first learned."""
 
     kind: str  # one of SCALINGS
     factor: float
@@ -22,6 +22,8 @@ class RopeStretch:
 
 @dataclass(frozen=True)
 class Rotation:
+    """A rotation is the frequencies and gains of RoPE in one kind of layer."""
+
     frequencies: tuple[float, ...]  # radians per position, for each pair
     magnitude: float
     score_gain: float = 1.0  # DeepSeek's YaRN scales whole scores, and not just their rotated part
@@ -32,7 +34,10 @@ class Rotation:
 
 
 def read_window_rotation(header: ModelHeader, head_dim: int) -> Rotation:
-    """Of windowed layers that have their own. They never see far, so no scaling or override applies."""
+    """Returns the rotation of windowed layers that have their own.
+
+    They never see far, so no scaling or override applies.
+    """
     dims, base = (
         _read_dims(header, "rope.dimension_count_swa", head_dim),
         _read_base(header, "rope.freq_base_swa"),
@@ -47,29 +52,31 @@ def read_rotation(
     yarn_rounds: bool = True,
     scales_scores: bool = False,
 ) -> Rotation:
-    """`yarn_rounds` stands in for a missing rope.scaling.yarn_truncate.
+    """Returns the rotation that the file and the flags ask for.
+
+    `yarn_rounds` stands in for a missing rope.scaling.yarn_truncate.
 
     A caller that `scales_scores` applies the `score_gain`.
     """
     dims = _read_dims(header, "rope.dimension_count", head_dim)
     base = overrides.freq_base or _read_base(header, "rope.freq_base")
-    stretch = read_stretch(header, overrides)
+    scaling = read_scaling(header, overrides)
     magnitude, score_gain = header.positive("rope.scaling.attn_factor", 1.0), 1.0
 
     # How far each pair is slowed down: 0 keeps its frequency, 1 divides it by the whole factor.
     shares = [1.0] * (dims // 2)
-    if stretch.kind == "yarn":
+    if scaling.kind == "yarn":
         rounds = header.flag("rope.scaling.yarn_truncate", yarn_rounds)
-        shares = _yarn_shares(header, dims, base, stretch.original_context, rounds)
-        gain, score_gain = _yarn_gains(header, stretch.factor, scales_scores)
+        shares = _yarn_shares(header, dims, base, scaling.original_context, rounds)
+        gain, score_gain = _yarn_gains(header, scaling.factor, scales_scores)
         magnitude *= gain
     frequencies = (
-        base ** (-2 * pair / dims) * (1 - share + share / stretch.factor) for pair, share in enumerate(shares)
+        base ** (-2 * pair / dims) * (1 - share + share / scaling.factor) for pair, share in enumerate(shares)
     )
     return Rotation(tuple(frequencies), magnitude, score_gain)
 
 
-def read_stretch(header: ModelHeader, overrides: RopeOverrides) -> RopeStretch:
+def read_scaling(header: ModelHeader, overrides: RopeOverrides) -> RopeScaling:
     kind = overrides.scaling or header.text("rope.scaling.type", "linear")
     if kind not in SCALINGS:
         raise header.error(f"unsupported RoPE scaling {kind!r}. Supported: {', '.join(SCALINGS)}")
@@ -79,25 +86,25 @@ def read_stretch(header: ModelHeader, overrides: RopeOverrides) -> RopeStretch:
     original = header.count("rope.scaling.original_context_length", 0, least=0)
     if kind == "yarn":
         original = overrides.original_context or original
-    return RopeStretch(kind, 1.0 if kind == "none" else factor, original)
+    return RopeScaling(kind, 1.0 if kind == "none" else factor, original)
 
 
 def read_trained_context(header: ModelHeader, overrides: RopeOverrides) -> int:
-    """The file's length, or the one that a stretch leads to."""
-    stated, stretch = (
+    """Returns the file's context length, or the one that RoPE scaling leads to."""
+    stated, scaling = (
         header.count("context_length", most=MAX_TRAINED_CONTEXT),
-        read_stretch(header, overrides),
+        read_scaling(header, overrides),
     )
     stated_kind = header.text("rope.scaling.type", "linear")
     stated_factor = 1.0 if stated_kind == "none" else _read_factor(header)
-    if stretch.factor == stated_factor and not (stretch.kind == "yarn" and overrides.original_context):
+    if scaling.factor == stated_factor and not (scaling.kind == "yarn" and overrides.original_context):
         # Qwen's users add YaRN to a config, and leave its length as it was.
-        length = max(stated, stretch.original_context * stretch.factor * (stretch.kind == "yarn"))
-    elif stretch.factor == stated_factor == 1:
+        length = max(stated, scaling.original_context * scaling.factor * (scaling.kind == "yarn"))
+    elif scaling.factor == stated_factor == 1:
         length = stated
     else:
-        unstretched = stated if "yarn" in (stated_kind, stretch.kind) else stated / stated_factor
-        length = (stretch.original_context or unstretched) * stretch.factor
+        unscaled = stated if "yarn" in (stated_kind, scaling.kind) else stated / stated_factor
+        length = (scaling.original_context or unscaled) * scaling.factor
     return min(max(round(length), 1), MAX_TRAINED_CONTEXT)
 
 
@@ -120,7 +127,7 @@ def _read_base(header: ModelHeader, key: str) -> float:
 
 
 def _yarn_gains(header: ModelHeader, factor: float, scales_scores: bool) -> tuple[float, float]:
-    """Of the rotated part of queries and keys, and of whole scores."""
+    """Returns the gains of the rotated part of queries and keys, and of whole scores."""
     log_factor, key = math.log(max(factor, 1)), "rope.scaling.yarn_log_multiplier"
     multiplier = header.positive(key) if header.real(key, 0.0) else 0.0
     # The key holds transformers' mscale_all_dim, but for latent attention a tenth of it.
@@ -138,7 +145,10 @@ def _yarn_gains(header: ModelHeader, factor: float, scales_scores: bool) -> tupl
 def _yarn_shares(
     header: ModelHeader, dims: int, base: float, original_context: int, rounds: bool
 ) -> list[float]:
-    """YaRN keeps the pairs that turn often within the trained length, and slows those that hardly turn."""
+    """Returns how far each pair is slowed.
+
+    YaRN keeps the pairs that turn often within the trained length, and slows those that hardly turn.
+    """
     trained = original_context or header.count("context_length")
 
     def pair_turning(times: float) -> float:

@@ -1,1 +1,1 @@
-"""Text in and out: tokenizers, chat templates and streaming detokenization."""
+"""This package handles text: tokenizers, chat templates, the parsing of answers, and grammars."""

@@ -1,4 +1,4 @@
-"""From config.json to the family of its model."""
+"""This module reads config.json and finds its model's family."""
 
 from pathlib import Path
 from typing import Any

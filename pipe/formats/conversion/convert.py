@@ -1,4 +1,4 @@
-"""Converting a Hugging Face checkpoint to GGUF."""
+"""This module converts a Hugging Face checkpoint to GGUF."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ from pipe.formats.sources import HubRepo, convertible_type, parse_source
 
 
 def convert(source: str | os.PathLike[str], output: Path, quant: str = "Q8_0") -> None:
-    """Write a safetensors folder or hub model to `output`. A :QUANT on `source` overrides `quant`."""
+    """Writes a safetensors folder or hub model to `output`. A :QUANT on `source` overrides `quant`."""
     quant = convertible_type(quant)
     parsed, named_quant = parse_source(source)
     if isinstance(parsed, Path) and not parsed.is_dir():
@@ -27,7 +27,7 @@ def convert(source: str | os.PathLike[str], output: Path, quant: str = "Q8_0") -
 
 
 def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
-    """Returns the folder that it has read."""
+    """Converts the source, and returns the folder that it has read."""
     check_replaceable(output)
     if isinstance(source, HubRepo):
         from pipe.formats.conversion.download import fetch_checkpoint  # a folder needs no hub client
@@ -52,7 +52,7 @@ def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
 
 
 def check_replaceable(output: Path) -> None:
-    """Only a GGUF or empty file may be replaced, which rules out every input of a conversion."""
+    """Refuses to replace any but a GGUF or empty file, which rules out every input of a conversion."""
     if not os.path.isdir(output.parent):  # noqa: PTH112 (Path.is_dir raises where access is denied)
         raise InputError(f"{output}: cannot be written: {output.parent} is not a folder")
     if os.access(output, os.F_OK):

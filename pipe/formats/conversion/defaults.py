@@ -1,4 +1,4 @@
-"""How a model's makers want it prompted and sampled."""
+"""This module reads how a model's makers want it prompted and sampled."""
 
 import re
 from pathlib import Path
@@ -29,7 +29,10 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
 
 
 def chat_templates(folder: Path) -> dict[str, Any]:
-    """As in transformers, chat_template.jinja wins over tokenizer_config.json."""
+    """Returns the GGUF keys of the chat templates.
+
+    As in transformers, chat_template.jinja wins over tokenizer_config.json.
+    """
     templates = _configured_templates(folder / "tokenizer_config.json")
     if (path := folder / "chat_template.jinja").exists():
         templates["default"] = decode_text(path, read_small_file(path, MAX_TEMPLATE_BYTES)).replace(

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint in GGUF's terms, without reading a weight."""
+"""This module describes a Hugging Face checkpoint in GGUF's terms, without reading a weight."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from pipe.formats.conversion.vocabulary import vocabulary_keys
 def folder_metadata(
     folder: Path, name: str | None = None, about_file: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The GGUF keys of the model's settings, vocabulary, chat templates and sampling."""
+    """Returns the GGUF keys of the model's settings, vocabulary, chat templates and sampling."""
     family = read_config(folder)
     return {
         "general.architecture": family.architecture,
@@ -30,7 +30,10 @@ def folder_metadata(
 
 
 def describe_weights(folder: Path, parameters: Iterable[str]) -> list[Weight]:
-    """Each GGUF tensor, given the names of the checkpoint's parameters. One without a place is refused."""
+    """Returns each GGUF tensor, given the names of the checkpoint's parameters.
+
+    One without a place is refused.
+    """
     family = read_config(folder)
     model = Scope.of_checkpoint(folder, parameters, family.renames)
     family.describe(model)

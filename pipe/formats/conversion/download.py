@@ -1,4 +1,4 @@
-"""Fetching a safetensors checkpoint from the Hugging Face hub into the hub's own cache."""
+"""This module fetches a safetensors checkpoint from the Hugging Face hub into the hub's own cache."""
 
 from pathlib import Path
 
@@ -28,7 +28,10 @@ _SETTINGS = (
 
 
 def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
-    """The folder of the cached copy. If there is none, it downloads what converting reads, weights last."""
+    """Returns the folder of the cached copy.
+
+    If there is none, it downloads what converting reads, weights last.
+    """
     store.repair(repo)
     copy = store.cached_copy(repo, SAFETENSORS)
     if copy is None:
@@ -52,7 +55,7 @@ def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
 
 
 def update_checkpoint(repo: HubRepo) -> Path:
-    """The folder of the hub's newest copy."""
+    """Returns the folder of the hub's newest copy."""
     with explained_failures(repo, "it cannot be updated"):
         latest = latest_snapshot(repo, patient=True)
     return _fetch_newest(latest, any_architecture=False)

@@ -1,4 +1,7 @@
-"""A GGUF tensor as a rearrangement of a checkpoint's tensors. Plain data: nothing here reads a file."""
+"""This module describes a GGUF tensor as a rearrangement of a checkpoint's tensors.
+
+It reads no file.
+"""
 
 import math
 from bisect import bisect_right
@@ -14,8 +17,10 @@ Indices = range | np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """`matrix[rows][:, columns]`, transposed or not, where `matrix` is the source with all axes but its last
-    joined. A vector is one row. `source_shape` is what config.json implies, not what a file holds.
+    """A piece is `matrix[rows][:, columns]`, transposed or not.
+
+    `matrix` is the source with all axes but its last joined. A vector is one row. `source_shape` is what
+    config.json implies, not what a file holds.
     """
 
     source: str
@@ -38,30 +43,30 @@ class Piece:
 
     @property
     def keeps_rows_whole(self) -> bool:
-        """Whether each row of the result is a row of the source, so that a quantized row may be copied."""
+        """Says whether each row of the result is a row of the source, so quantized rows may be copied."""
         whole = isinstance(self.columns, range) and self.columns == range(self.source_shape[-1])
         return whole and not self.transposed
 
     def cut(self, first: int, end: int) -> "Piece":
-        """The piece that gives only these rows of the result."""
+        """Returns the piece that gives only these rows of the result."""
         if self.transposed:
             return replace(self, columns=self.columns[first:end])
         return replace(self, rows=self.rows[first:end])
 
     def split(self, count: int) -> list["Piece"]:
-        """As many pieces, each with an equal share of the source's rows."""
+        """Returns `count` pieces, each with an equal share of the source's rows."""
         share = len(self.rows) // count
         return [replace(self, rows=self.rows[index * share : (index + 1) * share]) for index in range(count)]
 
     def arrange(self, rows: np.ndarray) -> np.ndarray:
-        """The result, given the source's `rows` in that order. Any element type will do."""
+        """Returns the result, given the source's `rows` in that order. Any element type will do."""
         chosen = rows[:, as_index(self.columns)]
         return chosen.T if self.transposed else chosen
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """The rows of `pieces` one below another, passed through the elementwise `function`.
+    """A weight is the rows of `pieces` one below another, passed through the elementwise `function`.
 
     A tensor that follows from config.json alone has `values` instead. `storage` names the GGUF type of one
     that is not free to be quantized: F32 for vectors, routers and the like, MXFP4 where the source is that.
@@ -79,7 +84,7 @@ class Weight:
         return [0, *accumulate(piece.height for piece in self.pieces)]
 
     def pieces_of_rows(self, first: int, end: int) -> Iterator[Piece]:
-        """The pieces that give these rows, which count over all axes but the last."""
+        """Yields the pieces that give these rows, which count over all axes but the last."""
         for index in range(bisect_right(self._starts, first) - 1, len(self.pieces)):
             if (start := self._starts[index]) >= end:
                 break
@@ -87,19 +92,22 @@ class Weight:
 
 
 def exponential(values: np.ndarray) -> np.ndarray:
-    """Rounded from float64, so that every CPU gives the same bytes."""
+    """Returns exp(values), rounded from float64, so that every CPU gives the same bytes."""
     with np.errstate(over="ignore"):  # a writer refuses infinities by name
         result: np.ndarray = np.exp(values, dtype=np.float64).astype(np.float32)
     return result
 
 
 def as_index(indices: Indices) -> slice | np.ndarray:
-    """NumPy copies for a range, but makes a view for a slice."""
+    """Returns a range as a slice, and any other indices as they are.
+
+    NumPy copies for a range, but makes a view for a slice.
+    """
     return slice(indices.start, indices.stop, indices.step) if isinstance(indices, range) else indices
 
 
 def runs(indices: Indices) -> Iterator[range]:
-    """The indices in their order, as runs of neighbours."""
+    """Yields the indices in their order, as runs of neighbours."""
     if isinstance(indices, range) and indices.step == 1:
         yield indices
         return

@@ -1,4 +1,4 @@
-"""Naming the pre-tokenizer of a byte-level tokenizer.json as llama.cpp does.
+"""This module names the pre-tokenizer of a byte-level tokenizer.json as llama.cpp does.
 
 A GGUF file holds only this name, so it must stand for exactly the steps that tokenizer.json lists.
 """
@@ -70,7 +70,7 @@ _NAMES: dict[tuple[tuple[str, ...], bool], tuple[str, ...]] = {
 
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The parts of a normalizer, pre-tokenizer or post-processor, with sequences flattened."""
+    """Returns the parts of a normalizer, pre-tokenizer or post-processor, with sequences flattened."""
     if component is None:
         return []
     if component["type"] != "Sequence":

@@ -1,4 +1,4 @@
-"""The rotary position settings of config.json, as GGUF states them."""
+"""This module turns the RoPE settings of config.json into GGUF's keys."""
 
 import math
 from functools import lru_cache
@@ -23,14 +23,17 @@ def rope_settings(config: JsonSettings) -> JsonSettings:
 
 @lru_cache(maxsize=4)  # the layers share one array
 def paired_rows(heads: int, head_size: int, rotated: int) -> np.ndarray:
-    """transformers rotates the halves of a head's last `rotated` rows together; GGUF wants neighbours."""
+    """Returns the order of a projection's rows in GGUF.
+
+    transformers rotates the halves of a head's last `rotated` rows together; GGUF wants neighbours.
+    """
     rows = np.arange(heads * head_size).reshape(heads, head_size)
     rows[:, -rotated:] = rows[:, -rotated:].reshape(heads, 2, -1).swapaxes(1, 2).reshape(heads, -1)
     return rows.ravel()
 
 
 def convert_rope(rope: JsonSettings, rotated: int, context: int) -> tuple[dict[str, Any], np.ndarray | None]:
-    """The rope.* keys, and the values of rope_freqs.weight if the model needs that tensor."""
+    """Returns the rope.* keys, and the values of rope_freqs.weight if the model needs that tensor."""
     if rotated % 2 or not rotated:
         raise InputError(f"{rope.path}: the rotated part of head_dim must be even, but is {rotated}")
     base = rope.positive("rope_theta")
@@ -81,7 +84,10 @@ def _yarn_keys(rope: JsonSettings, trained: int, context: int) -> dict[str, Any]
 
 
 def _llama3_divisors(rope: JsonSettings, base: float, head_size: int, trained: int) -> np.ndarray:
-    """Pairs that turn often within the trained length keep their speed; slow ones are slowed by `factor`."""
+    """Returns what divides each pair's frequency.
+
+    Pairs that turn often within the trained length keep their speed; slow ones are slowed by `factor`.
+    """
     few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if many < few:
         raise InputError(f"{rope.path}: high_freq_factor is below low_freq_factor")

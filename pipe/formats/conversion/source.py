@@ -1,4 +1,4 @@
-"""Handing out a checkpoint's parameters by name, and collecting the GGUF tensors that are made of them."""
+"""This module hands out a checkpoint's parameters by name, and collects the GGUF tensors made of them."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,7 +21,9 @@ _KEPT_EXACT = re.compile("ffn_gate_inp|ssm_conv1d")
 
 @dataclass(frozen=True)
 class Scope:
-    """A module: `ours` goes before its GGUF names and `theirs` before those of transformers.
+    """A scope is one module of the model.
+
+    `ours` goes before its GGUF names and `theirs` before those of transformers.
 
     `unused` maps the usual name of each parameter to its name in the checkpoint.
     """
@@ -80,14 +82,14 @@ class Scope:
         order: np.ndarray | None = None,
         function: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        """One parameter, with its first axis in `order`."""
+        """Adds one parameter, with its first axis in `order`."""
         piece = self.take(shape, *spellings)
         if order is not None:
             piece = replace(piece, columns=order) if len(shape) == 1 else replace(piece, rows=order)
         self.add(name, shape, [piece], function)
 
     def linear(self, ours: str, theirs: str, shape: tuple[int, int], order: np.ndarray | None = None) -> None:
-        """A matrix and its bias, if any, with the outputs in `order`."""
+        """Adds a matrix and its bias, if any, with the outputs in `order`."""
         self.copy(f"{ours}.weight", shape, f"{theirs}.weight", order=order)
         if self.has(f"{theirs}.bias"):
             self.copy(f"{ours}.bias", shape[:1], f"{theirs}.bias", order=order)

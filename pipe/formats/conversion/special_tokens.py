@@ -1,4 +1,7 @@
-"""Added tokens, and the ids that begin, end and pad a text. Several files may state them."""
+"""This module reads the added tokens, and the ids that begin, end and pad a text.
+
+Several files may state them.
+"""
 
 import re
 from pathlib import Path
@@ -16,7 +19,7 @@ _CONTROL_FORM = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
 
 
 def added_tokens(folder: Path, tokenizer: dict[str, Any] | None) -> dict[int, tuple[str, bool]]:
-    """By id: the text, and whether it is a control token."""
+    """Returns by id each added token's text, and whether it is a control token."""
     listed = read_settings(folder / "added_tokens.json", optional=True)
     added = {listed.integer(text): (text, False) for text in listed.metadata}
     decoder = read_settings(folder / "tokenizer_config.json", optional=True).section("added_tokens_decoder")
@@ -38,7 +41,10 @@ def added_tokens(folder: Path, tokenizer: dict[str, Any] | None) -> dict[int, tu
 def special_token_keys(
     folder: Path, tokenizer: dict[str, Any] | None, tokens: list[str], family: Family
 ) -> dict[str, Any]:
-    """The tokenizer's own files come first, then config.json, then what the family is known to use."""
+    """Returns the GGUF keys of the special tokens.
+
+    The tokenizer's own files come first, then config.json, then what the family is known to use.
+    """
     settings = read_settings(folder / "tokenizer_config.json", optional=True)
     older = read_settings(folder / "special_tokens_map.json", optional=True)
     ids = {text: token_id for token_id, text in enumerate(tokens)}
@@ -66,7 +72,7 @@ def _text(entry: Any) -> Any:
 
 
 def _wrapping(tokenizer: dict[str, Any]) -> tuple[bool, bool]:
-    """Whether the post-processor puts a special token before a text, and after it."""
+    """Says whether the post-processor puts a special token before a text, and after it."""
     for step in steps(tokenizer["post_processor"]):
         if step["type"] == "TemplateProcessing" and step["single"]:
             return "SpecialToken" in step["single"][0], "SpecialToken" in step["single"][-1]

@@ -1,4 +1,4 @@
-"""This reads a `Weight` in bounded memory: as floats, or as MXFP4 blocks in GGUF's order."""
+"""This module reads a `Weight` in bounded memory: as floats, or as MXFP4 blocks in GGUF's order."""
 
 from collections.abc import Iterator, Mapping
 
@@ -27,7 +27,10 @@ def check_floats(piece: Piece, tensors: Mapping[str, Tensor]) -> None:
 
 
 def check_shape(tensor: Tensor, implied: tuple[int, ...]) -> None:
-    """Axes of length one do not count: checkpoints of one family differ in them."""
+    """Refuses a tensor that lacks the `implied` shape.
+
+    Axes of length one do not count: checkpoints of one family differ in them.
+    """
     if [size for size in tensor.shape if size != 1] != [size for size in implied if size != 1]:
         raise InputError(
             f"{tensor.path}: {tensor.name} has shape {tensor.shape}, but config.json implies {implied}"
@@ -35,7 +38,7 @@ def check_shape(tensor: Tensor, implied: tuple[int, ...]) -> None:
 
 
 def float_slabs(weight: Weight, tensors: Mapping[str, Tensor]) -> Iterator[np.ndarray]:
-    """The weight's float32 rows in order, a few at a time."""
+    """Yields the weight's float32 rows in order, a few at a time."""
     if weight.values is not None:
         yield weight.values
     for piece in weight.pieces:
@@ -47,7 +50,7 @@ def float_slabs(weight: Weight, tensors: Mapping[str, Tensor]) -> Iterator[np.nd
 
 
 def read_piece(piece: Piece, tensor: Tensor) -> np.ndarray:
-    """A piece's float32 values, of shape (height, width)."""
+    """Returns a piece's float32 values, of shape (height, width)."""
     width = piece.source_shape[-1]
     step = max(SLAB_VALUES // width, 1)
     values = np.empty((len(piece.rows), len(piece.columns)), np.float32)
@@ -83,7 +86,7 @@ def check_mxfp4(piece: Piece, tensors: Mapping[str, Tensor]) -> None:
 
 
 def mxfp4_slabs(weight: Weight, tensors: Mapping[str, Tensor]) -> Iterator[np.ndarray]:
-    """The weight's blocks in order, a few rows at a time: a scale, then value i beside value i + 16."""
+    """Yields the weight's blocks, a few rows at a time: a scale, then value i beside value i + 16."""
     for piece in weight.pieces:
         for slab in cuts(piece, 8 * SLAB_VALUES):
             codes, scales = (_read_byte_rows(tensor, slab) for tensor in _codes_and_scales(piece, tensors))
@@ -99,7 +102,7 @@ def _codes_and_scales(piece: Piece, tensors: Mapping[str, Tensor]) -> tuple[Tens
 
 
 def _read_byte_rows(tensor: Tensor, slab: Piece) -> np.ndarray:
-    """The rows ascend, and lie close together."""
+    """Returns the bytes of a slab's rows, which must ascend and lie close together."""
     experts, rows, _ = slab.source_shape
     first, row_bytes = int(slab.rows[0]), tensor.nbytes // (experts * rows)
     span = np.empty((int(slab.rows[-1]) + 1 - first, row_bytes), np.uint8)

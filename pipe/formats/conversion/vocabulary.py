@@ -1,4 +1,4 @@
-"""This turns tokenizer.json, tokenizer.model or tiktoken.model into the tokenizer.ggml.* keys."""
+"""This module turns tokenizer.json, tokenizer.model or tiktoken.model into the tokenizer.ggml.* keys."""
 
 import base64
 import json
@@ -36,7 +36,7 @@ _ADDED_SCORE, _UNUSED_SCORE = -1000.0, -10000.0  # llama.cpp's placeholders
 
 
 def read_tiktoken(path: Path) -> tuple[dict[str, int], list[list[str]]]:
-    """The ids by token, and the merges in order."""
+    """Returns the ids by token, and the merges in order."""
     lines = decode_text(path, read_small_file(path, MAX_FILE_BYTES)).splitlines()
     ranks = {}
     for number, line in enumerate(lines, 1):
@@ -61,7 +61,7 @@ def read_tiktoken(path: Path) -> tuple[dict[str, int], list[list[str]]]:
 
 
 def _parts_before_last_merge(token: str, ranks: dict[str, int]) -> list[str]:
-    """What the tokens of lower rank make of this one."""
+    """Returns what the tokens of lower rank make of this one."""
     parts, own = list(token), ranks[token]
     while len(parts) > 2:
         rank, at = min((ranks.get(left + right, own), at) for at, (left, right) in enumerate(pairwise(parts)))
@@ -72,7 +72,7 @@ def _parts_before_last_merge(token: str, ranks: dict[str, int]) -> list[str]:
 
 
 class _Table:
-    """One row per row of the embedding; ids that the tokenizer lacks stay unused."""
+    """This table has a token for each row of the embedding; ids that the tokenizer lacks stay unused."""
 
     def __init__(self, folder: Path, size: int) -> None:
         self._folder = folder
@@ -130,7 +130,10 @@ def vocabulary_keys(folder: Path, family: Family) -> dict[str, Any]:
 
 
 def _read_tokenizer(path: Path) -> dict[str, Any]:
-    """A round trip through the tokenizers package checks the file and spells out its defaults."""
+    """Returns the contents of tokenizer.json.
+
+    A round trip through the tokenizers package checks the file and spells out its defaults.
+    """
     written = read_json(path)
     match written.get("model"):
         case {"continuing_subword_prefix": str(mark)} | {"end_of_word_suffix": str(mark)} if mark:
@@ -179,14 +182,17 @@ def _tiktoken(path: Path, table: _Table, pretokenizer: str | None) -> dict[str, 
 
 
 def _gemma4(path: Path, tokenizer: dict[str, Any], table: _Table) -> dict[str, Any]:
-    """SentencePiece's alphabet, but merged by a list rather than by scores."""
+    """Returns the keys of a vocabulary with SentencePiece's alphabet, merged by a list and not by scores."""
     keys = _sentencepiece_json(path, tokenizer, table)
     merges = [f"{left} {right}" for left, right in tokenizer["model"]["merges"] if " " not in left + right]
     return {"model": "gemma4", "merges": merges, "add_space_prefix": keys["add_space_prefix"]}
 
 
 def _sentencepiece_json(path: Path, tokenizer: dict[str, Any], table: _Table) -> dict[str, Any]:
-    """SentencePiece merges the pair with the best score first, so a token scores minus its merge's rank."""
+    """Returns the keys of a SentencePiece vocabulary that tokenizer.json holds.
+
+    SentencePiece merges the pair with the best score first, so a token scores minus its merge's rank.
+    """
     model, marks_spaces, prefixed = tokenizer["model"], False, False
     for step in steps(tokenizer["normalizer"]) + steps(tokenizer["pre_tokenizer"]):
         match step:
@@ -239,7 +245,10 @@ def _sentencepiece_model(path: Path, table: _Table) -> dict[str, Any]:
 
 
 def _is_unigram(pieces: Any) -> bool:
-    """The package does not tell a model's type, but only Unigram can list several segmentations."""
+    """Says whether the model is Unigram.
+
+    The package does not tell a model's type, but only Unigram can list several segmentations.
+    """
     try:
         pieces.nbest_encode_as_ids("a", 2)
     except (RuntimeError, ValueError):

@@ -1,4 +1,4 @@
-"""Writing a GGUF file, a slab of values at a time."""
+"""This module writes a GGUF file, a slab of values at a time."""
 
 import io
 import math
@@ -91,7 +91,7 @@ def _encode(name: str, values: np.ndarray, stored_as: QuantType) -> np.ndarray:
 
 
 class _HeaderWriter(gguf.GGUFWriter):
-    """The gguf package's writer wants a named file and whole tensors, so it only lays out the header."""
+    """This lays out only the header: the gguf package's writer wants a named file and whole tensors."""
 
     def __init__(self, architecture: str) -> None:
         super().__init__(None, architecture)

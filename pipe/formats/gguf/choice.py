@@ -1,4 +1,4 @@
-"""Which of the GGUF files of a folder or a repository make up the model that the user means."""
+"""This module picks the GGUF files of a folder or a repository that make up the model that the user means."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _PART = re.compile(r"(?P<whole>.*\.gguf)[-.](part[0-9]+(of[0-9]+)?|split-[a-z]+)
 
 @dataclass(frozen=True)
 class Candidate:
-    """One model. Its names have / between folders."""
+    """A candidate is one model's files. Its names have / between folders."""
 
     stem: str  # without the shard's number and the suffix
     suffix: str
@@ -37,13 +37,13 @@ class Candidate:
 
     @property
     def files(self) -> list[str]:
-        """All that it should have, whether they exist or not."""
+        """Returns all the files that it should have, whether they exist or not."""
         numbers = [f"-{number:05}-of-{self.shards:05}" for number in range(1, self.shards + 1)]
         return [self.stem + number + self.suffix for number in numbers or [""]]
 
 
 def gguf_candidates(names: Iterable[str]) -> list[Candidate]:
-    """The models among these files. Of one that is there both whole and split, the whole file."""
+    """Returns the models among these files. Of one that is there both whole and split, the whole file."""
     files = (name for name in sorted(names) if name.lower().endswith(".gguf"))
     models = [
         Candidate.of(name)
@@ -56,7 +56,7 @@ def gguf_candidates(names: Iterable[str]) -> list[Candidate]:
 
 
 def matching(candidates: Sequence[Candidate], quant: str | None) -> list[Candidate]:
-    """The best matches. The type must be a whole word of the name, so F16 does not match BF16."""
+    """Returns the best matches. The type must be a whole word of the name, so F16 does not match BF16."""
     if quant is None:
         return next(filter(None, (matching(candidates, each) for each in DEFAULT_QUANTS)), [])
     for pattern in _patterns(quant):
@@ -66,7 +66,7 @@ def matching(candidates: Sequence[Candidate], quant: str | None) -> list[Candida
 
 
 def is_best_possible(model: Candidate, quant: str | None) -> bool:
-    """Whether no other file, known or not, could match better."""
+    """Says whether no other file, known or not, could match better."""
     exact = _patterns(quant or DEFAULT_QUANTS[0])[0]
     return bool(re.search(exact, model.stem, re.I)) and not _PERHAPS_DRAFT.search(model.stem)
 

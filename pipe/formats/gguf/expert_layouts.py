@@ -1,4 +1,4 @@
-"""Presents every layout of routed experts as one gate, one up and one down stack for each layer."""
+"""This module presents any layout of routed experts as one gate, up and down stack for each layer."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ _FUSED = re.compile(r"(blk\.[0-9]+)\.ffn_gate_up_exps\.(weight|bias)")
 
 
 def with_expert_stacks(stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Other tensors stay as they are."""
+    """Returns the tensors with the routed experts as stacks. Other tensors stay as they are."""
     tensors: dict[str, Tensor] = {}
     singles: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
     stacks: list[Tensor] = []
@@ -51,7 +51,10 @@ def _stacked(name: str, experts: Mapping[int, Tensor]) -> Tensor:
 
 
 def _halves(fused: Tensor, block: str, suffix: str) -> Iterator[Tensor]:
-    """Each expert has the rows of its gate first, then those of its up."""
+    """Yields the gate and up stacks of a fused tensor.
+
+    Each expert has the rows of its gate first, then those of its up.
+    """
     rank = 3 if suffix == "weight" else 2
     shape = (1,) * (rank - len(fused.shape)) + fused.shape  # writers may drop the axis of a lone expert
     if len(shape) != rank or not fused.nbytes or shape[1] % (2 if rank == 3 else 2 * fused.type.block_size):

@@ -1,4 +1,7 @@
-"""The header of one GGUF file. Every count is checked against the file and a limit before it is used."""
+"""This module reads the header of one GGUF file.
+
+Every count is checked against the file and a limit before it is used.
+"""
 
 import math
 import os
@@ -39,7 +42,7 @@ _length_at = struct.Struct("<Q").unpack_from
 
 
 class StringArray(Sequence[str]):
-    """Strings kept as the file has them, so that a process without a tokenizer never decodes a vocabulary."""
+    """This keeps strings as the file has them, so that only a tokenizer ever decodes a vocabulary."""
 
     def __init__(self, encoded: bytes, count: int) -> None:
         self._encoded, self._count = encoded, count
@@ -78,6 +81,8 @@ class StringArray(Sequence[str]):
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """This is one GGUF file's metadata and index of tensors."""
+
     metadata: dict[str, Any]
     tensors: list[Tensor]
     alignment: int
@@ -89,7 +94,7 @@ def read_header(path: Path, descriptor: int) -> GgufHeader:
 
 
 def parse_header(path: Path, file_size: int, read_from: Callable[[int], bytes]) -> GgufHeader:
-    """The header of a file anywhere. `read_from` gives a few KiB or more from a position on."""
+    """Returns the header of a file anywhere. `read_from` gives a few KiB or more from a position on."""
     start = read_from(0)
     _check_signature(path, start[:SNIFF_BYTES])
     cursor = _Cursor(path, file_size, read_from, start)
@@ -148,7 +153,7 @@ def _other_format(head: bytes) -> str:
 
 
 class _Cursor:
-    """Reads ahead into a buffer. A memory map would die of SIGBUS if the file shrank."""
+    """A cursor reads ahead into a buffer. A memory map would die of SIGBUS if the file shrank."""
 
     def __init__(self, path: Path, file_size: int, read_from: Callable[[int], bytes], start: bytes) -> None:
         self.position = 0
@@ -218,7 +223,10 @@ class _Cursor:
         return list(layout.unpack(self.take(layout.size)))
 
     def _strings_size(self, count: int) -> int:
-        """The hot loop of opening a file: its only bounds check is the one that unpacking makes anyway."""
+        """Returns the bytes of the next `count` strings.
+
+        This is the hot loop of opening a file: its only bounds check is the one that unpacking makes anyway.
+        """
         buffer, end, length_at = self._buffer, self.position, _length_at
         for _ in range(count):
             try:

@@ -1,4 +1,4 @@
-"""The layout of Ollama's blobs, translated into the names and keys of llama.cpp's converter.
+"""This module translates Ollama's blobs into the names and keys of llama.cpp's converter.
 
 Nothing marks a file as Ollama's, so each rule acts on a spelling that only its files have.
 """
@@ -46,7 +46,10 @@ _KEYS = {
 
 
 def in_usual_layout(checkpoint: Checkpoint) -> Checkpoint:
-    """Any other file comes back with the same keys and tensors. The experts are not stacked yet."""
+    """Returns an Ollama blob's checkpoint in llama.cpp's layout.
+
+    Any other file comes back with the same keys and tensors. The experts are not stacked yet.
+    """
     stated = checkpoint.metadata.get("general.architecture")
     if not isinstance(stated, str):
         return checkpoint
@@ -63,7 +66,7 @@ def in_usual_layout(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _usual_keys(architecture: str, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Those to add or to replace."""
+    """Returns the keys to add or to replace."""
     keys = {usual: own[theirs] for theirs, usual in _KEYS.items() if theirs in own and usual not in own}
     if architecture == "gptoss":
         keys["rope.scaling.type"] = own.get("rope.scaling.type", "yarn")

@@ -1,4 +1,4 @@
-"""Opening a GGUF model, single or split, without reading its weights."""
+"""This module opens a GGUF model, single or split, without reading its weights."""
 
 import os
 import re
@@ -19,14 +19,14 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5
 
 
 def open_gguf(path: Path) -> Checkpoint:
-    """Open the model that `path` holds or is a shard of."""
+    """Opens the model that `path` holds or is a shard of."""
     return from_shards(Path(path).absolute(), _open_file, lambda each: os.access(each, os.F_OK))
 
 
 def from_shards(
     path: Path, open_file: Callable[[Path], Checkpoint], exists: Callable[[Path], bool]
 ) -> Checkpoint:
-    """The model of that shard, wherever its files are."""
+    """Returns the model of that shard, wherever its files are."""
     named = open_file(path)
     whole = _with_other_shards(named, open_file, exists) if named.integer("split.count", 0) > 1 else named
     usual = in_usual_layout(whole)
@@ -34,7 +34,7 @@ def from_shards(
 
 
 def one_shard(path: Path, header: GgufHeader, file_size: int) -> Checkpoint:
-    """The checkpoint of one file, whose tensors must lie within it and apart."""
+    """Returns the checkpoint of one file, whose tensors must lie within it and apart."""
     end, previous = header.end, ""
     for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.offset < end:

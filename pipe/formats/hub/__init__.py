@@ -1,1 +1,1 @@
-"""Fetching models from the Hugging Face hub into its own cache."""
+"""These modules fetch models from the Hugging Face hub into its own cache."""

@@ -1,4 +1,4 @@
-"""Which model of a hub repository a name stands for. Nothing here asks the hub."""
+"""This module decides which model of a hub repository a name stands for. Nothing here asks the hub."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -21,7 +21,10 @@ Check = Callable[[Checkpoint], object]  # raises for a model that is not worth f
 
 
 def choose(repo: HubRepo, names: Collection[str], choice: str | None) -> str:
-    """The first file of a GGUF model among `names`, or SAFETENSORS. `choice` is a type or a file's name."""
+    """Returns the first file of a GGUF model among `names`, or SAFETENSORS.
+
+    `choice` is a type or a file's name.
+    """
     candidates = gguf_candidates(names)
     if choice and names_a_file(choice) and choice in names:
         return Candidate.of(choice).files[0]
@@ -52,7 +55,7 @@ def best_of(repo: HubRepo, models: set[str], choice: str | None) -> str | None:
 
 
 def evident_choice(repo: HubRepo, choice: str | None) -> str | None:
-    """The cached model that a name without a record means, if the hub's list could not change that."""
+    """Returns the cached model that a name without a record means, if the hub's list cannot change that."""
     cached = cached_models(repo)
     model = best_of(repo, cached & store.inherited(repo), choice)
     if model and not (choice and model == SAFETENSORS):  # the hub may have that type as GGUF

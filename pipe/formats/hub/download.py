@@ -1,4 +1,7 @@
-"""Downloads of weights that a later run can resume. The hub's client drops a partial file when it fails."""
+"""This module downloads weights so that a later run can resume.
+
+The hub's client drops a partial file when it fails.
+"""
 
 import fcntl
 import hashlib
@@ -31,7 +34,7 @@ log = logging.getLogger("pipe")
 
 @dataclass(frozen=True)
 class Blob:
-    """A file on the hub, and its place in the cache."""
+    """A blob is a file on the hub, and its place in the cache."""
 
     name: str
     url: str
@@ -50,7 +53,7 @@ class Blob:
 
 
 def download_weights(snapshot: HubSnapshot, blobs: Sequence[Blob]) -> None:
-    """Puts them in the snapshot's folder, if the disk has room for all."""
+    """Puts the blobs in the snapshot's folder, if the disk has room for all."""
     if absent := [blob for blob in blobs if not blob.path.is_file()]:
         folder, needed = absent[0].path.parent, sum(blob.missing_bytes for blob in absent)
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +95,7 @@ def publish(snapshot: HubSnapshot, model: str) -> None:
 
 
 def _link(snapshot: HubSnapshot, blob: Blob) -> None:
-    """The client finds the blob, and links it as this file system allows."""
+    """Has the hub's client find the blob, and link it as this file system allows."""
     huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit)
 
 
@@ -127,7 +130,7 @@ def _complete(blob: Blob, advance: Callable[[int], None]) -> None:
 
 
 def _lock(file: BinaryIO) -> None:
-    """Where the file system has no locks, the checksum catches two writers."""
+    """Locks a partial download. Where the file system has no locks, the checksum catches two writers."""
     with suppress(OSError):
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -137,7 +140,7 @@ def _lock(file: BinaryIO) -> None:
 
 
 def chunks(blob: Blob, position: int, end: int) -> Iterator[bytes]:
-    """A range of a file, over as many connections as it takes."""
+    """Yields a range of a file, over as many connections as it takes."""
     attempts = Attempts()
     while position < end:
         start = position
@@ -160,7 +163,10 @@ def chunks(blob: Blob, position: int, end: int) -> Iterator[bytes]:
 
 
 def _request(blob: Blob, start: int, end: int) -> Iterator[bytes]:
-    """The session drops the token when a redirect leads to another host."""
+    """Yields a range of a file from one connection.
+
+    The session drops the token when a redirect leads to another host.
+    """
     wanted = {"Range": f"bytes={start}-{min(start + REQUEST_BYTES, end) - 1}"}
     headers = build_hf_headers() | wanted | {"Accept-Encoding": "identity"}
     with huggingface_hub.get_session().stream(

@@ -1,4 +1,4 @@
-"""Requests to the hub that fail: when to ask again, and what to tell the user."""
+"""This module handles failed requests to the hub: when to ask again, and what to tell the user."""
 
 import logging
 import re
@@ -23,13 +23,13 @@ log = logging.getLogger("pipe")
 
 
 class Attempts:
-    """The pauses between the attempts at one request."""
+    """This keeps the pauses between the attempts at one request."""
 
     def __init__(self) -> None:
         self._pauses = iter(PAUSES_SECONDS)
 
     def wait_after(self, error: Exception) -> bool:
-        """False, at once, if there is to be no other attempt."""
+        """Pauses before the next attempt. It returns False, at once, if there is to be no other attempt."""
         pause, asked = next(self._pauses, None), _asked_pause(error)
         if pause is None or asked > MAX_PAUSE_SECONDS or is_refusal(error) or constants.HF_HUB_OFFLINE:
             return False
@@ -50,13 +50,13 @@ def patiently(ask: Callable[[], Answer], in_reach: bool = True) -> Answer:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Then asking again is of no use."""
+    """Says whether the hub has refused, so that asking again is of no use."""
     response = _response(error)
     return response is not None and response.status_code < 500 and response.status_code not in (408, 429)
 
 
 def cause(error: Exception) -> str:
-    """What went wrong, and what may help."""
+    """Returns what went wrong, and what may help."""
     if constants.HF_HUB_OFFLINE:
         return "--offline or HF_HUB_OFFLINE forbids asking the hub"
     if (response := _response(error)) is None:
@@ -71,7 +71,10 @@ def cause(error: Exception) -> str:
 
 @contextmanager
 def explained_failures(repo: HubRepo, lacking: str = "it could not be fetched") -> Iterator[None]:
-    """`lacking` says why the hub was needed, for when it gives no answer."""
+    """Turns the hub's failures into errors for the user.
+
+    `lacking` says why the hub was needed, for when it gives no answer.
+    """
     try:
         yield
     except InputError:
@@ -102,14 +105,17 @@ def _what_happened(error: Exception) -> str:
 
 
 def _response(error: BaseException | None) -> Any:
-    """The hub's answer, which the client may have wrapped in an error about its cache."""
+    """Returns the hub's answer, which the client may have wrapped in an error about its cache."""
     if isinstance(error, errors.HfHubHTTPError):
         return error.response
     return error and _response(error.__cause__)
 
 
 def _asked_pause(error: Exception) -> float:
-    """From Retry-After, as seconds or a date, or from the hub's own `RateLimit: "api";r=0;t=55`."""
+    """Returns the seconds that the hub asks to wait.
+
+    They come from Retry-After, as seconds or a date, or from the hub's own `RateLimit: "api";r=0;t=55`.
+    """
     if (response := _response(error)) is None:
         return 0
     if re.fullmatch(r"[0-9.]{1,12}", after := response.headers.get("Retry-After", "").strip()):

@@ -1,4 +1,4 @@
-"""Picks a GGUF model from the hub's list of a repository, checks its header, and fetches all its shards."""
+"""This module picks a GGUF model from a hub repository, checks its header, and fetches its shards."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what h
 
 
 def fetch_model(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
-    """The model that the name stands for, which is now cached unless it is SAFETENSORS.
+    """Returns the model that the name stands for, which is now cached unless it is SAFETENSORS.
 
     `known` is what it stood for before. No other cached model takes the place of that one.
     """
@@ -42,7 +42,10 @@ def fetch_model(repo: HubRepo, choice: str | None, known: str | None, check: Che
 
 
 def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
-    """The same, but the model is the hub's newest. The older copy stays in use if anything fails."""
+    """Does as `fetch_model`, but fetches the hub's newest copy.
+
+    The older copy stays in use if anything fails.
+    """
     with explained_failures(repo, "it cannot be updated"):
         latest = latest_snapshot(repo, patient=True)
     model = known if known and known in latest.names else choose(repo, latest.names, choice)
@@ -70,7 +73,7 @@ def _fetch(snapshot: HubSnapshot, model: str, check: Check | None) -> None:
 
 
 def _open_headers(repo: HubRepo, blobs: Sequence[Blob]) -> Checkpoint:
-    """The model, from range requests. Its paths only name the files, so no tensor can be read."""
+    """Returns the model, from range requests. Its paths only name the files, so no tensor can be read."""
     by_path = {Path(repo.name, blob.name): blob for blob in blobs}
 
     def open_file(path: Path) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""What a repository holds, according to the hub."""
+"""This module asks the hub what a repository holds."""
 
 import re
 
@@ -11,7 +11,10 @@ from pipe.formats.sources import MAIN, HubRepo
 
 
 def latest_snapshot(repo: HubRepo, patient: bool, commit: str | None = None) -> HubSnapshot:
-    """The files that the revision has now, or those of `commit`. Only if `patient` is a busy hub awaited."""
+    """Returns the files that the revision has now, or those of `commit`.
+
+    Only if `patient` is a busy hub awaited.
+    """
     revision = commit or (None if repo.revision == MAIN else repo.revision)
 
     def ask() -> huggingface_hub.ModelInfo:

@@ -1,4 +1,4 @@
-"""The hub's cache on this machine: which copy of a model pipe runs, and the refs that keep it.
+"""This module records which copy of a model in the hub's cache pipe runs, and the refs that keep it.
 
 `hf cache prune` deletes each snapshot without a ref, and a branch's ref names only one. So pipe adds to a
 repository's folder:
@@ -28,7 +28,7 @@ SAFETENSORS = SINGLE_FILE  # as a FILE, it also stands for a sharded checkpoint
 
 @dataclass(frozen=True)
 class HubSnapshot:
-    """The files of one commit: all that the hub lists, or those that are cached."""
+    """A snapshot is the files of one commit: all that the hub lists, or those that are cached."""
 
     repo: HubRepo
     commit: str
@@ -39,7 +39,7 @@ class HubSnapshot:
         return storage_folder(self.repo) / "snapshots" / self.commit
 
     def holds(self, model: str) -> bool:
-        """Whether all the weights of the model with this first file are there."""
+        """Says whether all the weights of the model with this first file are there."""
         if model != SAFETENSORS:
             return self.names.issuperset(Candidate.of(model).files)
         with suppress(InputError):
@@ -60,7 +60,7 @@ def storage_folder(repo: HubRepo) -> Path:
 
 
 def cached_snapshots(repo: HubRepo) -> list[HubSnapshot]:
-    """Those that are or were the repository's revision, newest first."""
+    """Returns the cached snapshots that are or were the repository's revision, newest first."""
     refs, own = _refs(repo), _own_ref(repo, "")
     commits = {commit for name, commit in refs.items() if name == repo.revision or name.startswith(own)}
     return [
@@ -73,7 +73,7 @@ def cached_snapshots(repo: HubRepo) -> list[HubSnapshot]:
 
 
 def all_snapshots(repo: HubRepo) -> list[HubSnapshot]:
-    """Those of any revision, newest first."""
+    """Returns the cached snapshots of any revision, newest first."""
     folders = sorted(storage_folder(repo).glob("snapshots/*/"), key=lambda each: -each.stat().st_mtime_ns)
     return [
         HubSnapshot(
@@ -86,19 +86,19 @@ def all_snapshots(repo: HubRepo) -> list[HubSnapshot]:
 
 
 def is_commit(revision: str, commit: str) -> bool:
-    """Whether the revision spells this commit, perhaps shortened."""
+    """Says whether the revision spells this commit, perhaps shortened."""
     return bool(re.fullmatch(r"[0-9a-f]{7,}", revision)) and commit.startswith(revision)
 
 
 def cached_copy(repo: HubRepo, model: str) -> HubSnapshot | None:
-    """The copy that pipe last ran, or else the newest."""
+    """Returns the copy that pipe last ran, or else the newest."""
     whole = [each for each in cached_snapshots(repo) if each.holds(model)]
     kept = _refs(repo).get(_own_ref(repo, model))
     return next((each for each in whole if each.commit == kept), whole[0] if whole else None)
 
 
 def is_kept(snapshot: HubSnapshot, model: str) -> bool:
-    """Whether pipe has taken this copy before, under any revision."""
+    """Says whether pipe has taken this copy before, under any revision."""
     return snapshot.commit in _kept_commits(_refs(snapshot.repo), model)
 
 
@@ -120,7 +120,7 @@ def pin(file: Path) -> None:
 
 
 def client_snapshot(repo: HubRepo) -> HubSnapshot | None:
-    """Where the hub's client looks for this revision's files when it is offline."""
+    """Returns the snapshot that the hub's client takes for this revision when it is offline."""
     commit = _refs(repo).get(repo.revision)
     return next((each for each in all_snapshots(repo) if each.commit == commit), None)
 
@@ -131,7 +131,7 @@ def point_client_to(snapshot: HubSnapshot) -> None:
 
 
 def remembered(repo: HubRepo, choice: str | None) -> str | None:
-    """The model that this name has stood for."""
+    """Returns the model that this name has stood for."""
     if choice and names_a_file(choice):
         return Candidate.of(choice).files[0]
     return _read(_choice_file(repo, choice))
@@ -144,12 +144,15 @@ def remember(repo: HubRepo, choice: str | None, model: str) -> None:
 
 
 def inherited(repo: HubRepo) -> set[str]:
-    """The models that were fetched before pipe kept records."""
+    """Returns the models that were fetched before pipe kept records."""
     return set((_read(_inherited_file(repo)) or "").splitlines()) if repo.revision == MAIN else set()
 
 
 def start_records(repo: HubRepo) -> None:
-    """Comes before a download, so that one that is interrupted is not taken for inherited."""
+    """Notes which models are inherited.
+
+    It comes before a download, so that one that is interrupted is not taken for inherited.
+    """
     if _read(_inherited_file(repo)) is None:
         _write(_inherited_file(repo), "")
 
@@ -197,7 +200,10 @@ def _read(path: Path) -> str | None:
 
 
 def _write(path: Path, text: str) -> None:
-    """Readers see the old text or the new. The hub's client takes a ref with a newline for corrupt."""
+    """Writes a ref or a record atomically, if the cache allows.
+
+    The hub's client takes a ref with a newline for corrupt.
+    """
     if _read(path) != text:
         with suppress(OSError, InputError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Reads that go around the page cache, straight into the memory that will hold them."""
+"""This module reads files around the page cache, straight into the memory that will hold them."""
 
 import ctypes
 import mmap
@@ -30,7 +30,7 @@ _CACHED_SHARE = 0.9
 
 
 class FileStamp(NamedTuple):
-    """What tells a file from a changed or replaced one."""
+    """A stamp tells a file from a changed or replaced one."""
 
     path: str
     inode: int
@@ -46,18 +46,23 @@ class FileStamp(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadPolicy:
+    """A policy says how a model's files are read."""
+
     direct: bool = True
     tight: bool = False  # memory is short, so the page cache is neither used nor left filled
     stamps: tuple[FileStamp, ...] = ()  # the files as they were planned
 
 
 def block_bytes(offset: int, size: int) -> int:
-    """The size of the whole disk blocks around a range."""
+    """Returns the size of the whole disk blocks around a range."""
     return round_up(offset % DISK_BLOCK + size, DISK_BLOCK)
 
 
 def aligned_bytes(size: int) -> Bytes:
-    """In huge pages where the system has them: they spare TLB misses, and the disk gets fewer segments."""
+    """Returns new page-aligned memory.
+
+    It is in huge pages where the system has them: they spare TLB misses, and the disk gets fewer segments.
+    """
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -65,7 +70,10 @@ def aligned_bytes(size: int) -> Bytes:
 
 
 def direct_refusal(paths: Iterable[Path]) -> str | None:
-    """Why some file cannot be read directly. Some file systems accept the flag, and refuse only the read."""
+    """Returns why some file cannot be read directly.
+
+    Some file systems accept the flag, and refuse only the read.
+    """
     for path in paths:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -79,7 +87,7 @@ def direct_refusal(paths: Iterable[Path]) -> str | None:
 
 
 def cached_bytes(path: Path, offset: int = 0, size: int = 0) -> int:
-    """How much of a range, or of the whole file, is in the page cache. Reads nothing."""
+    """Returns how much of a range, or of the whole file, is in the page cache. It reads nothing."""
     start = offset - offset % mmap.PAGESIZE
     with open_regular(path) as descriptor:
         view = mmap.mmap(descriptor, size and offset + size - start, prot=mmap.PROT_READ, offset=start)
@@ -96,7 +104,10 @@ def forget(path: Path, size: int = 0) -> None:
 
 
 class OpenFile:
-    """Reads raise OSError, also once the file has been changed or replaced. Threads may share one."""
+    """This is a model file that is open for direct reads.
+
+    Reads raise OSError, also once the file has been changed or replaced. Threads may share one.
+    """
 
     def __init__(self, path: Path, policy: ReadPolicy) -> None:
         self._path, self._policy, self._virtual = path, policy, virtual_file(path)
@@ -112,7 +123,7 @@ class OpenFile:
 
     @property
     def native(self) -> Any:
-        """For the expert cache's readers."""
+        """Returns the file as the expert cache's native readers take it."""
         return self._experts.native if self._virtual else self._preferred
 
     def read(self, offset: int, size: int, blocks: Bytes) -> Bytes:
@@ -125,7 +136,7 @@ class OpenFile:
         return wanted
 
     def load(self, offset: int, size: int, blocks: Bytes) -> Bytes:
-        """Like `read`, but takes what the page cache already has from there, unless memory is tight."""
+        """Does as `read`, but takes what the page cache already has from there, unless memory is tight."""
         if self._virtual:
             return self.read(offset, size, blocks)
         cached = False

@@ -14,7 +14,7 @@ SNIFF_BYTES = 512
 
 @contextmanager
 def open_regular(path: Path) -> Iterator[int]:
-    """Yield a descriptor for reading. Any OSError, also from the body, becomes an InputError."""
+    """Yields a descriptor for reading. Any OSError, also from the body, becomes an InputError."""
     try:
         mode = path.stat().st_mode
         if stat.S_ISDIR(mode):
@@ -34,7 +34,7 @@ def open_regular(path: Path) -> Iterator[int]:
 
 
 def failed_download(head: bytes) -> str | None:
-    """What a file that starts with `head` is, if it is one of the things that downloads leave by mistake."""
+    """Returns what a file that starts with `head` is, if it is something that downloads leave by mistake."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "the file is empty; download it again"
@@ -48,7 +48,7 @@ def failed_download(head: bytes) -> str | None:
 
 
 def read_small_file(path: Path, limit: int) -> bytes:
-    """The whole of a file of at most `limit` bytes."""
+    """Returns the whole of a file of at most `limit` bytes."""
     with open_regular(path) as descriptor, open(descriptor, "rb", closefd=False) as file:
         size = os.fstat(descriptor).st_size
         if size > limit:

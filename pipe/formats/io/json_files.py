@@ -1,4 +1,4 @@
-"""JSON files: those of a Hugging Face checkpoint, and those that users write."""
+"""This module reads JSON files: those of a Hugging Face checkpoint, and those that users write."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _SLIPS = (
 
 @dataclass(frozen=True)
 class JsonSettings(CheckedKeys):
-    """A JSON object and the file it came from."""
+    """This is a JSON object and the file it came from."""
 
     path: Path
     metadata: Mapping[str, Any]
@@ -38,7 +38,7 @@ class JsonSettings(CheckedKeys):
         return value
 
     def positive(self, key: str, default: float = REQUIRED) -> float:
-        """A number above zero that float32 can hold."""
+        """Returns a number above zero that float32 can hold."""
         value = self.real(key, default)
         if not 1e-37 < value < 1e38:
             raise InputError(f"{self.path}: {key} should be above zero and fit float32, but is {value}")
@@ -49,12 +49,12 @@ class JsonSettings(CheckedKeys):
         return found
 
     def section(self, key: str) -> "JsonSettings":
-        """A nested object; a missing one is empty."""
+        """Returns a nested object; a missing one is empty."""
         return _settings(self.path, self._checked(key, {}, (dict,), "an object"))
 
 
 def read_settings(path: Path, optional: bool = False) -> JsonSettings:
-    """Read a JSON object. A null counts as a missing key, and 8192.0 as an integer."""
+    """Reads a JSON object. A null counts as a missing key, and 8192.0 as an integer."""
     if optional and not (path.exists() or path.is_symlink()):
         return JsonSettings(path, {})
     return _settings(path, read_json(path))

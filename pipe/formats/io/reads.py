@@ -1,4 +1,4 @@
-"""Reading a tensor's bytes from its file."""
+"""This module reads a tensor's bytes from its file."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ _FLOAT_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def read_into(tensor: Tensor, buffer: memoryview | np.ndarray, start: int = 0) -> None:
-    """Fill a contiguous buffer with the tensor's bytes, from byte `start` of the tensor on."""
+    """Fills a contiguous buffer with the tensor's bytes, from byte `start` of the tensor on."""
     if start < 0 or start + buffer.nbytes > tensor.nbytes:
         raise ValueError(f"{buffer.nbytes} bytes from {start} lie outside tensor {tensor.name}")
     if buffer.nbytes == 0:
@@ -40,7 +40,7 @@ def _fill(tensor: Tensor, unfilled: memoryview, path: Path, position: int) -> No
 
 
 def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
-    """A flat run of an F32, F16 or BF16 tensor's values, as float32."""
+    """Returns a flat run of an F32, F16 or BF16 tensor's values, as float32."""
     if tensor.type.name not in _FLOAT_STORAGE:
         raise InputError(
             f"{tensor.path}: tensor {tensor.name!r} should be F32, F16 or BF16, but is {tensor.type.name}"
@@ -51,7 +51,7 @@ def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
 
 
 def as_float32(tensor: Tensor, data: np.ndarray) -> np.ndarray:
-    """Flat values from bytes of a float tensor. Those of an F32 one are not copied."""
+    """Returns flat values from bytes of a float tensor. Those of an F32 one are not copied."""
     stored = data.view(_FLOAT_STORAGE[tensor.type.name])
     if tensor.type.name == "BF16":
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)

@@ -1,4 +1,4 @@
-"""The one way for a loader to read a range of a tensor's bytes, wherever they lie."""
+"""This is the one way for a loader to read a range of a tensor's bytes, wherever they lie."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,7 +9,10 @@ _GATHER_BYTES = 1 << 20
 
 
 class TensorFiles:
-    """The open files of some tensors. Reads raise OSError as `OpenFile`'s do. Threads may share one."""
+    """These are the open files of some tensors.
+
+    Reads raise OSError as `OpenFile`'s do. Threads may share one.
+    """
 
     def __init__(self, tensors: Iterable[Tensor], policy: ReadPolicy) -> None:
         paths = {path for tensor in tensors for path in tensor.paths}
@@ -23,7 +26,7 @@ class TensorFiles:
         return self._gather(OpenFile.read, tensor, start, size, blocks)
 
     def load(self, tensor: Tensor, start: int, size: int, blocks: Bytes) -> Bytes:
-        """Like `read`, but takes what the page cache already has from there, unless memory is tight."""
+        """Does as `read`, but takes what the page cache already has from there, unless memory is tight."""
         return self._gather(OpenFile.load, tensor, start, size, blocks)
 
     def _gather(

@@ -1,4 +1,4 @@
-"""Files that lie on no disk: their bytes are made from other files when they are read.
+"""Virtual files lie on no disk: their bytes are made from other files when they are read.
 
 Tensors name their file by its path, so the process keeps a table of these, which opening a model fills.
 """
@@ -13,11 +13,19 @@ from pipe.formats.checkpoint import Checkpoint
 
 
 class VirtualFile(Protocol):
+    """A virtual file makes any range of its bytes on request."""
+
     def fill(self, offset: int, out: NDArray[np.uint8], tight: bool = False) -> None:
-        """Raises OSError once a file behind it has changed. `tight` leaves no page cache filled."""
+        """Fills `out` with the bytes from `offset` on.
+
+        It raises OSError once a file behind it has changed. `tight` leaves no page cache filled.
+        """
 
     def experts_file(self) -> Path:
-        """A real file with the routed experts at the same offsets, for the native readers. May write it."""
+        """Returns a real file with the routed experts at the same offsets, for the native readers.
+
+        It may write it.
+        """
 
 
 _MOUNTED: dict[Path, VirtualFile] = {}

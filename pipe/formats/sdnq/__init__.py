@@ -1,1 +1,4 @@
-"""SDNQ checkpoints: safetensors folders of quantized linear layers. See docs/sdnq.md."""
+"""These modules read and write SDNQ checkpoints: safetensors folders of quantized linear layers.
+
+See docs/guide/converting.md.
+"""

@@ -1,4 +1,4 @@
-"""This reads an SDNQ quantization config, whose lists pick out parameters by name."""
+"""This module reads an SDNQ quantization config, whose lists pick out parameters by name."""
 
 import difflib
 import re
@@ -61,7 +61,10 @@ _MOST_UNKNOWN_KEYS = 64
 
 
 class NameList:
-    """An entry is a whole name or one of its components, `.prefix`, or a pattern with `*`."""
+    """This list picks out parameters by name.
+
+    An entry is a whole name or one of its components, `.prefix`, or a pattern with `*`.
+    """
 
     def __init__(self, path: Path, key: str, entries: Any) -> None:
         self._where = f"{path}: {key}"
@@ -83,7 +86,7 @@ class NameList:
         self._patterns = {entry: self._compile(entry) for entry in starred}
 
     def find(self, name: str) -> str | None:
-        """The first entry that picks this parameter, whose name ends in `.weight`."""
+        """Returns the first entry that picks this parameter, whose name ends in `.weight`."""
         hits = [each for each in (name, *name.split(".")) if each in self._places]
         hits += [entry for entry in self._prefixes if name.startswith(entry[1:])]
         hits += [entry for entry in self._patterns if self._matches(entry, name)]
@@ -93,7 +96,10 @@ class NameList:
         return self.find(name) is not None
 
     def _compile(self, entry: str) -> regex.Pattern[str]:
-        """A star is any text, and a dot before one is a real dot. The rest is a regular expression."""
+        """Returns an entry's pattern.
+
+        A star is any text, and a dot before one is a real dot. The rest is a regular expression.
+        """
         if "{" in entry or regex.search(r"\(\?[^:=!<]", entry):  # these can take any amount of memory
             raise InputError(f"{self._where}: {entry!r} has a counted repeat, a flag or a recursion")
         try:
@@ -109,7 +115,10 @@ class NameList:
 
 
 class SdnqConfig:
-    """Storage that pipe lacks is refused only where a tensor has it, by `recipe`."""
+    """This is a checked quantization config.
+
+    Storage that pipe lacks is refused only where a tensor has it, by `recipe`.
+    """
 
     def __init__(self, settings: JsonSettings) -> None:
         self.path, self.settings = settings.path, settings
@@ -130,11 +139,11 @@ class SdnqConfig:
                 )
 
     def singles_out(self, name: str) -> bool:
-        """Whether the parameter has a type or settings of its own."""
+        """Says whether the parameter has a type or settings of its own."""
         return any(name in names for names in (self._overridden, *self._dtypes.values()))
 
     def recipe(self, name: str) -> Recipe:
-        """For the parameter of this full name, supposing that it is quantized."""
+        """Returns the recipe for the parameter of this full name, supposing that it is quantized."""
         own = self.settings
         if (entry := self._overridden.find(name)) is not None:
             own = JsonSettings(self.path, {**own.metadata, **self._overrides.section(entry).metadata})
@@ -167,7 +176,10 @@ class SdnqConfig:
         return size
 
     def unknown_keys(self) -> list[str]:
-        """Those that sdnq does not have, also in a layer's own settings. A misspelt one is refused."""
+        """Returns the keys that sdnq does not have, also in a layer's own settings.
+
+        A misspelt one is refused.
+        """
         sections = [self.settings, *map(self._overrides.section, self._overrides.metadata)]
         unknown = sorted({key for section in sections for key in section.metadata}.difference(_KEYS))
         if len(unknown) > _MOST_UNKNOWN_KEYS:
@@ -206,7 +218,7 @@ class SdnqConfig:
 
 
 def parse_config(path: Path, content: bytes) -> SdnqConfig:
-    """Of a quantization_config.json, or of a config.json that holds one."""
+    """Returns the config in a quantization_config.json, or in a config.json that holds one."""
     settings = parse_settings(path, content)
     if "quantization_config" in settings.metadata:
         settings = settings.section("quantization_config")
@@ -221,7 +233,10 @@ def read_config(path: Path) -> SdnqConfig:
 
 
 def folder_config(folder: Path) -> SdnqConfig | None:
-    """None if the checkpoint is not SDNQ's. As in sdnq, the separate file wins."""
+    """Returns a folder's config, or None if the checkpoint is not SDNQ's.
+
+    As in sdnq, the separate file wins.
+    """
     settings = read_settings(folder / CONFIG_FILE, optional=True)
     if not settings.metadata:
         settings = read_settings(folder / "config.json", optional=True).section("quantization_config")

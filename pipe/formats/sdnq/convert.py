@@ -1,4 +1,4 @@
-"""This quantizes a safetensors checkpoint of any architecture into a folder that the sdnq package loads."""
+"""This module quantizes a safetensors checkpoint of any architecture into a folder that sdnq loads."""
 
 import json
 import math
@@ -42,6 +42,8 @@ _MODEL_KEYS = ("quant_embedding", "modules_to_not_use_matmul", "modules_dtype_di
 
 
 class Shard:
+    """A shard lays out one safetensors file of the output, and writes its tensors band by band."""
+
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.outputs = {output.name: output for output in outputs}
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -129,7 +131,7 @@ def _write(
     jobs: Mapping[str, QuantizeJob],
     config: dict[str, Any],
 ) -> None:
-    """Each source file becomes one of the same name."""
+    """Writes the output folder, in which each source file becomes one of the same name."""
     sources: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in tensors.values():
         sources[tensor.path.name].append(tensor)

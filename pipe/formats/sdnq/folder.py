@@ -1,4 +1,4 @@
-"""The parameters of an SDNQ checkpoint of any architecture, under their own names."""
+"""This module finds the parameters of an SDNQ checkpoint of any architecture, under their own names."""
 
 import math
 from collections.abc import Mapping
@@ -22,12 +22,14 @@ _SECOND_LEVEL = ("scale_2", "scale_zero_point", "zero_point_scale", "zero_point_
 
 @dataclass(frozen=True)
 class SdnqFolder:
+    """This is an SDNQ checkpoint's config, stored tensors and parameters."""
+
     config: SdnqConfig | None
     tensors: Mapping[str, Tensor]  # as the files hold them
     parameters: Mapping[str, Parameter]
 
     def read(self, name: str) -> np.ndarray:
-        """A whole parameter as float32, with its SVD part added and its rotation undone."""
+        """Returns a whole parameter as float32, with its SVD part added and its rotation undone."""
         parameter = self.parameters[name]
         if isinstance(parameter, Matrix):
             return parameter.values(range(parameter.shape[0]))
@@ -35,7 +37,7 @@ class SdnqFolder:
 
 
 def read_folder(folder: Path) -> SdnqFolder:
-    """Reads no weights. A checkpoint of floats alone needs no config."""
+    """Returns the index of a folder, and reads no weights. A checkpoint of floats alone needs no config."""
     config, tensors = folder_config(folder), index_safetensors(folder)
     if not tensors:
         raise InputError(f"{folder}: its .safetensors files hold no tensors")
@@ -60,7 +62,10 @@ def read_folder(folder: Path) -> SdnqFolder:
 
 
 def refuse_unscaled(folder: Path) -> None:
-    """For a checkpoint that has no SDNQ config. Another method's config gets the converter's answer."""
+    """Refuses quantized weights in a checkpoint that has no SDNQ config.
+
+    Another method's config gets the converter's answer.
+    """
     if "quantization_config" not in read_settings(folder / "config.json", optional=True).metadata:
         for name, tensor in index_safetensors(folder).items():
             if name.endswith(".weight") and tensor.type.name in ("I8", "U8"):

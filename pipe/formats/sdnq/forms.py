@@ -1,4 +1,4 @@
-"""The form in which each GGUF tensor is handed to the back ends, and how its rows are made."""
+"""This module chooses the form in which each GGUF tensor goes to the back ends, and makes its rows."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,7 +23,10 @@ Parameters = Mapping[str, Parameter]
 
 @dataclass(frozen=True)
 class Form:
-    """`make` gives some of the rows, which count over all axes but the last, in the bytes of `type`."""
+    """A form is a tensor as the back ends get it.
+
+    `make` gives some of the rows, which count over all axes but the last, in the bytes of `type`.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -35,7 +38,7 @@ class Form:
 
 
 def forms_of(weight: Weight, parameters: Parameters) -> list[Form]:
-    """The tensor, then its SVD factors if it has any. No value is rounded."""
+    """Returns the tensor, then its SVD factors if it has any. No value is rounded."""
     if weight.values is not None:
         values = np.asarray(weight.values, "<f4").reshape(-1, weight.shape[-1])
         return [Form(weight.name, weight.shape, quant_type("F32"), lambda rows: values[as_index(rows)])]
@@ -71,7 +74,7 @@ def _checked(piece: Piece, source: Parameter) -> Parameter:
 
 
 def _obstacle(weight: Weight, matrices: list[Matrix]) -> str | None:
-    """What keeps the codes from being used as they are."""
+    """Returns what keeps the codes from being used as they are."""
     if weight.function or any(piece.transposed for piece in weight.pieces):
         return "a matrix that runs transposed or transformed"
     if len(matrices) < len(weight.pieces) or len({each.recipe.signed for each in matrices}) > 1:
@@ -87,7 +90,7 @@ def _obstacle(weight: Weight, matrices: list[Matrix]) -> str | None:
 
 
 def _integer_type(weight: Weight, matrices: list[Matrix]) -> QuantType:
-    """The widest codes, in the largest groups that never span two of any source's."""
+    """Returns the type with the widest codes, in the largest groups that never span two of any source's."""
     width = group = weight.shape[-1]
     for piece, matrix in zip(weight.pieces, matrices, strict=True):
         if piece.keeps_rows_whole:
@@ -137,7 +140,10 @@ def _stored(weight: Weight, parameters: Parameters, rows: range) -> np.ndarray:
 
 
 def _factors(weight: Weight, low_rank: LowRank) -> list[Form]:
-    """The matrix's rows are rearranged in one factor, and its columns in the other."""
+    """Returns the SVD factors.
+
+    The matrix's rows are rearranged in one factor, and its columns in the other.
+    """
     name, up, down, rank = weight.name.removesuffix(".weight"), low_rank.up, low_rank.down, low_rank.rank
     columns = as_index(weight.pieces[0].columns)
     return [
@@ -159,7 +165,7 @@ def _factors(weight: Weight, low_rank: LowRank) -> list[Form]:
 
 
 def _arranged(read: Callable[[range, range], np.ndarray], piece: Piece) -> np.ndarray:
-    """Reads only the columns around those of the piece."""
+    """Returns a piece's values, and reads only the columns around its own."""
     columns = span(piece.columns)
     chosen = gather(lambda run: read(run, columns), piece.rows, len(columns))
     if columns is not piece.columns:

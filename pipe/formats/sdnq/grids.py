@@ -1,4 +1,4 @@
-"""Rectangles of a stored matrix, read in memory that is proportional to their size."""
+"""This module reads rectangles of a stored matrix, in memory that is proportional to their size."""
 
 import os
 from collections.abc import Callable
@@ -21,14 +21,20 @@ _CALL_BYTES = 4096  # copying this much costs about as much as another system ca
 
 @dataclass(frozen=True)
 class Grid:
-    """A tensor as a matrix of `columns`. The file holds that matrix, or if `transposed`, its transpose."""
+    """A grid is a tensor as a matrix of `columns`.
+
+    The file holds that matrix, or if `transposed`, its transpose.
+    """
 
     tensor: Tensor
     columns: int
     transposed: bool = False
 
     def stored(self, rows: range, columns: range | None = None) -> np.ndarray:
-        """In the file's own type, where BF16 is uint16. Both ranges have a step of one."""
+        """Returns a rectangle in the file's own type, where BF16 is uint16.
+
+        Both ranges have a step of one.
+        """
         columns = range(self.columns) if columns is None else columns
         if self.transposed:
             return _rectangle(self.tensor, self.tensor.shape[-1], columns, rows).T
@@ -39,7 +45,7 @@ class Grid:
 
 
 def gather(read: Callable[[range], np.ndarray], rows: Indices, width: int) -> np.ndarray:
-    """Any rows in any order, from a reader of neighbouring rows that are `width` wide."""
+    """Returns any rows in any order, from a reader of neighbouring rows that are `width` wide."""
     step = max(STEP_VALUES // width, 1)
     if isinstance(rows, range) and rows.step == 1 and len(rows) <= step:
         return read(rows)
@@ -52,14 +58,14 @@ def gather(read: Callable[[range], np.ndarray], rows: Indices, width: int) -> np
 
 
 def span(indices: Indices) -> range:
-    """The shortest run that covers them."""
+    """Returns the shortest run that covers them."""
     if isinstance(indices, range) and indices.step == 1:
         return indices
     return range(int(np.min(indices)), int(np.max(indices)) + 1)
 
 
 def encode_floats(values: np.ndarray, kind: str) -> np.ndarray:
-    """Float32 values in a file's float type, rounded to the nearest and ties to even."""
+    """Returns float32 values in a file's float type, rounded to the nearest and ties to even."""
     if kind != "BF16":
         return np.ascontiguousarray(values, _NUMPY_TYPES[kind])
     bits = np.ascontiguousarray(values, "<f4").view("<u4")
@@ -67,7 +73,7 @@ def encode_floats(values: np.ndarray, kind: str) -> np.ndarray:
 
 
 def rounded(values: np.ndarray, kind: str) -> np.ndarray:
-    """The float32 values that a file of this type would give back."""
+    """Returns the float32 values that a file of this type would give back."""
     stored = encode_floats(values, kind)
     return (stored.astype("<u4") << 16).view("<f4") if kind == "BF16" else stored.astype("<f4", copy=False)
 

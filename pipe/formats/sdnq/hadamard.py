@@ -1,4 +1,4 @@
-"""The rotation that spreads a row's outliers before it is quantized."""
+"""This is the rotation that spreads a row's outliers before it is quantized."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ MAX_SPAN = 4096
 
 @dataclass(frozen=True)
 class HadamardRotation:
-    """Each `span` columns times a Hadamard matrix, which is its own inverse."""
+    """This multiplies each `span` columns by a Hadamard matrix, which is its own inverse."""
 
     span: int
     by_fours: bool

@@ -1,4 +1,4 @@
-"""The virtual file in which an SDNQ checkpoint's tensors lie, repacked for the kernels as they are read."""
+"""An SDNQ checkpoint's tensors lie in a virtual file, which repacks them for the kernels on each read."""
 
 import sys
 import threading
@@ -27,7 +27,10 @@ _MAKERS = threading.BoundedSemaphore(2)
 
 
 class Image:
-    """Routed experts come first, so that a copy of its start is all that the expert cache needs."""
+    """This is the virtual file of one checkpoint.
+
+    Routed experts come first, so that a copy of its start is all that the expert cache needs.
+    """
 
     def __init__(self, folder: Path, path: Path, forms: Sequence[Form], stamps: Sequence[FileStamp]) -> None:
         self._folder, self._stamps = folder, {Path(stamp.path): stamp for stamp in stamps}
@@ -92,7 +95,7 @@ def _is_experts(form: Form) -> bool:
 
 
 def _make(form: Form, start: int, out: Bytes) -> None:
-    """The tensor's bytes from `start` on, which need not be those of whole rows."""
+    """Fills `out` with the tensor's bytes from `start` on, which need not be those of whole rows."""
     row_bytes, step = form.type.nbytes(form.shape[-1]), max(STEP_VALUES // form.shape[-1], 1)
     done, end = 0, ceil_div(start + len(out), row_bytes)
     while done < len(out):

@@ -1,4 +1,4 @@
-"""One quantized matrix: its tensors, checked against each other and the config, and its values."""
+"""This module checks a quantized matrix's tensors against each other and the config, and reads them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ COMPANIONS = ("scale", "zero_point", "svd_up", "svd_down")
 
 @dataclass(frozen=True)
 class LowRank:
+    """This is the SVD part of a matrix, `up @ down`."""
+
     up: Grid
     down: Grid
 
@@ -29,7 +31,7 @@ class LowRank:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """(codes * scales + offsets + up @ down) @ rotation, with a scale and an offset for each group."""
+    """A matrix is (codes * scales + offsets + up @ down) @ rotation. Each group has a scale and an offset."""
 
     weight: Tensor
     shape: tuple[int, int]
@@ -73,7 +75,10 @@ class Matrix:
 
 
 def assemble(weight: Tensor, companions: Mapping[str, Tensor], recipe: Recipe) -> Matrix:
-    """The layout is taken from the shapes wherever they show it. `companions` has at least the scale."""
+    """Returns the matrix that these tensors make up.
+
+    The layout is taken from the shapes wherever they show it. `companions` has at least the scale.
+    """
     for tensor in companions.values():
         if tensor.type.name not in FLOATS:
             raise _fault(tensor, f"is {tensor.type.name}, but should be F32, F16 or BF16")
@@ -91,7 +96,10 @@ def assemble(weight: Tensor, companions: Mapping[str, Tensor], recipe: Recipe) -
 
 
 def _scale_layout(scale: Tensor) -> tuple[int, int, bool]:
-    """The rows, the groups in each, and whether the codes are transposed, which square ones would hide."""
+    """Returns the rows, the groups in each, and whether the codes are transposed.
+
+    Square ones would hide that.
+    """
     match scale.shape:
         case (rows, 1) if rows:
             return rows, 1, False

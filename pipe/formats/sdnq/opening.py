@@ -1,4 +1,7 @@
-"""Opening an SDNQ folder as a checkpoint with GGUF's names. No weight is read, and nothing is written."""
+"""This module opens an SDNQ folder as a checkpoint with GGUF's names.
+
+No weight is read, and nothing is written.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +29,10 @@ _ROTATION_KEY = "pipe.rotation."  # as the recorder reads it
 
 @dataclass(frozen=True, eq=False)
 class UnrunnableCheckpoint(Checkpoint):
-    """Its tensors keep their own names, and can be listed and read."""
+    """This is an SDNQ checkpoint that pipe cannot run.
+
+    Its tensors keep their own names, and can be listed and read.
+    """
 
     refusal: str = ""
 
@@ -36,7 +42,10 @@ class UnrunnableCheckpoint(Checkpoint):
 
 
 def opens_directly(folder: Path) -> bool:
-    """A diffusion model has no conversion, so it is shown as it is too."""
+    """Says whether a folder opens without a conversion.
+
+    A diffusion model has no conversion, so it is shown as it is too.
+    """
     return folder_config(folder) is not None or _is_diffusion(folder)
 
 
@@ -61,7 +70,7 @@ def open_sdnq(folder: Path, name: str | None = None) -> Checkpoint:
 
 
 def _is_diffusion(folder: Path) -> bool:
-    """Whether diffusers wrote its config."""
+    """Says whether diffusers wrote its config."""
     config = read_settings(folder / "config.json", optional=True).metadata
     return "_diffusers_version" in config or "_class_name" in config
 
@@ -84,7 +93,10 @@ def _unrunnable(folder: Path, stored: SdnqFolder, refusal: str) -> Checkpoint:
 def _mounted(
     folder: Path, stored: SdnqFolder, forms: Sequence[Form]
 ) -> tuple[tuple[Path, ...], dict[str, Tensor]]:
-    """The configs count as shards, since a change to them changes the weights."""
+    """Returns the shards and tensors of a folder's virtual file.
+
+    The configs count as shards, since a change to them changes the weights.
+    """
     configs = [path for name in ("config.json", CONFIG_FILE) if (path := folder / name).exists()]
     shards = (*sorted({tensor.path for tensor in stored.tensors.values()}), *configs)
     stamps = [FileStamp.of(path) for path in shards]

@@ -1,4 +1,4 @@
-"""SDNQ's packing of 2- to 7-bit codes: a few neighbouring codes share a pack of a few bytes."""
+"""This module packs 2- to 7-bit codes as SDNQ does: a few neighbours share a few bytes."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,10 @@ Bytes = NDArray[np.uint8]
 
 
 class _Field(NamedTuple):
-    """`width` bits of a code, from its bit `code_shift` up, lie in a byte from its bit `byte_shift` up."""
+    """A field is a part of a code in a pack.
+
+    `width` bits of a code, from its bit `code_shift` up, lie in a byte from its bit `byte_shift` up.
+    """
 
     code: int
     code_shift: int
@@ -43,7 +46,7 @@ _FIELDS = {
 
 
 def pack_size(bits: int) -> tuple[int, int]:
-    """The codes and the bytes of one pack."""
+    """Returns the codes and the bytes of one pack."""
     common = math.gcd(bits, 8)
     return 8 // common, bits // common
 
@@ -64,7 +67,7 @@ def pack_codes(codes: np.ndarray, bits: int, signed: bool) -> Bytes:
 
 
 def unpack_codes(data: Bytes, bits: int, signed: bool) -> np.ndarray:
-    """Flat, as int8 or uint8."""
+    """Returns the codes flat, as int8 or uint8."""
     count, size = pack_size(bits)
     packs = data.reshape(-1, size)
     codes = np.zeros((len(packs), count), np.uint8)
@@ -76,5 +79,8 @@ def unpack_codes(data: Bytes, bits: int, signed: bool) -> np.ndarray:
 
 
 def _zero(bits: int, signed: bool) -> np.uint8:
-    """Signed codes are raised by half their range; they are not two's complement."""
+    """Returns what the code 0 is stored as.
+
+    Signed codes are raised by half their range; they are not two's complement.
+    """
     return np.uint8(signed << (bits - 1))

@@ -1,4 +1,4 @@
-"""Quantizing one matrix as sdnq does, a band of rows at a time."""
+"""This module quantizes one matrix as sdnq does, a band of rows at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ BAND_VALUES = 1 << 22
 
 
 class Output(NamedTuple):
+    """An output is one tensor that quantizing a matrix writes."""
+
     name: str
     type: str
     shape: tuple[int, ...]
@@ -24,7 +26,7 @@ class Output(NamedTuple):
 
 
 class Band(NamedTuple):
-    """The next rows of an output, as they would be if it were not transposed."""
+    """A band is the next rows of an output, as they would be if it were not transposed."""
 
     name: str
     values: np.ndarray
@@ -32,6 +34,8 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizeJob:
+    """This quantizes one matrix by its recipe."""
+
     source: Tensor
     recipe: Recipe
     embedding: bool
@@ -57,7 +61,10 @@ class QuantizeJob:
         ]
 
     def bands(self) -> Iterator[Band]:
-        """First the rotation, then the removal of the low-rank part, then the rounding of what is left."""
+        """Yields the bands of all outputs.
+
+        First comes the rotation, then the removal of the low-rank part, then the rounding of what is left.
+        """
         kind, down = self.source.type.name, None
         if self._rank:
             down = rounded(self._main_directions(), kind)
@@ -95,7 +102,7 @@ class QuantizeJob:
             yield rotation.apply(values) if rotation else values
 
     def _main_directions(self) -> np.ndarray:
-        """Orthonormal rows near the first right singular vectors, by subspace iteration from a fixed seed."""
+        """Returns orthonormal rows near the first right singular vectors, by seeded subspace iteration."""
         basis = np.random.default_rng(0).standard_normal((self.source.shape[1], self._rank), np.float32)
         for _ in range(self.recipe.svd_steps + 1):
             image = np.zeros(basis.shape)

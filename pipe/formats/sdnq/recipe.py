@@ -1,4 +1,7 @@
-"""From one layer's settings and shape to its layout. Tensors record little of it, so both must agree."""
+"""This module derives a layer's layout from its settings and shape.
+
+Tensors record little of it, so both must agree.
+"""
 
 from dataclasses import dataclass
 
@@ -12,6 +15,8 @@ MULTIPLIES_UNSIGNED = (0, 2, 2)
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe is the quantization settings of one layer."""
+
     version: Version
     bits: int
     signed: bool
@@ -28,16 +33,16 @@ class Recipe:
         return f"{'' if self.signed else 'u'}int{self.bits}"
 
     def has_matmul(self, rows: int, columns: int) -> bool:
-        """Whether a linear layer of this shape quantizes its activations."""
+        """Says whether a linear layer of this shape quantizes its activations."""
         return self.use_matmul and min(rows, columns) >= 32 and rows % 16 == columns % 16 == 0
 
     def feeds_matmul(self, rows: int, columns: int) -> bool:
-        """Whether that product can take the codes as they are, given one scale for each row."""
+        """Says whether the quantized matmul can take the codes as they are, given one scale for each row."""
         fitting = self.integer_matmul and (self.signed or self.version >= MULTIPLIES_UNSIGNED)
         return fitting and self.has_matmul(rows, columns)
 
     def groups(self, rows: int, columns: int, embedding: bool) -> int:
-        """How many scales a row has."""
+        """Returns how many scales a row has."""
         target = self.group_size
         if target == 0 and not (self.bits >= 6 and self.feeds_matmul(rows, columns)):
             target = 2 ** (self.bits + 2 + bool(self.svd_rank) - embedding)

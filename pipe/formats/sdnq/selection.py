@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint to quantize.
+"""This module decides which tensors of a checkpoint to quantize.
 
 sdnq's loader builds the model and expects codes in every linear layer that the config does not list. A file
 does not say what is a linear layer, so this goes by names, and what is in doubt stays as it is and is listed.
@@ -26,6 +26,8 @@ _WITHOUT_LINEARS = ("gpt2", "openai-gpt", "imagegpt")
 
 
 class Selection:
+    """A selection applies sdnq's rules for which tensors are quantized."""
+
     def __init__(self, config: SdnqConfig, model: JsonSettings, tensors: Mapping[str, Tensor]) -> None:
         self._config, self._model, own = config, model, config.settings
         small = config.version >= _SKIPS_SMALL_LAYERS
@@ -80,5 +82,5 @@ class Selection:
 
 
 def _module(name: str) -> str:
-    """The last component of the layer's name that is no index."""
+    """Returns the last component of the layer's name that is no index."""
     return next((part for part in reversed(name.split(".")[:-1]) if not part.isdigit()), "")

@@ -1,1 +1,1 @@
-"""Parts of a layer that several architectures share."""
+"""These are the parts of a layer that several architectures share."""

@@ -1,4 +1,4 @@
-"""Attention over cached keys and values."""
+"""This module defines attention over cached keys and values."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ MAX_HEAD_DIM = 576
 
 @dataclass(frozen=True)
 class GroupedAttention:
-    """Causal attention with RoPE, in which several query heads may share a key head."""
+    """This is causal attention with RoPE, in which several query heads may share a key head."""
 
     width: int
     heads: int
@@ -38,7 +38,7 @@ class GroupedAttention:
         return self.attend(record, layer, queries, keys, values, gate=gate)
 
     def project(self, record: Recorder, layer: int, x: Value) -> list[Value]:
-        """The queries, keys and values."""
+        """Returns the queries, keys and values."""
         name, kv_width = f"blk.{layer}.attn", self.kv_heads * self.head_dim
         query_width = self.heads * self.head_dim * (2 if self.gated else 1)
         widths = {f"{name}_q": query_width, f"{name}_k": kv_width, f"{name}_v": kv_width}
@@ -62,7 +62,10 @@ class GroupedAttention:
         gate: Value | None = None,
         source: int | None = None,
     ) -> Value:
-        """`source` is the layer that made the keys and values, if that is an earlier one."""
+        """Records attention over the KV cache.
+
+        `source` is the layer that made the keys and values, if that is an earlier one.
+        """
         cache = KvCache(layer if source is None else source, self.kv_heads, self.head_dim, window=self.window)
         sinks = record.vector(f"blk.{layer}.attn_sinks.weight", self.heads) if self.sinks else None
         mixed = record.attention(queries, keys, values, cache, self.scale, sinks)
@@ -72,7 +75,10 @@ class GroupedAttention:
 
 
 def read_attention(header: ModelHeader, rope: RopeOverrides, yarn_rounds: bool = True) -> GroupedAttention:
-    """What the usual keys say. An architecture `replace`s the fields that no key states."""
+    """Returns the attention that the usual keys describe.
+
+    An architecture `replace`s the fields that no key states.
+    """
     width, heads = header.count("embedding_length"), header.count("attention.head_count")
     kv_heads = header.count("attention.head_count_kv", heads)
     head_dim = header.count("attention.key_length", width // heads, most=MAX_HEAD_DIM)
@@ -88,7 +94,10 @@ def check_heads(header: ModelHeader, heads: int, kv_heads: int) -> None:
 
 
 def read_windows(header: ModelHeader, layers: int, period: int | None = None) -> list[Window | None]:
-    """Each layer's sliding window. The pattern is a flag per layer, or says that every nth has none."""
+    """Returns each layer's sliding window.
+
+    The pattern is a flag per layer, or says that every nth has none.
+    """
     window, key = Window(header.count("attention.sliding_window"), False), "attention.sliding_window_pattern"
     if header.is_list(key):
         return [window if sliding else None for sliding in header.flags(key, layers)]

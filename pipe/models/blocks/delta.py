@@ -1,4 +1,4 @@
-"""Gated DeltaNet: linear attention with one decay for each head."""
+"""This module defines the Gated DeltaNet block."""
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM
 from pipe.models.header import ModelHeader
@@ -10,6 +10,8 @@ _LENGTH_EPSILON = 1e-6  # where queries and keys are scaled to unit length, as i
 
 
 class GatedDeltaNet:
+    """Gated DeltaNet is linear attention with one decay for each head."""
+
     def __init__(self, header: ModelHeader, epsilon: float) -> None:
         self.epsilon = epsilon
         self.taps = header.count("ssm.conv_kernel", least=2, most=MAX_CONVOLUTION_TAPS)

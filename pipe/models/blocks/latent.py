@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA)."""
+"""This module defines multi-head latent attention (MLA)."""
 
 from pipe.models.blocks.attention import MAX_HEAD_DIM
 from pipe.models.header import ModelHeader
@@ -9,7 +9,7 @@ from pipe.settings.rope import RopeOverrides
 
 
 class LatentAttention:
-    """All heads attend to one compressed row per token, which serves as both key and value.
+    """In latent attention, all heads attend to one compressed row per token, which is both key and value.
 
     That takes the matrices `attn_k_b` and `attn_v_b`. Older files hold them as one, `attn_kv_b`, whose
     blocks run across the key matrix's transpose. With those, each head's keys and values are cached.
@@ -35,12 +35,12 @@ class LatentAttention:
         self.scale = self.key_dim**-0.5 * self.rotation.score_gain
 
     def skips(self, tensor_name: str) -> bool:
-        """Some files hold both forms."""
+        """Says whether a tensor is unused: some files hold both the joined and the split form."""
         spare = ("attn_kv_b.weight",) if self.compressed else ("attn_k_b.weight", "attn_v_b.weight")
         return tensor_name.endswith(spare)
 
     def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
-        """Gives the heads, before the output projection."""
+        """Returns the heads, before the output projection."""
         name, heads, rotary_dim = f"blk.{layer}.attn", self.heads, self.rotary_dim
         angles = self.rotation.angles(record)
         plain, rotary = record.split(self._queries(record, name, x), self.key_dim - rotary_dim, heads)

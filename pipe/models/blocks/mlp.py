@@ -1,4 +1,4 @@
-"""Dense MLPs, mixtures of experts, and their routers."""
+"""This module defines dense MLPs, MoE layers and their routers."""
 
 import math
 
@@ -11,6 +11,8 @@ SOFTMAX, SIGMOID = 1, 2  # the values of expert_gating_func
 
 
 class DenseMlp:
+    """This is a gated MLP that every token passes through."""
+
     def __init__(self, header: ModelHeader) -> None:
         self.hidden_width = header.count("feed_forward_length")
 
@@ -19,7 +21,7 @@ class DenseMlp:
 
 
 class MoeLayer:
-    """Routed experts, and a shared one where the file gives it a width."""
+    """An MoE layer has routed experts, and a shared one where the file gives it a width."""
 
     def __init__(
         self,
@@ -69,12 +71,15 @@ class MoeLayer:
 
 
 def read_expert_width(header: ModelHeader) -> int:
-    """For models with experts from the first layer on. Some writers leave the key out."""
+    """Returns an expert's width, for models with experts from the first layer on.
+
+    Some writers leave the key out.
+    """
     return header.count("expert_feed_forward_length", header.columns("blk.0.ffn_down_exps.weight"))
 
 
 class Router:
-    """DeepSeek's way to choose experts: within the best groups, by softmax or by a biased sigmoid."""
+    """A router chooses experts as DeepSeek does: within the best groups, by softmax or a biased sigmoid."""
 
     def __init__(self, header: ModelHeader, moe_layer: MoeLayer, default_gating: int) -> None:
         self.count = count = moe_layer.count
@@ -96,7 +101,7 @@ class Router:
 
 
 class DenseThenMoe:
-    """A few dense layers, then routed and shared experts: DeepSeek's arrangement."""
+    """This is DeepSeek's arrangement: a few dense layers, then routed and shared experts."""
 
     def __init__(self, header: ModelHeader, layers: int, default_gating: int) -> None:
         self.dense = DenseMlp(header)

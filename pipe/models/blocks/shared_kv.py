@@ -1,4 +1,4 @@
-"""Gemma 4's attention: windowed and full layers of different shapes, the last of which reuse keys."""
+"""This module defines Gemma 4's attention, whose last layers reuse earlier keys and values."""
 
 from dataclasses import replace
 
@@ -11,9 +11,12 @@ from pipe.settings.rope import RopeOverrides
 
 
 class SharingAttention:
-    """A sharing layer uses the keys and values of the last layer of its kind that has its own.
+    """This is attention in windowed and full layers of different shapes.
 
-    Those rows pass from layer to layer with the residual, so the model can be cut anywhere.
+    A sharing layer uses the keys and values of the last layer of its kind that has its own.
+
+    Those rows pass from layer to layer with the residual, so the model can be cut anywhere. A stage
+    whose layers reuse earlier keys and values keeps its own copy of those two KV caches.
     """
 
     def __init__(self, header: ModelHeader, rope: RopeOverrides, layers: int, epsilon: float) -> None:
@@ -31,7 +34,10 @@ class SharingAttention:
         return tuple(block.kv_heads * block.head_dim for block in blocks for _ in ("keys", "values"))
 
     def skips(self, tensor_name: str) -> bool:
-        """Some checkpoints keep the matrices that sharing layers no longer use."""
+        """Says whether a tensor is unused.
+
+        Some checkpoints keep the matrices that sharing layers no longer use.
+        """
         layers, parts = range(self.owners, len(self.blocks)), ("k", "v", "k_norm")
         return tensor_name.startswith(
             tuple(f"blk.{layer}.attn_{part}." for layer in layers for part in parts)
@@ -40,7 +46,7 @@ class SharingAttention:
     def __call__(
         self, record: Recorder, layer: int, x: Value, reused: tuple[Value, ...]
     ) -> tuple[Value, tuple[Value, ...]]:
-        """Also gives what the next layer takes as `reused`."""
+        """Returns the attention's output, and what the next layer takes as `reused`."""
         block, source, name = self.blocks[layer], self.sources[layer], f"blk.{layer}.attn"
         made = dict(zip(self._in_reuse(layer), zip(reused[::2], reused[1::2], strict=True), strict=True))
         if record.has(f"{name}_qkv") or (source == layer and record.has(f"{name}_v")):
@@ -61,7 +67,7 @@ class SharingAttention:
         return mixed, tuple(value for source in self._in_reuse(layer + 1) for value in made[source])
 
     def _in_reuse(self, layer: int) -> list[int]:
-        """The layers before this one whose keys and values are still needed."""
+        """Returns the layers before this one whose keys and values are still needed."""
         return sorted({source for source in self.sources[layer:] if source < layer})
 
 

@@ -24,6 +24,8 @@ _INSTRUCTS = "m.role in ('system', 'developer')"
 
 @dataclass(frozen=True)
 class BuiltinTemplate:
+    """This is a chat template that comes with pipe."""
+
     # From the turns, whether to open the assistant's turn, and the text of EOS.
     write: Callable[[Turns, bool, str], str]
     # What a model writes, other than EOS, when its turn is over.
@@ -66,7 +68,10 @@ def _llama2(turns: Turns, open_answer: bool, eos: str) -> str:
 
 
 def _mistral(forms: dict[str, str], turns: Turns, open_answer: bool, eos: str) -> str:
-    """Where `forms` has none for a system message, that goes into the next of the user's."""
+    """Returns the Jinja text of one of Mistral's formats.
+
+    Where `forms` has none for a system message, that goes into the next of the user's.
+    """
     _check_roles("mistral", turns)
     parts, waiting = [], ""
     for role, text in turns:
@@ -109,7 +114,10 @@ BUILTIN_TEMPLATES = {
 
 
 def _turns(turn: str, opening: str, start: str = "") -> str:
-    """`turn` is written for each message `m`, and `opening` before the answer."""
+    """Returns the Jinja text of a format of plain turns.
+
+    `turn` is written for each message `m`, and `opening` before the answer.
+    """
     return (
         "{% set thinks = enable_thinking is not defined or enable_thinking %}"
         + f"{start}{{% for m in messages %}}{turn}{{% endfor %}}"
@@ -170,7 +178,10 @@ _FAMILIES = (
 
 
 def usual_template(tokenizer: Tokenizer) -> tuple[str, str] | None:
-    """The family's name and its Jinja text. None for plain ChatML, and for a vocabulary that is not known."""
+    """Returns the name and Jinja text of a vocabulary's family.
+
+    It returns None for plain ChatML, and for a vocabulary that is not known.
+    """
     known = {*tokenizer.control.values(), *tokenizer.user_defined.values()}
     if "<|im_start|>" in known and "<think>" not in known:  # as when Hermes adds ChatML to Llama 3
         return None

@@ -1,4 +1,8 @@
-"""The start of an answer that the prompt already holds: opened reasoning, or a message to be continued."""
+"""This module writes the start of an answer into the prompt: opened reasoning, or a message that goes on.
+
+A continued message does not pass through the template, which would trim it. With no earlier message, an empty
+user message comes first.
+"""
 
 import re
 from collections.abc import Callable
@@ -16,14 +20,17 @@ _TAIL_CHARACTERS = 256
 
 
 class OpenTurn(NamedTuple):
-    """A prompt that ends within the assistant's turn, cut where the model's own text begins."""
+    """This is a prompt that ends within the assistant's turn, cut where the model's own text begins."""
 
     before: str
     begun: str = ""
 
     @classmethod
     def of(cls, prompt: str, reasoning: ReasoningFormat | None) -> "OpenTurn":
-        """A template may open the reasoning, or write an empty one."""
+        """Returns the open turn that a prompt ends in.
+
+        A template may open the reasoning, or write an empty one.
+        """
         if reasoning is None:
             return cls(prompt)
         opening, closing = re.escape(reasoning.opening), re.escape(reasoning.closing)
@@ -32,7 +39,7 @@ class OpenTurn(NamedTuple):
         return cls(prompt.removesuffix(found[0]), found[0]) if found else cls(prompt)
 
     def answer(self, reasoning: ReasoningFormat | None) -> str:
-        """What is begun, with the opening that some templates leave out of an empty reasoning."""
+        """Returns what is begun, with the opening that some templates leave out of an empty reasoning."""
         if reasoning and self.begun.lstrip().startswith(reasoning.closing):
             return reasoning.opening + self.begun.lstrip()
         return self.begun
@@ -71,7 +78,7 @@ def without_reasoning(turn: OpenTurn, reasoning: ReasoningFormat, render: Render
 def _templates_layout(
     has_thought: bool, has_content: bool, reasoning: ReasoningFormat | None, render: Rendering
 ) -> str | None:
-    """What the template writes up to the text that goes on, or None if it has no place for that."""
+    """Returns what the template writes up to the text that goes on, or None if it has no place for that."""
     has_thought = bool(reasoning) and (has_thought or not has_content)
     message = {"role": "assistant", "content": _CONTENT} | ({"reasoning": _THOUGHT} if has_thought else {})
     question = QUESTION["content"]
@@ -84,7 +91,7 @@ def _templates_layout(
 
 
 def _formats_layout(begun: str, has_thought: bool, has_content: bool, reasoning: ReasoningFormat) -> str:
-    """The same from the reasoning's tags, in the spacing that the template has `begun` with."""
+    """Returns a layout made from the reasoning's tags, in the spacing that the template has `begun` with."""
     if has_content and not has_thought and (not begun or reasoning.closing in begun):
         return begun
     opening = begun.partition(reasoning.closing)[0]

@@ -1,4 +1,4 @@
-"""Conversations, put in a form that a given template can render.
+"""This module puts conversations in a form that a given template can render.
 
 A template drops without a word what it does not know, so what it knows is found by trying it out.
 """
@@ -24,7 +24,10 @@ QUESTION = {"role": "user", "content": f"{PROBE}0"}
 
 @dataclass(frozen=True)
 class ToolSupport:
-    """A template's format, and what it renders itself. The rest is written into the messages."""
+    """This is a template's format of tool calls, and what it renders itself.
+
+    The rest is written into the messages.
+    """
 
     format: ToolFormat
     lists_tools: bool = False
@@ -67,7 +70,10 @@ class ToolSupport:
         return message | {"content": content, "tool_calls": calls}
 
     def _matched(self, results: Sequence[Json], given: Sequence[Json], calls: Sequence[Json]) -> list[Json]:
-        """With their calls' ids and names, and in their order, since most templates show neither."""
+        """Returns the results with their calls' ids and names, in the calls' order.
+
+        Most templates show neither.
+        """
         places = {call.get("id"): index for index, call in enumerate(given)}
         by_id = len(places) == len(given)
         placed = []
@@ -135,7 +141,10 @@ def keeps_every_system_message(trial: Trial) -> bool:
 
 
 def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
-    """Those at the start are joined. A later one becomes the user's."""
+    """Returns the messages with at most one system message.
+
+    Those at the start are joined. A later one becomes the user's.
+    """
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     texts = [str(message.get("content") or "") for message in leading]
     joined = [leading[0] | {"content": "\n\n".join(texts)}] if len(leading) > 1 else leading
@@ -144,7 +153,7 @@ def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
 
 
 def _rounds(messages: Sequence[Json]) -> Iterator[tuple[Json, list[Json]]]:
-    """Each message with the results that follow it. The first is empty."""
+    """Yields each message with the results that follow it. The first is empty."""
     message: Json = {}
     results: list[Json] = []
     for following in messages:

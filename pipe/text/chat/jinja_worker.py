@@ -1,4 +1,4 @@
-"""The process that renders one untrusted Jinja template. `pipe.text.chat.sandbox` runs this file as a script.
+"""This process renders one untrusted Jinja template. `pipe.text.chat.sandbox` runs this file as a script.
 
 It reads lines of JSON: its settings first, then one set of variables per rendering. Each rendering is
 answered by one line, with `text` or `error`. It ends when its input does, so it cannot outlive its parent.
@@ -17,7 +17,7 @@ MAX_ERROR_CHARACTERS = 500
 
 
 class Refusal(Exception):
-    """A failure whose message is ready for the user."""
+    """This is a failure whose message is ready for the user."""
 
 
 def raise_exception(message: object) -> NoReturn:
@@ -31,7 +31,7 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, keeps the order of keys and escapes no HTML."""
+    """Returns a value as JSON. Unlike Jinja's own filter, it keeps the order of keys and escapes no HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -1,4 +1,4 @@
-"""Rendering an untrusted Jinja template within limits.
+"""This module renders an untrusted Jinja template within limits.
 
 Jinja's sandbox keeps a template away from Python's internals, but not from time and memory: one filter,
 power or comparison can take any amount of both, inside C, where no thread can be interrupted. So templates
@@ -28,11 +28,14 @@ MAX_CPU_SECONDS = 5.0
 
 
 class TemplateFault(InputError):
-    """An error in a template's own code, as opposed to a refusal or a passed limit."""
+    """This is an error in a template's own code, as opposed to a refusal or a passed limit."""
 
 
 class SandboxedTemplate:
-    """Threads may share one. Its process starts at the first rendering, and again after a kill."""
+    """This is a template that renders in a process of its own.
+
+    Threads may share one. Its process starts at the first rendering, and again after a kill.
+    """
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -40,7 +43,7 @@ class SandboxedTemplate:
         self._worker: _Worker | None = None
 
     def render(self, variables: Mapping[str, Any] | None) -> str:
-        """None only compiles the template."""
+        """Returns the rendered text. None for `variables` only compiles the template."""
         if len(self._source) > MAX_TEMPLATE_CHARACTERS:
             raise InputError(
                 f"the chat template has {len(self._source):,} characters; "

@@ -1,4 +1,4 @@
-"""Keeps the special tokens that a conversation spells out from being taken for the template's own."""
+"""This module keeps special tokens that a conversation spells out from passing for the template's own."""
 
 import re
 import secrets
@@ -11,14 +11,17 @@ _ID_DIGITS = 7
 
 
 class Shield:
-    """For one prompt. Each spelling passes through the template as a number, which no filter alters."""
+    """A shield hides the special tokens of one prompt.
+
+    Each spelling passes through the template as a number, which no filter alters.
+    """
 
     def __init__(self) -> None:
         self._prefix = str(10**19 + secrets.randbelow(9 * 10**19))
         self._spellings: dict[str, str] = {}
 
     def hide(self, value: Any, tokens: SpecialTokens) -> Any:
-        """A copy of JSON data."""
+        """Returns a copy of JSON data, with stand-ins for these tokens."""
         if isinstance(value, str):
             if tokens.initials.isdisjoint(value):
                 return value

@@ -1,4 +1,4 @@
-"""From a conversation to a prompt."""
+"""This module turns a conversation into a prompt."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ _TELLING_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
 
 
 class Prompt(NamedTuple):
-    """What a conversation comes to. `shielded` is its text with stand-ins for users' special tokens."""
+    """A prompt is a rendered conversation.
+
+    `shielded` is its text with stand-ins for users' special tokens.
+    """
 
     shielded: str
     shield: Shield
@@ -63,7 +66,10 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate(ABC):
-    """Made by `load_chat_template`. Threads may share one."""
+    """A chat template renders conversations for one model.
+
+    `load_chat_template` makes one. Threads may share one.
+    """
 
     # Text that ends the assistant's turn although it is no stop token.
     stop_strings: tuple[str, ...] = ()
@@ -81,7 +87,10 @@ class ChatTemplate(ABC):
         self.reasoning = self.reasoning or other.reasoning
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
-        """The template's own text, with nothing adapted. `variables` are for a file's own template."""
+        """Returns the template's own text, with nothing adapted.
+
+        `variables` are for a file's own template.
+        """
         _check_roles(messages)
         return self._render(messages, add_generation_prompt, variables)
 
@@ -96,7 +105,9 @@ class ChatTemplate(ABC):
         continue_last: bool = False,
         add_generation_prompt: bool = True,
     ) -> Prompt:
-        """Tools and their calls have OpenAI's shape, with arguments as objects.
+        """Returns a conversation's prompt.
+
+        Tools and their calls have OpenAI's shape, with arguments as objects.
 
         `variables` count for more than `thinking` and `effort`, and a last message's `prefix` for more than
         `continue_last`. A `prefix` of "content" closes the reasoning even if there is no content yet.
@@ -126,7 +137,7 @@ class ChatTemplate(ABC):
         return Prompt(turn.before + turn.begun, shield, turn.answer(reasoning), last is not None)
 
     def encode(self, conversation: Messages | Prompt, *, at_most: float = math.inf) -> list[int]:
-        """The prompt as ids. It starts with one BOS if the template or the tokenizer asks for any."""
+        """Returns the prompt as ids. It starts with one BOS if the template or the tokenizer asks for any."""
         prompt = conversation if isinstance(conversation, Prompt) else self.prompt(conversation)
         tokens = self._tokenizer.encode(
             prompt.shielded, add_bos=True, parse_special=True, restore=prompt.shield.restore, at_most=at_most
@@ -162,7 +173,7 @@ class ChatTemplate(ABC):
             return ""
 
     def _conversation(self, turns: list[Json], tools: Sequence[Json], variables: Json, opens: bool) -> str:
-        """Its text, which is sure to hold the user's last message."""
+        """Returns a conversation's text, which is sure to hold the user's last message."""
         text = self._adapted(turns, tools, variables, opens)
         last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
         if last is None or not (content := turns[last].get("content")) or not isinstance(content, str):
@@ -189,7 +200,7 @@ class ChatTemplate(ABC):
     def _with_switches(
         self, given: Json, thinking: bool | None, effort: str | None
     ) -> tuple[bool | None, Json]:
-        """Whether to think, and the variables with that and the effort, under the template's own names."""
+        """Returns whether to think, and the variables with that and the effort under the template's names."""
         if not isinstance(given.get("enable_thinking"), bool | None):  # "false" would count as true
             raise InputError("the template's variable enable_thinking must be true or false")
         variables = {
@@ -210,7 +221,10 @@ class ChatTemplate(ABC):
 
     @cached_property
     def _switch(self) -> str | None:
-        """The one of THINKING_SWITCHES that it reads. Many use the second name for a message's reasoning."""
+        """Returns the one of THINKING_SWITCHES that the template reads.
+
+        Many use the second name for a message's reasoning.
+        """
         first, second = THINKING_SWITCHES
         if first in self.source:
             return first
@@ -220,14 +234,14 @@ class ChatTemplate(ABC):
         return second if on != off else None
 
     def _ignores_switch(self, turn: OpenTurn) -> bool:
-        """Whether the model would think although it was told not to, unless its reasoning is closed."""
+        """Says whether the model would think although told not to, unless its reasoning is closed."""
         if not self.reasoning or self.reasoning.closing in turn.begun:
             return False
         has_tags = self.reasoning.opening in self.source or self.reasoning.closing in self.source
         return bool(turn.begun) or (has_tags and not (self._switch or self.reasoning.framing))
 
     def _begun(self, message: Mapping[str, Any], shield: Shield) -> tuple[str, str | None] | None:
-        """The reasoning of a message to be continued, and its content unless the reasoning goes on."""
+        """Returns the reasoning of a continued message, and its content unless the reasoning goes on."""
         text = message.get("content") or ""
         if not isinstance(text, str):
             raise InputError("the content of the last message is not text")
@@ -248,7 +262,10 @@ class ChatTemplate(ABC):
 
     @cached_property
     def _markers(self) -> SpecialTokens:
-        """Other user-defined tokens, such as runs of spaces, are ordinary text."""
+        """Returns the special tokens to hide in a user's text.
+
+        Other user-defined tokens, such as runs of spaces, are ordinary text.
+        """
         tags = {
             token: text
             for token, text in self._tokenizer.user_defined.items()
@@ -258,14 +275,17 @@ class ChatTemplate(ABC):
 
     @cached_property
     def _control(self) -> SpecialTokens:
-        """A past answer keeps the tags that the model wrote, and that templates look for."""
+        """Returns the special tokens to hide in a past answer.
+
+        A past answer keeps the tags that the model wrote, and that templates look for.
+        """
         kept = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
         return SpecialTokens(
             {token: text for token, text in self._tokenizer.control.items() if text not in kept}
         )
 
     def close(self) -> None:
-        """End the process that renders a file's template now, not when this object goes."""
+        """Ends the process that renders a file's template now, not when this object goes."""
         if self._for_tools:
             self._for_tools.close()
 
@@ -328,7 +348,10 @@ class _NamedTemplate(ChatTemplate):
 def load_chat_template(
     checkpoint: Checkpoint, tokenizer: Tokenizer, name: str | None = None, *, jinja: str | None = None
 ) -> ChatTemplate:
-    """The given one, the built-in one of that name, or else the file's own. Faults show once it is used."""
+    """Returns the given template, the built-in one of that name, or else the file's own.
+
+    Faults show once it is used.
+    """
     if jinja is not None:
         return _FileTemplate(tokenizer, jinja)
     if name is None:
@@ -339,7 +362,10 @@ def load_chat_template(
 
 
 def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
-    """Some files hold only the name of a format, and some a second template for chats with tools."""
+    """Returns the file's own template.
+
+    Some files hold only the name of a format, and some a second template for chats with tools.
+    """
     source, for_tools = (checkpoint.metadata.get(_TEMPLATE_KEY + end, "") for end in ("", ".tool_use"))
     name = source.strip() if isinstance(source, str) else None
     if name == "" and for_tools:
@@ -370,7 +396,7 @@ def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
 
 
 def is_continued(last: Mapping[str, Any], by_default: bool) -> bool:
-    """Whether a last message goes on. One with calls does not, since their arguments are complete."""
+    """Says whether a last message goes on. One with calls does not, since their arguments are complete."""
     possible = last["role"] == "assistant" and not last.get("tool_calls")
     if last.get("prefix") and not possible:
         raise InputError("only a last message of the assistant's, without tool calls, can be continued")
@@ -378,7 +404,10 @@ def is_continued(last: Mapping[str, Any], by_default: bool) -> bool:
 
 
 def _without_channels(message: Mapping[str, Any], reasoning: ReasoningFormat) -> Mapping[str, Any]:
-    """For an answer that comes back as the model wrote it, which a template with channels would refuse."""
+    """Returns a message without channel tags.
+
+    An answer may come back as the model wrote it, which a template with channels would refuse.
+    """
     content = message.get("content")
     if not isinstance(content, str) or not any(
         mark and mark in content for mark in (reasoning.opening, reasoning.answer_opening)

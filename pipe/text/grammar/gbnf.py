@@ -1,11 +1,11 @@
-"""Translates GBNF into the same language in llguidance's dialect of Lark."""
+"""This module translates GBNF into the same language in llguidance's dialect of Lark."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import pairwise, starmap
 from typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ from pipe.text.grammar.gbnf_parser import (
     sequence,
     walk,
 )
-from pipe.text.grammar.lark import MAX_CHAIN, OPTIONS
+from pipe.text.grammar.lark import MAX_CHAIN, OPTIONS, depth_first
 
 if TYPE_CHECKING:
     from pipe.text.tokenizer.tokenizer import Tokenizer
@@ -49,7 +49,10 @@ _ENDLESS = "(endless)"
 
 
 def lark_from_gbnf(gbnf: str, tokenizer: Tokenizer) -> str:
-    """The same language as llama.cpp reads in `gbnf`. InputError names the line and cause of a fault."""
+    """Returns Lark for the language that llama.cpp reads in `gbnf`.
+
+    InputError names the line and cause of a fault.
+    """
     rules = _inline(_without_tail_recursion(parse_gbnf(gbnf, tokenizer)))
     if rules["root"] is NOTHING:
         raise InputError(
@@ -60,7 +63,7 @@ def lark_from_gbnf(gbnf: str, tokenizer: Tokenizer) -> str:
 
 
 def _without_tail_recursion(rules: Mapping[str, Expression]) -> dict[str, Expression]:
-    """The rules that root needs. An Earley parser's rows grow with each turn of a right recursion."""
+    """Returns the rules that root needs. An Earley parser's rows grow with each turn of a right recursion."""
     endings = {name: _endings(body) for name, body in rules.items()}
     calls = {name: found.keys() - {""} for name, found in endings.items()}
     reach = cache(lambda name: _reachable(name, calls.__getitem__))
@@ -80,7 +83,7 @@ def _without_tail_recursion(rules: Mapping[str, Expression]) -> dict[str, Expres
 
 
 def _endings(node: Expression) -> dict[str, Expression]:
-    """For each rule that the expression can end in, what comes before it. The key "" holds the rest."""
+    """Returns what comes before each rule that the expression can end in. The key "" holds the rest."""
     if isinstance(node, Reference):
         return {node.name: EMPTY}
     if isinstance(node, Concatenation) and node.parts:
@@ -96,7 +99,10 @@ def _endings(node: Expression) -> dict[str, Expression]:
 
 
 def _left_recursive(entry: str, cycle: Mapping[str, Mapping[str, Expression]]) -> dict[str, Expression]:
-    """Rules that end in each other are an automaton. Each state gets a rule for the texts that reach it."""
+    """Returns a cycle of rules, rewritten with left recursion.
+
+    Rules that end in each other are an automaton. Each state gets a rule for the texts that reach it.
+    """
     arrivals: dict[str, list[Expression]] = {name: [EMPTY] if name == entry else [] for name in cycle}
     exits = []
     for state, endings in cycle.items():
@@ -114,7 +120,10 @@ def _left_recursive(entry: str, cycle: Mapping[str, Mapping[str, Expression]]) -
 
 
 def _reachable(start: str, successors: Callable[[str], set[str]]) -> set[str]:
-    """Has `start` itself only if a cycle leads back to it. Each name is asked about once."""
+    """Returns the names that `start` leads to.
+
+    It has `start` itself only if a cycle leads back to it. Each name is asked about once.
+    """
     found: set[str] = set()
     waiting = [start]
     while waiting:
@@ -124,19 +133,8 @@ def _reachable(start: str, successors: Callable[[str], set[str]]) -> set[str]:
     return found
 
 
-def _depth_first(start: str, successors: Callable[[str], Iterable[str]]) -> Iterator[tuple[str, int]]:
-    """Each name with its depth, after the names that it leads to."""
-    path, seen = [(start, iter(successors(start)))], {start}
-    while path:
-        if following := next((name for name in path[-1][1] if name not in seen), None):
-            seen.add(following)
-            path.append((following, iter(successors(following))))
-        else:
-            yield path.pop()[0], len(path)
-
-
 def _inline(rules: Mapping[str, Expression]) -> dict[str, Expression]:
-    """Leaves references only where they close a cycle, or keep a tree shallow."""
+    """Inlines rules. It leaves references only where they close a cycle, or keep a tree shallow."""
     done: dict[str, Expression] = {}
     built: dict[Expression, Expression] = {}
 
@@ -147,7 +145,7 @@ def _inline(rules: Mapping[str, Expression]) -> dict[str, Expression]:
         body = done.get(node.name) if isinstance(node, Reference) else None
         return body if body and body.depth <= _MAX_INLINED_DEPTH else node
 
-    for name, _ in _depth_first("root", lambda name: references(rules[name])):
+    for name, _ in depth_first("root", lambda name: references(rules[name])):
         done[name] = _rebuild(rules[name], replace, built)
     return {name: done[name] for name in ["root", *references(*done.values())]}
 
@@ -168,7 +166,9 @@ def _rebuild(
 
 
 def _with_tokens_apart_from_text(rules: dict[str, Expression], tokenizer: Tokenizer) -> dict[str, Expression]:
-    """llguidance never also reads as text a token that it can take by id, but `!<...>` needs both readings.
+    """Returns rules in which no negated token competes with text.
+
+    llguidance never also reads as text a token that it can take by id, but `!<...>` needs both readings.
 
     Where that matters, a run of any tokens is written as what it spells: any text, and control tokens.
     """
@@ -196,7 +196,10 @@ def _with_tokens_apart_from_text(rules: dict[str, Expression], tokenizer: Tokeni
 
 
 class _Writer:
-    """Each method returns Lark that can stand in a sequence, and adds the rules that it needs."""
+    """This writes expression trees as Lark.
+
+    Each method returns Lark that can stand in a sequence, and adds the rules that it needs.
+    """
 
     def __init__(self, rules: Mapping[str, Expression]) -> None:
         self._rules = rules
@@ -226,7 +229,7 @@ class _Writer:
             self._add(
                 self._names[node, lexical], [self._after("", node)] if joins else self._options(node, lexical)
             )
-        for _, depth in _depth_first("start", lambda name: _LARK_NAME.findall(self._bodies[name])):
+        for _, depth in depth_first("start", lambda name: _LARK_NAME.findall(self._bodies[name])):
             if depth > MAX_CHAIN:
                 raise InputError(
                     f"the grammar's rules and groups nest deeper than the limit of {MAX_CHAIN:,}"
@@ -234,7 +237,7 @@ class _Writer:
         return "\n".join([OPTIONS, *(f"{name}: {body}" for name, body in self._bodies.items())])
 
     def _symbol(self, node: Expression, lexical: bool = False) -> str:
-        """`lexical` says that the node is part of a lexeme."""
+        """Returns the Lark that stands for a node. `lexical` says that the node is part of a lexeme."""
         lexical = lexical or node in self._lexemes or isinstance(node, Characters)
         if node is EMPTY:
             return '""'
@@ -271,7 +274,10 @@ class _Writer:
         return f"{symbol}{{{low},{high or ''}}}"
 
     def _cut(self, low: int, high: int) -> list[Range]:
-        """Of token sets that overlap, llguidance follows only the first. These pieces never overlap."""
+        """Returns a range of tokens in pieces.
+
+        Of token sets that overlap, llguidance follows only the first. These pieces never overlap.
+        """
         cuts = self._cuts[bisect_left(self._cuts, low) : bisect_left(self._cuts, high + 1) + 1]
         return [(start, end - 1) for start, end in pairwise(cuts)]
 
@@ -280,7 +286,7 @@ class _Writer:
         return node in self._loops and not is_counted and self._joined < _MAX_JOINED
 
     def _after(self, before: str, node: Expression) -> str:
-        """`before` and then the node, with each loop left-recursive on all that precedes it.
+        """Returns `before` and then the node, with each loop left-recursive on all that precedes it.
 
         A loop with a rule of its own, as in `([a-z]+ " "?)*`, would add an item for each place where it
         may have begun, until the parser's rows are full.

@@ -1,4 +1,4 @@
-"""Finds the parts of a GBNF grammar that llguidance's lexer may take in one piece.
+"""This module finds the parts of a GBNF grammar that llguidance's lexer may take in one piece.
 
 That lexer goes on while any lexeme can, and never goes back. It loses no parse if, after any text, no
 character could both continue a lexeme and begin the next. Lexemes are split until that holds, at worst into
@@ -41,7 +41,7 @@ class _TooMuchWork(Exception):
 
 
 def choose_lexemes(rules: Mapping[str, Expression]) -> set[Expression]:
-    """Regular expressions that are lexemes wherever they are not part of a larger one."""
+    """Returns regular expressions that are lexemes wherever they are not part of a larger one."""
     unrolled: dict[Expression, float] = {}
     for node in walk(rules.values()):
         unrolled[node] = _unrolled(node, [unrolled[part] for part in node.parts])
@@ -63,7 +63,7 @@ def choose_lexemes(rules: Mapping[str, Expression]) -> set[Expression]:
 
 
 def tokens_compete_with_text(rules: Mapping[str, Expression]) -> bool:
-    """Whether some choice or repetition can go on with text as well as with a negated token."""
+    """Says whether some choice or repetition can go on with text as well as with a negated token."""
     nodes = walk(rules.values())
     earlier = defaultdict(list)
     for before, after in _edges(nodes, rules):
@@ -74,7 +74,7 @@ def tokens_compete_with_text(rules: Mapping[str, Expression]) -> bool:
 
 
 def _unrolled(node: Expression, parts: list[float]) -> float:
-    """The characters on the longest way through a regular expression, with its counts written out."""
+    """Counts the characters on the longest way through a regular expression, with its counts written out."""
     if isinstance(node, Reference | Tokens) or node is NOTHING:
         return math.inf
     if isinstance(node, Repeat):
@@ -84,7 +84,7 @@ def _unrolled(node: Expression, parts: list[float]) -> float:
 
 
 def _edges(nodes: Iterable[Expression], rules: Mapping[str, Expression]) -> Iterator[tuple[Point, Point]]:
-    """The moves that consume nothing."""
+    """Yields the moves that consume nothing."""
     for node in nodes:
         parts = [rules[node.name]] if isinstance(node, Reference) else node.parts
         for run in [parts] if isinstance(node, Concatenation) else [[part] for part in parts]:
@@ -122,7 +122,7 @@ class _Automaton:
         self._bits = cache(_bits)
 
     def overrunning(self, lexemes: set[Expression]) -> set[Expression]:
-        """The lexemes that can continue with a character which could also begin the next one."""
+        """Returns the lexemes that can continue with a character which could also begin the next one."""
         next_outside = cache(self._between(lexemes))
         found: set[Expression] = set()
         seen: set[frozenset[Position]] = set()
@@ -147,7 +147,7 @@ class _Automaton:
         return found
 
     def _between(self, lexemes: set[Expression]) -> Callable[[Point], set[Position]]:
-        """A function for the first positions of the lexemes that can come after a point."""
+        """Returns a function for the first positions of the lexemes that can come after a point."""
         nodes = walk(self._rules.values(), stop_at=lexemes)
         edges = self._graph([node for node in nodes if node not in lexemes])
         firsts = {}
@@ -167,7 +167,7 @@ class _Automaton:
         return {(lexeme, leaf) for leaf in leaves}, (lexeme, True) in points
 
     def _by_character(self, positions: set[Position]) -> Iterable[frozenset[Position]]:
-        """The sets of positions that one character can match together."""
+        """Returns the sets of positions that one character can match together."""
         alike = defaultdict(list)
         for position in positions:
             alike[self._bits(position[1])].append(position)

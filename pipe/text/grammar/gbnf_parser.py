@@ -1,4 +1,4 @@
-"""Reads GBNF, llama.cpp's grammar notation, into expression trees."""
+"""This module reads GBNF, llama.cpp's grammar notation, into expression trees."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ Range = tuple[int, int]  # inclusive
 
 
 class Expression:
-    """An expression. Nodes are compared by identity, since a tree may share them many times over."""
+    """An expression is a node of a grammar's tree.
+
+    Nodes are compared by identity, since a tree may share them many times over.
+    """
 
     def __init__(self, parts: Iterable[Expression] = ()) -> None:
         self.parts = tuple(parts)
@@ -43,27 +46,31 @@ class Expression:
 
 
 class Concatenation(Expression):
-    """Its parts, one after another."""
+    """This matches its parts, one after another."""
 
 
 class Alternation(Expression):
-    """One of its parts."""
+    """This matches one of its parts."""
 
 
 class Repeat(Expression):
+    """This matches its part from `low` to `high` times."""
+
     def __init__(self, part: Expression, low: int, high: int | None) -> None:
         super().__init__([part])
         self.low, self.high = low, high
 
 
 class Reference(Expression):
+    """This matches the rule of that name."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
 
 
 class Characters(Expression):
-    """One character out of a set."""
+    """This matches one character out of a set."""
 
     def __init__(self, ranges: list[Range]) -> None:
         super().__init__()
@@ -71,7 +78,7 @@ class Characters(Expression):
 
 
 class Tokens(Expression):
-    """One whole token out of a set."""
+    """This matches one whole token out of a set."""
 
     def __init__(self, ranges: list[Range], negated: bool) -> None:
         super().__init__()
@@ -114,7 +121,7 @@ def characters(ranges: list[Range], negated: bool = False) -> Expression:
 
 
 def complement(ranges: Iterable[Range], last: int) -> list[Range]:
-    """The numbers from 0 to `last` that are in none of the ranges. A backward range is empty."""
+    """Returns the numbers from 0 to `last` that are in none of the ranges. A backward range is empty."""
     gaps, start = [], 0
     for low, high in sorted(ranges):
         if low <= min(high, last):
@@ -128,7 +135,7 @@ def references(*roots: Expression) -> Iterator[str]:
 
 
 def walk(roots: Iterable[Expression], stop_at: Container[Expression] = ()) -> list[Expression]:
-    """Each node once, after its parts."""
+    """Returns each node once, after its parts."""
     found: dict[Expression, None] = {}
 
     def visit(node: Expression) -> None:
@@ -143,7 +150,7 @@ def walk(roots: Iterable[Expression], stop_at: Container[Expression] = ()) -> li
 
 
 def parse_gbnf(gbnf: str, tokenizer: Tokenizer) -> dict[str, Expression]:
-    """The rules by name. They include `root` and every rule that is referred to."""
+    """Returns the rules by name. They include `root` and every rule that is referred to."""
     if len(gbnf) > MAX_CHARACTERS:
         raise InputError(f"the grammar is longer than the limit of {MAX_CHARACTERS:,} characters")
     return _Parser(gbnf.removeprefix("\ufeff"), tokenizer).parse()
@@ -328,7 +335,7 @@ class _Parser:
 
 
 def _leading(node: Expression, optional: set[str]) -> Iterator[str]:
-    """The rules that can come first. Like llama.cpp, this looks only past what is plainly optional."""
+    """Yields the rules that can come first. Like llama.cpp, this looks only past what is plainly optional."""
     if isinstance(node, Reference):
         yield node.name
     for part in node.parts:

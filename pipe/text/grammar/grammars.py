@@ -1,4 +1,4 @@
-"""Writes the grammar of a whole answer: its reasoning, and then text, JSON or calls.
+"""This module writes the grammar of a whole answer: its reasoning, and then text, JSON or calls.
 
 The grammar sees the same text as the parser, and both follow from the format's examples. Free text is
 whatever holds no start of a call, so each call that the parser finds has been through the grammar. The parser
@@ -27,7 +27,7 @@ Compiled = TypeVar("Compiled")
 
 @dataclass(frozen=True)
 class AllowedCalls:
-    """The calls that an answer may be. With `required` off, it may also be something else."""
+    """These are the calls that an answer may be. With `required` off, it may also be something else."""
 
     format: ToolFormat
     tools: Sequence[Tool]
@@ -41,7 +41,10 @@ def compile_answer(
     calls: AllowedCalls | None = None,
     reasoning: ReasoningFormat | None = None,
 ) -> Compiled:
-    """A tool that is not strict takes any arguments where its schema cannot be compiled."""
+    """Compiles the grammar of an answer.
+
+    A tool that is not strict takes any arguments where its schema cannot be compiled.
+    """
     try:
         return compile_lark(answer_grammar(schema, calls, reasoning))
     except InputError:
@@ -73,7 +76,10 @@ def compile_answer(
 def answer_grammar(
     schema: Json | None, calls: AllowedCalls | None = None, reasoning: ReasoningFormat | None = None
 ) -> str:
-    """Optional reasoning; then calls, or else JSON, or else any text. A call may end the reasoning."""
+    """Returns the grammar of optional reasoning; then calls, or else JSON, or else any text.
+
+    A call may end the reasoning.
+    """
     check_size([schema, *(tool.parameters for tool in (calls.tools if calls else ()))])
     lark = Lark()
     writer = _CallWriter(lark, calls, reasoning) if calls else None
@@ -103,19 +109,22 @@ def answer_grammar(
 
 
 class _Lead(NamedTuple):
-    """The start of an example, which commits the text to a call."""
+    """A lead is the start of an example, which commits the text to a call."""
 
     example: str
     name: str = ""  # where only a tool's name makes it a call
 
     @property
     def is_plain(self) -> bool:
-        """It could be prose, so it counts only at the start of a line."""
+        """Says whether it could be prose, and so counts only at the start of a line."""
         return not self.name and not starts_with_tag(self.example)
 
 
 class _CallWriter:
-    """A call is cut in two: its lead, and the rest, which depends on the tool."""
+    """This writes the rules of tool calls.
+
+    A call is cut in two: its lead, and the rest, which depends on the tool.
+    """
 
     def __init__(self, lark: Lark, calls: AllowedCalls, reasoning: ReasoningFormat | None) -> None:
         form = calls.format
@@ -165,7 +174,7 @@ class _CallWriter:
         return f"{openings} {self._call} {self._ending}"
 
     def ending(self, thought: str) -> str:
-        """Calls that end this reasoning."""
+        """Returns the rule of calls that end this reasoning."""
         return f"{self._first_call(thought)} {self._ending}"
 
     def anywhere(self) -> str:
@@ -180,7 +189,7 @@ class _CallWriter:
         return f"({call} {self._closing if form.closing else ''})* {text}?"
 
     def _first_call(self, text: str, first: str = "") -> str:
-        """A call after this text. One that is plain starts a line, or follows `first`."""
+        """Returns the rule of a call after this text. One that is plain starts a line, or follows `first`."""
         by_rest: dict[tuple[str, str], list[_Lead]] = defaultdict(list)
         for lead, rest in self._leads.items():
             before = either(filter(None, [f'{text} "\\n"', first])) if lead.is_plain else text
@@ -191,7 +200,9 @@ class _CallWriter:
         )
 
     def _trigger(self, lead: _Lead, before: str) -> str:
-        """Models speak of the tags that their prompt describes, so those count only if a name follows.
+        """Returns the grammar that commits an answer to a call.
+
+        Models speak of the tags that their prompt describes, so those count only if a name follows.
 
         The lexer then ends the lead at that character, since free text cannot take it.
         """
@@ -200,7 +211,7 @@ class _CallWriter:
 
     @property
     def _line_end(self) -> str:
-        """What may stand between a tag and a name that follows it directly."""
+        """Returns what may stand between a tag and a name that follows it directly."""
         return '"\\n"?' if self._form.argument and not self._form.openings[0] else ""
 
     def _halves(self, tool: Tool) -> Iterable[tuple[_Lead, str]]:
@@ -233,7 +244,7 @@ class _CallWriter:
         return f"{GAP} {self._spelled(example.lstrip(), name)}" if example.strip() else ""
 
     def _spelled(self, example: str, name: str = "", *, after_word: bool = False) -> str:
-        """Word by word, with a gap where the example has one, or where JSON may."""
+        """Returns an example word by word, with a gap where the example has one, or where JSON may."""
         parts, previous = [], "a" * after_word
         for word in words_of(example):
             text = word.lstrip()
@@ -251,7 +262,7 @@ class _CallWriter:
         return " ".join(parts)
 
     def _loose(self, leads: list[_Lead]) -> str:
-        """With all the spacing that the parser takes."""
+        """Returns the leads with all the spacing that the parser takes."""
         return either(
             expression(loosely(example, SLOTS | {"NAME": regex.escape(name)} if name else SLOTS))
             for example, name in leads
@@ -260,7 +271,7 @@ class _CallWriter:
 
 @cache
 def _cut(form: ToolFormat, head: str) -> tuple[_Lead, str, str]:
-    """The lead, what follows it up to the tool's name, and the rest of a call before its arguments."""
+    """Returns the lead, what follows it up to the name, and the rest of a call before its arguments."""
 
     def before_name(example: str) -> list[str]:
         return list(takewhile(lambda word: "NAME" not in word, words_of(example.partition("ARGUMENTS")[0])))

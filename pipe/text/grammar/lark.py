@@ -1,4 +1,4 @@
-"""A grammar under construction, in llguidance's dialect of Lark. Import this late: the library is large.
+"""This module builds grammars in llguidance's dialect of Lark. Import this late: the library is large.
 
 llguidance cuts text into lexemes greedily, and never goes back. So a lexeme must end where nothing else that
 may stand in its place can go on.
@@ -6,7 +6,7 @@ may stand in its place can go on.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 import llguidance
@@ -28,7 +28,10 @@ _PATTERN_PARTS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 class Lark:
-    """Each method adds a definition, unless an equal one is there, and returns its name."""
+    """This is a grammar under construction.
+
+    Each method adds a definition, unless an equal one is there, and returns its name.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -36,7 +39,10 @@ class Lark:
         self._count = 0
 
     def rule(self, choices: Iterable[str], *, parametric: bool = False) -> str:
-        """A `parametric` rule has a number of 64 bits, which its uses set and its choices test."""
+        """Adds a rule with these choices.
+
+        A `parametric` rule has a number of 64 bits, which its uses set and its choices test.
+        """
         body = "\n  | ".join(dict.fromkeys(choices))
         if body not in self._names:
             self._names[body] = self.reserve()
@@ -53,12 +59,12 @@ class Lark:
         return name.isupper()
 
     def without(self, *lexemes: str) -> str:
-        """Any text that holds none of these."""
+        """Adds a lexeme for any text that holds none of these."""
         banned = f" & ~({ANYTHING} {either(lexemes)} {ANYTHING})" if lexemes else ""
         return self.lexeme(ANYTHING + banned)
 
     def reserve(self) -> str:
-        """A name for a rule that refers to itself."""
+        """Returns a name for a rule that refers to itself."""
         self._count += 1
         return f"rule{self._count}"
 
@@ -71,17 +77,22 @@ class Lark:
 
     def _check_depth(self, start: str) -> None:
         """Follows the rules as llguidance does: from left to right, and each of them once."""
-        unseen = {_RULE.findall(line[:16])[0]: line for line in self._lines if line.startswith("rule")}
-        path = [iter(_RULE.findall(start))]
-        while path:
-            if len(path) > MAX_CHAIN:
-                raise Unenforceable(
-                    f"its grammar has a longer chain of rules than the limit of {MAX_CHAIN:,}"
-                )
-            if (name := next(path[-1], None)) is None:
-                path.pop()
-            elif name in unseen:
-                path.append(iter(_RULE.findall(unseen.pop(name))))
+        lines = {_RULE.findall(line[:16])[0]: line for line in self._lines if line.startswith("rule")}
+        lines["start"] = start
+        walked = depth_first("start", lambda name: filter(lines.__contains__, _RULE.findall(lines[name])))
+        if any(depth >= MAX_CHAIN for _, depth in walked):
+            raise Unenforceable(f"its grammar has a longer chain of rules than the limit of {MAX_CHAIN:,}")
+
+
+def depth_first(start: str, successors: Callable[[str], Iterable[str]]) -> Iterator[tuple[str, int]]:
+    """Yields each name with its depth, after the names that it leads to."""
+    path, seen = [(start, iter(successors(start)))], {start}
+    while path:
+        if following := next((name for name in path[-1][1] if name not in seen), None):
+            seen.add(following)
+            path.append((following, iter(successors(following))))
+        else:
+            yield path.pop()[0], len(path)
 
 
 def literal(text: str) -> str:
@@ -89,12 +100,12 @@ def literal(text: str) -> str:
 
 
 def expression(pattern: str) -> str:
-    """A regular expression that must match the whole text."""
+    """Returns Lark for a regular expression that must match the whole text."""
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
 
 
 def searching(pattern: str) -> str:
-    """A schema's pattern, which may match anywhere unless it is anchored."""
+    """Returns Lark for a schema's pattern, which may match anywhere unless it is anchored."""
     branches: list[list[str]] = [[]]
     depth = 0
     for part in _PATTERN_PARTS.findall(pattern):
@@ -121,13 +132,13 @@ def either(choices: Iterable[str]) -> str:
 
 @lru_cache(maxsize=256)
 def fault_in(definition: str) -> str:
-    """Why llguidance refuses the body of a rule, or else nothing."""
+    """Returns why llguidance refuses the body of a rule, or else nothing."""
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {definition}")
     return cause_in(messages[0]) if failed else ""
 
 
 def cause_in(error: str) -> str:
-    """The library's message, without its places in a grammar that the user never saw."""
+    """Returns the library's message, without its places in a grammar that the user never saw."""
     lines = [line.strip() for line in re.sub(r"at \d+\(\d+\): ", "", error).strip().splitlines()]
     details = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
     return " ".join([*lines[:1], *details])[:_MAX_ERROR_CHARACTERS]

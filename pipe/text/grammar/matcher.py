@@ -1,4 +1,4 @@
-"""Holds an answer to a grammar, with llguidance. Import this late: the library is large."""
+"""This module holds an answer to a grammar, with llguidance. Import this late: the library is large."""
 
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -24,10 +24,12 @@ _LIMITS = llguidance.LLParserLimits(
 
 
 class Matcher:
-    """One answer's place in its grammar: a `Constraint` for the engine."""
+    """A matcher is one answer's place in its grammar: a `Constraint` for the engine."""
 
     def __init__(self, matcher: llguidance.LLMatcher, silent: int = 0, unconstrained: bytes = b"") -> None:
-        """`silent` has a bit for each token that may pass unseen wherever the answer could end.
+        """Wraps llguidance's matcher.
+
+        `silent` has a bit for each token that may pass unseen wherever the answer could end.
 
         Where the library reaches one of its limits, the `unconstrained` mask holds from then on, if given.
         """
@@ -53,7 +55,7 @@ class Matcher:
         return self._has_given_up() or self._matcher.validate_tokens(tokens) == len(tokens)
 
     def take(self, tokens: list[int]) -> bool:
-        """Advances over as many as it allows, and says whether that was all."""
+        """Advances over as many tokens as it allows, and says whether that was all."""
         return self._matcher.try_consume_tokens(tokens) == len(tokens) or self._has_given_up()
 
     @property
@@ -68,7 +70,7 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Indexes a vocabulary once. Threads may share one.
+    """This compiles grammars for one vocabulary, which it indexes once. Threads may share one.
 
     A grammar sees the control tokens in `markers` as their text, just as the parser does. So it makes no
     difference whether a model writes a tag as one token, or spells it out.
@@ -93,7 +95,9 @@ class GrammarCompiler:
         )
 
     def compile(self, lark: str, *, free_text: bool = False, lenient: bool = False) -> Matcher:
-        """With `free_text`, the control tokens that spell nothing are allowed outside of calls.
+        """Returns a matcher at the start of a grammar.
+
+        With `free_text`, the control tokens that spell nothing are allowed outside of calls.
 
         A `lenient` matcher lets the answer go on where another would fail it.
         """
@@ -104,7 +108,7 @@ class GrammarCompiler:
         )
 
     def encode(self, text: str) -> list[int]:
-        """A stretch of an answer."""
+        """Returns the tokens of a part of an answer."""
         tokens: list[int] = []
         for part in self._split(text):
             tokens += [part] if isinstance(part, int) else self._tokenizer.encode(part, continues=True)
@@ -112,7 +116,7 @@ class GrammarCompiler:
 
 
 class _Pieces:
-    """Spelled one at a time, since the library makes its own copy of them all."""
+    """These are the tokens' bytes, spelled one at a time, since the library makes its own copy."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[int]) -> None:
         self._tokenizer, self._markers = tokenizer, set(markers)

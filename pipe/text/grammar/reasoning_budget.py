@@ -1,4 +1,4 @@
-"""Ends a model's reasoning after so many tokens, by leaving it no choice but the closing marker."""
+"""This module ends reasoning after so many tokens, by leaving the model no choice but the closing marker."""
 
 import copy
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ _RECENT_BYTES = 512  # more than any marker, or the head of a call
 
 
 class ReasoningBudget:
-    """A `Constraint` for the engine, on top of the answer's grammar if it has one."""
+    """This is a `Constraint` for the engine, on top of the answer's grammar if it has one."""
 
     def __init__(
         self,
@@ -27,7 +27,10 @@ class ReasoningBudget:
         tokens: int,
         message: str,
     ) -> None:
-        """`begun` is the start of the answer that the prompt holds. `message` goes before the marker."""
+        """Allows the reasoning so many `tokens`.
+
+        `begun` is the start of the answer that the prompt holds. `message` goes before the marker.
+        """
         self._tokenizer, self._matcher, self._left = tokenizer, matcher, tokens
         self._opening, self._end = any_of(reasoning.opening), breaks(reasoning, calls, reasoning.closing)
         self._closing = [

@@ -1,4 +1,4 @@
-"""The lexemes of the numbers and strings that fit a schema."""
+"""This module writes the lexemes of the numbers and strings that fit a schema."""
 
 import json
 from collections import defaultdict
@@ -38,7 +38,7 @@ _FORMATS = {
 
 
 def json_scalar(lark: Lark, schema: Schema, alternative: Alternative) -> str:
-    """A number or a string, as JSON. llguidance compiles those that have bounds."""
+    """Returns the grammar of a number or a string, as JSON. llguidance compiles those that have bounds."""
 
     def bounded(keywords: list[dict[str, object]]) -> str:
         options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
@@ -60,7 +60,7 @@ def json_scalar(lark: Lark, schema: Schema, alternative: Alternative) -> str:
 
 
 def unescaped_text(lark: Lark, schema: Schema, alternative: Alternative, text: str) -> str:
-    """Those of the strings in `text` that fit."""
+    """Returns the grammar of those of the strings in `text` that fit."""
     bounds = [text]
     if alternative.least or alternative.most is not None:
         bounds.append(
@@ -80,7 +80,10 @@ def unescaped_text(lark: Lark, schema: Schema, alternative: Alternative, text: s
 
 
 def _with_exponents(number: Alternative) -> list[str]:
-    """llguidance's ranges have none. This allows 3e-4 if it fits, and 3.1e-4 if all up to 4e-4 does."""
+    """Returns the forms with an exponent, which llguidance's ranges lack.
+
+    This allows 3e-4 if it fits, and 3.1e-4 if all up to 4e-4 does.
+    """
     digits: dict[tuple[str, bool, tuple[int, ...]], str] = defaultdict(str)
     for sign, digit, has_fraction in product(("", "-"), range(1, 10), (False, True)):
         ends = (digit, digit + 1) if has_fraction else (digit,)

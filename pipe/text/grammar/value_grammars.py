@@ -1,4 +1,4 @@
-"""The grammar of the values that fit a schema: in JSON, in Gemma's notation, or as tagged arguments.
+"""This module writes the grammar of a schema's values: as JSON, in Gemma's notation, or as tagged arguments.
 
 llguidance can compile a schema itself, but only to JSON, and only with its keys in one order.
 """
@@ -21,7 +21,7 @@ _NULL = resolve({"type": "null"}, strict=False)
 
 
 class _Member(NamedTuple):
-    """A key and its value, and the rest of them up to the next key, or else up to the end of the object."""
+    """A member is a key and its value, with all up to the next key or the end of the object."""
 
     start: str
     more: str
@@ -29,7 +29,10 @@ class _Member(NamedTuple):
 
 
 class JsonValues:
-    """Each method returns an expression, or None where no value fits."""
+    """This writes the grammar of a schema's values as JSON.
+
+    Each method returns an expression, or None where no value fits.
+    """
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
@@ -41,7 +44,9 @@ class JsonValues:
         return self._any_of([self._alternative(schema, each) for each in schema.alternatives])
 
     def arguments(self, schema: Schema, *, forced: bool) -> str | None:
-        """A tool takes the parameters that it lists, although JSON Schema would allow any others.
+        """Returns the grammar of a tool's arguments.
+
+        A tool takes the parameters that it lists, although JSON Schema would allow any others.
 
         One that lists none may describe them in words, so it takes any unless the call is `forced`.
         """
@@ -124,7 +129,7 @@ class JsonValues:
         return self._lark.lexeme(either(map(literal, JsonValues._spellings(self, key))))
 
     def _unlisted_key(self, listed: list[str], condition: str) -> str:
-        """`condition` narrows the key's text further."""
+        """Returns the grammar of a key that is not `listed`. `condition` narrows the key's text further."""
         characters = PLAIN_CHARACTER if condition else KEY_CHARACTER
         taken = "".join(f" & ~{literal(json.dumps(key, ensure_ascii=False)[1:-1])}" for key in listed)
         return self._lark.lexeme(f'"\\"" (/{characters}*/{taken}{condition}) "\\""')
@@ -139,7 +144,10 @@ class JsonValues:
     def _members(
         self, schema: Schema, alternative: Alternative, closed: bool, nulls: Collection[str]
     ) -> str | None:
-        """One or more, in any order, and then the end. The keys in `nulls` may also be null."""
+        """Returns the grammar of one or more members in any order, and then the end.
+
+        The keys in `nulls` may also be null.
+        """
         listed = {}
         for key in alternative.keys:
             if not (written := self._key(key)):
@@ -177,7 +185,10 @@ class JsonValues:
 
 
 class QuotedValues(JsonValues):
-    """Gemma's notation: keys may be bare, and a string may stand unescaped between two special tokens."""
+    """This writes values in Gemma's notation.
+
+    Keys may be bare, and a string may stand unescaped between two special tokens.
+    """
 
     def __init__(self, lark: Lark, quote: str) -> None:
         super().__init__(lark)
@@ -210,12 +221,14 @@ class QuotedValues(JsonValues):
 
 class _TaggedConstants(JsonValues):
     def _spellings(self, value: object) -> list[str]:
-        """Qwen's templates write these as Python does."""
+        """Returns the spellings of a constant, which Qwen's templates write as Python does."""
         return [*super()._spellings(value), *[str(value)] * (value is None or isinstance(value, bool))]
 
 
 class TaggedArguments(JsonValues):
-    """Each argument stands in tags of its own: a string as it is, and anything else as JSON.
+    """This writes the grammar of tagged arguments.
+
+    Each argument stands in tags of its own: a string as it is, and anything else as JSON.
 
     The expressions include what ends the call, since only that shows where the last string ends.
     """
@@ -225,7 +238,9 @@ class TaggedArguments(JsonValues):
         self._tags, self._json, self._outermost = tags, JsonValues(lark), _TaggedConstants(lark)
 
     def _under(self, schema: Schema, alternative: Alternative, key: str) -> Schema:
-        """Where branches of a union share a key, one's string hides the other's JSON from the lexer.
+        """Returns the schema of a key's value.
+
+        Where branches of a union share a key, one's string hides the other's JSON from the lexer.
 
         The value is then left free. In a strict tool, the key that picks the branch has to come before it.
         """
@@ -256,7 +271,10 @@ class TaggedArguments(JsonValues):
         return self._lark.lexeme(_other_key(TAGGED_KEY, listed, condition))
 
     def _null_member(self, key: str, schema: Schema) -> list[_Member]:
-        """Where a string may stand, null is one."""
+        """Returns the member that sets a key to null, if it needs one.
+
+        Where a string may stand, null is one.
+        """
         is_text = not self._tags.names_strings and any(each.type == "string" for each in schema.alternatives)
         return [] if is_text else self._member(key, _NULL)
 
@@ -313,7 +331,7 @@ class TaggedArguments(JsonValues):
         )
 
     def _through(self, text: str, following: str, is_bounded: bool) -> str:
-        """A string, and all up to the end of the tag that follows it."""
+        """Returns the grammar of a string, and all up to the end of the tag that follows it."""
         tags = self._tags
         choices = [f"{text} {literal(tags.padded_closing)} {GAP}"]
         if tags.padded_closing != tags.closing:  # the parser would take a last line end for the padding
@@ -324,7 +342,7 @@ class TaggedArguments(JsonValues):
         return self._lark.lexeme(f"{either(choices)} {literal(following)}")
 
     def _after_json(self, following: str) -> str:
-        """From the end of a value through the tag that follows it."""
+        """Returns the grammar from the end of a value through the tag that follows it."""
         tags = self._tags
         choices = [f"{literal(closing)} {GAP}" for closing in (tags.padded_closing, tags.closing)]
         if following in tags.unclosed:
@@ -344,7 +362,9 @@ def _any_order(
     least: int,
     most: int | None,
 ) -> str | None:
-    """`least` and `most` count the members that are not required.
+    """Returns the grammar of members in any order.
+
+    `least` and `most` count the members that are not required.
 
     The rule's parameter has a bit for each key that has come. Keys that get no bit come in the schema's order
     if they are required, and may repeat if they are not.

@@ -1,4 +1,6 @@
-"""How each family of models writes its reasoning and its tool calls. See docs/text.md.
+"""These formats say how each family of models writes its reasoning and its tool calls.
+
+See docs/guide/tools.md.
 
 A format is stated as examples of the model's own text, with the words NAME, ARGUMENTS, ID, INDEX, KEY, VALUE,
 IS_STRING and HEADER for what varies. The parser, the grammars and the writing of past calls all follow from
@@ -10,6 +12,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """This says how a model marks its reasoning."""
+
     sign: str  # what a template of this family holds
     opening: str
     closing: str
@@ -21,6 +25,8 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """This says how a model writes its tool calls."""
+
     name: str
     signs: tuple[str, ...]  # a template of this family holds them all
     calls: tuple[str, ...]
@@ -37,7 +43,7 @@ class ToolFormat:
 
 
 def _json_calls(key: str = "arguments", around: str = "CALL") -> tuple[str, ...]:
-    """Models stray from their template's order and names of keys."""
+    """Returns the examples of a call in JSON. Models stray from their template's order and names of keys."""
     keys = (key, *({"arguments", "parameters"} - {key}))
     objects = (
         *(f'{{"name": "NAME", "{key}": ARGUMENTS}}' for key in keys),

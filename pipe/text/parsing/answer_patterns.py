@@ -1,4 +1,4 @@
-"""The patterns that follow from a format's examples, for the parser and for the grammars alike.
+"""These patterns follow from a format's examples, for the parser and for the grammars alike.
 
 Those that grammars use too keep to the syntax that the `regex` package and Rust's crate share.
 """
@@ -32,7 +32,7 @@ _TAG = regex.compile(r"<[^<>]+>|\[[^][]+\]")
 
 @dataclass(frozen=True)
 class Tags:
-    """The pieces of a format in which each argument has tags of its own."""
+    """These are the pieces of a format in which each argument has tags of its own."""
 
     opening: str  # before a key
     middle: str  # between a key and its value
@@ -57,17 +57,20 @@ class Tags:
 
     @property
     def following(self) -> tuple[str, ...]:
-        """The tags that may come after a closing one."""
+        """Returns the tags that may come after a closing one."""
         return (self.opening, *self.end.split())
 
     @property
     def unclosed(self) -> tuple[str, ...]:
-        """What ends a value at the start of a line, even where the model forgot its closing tag."""
+        """Returns what ends a value at the start of a line, even where its closing tag is missing."""
         return (self.opening, self.end) if "\n" in self.end else (self.opening,)
 
     @property
     def end_of_value(self) -> str:
-        """A closing tag is part of the value unless the format goes on after it."""
+        """Returns the pattern that ends a value.
+
+        A closing tag is part of the value unless the format goes on after it.
+        """
         following = "|".join(map(regex.escape, self.following))
         padding = regex.escape(self.padded_closing.removesuffix(self.closing))
         closed = f"(?:{padding})?{regex.escape(self.closing)}{SPACING}(?P<following>{following})"
@@ -87,7 +90,7 @@ def tags_of(calls: ToolFormat) -> Tags | None:
 
 
 def words_of(example: str) -> list[str]:
-    """Each keeps the white space before it."""
+    """Returns an example's words. Each keeps the white space before it."""
     words, space = [], ""
     for bit in filter(None, _BETWEEN_WORDS.split(example)):
         if bit.isspace():
@@ -99,7 +102,7 @@ def words_of(example: str) -> list[str]:
 
 
 def loosely(example: str, slots: Mapping[str, str] = SLOTS) -> str:
-    """A pattern for the example with any spacing between its words, and with what fills its slots."""
+    """Returns a pattern for the example with any spacing between its words, and with what fills its slots."""
     return SPACING.join(
         "".join(
             slots[bit] if index % 2 else regex.escape(bit)
@@ -114,7 +117,7 @@ def matches_whole(pattern: str, text: str) -> bool:
 
 
 def text_of(*forms: ReasoningFormat | ToolFormat | None) -> str:
-    """All that a model writes in these formats, for finding their special tokens."""
+    """Returns all that a model writes in these formats, for finding their special tokens."""
     texts: list[str] = []
     for form in forms:
         if isinstance(form, ReasoningFormat):
@@ -139,7 +142,7 @@ def any_of(*examples: str) -> regex.Pattern[str]:
 
 @cache
 def heads(calls: ToolFormat, leads: tuple[str, ...]) -> regex.Pattern[str]:
-    """A call up to its arguments. The group `whole` marks one that has none."""
+    """Returns the pattern of a call up to its arguments. The group `whole` marks one that has none."""
     starts = [call.partition("ARGUMENTS")[0] for call in calls.calls if "ARGUMENTS" in call]
     whole = [call for call in calls.calls if "ARGUMENTS" not in call]
     tags = tags_of(calls)
@@ -155,7 +158,7 @@ def tails(calls: ToolFormat, named: bool = False) -> regex.Pattern[str]:
 
 @cache
 def breaks(reasoning: ReasoningFormat | None, calls: ToolFormat | None, closing: str) -> regex.Pattern[str]:
-    """Whatever interrupts a stretch of text: a `call`, a new `thought`, `closing`, or other framing."""
+    """Returns the pattern of what interrupts text: a `call`, a new `thought`, `closing`, or other framing."""
     framing = reasoning.framing if reasoning else ()
     call = heads(calls, calls.openings).pattern if calls else "(?!)"
     thought = _either([reasoning.opening] if reasoning and framing else [])
@@ -165,7 +168,7 @@ def breaks(reasoning: ReasoningFormat | None, calls: ToolFormat | None, closing:
 
 
 def _either(examples: Iterable[str]) -> str:
-    """It may start with white space, and ends at none."""
+    """Returns a pattern for any of the examples. It may start with white space, and ends at none."""
     patterns = [
         _LEADING_SPACING * bool(example.strip()) + loosely(example, _READ_SLOTS)
         for example in dict.fromkeys(examples)

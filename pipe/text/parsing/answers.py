@@ -1,4 +1,4 @@
-"""Splits an answer into reasoning, content and tool calls, while it is being written."""
+"""This module splits an answer into reasoning, content and tool calls, while it is being written."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,14 +17,20 @@ _SPACE = regex.compile(r"\s*+(?=\S)")
 
 
 class Part(NamedTuple):
-    """A "call" holds a tool's name, and the "arguments" after it add up to that call's JSON object."""
+    """A part is a piece of a parsed answer.
+
+    A "call" holds a tool's name, and the "arguments" after it add up to that call's JSON object.
+    """
 
     kind: Literal["reasoning", "content", "call", "arguments"]
     text: str
 
 
 class AnswerParser:
-    """How the text is cut into pushes changes only how the parts are cut. What is no call stays content."""
+    """This parses one answer as it arrives.
+
+    How the text is cut into pushes changes only how the parts are cut. What is no call stays content.
+    """
 
     def __init__(
         self,
@@ -38,7 +44,9 @@ class AnswerParser:
         is_json: bool = False,
         splits_reasoning: bool = True,
     ) -> None:
-        """`begun` is the start of the answer that the prompt holds. `stop` applies to the content alone.
+        """Starts an answer in these formats.
+
+        `begun` is the start of the answer that the prompt holds. `stop` applies to the content alone.
 
         `one_call` ends at the first call. With `is_json`, content holds no markers and no calls. Unless it
         `splits_reasoning`, that stays in the content with its markers, where no stop string applies to it.
@@ -61,12 +69,12 @@ class AnswerParser:
 
     @property
     def finished(self) -> bool:
-        """All further text is dropped."""
+        """Says whether the answer is over, so that all further text is dropped."""
         return self._has_its_call or bool(self._stops.found)
 
     @property
     def made_calls(self) -> bool:
-        """There are calls, and the arguments of each are a whole JSON object."""
+        """Says whether there are calls, and the arguments of each are a whole JSON object."""
         return bool(self._arguments) and all(is_json_object("".join(each)) for each in self._arguments)
 
     def push(self, text: str, *, last: bool = False) -> list[Part]:
@@ -141,7 +149,7 @@ class AnswerParser:
         yield from reader.until(_NOTHING, sink=self._add_content)
 
     def _run_of_calls(self, head: regex.Match[str] | None, otherwise: Sink) -> Reading[bool]:
-        """False if the text turns out to be no call."""
+        """Reads calls that follow each other. It returns False if the text turns out to be no call."""
         calls, reader, before = self._calls, self._reader, len(self._arguments)
         assert calls
         while head:
@@ -204,7 +212,7 @@ class AnswerParser:
             self._add("content", self._stops.push(self._new(text)))
 
     def _new(self, text: str) -> str:
-        """Of the text that the reader is about to pass, what the prompt did not hold."""
+        """Returns what the prompt did not hold of the text that the reader is about to pass."""
         return text[max(self._begun - (self._arrived - len(self._reader.text)), 0) :]
 
     def _add(self, kind: Literal["reasoning", "content", "call", "arguments"], text: str) -> None:

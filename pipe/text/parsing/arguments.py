@@ -1,4 +1,4 @@
-"""Reads the arguments of a call in any format's notation, and passes them on as JSON while they are written.
+"""This module reads a call's arguments in any format's notation, and passes them on as JSON as they come.
 
 What is cut short, or cannot be read, is left open, so that nobody takes a part for the whole.
 """
@@ -33,7 +33,7 @@ _NESTED = regex.compile(r"(?=[\[{])")
 
 
 def read_arguments(reader: Reader, form: ToolFormat, parameters: Any, sink: Sink) -> Reading[None]:
-    """`parameters` is the tool's schema."""
+    """Reads one call's arguments into `sink`. `parameters` is the tool's schema."""
     schema = _resolved(parameters)
     with suppress(InputError):
         if keys := schema.omissible:
@@ -52,7 +52,7 @@ def read_arguments(reader: Reader, form: ToolFormat, parameters: Any, sink: Sink
 
 
 class _WithoutNulls:
-    """Passes a JSON object on as it comes, but for some of its keys where they are null."""
+    """This passes a JSON object on as it comes, but for some of its keys where they are null."""
 
     def __init__(self, keys: set[str], sink: Sink) -> None:
         self._keys, self._sink, self._reader = {to_json(key) for key in keys}, sink, Reader()
@@ -83,7 +83,9 @@ def is_json_object(text: str) -> bool:
 
 
 def _read_tagged(reader: Reader, tags: Tags, objects: Sequence[Alternative], sink: Sink) -> Reading[None]:
-    """Text, which may be a whole file, is passed on as it comes. Other values are read whole.
+    """Reads tagged arguments.
+
+    Text, which may be a whole file, is passed on as it comes. Other values are read whole.
 
     So are all of them where the schema is a union, since a later key may decide what an earlier one holds.
     """
@@ -125,7 +127,7 @@ def _read_value(reader: Reader, tags: Tags, sink: Sink) -> Reading[bool]:
 
 @cache
 def _value_ends(tags: Tags) -> tuple[regex.Pattern[str], regex.Pattern[str]]:
-    """Within the text, and where the text ends."""
+    """Returns the patterns that end a value: within the text, and where the text ends."""
     starts = {tag[:count] for tag in tags.following for count in range(len(tag))}
     padded = f"{regex.escape(tags.padded_closing)}|{regex.escape(tags.closing)}"
     last = rf"(?:{padded}){SPACING}(?:{'|'.join(map(regex.escape, starts))})\Z"
@@ -144,7 +146,10 @@ def _best_reading(written: list[tuple[str, str, str | None]], objects: Sequence[
 
 
 def _typed(text: str, declared: str | None, schema: Schema) -> str:
-    """Without quotes, only the schema tells a string from a number. Where it allows both, the number wins."""
+    """Returns a tagged value as JSON.
+
+    Without quotes, only the schema tells a string from a number. Where it allows both, the number wins.
+    """
     string, other = to_json(text), None if declared == "true" else _other_than_string(text)
     if other is None or declared == "false":
         return other or string
@@ -154,7 +159,10 @@ def _typed(text: str, declared: str | None, schema: Schema) -> str:
 
 
 def _other_than_string(text: str) -> str | None:
-    """As JSON. Some models and templates write values as Python does."""
+    """Returns the text as JSON, if it spells a value that is no string.
+
+    Some models and templates write values as Python does.
+    """
     text = text.strip()
     with suppress(*_UNREADABLE):
         # As written, since a number may not fit a float. The int refuses NaN.
@@ -180,7 +188,7 @@ def _resolved(parameters: Any) -> Schema:
 
 
 def _under(alternative: Alternative, key: str) -> Schema:
-    """Any value, where the schema is too large to resolve."""
+    """Returns the schema of a key's value, or of any value where the schema is too large to resolve."""
     with suppress(InputError):
         if (schema := alternative.under(key)).alternatives:
             return schema
@@ -238,7 +246,7 @@ def _read_quoted(reader: Reader, quote: str, sink: Sink) -> Reading[None]:
 
 @cache
 def _quoted_patterns(quote: str) -> tuple[regex.Pattern[str], ...]:
-    """A key, the start of a value, and the end of a string."""
+    """Returns the patterns of a key, the start of a value, and the end of a string."""
     mark, ahead = regex.escape(quote), r"(?=\s*+[]},])"
     keys = (
         rf"""{mark}(?P<key>[^<]*+){mark}|'(?P<key>[^']*+)'|(?P<json>"(?:[^"\\]|\\.)*+")|(?P<key>{BARE_KEY})"""

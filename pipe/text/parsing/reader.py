@@ -1,4 +1,4 @@
-"""Pattern matching on text that arrives bit by bit.
+"""This module matches patterns on text that arrives bit by bit.
 
 Each method is a generator that pauses until enough text has come, so a parser reads like one for whole text.
 """
@@ -17,6 +17,8 @@ _JSON_MARKS = regex.compile(r'\\.|["{}\[\]]|\\$', regex.DOTALL)
 
 
 class Reader:
+    """A reader holds the text that has arrived and is not yet read."""
+
     def __init__(self) -> None:
         self.text = ""  # arrived, and not read yet
         self.ended = False
@@ -26,7 +28,7 @@ class Reader:
         return self.ended and not self.text
 
     def take(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
-        """Read the pattern if it comes next."""
+        """Reads the pattern if it comes next."""
         while (match := pattern.match(self.text, partial=not self.ended)) and match.partial:
             yield
         if match:
@@ -34,7 +36,7 @@ class Reader:
         return match
 
     def skip(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
-        """The same, but the text may also end inside it."""
+        """Does as `take`, but the text may also end inside it."""
         if not (match := (yield from self.take(pattern))) and pattern.match(self.text, partial=True):
             self.text = ""
         return match
@@ -48,7 +50,7 @@ class Reader:
     def until(
         self, pattern: regex.Pattern[str], last: regex.Pattern[str] | None = None, *, sink: Sink
     ) -> Reading[regex.Match[str] | None]:
-        """Pass text on as soon as it cannot be part of the pattern, then read the pattern.
+        """Passes text on as soon as it cannot be part of the pattern, then reads the pattern.
 
         `last` is a start of the pattern that will do where the text ends.
         """
@@ -69,7 +71,7 @@ class Reader:
             yield
 
     def json_value(self, sink: Sink) -> Reading[None]:
-        """Pass on one object, array or string, up to the mark that closes it."""
+        """Passes on one object, array or string, up to the mark that closes it."""
         depth, in_string = 0, False
         while True:
             end = len(self.text)
@@ -96,5 +98,5 @@ class Reader:
 
 @cache
 def _unfinished(pattern: regex.Pattern[str]) -> regex.Pattern[str]:
-    """Matches only in part: where the text ends inside the pattern."""
+    """Returns a pattern that matches only in part: where the text ends inside the pattern."""
     return regex.compile(f"(?:{pattern.pattern})(*FAIL)")

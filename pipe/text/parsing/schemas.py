@@ -1,4 +1,6 @@
-"""JSON schemas, resolved into plain alternatives. Grammars and the parser of tool calls read no other form.
+"""This module resolves JSON schemas into plain alternatives.
+
+Grammars and the parser of tool calls read no other form.
 
 `$ref`, `allOf`, `anyOf`, `oneOf`, lists of types, `enum` and `const` end here. Resolving is lazy, so a schema
 may refer to itself.
@@ -63,24 +65,26 @@ _BEYOND: dict[str, tuple[Any, ...]] = {
 
 
 class Unenforceable(InputError):
+    """A grammar cannot enforce this schema. The message says why."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(f"the schema cannot be enforced: {cause}")
 
 
 class Schema:
-    """The values that fit all of its parts. `resolve` makes one."""
+    """A schema is the values that fit all of its parts. `resolve` makes one."""
 
     def __init__(self, document: "_Document", parts: tuple[Any, ...]) -> None:
         self._document, self._parts = document, parts
 
     @property
     def alternatives(self) -> list["Alternative"]:
-        """A value fits if it fits any of them."""
+        """Returns the alternatives, of which a value must fit one."""
         return list(self._choices)
 
     @property
     def objects(self) -> list["Alternative"]:
-        """Those that are objects, each stated by its keys."""
+        """Returns the alternatives that are objects, each stated by its keys."""
         objects = [each for each in self._choices if each.type == "object" and not each.is_empty]
         return [
             one for each in objects for one in ([each] if each.values is None else map(exactly, each.values))
@@ -90,7 +94,10 @@ class Schema:
         return any(alternative.accepts(value) for alternative in self._choices)
 
     def check_one_of(self) -> None:
-        """A grammar can enforce `oneOf` only where no value fits two of its branches."""
+        """Checks that the branches of `oneOf` exclude each other.
+
+        A grammar can enforce `oneOf` only where no value fits two of its branches.
+        """
         if not self._document.strict:
             return
         branches = [(each, taken) for each, ways in self._choices.items() for taken in ways if taken]
@@ -109,12 +116,15 @@ class Schema:
 
     @property
     def has_skipped(self) -> bool:
-        """Whether anything has been left out so far, in this schema or in another of its document."""
+        """Says whether anything has been left out so far, in this schema or in another of its document."""
         return self._document.has_skipped
 
     @property
     def omissible(self) -> set[str]:
-        """The keys for which a null means that they are left out. Models write that for optional ones."""
+        """Returns the keys for which a null means that they are left out.
+
+        Models write that for optional ones.
+        """
         if self.strict or len(objects := self.objects) != 1 or objects[0].least:
             return set()
         optional = set(objects[0].keys) - set(objects[0].required)
@@ -125,7 +135,7 @@ class Schema:
 
     @cached_property
     def _choices(self) -> dict["Alternative", list[dict[int, int]]]:
-        """Each alternative, with the branches of `oneOf` that lead to it."""
+        """Returns each alternative, with the branches of `oneOf` that lead to it."""
         choices: dict[Alternative, list[dict[int, int]]] = {}
         for parts, taken in self._document.flatten(self._parts):
             for alternative in self._document.alternatives(parts):
@@ -134,7 +144,10 @@ class Schema:
 
 
 class Alternative:
-    """One type, with the keywords that narrow it. `values` lists all that fit, where the schema does."""
+    """An alternative is one type, with the keywords that narrow it.
+
+    `values` lists all that fit, where the schema does.
+    """
 
     def __init__(self, document: "_Document", kind: str, parts: list[Json], values: list[Any] | None) -> None:
         self.type, self.parts = kind, parts
@@ -153,7 +166,7 @@ class Alternative:
 
     @property
     def is_empty(self) -> bool:
-        """Whether its bounds contradict each other."""
+        """Says whether its bounds contradict each other."""
         low = max([*self.all("minimum"), *self.all("exclusiveMinimum")], default=-math.inf)
         high = min([*self.all("maximum"), *self.all("exclusiveMaximum")], default=math.inf)
         return low > high or (self.most is not None and self.least > self.most) or self.values == []
@@ -162,11 +175,11 @@ class Alternative:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def under(self, key: str) -> Schema:
-        """The schema of an object's value."""
+        """Returns the schema of an object's value."""
         return self._under(key, [pattern for pattern in self.key_patterns if _search(pattern, key)])
 
     def under_unlisted(self, pattern: str | None = None) -> Schema:
-        """The same, for a key that is not in `keys`, and that matches this one of `key_patterns` or none."""
+        """Returns the schema under a key outside `keys` that matches this one of `key_patterns`, or none."""
         return self._under(None, [] if pattern is None else [pattern])
 
     def item(self, index: int) -> Schema:
@@ -176,13 +189,13 @@ class Alternative:
         )
 
     def accepts(self, value: Any) -> bool:
-        """Formats and multiples are not looked at."""
+        """Says whether a value fits. Formats and multiples are not looked at."""
         if self._listed is not None and not _among(value, self._listed):
             return False
         return self._fits(value)
 
     def may_overlap(self, other: "Alternative", depth: int = 2) -> bool:
-        """False only where it is plain that no value fits both."""
+        """Says whether a value may fit both. It is False only where it is plain that no value fits both."""
         self._document.step()
         for one, another in (self, other), (other, self):
             if one.values is not None:
@@ -227,7 +240,10 @@ class Alternative:
 
 
 class _Document:
-    """One whole schema. Equal parts resolve to the same object, which is what ends a recursion."""
+    """A document is one whole schema.
+
+    Equal parts resolve to the same object, which is what ends a recursion.
+    """
 
     def __init__(self, root: Any, strict: bool) -> None:
         self.strict, self._root, self._steps = strict, root, 0
@@ -251,7 +267,7 @@ class _Document:
         return self._schemas.setdefault(frozenset(kept), Schema(self, tuple(kept.values())))
 
     def flatten(self, parts: tuple[Any, ...]) -> Iterator[tuple[list[Json], dict[int, int]]]:
-        """For each way through the unions: the parts that then apply, and the branches of `oneOf` taken."""
+        """Yields each way through the unions: the parts that apply, and the branches of `oneOf` taken."""
         ways: list[tuple[list[Any], dict[int, Json], dict[int, int]]] = [([*reversed(parts)], {}, {})]
         while ways:
             pending, seen, taken = ways.pop()
@@ -297,7 +313,10 @@ class _Document:
                 )
 
     def _nested(self, part: Json) -> list[Any]:
-        """The other schemas that apply with it. A union is a pair of its keyword and its branches."""
+        """Returns the other schemas that apply with a part.
+
+        A union is a pair of its keyword and its branches.
+        """
         nested = []
         for keyword, value in part.items():
             if keyword == "$ref":
@@ -353,7 +372,7 @@ class _Document:
             self.skip("an enum lists no values")
 
     def _keywords(self, part: Json, kind: str) -> Json:
-        """Those that narrow a type, as today's draft spells them."""
+        """Returns the keywords that narrow a type, as today's draft spells them."""
         part = dict(part)
         if isinstance(part.get("items"), list):
             part |= {"prefixItems": part["items"], "items": part.get("additionalItems", True)}
@@ -386,12 +405,15 @@ class _Document:
 
 
 def resolve(schema: Any, *, strict: bool) -> Schema:
-    """What cannot be enforced raises `Unenforceable` when it is reached if `strict`, or else is left out."""
+    """Returns a JSON schema as a `Schema`.
+
+    What cannot be enforced raises `Unenforceable` when it is reached if `strict`, or else is left out.
+    """
     return _Document(schema, strict).schema([schema])
 
 
 def exactly(value: Any) -> Alternative:
-    """A constant array or object, stated by its items, so that a grammar can lay it out freely."""
+    """Returns a constant array or object, stated by its items, so that a grammar can lay it out freely."""
     if isinstance(value, list):
         shape = {"type": "array", "prefixItems": [{"const": item} for item in value], "items": False}
         return resolve(shape | {"minItems": len(value)}, strict=True).alternatives[0]
@@ -431,7 +453,7 @@ def _types_of(value: Any) -> tuple[str, ...]:
 
 
 def _among(value: Any, values: list[Any]) -> bool:
-    """In Python, True is 1."""
+    """Says whether the value is among these as JSON compares them, where true is not 1."""
     return any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in values)
 
 

@@ -1,4 +1,4 @@
-"""Tools, and their calls as a model writes them."""
+"""This module describes tools, and writes their calls as a model does."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from pipe.text.parsing.schemas import Json as Json
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool is a function that the model may call."""
+
     name: str
     parameters: Json  # a JSON schema
     strict: bool = False
@@ -24,7 +26,7 @@ class Tool:
 
 
 def write_calls(form: ToolFormat, calls: Sequence[Json]) -> str:
-    """As the model would have."""
+    """Returns the calls as the model would have written them."""
     texts = [
         fill(
             form.calls[0],
@@ -40,7 +42,7 @@ def write_calls(form: ToolFormat, calls: Sequence[Json]) -> str:
 
 
 def split_slots(example: str) -> list[str]:
-    """Text and slots, in turns."""
+    """Returns an example's text and slots, in turns."""
     return re.split(r"(NAME|ARGUMENTS|KEY|VALUE|IS_STRING|INDEX|HEADER|\bID\b)", example)
 
 

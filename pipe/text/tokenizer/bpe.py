@@ -22,7 +22,7 @@ _LETTER_TO_BYTE = {chr(_BYTE_TO_LETTER.get(byte, byte)): byte for byte in range(
 
 
 def merge(word: str, ranks: Mapping[str, int], separator: str) -> list[str]:
-    """Join neighbouring symbols, lowest rank first and leftmost among equals, in O(n log n).
+    """Joins neighbouring symbols, lowest rank first and leftmost among equals, in O(n log n).
 
     The symbols start as single characters. A pair's key in `ranks` is `left + separator + right`.
     """
@@ -71,16 +71,20 @@ def merge(word: str, ranks: Mapping[str, int], separator: str) -> list[str]:
 
 
 class Algorithm(Protocol):
+    """An algorithm is one kind of BPE, as the tokenizer uses it."""
+
     def split(self, text: str) -> Iterable[str]:
-        """Cut text into words, which are encoded independently."""
+        """Cuts text into words, which are encoded independently."""
 
     def encode_word(self, word: str) -> list[int]: ...
 
     def spell(self, text: str) -> bytes:
-        """The bytes that a normal token's text stands for."""
+        """Returns the bytes that a normal token's text stands for."""
 
 
 class BytePairs:
+    """This is byte-level BPE, as in GPT-2."""
+
     def __init__(self, vocabulary: Vocabulary, pretokenizer: PreTokenizer) -> None:
         self._ids = vocabulary.ids
         self._pretokenizer = pretokenizer
@@ -112,8 +116,13 @@ class BytePairs:
 
 
 class SentencePiece:
+    """This is SentencePiece's BPE over characters."""
+
     def __init__(self, vocabulary: Vocabulary, *, by_merges: bool = False) -> None:
-        """Gemma 4 goes `by_merges` in place of scores, and keeps line breaks apart from other text."""
+        """Indexes a vocabulary.
+
+        Gemma 4 goes `by_merges` in place of scores, and keeps line breaks apart from other text.
+        """
         self._ids = vocabulary.ids
         self._by_merges = by_merges
         self._ranks = _ranks_of_merges(vocabulary) if by_merges else _ranks_of_scores(vocabulary)

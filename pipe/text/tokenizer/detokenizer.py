@@ -1,4 +1,4 @@
-"""Generated tokens to text that is safe to show at once."""
+"""This module turns generated tokens into text that is safe to show at once."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ MAX_STOP_LENGTH = 256
 
 
 class StopStrings:
-    """Cuts a text before its first stop string, holding back whatever may be the start of one."""
+    """This cuts a text before its first stop string, holding back whatever may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found = ""
@@ -20,7 +20,10 @@ class StopStrings:
         self._hidden: list[int] = []  # places in the held text
 
     def push(self, text: str, *, hidden: bool = False) -> str:
-        """`hidden` text counts towards a stop string, but is never passed on."""
+        """Takes more text, and returns what is safe to show.
+
+        `hidden` text counts towards a stop string, but is never passed on.
+        """
         if self.found:
             return ""
         if hidden:
@@ -47,7 +50,9 @@ class StopStrings:
 
 
 class TextStream:
-    """One answer's text: what `push` and a last `flush` return adds up to it, cut before any stop string.
+    """This decodes one answer's text.
+
+    What `push` and a last `flush` return adds up to it, cut before any stop string.
 
     `strip_space_prefix` is for chat answers. A SentencePiece model opens one with the space that its
     tokenizer puts before every text, which is no part of the answer. Other tokenizers are unaffected.
@@ -71,7 +76,7 @@ class TextStream:
 
     @property
     def stopped(self) -> str:
-        """The stop string that ended the text."""
+        """Returns the stop string that ended the text."""
         return self._stops.found
 
     def push(self, token: int) -> str:
@@ -84,7 +89,7 @@ class TextStream:
         return self._stops.push(text)
 
     def flush(self) -> str:
-        """Whatever is still held when generation ends. An unfinished character becomes U+FFFD."""
+        """Returns whatever is still held when generation ends. An unfinished character becomes U+FFFD."""
         return self._stops.push(self._decoder.decode(b"", final=True)) + self._stops.flush()
 
 
@@ -100,7 +105,7 @@ def checked_stops(stop: str | Sequence[str]) -> list[str]:
 
 
 def _possible_start(stop: str, text: str) -> int:
-    """The first position from which the rest of `text` begins `stop`, or the end of `text`."""
+    """Returns the first position from which the rest of `text` begins `stop`, or the end of `text`."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

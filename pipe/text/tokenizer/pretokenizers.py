@@ -1,4 +1,7 @@
-"""How each family of byte-level BPE vocabularies cuts text into words. No token spans two words."""
+"""This module cuts text into words as each family of byte-level BPE vocabularies does.
+
+No token spans two words.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +13,8 @@ import regex  # type: ignore[import-untyped, unused-ignore]
 
 @dataclass(frozen=True)
 class PreTokenizer:
+    """A pre-tokenizer is one family's way to cut text into words."""
+
     # Each pattern cuts the previous one's words further; text between matches is a word too.
     patterns: tuple[str, ...]
     # A word that is in the vocabulary is one token, whether or not the merges lead there.
@@ -18,7 +23,7 @@ class PreTokenizer:
     adds_bos: bool = False
 
     def split(self, text: str) -> Iterable[str]:
-        """Lazily, so that a text that is too long costs no more than its start."""
+        """Returns the words lazily, so that a text that is too long costs no more than its start."""
         words: Iterable[str] = [text]
         for pattern in self.patterns:
             # Giving up the GIL for each match would mean waiting for it once per word.
@@ -45,7 +50,10 @@ def _gpt4_style(number: str, letters: str = r"\p{L}", after_symbols: str = r"[\r
 
 
 def _cut_at_capitals(number: str, ending: str = "", *, after_symbols: str = r"\r\n/", less: str = "") -> str:
-    """A letter without case counts as both. `less` is a class of letters that is left out."""
+    """Returns a pattern that starts a new word at a capital.
+
+    A letter without case counts as both. `less` is a class of letters that is left out.
+    """
     upper, lower = (rf"[[\p{{L}}\p{{M}}]--[{other}{less}]]" for other in (r"\p{Ll}", r"\p{Lu}\p{Lt}"))
     words = [f"{_WORD_LEAD}{body}{ending}" for body in (f"{upper}*{lower}+", f"{upper}+{lower}*")]
     return "|".join([*words, number, rf" ?[^\p{{L}}\p{{N}}\s]+[{after_symbols}]*", _SPACES])

@@ -1,4 +1,4 @@
-"""Finding control and user-defined tokens in text, before anything else is encoded."""
+"""This module finds control and user-defined tokens in text, before anything else is encoded."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -6,8 +6,10 @@ _ASCII_SPACES = " \t\n\v\f\r"
 
 
 class SpecialTokens:
+    """This is a set of tokens that are found in text by their spellings."""
+
     def __init__(self, spellings: Mapping[int, str], space_eaters: Collection[int] = ()) -> None:
-        """Tokens in `space_eaters` take the white space after them."""
+        """Indexes the spellings. Tokens in `space_eaters` take the white space after them."""
         self.spellings = spellings
         found = [(text, token) for token, text in sorted(spellings.items())]
         self._longest_first = sorted(found, key=lambda entry: -len(entry[0].encode()))
@@ -15,7 +17,7 @@ class SpecialTokens:
         self._space_eaters = space_eaters
 
     def split(self, text: str) -> Iterator[str | int]:
-        """Yield the special tokens' ids and the non-empty stretches of text between them."""
+        """Yields the special tokens' ids and the non-empty runs of text between them."""
         position = 0
         for start, end, token in sorted(self._find(text)):
             if position < start:

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a checkpoint's metadata alone."""
+"""This module turns text into token ids and back, from a checkpoint's metadata alone."""
 
 from __future__ import annotations
 
@@ -29,13 +29,18 @@ _TOKENS_PER_CUT = 8  # a cut in a word disturbs only the merges beside it
 
 
 class TooManyTokens(InputError):
+    """A text has more tokens than the caller allows."""
+
     def __init__(self, counted: int, limit: float) -> None:
         super().__init__(f"the text has more tokens than the limit of {limit:,}")
         self.counted = counted
 
 
 class Tokenizer:
-    """Made by `load_tokenizer`. Holds no state between calls, so threads may share one."""
+    """A tokenizer encodes and decodes text for one vocabulary.
+
+    `load_tokenizer` makes one. It holds no state between calls, so threads may share one.
+    """
 
     def __init__(
         self,
@@ -70,10 +75,12 @@ class Tokenizer:
         restore: Callable[[str], str] = str,
         at_most: float = math.inf,
     ) -> list[int]:
-        """`add_bos` puts BOS first if the file asks for it and the text does not start with one.
+        """Returns a text's token ids.
+
+        `add_bos` puts BOS first if the file asks for it and the text does not start with one.
 
         Control tokens spelled out in the text stay plain text unless `parse_special` is set. A text that
-        `continues` another gets no space prefix. `restore` rewrites the stretches between special tokens.
+        `continues` another gets no space prefix. `restore` rewrites the text between special tokens.
         Past `at_most` tokens, encoding goes on only while that is quick, and then raises `TooManyTokens`.
         """
         _check_text(text)
@@ -109,7 +116,10 @@ class Tokenizer:
             yield from [part] if isinstance(part, int) else self._algorithm.split(part)
 
     def _refuse_if_hopeless(self, word: str, counted: int, at_most: float) -> None:
-        """Merging a very long word takes seconds, and cannot stop halfway. Counting it in pieces can."""
+        """Refuses a word that is sure to have too many tokens.
+
+        Merging a very long word takes seconds, and cannot stop halfway. Counting it in pieces can.
+        """
         encode = cache(self._algorithm.encode_word)
         for start in range(0, len(word), _PIECE_CHARACTERS):
             counted += len(encode(word[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
@@ -117,7 +127,10 @@ class Tokenizer:
                 raise TooManyTokens(counted, at_most)
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
-        """A token's bytes, which may be part of a character. Control tokens have none unless `special`."""
+        """Returns a token's bytes, which may be part of a character.
+
+        Control tokens have none unless `special`.
+        """
         if not 0 <= token < self.size:
             raise InputError(f"token id {token} is outside the vocabulary of {self.size:,} tokens")
         kind, text = self._vocabulary.kinds[token], self._vocabulary.texts[token]
@@ -130,7 +143,7 @@ class Tokenizer:
         return b""
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """The pieces joined, with nothing trimmed. Bytes that are not UTF-8 become U+FFFD."""
+        """Returns the pieces joined, with nothing trimmed. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join([self.piece(token, special=special) for token in tokens]).decode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""A file's tokens, checked, with the roles that llama.cpp gives them."""
+"""This module checks a file's tokens, and gives them the roles that llama.cpp gives them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_LISTED = 256  # of suppressed tokens, and of EOS tokens
 
 
 class Kind(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
+    """These are the values of `tokenizer.ggml.token_type`."""
 
     UNDEFINED = 0
     NORMAL = 1
@@ -61,6 +61,8 @@ _GEMMA4_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<t
 
 
 class Vocabulary:
+    """A vocabulary is a file's tokens, with their kinds and roles."""
+
     def __init__(self, checkpoint: Checkpoint, *, default_bos: int | None, default_eos: int | None) -> None:
         self._checkpoint = checkpoint
         self.texts: list[str] = self.array("tokens", {str})
@@ -137,7 +139,7 @@ class Vocabulary:
         )
 
     def _assign_roles(self) -> frozenset[int]:
-        """Correct the kinds of well-known markers, and return the tokens that end generation."""
+        """Corrects the kinds of well-known markers, and returns the tokens that end generation."""
         stops = set(self._mark(Kind.CONTROL, _STOP_SPELLINGS))
         declared = (self.eos, self._declared("eot"), self._declared("eom"), *self._listed("eos_token_ids"))
         stops.update(token for token in declared if token is not None)

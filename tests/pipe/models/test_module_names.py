@@ -8,7 +8,7 @@ from tests.support.models.architectures import random_model
 
 
 @pytest.mark.parametrize("case", ["qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v3", "glm4moe"])
-def test_the_parts_of_a_mixture_have_transformers_names(converted, case):
+def test_the_parts_of_an_moe_layer_have_transformers_names(converted, case):
     theirs = {name for name, _ in random_model(case).named_modules()}
     ours = {module.name for module in modules_of(load_model(converted(case)))}
     assert {"model.layers.1.mlp.experts", "model.layers.1.post_attention_layernorm"} <= ours

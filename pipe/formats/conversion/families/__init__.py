@@ -1,1 +1,1 @@
-"""How each family of transformers models is spelled in GGUF."""
+"""These modules say how each family of transformers models is spelled in GGUF."""

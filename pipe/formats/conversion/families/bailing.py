@@ -1,4 +1,4 @@
-"""Ling 3.0: DeepSeek's experts, Kimi delta attention in most layers, gated latent attention in the rest."""
+"""This module converts Ling 3.0."""
 
 from pipe.formats.conversion.families.deepseek import DeepseekV3Family
 from pipe.formats.conversion.families.family import MAX_HEAD_SIZE
@@ -13,6 +13,8 @@ _CLAMPS = {
 
 
 class BailingFamily(DeepseekV3Family):
+    """Ling 3.0 has DeepSeek's experts, and Kimi delta attention or gated latent attention in each layer."""
+
     architecture = "bailingmoe3"
     classes = {
         "BailingMoeV3ForCausalLM": "bailing_hybrid",
@@ -73,7 +75,7 @@ class BailingFamily(DeepseekV3Family):
         self.keys |= {ours: self._limits(theirs) for ours, theirs in _CLAMPS.items() if config.items(theirs)}
 
     def _limits(self, key: str) -> list[float]:
-        """Zero stands for no limit."""
+        """Returns each layer's limit under this key. Zero stands for no limit."""
         listed = [each or 0 for each in self.config.items(key)] + [0] * self.layers
         if not all(type(each) in (int, float) and 0 <= each < 1e38 for each in listed):
             raise self.error(f"{key} should hold numbers from 0 up")

@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, and the families that share their experts or their latent attention."""
+"""This module converts DeepSeek V2 and V3, and the families that share their experts or latent attention."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -14,7 +14,7 @@ _GLM_ROLES = {"bos": "[gMASK]", "unknown": "<|endoftext|>", "eot": "<|user|>", "
 
 
 class SharedExpertsFamily(Family):
-    """Some dense layers, then layers with routed and shared experts."""
+    """These families have some dense layers, then layers with routed and shared experts."""
 
     aliases = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
     scoring: ClassVar[str] = "sigmoid"
@@ -59,6 +59,8 @@ class SharedExpertsFamily(Family):
 
 
 class Glm4MoeFamily(SharedExpertsFamily):
+    """GLM-4.5 has grouped attention and DeepSeek's experts."""
+
     architecture = "glm4moe"
     classes = {"Glm4MoeForCausalLM": "glm4_moe"}
     defaults = {
@@ -82,6 +84,8 @@ class Glm4MoeFamily(SharedExpertsFamily):
 
 
 class DeepseekV3Family(SharedExpertsFamily):
+    """DeepSeek V3 has latent attention, and routed and shared experts."""
+
     architecture = "deepseek2"
     classes = {
         "DeepseekV3ForCausalLM": "deepseek_v3",
@@ -163,6 +167,8 @@ class DeepseekV3Family(SharedExpertsFamily):
 
 
 class DeepseekV2Family(DeepseekV3Family):
+    """DeepSeek V2 has V3's layers, with its own settings."""
+
     classes = {"DeepseekV2ForCausalLM": "deepseek_v2"}
     defaults = DeepseekV3Family.defaults | {
         "max_position_embeddings": 2048,
@@ -182,6 +188,8 @@ class DeepseekV2Family(DeepseekV3Family):
 
 
 class Glm4MoeLiteFamily(DeepseekV3Family):
+    """GLM's lite MoE models have DeepSeek V3's layers."""
+
     classes = {"Glm4MoeLiteForCausalLM": "glm4_moe_lite"}
     defaults = DeepseekV3Family.defaults | {
         "max_position_embeddings": 202752,

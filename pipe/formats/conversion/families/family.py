@@ -1,4 +1,4 @@
-"""What the families share: a decoder of pre-norm layers with grouped attention and a gated MLP."""
+"""This is what the families share: a decoder of pre-norm layers with grouped attention and a gated MLP."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -21,7 +21,10 @@ MAX_VOCABULARY = 1 << 21
 
 
 class Family:
-    """One model's settings. `keys` are its GGUF keys without their architecture prefix."""
+    """A family reads one model's settings and names its tensors.
+
+    `keys` are its GGUF keys without their architecture prefix.
+    """
 
     architecture: ClassVar[str]
     # transformers' classes, each with its model_type.
@@ -85,7 +88,7 @@ class Family:
             )
 
     def layers_of_type(self, kind: str, other: str, default: Sequence[bool]) -> list[bool]:
-        """For each layer, whether layer_types calls it `kind` rather than `other`."""
+        """Says for each layer whether layer_types calls it `kind` rather than `other`."""
         listed = self.config.items("layer_types")
         if listed and (len(listed) != self.layers or any(each not in (kind, other) for each in listed)):
             raise self.error(f"layer_types should say {kind} or {other} for each of {self.layers} layers")
@@ -111,7 +114,7 @@ class Family:
             self.keys["expert_feed_forward_length"] = self.expert_width
 
     def describe(self, model: Scope) -> None:
-        """Add every GGUF tensor to `model`."""
+        """Adds every GGUF tensor to `model`."""
         table, tied = (self.vocabulary_size, self.width), self.config.flag("tie_word_embeddings", False)
         embedding = ["model.embed_tokens.weight"] + ["lm_head.weight"] * tied
         model.copy("token_embd.weight", table, *embedding)
@@ -160,7 +163,7 @@ class Family:
         mlp.linear(f"ffn_down{suffix}", "down_proj", (self.width, inner))
 
     def moe_layer(self, mlp: Scope, router: str = "gate") -> None:
-        """The router, and experts that are stored one by one, or stacked with each gate above its up."""
+        """Adds the router, and experts that are stored one by one, or stacked with each gate above its up."""
         count, inner, width = self.experts, self.expert_width, self.width
         mlp.copy("ffn_gate_inp.weight", (count, width), f"{router}.weight")
         if mlp.has("experts.0.gate_proj.weight"):

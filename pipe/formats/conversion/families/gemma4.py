@@ -1,4 +1,4 @@
-"""Gemma 4: windowed and full layers with heads of different sizes, and optional parts in each."""
+"""This module converts Gemma 4."""
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _STANDS_STILL = 1e30  # as a divisor of a frequency
 
 
 class Gemma4Family(Family):
+    """Gemma 4 has windowed and full layers with heads of different sizes, and optional parts in each."""
+
     architecture = "gemma4"
     classes = {"Gemma4ForCausalLM": "gemma4_text", "Gemma4ForConditionalGeneration": "gemma4"}
     defaults = {
@@ -77,7 +79,10 @@ class Gemma4Family(Family):
         self._read_both_ropes()
 
     def _full_layer_heads(self) -> tuple[int, int]:
-        """The head size and KV heads. Published files name them once, and transformers for each layer."""
+        """Returns a full layer's head size and KV heads.
+
+        Published files name them once, and transformers for each layer.
+        """
         config = self.config
         if "per_layer_config" not in config.metadata:
             fewer = config.count("num_global_key_value_heads", self.kv_heads)
@@ -97,7 +102,7 @@ class Gemma4Family(Family):
         return heads[-1]
 
     def read_rope(self) -> None:
-        """It has to wait for the size of a full layer's heads."""
+        """Does nothing yet: RoPE has to wait for the size of a full layer's heads."""
 
     def _read_both_ropes(self) -> None:
         ropes = self.config.section("rope_parameters")
@@ -154,6 +159,8 @@ class Gemma4Family(Family):
 
 
 class Gemma4UnifiedFamily(Gemma4Family):
+    """This is Gemma 4 as its unified checkpoints store it."""
+
     classes = {
         "Gemma4UnifiedForCausalLM": "gemma4_unified_text",
         "Gemma4UnifiedForConditionalGeneration": "gemma4_unified",

@@ -1,4 +1,4 @@
-"""gpt-oss, with experts in floats or in the published MXFP4 blocks."""
+"""This module converts gpt-oss."""
 
 from dataclasses import replace
 
@@ -10,6 +10,8 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 class GptOssFamily(Family):
+    """gpt-oss has its experts in floats, or in the published MXFP4 blocks."""
+
     architecture = "gpt-oss"
     classes = {"GptOssForCausalLM": "gpt_oss"}
     defaults = {
@@ -51,7 +53,7 @@ class GptOssFamily(Family):
     def _projection(
         self, experts: Scope, theirs: str, parts: tuple[str, ...], outputs: int, inputs: int
     ) -> None:
-        """The outputs of the `parts` take turns."""
+        """Adds one of the experts' projections. The outputs of the `parts` take turns."""
         count, step = self.experts, len(parts)
         bias = experts.take((count, step * outputs), f"{theirs}_bias")
         if packed := experts.has(f"{theirs}_blocks"):

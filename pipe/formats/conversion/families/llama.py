@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it only in their settings."""
+"""This module converts Llama, and the families that differ from it only in their settings."""
 
 from typing import ClassVar
 
@@ -15,6 +15,8 @@ _GRANITE_SCALES = {
 
 
 class LlamaFamily(Family):
+    """Llama is the plain decoder, with grouped attention and a gated MLP."""
+
     architecture = "llama"
     classes = {"LlamaForCausalLM": "llama"}
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
@@ -27,6 +29,8 @@ class LlamaFamily(Family):
 
 
 class MistralFamily(LlamaFamily):
+    """Mistral has Llama's layers."""
+
     classes = {"MistralForCausalLM": "mistral"}
     defaults = LlamaFamily.defaults | {
         "max_position_embeddings": 131072,
@@ -46,6 +50,8 @@ class MistralFamily(LlamaFamily):
 
 
 class MixtralFamily(MistralFamily):
+    """Mixtral has Llama's attention and MoE layers."""
+
     classes = {"MixtralForCausalLM": "mixtral"}
     defaults = (
         MistralFamily.defaults | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
@@ -59,6 +65,8 @@ class MixtralFamily(MistralFamily):
 
 
 class GraniteFamily(LlamaFamily):
+    """Granite is Llama with scaled embeddings, residuals and logits."""
+
     architecture = "granite"
     classes = {"GraniteForCausalLM": "granite"}
     pretokenizer: ClassVar[str | None] = "dbrx"
@@ -69,6 +77,8 @@ class GraniteFamily(LlamaFamily):
 
 
 class GraniteMoeFamily(GraniteFamily):
+    """This is Granite with MoE layers."""
+
     architecture = "granitemoe"
     classes = {"GraniteMoeForCausalLM": "granitemoe"}
     defaults = LlamaFamily.defaults | _EXPERTS

@@ -1,4 +1,4 @@
-"""Llama 4 Scout and Maverick."""
+"""This module converts Llama 4."""
 
 from dataclasses import replace
 
@@ -8,6 +8,8 @@ from pipe.formats.io.json_files import JsonSettings
 
 
 class Llama4Family(Family):
+    """This is the text model of Llama 4 Scout and Maverick."""
+
     architecture = "llama4"
     classes = {"Llama4ForCausalLM": "llama4_text", "Llama4ForConditionalGeneration": "llama4"}
     defaults = {

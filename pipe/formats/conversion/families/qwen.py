@@ -1,10 +1,12 @@
-"""Qwen 2 and Qwen 3."""
+"""This module converts Qwen 2 and Qwen 3."""
 
 from pipe.formats.conversion.families.family import Family
 from pipe.formats.io.json_files import JsonSettings
 
 
 class Qwen2Family(Family):
+    """Qwen 2 has biases on its queries, keys and values."""
+
     architecture = "qwen2"
     classes = {"Qwen2ForCausalLM": "qwen2"}
     defaults = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
@@ -21,6 +23,8 @@ class Qwen2Family(Family):
 
 
 class Qwen3Family(Qwen2Family):
+    """Qwen 3 has norms on its queries and keys."""
+
     architecture = "qwen3"
     classes = {"Qwen3ForCausalLM": "qwen3"}
     defaults = Qwen2Family.defaults | {"head_dim": 128}
@@ -28,6 +32,8 @@ class Qwen3Family(Qwen2Family):
 
 
 class Qwen3MoeFamily(Family):
+    """This is Qwen 3 with MoE layers."""
+
     architecture = "qwen3moe"
     classes = {"Qwen3MoeForCausalLM": "qwen3_moe"}
     defaults = Qwen2Family.defaults | {"num_key_value_heads": 4}

@@ -1,4 +1,4 @@
-"""Qwen 3.5: most layers are gated delta networks, and the rest gate their attention."""
+"""This module converts Qwen 3.5."""
 
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ from pipe.formats.io.json_files import MAX_COUNT, JsonSettings
 
 
 class Qwen35Family(Family):
+    """Most of Qwen 3.5's layers are gated delta networks, and the rest gate their attention."""
+
     architecture = "qwen35"
     classes = {"Qwen3_5ForCausalLM": "qwen3_5_text", "Qwen3_5ForConditionalGeneration": "qwen3_5"}
     defaults = {
@@ -55,7 +57,7 @@ class Qwen35Family(Family):
         }
 
     def _sections(self) -> list[int]:
-        """They do nothing for text, but llama.cpp requires them."""
+        """Returns the sections of multimodal RoPE. They do nothing for text, but llama.cpp requires them."""
         sections = rope_settings(self.config).items("mrope_section") or [11, 11, 10]
         if not all(type(each) is int and 0 <= each <= MAX_COUNT for each in sections):
             raise self.error("mrope_section should be a list of counts")
@@ -93,6 +95,8 @@ class Qwen35Family(Family):
 
 
 class Qwen35MoeFamily(Qwen35Family):
+    """This is Qwen 3.5 with MoE layers."""
+
     architecture = "qwen35moe"
     classes = {
         "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text",

@@ -1,4 +1,4 @@
-"""Every tensor and model key against llama.cpp's converter. docs/converting.md explains each difference."""
+"""Every tensor and model key against llama.cpp's converter. See docs/internals/compatibility.md."""
 
 import json
 

@@ -68,7 +68,7 @@ def assert_agreement(sdnq, folder):
     assert theirs.keys() == {name for name, each in ours.parameters.items() if hasattr(each, "scales")}
     for name, values in theirs.items():
         matrix = ours.parameters[name]
-        # Only a plain product is free of any order of operations.
+        # Only a plain matmul is free of any order of operations.
         tolerance = 1e-6 * bool(matrix.offsets or matrix.low_rank or matrix.rotation)
         np.testing.assert_allclose(ours.read(name), values, rtol=0, atol=tolerance, err_msg=name)
     np.testing.assert_allclose(pipe_logits(folder), logits(model, TOKENS), atol=2e-4)

@@ -47,8 +47,8 @@ def quantized_moe(tmp_path, **settings):
 
 
 @pytest.fixture(scope="module")
-def mixture(tmp_path_factory):
-    return quantized_moe(tmp_path_factory.mktemp("mixture"), **MIXED)
+def moe(tmp_path_factory):
+    return quantized_moe(tmp_path_factory.mktemp("moe"), **MIXED)
 
 
 def contents(tensor):
@@ -56,8 +56,8 @@ def contents(tensor):
     return data
 
 
-def test_experts_keep_their_codes(mixture):
-    folder, floats = mixture
+def test_experts_keep_their_codes(moe):
+    folder, floats = moe
     tensors = open_model(folder).tensors
     kinds = [tensors[f"blk.0.ffn_{part}_exps.weight"].type.name for part in ("gate", "up", "down")]
     assert kinds == ["INT8_G64_T", "INT8_G64_T", "UINT5_G128_T"]
@@ -74,10 +74,10 @@ def test_rotated_experts_are_expanded_and_named(tmp_path):
     assert any("ffn_gate_exps.weight and 5 more" in each and "slower" in each for each in warnings)
 
 
-def test_placement_changes_nothing_and_only_the_expert_cache_writes(mixture, cache, capsys):
+def test_placement_changes_nothing_and_only_the_expert_cache_writes(moe, cache, capsys):
     def run(devices, **settings):
         settings = Settings(devices=devices, runtime="local", micro_batch=40, **settings)
-        plan = make_plan(open_model(mixture[0]), settings)
+        plan = make_plan(open_model(moe[0]), settings)
         with run_locally(plan) as coordinator:  # which opens the model again, by its path
             return answer(
                 coordinator, prompt=PROMPT, max_tokens=6, logprobs=0, sampling=SamplingParams(temperature=0)
@@ -89,13 +89,13 @@ def test_placement_changes_nothing_and_only_the_expert_cache_writes(mixture, cac
     assert run("cpu,cpu", experts="pool") == expected
     assert run("cpu,cpu", experts="ssd", expert_cache=100_000) == expected
     (laid_out,) = cache.glob("folders/*/*")
-    stacks = [each for each in open_model(mixture[0]).tensors.values() if "_exps" in each.name]
+    stacks = [each for each in open_model(moe[0]).tensors.values() if "_exps" in each.name]
     assert laid_out.stat().st_size == sum(block_bytes(0, stack.nbytes) for stack in stacks)
     assert capsys.readouterr().err.count("laid out once") == 1
 
 
-def test_laid_out_experts_follow_their_source(mixture, tmp_path, cache, monkeypatch):
-    folder = shutil.copytree(mixture[0], tmp_path / "copy")
+def test_laid_out_experts_follow_their_source(moe, tmp_path, cache, monkeypatch):
+    folder = shutil.copytree(moe[0], tmp_path / "copy")
     prepare_experts(before := open_model(folder))
     (first,) = cache.glob("folders/*/*")
     os.utime(folder / "model.safetensors", (1, 1))
@@ -107,7 +107,7 @@ def test_laid_out_experts_follow_their_source(mixture, tmp_path, cache, monkeypa
     prepare_experts(after := open_model(folder))
     (second,) = cache.glob("folders/*/*")
     assert second != first
-    assert sampled_digest(after) == sampled_digest(open_model(mixture[0]))
+    assert sampled_digest(after) == sampled_digest(open_model(moe[0]))
 
 
 def test_bytes_do_not_depend_on_how_they_are_cut(tmp_path, monkeypatch):

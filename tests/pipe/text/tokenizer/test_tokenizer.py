@@ -250,7 +250,7 @@ def test_pretokenizers_cut_as_their_published_patterns(name, odd_texts):
     splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(text), "isolated") for text in PUBLISHED[name]]
     reference = tokenizers.pre_tokenizers.Sequence(splits)
     for text in odd_texts(1000, ["ǅ", "ʰ", "々", "〇", "⺀", "𠮷", "МИР", "éÉ"]):
-        text = text.replace("ſ", "s")  # see docs/text.md
+        text = text.replace("ſ", "s")  # see docs/internals/compatibility.md
         expected = [word for word, _ in reference.pre_tokenize_str(text)]
         assert list(PRETOKENIZERS[name].split(text)) == expected, ascii(text)
 
