@@ -21,11 +21,11 @@ endif
 run: install
 	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
 
-# pip, apt and mypy each use one core, so they run beside the compiler.
+# pip, apt and mypy each use one core, so they run beside the compiler. Most modules that pip would compile
+# are never imported, so the tests write the bytecode of the others.
 test:
-	$(MAKE) --jobs --no-print-directory lint pytest
+	$(MAKE) --jobs --no-print-directory lint pytest INSTALL='$(INSTALL) --no-compile'
 
-# The tests start hundreds of Python processes, which should not each compile pipe anew.
 pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
 		$(BIN)/python -m pytest -p tests.support.skips --numprocesses 2 --dist loadfile --no-loadscope-reorder
