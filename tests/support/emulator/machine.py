@@ -141,10 +141,11 @@ def _hang(switch, method, *arguments):
 
 
 def _open_clocked(gpu, identity):
+    from pipe.backends.cuda.selfcheck import at_load
     from tests.support.emulator.clock import ClockedDriver
     from tests.support.emulator.dry import DryDriver
 
-    if Path(sys.argv[0]).name == "at_load.py":
+    if sys.argv[0] == at_load.__file__:
         sys.exit()  # no kernel runs, so there is none to check
 
     def note_spans(spans):

@@ -11,6 +11,7 @@ from launch.cli.main import main
 from pipe.backends import watchdog
 from pipe.backends.cuda.device.discovery import machine
 from pipe.backends.cuda.device.driver import DriverError
+from pipe.backends.cuda.loading import FALLBACK
 from pipe.backends.cuda.selfcheck import selftest
 from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watched
 from pipe.engine.local import run_locally
@@ -76,13 +77,15 @@ def test_the_selftest_reports_a_hang_with_the_checks_before_it(emulate, switch, 
     assert len(before) == 3 and not last["passed"] and "has not answered" in last["detail"]
 
 
-def test_ray_restarts_the_workers_and_the_request_goes_on(models, emulate, switch):
+def test_ray_restarts_the_workers_and_the_request_goes_on(models, emulate, switch, capfd):
     emulate(CLOCKED._replace(hangs_in="replay", hang_switch=str(switch)))
     plan = make_plan(models["granitemoe"], Settings(devices="cuda:0", experts="pool", runtime="ray"))
     with run_on_ray(plan) as coordinator:
+        assert FALLBACK not in capfd.readouterr().err  # the torch back end would replay no graph
         switch.touch()
         coordinator.submit(Request(**REQUEST), (tokens := []).append)
-        assert "hung: its GPU has not answered for 2 s" in wait_for(lambda: coordinator.outage, "the outage")
+        wait_for(lambda: coordinator.outage or coordinator.failure or tokens, "the outage")
+        assert "hung: its GPU has not answered for 2 s" in str(coordinator.outage or coordinator.failure)
         switch.unlink()
         wait_for(lambda: len(tokens) == 3, "the answer")
         assert coordinator.epoch == 1 and tokens[-1].finish
