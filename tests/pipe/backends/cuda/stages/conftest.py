@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 import torch
 
@@ -6,6 +8,8 @@ from pipe.backends.cuda.device.discovery import open_driver, survey_gpus
 from pipe.backends.cuda.device.pinning import NOT_PINNED
 from pipe.backends.cuda.selfcheck import at_load
 from tests.support.emulator.machine import EmulatedGpu, emulated_gpus, uuid_of
+
+SEEDS = (0, 1, 2)  # each orders the emulator's threads and streams in another way
 
 
 @pytest.fixture(autouse=True)
@@ -39,10 +43,16 @@ def emulated(emulate, unchecked):
 
 
 def pytest_generate_tests(metafunc):
-    """A module may name more `SEEDS`, which order the emulator's threads and streams."""
     if "gpus" in metafunc.fixturenames:
-        seeds = [pytest.param(seed, id=f"emulator{seed}") for seed in getattr(metafunc.module, "SEEDS", [0])]
-        metafunc.parametrize("gpus", [*seeds, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
+        shifts = SEEDS if metafunc.definition.get_closest_marker("every_seed") else SEEDS[:1]
+        emulators = [pytest.param(shift, id=f"emulator{shift}") for shift in shifts]
+        metafunc.parametrize("gpus", [*emulators, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
+
+
+def seed_of(test, shift):
+    """A test's cases take the seeds in turn, from one that its name picks."""
+    case = sum(index for name, index in test.callspec.indices.items() if name != "gpus")
+    return (zlib.crc32(test.originalname.encode()) + case + shift) % len(SEEDS)
 
 
 @pytest.fixture
@@ -50,7 +60,8 @@ def gpus(request, emulate, capsys):
     """Two UUIDs, which are the same on a machine with one GPU. No stage may fall back on them."""
     if request.param != "card":
         request.getfixturevalue("unchecked")
-        yield emulate(EmulatedGpu(1 << 30, seed=request.param), EmulatedGpu(1 << 29, seed=request.param))
+        seed = seed_of(request.node, request.param)
+        yield emulate(EmulatedGpu(1 << 30, seed=seed), EmulatedGpu(1 << 29, seed=seed))
     else:
         request.getfixturevalue("real_gpu")
         real = survey_gpus().gpus

@@ -16,7 +16,6 @@ from tests.support.emulator.machine import EmulatedGpu
 from tests.support.gpu.stages import TOLERANCE, TOLERANCES, distance, paged, plan_on
 from tests.support.pipelines import PROMPT
 
-SEEDS = (0, 1, 2)
 MOE_MODELS = ("granitemoe", "bailingmoe3", "llama4")
 
 
@@ -57,6 +56,7 @@ def test_without_streaming_the_pool_computes_prompts_too(models, gpus, pool_rows
     assert max(pool_rows) > 32
 
 
+@pytest.mark.every_seed
 def test_sequences_overlap_while_some_stream_and_others_ask(models, gpus):
     checkpoint, prompts = models["llama4"], [PROMPT[:3], PROMPT[10:60], PROMPT[50:62]]
     with run_locally(plan_on(checkpoint, gpus, experts="pool", stream_from=8, micro_batch=16)) as coordinator:
@@ -97,6 +97,7 @@ def test_a_later_request_resumes_from_copied_state(models, gpus):
         assert coordinator.stats().cached_tokens > 0
 
 
+@pytest.mark.every_seed
 def test_a_failed_read_while_streaming_spoils_only_its_request(models, gpus, monkeypatch):
     checkpoint = models["granitemoe"]
     with run_locally(plan_on(checkpoint, gpus, stream_from=5, **paged(checkpoint, 1))) as coordinator:

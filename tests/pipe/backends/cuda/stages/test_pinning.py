@@ -16,8 +16,6 @@ from tests.support.gpu.stages import TOLERANCE, distance, paged, plan_on
 from tests.support.hardware import GIB, MIB, gpu, header_of, host
 from tests.support.pipelines import PROMPT
 
-SEEDS = (0, 1, 2)
-
 
 @pytest.fixture(autouse=True)
 def a_piece_for_each_expert(monkeypatch):
@@ -47,6 +45,7 @@ def test_each_stage_pins_only_its_own_layers(models, emulated, drivers, staged):
 
 
 @pytest.mark.parametrize("paging", [False, True])
+@pytest.mark.every_seed
 def test_what_the_plan_does_not_pin_is_staged(models, gpus, staged, paging):
     checkpoint = models["granitemoe"]
     plan = plan_on(
