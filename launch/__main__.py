@@ -1,3 +1,5 @@
+"""`python -m launch` is the `pipe` command."""
+
 import sys
 
 from launch.cli.main import main
