@@ -28,7 +28,7 @@ PROMPT_TOKENS = 8
 
 
 def engine_speed(model: Processor, coordinator: Coordinator, bodies: list[Json]) -> float:
-    requests = [TextBody.parse(body).tasks(model, GenerationOptions())[0].request for body in bodies]
+    requests = [TextBody.parse(body).prepare(model, GenerationOptions())[0].request for body in bodies]
     events: list[Event] = []
     ended = threading.Semaphore(0)
 

@@ -1,4 +1,4 @@
-"""The `pipe` command, its HTTP server, and `start()` for Python programs. See docs/python.md."""
+"""This package holds the `pipe` command, its HTTP server, and `start()` for Python (docs/python.md)."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The engine is imported on first use, which keeps `pipe --help` quick."""
+        """Imports the engine on first use, which keeps `pipe --help` quick."""
         if name not in __all__:
             raise AttributeError(f"module 'launch' has no attribute {name!r}")
         require_linux()

@@ -1,4 +1,4 @@
-"""pipe for Python programs. See docs/python.md."""
+"""This is pipe's interface for Python programs. See docs/python.md."""
 
 import atexit
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from launch.frontend.generation import BlockingGeneration, FinishReason
-from launch.frontend.options import GenerationOptions, ToolOptions
+from launch.frontend.options import GenerationOptions
 from launch.frontend.planning import ModelName
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
@@ -18,7 +18,7 @@ from pipe.text.chat.template import Messages
 
 
 class Answer:
-    """Iterate over it for the text as it comes. Its properties wait for the end."""
+    """An answer yields its text as it comes, when iterated over. Its properties wait for the end."""
 
     def __init__(self, generation: BlockingGeneration) -> None:
         self._generation = generation
@@ -40,7 +40,7 @@ class Answer:
 
     @property
     def logprobs(self) -> list[float]:
-        """Of each token, before any sampling transform."""
+        """Returns each token's log-probability, before any sampling transform."""
         return [token.logprob for token in self._generation.wait().tokens if token.logprob is not None]
 
     @property
@@ -50,12 +50,12 @@ class Answer:
         return reason
 
     def cancel(self) -> None:
-        """Stop generating, and keep what there is."""
+        """Stops generating, and keeps what there is."""
         self._generation.cancel()
 
 
 class Pipeline:
-    """A running model, made by `start`. Threads may share one."""
+    """A pipeline is a running model, made by `start`. Threads may share one."""
 
     def __init__(self, model: Processor) -> None:
         self._model = model
@@ -77,9 +77,11 @@ class Pipeline:
         ignore_eos: bool = False,
         **sampling: float | None,
     ) -> Answer:
-        """Continue a text, or a list of token ids."""
-        task = self._model.completion(_well_formed(prompt), _options(max_tokens, stop, ignore_eos, sampling))
-        return Answer(BlockingGeneration(self._coordinator, task))
+        """Continues a text, or a list of token ids."""
+        prepared = self._model.completion(
+            _well_formed(prompt), _options(max_tokens, stop, ignore_eos, sampling)
+        )
+        return Answer(BlockingGeneration(self._coordinator, prepared))
 
     def chat(
         self,
@@ -93,18 +95,18 @@ class Pipeline:
         continue_final_message: bool = True,
         **sampling: float | None,
     ) -> Answer:
-        """Answer a list of {"role": ..., "content": ...} messages, or continue the assistant's last one."""
+        """Answers a list of {"role": ..., "content": ...} messages, or continues the assistant's last one."""
         options = replace(
             _options(max_tokens, stop, ignore_eos, sampling),
             thinking=thinking,
             reasoning_effort=reasoning_effort,
             prefill_assistant=continue_final_message,
         )
-        task = self._model.chat(_well_formed(messages), options, ToolOptions())
-        return Answer(BlockingGeneration(self._coordinator, task))
+        prepared = self._model.chat(_well_formed(messages), options)
+        return Answer(BlockingGeneration(self._coordinator, prepared))
 
     def close(self) -> None:
-        """End all stages. Answers still under way raise PipelineError."""
+        """Ends all stages. Answers still under way raise PipelineError."""
         atexit.unregister(self.close)
         self._running.close()
 
@@ -116,7 +118,7 @@ class Pipeline:
 
 
 def start(model: ModelName = None, *, chat_template: str | None = None, **settings: Any) -> Pipeline:
-    """Load a model, and return once it can answer. The settings are those of the command line."""
+    """Loads a model, and returns once it can answer. `pipe.settings.Settings` declares the settings."""
     return Pipeline(Processor(model, Settings.from_keywords(**settings), chat_template))
 
 
@@ -130,7 +132,7 @@ def _options(
 
 
 def _well_formed(value: Any, depth: int = 64) -> Any:
-    """A copy in which half a surrogate pair is U+FFFD. What lies deeper is left to be refused later."""
+    """Returns a copy in which half a surrogate pair is U+FFFD. What lies deeper is refused later."""
     if isinstance(value, str):
         return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     if depth and isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Where pipe runs."""
+"""These functions tell what kind of system pipe was started on."""
 
 import os
 import sys

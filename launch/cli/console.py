@@ -1,4 +1,4 @@
-"""Answers on standard output, and the chat in a terminal."""
+"""This prints answers on standard output, and holds the chat in a terminal."""
 
 import importlib
 import logging
@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from launch.frontend.generation import BlockingGeneration, Generation
-from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
+from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.output.terminal import printable
@@ -21,7 +21,7 @@ log = logging.getLogger("pipe")
 
 
 def show(generation: BlockingGeneration) -> None:
-    """The reasoning goes to standard error, so that only the answer is piped on."""
+    """Prints an answer as it comes. Reasoning goes to standard error, so that only the answer is piped on."""
     thinking = False
     try:
         for kind, text in generation:
@@ -64,11 +64,13 @@ def chat(model: Processor, system: list[Message], options: GenerationOptions) ->
                 turns = []
             elif line:
                 try:
-                    turns, task = _fit(model, system, [*turns, {"role": "user", "content": line}], options)
+                    turns, prepared = _fit(
+                        model, system, [*turns, {"role": "user", "content": line}], options
+                    )
                 except InputError as error:
                     log.error("%s", error)
                     continue
-                generation = BlockingGeneration(coordinator, task)
+                generation = BlockingGeneration(coordinator, prepared)
                 with suppress(KeyboardInterrupt):
                     show(generation)
                 turns.append({"role": "assistant", "content": generation.text})
@@ -89,7 +91,7 @@ def _ask() -> str:
 def _fit(
     model: Processor, system: list[Message], turns: list[Message], options: GenerationOptions
 ) -> tuple[list[Message], PreparedRequest]:
-    """Leave out the oldest exchanges until there is room for an answer."""
+    """Leaves out the oldest exchanges until there is room for an answer, and prepares the rest."""
     room = model.plan.context // 4 + 1
     if options.max_tokens and options.max_tokens > 0:
         room = min(room, options.max_tokens)
@@ -100,7 +102,7 @@ def _fit(
             if len(template.encode(prompt, at_most=context)) + room <= context:
                 break
         first += 2
-    task = model.chat(system + turns[first:], options, ToolOptions())
+    prepared = model.chat(system + turns[first:], options)
     if first:
         log.warning("the context is full, so the oldest %d exchange(s) are forgotten", first // 2)
-    return turns[first:], task
+    return turns[first:], prepared

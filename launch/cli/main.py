@@ -1,4 +1,4 @@
-"""The `pipe` command: picks the subcommand, and turns each way of ending into an exit status."""
+"""The `pipe` command picks the subcommand, and turns each way of ending into an exit status."""
 
 import importlib
 import io
@@ -60,7 +60,7 @@ def _warn_of_logged_secrets(arguments: Namespace) -> None:
 
 
 def _prepare_hub(arguments: Namespace) -> None:
-    """Comes before any command is imported, since the hub's library reads the environment on import."""
+    """Applies the hub's flags. It precedes any command's import, when the hub's library reads variables."""
     if token := vars(arguments).pop("hf_token", None):
         os.environ["HF_TOKEN"] = token
     if arguments.offline:
@@ -76,7 +76,7 @@ def _unwind(number: int, frame: object) -> NoReturn:
 
 
 def _discard_output() -> None:
-    """Python would try to flush stdout again at exit, and complain."""
+    """Points stdout at /dev/null, or Python would try to flush it again at exit, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

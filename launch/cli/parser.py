@@ -1,4 +1,4 @@
-"""The grammar of the command line. Imports nothing slow; the library checks the values."""
+"""This says which flags each command has. It imports nothing slow; the library checks the values."""
 
 import argparse
 import logging
@@ -35,7 +35,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="pipe", description="Run a language model as a pipeline of stages.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, add_flags, job in (
+    for name, add_flags, summary in (
         ("run", _run, "answer a prompt, or chat in the terminal"),
         ("launch", _launch, "serve the OpenAI API"),
         ("plan", _plan, "show the placement, without loading the model"),
@@ -45,7 +45,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("convert", _convert, "write a safetensors model as GGUF or SDNQ"),
         ("selftest", _selftest, "check the kernels, the expert cache or a card"),
     ):
-        command = commands.add_parser(name, help=job, description=job, usage=f"pipe {name} [MODEL] [flags]")
+        command = commands.add_parser(
+            name, help=summary, description=summary, usage=f"pipe {name} [MODEL] [flags]"
+        )
         if name in argv[:1]:
             add_flags(command)
     if not argv or argv[0] not in commands.choices:
@@ -73,7 +75,7 @@ def _check_draft(parser: Parser, draft: str | None) -> None:
 
 
 def _named_model(parser: Parser, arguments: argparse.Namespace) -> str | None:
-    """One name says it all, so that it can travel to other nodes."""
+    """Returns the model as one name, whichever flags gave it, so that it can travel to other nodes."""
     repo, file = arguments.hf_repo, arguments.hf_file
     if file is not None:
         if repo is None or not file.lower().endswith(".gguf"):

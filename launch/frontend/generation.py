@@ -1,4 +1,4 @@
-"""One answer under way: the coordinator's tokens become its reasoning, content and calls."""
+"""A generation turns the coordinator's tokens into one answer's reasoning, content and tool calls."""
 
 import itertools
 import threading
@@ -13,32 +13,38 @@ from pipe.errors import PipelineError
 from pipe.protocol.request import Prefill, Token
 from pipe.text.parsing.answers import Part
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal[
+    "stop", "length", "tool_calls", "cancelled"
+]  # "tool_calls" is a stop after whole calls
 
 
 class Generation:
-    """Starts at once. `changed` is called on any thread when there is news, and must not block.
+    """A generation is one answer under way. Making one submits its request.
 
-    The lists only grow. Once `ended`, nothing changes any more, and either `finish_reason` or `error` is set.
+    `changed` is called on any thread when there is news, and must not block. The lists only grow.
+    Once `ended`, nothing changes any more, and either `finish_reason` or `error` is set.
     """
 
     def __init__(
-        self, coordinator: Coordinator, task: PreparedRequest, changed: Callable[["Generation"], None]
+        self, coordinator: Coordinator, prepared: PreparedRequest, changed: Callable[["Generation"], None]
     ) -> None:
-        self.request = task.request
-        self.prompt = task.request.prompt
+        self.request = prepared.request
+        self.prompt = prepared.request.prompt
         self.prefill: Prefill | None = None
         self.tokens: list[Token] = []
         self.parts: list[Part] = []
         self.finish_reason: FinishReason | None = None
         self.error: PipelineError | None = None
         self.submitted = time.perf_counter()
-        self._stream, self._known_tokens, self._changed = task.new_stream(), task.known_tokens, changed
-        self._parser = task.new_parser() if task.new_parser else None
+        self._stream, self._known_tokens = prepared.new_stream(), prepared.known_tokens
+        self._changed = changed
+        self._parser = prepared.new_parser() if prepared.new_parser else None
         self._lock = threading.Lock()
         # Events may come before submit returns, even on this thread.
         self._withdraw: Callable[[], None] | None = None
-        request = replace(task.request, constraint=task.matcher.copy()) if task.matcher else task.request
+        request = prepared.request
+        if prepared.constraint:
+            request = replace(request, constraint=prepared.constraint.copy())
         self._withdraw = coordinator.submit(request, self._listen, self._listen)
         self._let_go()
 
@@ -56,13 +62,8 @@ class Generation:
 
     @property
     def stop_string(self) -> str:
-        """The one that ended the answer, if any did."""
+        """Returns the stop string that ended the answer, if any did."""
         return self._stream.stopped or (self._parser.stop_string if self._parser else "")
-
-    @property
-    def made_calls(self) -> bool:
-        """It holds tool calls, and each is whole."""
-        return bool(self._parser and self._parser.made_calls)
 
     @property
     def cached_tokens(self) -> int:
@@ -70,13 +71,13 @@ class Generation:
 
     @property
     def draft_counts(self) -> dict[str, int]:
-        """Under llama-server's names."""
+        """Returns the drafts sent and accepted, under llama-server's names."""
         drafted, accepted = (self.tokens[-1].drafted, self.tokens[-1].accepted) if self.tokens else (0, 0)
         return {"draft_n": drafted, "draft_n_accepted": accepted}
 
     @property
     def prompt_seconds(self) -> float:
-        """Without the wait for a turn."""
+        """Returns the time of the prefill, without the wait in the queue."""
         return self.prefill.ended - self.prefill.began if self.prefill else 0.0
 
     @property
@@ -85,13 +86,13 @@ class Generation:
 
     @property
     def prompt_per_second(self) -> float | None:
-        """Of the tokens that were computed."""
+        """Returns the speed of the prefill, in tokens that were computed and not cached."""
         seconds = self.prompt_seconds
         return (len(self.prompt) - self.cached_tokens) / seconds if seconds else None
 
     @property
     def predicted_per_second(self) -> float | None:
-        """The first token is the prompt's work, so a speed takes two."""
+        """Returns the speed of decoding. It takes two tokens, since the first is the prefill's work."""
         seconds = self.predicted_seconds
         return (len(self.tokens) - 1) / seconds if seconds else None
 
@@ -128,10 +129,11 @@ class Generation:
             piece += self._stream.flush()
         self._split(piece, last=bool(token.finish or self._stream.stopped))
         self.tokens.append(token)
-        if self._stream.stopped or (self._parser and self._parser.finished):
-            self.finish_reason = "stop"
+        parser = self._parser
+        if self._stream.stopped or (parser and parser.finished) or token.finish in ("stop", "complete"):
+            self.finish_reason = "tool_calls" if parser and parser.made_calls else "stop"
         elif token.finish:
-            self.finish_reason = "length" if token.finish == "length" else "stop"
+            self.finish_reason = "length"
 
     def _split(self, piece: str, *, last: bool) -> None:
         if self._parser:
@@ -141,14 +143,14 @@ class Generation:
 
 
 class BlockingGeneration(Generation):
-    """For callers that wait on a thread of their own."""
+    """This generation can be read by a caller that waits on a thread of its own."""
 
-    def __init__(self, coordinator: Coordinator, task: PreparedRequest) -> None:
+    def __init__(self, coordinator: Coordinator, prepared: PreparedRequest) -> None:
         self._news = threading.Condition()
-        super().__init__(coordinator, task, self._wake)
+        super().__init__(coordinator, prepared, self._wake)
 
     def __iter__(self) -> Iterator[Part]:
-        """All parts from the first, as they come. Raises if the pipeline fails."""
+        """Yields all parts from the first, as they come. Raises if the pipeline fails."""
         for index in itertools.count():
             with self._news:
                 while index == len(self.parts) and not self.ended:

@@ -1,11 +1,11 @@
-"""From what a request asks of its answer to the grammar that holds the model to it."""
+"""This compiles what a request asks of its answer into the grammar that holds the model to it."""
 
 import threading
 from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
-from launch.frontend.options import GenerationOptions, ToolOptions
+from launch.frontend.options import GenerationOptions
 from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.planning.plan import Plan
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class CannotContinue(InputError):
+    """This error says that the message to be continued already breaks the grammar."""
+
     def __init__(self) -> None:
         super().__init__(
             "the last message is to be continued, but it does not start as the response_format or the tools "
@@ -27,7 +29,7 @@ class CannotContinue(InputError):
 
 
 class Grammars:
-    """These are one model's grammars. llguidance is imported at first use. Threads may share one."""
+    """This compiles grammars for one model. It imports llguidance at first use. Threads may share one."""
 
     def __init__(self, tokenizer: Tokenizer, plan: Plan) -> None:
         self._tokenizer, self._plan = tokenizer, plan
@@ -37,6 +39,7 @@ class Grammars:
 
     @property
     def lack_of_room(self) -> str | None:
+        """Returns why the plan leaves too little RAM for grammars, or None if it leaves enough."""
         needed = grammar_bytes(self._tokenizer.size)
         spare = self._plan.home.ram_bytes - self._plan.bytes_on("cpu")
         if needed <= spare:
@@ -48,11 +51,11 @@ class Grammars:
 
     @property
     def markers(self) -> Collection[int]:
-        """The control tokens that a grammar takes for text."""
+        """Returns the control tokens that a grammar takes for text."""
         return self._compiler().markers
 
     def plain(self, options: GenerationOptions) -> "Matcher | None":
-        """For an answer that has no reasoning and no calls."""
+        """Returns the matcher for an answer that has no reasoning and no calls, or None if it is free."""
         if options.gbnf is None and options.schema is None:
             return None
         compiler = self._compiler()
@@ -64,28 +67,29 @@ class Grammars:
         return compiler.compile(answer_grammar(options.schema))
 
     def chat(
-        self,
-        options: GenerationOptions,
-        structure: ToolOptions,
-        reasoning: ReasoningFormat | None,
-        form: ToolFormat,
-        begun: str,
+        self, options: GenerationOptions, reasoning: ReasoningFormat | None, form: ToolFormat, begun: str
     ) -> "Matcher | None":
-        """`begun` is the start of the answer that the prompt holds."""
-        tools = [Tool.from_openai(tool) for tool in structure.tools]
+        """Returns the matcher for a chat answer, or None if it is free.
+
+        `begun` is the start of the answer that the prompt holds.
+        """
+        tools = [Tool.from_openai(tool) for tool in options.tools]
         if options.gbnf is not None:
             if tools:
                 raise InputError("grammar and tools cannot go together")
             return self.plain(options)
-        allowed = [tool for tool in tools if structure.allowed is None or tool.name in structure.allowed]
-        is_free = options.schema is None and not structure.required
+        names = options.allowed_tools
+        allowed = [tool for tool in tools if names is None or tool.name in names]
+        is_free = options.schema is None and not options.requires_call
         is_promised = allowed != tools or any(tool.strict for tool in tools)
         if is_free and not is_promised and (not tools or self._is_impossible):
             return None
         compiler = self._compiler()
         from pipe.text.grammar.grammars import AllowedCalls, compile_answer
 
-        calls = AllowedCalls(form, allowed, structure.required, structure.parallel) if allowed else None
+        calls = (
+            AllowedCalls(form, allowed, options.requires_call, options.parallel_calls) if allowed else None
+        )
         compile_lark = partial(compiler.compile, free_text=is_free, lenient=is_free and not is_promised)
         # An agent sends the same tools with every request.
         key, last = repr((options.schema, calls, is_promised)), self._last

@@ -1,4 +1,4 @@
-"""What is asked of a model, before and after it has been checked."""
+"""These types hold what is asked of a model, before and after it has been checked."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    """How to answer."""
+    """These options say how to answer. Those on tools, reasoning and templates apply to a chat alone."""
 
     max_tokens: int | None = None  # None and -1 set no limit
     stop: str | Sequence[str] = ()
@@ -27,6 +27,10 @@ class GenerationOptions:
     cache_scope: str = ""  # only requests of the same scope share a prefix
     schema: Json | None = None  # the answer is JSON of this form
     gbnf: str | None = None  # or follows this grammar
+    tools: Sequence[Json] = ()  # as OpenAI describes them
+    allowed_tools: Sequence[str] | None = None  # the names that may be called, if not all
+    requires_call: bool = False
+    parallel_calls: bool = True
     thinking: bool | None = None  # None: a model that can think does
     reasoning_effort: str | None = None
     reasoning_format: str = "auto"  # or deepseek, deepseek-legacy, none
@@ -38,28 +42,21 @@ class GenerationOptions:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's own values
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolOptions:
-    """What a chat answer may hold besides its content."""
-
-    tools: Sequence[Json] = ()  # as OpenAI describes them
-    allowed: Sequence[str] | None = None  # the names that may be called, if not all
-    required: bool = False
-    parallel: bool = True
-
-
 @dataclass(frozen=True)
 class PreparedRequest:
-    """A checked request, and the makings of what each of its answers needs for itself."""
+    """A prepared request is checked and tokenized, and can be submitted many times.
+
+    Each answer makes its own detokenizer and parser, and its own copy of the constraint.
+    """
 
     request: Request
     new_stream: Callable[[], TextStream]
     known_tokens: int  # a model may have more rows than its tokenizer has tokens; those spell nothing
-    matcher: Constraint | None = None
+    constraint: Constraint | None = None
     new_parser: "Callable[[], AnswerParser] | None" = None
 
     def variant(self, number: int) -> Self:
-        """The same, with another seed."""
+        """Returns the request for choice `number`, which has another seed."""
         sampling = self.request.sampling
         if sampling.seed is None or not number:
             return self

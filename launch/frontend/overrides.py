@@ -1,4 +1,4 @@
-"""The check that each of --override-kv's keys, and --yarn-orig-ctx, has an effect on the model."""
+"""This checks that each of --override-kv's keys, and --yarn-orig-ctx, has an effect on the model."""
 
 import difflib
 import logging
@@ -25,7 +25,7 @@ _NEEDLESS_KEYS = {
 
 
 class _Watched(Mapping[str, Any]):
-    """Metadata that notes each key that is looked up, whether or not it is there."""
+    """This metadata notes each key that is looked up, whether or not it is there."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
@@ -71,14 +71,14 @@ def check_overrides(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def _check_type(key: str, value: object, stored: object) -> None:
-    """A whole number may stand for a float."""
+    """Refuses a value of another type than the file's. A whole number may stand for a float."""
     wanted = TYPE_NAMES.get(type(stored))
     if wanted and TYPE_NAMES[type(value)] != wanted and (wanted, type(value)) != ("float", int):
         raise InputError(f"--override-kv: {key} has the type {wanted}; the file says {reprlib.repr(stored)}")
 
 
 def _nearest(key: str, known: set[str], architecture: str) -> str:
-    """Commands are often copied from a model of another architecture."""
+    """Returns a hint at the key that was meant. Commands are often copied from another architecture."""
     guesses = [f"{architecture}.{rest}" for rest in (key, key.partition(".")[2])]
     near = [guess for guess in guesses if guess in known] or difflib.get_close_matches(
         key[:120], known, 1, 0.8

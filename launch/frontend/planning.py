@@ -1,4 +1,4 @@
-"""From a model's name and settings to its plan."""
+"""This opens a model by its name, and plans it for this machine or for a cluster."""
 
 import os
 from collections.abc import Callable
@@ -23,21 +23,21 @@ Planner = Callable[[Settings], Plan]
 
 
 def open_or_default(model: ModelName, overrides: Overrides = ()) -> Checkpoint:
-    """The file as it is. A hub model is fetched only if it can run with the `overrides`."""
+    """Opens the model as its file has it. A hub model is fetched only if it can run with the `overrides`."""
     name = DEFAULT_MODEL if model is None else model
     return open_model(name, lambda header: check_runnable(header.overridden(overrides)))
 
 
 def plan_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
-    """The plan may be one that does not fit."""
+    """Returns the model's checkpoint and its plan, which may be one that does not fit."""
     checkpoint, planner = open_planner(model, settings)
     return checkpoint, planner(settings)
 
 
 def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Planner]:
-    """For several plans on these settings' devices, or on some of them. A cluster is surveyed only once.
+    """Returns the checkpoint, with its metadata overridden, and a function that plans it.
 
-    The checkpoint comes with its metadata overridden.
+    That can make several plans on these settings' devices, or on some of them, with one survey of a cluster.
     """
     address = cluster_address(settings)
     if settings.plan:
@@ -62,7 +62,7 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
 
 
 def _name_for_other_nodes(model: ModelName) -> str:
-    """Each fetches a hub name itself, and has its own ~ and its own working directory."""
+    """Returns a name that holds on every node. Each has its own ~, working directory and hub cache."""
     name = os.fspath(DEFAULT_MODEL if model is None else model)
     if name.startswith("~") or (isinstance(model, str | None) and isinstance(parse_source(name)[0], HubRepo)):
         return name

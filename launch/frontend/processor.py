@@ -1,4 +1,4 @@
-"""A model that is planned but not loaded. All bad input can be refused with it, before anything starts."""
+"""The processor turns prompts and conversations into requests for the engine."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from launch.frontend.grammars import CannotContinue, Grammars
-from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
+from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
@@ -22,12 +22,15 @@ from pipe.text.tokenizer.tokenizer import TooManyTokens, load_tokenizer
 
 
 class Processor:
-    """Threads may share one."""
+    """A processor holds a model's plan, tokenizer, chat template and grammars, but no weights.
+
+    So it can refuse all bad input before anything is loaded. Threads may share one.
+    """
 
     def __init__(
         self, model: ModelName, settings: Settings, chat_template: str | None = None, jinja: str | None = None
     ) -> None:
-        """`chat_template` names a built-in template; `jinja` is the text of one."""
+        """Plans the model. `chat_template` names a built-in template; `jinja` is the text of one."""
         self.checkpoint, self.plan = plan_model(model, settings)
         self.plan.require_fit()
         self.tokenizer = load_tokenizer(self.checkpoint)
@@ -39,52 +42,45 @@ class Processor:
 
     @property
     def template(self) -> ChatTemplate:
-        """Loaded late, since only a chat should hear that the file has none."""
+        """Returns the chat template. It loads late, since only a chat should hear that the file has none."""
         if self._template is None:
             self._template = load_chat_template(self.checkpoint, self.tokenizer)
         return self._template
 
     def completion(self, prompt: str | Sequence[int | str], options: GenerationOptions) -> PreparedRequest:
-        """A list may mix ids and text. Only text at the start brings a BOS."""
+        """Prepares the continuation of a prompt of ids, text or both. Only leading text brings a BOS."""
         tokens: list[int] = []
         parts = [prompt] if isinstance(prompt, str) else prompt
         for index, part in enumerate(parts):
             if isinstance(part, str):
                 encode = partial(self.tokenizer.encode, part, add_bos=not index, parse_special=True)
-                tokens += self._encode_bounded(encode, len(tokens))
-                if len(tokens) >= self.plan.context and index + 1 < len(parts):
-                    raise PromptTooLong(len(tokens), self.plan.context, exact=False)
+                tokens += self._encode(encode, before=len(tokens), is_last=index + 1 == len(parts))
             else:
                 tokens.append(part)
-        return self._plain(tokens, checked_stops(options.stop), options)
+        stops, matcher = checked_stops(options.stop), self.grammars.plain(options)
+        return self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
 
-    def chat(
-        self, messages: Messages, options: GenerationOptions, structure: ToolOptions | None = None
-    ) -> PreparedRequest:
-        """Without a `structure`, the answer is left as the model wrote it."""
+    def chat(self, messages: Messages, options: GenerationOptions) -> PreparedRequest:
+        """Prepares the answer to a conversation, which is parsed into reasoning, content and tool calls."""
         template = self.template
-        prompt = self.prompt(messages, options, structure)
-        tokens = self._encode_bounded(partial(template.encode, prompt))
+        prompt = self.prompt(messages, options)
+        tokens = self._encode(partial(template.encode, prompt))
         stops = checked_stops(
             [*checked_stops(options.stop), *(() if options.ignore_eos else template.stop_strings)]
         )
-        if structure is None:
-            return self._plain(tokens, stops, options, opens=not prompt.continued)
         try:
-            return self._structured(tokens, stops, prompt, options, structure)
+            return self._prepare_chat(tokens, stops, prompt, options)
         except CannotContinue:
             if not prompt.continued or messages[-1].get("prefix"):
                 raise
         # Agents ask for JSON or for a call after an answer that is complete.
-        return self.chat(messages, replace(options, prefill_assistant=False), structure)
+        return self.chat(messages, replace(options, prefill_assistant=False))
 
-    def prompt(
-        self, messages: Messages, options: GenerationOptions, structure: ToolOptions | None = None
-    ) -> Prompt:
-        """What `chat` would have the model read."""
+    def prompt(self, messages: Messages, options: GenerationOptions) -> Prompt:
+        """Returns the text that `chat` would have the model read."""
         return self.template.prompt(
             messages,
-            structure.tools if structure else (),
+            options.tools,
             options.template_variables,
             thinking=options.thinking if options.reasoning_budget else False,
             effort=options.reasoning_effort,
@@ -93,14 +89,14 @@ class Processor:
         )
 
     def check(self, options: GenerationOptions) -> None:
-        """For options that come before any prompt does."""
+        """Refuses bad options before there is a prompt, as for a server's defaults."""
         self.completion([0], options)
 
     def close(self) -> None:
         if self._template is not None:
             self._template.close()
 
-    def _task(
+    def _prepare(
         self,
         prompt: list[int],
         options: GenerationOptions,
@@ -110,9 +106,7 @@ class Processor:
         *,
         opens: bool = False,
     ) -> PreparedRequest:
-        """`opens` says that the answer begins a turn of a chat."""
-        if len(prompt) >= self.plan.context:
-            raise PromptTooLong(len(prompt), self.plan.context)
+        """Builds and checks the request. `opens` says that the answer begins a turn of a chat."""
         request = Request(
             prompt=prompt,
             max_tokens=None if options.max_tokens == -1 else options.max_tokens,
@@ -129,24 +123,11 @@ class Processor:
         new_stream = partial(TextStream, self.tokenizer, stops, strip_space_prefix=opens, shown=shown)
         return PreparedRequest(request, new_stream, self.tokenizer.size, constraint)
 
-    def _plain(
-        self, prompt: list[int], stops: list[str], options: GenerationOptions, *, opens: bool = False
+    def _prepare_chat(
+        self, tokens: list[int], stops: list[str], prompt: Prompt, options: GenerationOptions
     ) -> PreparedRequest:
-        matcher = self.grammars.plain(options)
-        return self._task(
-            prompt, options, matcher, stops, self.grammars.markers if matcher else (), opens=opens
-        )
-
-    def _structured(
-        self,
-        tokens: list[int],
-        stops: list[str],
-        prompt: Prompt,
-        options: GenerationOptions,
-        structure: ToolOptions,
-    ) -> PreparedRequest:
-        reasoning, form = self.template.reasoning, self.template.tool_format if structure.tools else None
-        matcher = self.grammars.chat(options, structure, reasoning, self.template.tool_format, prompt.answer)
+        reasoning, form = self.template.reasoning, self.template.tool_format if options.tools else None
+        matcher = self.grammars.chat(options, reasoning, self.template.tool_format, prompt.answer)
         begun = prompt.answer if options.gbnf is None else ""  # such a grammar leaves no room for reasoning
         markers = text_of(reasoning, form)
         shown = {part for part in self._control.split(markers) if isinstance(part, int)}
@@ -158,10 +139,10 @@ class Processor:
             AnswerParser,
             reasoning,
             form,
-            [Tool.from_openai(tool) for tool in structure.tools],
+            [Tool.from_openai(tool) for tool in options.tools],
             begun=begun,
             stop=[stop for stop in stops if stop not in early],
-            one_call=not structure.parallel,
+            one_call=not options.parallel_calls,
             is_json=options.schema is not None,
             splits_reasoning=options.reasoning_format != "none",
         )
@@ -169,16 +150,25 @@ class Processor:
         if reasoning and options.reasoning_budget >= 0 and options.gbnf is None:
             limits = options.reasoning_budget, options.reasoning_budget_message
             constraint = ReasoningBudget(self.tokenizer, reasoning, form, matcher, begun, *limits)
-        task = self._task(tokens, options, constraint, early, shown, opens=not prompt.continued)
-        return replace(task, new_parser=new_parser)
+        prepared = self._prepare(tokens, options, constraint, early, shown, opens=not prompt.continued)
+        return replace(prepared, new_parser=new_parser)
 
-    def _encode_bounded(self, encode: Callable[..., list[int]], before: int = 0) -> list[int]:
-        """`before` tokens of the prompt come earlier."""
+    def _encode(
+        self, encode: Callable[..., list[int]], *, before: int = 0, is_last: bool = True
+    ) -> list[int]:
+        """Tokenizes a part of a prompt, after `before` tokens. It gives up once the context is surely full.
+
+        That only bounds the work: `Request.check` judges the length of a whole prompt.
+        """
         context = self.plan.context
         try:
-            return encode(at_most=context)
+            tokens = encode(at_most=context)
+            if is_last or before + len(tokens) < context:
+                return tokens
+            counted = len(tokens)
         except TooManyTokens as error:
-            raise PromptTooLong(before + error.counted, context, exact=False) from None
+            counted = error.counted
+        raise PromptTooLong(before + counted, context, exact=False)
 
     @cached_property
     def _control(self) -> SpecialTokens:

@@ -1,4 +1,4 @@
-"""Starts a plan on the runtime that it names, and says what is starting."""
+"""This starts a plan on the runtime that it names, and says what is starting."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +18,7 @@ from pipe.planning.plan import Plan
 
 @contextmanager
 def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
+    """Loads the model as planned and yields its coordinator. The workers end with the block."""
     plan.require_fit()
     timeout_seconds()  # refuses a bad value before any worker starts
     announce(plan)

@@ -125,23 +125,23 @@ class Body(Strict):
         """Returns the fields that were ignored because neither OpenAI nor llama-server has them here."""
         return self._unknown
 
-    def tasks(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
+    def prepare(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
         """Returns a prepared request for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._prepare(model, self._options(model, defaults))
         for prepared in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
             _require_within_window(prepared)
-        tasks = [prepared.variant(number) for prepared in prompts for number in range(self.n)]
-        if len(tasks) > 1 and self.max_completion_tokens in (None, -1, _FILL_CONTEXT):
-            tasks = [_within_logprobs(prepared, MAX_LOGPROBS // len(tasks)) for prepared in tasks]
+        requests = [prepared.variant(number) for prepared in prompts for number in range(self.n)]
+        if len(requests) > 1 and self.max_completion_tokens in (None, -1, _FILL_CONTEXT):
+            requests = [_within_logprobs(prepared, MAX_LOGPROBS // len(requests)) for prepared in requests]
         if (
-            len(tasks) > 1
-            and sum(_most_logprobs(prepared, model.plan.context) for prepared in tasks) > MAX_LOGPROBS
+            len(requests) > 1
+            and sum(_most_logprobs(prepared, model.plan.context) for prepared in requests) > MAX_LOGPROBS
         ):
             raise InputError(
                 f"the choices could hold more than the limit of {MAX_LOGPROBS:,} log-probabilities; "
                 "lower max_tokens, or ask for fewer choices at once"
             )
-        return tasks
+        return requests
 
     @property
     def _window_is_cut(self) -> bool:
@@ -201,13 +201,15 @@ class PromptBody(Body):
         longest, *others = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         first = model.completion(prompts[longest], options)
         plain = replace(options, schema=None, gbnf=None)  # one compilation serves them all
-        tasks = {
+        requests = {
             index: replace(
-                model.completion(prompts[index], plain), matcher=first.matcher, new_stream=first.new_stream
+                model.completion(prompts[index], plain),
+                constraint=first.constraint,
+                new_stream=first.new_stream,
             )
             for index in others
         }
-        return [tasks.get(index, first) for index in range(len(prompts))]
+        return [requests.get(index, first) for index in range(len(prompts))]
 
 
 class TextBody(PromptBody):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from launch.frontend.options import GenerationOptions, PreparedRequest, ToolOptions
+from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.server.bodies import Body, Strict, TopLogprobs
 from launch.server.wire import Json, count_values, count_written_values, parse_object
@@ -278,7 +278,7 @@ class ChatBody(Body, ThinkingFields):
         return super().parse(given)
 
     def prompt_text(self, model: Processor, defaults: GenerationOptions) -> str:
-        return model.prompt(self._conversation(), self._for_template(defaults), self._tool_options()).text
+        return model.prompt(self._conversation(), self._chat_options(defaults)).text
 
     def echoed(self, defaults: GenerationOptions) -> tuple[str, str]:
         """Returns the reasoning and the content of a continued message, if the reply is to repeat them."""
@@ -293,7 +293,7 @@ class ChatBody(Body, ThinkingFields):
         options = replace(options, logprobs=self.scored, top_logprobs=self.top_logprobs or self.n_probs)
         if self.tools:  # the server's own grammar would leave no room for a call
             options = replace(options, gbnf=self.grammar or None)
-        return [model.chat(self._conversation(), self._for_template(options), self._tool_options())]
+        return [model.chat(self._conversation(), self._chat_options(options))]
 
     def _conversation(self) -> list[Json]:
         for index, message in enumerate(self.messages):
@@ -314,12 +314,8 @@ class ChatBody(Body, ThinkingFields):
             raise InputError("add_generation_prompt cannot be true when the last message is to be continued")
         return False if self.add_generation_prompt else said
 
-    def _for_template(self, defaults: GenerationOptions) -> GenerationOptions:
-        return replace(
-            self.with_thinking(defaults), add_generation_prompt=self.add_generation_prompt is not False
-        )
-
-    def _tool_options(self) -> ToolOptions:
+    def _chat_options(self, defaults: GenerationOptions) -> GenerationOptions:
+        options = self.with_thinking(defaults)
         choice = self.tool_choice or _ToolChoice(mode="auto")
         names = [tool.function.name for tool in self.tools]
         allowed = None if choice.tools is None else [tool.function.name for tool in choice.tools]
@@ -331,11 +327,13 @@ class ChatBody(Body, ThinkingFields):
         if required and (not names or allowed == []):
             raise InputError("tool_choice asks for a call, but there are no tools")
         offered = [] if choice.mode == "none" or allowed == [] else self.tools
-        return ToolOptions(
+        return replace(
+            options,
+            add_generation_prompt=self.add_generation_prompt is not False,
             tools=[tool.for_template() for tool in offered],
-            allowed=allowed,
-            required=required,
-            parallel=self.parallel_tool_calls and choice.mode != "named",
+            allowed_tools=allowed,
+            requires_call=required,
+            parallel_calls=self.parallel_tool_calls and choice.mode != "named",
         )
 
 

@@ -1,28 +1,28 @@
-"""One of a request's answers, read a step at a time on the server's own thread."""
+"""A choice is one of a request's answers, as the server reads it on its own thread."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from launch.frontend.generation import Generation
+from launch.frontend.generation import FinishReason, Generation
 from launch.server.wire import Json
 from pipe.protocol.request import Token
 from pipe.text.parsing.answers import Part
 
-Finish = Literal["stop", "length", "tool_calls"]
-
 
 class ChoiceDelta(NamedTuple):
-    """All that is new since the last step."""
+    """A delta holds all that is new in a choice since its last step."""
 
     first: bool
     parts: list[Part]
     tokens: list[Token]
-    finish: Finish | None
+    finish: FinishReason | None
 
     def text(self, kind: str = "content") -> str:
         return "".join([part.text for part in self.parts if part.kind == kind])
 
 
 class Choice:
+    """A choice remembers how much of its generation has been sent to the client."""
+
     def __init__(self, index: int, generation: Generation) -> None:
         self.index, self.generation = index, generation
         self.finished = False
@@ -30,7 +30,7 @@ class Choice:
         self._begun = False
 
     def step(self) -> ChoiceDelta | None:
-        """None while there is nothing to tell. Raises the generation's error."""
+        """Returns what is new, or None while there is nothing to tell. Raises the generation's error."""
         generation = self.generation
         ended = generation.ended  # read first, so that nothing can come after what is read below
         if self.finished:
@@ -42,15 +42,14 @@ class Choice:
             return None
         self._tokens += len(tokens)
         self._parts += len(parts)
-        finish: Finish | None = None
-        if ended:
-            cut = generation.finish_reason != "stop"
-            finish = "length" if cut else "tool_calls" if generation.made_calls else "stop"
+        finish = generation.finish_reason if ended else None
+        if finish == "cancelled":  # OpenAI's API has no such reason
+            finish = "length"
         first, self._begun, self.finished = not self._begun, True, finish is not None
         return ChoiceDelta(first, parts, tokens, finish)
 
     def timings(self) -> Json:
-        """As llama-server names them."""
+        """Returns the counts and speeds, as llama-server names them."""
         generation = self.generation
         timings: Json = {"cache_n": generation.cached_tokens}
         for name, count, seconds, speed in (

@@ -1,4 +1,4 @@
-"""The life of a request for answers, from its admission to the last byte of its reply."""
+"""This handles a request for answers, from its admission to the last byte of its reply."""
 
 import asyncio
 from collections import deque
@@ -30,7 +30,7 @@ _STREAM_HEADERS = [
 
 
 class Doorbell:
-    """Sets events from the engine's threads. The tokens of one micro-batch wake the loop about once."""
+    """A doorbell sets events from the engine's threads. A micro-batch's tokens wake the loop about once."""
 
     def __init__(self) -> None:
         self._pending: deque[asyncio.Event] = deque()
@@ -51,7 +51,7 @@ class Doorbell:
 
 @dataclass
 class AnswerHandler:
-    """Plain ASGI, so that one scope spans the whole request.
+    """This serves one route that generates text. It is plain ASGI, so one scope spans the whole request.
 
     The engine never waits for a client: its tokens pile up in the Generation, and each write takes them all.
     """
@@ -66,17 +66,17 @@ class AnswerHandler:
         coordinator = service.ready_coordinator()
         with service.admitted(), suppress(ClientDisconnect), ExitStack() as cleanup:
             content = await read_body(Request(scope, receive))
-            body, tasks = await asyncio.to_thread(self._prepare, content, key_number(scope))
+            body, requests = await asyncio.to_thread(self._prepare, content, key_number(scope))
             del content  # up to megabytes, for as long as the answer takes
-            cleanup.enter_context(service.admitted(len(tasks) - 1))
+            cleanup.enter_context(service.admitted(len(requests) - 1))
 
             def changed(generation: Generation) -> None:
                 if body.stream or generation.ended:
                     self.doorbell.ring(loop, news)
 
             choices = []
-            for index, task in enumerate(tasks):
-                choices.append(Choice(index, Generation(coordinator, task, changed)))
+            for index, prepared in enumerate(requests):
+                choices.append(Choice(index, Generation(coordinator, prepared, changed)))
                 cleanup.callback(self._retire, choices[-1].generation)
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, choices))
             cleanup.callback(watcher.cancel)
@@ -92,7 +92,7 @@ class AnswerHandler:
     def _prepare(self, content: bytes, key: int) -> tuple[Body, list[PreparedRequest]]:
         body = self.body_type.parse(parse_object(content))
         self.service.unknown_fields.note(body.unknown_fields)
-        return body, body.tasks(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
+        return body, body.prepare(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
 
     def _retire(self, generation: Generation) -> None:
         generation.cancel()
@@ -100,7 +100,7 @@ class AnswerHandler:
 
 
 async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[ChoiceDelta]:
-    """Each choice's steps, joined into one."""
+    """Waits for all choices to end, and returns each one's steps joined into one."""
     joined = [ChoiceDelta(True, [], [], None) for _ in choices]
     while not all(choice.finished for choice in choices):
         await news.wait()
@@ -115,6 +115,7 @@ async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[Choice
 
 
 async def _stream(reply: Reply, choices: Sequence[Choice], news: asyncio.Event, send: Send) -> None:
+    """Sends the choices as server-sent events, with a ping during a long silence."""
     loop = asyncio.get_running_loop()
     pending: list[str] = []
     written = loop.time()

@@ -47,7 +47,8 @@ class Tally:
         self.first_token_seconds = 0.0
 
     def record(self, generation: Generation) -> None:
-        self.endings[generation.finish_reason or "error"] += 1
+        reason = generation.finish_reason or "error"
+        self.endings["stop" if reason == "tool_calls" else reason] += 1
         if generation.tokens:
             seconds = generation.tokens[0].time - generation.submitted
             self.first_tokens[bisect.bisect_left(_FIRST_TOKEN_BOUNDS, seconds)] += 1

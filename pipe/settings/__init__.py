@@ -290,7 +290,8 @@ class Settings:
     @classmethod
     def keywords(cls) -> set[str]:
         """Returns the names that `from_keywords` takes, besides `manual`."""
-        return {each.keyword for kind in (cls, RopeOverrides) for each in declarations(kind).values()}
+        kinds: list[type] = [cls, RopeOverrides]
+        return {each.keyword for kind in kinds for each in declarations(kind).values()}
 
     @classmethod
     def from_keywords(cls, *, manual: Manual | None = None, **keywords: Any) -> Self:

@@ -144,7 +144,7 @@ def field_values(kind: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def check_ranges(instance: object, *, from_request: bool = False) -> None:
+def check_ranges(instance: Any, *, from_request: bool = False) -> None:
     """Refuses the first field that is out of its range. A field whose default is None may be None.
 
     For values that may come `from_request`, the error names the keyword, and shortens the value.

@@ -1,1 +1,1 @@
-"""One module for each subcommand, with `execute(arguments)`. Only the one that runs is imported."""
+"""Each subcommand is a module with `execute(arguments)`. Only the one that runs is imported."""

@@ -23,7 +23,10 @@ _WORD = re.compile(r"[A-Za-z]{1,15}")
 
 
 def keys_from(arguments: Namespace) -> list[str]:
-    """A source that is given but empty is an error, lest a script's unset variable open the server."""
+    """Returns the API keys of the flags or, without those, of the environment.
+
+    A source that is given but empty is an error, lest a script's unset variable open the server.
+    """
     sources = [("--api-key", _listed(text, "--api-key")) for text in arguments.api_key or ()]
     sources += [(file, _keys_in(file)) for file in arguments.api_key_file or ()]
     if not arguments.typed & {"--api-key", "--api-key-file"}:

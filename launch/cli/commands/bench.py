@@ -1,4 +1,4 @@
-"""`pipe bench`: speed through the whole engine, and what another device buys."""
+"""`pipe bench` measures speed through the whole engine, and what another device buys."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""From the generation flags to the library's own types."""
+"""This turns the generation flags into the front end's types, for `pipe run` and `pipe launch`."""
 
 from argparse import Namespace
 from typing import Any

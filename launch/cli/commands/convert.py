@@ -1,4 +1,4 @@
-"""`pipe convert`: safetensors to GGUF or SDNQ."""
+"""`pipe convert` writes a safetensors model as GGUF or SDNQ."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`pipe inspect`: what a model file holds. Works on architectures that pipe cannot run, too."""
+"""`pipe inspect` shows what a model file holds, even for an architecture that pipe cannot run."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def execute(arguments: Namespace) -> None:
 
 
 def _listed(checkpoint: Checkpoint) -> list[Tensor]:
-    """SDNQ stores a matrix as several tensors, whose shapes and types say little."""
+    """Returns the tensors to show: as stored, except for SDNQ, which stores a matrix in several parts."""
     return list((checkpoint.tensors if "sdnq.version" in checkpoint.metadata else checkpoint.stored).values())
 
 
@@ -67,7 +67,7 @@ def _row(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _plain(value: Any) -> Any:
-    """A metadata value as strict JSON."""
+    """Returns a metadata value as strict JSON."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, str | int | float):

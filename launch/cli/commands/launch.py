@@ -1,4 +1,4 @@
-"""`pipe launch`: serve the OpenAI API."""
+"""`pipe launch` serves the OpenAI API."""
 
 import logging
 import signal
@@ -81,7 +81,7 @@ def _drain_seconds(arguments: Namespace) -> float:
 
 
 def _sleep_until_signal() -> None:
-    """Unlike signal.pause(), this also wakes when the kernel hands the signal to another thread."""
+    """Sleeps until a signal's handler raises. Unlike signal.pause(), it wakes if another thread gets it."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
@@ -94,6 +94,6 @@ def _sleep_until_signal() -> None:
 
 
 def _public_name(model: str | None) -> str:
-    """Clients learn a hub name or a file's name, but no path."""
+    """Returns the model's name for clients: a hub name or a file's name, but no path."""
     source, _ = parse_source(DEFAULT_MODEL if model is None else model)
     return source.name

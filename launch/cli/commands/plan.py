@@ -1,4 +1,4 @@
-"""`pipe plan`: the placement, without loading."""
+"""`pipe plan` shows the placement, without loading the model."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`pipe run`: answer one prompt, or chat."""
+"""`pipe run` answers one prompt, or chats."""
 
 import json
 import sys
@@ -13,7 +13,6 @@ from launch.cli.console import chat, report_speed, show
 from launch.cli.flags.settings import settings_from
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
-from launch.frontend.options import ToolOptions
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
@@ -30,13 +29,13 @@ def execute(arguments: Namespace) -> None:
             chat(model, system, options)
             return
         if arguments.raw:
-            task = model.completion(prompt, options)
+            prepared = model.completion(prompt, options)
         else:
-            task = model.chat([*system, {"role": "user", "content": prompt}], options, ToolOptions())
+            prepared = model.chat([*system, {"role": "user", "content": prompt}], options)
         started = time.perf_counter()
         with run_plan(model.plan, model.checkpoint) as coordinator:
             load_seconds = time.perf_counter() - started
-            generation = BlockingGeneration(coordinator, task)
+            generation = BlockingGeneration(coordinator, prepared)
             if arguments.json:
                 print(
                     json.dumps(_report(generation.wait(), load_seconds) | _experts(coordinator)),
@@ -49,7 +48,7 @@ def execute(arguments: Namespace) -> None:
 
 
 def _prompt(arguments: Namespace) -> str | None:
-    """None asks for a chat."""
+    """Returns the prompt, or None for a chat in the terminal."""
     if arguments.prompt is None and arguments.file is None and sys.stdin and sys.stdin.isatty():
         if arguments.raw or arguments.json:
             raise InputError("--raw and --json need a prompt: give -p TEXT or -f FILE")

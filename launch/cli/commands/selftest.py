@@ -1,4 +1,4 @@
-"""`pipe selftest`: check the kernels, the expert cache and the GPUs on this machine."""
+"""`pipe selftest` checks the kernels, the expert cache and the GPUs on this machine."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`pipe tokenize`: text to token ids."""
+"""`pipe tokenize` turns text into token ids."""
 
 import json
 import sys

@@ -21,7 +21,10 @@ def update_models(arguments: Namespace) -> None:
 
 
 def _check(arguments: Namespace, *, is_draft: bool) -> Check | None:
-    """A new copy that cannot run must not replace one that can. Commands that run nothing take any."""
+    """Returns the check that keeps a copy that cannot run from replacing one that can.
+
+    Commands that run nothing take any copy.
+    """
     if arguments.command in ("inspect", "tokenize", "convert"):
         return None
     from pipe.planning.runnable import check_runnable  # slow to import

@@ -1,1 +1,1 @@
-"""The flags, by area. Imports nothing slow; the library checks the values."""
+"""These modules define the flags, by area. They import nothing slow; the library checks the values."""

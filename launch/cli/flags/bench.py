@@ -1,10 +1,10 @@
-"""The flags of `pipe bench` alone."""
+"""These are the flags of `pipe bench` alone."""
 
 from argparse import ArgumentParser
 
 
 def add_bench(parser: ArgumentParser) -> None:
-    """Comes after the placement flags, and replaces some by ones that take lists."""
+    """Adds the flags. It comes after `add_settings`, and replaces some of those by ones that take lists."""
     add = parser.add_argument_group("sweeps", "A LIST has commas, as in 1,8,16.").add_argument
     add(
         "-p",

@@ -1,4 +1,4 @@
-"""How answers are made."""
+"""These flags say how answers are made."""
 
 from argparse import ArgumentParser, BooleanOptionalAction
 

@@ -191,5 +191,5 @@ def _letter(sampler: str) -> str:
 
 
 def _is_pipes_order(letters: str) -> bool:
-    """The samplers that pipe lacks may stand anywhere, since no flag can turn them on."""
+    """Says whether the samplers are in pipe's order. Those that pipe lacks are off, so may stand anywhere."""
     return re.sub("[dsyx]", "", letters) == "ekpmt"

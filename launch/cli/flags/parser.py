@@ -14,12 +14,14 @@ from pipe.settings.parsers import SWITCH_WORDS
 
 
 class Parser(ArgumentParser):
+    """This parser takes llama.cpp's spellings and variables, and raises InputError for a fault."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
     @property
     def places_a_model(self) -> bool:
-        """Such a command also takes llama-server's flags."""
+        """Says whether the command has the settings' flags. Such a one also takes llama-server's others."""
         return "--ctx-size" in self._option_string_actions
 
     @property
@@ -27,7 +29,10 @@ class Parser(ArgumentParser):
         return '. A text goes after -p, as in -p "Hello"' if "--prompt" in self._option_string_actions else ""
 
     def read(self, words: Sequence[str], environment: Mapping[str, str]) -> Namespace:
-        """The result also has `notes` on ignored flags, and `typed`: the flags given, in all spellings."""
+        """Parses a command's words, and then the variables of the flags that they leave out.
+
+        The result also has `notes` on ignored flags, and `typed`: the flags given, in all spellings.
+        """
         flags, positionals, notes = self._attach_values(deque(words))
         tail = ["--", *positionals] if positionals else []
         arguments, extra = self.parse_known_args([*flags, *tail])

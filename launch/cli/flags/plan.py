@@ -1,4 +1,4 @@
-"""The flags of `pipe plan` alone."""
+"""These are the flags of `pipe plan` alone."""
 
 from argparse import SUPPRESS, ArgumentParser
 

@@ -1,4 +1,4 @@
-"""The flags of `pipe selftest` alone."""
+"""These are the flags of `pipe selftest` alone."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError

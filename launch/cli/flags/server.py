@@ -1,4 +1,4 @@
-"""The flags of `pipe launch` alone."""
+"""These are the flags of `pipe launch` alone."""
 
 from argparse import SUPPRESS, ArgumentParser
 

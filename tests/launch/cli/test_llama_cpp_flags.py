@@ -171,7 +171,7 @@ def test_a_grammar_or_schema_holds_the_answer(smol, tmp_path):
     arguments = parsed(f"""launch {smol} -j '{{"const": 7}}'""")
     model, defaults = model_from(arguments, Settings(context=64)), options_from(arguments)
     assert defaults.schema == {"const": 7}
-    assert TextBody.parse({"prompt": "Hi"}).tasks(model, defaults)[0].matcher is not None
+    assert TextBody.parse({"prompt": "Hi"}).prepare(model, defaults)[0].constraint is not None
 
 
 def test_variables_stand_in_for_flags():

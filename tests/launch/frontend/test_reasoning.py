@@ -7,7 +7,7 @@ import pytest
 from launch.api import Answer
 from launch.cli.console import show
 from launch.frontend.generation import BlockingGeneration
-from launch.frontend.options import GenerationOptions, ToolOptions
+from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from pipe.settings import Settings
 from tests.support.serving import MockEngine
@@ -24,11 +24,8 @@ def model(smol):
 
 @pytest.fixture
 def answered(model):
-    engine, task = (
-        MockEngine(),
-        model.chat([{"role": "user", "content": "?"}], GenerationOptions(), ToolOptions()),
-    )
-    generation = BlockingGeneration(engine, task)
+    engine, prepared = MockEngine(), (model.chat([{"role": "user", "content": "?"}], GenerationOptions()))
+    generation = BlockingGeneration(engine, prepared)
     engine.next_job().answer([*model.tokenizer.encode(WRITTEN), model.tokenizer.eos], "stop")
     return generation
 
