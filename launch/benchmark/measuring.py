@@ -103,7 +103,7 @@ def _plan_stages(planner: Planner, settings: Settings, sweep: Sweep) -> dict[Set
 def _plan(planner: Planner, settings: Settings, sweep: Sweep, setup: Setup) -> Plan:
     if not settings.plan:
         settings = replace(settings, parallel=sweep.sequences)
-    settings = replace(settings, micro_batch=setup.chunk, expert_cache=setup.cache_bytes)
+    settings = replace(settings, micro_batch=setup.micro_batch_tokens, expert_cache=setup.cache_bytes)
     plan = planner(settings)
     if settings.context is None and not settings.plan and plan.context < sweep.context:
         plan = planner(replace(settings, context=sweep.context))

@@ -37,7 +37,7 @@ def as_png(rows: Sequence[Row], title: str) -> bytes:
 def _draw(axes: Axes, rows: list[Row]) -> None:
     varying = [name for name in _SETTINGS if len({getattr(row, name) for row in rows}) > 1]
     along, *others = varying or ["stages"]
-    # The planner's own choice of chunk follows the stages, and would cut each line in two.
+    # The planner's own choice of -ub follows the stages, and would cut each line in two.
     if "micro_batch" in others and len({_key(row, varying[:-1]) for row in rows}) == len(rows):
         others.remove("micro_batch")
     places = sorted({getattr(row, along) or 0 for row in rows})

@@ -30,7 +30,7 @@ class Results:
     )
 
     def add(self, setup: Setup, case: Case, row: Row) -> None:
-        alike = self._alike[case, setup.chunk, setup.cache_bytes]
+        alike = self._alike[case, setup.micro_batch_tokens, setup.cache_bytes]
         alike.append(row)
         add_efficiency(alike)
 

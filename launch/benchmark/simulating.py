@@ -23,7 +23,7 @@ def check_size(sweep: Sweep, counts: list[int]) -> None:
         raise InputError("--simulate knows nothing of a cache's hits, so it takes no --expert-cache")
     for case in sweep.cases:
         check_micro_batches(case, counts[0], micro_batches_in_flight(counts[0]))
-        chunks = case.prompt // min(sweep.chunks or [DEFAULT_CHUNK]) + 1
+        chunks = case.prompt // min(sweep.micro_batch_tokens or [DEFAULT_CHUNK]) + 1
         if (steps := counts[-1] * case.sequences * (chunks + case.steps)) > MAX_STAGE_STEPS:
             raise InputError(f"{case}: {steps:,} steps to simulate; the limit is {MAX_STAGE_STEPS:,}")
 
@@ -31,15 +31,15 @@ def check_size(sweep: Sweep, counts: list[int]) -> None:
 def simulate_setup(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Generator[Row, None, None]:
     for case in sweep.cases:
         logging.getLogger("pipe").info("simulating %s on %d stage(s)", case, setup.stages)
-        chunk = setup.chunk or DEFAULT_CHUNK
-        sample = simulated_sample(plan, setup.stages, chunk, case)
+        micro_batch_tokens = setup.micro_batch_tokens or DEFAULT_CHUNK
+        sample = simulated_sample(plan, setup.stages, micro_batch_tokens, case)
         if trace:
             names = [f"stage {index}" for index in range(setup.stages)]
             trace.add(f"simulation: {case}, {setup.stages} stage(s)", sample, names, [0] * setup.stages)
-        yield summarize(case, PipelineFacts(chunk, None), [sample])
+        yield summarize(case, PipelineFacts(micro_batch_tokens, None), [sample])
 
 
-def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> MeasuredRun:
+def simulated_sample(plan: Plan, stages: int, micro_batch_tokens: int, case: Case) -> MeasuredRun:
     whole_seconds: dict[BatchLoad, float] = {}
 
     def stage_seconds(stage: int, load: BatchLoad) -> float:
@@ -51,5 +51,7 @@ def simulated_sample(plan: Plan, stages: int, chunk: int, case: Case) -> Measure
 
     link = NETWORK_SECONDS if len(plan.hosts) > 1 else RING_SECONDS
     workload = [Arrival(case.prompt, case.steps + 1)] * case.sequences
-    outcome = simulate(stages, stage_seconds, workload, lambda *_: link, chunk, case.micro_batches)
+    outcome = simulate(
+        stages, stage_seconds, workload, lambda *_: link, micro_batch_tokens, case.micro_batches
+    )
     return MeasuredRun(Run(0.0, case.prompt, outcome.token_times), outcome.trips)

@@ -24,7 +24,7 @@ class Setup(NamedTuple):
     """A setup is a choice of settings that needs a pipeline of its own. None leaves one to the planner."""
 
     stages: int
-    chunk: int | None
+    micro_batch_tokens: int | None
     cache_bytes: int | None
 
 
@@ -57,7 +57,7 @@ class Sweep:
     """A sweep runs every case on every setup."""
 
     stages: list[int]  # empty if not given
-    chunks: list[int]
+    micro_batch_tokens: list[int]
     caches: list[int]
     cases: list[Case]
     repetitions: int
@@ -71,10 +71,10 @@ class Sweep:
         return max(case.sequences for case in self.cases)
 
     def setups(self, stages: list[int]) -> list[Setup]:
-        chunks: list[int | None] = [*self.chunks] or [None]
+        micro_batch_tokens: list[int | None] = [*self.micro_batch_tokens] or [None]
         caches: list[int | None] = [*self.caches] or [None]
-        _check_rows(len(stages) * len(chunks) * len(caches) * len(self.cases))
-        return [Setup(*setup) for setup in product(stages, chunks, caches)]
+        _check_rows(len(stages) * len(micro_batch_tokens) * len(caches) * len(self.cases))
+        return [Setup(*setup) for setup in product(stages, micro_batch_tokens, caches)]
 
 
 def sweep_from(arguments: Namespace) -> Sweep:
@@ -97,7 +97,7 @@ def sweep_from(arguments: Namespace) -> Sweep:
         raise InputError("-p 0 and -n 0 leave nothing to measure")
     return Sweep(
         stages=sorted(_counts(arguments.stages, "--stages", 1, MAX_STAGES)),
-        chunks=_counts(arguments.chunks, "-ub", 1, MAX_MICRO_BATCH),
+        micro_batch_tokens=_counts(arguments.micro_batch_tokens, "-ub", 1, MAX_MICRO_BATCH),
         caches=_entries(arguments.caches, "--expert-cache", lambda text: parse_size(text, "--expert-cache")),
         cases=list(dict.fromkeys(cases)),
         repetitions=_count(arguments.repetitions, "-r", 1, MAX_REPETITIONS),

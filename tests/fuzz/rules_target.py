@@ -63,7 +63,7 @@ def _model(folder):
 
 def read(data, folder):
     path = written(folder / "rules.yaml", data)
-    RulePlacement(_model(folder), path, [Device("cuda:0"), Device("cuda:1")], [10, 10]).pins()
+    RulePlacement(_model(folder), path, [Device("cuda:0"), Device("cuda:1")], [10, 10]).resolve()
 
 
 def decode(data, folder):

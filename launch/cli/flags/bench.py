@@ -31,7 +31,7 @@ def add_bench(parser: ArgumentParser) -> None:
     add(
         "--micro-batches", metavar="LIST", help="share the sequences over so many (default: as measured best)"
     )
-    add("-ub", "--ubatch-size", dest="chunks", metavar="LIST", help="tokens in a micro-batch")
+    add("-ub", "--ubatch-size", dest="micro_batch_tokens", metavar="LIST", help="tokens in a micro-batch")
     add("--expert-cache", dest="caches", metavar="LIST", help="page experts through caches of these sizes")
     add("-r", "--repetitions", type=int, default=5, metavar="N", help="timed runs of each test (default: 5)")
     add("--simulate", action="store_true", help="run the scheduler on modelled times; no model is loaded")

@@ -1,1 +1,1 @@
-"""Placement by hand: llama.cpp's flags, and KTransformers' rule files."""
+"""This package works out a manual placement from llama.cpp's flags or a KTransformers rule file."""

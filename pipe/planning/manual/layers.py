@@ -37,7 +37,7 @@ def place_name(place: int, devices: Sequence[Device]) -> str:
 def stages_from(
     places: Sequence[int], devices: Sequence[Device], source: str
 ) -> tuple[tuple[Device, range], ...]:
-    """`places` has an entry for each layer."""
+    """Groups the layers into stages. `places` has an entry for each layer."""
     host = next((device for device in devices if device.name == "cpu"), Device("cpu"))
     stages, first, taken = [], 0, set()
     for place, run in groupby(places):
@@ -54,7 +54,7 @@ def stages_from(
 
 
 def describe_numbers(noun: str, given: Iterable[int]) -> str:
-    """As in "layers 0-3, 7"."""
+    """Returns a text such as "layers 0-3, 7"."""
     numbers = set(given)
     return f"{noun}{'s' if len(numbers) > 1 else ''} {describe_runs(numbers)}"
 
@@ -70,6 +70,8 @@ def describe_runs(given: Iterable[int]) -> str:
 
 @dataclass(frozen=True)
 class ManualPlacement:
+    """This is what the flags or the rules settle. None leaves that part to the planner."""
+
     stages: tuple[tuple[Device, range], ...] | None = None  # in order, covering every layer once
     # Routed experts of these layers live on the host, and those of all other layers in their stages.
     host_experts: frozenset[int] | None = None

@@ -46,7 +46,7 @@ def read_shares(text: str) -> list[float]:
 
 
 def read_gpu_layers(given: str | int | None) -> int | None:
-    """None leaves it to the planner."""
+    """Reads -ngl. None leaves the number to the planner."""
     text = str(given).strip().lower()
     if given is None or text in ("auto", "-1"):
         return None
@@ -68,7 +68,7 @@ def uses_one_gpu(manual: Manual) -> bool:
 
 
 def spread(blocks: int, gpu_layers: int | None, gpus: Sequence[int], shares: Sequence[float]) -> list[int]:
-    """The place of each block, then of the output. In float32, so that the borders fall as in llama.cpp."""
+    """Returns the place of each block, then of the output. float32 makes the borders those of llama.cpp."""
     offloaded = min(_ALL_LAYERS if gpu_layers is None else gpu_layers, blocks + 1) if gpus else 0
     if not offloaded:
         return [HOST] * (blocks + 1)
@@ -81,6 +81,8 @@ def spread(blocks: int, gpu_layers: int | None, gpus: Sequence[int], shares: Seq
 
 
 class Override(NamedTuple):
+    """An override sends the tensors that match its pattern to one place."""
+
     source: str  # for messages
     pattern: str
     place: int
@@ -96,7 +98,10 @@ def read_overrides(
 
 
 def match_overrides(overrides: Sequence[Override], tensors: Collection[Tensor]) -> dict[str, Override]:
-    """The first that matches, for each tensor that has one. A stack also goes by its names in the file."""
+    """Returns the first override that matches, for each tensor that has one.
+
+    A stack of experts also goes by its names in the file.
+    """
     patterns, matched = Patterns(), dict[str, Override]()
 
     def matches(pattern: str, tensor: Tensor) -> bool:
@@ -141,6 +146,8 @@ def _place(name: str, devices: Sequence[Device]) -> int:
 
 
 class FlagPlacement:
+    """This places a model as llama.cpp's flags say, and refuses what stages of whole layers cannot do."""
+
     def __init__(
         self, model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]
     ) -> None:
@@ -155,7 +162,7 @@ class FlagPlacement:
         idle = dict.fromkeys(override.source for override in overrides if override.source not in winners)
         self._warnings = [f"{source} changes nothing: no tensor is left for it to match" for source in idle]
 
-    def pins(self) -> ManualPlacement:
+    def resolve(self) -> ManualPlacement:
         if not self._gpus:
             return self._without_gpus()
         if self._manual.main_gpu is not None and not self._one_gpu:
@@ -173,7 +180,7 @@ class FlagPlacement:
         return ManualPlacement(stages, self._host_experts(places), tuple(self._warnings))
 
     def _without_gpus(self) -> ManualPlacement:
-        """-ts still divides the layers among several CPU stages."""
+        """Returns the placement on CPUs alone, where -ts still divides the layers among the stages."""
         manual, stages = self._manual, None
         given = {"-ngl": manual.gpu_layers, "-sm": manual.split_mode, "-mg": manual.main_gpu}
         everyone = range(len(self._devices))
@@ -189,7 +196,7 @@ class FlagPlacement:
 
     @property
     def _blocks(self) -> int:
-        """llama.cpp counts the draft layers too."""
+        """Returns the number of blocks as llama.cpp counts them, with the draft layers."""
         return self._model.header.count("block_count")
 
     def _fixes_layers(self) -> bool:
@@ -225,7 +232,7 @@ class FlagPlacement:
         return self._common_place(dense, default, reason)
 
     def _host_experts(self, places: Sequence[int] | None) -> frozenset[int] | None:
-        """None, unless some flag says where experts go."""
+        """Returns the layers whose experts are offloaded, or None if no flag says where experts go."""
         on_host = set()
         for layer, tensors in enumerate(self._layers):
             if not (routed := list(filter(is_routed, tensors))):

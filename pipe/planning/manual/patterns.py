@@ -1,4 +1,4 @@
-"""Users' regular expressions, with limits on their size and their time."""
+"""This runs users' regular expressions, with limits on their size and their time."""
 
 import math
 import re
@@ -15,7 +15,7 @@ MAX_SECONDS = 2.0  # of processor time, for all the patterns of a command togeth
 
 
 class Patterns:
-    """Compiles and searches within one budget of time. `source` says in errors where a pattern came from."""
+    """This compiles and searches within one budget of time. `source` names a pattern's origin in errors."""
 
     def __init__(self) -> None:
         self._seconds_left = MAX_SECONDS
@@ -42,7 +42,7 @@ class Patterns:
 
 
 def quoted(text: str) -> str:
-    """For a message: short, on one line, and with its backslashes as they were typed."""
+    """Quotes a text for a message: short, on one line, and with its backslashes as they were typed."""
     shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text[:120])
     return f"'{shown}{'...' if len(text) > 120 else ''}'"
 

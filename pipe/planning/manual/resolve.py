@@ -1,4 +1,4 @@
-"""From what a user typed to what it settles."""
+"""This turns what a user typed to place a model by hand into what that settles."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +10,14 @@ from pipe.planning.manual.layers import ManualPlacement
 from pipe.settings.manual import Manual
 
 
-def pins_for(
+def resolve_manual(
     model: Model, manual: Manual, devices: Sequence[Device], free_bytes: Sequence[int]
 ) -> ManualPlacement:
-    """`devices` are those of --devices, or all that were found; `free_bytes` has an entry for each."""
-    pins = ManualPlacement()
+    """Returns the stages and the offloaded experts that the flags or the rule file ask for.
+
+    `devices` are those of --devices, or all that were found; `free_bytes` has an entry for each.
+    """
+    placement = ManualPlacement()
     # Imported late, so that a plan without these flags loads neither YAML nor regex.
     if manual.rules:
         from pipe.planning.manual.ktransformers.placement import RulePlacement
@@ -23,9 +26,9 @@ def pins_for(
             raise InputError(
                 "--rules places the whole model: leave out -ts, -ngl, -ot, --cpu-moe and the like"
             )
-        pins = RulePlacement(model, manual.rules, devices, free_bytes).pins()
+        placement = RulePlacement(model, manual.rules, devices, free_bytes).resolve()
     elif manual.places_anything:
         from pipe.planning.manual.llama_cpp import FlagPlacement
 
-        pins = FlagPlacement(model, manual, devices, free_bytes).pins()
-    return replace(pins, warnings=manual.notes + pins.warnings)
+        placement = FlagPlacement(model, manual, devices, free_bytes).resolve()
+    return replace(placement, warnings=manual.notes + placement.warnings)

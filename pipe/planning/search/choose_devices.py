@@ -9,7 +9,7 @@ from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.devices import MAX_STAGES, Device, parse_devices
 from pipe.planning.hardware.machine import Machine
-from pipe.planning.manual.resolve import pins_for
+from pipe.planning.manual.resolve import resolve_manual
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Sizes
 from pipe.planning.search.choose_sizes import fit, smallest
@@ -31,8 +31,8 @@ class Search:
         self.named = parse_devices(machine.settings.devices)
         offered = self.named or machine.gpus() or self._processors()[:1]
         free = [site.limit_bytes + site.margin_bytes for site in machine.sites(offered)]
-        self.pins = pins_for(catalog.model, machine.settings.manual, offered, free)
-        if self.pins.stages is None and len(self.named) > catalog.model.layer_count:
+        self.manual = resolve_manual(catalog.model, machine.settings.manual, offered, free)
+        if self.manual.stages is None and len(self.named) > catalog.model.layer_count:
             raise InputError(
                 f"--devices names {len(self.named)} stages, but the model has only "
                 f"{catalog.model.layer_count} layers, and each stage needs at least one"
@@ -53,7 +53,7 @@ class Search:
 
     @property
     def _is_free_to_choose(self) -> bool:
-        return not self.named and self.pins.stages is None
+        return not self.named and self.manual.stages is None
 
     def _smallest(self) -> Iterator[Found]:
         for ranking in self._rankings():
@@ -64,8 +64,8 @@ class Search:
 
     def _rankings(self) -> list[list[Device]]:
         """The kinds of pipeline to try, each with its best device first."""
-        if self.pins.stages is not None:
-            return [[device for device, _ in self.pins.stages]]
+        if self.manual.stages is not None:
+            return [[device for device, _ in self.manual.stages]]
         if self.named:
             return [self.named]
         sites = [
@@ -119,14 +119,14 @@ class Search:
         return None
 
     def _placements(self, devices: Sequence[Device]) -> list[Placement]:
-        machine, pins = self.machine, self.pins
+        machine, manual = self.machine, self.manual
         sites = machine.sites(devices)
         if self._is_free_to_choose:  # in the hosts' own order, so that few links cross the network
             sites = tuple(
                 sorted(sites, key=lambda site: (site.host, len(site.device.name), site.device.name))
             )
-        ranges = None if pins.stages is None else tuple(layers for _, layers in pins.stages)
-        plain = Placement(self.catalog, machine, sites, ranges, pins.host_experts)
+        ranges = None if manual.stages is None else tuple(layers for _, layers in manual.stages)
+        plain = Placement(self.catalog, machine, sites, ranges, manual.host_experts)
         if ranges or not all(site.gpu for site in sites):
             return [plain]
         hosts = dict.fromkeys(site.host for site in reversed(sites))

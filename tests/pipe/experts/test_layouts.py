@@ -14,7 +14,7 @@ from pipe.formats.io.direct import ReadPolicy, aligned_bytes, block_bytes
 from pipe.formats.io.reads import read_into
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
-from pipe.planning.manual.resolve import pins_for
+from pipe.planning.manual.resolve import resolve_manual
 from pipe.settings.manual import Manual
 from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import page_map
@@ -84,7 +84,7 @@ def test_the_selftest_passes_and_inspect_shows_the_files_own_tensors(layouts, la
 )
 def test_overrides_match_either_name(layouts, layout, pattern):
     manual = Manual(overrides=(f"{pattern}=CPU",))
-    assert pins_for(load_model(layouts[layout]), manual, [Device("cuda:0")], [10]).host_experts == {1}
+    assert resolve_manual(load_model(layouts[layout]), manual, [Device("cuda:0")], [10]).host_experts == {1}
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""KTransformers' rule files. Only their placement is taken; no class in them is ever imported."""
+"""This package reads the placement in KTransformers' rule files. It imports no class that they name."""

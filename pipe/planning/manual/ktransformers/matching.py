@@ -1,4 +1,4 @@
-"""Gives each module its rule, as KTransformers does: the first that matches."""
+"""This gives each module its rule, as KTransformers does: the first that matches."""
 
 import re
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ _BARE_DOT = re.compile(r"(?<![\\\[])\.(?![*+?{\]])")
 
 
 class RuleMatch(NamedTuple):
+    """A match pairs a module with the rule that applies to it, if any does."""
+
     module: Module
     rule: Rule | None  # its own, or that of the wrapper that loads it
 
     @property
     def device(self) -> str | None:
-        """Where the rule puts the module. An operator has a default; a module that is kept has none."""
+        """Returns where the rule puts the module. An operator has a default; a kept module has none."""
         if not self.rule:
             return None
         default = "cpu" if self.module.kind == "experts" else "cuda:0"
@@ -28,6 +30,8 @@ class RuleMatch(NamedTuple):
 
 
 class RuleMatcher:
+    """This matches a file's rules against a model's modules, and collects warnings on idle rules."""
+
     def __init__(self, model: Model, path: Path) -> None:
         self._path, self._patterns = path, Patterns()
         self._architecture, self._modules = model.checkpoint.architecture, modules_of(model)
@@ -61,7 +65,7 @@ class RuleMatcher:
         return {module.name for module in modules if self._patterns.found(pattern, module.name, source)}
 
     def _with_asterisks(self, rule: Rule) -> Rule:
-        """Markdown takes two asterisks for emphasis, so that `.*x.*` comes out as `.x.`."""
+        """Puts back two asterisks that Markdown took for emphasis, which turns `.*x.*` into `.x.`."""
         pattern = rule.pattern or ""
         dots = [dot.end() for dot in _BARE_DOT.finditer(pattern)]
         if len(dots) < 2 or self._fitting(rule):

@@ -1,4 +1,4 @@
-"""The PyTorch modules that a GGUF model stands for, since rules name those and not tensors."""
+"""This lists the PyTorch modules that a GGUF model stands for, since rules name those and not tensors."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _CLASSES = {
     "rotary": r"{}\w*RotaryEmbedding",
     "attention": r"{}\w*Attention2?",
     "mlp": "{}MLP",
-    "mixture": "{}(Sparse)?Moe(Block)?",
+    "moe": "{}(Sparse)?Moe(Block)?",
     "experts": "{}Experts|ModuleList",
 }
 _FAMILIES = {
@@ -63,6 +63,8 @@ _LAYER_NORMS = {
 
 @dataclass(frozen=True)
 class Module:
+    """A module is a part of the model under its name in transformers. Its kind is a key of _CLASSES."""
+
     name: str
     kind: str
     layer: int | None = None
@@ -70,7 +72,7 @@ class Module:
 
 
 def modules_of(model: Model) -> list[Module]:
-    """Parents come before their children."""
+    """Returns the model's modules, with parents before their children."""
     tensors = model.checkpoint.tensors
     table = tensors["token_embd.weight"]
     modules = [
@@ -105,7 +107,7 @@ def _layer_modules(architecture: str, layer: int, tensors: Sequence[Tensor]) -> 
         router = "router"
     elif architecture == "qwen35moe":
         shared = "shared_expert"
-    kinds = {"self_attn": "attention", "self_attn.rotary_emb": "rotary", mlp: "mixture" if routed else "mlp"}
+    kinds = {"self_attn": "attention", "self_attn.rotary_emb": "rotary", mlp: "moe" if routed else "mlp"}
     if architecture == "llama4":
         kinds["self_attn.qk_norm"] = "weightless norm"
     sizes: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""From the rule of each module to whole layers on stages, with a warning wherever the two differ."""
+"""This turns the rule of each module into whole layers on stages, and warns wherever the two differ."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from pipe.planning.manual.layers import HOST, ManualPlacement, describe_numbers,
 
 
 class RulePlacement:
+    """This places a model as a rule file says, as nearly as stages of whole layers allow."""
+
     def __init__(
         self, model: Model, path: Path, devices: Sequence[Device], free_bytes: Sequence[int]
     ) -> None:
@@ -21,7 +23,7 @@ class RulePlacement:
         matcher = RuleMatcher(model, path)
         self._matches, self._warnings = matcher.matches(), matcher.warnings
 
-    def pins(self) -> ManualPlacement:
+    def resolve(self) -> ManualPlacement:
         homes = self._layer_homes()
         places = self._places(homes)
         stages = stages_from([places[home] for home in homes], self._devices, str(self._path))
@@ -36,7 +38,7 @@ class RulePlacement:
         return ManualPlacement(stages, on_host, (*self._warnings, *review(self._matches, homes, free)))
 
     def _layer_homes(self) -> list[str]:
-        """Where most of a layer's weights go, routed experts aside; failing that, as transfer_map says."""
+        """Returns each layer's device: where most of its dense weights go, or else as transfer_map says."""
         votes: dict[int | None, Counter[str]] = defaultdict(Counter)
         for match in self._matches:
             if match.device and match.module.kind != "experts":
@@ -69,7 +71,7 @@ class RulePlacement:
         return homes
 
     def _places(self, homes: Sequence[str]) -> dict[str, int]:
-        """Cards go by their names if all are there, and otherwise in order, to GPUs or to CPU stages."""
+        """Maps the rules' GPUs to devices: by name if all are there, or else in order, even to CPU stages."""
         wanted = sorted(set(homes) - {"cpu"}, key=lambda name: int(name.removeprefix("cuda:")))
         offered = gpus_among(self._devices) or list(range(len(self._devices)))
         by_name = {self._devices[place].name: place for place in reversed(offered)}

@@ -84,6 +84,8 @@ def _check_size(text: str, path: Path) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A rule is one entry of the file: which modules it matches, and where it puts them."""
+
     number: int
     line: int
     pattern: str | None
@@ -95,6 +97,8 @@ class Rule:
 
 
 class RuleFile(NamedTuple):
+    """This holds a file's rules, and what reading and repairing it found."""
+
     rules: list[Rule]
     warnings: list[str]
     from_markdown: bool

@@ -1,4 +1,4 @@
-"""Undoes what a web page or a chat does to a pasted rule file. Every line keeps its number."""
+"""This undoes what a web page or a chat does to a pasted rule file. Every line keeps its number."""
 
 import re
 from collections import defaultdict
@@ -19,6 +19,8 @@ _DEPTHS = {"match": 0, "replace": 0, "recursive": 0, "kwargs": 1, "transfer_map"
 
 
 class Repaired(NamedTuple):
+    """This is a rule file's text after repair, with a description of each repair."""
+
     text: str
     repairs: list[str]
     from_markdown: bool  # then pairs of asterisks may be missing too
@@ -66,7 +68,7 @@ class _Paste:
             self._set(index, f'{name[1]}"{pattern}"{name[3]}', "doubled the backslashes in patterns")
 
     def _rule_starts(self) -> list[int]:
-        """Lists further right than the first rule lie inside a rule."""
+        """Returns the first line of each rule. Lists further right than the first rule lie inside a rule."""
         bullets = {
             index: len(found[1])
             for index, line in enumerate(self._lines)
@@ -77,7 +79,7 @@ class _Paste:
         return starts or [index for index, line in enumerate(self._lines) if _OPENING.fullmatch(line)]
 
     def _drop_prose(self, first: int) -> int:
-        """Returns where the rules end."""
+        """Blanks the text around the rules, and returns where they end."""
         lines, end = self._lines, len(self._lines)
         while end > first + 1 and (_is_blank(lines[end - 1]) or _is_prose(lines[end - 1])):
             end -= 1
@@ -109,7 +111,7 @@ class _Paste:
             self._nest(rest, len(margin) + 2)
 
     def _nest(self, indices: list[int], margin: int) -> None:
-        """A key belongs to the latest section that was opened."""
+        """Indents the lines of a flattened rule. A key belongs to the latest section that was opened."""
         inside = 1
         for index in indices:
             key = _key(self._lines[index])
@@ -124,7 +126,10 @@ class _Paste:
 
 
 def _is_flat(lines: list[str], *, strictly: bool) -> bool:
-    """In a rule that shows no other damage, one key that is level with `replace` is a slip to report."""
+    """Says whether a rule has lost its indentation.
+
+    In a rule that shows no other damage, one key that is level with `replace` is a slip to report.
+    """
     level = next((_indent(line) for line in lines if _key(line) == "replace"), None)
     return level is not None and all(_indent(line) == level for line in (lines if strictly else lines[:1]))
 

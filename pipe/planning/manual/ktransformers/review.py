@@ -1,4 +1,4 @@
-"""What is wrong with the placement that a rule file asks for."""
+"""This finds what is wrong with the placement that a rule file asks for."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,14 +15,14 @@ _MOST_NAMES_SHOWN = 3
 def review(
     matches: Sequence[RuleMatch], homes: Sequence[str], free_bytes: Mapping[str, int]
 ) -> Iterator[str]:
-    """`homes` has the device of each layer. Devices go by the rules' own names."""
+    """Yields the warnings. `homes` has the device of each layer, under the rules' own name for it."""
     yield from _strays(matches, homes)
     yield from _left_out(matches, homes)
     yield from _lopsided(matches, homes, free_bytes)
 
 
 def _home(match: RuleMatch, homes: Sequence[str]) -> str | None:
-    """Where pipe puts the module. None for what belongs to no one device."""
+    """Returns where pipe puts the module, or None if it belongs to no one device."""
     module = match.module
     if module.layer is None:
         return {"model.embed_tokens": "cpu", "model.norm": homes[-1], "lm_head": homes[-1]}.get(module.name)
@@ -54,7 +54,7 @@ def _strays(matches: Sequence[RuleMatch], homes: Sequence[str]) -> Iterator[str]
 
 
 def _left_out(matches: Sequence[RuleMatch], homes: Sequence[str]) -> Iterator[str]:
-    """Layers that have no rule at all are reported elsewhere."""
+    """Warns of modules that no rule places. Layers that have no rule at all are reported elsewhere."""
     placed = {None} | {
         match.module.layer for match in matches if match.device and match.module.kind != "experts"
     }
@@ -109,7 +109,7 @@ def _even_borders(sizes: Sequence[int], rooms: Sequence[int]) -> list[int]:
 
 
 def _describe(matches: Sequence[RuleMatch]) -> str:
-    """As in "lm_head, and self_attn.rotary_emb of layers 17-47"."""
+    """Returns a text such as "lm_head, and self_attn.rotary_emb of layers 17-47"."""
     outside = [match.module.name for match in matches if match.module.layer is None]
     inside = {match.module: layer for match in matches if (layer := match.module.layer) is not None}
     if not inside:

@@ -11,7 +11,7 @@ from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual import patterns
-from pipe.planning.manual.resolve import pins_for
+from pipe.planning.manual.resolve import resolve_manual
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from pipe.settings.manual import Manual
@@ -74,7 +74,7 @@ def place(scout, tmp_path):
     def place(text, devices="cuda:0,cuda:1", free=ROOMS, model=scout, **flags):
         path = tmp_path / "rules.yaml"
         path.write_bytes(text.encode() if isinstance(text, str) else text)
-        return pins_for(
+        return resolve_manual(
             model, Manual(rules=path, **flags), [Device(name) for name in devices.split(",")], free
         )
 

@@ -1,4 +1,4 @@
-"""llama.cpp's placement flags, from the command line to pins."""
+"""llama.cpp's placement flags, from the command line to a placement."""
 
 import shlex
 
@@ -13,14 +13,14 @@ from pipe.models.registry import load_model
 from pipe.planning.hardware.devices import Device
 from pipe.planning.manual import patterns
 from pipe.planning.manual.layers import ManualPlacement
-from pipe.planning.manual.resolve import pins_for
+from pipe.planning.manual.resolve import resolve_manual
 from tests.support.models.llama4 import random_llama4
 
 
-def pins(model, flags, devices="cuda:0,cuda:1", free=(10, 10, 10)):
+def resolve(model, flags, devices="cuda:0,cuda:1", free=(10, 10, 10)):
     manual = settings_from(parse_arguments(["plan", "model.gguf", *shlex.split(flags)])).manual
     listed = [Device(name) for name in devices.split(",")]
-    return pins_for(model, manual, listed, free[: len(listed)])
+    return resolve_manual(model, manual, listed, free[: len(listed)])
 
 
 def borders(found):
@@ -59,7 +59,7 @@ def borders(found):
     ],
 )
 def test_flags_place_layers_as_in_llama_cpp(scout, flags, stages, host_experts):
-    found = pins(scout, flags)
+    found = resolve(scout, flags)
     assert borders(found) == stages
     assert found.host_experts == (None if host_experts is None else frozenset(host_experts))
     assert not found.warnings
@@ -74,20 +74,20 @@ def test_the_value_of_flash_attention_is_optional(words):
 
 
 def test_without_a_split_the_gpus_share_by_free_memory(scout):
-    assert borders(pins(scout, "-ngl 99", free=(30, 10))) == "cuda:0=0-36 cuda:1=37-47"
+    assert borders(resolve(scout, "-ngl 99", free=(30, 10))) == "cuda:0=0-36 cuda:1=37-47"
 
 
 def test_the_first_n_layers_include_those_without_experts(tmp_path):
     maverick = load_model(random_llama4(tmp_path / "model.gguf", layers=6, step=2))
-    assert pins(maverick, "--n-cpu-moe 4").host_experts == {1, 3}
+    assert resolve(maverick, "--n-cpu-moe 4").host_experts == {1, 3}
 
 
 def test_a_split_divides_cpu_stages_too(scout):
-    assert borders(pins(scout, "-ts 17,32", "cpu,cpu")) == "cpu=0-16 cpu=17-47"
+    assert borders(resolve(scout, "-ts 17,32", "cpu,cpu")) == "cpu=0-16 cpu=17-47"
 
 
 def test_a_command_line_for_gpus_runs_without_any(scout):
-    found = pins(scout, "-ngl 99 -ts 18,17 --cpu-moe", "cpu")
+    found = resolve(scout, "-ngl 99 -ts 18,17 --cpu-moe", "cpu")
     assert found == ManualPlacement(
         warnings=tuple(f"{flag} changes nothing: no card is in use" for flag in ("-ngl", "-ts"))
     )
@@ -110,7 +110,7 @@ def test_a_command_line_for_gpus_runs_without_any(scout):
     ],
 )
 def test_what_has_no_effect_is_named(scout, flags, warning):
-    (only,) = pins(scout, flags).warnings
+    (only,) = resolve(scout, flags).warnings
     assert warning in only
 
 
@@ -147,20 +147,20 @@ def test_what_has_no_effect_is_named(scout, flags, warning):
 )
 def test_refusals_give_the_reason(scout, flags, cause):
     with pytest.raises(InputError, match=cause):
-        pins(scout, flags)
+        resolve(scout, flags)
 
 
 def test_a_runaway_pattern_is_stopped(scout, monkeypatch):
     monkeypatch.setattr(patterns, "MAX_SECONDS", 0.1)
     with pytest.raises(InputError, match="matching took more than"):
-        pins(scout, r"-ot '^(.|.|..)*(.|.|..)*\1\2[!?]=CPU'")
+        resolve(scout, r"-ot '^(.|.|..)*(.|.|..)*\1\2[!?]=CPU'")
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.integers(0, 50), min_size=3, max_size=3).filter(any), st.integers(0, 60))
 def test_every_layer_is_owned_once_and_gpus_hold_the_last(scout, shares, offloaded):
     flags = f"-ts {','.join(map(str, shares))} -ngl {offloaded}"
-    stages = pins(scout, flags, "cuda:0,cuda:1,cuda:2").stages
+    stages = resolve(scout, flags, "cuda:0,cuda:1,cuda:2").stages
     assert [layer for _, own in stages for layer in own] == list(range(48))
     on_gpus = [layer for device, own in stages if device.name != "cpu" for layer in own]
     assert on_gpus == list(range(max(49 - offloaded, 0), 48))
