@@ -4,7 +4,7 @@ PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
 export PROMPT
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(BYTECODE)
 READ_LIST := $(BIN)/python -c 'import sys, tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))[sys.argv[1]][sys.argv[2]], sep="\n")'
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
@@ -24,7 +24,7 @@ run: install
 # pip, apt and mypy each use one core, so they run beside the compiler. Most modules that pip would compile
 # are never imported, so the tests write the bytecode of the others.
 test:
-	$(MAKE) --jobs --no-print-directory lint pytest INSTALL='$(INSTALL) --no-compile'
+	$(MAKE) --jobs --no-print-directory lint pytest BYTECODE=--no-compile
 
 pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
