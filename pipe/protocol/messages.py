@@ -20,7 +20,7 @@ import msgpack
 from pipe.errors import InputError
 from pipe.program.batch import Chunk, StateCopy
 from pipe.protocol.request import PromptToken
-from pipe.protocol.schema import Schema
+from pipe.protocol.schema import MessageSchema
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import MalformedMessage, Matrix, Receiver, Sender
 
@@ -144,7 +144,9 @@ class ExpertReply(NamedTuple):
 BatchOutcome = BatchResult | BatchSkipped | BatchFailed
 Message = MicroBatch | BatchOutcome | PipelineFailed | PoolHello | ExpertRequest | ExpertReply
 
-_SCHEMAS: dict[str, Schema[Message]] = {kind.__name__: Schema(kind) for kind in get_args(Message)}
+_SCHEMAS: dict[str, MessageSchema[Message]] = {
+    kind.__name__: MessageSchema(kind) for kind in get_args(Message)
+}
 
 
 def encode(message: Message) -> tuple[bytes, Sequence[Matrix]]:

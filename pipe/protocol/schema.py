@@ -19,7 +19,7 @@ _SCALARS: dict[Any, set[type]] = {int: {int}, float: {float, int}, bool: {bool},
 _LISTS = frozenset([list])
 
 
-class Schema(Generic[_Message]):
+class MessageSchema(Generic[_Message]):
     """This describes one NamedTuple, whose last fields may be matrices, or else one sequence of matrices."""
 
     def __init__(self, kind: type[_Message]) -> None:
