@@ -57,9 +57,13 @@ def test_every_cache_size_gives_the_same_bits(request, model, prefetch, stages):
 
 
 def test_the_torch_back_end_pages_too(mixed):
-    with start(mixed, 2, micro_batch=32, expert_cache=cache_sizes(mixed)[0], backend="torch") as coordinator:
+    with start(
+        mixed, 2, micro_batch=32, expert_cache=cache_sizes(mixed)[0], backend="torch", threads=1
+    ) as coordinator:
         paged = answer(coordinator, **REQUEST)
-    assert [token[0] for token in paged] == [token[0] for token in resident_answer(mixed, backend="torch")]
+    assert [token[0] for token in paged] == [
+        token[0] for token in resident_answer(mixed, backend="torch", threads=1)
+    ]
 
 
 def test_pages_come_from_all_shards(mixed, tmp_path):
