@@ -1,4 +1,4 @@
-"""The coordinator's processor time for each micro-batch of decodes, and how busy it keeps simulated stages.
+"""This measures the coordinator's CPU time for each micro-batch, and how busy it keeps simulated stages.
 
 No stage runs. Of MODEL, only the header is read, for a plan's sizes.
 """
@@ -30,7 +30,7 @@ Step = Callable[[], int]  # sends what it can and takes one micro-batch back; re
 
 
 def prompts(plan: Plan) -> list[list[int]]:
-    """Of unequal lengths, so that they need their new blocks at different steps."""
+    """Returns prompts of unequal lengths, so that they need their new blocks at different steps."""
     generator, ids = random.Random(0), range(plan.vocab_size)
     return [generator.choices(ids, k=PROMPT_TOKENS + index) for index in range(plan.parallel)]
 
@@ -54,8 +54,8 @@ def scheduler_step(plan: Plan) -> Step:
 
 
 def dispatcher_step(plan: Plan) -> Step:
-    """Besides, builds and packs headers, unpacks results, tunes, and hands out tokens to idle listeners."""
-    dispatcher, stages = Dispatcher(plan, lambda job, token: None), len(plan.stages)
+    """Also encodes micro-batches, decodes results, tunes, and hands tokens to idle listeners."""
+    dispatcher, stages = Dispatcher(plan), len(plan.stages)
     dispatcher.fix_micro_batches(stages)
     results: deque[bytes] = deque()
     for prompt in prompts(plan):
@@ -81,7 +81,7 @@ def dispatcher_step(plan: Plan) -> Step:
 
 
 def microseconds(plan: Plan, step: Step) -> float:
-    """Once all prompts are read."""
+    """Returns a step's CPU time, once all prefill is over."""
     unread = sum(map(len, prompts(plan)))
     while unread:
         unread -= step()
@@ -92,13 +92,13 @@ def microseconds(plan: Plan, step: Step) -> float:
 
 
 def simulated_busy(stages: int) -> float:
-    """A stage takes 2 ms and 0.5 ms for each token, and a link 0.1 ms."""
+    """Returns the stages' busy share, if a stage takes 2 ms and 0.5 ms for each token, and a link 0.1 ms."""
     outcome = simulate(
         stages,
         lambda stage, load: 0.002 + 0.0005 * load.tokens,
         [Arrival(128, NEW_TOKENS)] * SIMULATED_SEQUENCES,
         lambda link, load: 0.0001,
-        chunk_tokens=128,
+        micro_batch_tokens=128,
     )
     return mean(outcome.busy)
 

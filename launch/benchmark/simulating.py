@@ -54,4 +54,4 @@ def simulated_sample(plan: Plan, stages: int, micro_batch_tokens: int, case: Cas
     outcome = simulate(
         stages, stage_seconds, workload, lambda *_: link, micro_batch_tokens, case.micro_batches
     )
-    return MeasuredRun(Run(0.0, case.prompt, outcome.token_times), outcome.trips)
+    return MeasuredRun(Run(0.0, case.prompt, outcome.token_times), outcome.timings)

@@ -1,1 +1,1 @@
-"""The engine runs in the caller's process: it owns the requests, and keeps the stages busy."""
+"""The engine runs in the caller's process: it turns requests into micro-batches, and results into tokens."""

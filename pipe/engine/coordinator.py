@@ -1,4 +1,4 @@
-"""Owns every request's tokens, and no tensor. Feeds the first stage and listens to the last."""
+"""The coordinator feeds the first stage and listens to the last. It owns every request, and no tensor."""
 
 import logging
 import queue
@@ -33,7 +33,7 @@ _CONSTRAINT_THREADS = 32  # started on demand; so many slow constraints would de
 
 
 class Coordinator:
-    """Safe to use from any thread. Sleeps while there is nothing to do.
+    """This runs the dispatcher behind a lock, between two links. Any thread may use it.
 
     Without `on_break`, a broken pipeline fails every request. With it, they wait for `relink` or `fail`.
     """
@@ -52,7 +52,7 @@ class Coordinator:
         self.epoch = 0
         self._on_break = on_break
         self._drafter = Drafter(draft, self._take_drafts) if draft else None
-        self._dispatcher = Dispatcher(plan, self._constrain, self._drafter)
+        self._dispatcher = Dispatcher(plan, self._drafter)
         self._watchers: list[Callable[[BatchTiming], None]] = []
         self._cancelled: deque[RequestState] = deque()
         self._constraints = ThreadPoolExecutor(_CONSTRAINT_THREADS, "pipe-constraint")
@@ -72,7 +72,7 @@ class Coordinator:
     def submit(
         self, request: Request, listener: Listener, on_prefill: OnPrefill | None = None
     ) -> Callable[[], None]:
-        """Returns a function that cancels the request.
+        """Queues a request, and returns a function that cancels it.
 
         The listener gets each token up to one with a `finish`, or else an error. It and `on_prefill` are
         called in order on the coordinator's threads, never within this call, and must not block.
@@ -90,7 +90,7 @@ class Coordinator:
         return partial(self._cancel, state)
 
     def generate(self, request: Request, on_prefill: OnPrefill | None = None) -> Generator[Token, None, None]:
-        """Submits the request when first advanced. Closing the generator cancels it."""
+        """Yields a request's tokens. It is submitted at the first step, and cancelled on closing."""
         events: queue.SimpleQueue[Event | Prefill] = queue.SimpleQueue()
         cancel = self.submit(request, events.put, events.put)
         try:
@@ -115,7 +115,7 @@ class Coordinator:
             return self._dispatcher.stats()
 
     def watch(self, callback: Callable[[BatchTiming], None]) -> Callable[[], None]:
-        """Tells it of each micro-batch that returns, before the tokens. Returns a function to end that."""
+        """Reports each micro-batch that returns, before its tokens. Returns a function to end that."""
         with self._lock:
             self._watchers.append(callback)
         return partial(self._unwatch, callback)
@@ -147,7 +147,7 @@ class Coordinator:
         self._deliver()
 
     def fail(self, cause: str) -> None:
-        """End all requests with an error, and hang up on the stages. Only the first cause is kept."""
+        """Ends all requests with an error, and hang up on the stages. Only the first cause is kept."""
         with self._lock:
             if self.failure:
                 return
@@ -194,7 +194,7 @@ class Coordinator:
         self._on_break(cause)
 
     def _cancel(self, state: RequestState) -> None:
-        """Never waits: the garbage collector may close a generator on a thread that holds the lock."""
+        """Ends a request without waiting: the garbage collector may call this while the lock is held."""
         if state not in self._dispatcher.states:
             return
         self._cancelled.append(state)
@@ -209,6 +209,9 @@ class Coordinator:
             self._watchers.remove(callback)
 
     def _feed(self) -> None:
+        """Starts the masks that are due and sends the micro-batches that can go. The lock must be held."""
+        while self._dispatcher.masks_due:
+            self._constraints.submit(self._advance_constraint, *self._dispatcher.masks_due.popleft())
         while self._cancelled:
             self._dispatcher.end(self._cancelled.popleft())
         if self._links:
@@ -217,6 +220,7 @@ class Coordinator:
                     send(self._links[0], batch)
 
     def _listen(self, epoch: int, last_stage: Receiver) -> None:
+        """Takes results until the last stage reports a failure or dies."""
         with self._failing_on_error():
             try:
                 while isinstance(message := receive(last_stage), (BatchResult, BatchSkipped, BatchFailed)):
@@ -237,7 +241,7 @@ class Coordinator:
 
     @contextmanager
     def _failing_on_error(self) -> Iterator[None]:
-        """On a thread of its own, a fault would otherwise leave every request waiting."""
+        """Fails all requests if the body raises, as they would otherwise wait for its thread for ever."""
         try:
             yield
         except Exception as error:
@@ -247,9 +251,6 @@ class Coordinator:
     def _take_drafts(self) -> None:
         with self._failing_on_error(), self._lock:
             self._feed()
-
-    def _constrain(self, state: RequestState, token: Token | None) -> None:
-        self._constraints.submit(self._advance_constraint, state, token)
 
     def _advance_constraint(self, state: RequestState, token: Token | None) -> None:
         assert state.masks
@@ -264,7 +265,7 @@ class Coordinator:
         self._deliver()
 
     def _deliver(self) -> None:
-        """One thread at a time empties the outbox, which keeps the order. The others need not wait for it."""
+        """Calls the listeners in order. One thread at a time does so, and the others need not wait."""
         outbox = self._dispatcher.outbox
         while outbox and self._delivering.acquire(blocking=False):
             try:

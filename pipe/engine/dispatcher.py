@@ -1,4 +1,4 @@
-"""The dispatcher turns requests into headers, and results into tokens. It knows no link and no thread."""
+"""The dispatcher turns requests into micro-batches, and results into tokens. It has no link or thread."""
 
 import time
 from collections import Counter, deque
@@ -8,10 +8,12 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from pipe.engine.fault_isolation import FaultIsolator
 from pipe.engine.masks import Masks
 from pipe.engine.request_state import RequestState
 from pipe.engine.speculation.draft_model import Drafter
-from pipe.engine.speculation.speculator import Speculator
+from pipe.engine.speculation.proposers import make_proposers
+from pipe.engine.speculation.speculator import Speculator, draft_sample_requests, verify
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import FULL
@@ -19,11 +21,11 @@ from pipe.protocol.messages import (
     NO_TOKEN,
     BatchFailed,
     BatchOutcome,
+    BatchResult,
     BatchSkipped,
     BatchTiming,
     MicroBatch,
     Sample,
-    SampleRequest,
     StageTimes,
 )
 from pipe.protocol.request import Prefill, Token
@@ -33,7 +35,6 @@ from pipe.scheduler.scheduler import Limits, Scheduler
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.scheduler.tuner import Tuner
 
-BREAKS_TO_ISOLATE = 2  # one more, with the request alone in the pipeline, fails it
 _NOT_NUMBERS = "the model gave logits that are not numbers; --check-tensors finds damage in its file"
 _NOTHING_ALLOWED = "the request's constraint, logit_bias and ignore_eos leave no token to choose"
 _quick_token = partial(tuple.__new__, Token)  # a named tuple's own constructor is written in Python
@@ -41,81 +42,66 @@ _quick_token = partial(tuple.__new__, Token)  # a named tuple's own constructor 
 
 @dataclass(slots=True)
 class InFlightBatch:
+    """This remembers whose each part of a micro-batch's result will be."""
+
     batch: Batch
     overlapped: bool  # another was in flight when it left
     time: float = field(default_factory=time.monotonic)
     finishing: list[Sequence] = field(default_factory=list)  # whose last row it holds, with no drafts
-    scored: list[Sequence] = field(default_factory=list)
-    echoed: list[Sequence] = field(default_factory=list)
-    guessed: dict[Sequence, int] = field(default_factory=dict)  # so many picks each, after those of `scored`
+    sampled: list[Sequence] = field(default_factory=list)  # those of them that want a token
+    rated: list[Sequence] = field(default_factory=list)  # that want their prompt's log-probabilities
+    drafted: dict[Sequence, int] = field(default_factory=dict)  # so many samples each, after `sampled`
 
     @property
-    def is_void(self) -> bool:
-        draft_chunks = self.batch.draft_chunks
-        return len(draft_chunks) == len(self.batch.chunks) and all(
-            draft_chunk.rejected for draft_chunk in draft_chunks.values()
-        )
+    def is_rejected(self) -> bool:
+        chunks = self.batch.draft_chunks
+        return len(chunks) == len(self.batch.chunks) and all(chunk.rejected for chunk in chunks.values())
 
 
-def make_micro_batch(
+def _make_micro_batch(
     sent: InFlightBatch, states: Mapping[Sequence, RequestState], in_flight: Reversible[InFlightBatch]
 ) -> MicroBatch:
-    """Fills in `sent`, which is not yet `in_flight`."""
+    """Returns the message for `sent`, which it fills in and which is not yet `in_flight`."""
     batch = sent.batch
-    scores, draft_scores, echoes, rows = [], [], [], 0
+    samples, draft_samples, prompt_logprobs, rows = [], [], [], 0
     for index, (sequence, chunk) in enumerate(zip(batch.sequences, batch.chunks, strict=True)):
         state = states[sequence]
-        if index >= batch.decodes and (echo := state.echo(chunk, rows)):
-            echoes.append(echo)
-            sent.echoed.append(sequence)
+        if index >= batch.decodes and (request := state.prompt_logprob_request(chunk, rows)):
+            prompt_logprobs.append(request)
+            sent.rated.append(sequence)
         rows += len(chunk.tokens)
         if sequence in batch.draft_chunks:
-            draft_scores += (own := _draft_scores(state, sequence, rows, len(chunk.tokens)))
-            sent.guessed[sequence] = len(own)
+            draft_samples += (own := draft_sample_requests(state, sequence.drafts, rows, len(chunk.tokens)))
+            sent.drafted[sequence] = len(own)
         elif sequence.fed == len(sequence.tokens):
             sent.finishing.append(sequence)
             if state.request.max_tokens != 0:
-                scores.append(state.score(rows - 1))
-                sent.scored.append(sequence)
-    hints = _hints(batch, in_flight) if sent.overlapped else (False, 0)
-    return MicroBatch(batch.chunks, batch.copies, scores + draft_scores, echoes, *hints)
+                samples.append(state.sample_request(rows - 1))
+                sent.sampled.append(sequence)
+    hints = _discard_hints(batch, in_flight) if sent.overlapped else (False, 0)
+    return MicroBatch(batch.chunks, batch.copies, samples + draft_samples, prompt_logprobs, *hints)
 
 
-def _draft_scores(state: RequestState, sequence: Sequence, stop_row: int, rows: int) -> list[SampleRequest]:
-    """For a chunk's drafts, and for its last known token if it has any."""
-    drafts = sequence.drafts
-    first = state.score(stop_row - 1 - len(drafts))
-    return [
-        state.score_after(first, drafts[:count])
-        for count in range(max(len(drafts) + 1 - rows, 0), len(drafts) + 1)
-    ]
-
-
-def _hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> tuple[bool, int]:
-    """Those that `Discards` reads."""
-    voids = 0
+def _discard_hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> tuple[bool, int]:
+    """Returns a micro-batch's `follows` and `rejected_before`."""
+    rejected = 0
     for earlier in reversed(in_flight):
-        if earlier.is_void:
-            voids += 1
-        elif (
-            not voids
-            and batch.draft_chunks
-            and len(batch.chunks) == 1
-            and earlier.batch.sequences == batch.sequences
-        ):
-            return True, 0
-        else:
-            break
-    return False, voids
+        if not earlier.is_rejected:
+            is_lone_draft = bool(batch.draft_chunks) and len(batch.chunks) == 1
+            return is_lone_draft and not rejected and earlier.batch.sequences == batch.sequences, rejected
+        rejected += 1
+    return False, rejected
 
 
 class Stats(NamedTuple):
+    """These are the engine's gauges and counters at one moment."""
+
     running: int  # requests that hold state
     waiting: int
     outstanding: int  # micro-batches that were sent and have not returned
     kv_blocks: int
     free_blocks: int
-    cached_blocks: int  # kept for reuse, and given up on demand
+    cached_blocks: int  # kept for prefix caching, and given up on demand
     held_blocks: int  # by requests, in all state groups; 0 when idle
     # The rest only grow, across recoveries too.
     prompt_tokens: int  # computed, replays included
@@ -131,6 +117,7 @@ class Stats(NamedTuple):
 
 
 def plan_limits(plan: Plan) -> Limits:
+    """Returns what the scheduler needs to know of a plan."""
     capacity, link = plan.capacity, plan.links[0]
     blocks = {group: capacity.blocks(group) for group in (FULL, *plan.state_groups)}
     room = room_for_sequences(link, capacity)
@@ -141,21 +128,21 @@ def plan_limits(plan: Plan) -> Limits:
 
 
 class Dispatcher:
-    """`constrain` is told when a job's constraint must advance. Someone then calls `resume` or `end`."""
+    """This joins the requests to the scheduler and the speculator.
 
-    def __init__(
-        self,
-        plan: Plan,
-        constrain: Callable[[RequestState, Token | None], None],
-        drafter: Drafter | None = None,
-    ) -> None:
+    It calls nobody back: after each call, its owner empties `outbox` and `masks_due`.
+    """
+
+    def __init__(self, plan: Plan, drafter: Drafter | None = None) -> None:
         self.outbox: deque[Callable[[], None]] = deque()  # calls of listeners, to be made in this order
+        # Requests whose constraint must take that token, if any. Each waits for `resume` or `refuse`.
+        self.masks_due: deque[tuple[RequestState, Token | None]] = deque()
         self.states: dict[RequestState, None] = {}  # oldest first
         self.busy_seconds: list[float] = []
-        self._constrain, self._drafter = constrain, drafter
+        self._drafter = drafter
         self._pool_busy_seconds = 0.0
         self._counts: Counter[str] = Counter()
-        self._suspects: list[RequestState] = []  # while there are any, only the first of them runs
+        self._isolator = FaultIsolator()
         self._fixed_micro_batches: int | None = None
         self._reset(plan)
 
@@ -163,30 +150,32 @@ class Dispatcher:
         self.states[state] = None
         if constraint := state.request.constraint:
             state.masks = Masks(constraint, self.plan.vocab_size)
-            self._constrain(state, None)
+            self.masks_due.append((state, None))
         self._offer(state)
 
     def end(self, state: RequestState, cause: str | None = None) -> None:
-        """With a cause, its listener gets that as an error."""
+        """Ends a request. With a cause, its listener gets that as an error."""
         if state in self.states:
             del self.states[state]
             self._withdraw(state)
-            self._acquit(state)
+            if self._isolator.forget(state):
+                self._offer_all()
             if cause:
                 self.outbox.append(partial(state.listener, PipelineError(cause)))
 
     def end_all(self, cause: str) -> None:
         self.outbox.extend(partial(state.listener, PipelineError(cause)) for state in self.states)
-        self.states, self._suspects = {}, []
+        self.states, self._isolator = {}, FaultIsolator()
+        self.masks_due.clear()
         self.replay(self.plan)
 
     def micro_batches(self) -> Iterator[MicroBatch]:
-        """Of all the micro-batches that can be sent now."""
+        """Yields all the micro-batches that can be sent now."""
         self._scheduler.pace = self._tuner.pace
         if self._speculator:
-            self._speculator.attend(self._scheduled)
+            self._speculator.prepare(self._scheduled)
         while batch := self._scheduler.next_batch(self._drafts()):
-            yield self._header(batch)
+            yield self._dispatch(batch)
 
     def absorb(self, result: BatchOutcome, watchers: Iterable[Callable[[BatchTiming], None]]) -> None:
         """Takes the result of the oldest micro-batch in flight."""
@@ -196,33 +185,18 @@ class Dispatcher:
         if isinstance(result, BatchFailed):
             self._retire(batch, batch.sequences, result.cause)
             return
-        trip = self._time(sent, list(result.times))
-        self.outbox.extend(partial(watcher, trip) for watcher in watchers)
+        timing = self._time(sent, list(result.times))
+        self.outbox.extend(partial(watcher, timing) for watcher in watchers)
         if isinstance(result, BatchSkipped):
             self._scheduler.retire(batch)
             return
-        all_picks = iter(result.samples)
-        picks = {sequence: next(all_picks) for sequence in sent.scored}
-        echoes = dict(zip(sent.echoed, result.prompt_logprobs, strict=True))
-        unsound = [batch.sequences[index] for index in result.non_finite_chunks]
-        following = self._verify(sent, all_picks, unsound)
-        broken = [sequence for sequence in unsound if sequence not in batch.draft_chunks]
-        broken += [sequence for sequence, picked in picks.items() if picked is None]
-        broken += [sequence for sequence, rated in echoes.items() if None in rated]
-        self._retire(batch, broken, _NOT_NUMBERS)
-        for sequence, rated in echoes.items():
-            if state := self._scheduled.get(sequence):
-                state.add_prompt_logprobs([each for each in rated if each])
-        picks |= following
-        for sequence in (*sent.finishing, *following):
-            if state := self._scheduled.get(sequence):
-                self._answer(state, picks.get(sequence), verifies=sequence in following)
+        self._hand_out(sent, result)
         if self._speculator:
-            self._speculator.observe(trip, overlapped, self._scheduled)
-        self._tuner.observe(trip, self._scheduler.decoding)
+            self._speculator.observe(timing, overlapped, self._scheduled)
+        self._tuner.observe(timing, self._scheduler.decoding)
 
     def resume(self, state: RequestState, token: Token | None, mask: bytes | None) -> None:
-        """The constraint has taken the token, if any. Without a mask, it is finished."""
+        """Goes on once a constraint has taken the token, if any. No mask means that it is finished."""
         if state not in self.states:
             return
         state.mask, state.awaits_mask = mask, False
@@ -232,18 +206,16 @@ class Dispatcher:
             self._offer(state)
 
     def refuse(self, state: RequestState, error: BaseException) -> None:
+        """Ends a request whose constraint raised."""
         self.end(state, f"the request's constraint failed: {error}")
 
     def lose_state(self, cause: str) -> None:
-        """The pipeline broke. Finds out, break by break, whether a request is to blame."""
+        """Counts a break against the requests in flight, and starts all requests again."""
         sequences = {sequence: None for sent in self._in_flight for sequence in sent.batch.sequences}
         blamed = [self._scheduled[sequence] for sequence in sequences if sequence in self._scheduled]
         for state in blamed:
-            state.count_break()
-            if state.breaks > BREAKS_TO_ISOLATE and len(sequences) == 1:
-                self.end(state, f"this request broke the pipeline {state.breaks} times in a row: {cause}")
-            elif state.breaks >= BREAKS_TO_ISOLATE and state not in self._suspects:
-                self._suspects.append(state)
+            if error := self._isolator.blame(state, cause, alone=len(sequences) == 1):
+                self.end(state, error)
         self._counts["breaks"] += 1
         self.replay(self.plan)
 
@@ -253,13 +225,12 @@ class Dispatcher:
         for state in self.states:
             state.sequence = None
         self._reset(plan)
-        suspects, self._suspects = self._suspects, []  # or ending one would let in others that do not fit
         for state in [state for state in self.states if len(state.tokens) >= plan.context]:
+            self._isolator.forget(state)  # or ending a suspect would let in others that do not fit
             self.end(
                 state,
                 f"the pipeline was rebuilt with a context of {plan.context}, too small for this request",
             )
-        self._suspects = [state for state in suspects if state in self.states]
         self._offer_all()
 
     def fix_micro_batches(self, count: int | None) -> None:
@@ -293,7 +264,7 @@ class Dispatcher:
         self.plan, limits = plan, plan_limits(plan)
         self._scheduler = Scheduler(limits)
         self._tuner = Tuner(limits, plan.stages_by_pool)
-        self._speculator = Speculator(plan, self._drafter) if plan.speculation else None
+        self._speculator = Speculator(plan, make_proposers(plan, self._drafter)) if plan.speculation else None
         self._scheduled: dict[Sequence, RequestState] = {}
         self._in_flight: deque[InFlightBatch] = deque()
         self.fix_micro_batches(self._fixed_micro_batches)
@@ -301,8 +272,8 @@ class Dispatcher:
             self.busy_seconds = [0.0] * len(plan.stages)
 
     def _offer(self, state: RequestState) -> None:
-        """Hands it to the scheduler, unless it must wait for something else."""
-        if state.sequence or state.awaits_mask or (self._suspects and state is not self._suspects[0]):
+        """Hands a request to the scheduler, unless it must wait for something else."""
+        if state.sequence or state.awaits_mask or not self._isolator.may_run(state):
             return
         sequence = state.new_sequence(self.plan)
         self._scheduled[sequence] = state
@@ -319,19 +290,19 @@ class Dispatcher:
             state.sequence = None
 
     def _acquit(self, state: RequestState) -> None:
-        if state in self._suspects:
-            self._suspects.remove(state)
-            if self._suspects:
+        """Lets the others run again, or else the next suspect."""
+        if self._isolator.acquit(state):
+            if self._isolator.suspects:
                 self._withdraw(state)
             self._offer_all()
 
     def _drafts(self) -> Drafts | None:
         scheduler = self._scheduler
-        if not self._speculator or self._suspects or not scheduler.takes_drafts:
+        if not self._speculator or self._isolator.suspects or not scheduler.takes_drafts:
             return None
         return self._speculator.offer(self._scheduled, scheduler.decoding, scheduler.pace.micro_batches)
 
-    def _header(self, batch: Batch) -> MicroBatch:
+    def _dispatch(self, batch: Batch) -> MicroBatch:
         for sequence, chunk in zip(
             batch.sequences[batch.decodes :], batch.chunks[batch.decodes :], strict=True
         ):
@@ -343,27 +314,47 @@ class Dispatcher:
             self._scheduled[sequence].drafted += drafted
             self._counts["drafted_tokens"] += drafted
         sent = InFlightBatch(batch, overlapped=bool(self._in_flight))
-        header = make_micro_batch(sent, self._scheduled, self._in_flight)
+        message = _make_micro_batch(sent, self._scheduled, self._in_flight)
         self._in_flight.append(sent)
-        return header
+        return message
 
-    def _verify(
-        self, sent: InFlightBatch, picks: Iterator[Sample | None], unsound: list[Sequence]
-    ) -> dict[Sequence, Sample | None]:
-        """Hands out the right drafts within each guess, and returns the pick that follows them."""
-        following: dict[Sequence, Sample | None] = {}
-        for sequence, count in sent.guessed.items():
-            own = [sample for sample in islice(picks, count) if sample]
+    def _hand_out(self, sent: InFlightBatch, result: BatchResult) -> None:
+        """Retires a micro-batch, and gives each of its requests what the last stage found."""
+        batch, rest = sent.batch, iter(result.samples)
+        samples = {sequence: next(rest) for sequence in sent.sampled}
+        logprobs = dict(zip(sent.rated, result.prompt_logprobs, strict=True))
+        unsound = [batch.sequences[index] for index in result.non_finite_chunks]
+        following = self._accept_drafts(sent, rest, unsound)
+        broken = [sequence for sequence in unsound if sequence not in batch.draft_chunks]
+        broken += [sequence for sequence, sample in samples.items() if sample is None]
+        broken += [sequence for sequence, rated in logprobs.items() if None in rated]
+        self._retire(batch, broken, _NOT_NUMBERS)
+        for sequence, rated in logprobs.items():
+            if state := self._scheduled.get(sequence):
+                state.add_prompt_logprobs([each for each in rated if each])
+        samples.update(following)
+        for sequence in (*sent.finishing, *following):
+            if state := self._scheduled.get(sequence):
+                self._answer(state, samples.get(sequence), verifies=sequence in following)
+
+    def _accept_drafts(
+        self, sent: InFlightBatch, samples: Iterator[Sample | None], unsound: list[Sequence]
+    ) -> dict[Sequence, Sample]:
+        """Hands out each sequence's right drafts, and returns the sample that follows them."""
+        following = {}
+        for sequence, count in sent.drafted.items():
+            own = list(islice(samples, count))
             if sent.batch.draft_chunks[sequence].rejected:
                 continue
             state = self._scheduled[sequence]
-            if sequence in unsound or len(own) < count:  # perhaps only a wrong draft is to blame
+            if sequence in unsound or not (kept := verify(sequence.drafts, own)):
                 state.speculates = False
                 self._scheduler.retract(sequence)
                 continue
-            while len(own) > 1 and [own[0].token] == sequence.drafts[:1]:
-                self._answer(state, own.pop(0), verifies=True)
-            following[sequence] = own[0]
+            *right, following[sequence] = kept
+            for sample in right:
+                if state.sequence is sequence:  # its constraint may have ended it
+                    self._answer(state, sample, verifies=True)
         return following
 
     def _retire(self, batch: Batch, broken: list[Sequence], cause: str) -> None:
@@ -372,19 +363,19 @@ class Dispatcher:
             if state := self._scheduled.get(sequence):
                 self.end(state, cause)
 
-    def _answer(self, state: RequestState, picked: Sample | None, *, verifies: bool) -> None:
-        """Its last row is back, with a `Sample` unless it asked for no token."""
+    def _answer(self, state: RequestState, sample: Sample | None, *, verifies: bool) -> None:
+        """Takes the sample that follows a request's last row, or None if the request asked for no token."""
         now = time.perf_counter()
         if not state.prefilled and state.on_prefill:
             prefill = Prefill(state.cached_tokens, state.began or now, now, state.prompt_logprobs)
             self.outbox.append(partial(state.on_prefill, prefill))
         state.prefilled = True
-        if not picked or picked.token == NO_TOKEN:
-            self.end(state, _NOTHING_ALLOWED if picked else None)
+        if not sample or sample.token == NO_TOKEN:
+            self.end(state, _NOTHING_ALLOWED if sample else None)
             return
-        if self._suspects and len(state.tokens) > state.admitted_tokens:  # a decode has come through
+        if self._isolator.suspects and len(state.tokens) > state.admitted_tokens:  # a decode has come through
             self._acquit(state)
-        chosen, logprob, top = picked
+        chosen, logprob, top = sample
         if state.sequence and state.sequence.drafts and state.sequence.drafts[0] == chosen:
             state.accepted += 1
             self._counts["accepted_tokens"] += 1
@@ -394,9 +385,8 @@ class Dispatcher:
         )
         if not state.masks or stops:
             self._extend(state, token)
-        elif verifies or (
-            state.sequence and state.sequence.draft_chunks
-        ):  # the scheduler must hear of it at once
+        elif verifies or (state.sequence and state.sequence.draft_chunks):
+            # With drafts in flight, the scheduler must hear of the token at once.
             try:
                 mask = state.masks.advance(chosen)
             except BaseException as error:  # a panic in native code is not an Exception
@@ -405,7 +395,7 @@ class Dispatcher:
                 self.resume(state, token, mask)
         else:
             state.awaits_mask = True
-            self._constrain(state, token)
+            self.masks_due.append((state, token))
 
     def _extend(self, state: RequestState, token: Token) -> None:
         state.tokens.append(token.id)
@@ -421,10 +411,10 @@ class Dispatcher:
             self._offer(state)
 
     def _time(self, sent: InFlightBatch, times: list[StageTimes]) -> BatchTiming:
-        trip = BatchTiming(
+        timing = BatchTiming(
             sent.time, time.monotonic(), sent.batch.prompt_tokens, sent.batch.decode_rows, times
         )
-        self._counts["prompt_tokens"] += trip.prompt_tokens
+        self._counts["prompt_tokens"] += timing.prompt_tokens
         self.busy_seconds = [busy + own.busy for busy, own in zip(self.busy_seconds, times, strict=True)]
         self._pool_busy_seconds += sum(own.pool_busy for own in times)
-        return trip
+        return timing

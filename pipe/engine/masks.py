@@ -1,4 +1,4 @@
-"""The masks of a request's constraint: for its next token, and for those after its drafts."""
+"""A mask says which tokens a request's constraint allows next, or after some drafts."""
 
 import time
 from contextlib import suppress
@@ -12,7 +12,7 @@ _SLOW_SECONDS = 0.1
 
 
 class Masks:
-    """Its methods are called one at a time."""
+    """This keeps one request's masks. Its methods are called one at a time."""
 
     def __init__(self, constraint: Constraint, vocab_size: int) -> None:
         self._constraint, self._size = constraint, mask_bytes(vocab_size)
@@ -27,7 +27,7 @@ class Masks:
         return self._next
 
     def advance(self, token: int) -> bytes | None:
-        """The mask after this token, or None if nothing may follow."""
+        """Returns the mask after this token, or None if nothing may follow."""
         self._constraint.advance(token)
         if self._drafts[:1] == [token]:
             del self._drafts[0]
@@ -37,10 +37,11 @@ class Masks:
         return None if self._constraint.finished else self.first()
 
     def after(self, drafts: int) -> bytes:
+        """Returns the mask after so many of the drafts that `foresee` has taken."""
         return self._masks[drafts - 1]
 
     def foresee(self, sent: list[int], drafts: list[int]) -> list[int]:
-        """The `drafts` that follow those `sent`, up to one that is banned or would end the answer."""
+        """Returns the `drafts` that follow those `sent`, up to one that is banned or would end the answer."""
         wanted, deadline = sent + drafts, time.thread_time() + _SECONDS_FOR_DRAFTS
         if self._drafts[: len(wanted)] != wanted[: len(self._drafts)]:
             del self._drafts[len(sent) :], self._masks[len(sent) :]

@@ -1,4 +1,4 @@
-"""One request, from its submission to its end: what the last stage is asked about it, and what it has got."""
+"""A request's state lasts from its submission to its end, through preemptions and replays."""
 
 import secrets
 import sys
@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from pipe.engine.masks import Masks
-from pipe.engine.speculation.ngram import NgramProposer
+from pipe.engine.speculation.ngram import NgramMatcher
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
 from pipe.protocol.messages import PromptLogprobRequest, SampleRequest, pack_sampling
 from pipe.protocol.request import Prefill, PromptToken, Request, Token
-from pipe.protocol.sizes import mask_bytes, score_bytes
+from pipe.protocol.sizes import mask_bytes, sample_request_bytes
 from pipe.scheduler.sequence import Sequence
 
 Event = Token | PipelineError
@@ -25,6 +25,8 @@ _quick_sample_request = partial(tuple.__new__, SampleRequest)
 
 
 class RequestState:
+    """This holds what a request has got so far, and makes what the last stage is asked about it."""
+
     def __init__(self, request: Request, listener: Listener, on_prefill: OnPrefill | None) -> None:
         self.request, self.listener, self.on_prefill = request, listener, on_prefill
         self.tokens = list(request.prompt)
@@ -38,10 +40,8 @@ class RequestState:
         self.prompt_logprobs: list[PromptToken] = []
         self.speculates = request.speculate
         self.masks: Masks | None = None  # once it is added, if it has a constraint
-        self.ngram = NgramProposer()
+        self.ngram = NgramMatcher()
         self.drafted = self.accepted = 0
-        self.breaks = 0  # in a row, with it in flight and no further than before
-        self._furthest = (0, 0)  # its tokens and computed rows at such a break
         self._prompt_tokens = len(self.tokens)  # the caller may go on using its list
         sampling = request.sampling
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
@@ -51,45 +51,45 @@ class RequestState:
         self._biases = list(request.logit_bias.items())
 
     def longest(self, context: int) -> int:
-        """Prompt and answer together."""
+        """Returns the most tokens that its prompt and answer may have together."""
         most = self.request.max_tokens
         return context if most is None else min(self._prompt_tokens + most, context)
 
+    def most_fed(self, context: int) -> int:
+        """Returns the most tokens that can go through the stages: an answer's last token never does."""
+        return self.longest(context) - 1
+
     def new_sequence(self, plan: Plan) -> Sequence:
+        """Returns what the scheduler is given, at first and at each replay."""
         mask = mask_bytes(plan.vocab_size) if self.request.constraint else 0
         ids = min(self._recent, self.longest(plan.context)) + len(self._banned)
-        size = score_bytes(ids, len(self._biases), mask)
+        size = sample_request_bytes(ids, len(self._biases), mask)
         caches = self.request.cache_prompt and plan.cache_prompt
-        self.sequence = Sequence(self.tokens.copy(), caches, self._echoed(), size, self.request.cache_scope)
+        self.sequence = Sequence(
+            self.tokens.copy(), caches, self._first_unrated_row(), size, self.request.cache_scope
+        )
         self.admitted_tokens = len(self.tokens)
         return self.sequence
 
-    def count_break(self) -> None:
-        """One more token is no progress: a replay gives it, even if every decode breaks the pipeline."""
-        tokens, rows = len(self.tokens), self.sequence.done if self.sequence else 0
-        most_tokens, most_rows = self._furthest
-        further = rows > most_rows if tokens == most_tokens else tokens > most_tokens + 1
-        self.breaks = 1 if further else self.breaks + 1
-        self._furthest = max(self._furthest, (tokens, rows))
-
-    def score(self, row: int) -> SampleRequest:
+    def sample_request(self, row: int) -> SampleRequest:
+        """Returns the request for its next token, which follows that row of a micro-batch."""
         recent = self.tokens[-self._recent :] if self._recent else []
         logprobs = self.request.logprobs
         return _quick_sample_request(
             (row, len(self.tokens), self._sampling, recent, self._banned, logprobs, self._biases, self.mask)
         )
 
-    def score_after(self, score: SampleRequest, drafts: list[int]) -> SampleRequest:
-        """What `score` would be so many rows on, if the drafts were right."""
-        recent = (score.recent + drafts)[-self._recent :] if self._recent else []
-        mask = self.masks.after(len(drafts)) if self.masks and drafts else score.mask
-        return score._replace(
-            row=score.row + len(drafts), position=score.position + len(drafts), recent=recent, mask=mask
+    def sample_request_after(self, first: SampleRequest, drafts: list[int]) -> SampleRequest:
+        """Returns what `first` would be so many rows on, if the drafts were right."""
+        recent = (first.recent + drafts)[-self._recent :] if self._recent else []
+        mask = self.masks.after(len(drafts)) if self.masks and drafts else first.mask
+        return first._replace(
+            row=first.row + len(drafts), position=first.position + len(drafts), recent=recent, mask=mask
         )
 
-    def echo(self, chunk: Chunk, first_row: int) -> PromptLogprobRequest | None:
-        """For the rows of a chunk whose next token is part of the prompt, and not rated yet."""
-        first, stop = max(chunk.start, self._echoed()), chunk.start + len(chunk.tokens)
+    def prompt_logprob_request(self, chunk: Chunk, first_row: int) -> PromptLogprobRequest | None:
+        """Returns the request for those rows of a chunk whose next prompt token lacks its log-probability."""
+        first, stop = max(chunk.start, self._first_unrated_row()), chunk.start + len(chunk.tokens)
         tokens = self.tokens[first + 1 : min(stop + 1, self._prompt_tokens)]
         best = self.request.prompt_logprobs
         return (
@@ -101,10 +101,10 @@ class RequestState:
     def add_prompt_logprobs(self, rated: list[PromptToken]) -> None:
         self.prompt_logprobs += rated
         if self.sequence:
-            self.sequence.reusable = self._echoed()
+            self.sequence.reusable = self._first_unrated_row()
 
-    def _echoed(self) -> int:
-        """The first row that has yet to be rated."""
+    def _first_unrated_row(self) -> int:
+        """Returns the first row whose next prompt token still needs its log-probability."""
         rated = len(self.prompt_logprobs)
         pending = self.request.prompt_logprobs is not None and rated < self._prompt_tokens - 1
         return rated if pending else sys.maxsize

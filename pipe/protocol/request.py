@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""A request is what goes into the engine, and tokens are what comes out."""
 
 import math
 import reprlib
@@ -17,7 +17,7 @@ Finish = Literal["stop", "length", "complete"]  # the last means that the constr
 
 
 class PromptTooLong(InputError):
-    """Clients know this refusal by its words: Anthropic's first, and then llama-server's."""
+    """A prompt fills the context. Clients know this refusal by Anthropic's and llama-server's words."""
 
     def __init__(self, tokens: int, context: int, *, exact: bool = True) -> None:
         super().__init__(
@@ -29,10 +29,10 @@ class PromptTooLong(InputError):
 
 
 class Constraint(Protocol):
-    """Limits one request's tokens. Called on worker threads, one call at a time."""
+    """A constraint limits one request's tokens. It is called on other threads, one call at a time."""
 
     def mask(self) -> bytes:
-        """Token t may come next if bit t % 8 of byte t // 8 is set."""
+        """Returns the tokens that may come next: t may if bit t % 8 of byte t // 8 is set."""
 
     def advance(self, token: int) -> None: ...
 
@@ -40,11 +40,13 @@ class Constraint(Protocol):
 
     @property
     def finished(self) -> bool:
-        """Nothing more may follow."""
+        """Says whether nothing more may follow."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A request asks for the tokens that follow a prompt."""
+
     prompt: Sequence[int]
     max_tokens: int | None = None  # None runs until a stop token, or until the context is full
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -59,6 +61,7 @@ class Request:
     speculate: bool = True  # False never sends drafts, as for measuring plain decoding
 
     def check(self, context: int, vocab_size: int) -> None:
+        """Raises InputError unless a model of these sizes can serve it."""
         if not self.prompt:
             raise InputError("the prompt is empty")
         if len(self.prompt) >= context:
@@ -79,7 +82,7 @@ class Request:
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before any sampling transform."""
+    """This is one generated token. Log-probabilities are the model's own, before any sampling transform."""
 
     id: int
     logprob: float | None
@@ -91,12 +94,14 @@ class Token(NamedTuple):
 
 
 class PromptToken(NamedTuple):
+    """This says how likely one token of a prompt was."""
+
     logprob: float
     top_logprobs: list[tuple[int, float]]
 
 
 class Prefill(NamedTuple):
-    """How a request's prompt was read. Comes before its first token; with max_tokens 0, it is the end."""
+    """This reports a request's prefill. It comes before the first token; with max_tokens 0, it is the end."""
 
     cached_tokens: int
     began: float  # time.perf_counter() when its first chunk was sent

@@ -14,9 +14,11 @@ from pipe.transport.link import MalformedMessage, Matrix
 _Message = TypeVar("_Message", bound=tuple[Any, ...])
 _Column = Sequence[Any]
 _Reader = Callable[[_Column], _Column]  # returns the very column if it had nothing to rebuild
+_Field = tuple[frozenset[type], _Reader]  # the types that need no reading, and the reader of the others
 
 _SCALARS: dict[Any, set[type]] = {int: {int}, float: {float, int}, bool: {bool}, str: {str}, bytes: {bytes}}
-_LISTS = frozenset([list])
+_LISTS, _DICTS = frozenset([list]), frozenset([dict])
+_FEW_ROWS = 4  # so many are quicker one by one
 
 
 class MessageSchema(Generic[_Message]):
@@ -27,7 +29,7 @@ class MessageSchema(Generic[_Message]):
         self._has_sequence = Sequence[Matrix] in hints.values()
         self._matrices = list(hints.values()).count(Matrix)
         self._readers = [
-            (_scalar_types(hint), _reader(hint, f"{kind.__name__}.{name}"))
+            _field(hint, f"{kind.__name__}.{name}")
             for name, hint in hints.items()
             if hint not in (Matrix, Sequence[Matrix])
         ]
@@ -44,12 +46,13 @@ class MessageSchema(Generic[_Message]):
             raise MalformedMessage(f"{name} has {len(fields)} fields, not {len(self._readers)}")
         if not self._has_sequence and len(matrices) != self._matrices:
             raise MalformedMessage(f"{name} has {len(matrices)} matrices, not {self._matrices}")
-        values = [
-            field if type(field) in scalars else read((field,))[0]
-            for field, (scalars, read) in zip(fields, self._readers, strict=True)
-        ]
+        values = _read_row(self._readers, fields)
         values += [matrices] if self._has_sequence else matrices
         return tuple.__new__(self._kind, values)
+
+
+def _field(hint: Any, where: str) -> _Field:
+    return _scalar_types(hint), _reader(hint, where)
 
 
 def _scalar_types(hint: Any) -> frozenset[type]:
@@ -71,9 +74,9 @@ def _reader(hint: Any, where: str) -> _Reader:
         keys, values = (_reader(part, f"{where}[]") for part in parts)
         return partial(_check_dicts, where, keys, values)
     if origin is tuple:
-        return partial(_read_tuples, where, tuple, [_reader(part, f"{where}[]") for part in parts])
+        return partial(_read_tuples, where, tuple, [_field(part, f"{where}[]") for part in parts])
     assert hasattr(hint, "_fields"), f"{where} cannot cross a link"
-    fields = [_reader(part, f"{where}.{name}") for name, part in get_type_hints(hint).items()]
+    fields = [_field(part, f"{where}.{name}") for name, part in get_type_hints(hint).items()]
     return partial(_read_tuples, where, hint, fields)
 
 
@@ -93,25 +96,42 @@ def _read_optional(read: _Reader, column: _Column) -> _Column:
 
 
 def _read_lists(where: str, read: _Reader, column: _Column) -> _Column:
-    if not any(_check(where, _LISTS, column)):
+    if len(column) == 1 and type(only := column[0]) is list:
+        return column if not only or (items := read(only)) is only else [items]
+    plain = list(chain.from_iterable(_check(where, _LISTS, column)))
+    if not plain or (items := read(plain)) is plain:
         return column
-    plain = column[0] if len(column) == 1 else list(chain.from_iterable(column))
-    if (items := read(plain)) is plain:
-        return column
-    if len(column) == 1:
-        return [items]
     rest = iter(items)
     return [list(islice(rest, len(each))) for each in column]
 
 
 def _check_dicts(where: str, check_keys: _Reader, check_values: _Reader, column: _Column) -> _Column:
-    check_keys(list(chain.from_iterable(_check(where, frozenset([dict]), column))))
+    check_keys(list(chain.from_iterable(_check(where, _DICTS, column))))
     check_values(list(chain.from_iterable(map(dict.values, column))))
     return column
 
 
-def _read_tuples(where: str, kind: type[tuple[Any, ...]], fields: list[_Reader], column: _Column) -> _Column:
-    if wrong := set(map(len, _check(where, _LISTS, column))) - {len(fields)}:
-        raise MalformedMessage(f"{where} has {wrong.pop()} fields, not {len(fields)}")
-    columns = [read(each) for read, each in zip(fields, zip(*column, strict=False), strict=False)]
-    return list(map(partial(tuple.__new__, kind), zip(*columns, strict=False)))
+def _read_tuples(where: str, kind: type[tuple[Any, ...]], fields: list[_Field], column: _Column) -> _Column:
+    if len(column) <= _FEW_ROWS:
+        rows = []
+        for row in column:
+            if type(row) is not list or len(row) != len(fields):
+                _check_rows(where, len(fields), column)
+            rows.append(tuple.__new__(kind, _read_row(fields, row)))
+        return rows
+    _check_rows(where, len(fields), column)
+    columns = [read(each) for (_, read), each in zip(fields, zip(*column, strict=True), strict=True)]
+    return list(map(partial(tuple.__new__, kind), zip(*columns, strict=True)))
+
+
+def _check_rows(where: str, length: int, column: _Column) -> None:
+    if wrong := set(map(len, _check(where, _LISTS, column))) - {length}:
+        raise MalformedMessage(f"{where} has {wrong.pop()} fields, not {length}")
+
+
+def _read_row(fields: list[_Field], row: list[Any]) -> list[Any]:
+    """Rebuilds the values of one row in place."""
+    for index, (scalars, read) in enumerate(fields):
+        if type(row[index]) not in scalars:
+            (row[index],) = read((row[index],))
+    return row

@@ -1,4 +1,4 @@
-"""How large the links of a pipeline must be, so that no message ever has to wait for room."""
+"""These are the bounds on messages' bytes, which size the links so that no message has to wait for room."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ MAX_BIASES = 1024
 MAX_BANNED_TOKENS = 256
 
 _INTEGER, _FLOAT = 5, 9  # the most that msgpack takes for an id or position, and for a float
-_FIXED_BYTES = 8192  # keys, each stage's timing, or a report of failure
+_FIXED_BYTES = 8192  # the framing, each stage's timing, or a report of failure
 _SEQUENCE_BYTES = 512  # a chunk's framing, its copies of state and its sampling settings
 _PAIR = 1 + _INTEGER + _FLOAT  # a token with its bias or log-probability
 TABLE_BYTES_PER_BLOCK = 2 * _INTEGER  # in the full and the windowed group
@@ -27,13 +27,13 @@ def mask_bytes(vocab_size: int) -> int:
     return ceil_div(vocab_size, 8)
 
 
-def score_bytes(ids: int, biases: int, mask: int) -> int:
-    """The most that a sequence adds to a header, besides its tokens and tables."""
+def sample_request_bytes(ids: int, biases: int, mask: int) -> int:
+    """Returns the most that a sequence adds to a header, besides its tokens and tables."""
     return _SEQUENCE_BYTES + ids * _INTEGER + biases * _PAIR + mask
 
 
 def room_for_sequences(link: LinkSize, capacity: Capacity) -> int:
-    """The part of a header that holds scores and tables."""
+    """Returns the part of a header that holds sample requests and tables."""
     return link.header_bytes - _common_bytes(capacity)
 
 
@@ -42,7 +42,7 @@ def _common_bytes(capacity: Capacity) -> int:
 
 
 def micro_batches_in_flight(workers: int) -> int:
-    """One per stage or pool, and one in reserve, so that during a prompt the first stage never waits."""
+    """Returns one per stage or pool, and one in reserve, so that in prefill the first stage never waits."""
     return workers + 1
 
 
@@ -54,22 +54,23 @@ def size_links(
     parallel: int,
     vocab_size: int,
 ) -> tuple[LinkSize, ...]:
+    """Returns the size of the link into each stage, and then of the link back to the coordinator."""
     slots = micro_batches_in_flight(workers)
     sequences = min(parallel, capacity.tokens)
     recent = min(MAX_PENALTY_WINDOW, capacity.kv_blocks * BLOCK_TOKENS)
     large = mask_bytes(vocab_size) + capacity.kv_blocks * TABLE_BYTES_PER_BLOCK
     work = (
         _common_bytes(capacity)
-        + score_bytes(recent + MAX_BANNED_TOKENS, MAX_BIASES, 0)
-        + (sequences - 1) * score_bytes(_USUAL_IDS, 0, 0)
+        + sample_request_bytes(recent + MAX_BANNED_TOKENS, MAX_BIASES, 0)
+        + (sequences - 1) * sample_request_bytes(_USUAL_IDS, 0, 0)
         + min(sequences, _LARGE_SEQUENCES) * large
     )
     pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.tokens * (MAX_PROMPT_LOGPROBS + 1)
-    picks = _FIXED_BYTES + pairs * _PAIR
+    results = _FIXED_BYTES + pairs * _PAIR
     between = LinkSize(slots, work, 4 * capacity.tokens * sum(stream_widths))
-    return (LinkSize(slots, work, 0), *[between] * (stages - 1), LinkSize(slots, picks, 0))
+    return (LinkSize(slots, work, 0), *[between] * (stages - 1), LinkSize(slots, results, 0))
 
 
 def size_pool_link(width: int, experts_used: int, capacity: Capacity) -> LinkSize:
-    """Either way between a stage and the pool. Each frame has at most one question open."""
+    """Returns the size of each link between a stage and the pool. A frame has at most one request open."""
     return LinkSize(capacity.frames, _FIXED_BYTES, 4 * capacity.tokens * (width + 2 * experts_used))

@@ -1,1 +1,1 @@
-"""The scheduler does continuous batching over a paged KV cache, and handles only integers."""
+"""The scheduler does continuous batching, chunked prefill and prefix caching, on a paged KV cache."""

@@ -1,9 +1,11 @@
-"""The books of one state group's blocks. A block is free, held by sequences, or idle: kept only for reuse."""
+"""A block pool tracks the blocks of one state group, such as those of the paged KV cache."""
 
 from collections import OrderedDict
 
 
 class BlockPool:
+    """Each block is free, held by sequences, or idle, which means kept only for prefix caching."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self.free = list(reversed(range(count)))
@@ -38,7 +40,7 @@ class BlockPool:
             self.idle.move_to_end(block)
 
     def keep(self, block: int) -> None:
-        """Once released, this held block turns idle rather than free."""
+        """Marks a held block to turn idle rather than free once it is released."""
         self._kept.add(block)
 
     def forget(self, block: int) -> None:

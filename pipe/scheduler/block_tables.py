@@ -1,4 +1,4 @@
-"""Keeps each sequence's block tables: what it shares, takes, drops and leaves behind for reuse.
+"""A sequence's block tables say where its state lies in the paged KV cache and the other state groups.
 
 State is offered for reuse only after the micro-batch that wrote it has come back sound.
 """
@@ -12,6 +12,8 @@ from pipe.scheduler.sequence import Batch, Sequence, Snapshot
 
 
 class StateTables:
+    """This changes the tables: what a sequence shares, takes, drops and leaves for prefix caching."""
+
     def __init__(self, blocks: Mapping[str, int], window: Window | None) -> None:
         self.pools = {group: BlockPool(count) for group, count in blocks.items()}
         self._window = window
@@ -25,9 +27,9 @@ class StateTables:
         return self._cache.match(sequence.tokens, limit, sequence.scope)
 
     def open(self, sequence: Sequence, match: PrefixMatch, stop: int, batch: Batch) -> bool:
-        """Gives it the matched state, and room for a first chunk up to `stop`, which must go into `batch`.
+        """Gives a sequence the matched state, and room for a first chunk of `batch` up to `stop`.
 
-        False, with nothing changed, if blocks are short. Only the windowed group is taken chunk by chunk.
+        Returns False, changing nothing, if blocks are short. The windowed group is taken chunk by chunk.
         """
         whole = match.length // BLOCK_TOKENS
         shared = {group: self._shared_table(group, match) for group in self.pools}
@@ -59,7 +61,7 @@ class StateTables:
         return True
 
     def short_group(self, sequence: Sequence, stop: int) -> str | None:
-        """A group that has too few blocks for it to grow to `stop` tokens."""
+        """Returns a group that has too few blocks for a sequence to grow to `stop` tokens."""
         for group in self._paged_groups:
             if blocks_for(stop) - len(sequence.tables[group]) > self.pools[group].available:
                 return group
@@ -72,7 +74,7 @@ class StateTables:
                 sequence.tables = sequence.tables | {group: table + added}
 
     def shrink(self, sequence: Sequence, length: int, state: int | None) -> list[tuple[str, int]]:
-        """Back to `length` tokens, and to an earlier recurrent `state`. The caller releases what it gets."""
+        """Goes back to `length` tokens and an earlier recurrent `state`. Returns the blocks to release."""
         kept = blocks_for(length)
         tables = {group: sequence.tables[group][:kept] for group in self._paged_groups}
         loose = [(group, block) for group in tables for block in sequence.tables[group][kept:]]
@@ -83,7 +85,7 @@ class StateTables:
         return loose
 
     def copy_state(self, sequence: Sequence, batch: Batch) -> int | None:
-        """A block with its recurrent state before `batch`, if the model has such and one can be spared."""
+        """Returns a block with its recurrent state before `batch`, if it has any and one can be spared."""
         if RECURRENT not in self.pools or not self.pools[RECURRENT].available:
             return None
         block = self._cache.take(RECURRENT)
@@ -112,7 +114,7 @@ class StateTables:
                 sequence.tables = sequence.tables | {WINDOWED: [DROPPED] * unseen + table[unseen:]}
 
     def close(self, sequence: Sequence) -> None:
-        """For a sequence with nothing in flight. Its recurrent block becomes a snapshot of its end."""
+        """Releases a sequence with nothing in flight. Its recurrent block becomes a snapshot of its end."""
         self._store(sequence)
         if RECURRENT in self.pools:
             self.keep_snapshot(Snapshot(sequence, sequence.done, sequence.tables[RECURRENT][0]))

@@ -1,4 +1,4 @@
-"""The scheduler's books of drafts: which are in flight, and how a sequence goes back on wrong ones.
+"""The scheduler adds drafts to micro-batches here, and takes a sequence back when one is wrong.
 
 Stages take micro-batches in order, so wrong KV is simply written over. Recurrent state is copied beforehand.
 """
@@ -14,14 +14,16 @@ Drafts = Mapping[Sequence, list[int]]  # for each sequence, the tokens that may 
 
 
 class DraftChunks:
+    """This tracks the chunks in flight that hold drafts."""
+
     def __init__(self, tables: StateTables, rows: int, header_bytes: int, spare_states: int) -> None:
-        """A micro-batch with drafts has at most so many `rows` and `header_bytes`."""
+        """Takes the most `rows` and `header_bytes` that a micro-batch with drafts may have."""
         self.rejected = 0  # in flight
         self._tables, self._rows, self._header_bytes = tables, rows, header_bytes
         self._is_recurrent, self._spare_states = RECURRENT in tables.pools, spare_states
 
     def add(self, batch: Batch, drafts: Drafts) -> None:
-        """Lengthens its decodes. An empty one gets the drafts of a sequence that is all in flight."""
+        """Lengthens a batch's decodes. An empty one gets the drafts of a sequence that is all in flight."""
         for index, sequence in enumerate(batch.sequences):
             if sequence in drafts and (
                 chunk := self._draft_chunk(batch, sequence, batch.chunks[index].start, drafts)
@@ -34,8 +36,8 @@ class DraftChunks:
             if follows and (chunk := self._draft_chunk(batch, sequence, sequence.fed, drafts)):
                 batch.sequences, batch.chunks, batch.decodes = [sequence], [chunk], 1
 
-    def land(self, sequence: Sequence, stop: int) -> None:
-        """Its oldest guess is back. The drafts in it that were right are among its tokens by now."""
+    def retire(self, sequence: Sequence, stop: int) -> None:
+        """Retires a sequence's oldest draft chunk, whose right drafts are among its tokens by now."""
         draft_chunk = sequence.draft_chunks[0]
         if not draft_chunk.rejected:
             if stop > len(sequence.tokens):
@@ -50,7 +52,7 @@ class DraftChunks:
             self._tables.pools[group].release(block)
 
     def rewind(self, sequence: Sequence) -> None:
-        """Makes all its guesses void. The blocks that only they use are released when the last is back."""
+        """Rejects all its draft chunks. The blocks that only they use are released when the last is back."""
         if not (live := [draft_chunk for draft_chunk in sequence.draft_chunks if not draft_chunk.rejected]):
             return
         for draft_chunk in live:
@@ -61,11 +63,13 @@ class DraftChunks:
         sequence.fed, sequence.drafts = live[0].start, []
 
     def _draft_chunk(self, batch: Batch, sequence: Sequence, start: int, drafts: Drafts) -> Chunk | None:
-        """From `start` on, with as many drafts as there is room for. They never cost another its blocks."""
+        """Returns a chunk from `start` on, with as many drafts as fit. They never cost another its blocks."""
         fed, offered = sequence.fed, drafts[sequence]
         tables_bytes = blocks_for(fed + len(offered)) * TABLE_BYTES_PER_BLOCK
-        scores = (self._header_bytes - batch.header_bytes - tables_bytes) // max(sequence.score_bytes, 1)
-        count = min(len(offered), self._rows - batch.decode_rows, scores)
+        fitting = (self._header_bytes - batch.header_bytes - tables_bytes) // max(
+            sequence.sample_request_bytes, 1
+        )
+        count = min(len(offered), self._rows - batch.decode_rows, fitting)
         if count < 1 or not sequence.running or self._tables.short_group(sequence, fed + count):
             return None
         draft_chunk = DraftChunk(start)
@@ -80,5 +84,5 @@ class DraftChunks:
         sequence.fed += count
         batch.draft_chunks[sequence] = draft_chunk
         batch.decode_rows += count
-        batch.header_bytes += tables_bytes + count * sequence.score_bytes
+        batch.header_bytes += tables_bytes + count * sequence.sample_request_bytes
         return Chunk(sequence.tokens[start:] + offered[:count], start, sequence.tables)

@@ -1,4 +1,4 @@
-"""Finds computed state by the tokens that led to it: a tree with one node for each block of tokens.
+"""The prefix cache finds computed state by the tokens that led to it. It is a tree of blocks of tokens.
 
 Nodes are keyed by the tokens themselves, not by a hash, so no prompt can be given another's state. Each
 scope has a tree of its own, since a hit tells that somebody has sent those tokens before.
@@ -16,6 +16,8 @@ Key = tuple[int, ...]
 
 @dataclass(eq=False, slots=True)
 class PrefixNode:
+    """A node holds the state of one block of tokens, which follows those of its ancestors."""
+
     parent: "PrefixNode | None"  # None for a root, and once evicted
     key: Key  # a leaf may have less than a block of tokens
     children: dict[Key, "PrefixNode"] = field(default_factory=dict)
@@ -24,6 +26,8 @@ class PrefixNode:
 
 
 class PrefixMatch(NamedTuple):
+    """A match is the cached state that a sequence can start from."""
+
     length: int = 0  # where a sequence can resume
     path: tuple[PrefixNode, ...] = ()  # the nodes that hold so many tokens
     snapshot: int | None = None
@@ -31,7 +35,7 @@ class PrefixMatch(NamedTuple):
 
 
 class PrefixCache:
-    """Also hands out blocks, since that may mean evicting one."""
+    """This stores and finds prefixes. It also hands out blocks, since that may mean evicting one."""
 
     def __init__(self, pools: Mapping[str, BlockPool], window: Window | None) -> None:
         self._pools, self._window = pools, window
@@ -46,7 +50,7 @@ class PrefixCache:
         return pool.take_free()
 
     def match(self, tokens: list[int], limit: int, scope: str = "") -> PrefixMatch:
-        """The longest start of tokens[:limit] that every group has state for, if that fills a block."""
+        """Returns the longest prefix of tokens[:limit] with state in all groups, if it fills a block."""
         path: list[PrefixNode] = []
         node, known = self._roots.get(scope) or PrefixNode(None, ()), 0
         while known + BLOCK_TOKENS <= limit:
@@ -104,7 +108,7 @@ class PrefixCache:
     def _resumable(
         self, path: list[PrefixNode], tokens: list[int], known: int
     ) -> Iterator[tuple[int, int | None]]:
-        """Lengths, longest first, each with its snapshot."""
+        """Yields the lengths at which a sequence might resume, longest first, each with its snapshot."""
         for whole in range(known // BLOCK_TOKENS, 0, -1):
             start = whole * BLOCK_TOKENS
             if RECURRENT not in self._pools:
@@ -116,7 +120,7 @@ class PrefixCache:
                     yield start + len(key), snapshots[key]
 
     def _attach(self, node: PrefixNode, group: str, block: int) -> None:
-        """The newest copy wins, so that a request which is repeated meets its own rounding."""
+        """Stores a block in a node. The newest copy wins, so a repeated request meets its own rounding."""
         if node.blocks.get(group) == block:
             return
         if (group, block) in self._homes:  # stored before, when it held fewer tokens

@@ -1,4 +1,4 @@
-"""Decides what goes into each micro-batch. Pure and deterministic: it handles only integers."""
+"""The scheduler decides what goes into each micro-batch. It is deterministic, and handles only integers."""
 
 import sys
 from collections import deque
@@ -32,30 +32,37 @@ _quick_chunk = partial(tuple.__new__, Chunk)  # a named tuple's own constructor 
 
 
 class Limits(NamedTuple):
+    """These are the bounds that a plan sets for the scheduler."""
+
     workers: int
     slots: int  # micro-batches in flight
     parallel: int
-    chunk_tokens: int
+    micro_batch_tokens: int
     blocks: Mapping[str, int]  # per state group; the full one always counts, as it stands for the context
     window: Window | None = None
-    header_bytes: int = sys.maxsize  # for the tables and scores of one micro-batch
+    header_bytes: int = sys.maxsize  # for the tables and sample requests of one micro-batch
     rows_with_drafts: int = 0  # the most in a micro-batch that holds any
-    spare_states: int = 0  # recurrent blocks that guesses may hold
+    spare_states: int = 0  # recurrent blocks that draft chunks may hold
 
 
 class Pace(NamedTuple):
+    """The pace is what the tuner sets from measured times."""
+
     micro_batches: int  # that the decoding sequences are shared out over
     prompt_tokens: int  # the most in one micro-batch while others decode
 
 
 class Scheduler:
-    """Micro-batches are retired in order. A sequence whose last row is back is then extended or removed."""
+    """This does continuous batching: each micro-batch takes decodes first, and then chunks of prefill.
+
+    Micro-batches are retired in order. A sequence whose last row is back is then extended or removed.
+    """
 
     def __init__(self, limits: Limits) -> None:
         if limits.window:
-            least = window_blocks(limits.window, limits.blocks[FULL], 1, limits.chunk_tokens)
+            least = window_blocks(limits.window, limits.blocks[FULL], 1, limits.micro_batch_tokens)
             assert limits.blocks[WINDOWED] >= least, "a lone sequence would wait for ever"
-        self.pace = Pace(limits.workers, limits.chunk_tokens)
+        self.pace = Pace(limits.workers, limits.micro_batch_tokens)
         self.tables = StateTables(limits.blocks, limits.window)
         self.preemptions = 0
         self._limits = limits
@@ -65,12 +72,12 @@ class Scheduler:
         self._tail_tokens = RECURRENT_TAIL_TOKENS if RECURRENT in limits.blocks else TAIL_TOKENS
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._reading: dict[Sequence, None] = {}  # those of them that do not decode yet
+        self._prefilling: dict[Sequence, None] = {}  # those of them that do not decode yet
         self._ready: deque[Sequence] = deque()  # those with a new token to feed
         self._leaving = 0  # no longer running, but stages may still write to their blocks
         self._in_flight = 0
         self._may_admit = False  # something has changed since the queue was last looked at
-        self._prompts_are_due = False  # the last micro-batch's decodes left them little or no room
+        self._prefill_is_due = False  # the last micro-batch's decodes left them little or no room
 
     @property
     def running(self) -> int:
@@ -78,32 +85,32 @@ class Scheduler:
 
     @property
     def decoding(self) -> int:
-        return len(self._running) - len(self._reading)
+        return len(self._running) - len(self._prefilling)
 
     @property
     def takes_drafts(self) -> bool:
-        """Prompts would make better use of the stages."""
-        return not self._reading and self._has_slot()
+        """Says whether drafts are welcome. Prefill would make better use of the stages."""
+        return not self._prefilling and self._has_slot()
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
         self._may_admit = True
 
     def extend(self, sequence: Sequence, token: int) -> None:
-        """The right drafts within a chunk are confirmed by this before it is retired."""
+        """Appends a sampled token. This also confirms a chunk's right drafts, before that is retired."""
         if sequence.drafts and sequence.drafts[0] != token:
             self._draft_chunks.rewind(sequence)
         sequence.tokens.append(token)
         if sequence.drafts:
             del sequence.drafts[0]
         elif sequence.running:
-            self._reading.pop(sequence, None)
+            self._prefilling.pop(sequence, None)
             self._ready.append(sequence)
         else:
             sequence.lacks_token, self._may_admit = False, True
 
     def retract(self, sequence: Sequence) -> None:
-        """Its oldest guess came back unsound. The known tokens in it are fed again."""
+        """Rejects a sequence's drafts, which came back unsound, and feeds their known tokens again."""
         self._draft_chunks.rewind(sequence)
         self._ready.append(sequence)
 
@@ -116,16 +123,16 @@ class Scheduler:
         self._may_admit = True
 
     def next_batch(self, drafts: Drafts | None = None) -> Batch | None:
-        """None when nothing can be sent until the scheduler is told something new. Drafts are optional."""
+        """Returns the next micro-batch, or None until the scheduler is told something new."""
         if not self._has_slot():
             return None
-        share = min(ceil_div(self.decoding, self.pace.micro_batches), self._limits.chunk_tokens)
-        batch = (self._fill(0) if self._prompts_are_due else None) or self._fill(share, drafts)
+        share = min(ceil_div(self.decoding, self.pace.micro_batches), self._limits.micro_batch_tokens)
+        batch = (self._fill(0) if self._prefill_is_due else None) or self._fill(share, drafts)
         self._in_flight += bool(batch)
         return batch
 
     def retire(self, batch: Batch, broken: Iterable[Sequence] = ()) -> None:
-        """The state of `broken` sequences is wrong from this batch on. The caller must remove them."""
+        """Takes a micro-batch back. The state of `broken` sequences is wrong, and the caller removes them."""
         self._in_flight -= 1
         for sequence in broken:
             sequence.caches = False
@@ -133,7 +140,7 @@ class Scheduler:
             self.tables.keep_snapshot(snapshot)
         for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
             if sequence in batch.draft_chunks:
-                self._draft_chunks.land(sequence, chunk.start + len(chunk.tokens))
+                self._draft_chunks.retire(sequence, chunk.start + len(chunk.tokens))
             else:
                 sequence.done += len(chunk.tokens)
             if sequence.done >= sequence.settle_at:
@@ -142,49 +149,49 @@ class Scheduler:
 
     def _has_slot(self) -> bool:
         limits = self._limits
-        # A queued micro-batch keeps the first stage busy during prompts, but would only delay decodes.
-        most = self.pace.micro_batches if len(self._running) > len(self._reading) else limits.slots
-        if self._reading or (self._waiting and self._may_admit):
+        # A queued micro-batch keeps the first stage busy during prefill, but would only delay decodes.
+        most = self.pace.micro_batches if len(self._running) > len(self._prefilling) else limits.slots
+        if self._prefilling or (self._waiting and self._may_admit):
             most = max(most, limits.workers)
         return self._in_flight < min(most + self._draft_chunks.rejected, limits.slots)
 
     def _settle(self, sequence: Sequence) -> None:
         if sequence.running:
             self.tables.settle(sequence)
-            if sequence not in self._reading:
+            if sequence not in self._prefilling:
                 sequence.settle_at = blocks_for(sequence.done + 1) * BLOCK_TOKENS
         elif not sequence.in_flight:
             self._leaving -= 1
             self._close(sequence)
 
     def _fill(self, share: int, drafts: Drafts | None = None) -> Batch | None:
-        """Up to `share` decodes, and then prompts, or else drafts."""
-        batch, chunk_tokens = Batch(), self._limits.chunk_tokens
+        """Returns a micro-batch of up to `share` decodes, and then prefill, or else drafts."""
+        batch, micro_batch_tokens = Batch(), self._limits.micro_batch_tokens
         all_grew = self._add_decodes(batch, share)
-        allowed = min(chunk_tokens, self.pace.prompt_tokens) if self.decoding else chunk_tokens
-        room = min(allowed, chunk_tokens - batch.decode_rows)
-        if self._add_prompts(batch, room) and all_grew and self._may_admit:
+        allowed = min(micro_batch_tokens, self.pace.prompt_tokens) if self.decoding else micro_batch_tokens
+        room = min(allowed, micro_batch_tokens - batch.decode_rows)
+        if self._add_prefills(batch, room) and all_grew and self._may_admit:
             self._admit(batch, room)
         crowded = all_grew and (2 * room < allowed or not batch.prompt_tokens)
-        self._prompts_are_due = crowded and self._has_prompt_tokens()
+        self._prefill_is_due = crowded and self._has_prompt_tokens()
         if drafts and all_grew and not batch.prompt_tokens:
             self._draft_chunks.add(batch, drafts)
         return batch if batch.chunks else None
 
     def _has_prompt_tokens(self) -> bool:
         admissible = bool(self._waiting) and self._may_admit
-        return admissible or any(each.fed < len(each.tokens) for each in self._reading)
+        return admissible or any(each.fed < len(each.tokens) for each in self._prefilling)
 
     def _add_decodes(self, batch: Batch, share: int) -> bool:
-        """Whether none had to wait for blocks. This loop is most of the scheduler's time."""
+        """Adds decodes, and returns whether none had to wait for blocks. This is the hot loop."""
         ready, sequences, chunks = self._ready, batch.sequences, batch.chunks
         header_bytes, most_bytes = 0, self._limits.header_bytes
-        rows, most_rows = 0, self._limits.chunk_tokens
+        rows, most_rows = 0, self._limits.micro_batch_tokens
         stuck = []
         while share and ready:
             sequence = ready.popleft()
             fed, last = sequence.fed, len(sequence.tokens) - 1  # the same, unless recurrent state went back
-            size = sequence.score_bytes + (last // BLOCK_TOKENS + 1) * TABLE_BYTES_PER_BLOCK
+            size = sequence.sample_request_bytes + (last // BLOCK_TOKENS + 1) * TABLE_BYTES_PER_BLOCK
             if header_bytes + size > most_bytes or rows + last - fed >= most_rows:
                 ready.appendleft(sequence)
                 break
@@ -201,9 +208,9 @@ class Scheduler:
         batch.decodes, batch.decode_rows, batch.header_bytes = len(chunks), rows, header_bytes
         return not stuck
 
-    def _add_prompts(self, batch: Batch, room: int) -> bool:
-        """Oldest first. Whether each has had its turn."""
-        for sequence in [each for each in self._reading if each.fed < len(each.tokens)]:
+    def _add_prefills(self, batch: Batch, room: int) -> bool:
+        """Adds chunks of prefill, oldest first, and returns whether each sequence has had its turn."""
+        for sequence in [each for each in self._prefilling if each.fed < len(each.tokens)]:
             if not sequence.running:  # preempted by an older one just now
                 return False
             stop = _chunk_end(sequence, sequence.fed, room - batch.prompt_tokens)
@@ -230,18 +237,18 @@ class Scheduler:
             if not self.tables.open(sequence, match, stop, batch):
                 break
             self._waiting.remove(sequence)
-            sequence.running, self._running[sequence], self._reading[sequence] = True, None, None
+            sequence.running, self._running[sequence], self._prefilling[sequence] = True, None, None
             self._add_chunk(batch, sequence, stop)
         self._may_admit = False
 
     def _find_leader(self, sequence: Sequence, match: PrefixMatch) -> Sequence | None:
-        """A sequence that is about to leave at least a block more of this one's state in the cache."""
+        """Returns a sequence that will soon leave at least a block more of this one's state in the cache."""
         tokens, stop = sequence.tokens, match.length + BLOCK_TOKENS
         if not sequence.caches or sequence.leaders_followed == _MOST_LEADERS:
             return None
         if stop >= len(tokens) or stop > sequence.reusable:
             return None
-        for other in filter(_is_computing, self._reading):
+        for other in filter(_is_computing, self._prefilling):
             # The first comparison is only a quick way out.
             if (
                 other.tokens[stop - 1 : stop] == tokens[stop - 1 : stop]
@@ -252,7 +259,7 @@ class Scheduler:
         return None
 
     def _cuts(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
-        """Those of a request that finds nothing cached depend on its length alone."""
+        """Returns where chunks must end. If nothing is cached, that depends on the length alone."""
         tail = len(sequence.tokens) - self._tail_tokens
         if not sequence.caches or tail < BLOCK_TOKENS or tail <= match.length:
             return ()
@@ -275,7 +282,7 @@ class Scheduler:
         sequence.fed = stop
 
     def _grow(self, sequence: Sequence, stop: int, batch: Batch) -> bool:
-        """False if it must wait. The youngest give their blocks up to older ones, and start again later."""
+        """Takes blocks up to `stop`, preempting the youngest sequences. Returns False if it must wait."""
         while group := self.tables.short_group(sequence, stop):
             youngest = next(reversed(self._running))
             blocks_may_return = self._leaving or (group == WINDOWED and (self._in_flight or batch.chunks))
@@ -292,7 +299,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         sequence.running = False
         del self._running[sequence]
-        self._reading.pop(sequence, None)
+        self._prefilling.pop(sequence, None)
         if sequence.fed < len(sequence.tokens) and sequence in self._ready:
             self._ready.remove(sequence)
         if sequence.in_flight:
@@ -311,11 +318,11 @@ def _chunk_end(sequence: Sequence, start: int, room: int) -> int:
 
 
 def _header_bytes(sequence: Sequence) -> int:
-    return sequence.score_bytes + blocks_for(len(sequence.tokens)) * TABLE_BYTES_PER_BLOCK
+    return sequence.sample_request_bytes + blocks_for(len(sequence.tokens)) * TABLE_BYTES_PER_BLOCK
 
 
 def _is_computing(leader: Sequence | None) -> bool:
-    """Whether it has yet to get through the tokens that it was admitted with."""
+    """Says whether it has yet to get through the tokens that it was admitted with."""
     return bool(
         leader and leader.running and leader.caches and leader.cuts and leader.done <= leader.cuts[-1]
     )

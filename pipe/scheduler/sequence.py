@@ -1,4 +1,4 @@
-"""A request as the scheduler knows it, and the micro-batches that it makes of them."""
+"""These are the scheduler's records of requests and micro-batches."""
 
 import sys
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from pipe.scheduler.prefix_cache import PrefixNode
 
 @dataclass(eq=False, slots=True)
 class DraftChunk:
-    """A chunk in flight that holds drafts."""
+    """This is a chunk in flight that holds drafts."""
 
     start: int
     rejected: bool = False  # nothing that it computes will be used
@@ -20,10 +20,12 @@ class DraftChunk:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A sequence is a request as the scheduler knows it: tokens, positions and blocks."""
+
     tokens: list[int]  # the prompt and all that has been generated
     caches: bool = True  # whether it uses the state of others, and leaves its own
     reusable: int = sys.maxsize  # rows from this position on must be computed
-    score_bytes: int = 0  # what it adds to a header, besides its tokens and tables
+    sample_request_bytes: int = 0  # what it adds to a header, besides its tokens and tables
     scope: str = ""  # it shares state only with sequences of the same scope
     # The rest is the scheduler's to change.
     running: bool = False
@@ -46,6 +48,8 @@ class Sequence:
 
 
 class Snapshot(NamedTuple):
+    """A snapshot is a block with a sequence's recurrent state after so many tokens."""
+
     sequence: Sequence
     length: int
     block: int
@@ -53,7 +57,7 @@ class Snapshot(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    """A micro-batch, with at most one chunk for each sequence."""
+    """This is a micro-batch as the scheduler fills it, with at most one chunk for each sequence."""
 
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)

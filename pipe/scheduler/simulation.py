@@ -1,4 +1,4 @@
-"""A simulation: the real scheduler and tuner, with modelled times in place of stages and links."""
+"""This simulation runs the real scheduler and tuner, with modelled times in place of stages and links."""
 
 import math
 from collections import deque
@@ -17,11 +17,11 @@ MOST_STAGES = 64
 
 
 class BatchLoad(NamedTuple):
-    """What a micro-batch asks of a stage."""
+    """This is what a micro-batch asks of a stage."""
 
     prompt_tokens: int
     decode_tokens: int
-    scored_rows: int  # that the head runs on
+    sampled_rows: int  # that the head runs on
     context_tokens: int  # that its sequences have so far, together
 
     @property
@@ -30,20 +30,24 @@ class BatchLoad(NamedTuple):
 
 
 class Arrival(NamedTuple):
+    """An arrival is one simulated request."""
+
     prompt_tokens: int
     new_tokens: int
     at: float = 0.0
 
 
 class SimulationResult(NamedTuple):
-    trips: list[BatchTiming]
+    """This holds the simulated times of every micro-batch and token."""
+
+    timings: list[BatchTiming]
     token_times: list[list[float]]  # for each arrival
     seconds: float
 
     @property
     def busy(self) -> list[float]:
-        """Each stage's share of the whole time."""
-        by_stage = zip(*(trip.stages for trip in self.trips), strict=True)
+        """Returns each stage's share of the whole time."""
+        by_stage = zip(*(timing.stages for timing in self.timings), strict=True)
         return [sum(times.busy for times in own) / self.seconds for own in by_stage]
 
 
@@ -77,14 +81,19 @@ def simulate(
     stage_seconds: Seconds,
     workload: Iterable[Arrival],
     link_seconds: Seconds = lambda link, load: 0.0,
-    chunk_tokens: int = 512,
+    micro_batch_tokens: int = 512,
     micro_batches: int | None = None,
 ) -> SimulationResult:
-    """Link 0 leads into the first stage, and the last one back to the coordinator. KV never runs out."""
+    """Runs a workload to its end, with a KV cache that never runs out.
+
+    Link 0 leads into the first stage, and the last one back to the coordinator.
+    """
     arrivals = list(workload)
-    _check(stages, arrivals, chunk_tokens)
+    _check(stages, arrivals, micro_batch_tokens)
     blocks = sum(blocks_for(each.prompt_tokens + each.new_tokens) for each in arrivals)
-    limits = Limits(stages, micro_batches_in_flight(stages), len(arrivals), chunk_tokens, {FULL: blocks})
+    limits = Limits(
+        stages, micro_batches_in_flight(stages), len(arrivals), micro_batch_tokens, {FULL: blocks}
+    )
     scheduler, tuner = Scheduler(limits), Tuner(limits)
     tuner.fix_micro_batches(micro_batches)
     pipeline = _Pipeline(stages, stage_seconds, link_seconds)
@@ -93,7 +102,7 @@ def simulate(
     token_times: dict[Sequence, list[float]] = {sequence: [] for sequence in requests}
     expected = deque(sorted(requests, key=lambda sequence: requests[sequence].at))
     in_flight: deque[tuple[Batch, list[Sequence], BatchTiming]] = deque()
-    trips: list[BatchTiming] = []
+    timings: list[BatchTiming] = []
     while expected or in_flight:
         now = min(
             requests[expected[0]].at if expected else math.inf,
@@ -102,29 +111,29 @@ def simulate(
         while expected and requests[expected[0]].at <= now:
             scheduler.add(expected.popleft())
         if in_flight and in_flight[0][2].returned <= now:
-            returned, scored, trip = in_flight.popleft()
+            returned, sampled, timing = in_flight.popleft()
             scheduler.retire(returned)
-            for sequence in scored:
+            for sequence in sampled:
                 token_times[sequence].append(now)
                 if len(token_times[sequence]) < requests[sequence].new_tokens:
                     scheduler.extend(sequence, 0)
                 else:
                     scheduler.remove(sequence)
-            trips.append(trip)
-            tuner.observe(trip, scheduler.decoding)
+            timings.append(timing)
+            tuner.observe(timing, scheduler.decoding)
         scheduler.pace = tuner.pace
         while batch := scheduler.next_batch():
-            scored = [sequence for sequence in batch.sequences if sequence.fed == len(sequence.tokens)]
+            sampled = [sequence for sequence in batch.sequences if sequence.fed == len(sequence.tokens)]
             context = sum(sequence.fed for sequence in batch.sequences)
-            load = BatchLoad(batch.prompt_tokens, batch.decodes, len(scored), context)
-            in_flight.append((batch, scored, pipeline.carry(load, now)))
-    return SimulationResult(trips, list(token_times.values()), trips[-1].returned)
+            load = BatchLoad(batch.prompt_tokens, batch.decodes, len(sampled), context)
+            in_flight.append((batch, sampled, pipeline.carry(load, now)))
+    return SimulationResult(timings, list(token_times.values()), timings[-1].returned)
 
 
-def _check(stages: int, arrivals: list[Arrival], chunk_tokens: int) -> None:
+def _check(stages: int, arrivals: list[Arrival], micro_batch_tokens: int) -> None:
     if not 1 <= stages <= MOST_STAGES:
         raise InputError(f"a simulation has 1 to {MOST_STAGES} stages, not {stages}")
     if not arrivals or any(min(each.prompt_tokens, each.new_tokens) < 1 for each in arrivals):
         raise InputError("a simulation needs requests, each with at least one prompt token and one new token")
-    if chunk_tokens < 1:
-        raise InputError(f"a micro-batch holds at least one token, not {chunk_tokens}")
+    if micro_batch_tokens < 1:
+        raise InputError(f"a micro-batch holds at least one token, not {micro_batch_tokens}")

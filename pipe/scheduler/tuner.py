@@ -1,4 +1,4 @@
-"""Sets the scheduler's pace from measured trips. Reads no clock, so a simulation can drive it too."""
+"""The tuner sets the scheduler's pace from measured times. It reads no clock, so simulations use it too."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ Seconds = NDArray[np.float64]  # one for each stage, then for each pool
 
 LEAST_PROMPT_TOKENS = 32
 _UNMEASURED_PROMPT_TOKENS = 128
-# A prompt may stretch the time between a stream's tokens to the longest of these:
-_DECODE_STRETCH = 4  # times its usual length
-_LEAST_PROMPT_STRETCH = 2  # times what even the least share makes it
+# Prefill may lengthen the time between a stream's tokens to the longest of these:
+_DECODE_SLOWDOWN = 4  # times its usual length
+_LEAST_PROMPT_SLOWDOWN = 2  # times what even the least share makes it
 _UNNOTICED_SECONDS = 0.2
 
 _SMOOTHING = 0.2
@@ -29,7 +29,7 @@ _SETTLING_ROUNDS, _MEASURED_ROUNDS, _KEPT_ROUNDS = 2, 6, 500
 
 
 class TimeCurve:
-    """Each worker's time against a micro-batch's tokens: piecewise linear, through a mean for each octave."""
+    """This gives each worker's time for so many tokens. It is piecewise linear, through octave means."""
 
     def __init__(self) -> None:
         self._points: dict[int, tuple[float, Seconds]] = {}
@@ -56,11 +56,11 @@ class TimeCurve:
 
 @dataclass
 class _Trial:
-    """Measures the time per token with each of one or two numbers of micro-batches, in turn."""
+    """A trial measures the time per token with each of one or two numbers of micro-batches, in turn."""
 
     counts: list[int]
     seconds_per_token: list[float]
-    trips: int = 0
+    batches: int = 0
     began: float = 0.0
     tokens: int = 0
 
@@ -75,30 +75,30 @@ class _Trial:
     def decided(self) -> bool:
         return len(self.seconds_per_token) == len(self.counts)
 
-    def observe(self, trip: BatchTiming) -> None:
-        self.trips += 1
+    def observe(self, timing: BatchTiming) -> None:
+        self.batches += 1
         if self.decided:
             return
-        if self.trips <= _SETTLING_ROUNDS * self.count:
-            self.began, self.tokens = trip.returned, 0
+        if self.batches <= _SETTLING_ROUNDS * self.count:
+            self.began, self.tokens = timing.returned, 0
             return
-        self.tokens += trip.decode_tokens
-        if self.trips == (_SETTLING_ROUNDS + _MEASURED_ROUNDS) * self.count:
-            self.seconds_per_token.append((trip.returned - self.began) / self.tokens)
-            self.trips = 0
+        self.tokens += timing.decode_tokens
+        if self.batches == (_SETTLING_ROUNDS + _MEASURED_ROUNDS) * self.count:
+            self.seconds_per_token.append((timing.returned - self.began) / self.tokens)
+            self.batches = 0
 
 
 class Tuner:
-    """`pools` lists, for each expert pool, the stages that it serves."""
+    """This chooses the number of micro-batches, and prefill's share. `pools` lists each pool's stages."""
 
     def __init__(self, limits: Limits, pools: Sequence[Sequence[int]] = ()) -> None:
         self._fixed_micro_batches: int | None = None
         self._limits, self._pools = limits, pools
         self._curve = TimeCurve()
-        self._link_seconds = math.inf  # the least that a trip has lately spent outside the workers
+        self._link_seconds = math.inf  # the least that a micro-batch has lately spent outside the workers
         self._micro_batches, self._prompt_tokens = limits.workers, _UNMEASURED_PROMPT_TOKENS
         self._level: int | None = None  # the number of decoding sequences, in half octaves
-        self._lone_trips = 0
+        self._lone_batches = 0
         self._trials: dict[int, _Trial] = {}  # by level
 
     @property
@@ -111,36 +111,36 @@ class Tuner:
             raise InputError(f"the number of micro-batches must be at least 1, not {count}")
         self._fixed_micro_batches = count and min(count, self._limits.slots)
 
-    def observe(self, trip: BatchTiming, decoding: int) -> None:
-        if decoding == 1 and self._level == 0 and not trip.prompt_tokens:
-            self._lone_trips += 1
-            if self._lone_trips % _LONE_SAMPLING:
+    def observe(self, timing: BatchTiming, decoding: int) -> None:
+        if decoding == 1 and self._level == 0 and not timing.prompt_tokens:
+            self._lone_batches += 1
+            if self._lone_batches % _LONE_SAMPLING:
                 return
-        pools = [sum(trip.stages[index].pool_busy for index in served) for served in self._pools]
-        seconds = np.array([stage.busy for stage in trip.stages] + pools)
-        self._curve.add(trip.prompt_tokens + trip.decode_tokens, seconds)
-        outside = max(trip.returned - trip.sent - float(seconds.sum()), 1e-6)
+        pools = [sum(timing.stages[index].pool_busy for index in served) for served in self._pools]
+        seconds = np.array([stage.busy for stage in timing.stages] + pools)
+        self._curve.add(timing.prompt_tokens + timing.decode_tokens, seconds)
+        outside = max(timing.returned - timing.sent - float(seconds.sum()), 1e-6)
         self._link_seconds = min(self._link_seconds * 1.001, outside)
         if not decoding:
             self._level = None
             return
         level = round(2 * math.log2(decoding))
         trial = self._trials.get(level)
-        disturbed = level != self._level or trip.prompt_tokens > 0
+        disturbed = level != self._level or timing.prompt_tokens > 0
         if trial and trial.decided:
-            stale = trial.trips > _KEPT_ROUNDS * trial.count
+            stale = trial.batches > _KEPT_ROUNDS * trial.count
         else:
             stale = disturbed or self._fixed_micro_batches is not None
         if not trial or stale:
             trial = self._trials[level] = _Trial(self._candidates(decoding), [])
         else:
-            trial.observe(trip)
+            trial.observe(timing)
         self._level, self._micro_batches = level, trial.count
         if disturbed:
-            self._prompt_tokens = self._prompt_share(math.ceil(decoding / self.pace.micro_batches))
+            self._prompt_tokens = self._prefill_share(math.ceil(decoding / self.pace.micro_batches))
 
     def _candidates(self, decoding: int) -> list[int]:
-        """The number of micro-batches that the curve favours, and perhaps one that is worth a try."""
+        """Returns the number of micro-batches that the curve favours, and perhaps one that is worth a try."""
         workers = self._limits.workers
         if decoding == 1:
             return [workers]
@@ -155,18 +155,20 @@ class Tuner:
         return [workers, rival] if hoped[rival] * _MARGIN < rounds[usual] else [workers]
 
     def _round_seconds(self, decoding: int, count: int) -> float:
-        """For one token of every sequence: the busiest worker's time, or else one trip's."""
+        """Returns the time for one token of every sequence: the busiest worker's, or else a round trip's."""
         seconds = self._curve(decoding / count)
         return max(count * float(seconds.max()), float(seconds.sum()) + self._link_seconds)
 
-    def _prompt_share(self, decodes: int) -> int:
-        def trip_seconds(prompt_tokens: int) -> float:
+    def _prefill_share(self, decodes: int) -> int:
+        def batch_seconds(prompt_tokens: int) -> float:
             return float(self._curve(decodes + prompt_tokens).sum())
 
         share = LEAST_PROMPT_TOKENS
         allowed = max(
-            _DECODE_STRETCH * trip_seconds(0), _LEAST_PROMPT_STRETCH * trip_seconds(share), _UNNOTICED_SECONDS
+            _DECODE_SLOWDOWN * batch_seconds(0),
+            _LEAST_PROMPT_SLOWDOWN * batch_seconds(share),
+            _UNNOTICED_SECONDS,
         )
-        while share < self._limits.chunk_tokens and trip_seconds(2 * share) <= allowed:
+        while share < self._limits.micro_batch_tokens and batch_seconds(2 * share) <= allowed:
             share *= 2
         return share

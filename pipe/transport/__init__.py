@@ -1,1 +1,1 @@
-"""Links: how micro-batches pass between stages without going through Ray."""
+"""Links carry bytes and matrices between workers, without going through Ray or knowing what they mean."""

@@ -20,7 +20,7 @@ _BYTES = 32
 
 
 def greet(connection: socket.socket, key: bytes) -> None:
-    """The sender's part."""
+    """Plays the sender's part."""
     challenges = _read(connection, _BYTES) + secrets.token_bytes(_BYTES)
     connection.sendall(challenges[_BYTES:] + _proof(key, b"sender", challenges), socket.MSG_NOSIGNAL)
     if not hmac.compare_digest(_read(connection, _BYTES), _proof(key, b"listener", challenges)):
@@ -28,7 +28,7 @@ def greet(connection: socket.socket, key: bytes) -> None:
 
 
 def admit(port: socket.socket, key: bytes) -> socket.socket:
-    """The listener's part: the first connection that knows the key. Raises OSError once the port is shut."""
+    """Returns the first connection to a listener that knows the key. Raises OSError once the port is shut."""
     strangers: dict[int, _Stranger] = {}
     try:
         while True:
@@ -64,7 +64,7 @@ class _Stranger:
     answer: bytes = b""
 
     def is_proven(self, key: bytes) -> bool:
-        """False while its answer is incomplete. Raises if it never will be right."""
+        """Reads on, and returns whether its answer is complete. Raises if it never will be right."""
         if not (more := self.connection.recv(2 * _BYTES - len(self.answer))):
             raise ConnectionError
         self.answer += more

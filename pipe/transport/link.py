@@ -1,4 +1,4 @@
-"""The two ends of a one-way link. A message is a small header and some float32 matrices."""
+"""A link carries messages one way. To it, a message is a header of bytes and some float32 matrices."""
 
 import select
 from collections.abc import Sequence
@@ -23,53 +23,59 @@ class MalformedMessage(LinkClosed):
 
 @dataclass(frozen=True)
 class LinkSize:
+    """This says how many messages a link holds, and how large each may be."""
+
     slots: int  # messages that may be under way at once
     header_bytes: int
     payload_bytes: int
 
 
 class Sender(Protocol):
+    """This is the sending end of a link."""
+
     @property
     def memory(self) -> memoryview:
-        """All that reserved matrices can lie in."""
+        """Returns all the memory that reserved matrices can lie in."""
 
     def reserve(self, shapes: Sequence[tuple[int, int]]) -> list[Matrix]:
-        """Room for a later message's matrices, which then need no copy. Reservations are sent in order."""
+        """Returns room for a later message's matrices, to save a copy. Reservations are sent in order."""
 
     def send(self, header: bytes, matrices: Sequence[Matrix] = ()) -> None:
-        """Never blocks. The caller sees to it that no more than `slots` messages are under way."""
+        """Sends a message without blocking. The caller keeps no more than `slots` messages under way."""
 
     def close(self) -> None: ...
 
 
 class Receiver(Protocol):
+    """This is the receiving end of a link."""
+
     @property
     def memory(self) -> memoryview:
-        """All that received matrices can lie in."""
+        """Returns all the memory that received matrices can lie in."""
 
     def fileno(self) -> int:
-        """Readable once `receive` would not sleep."""
+        """Returns a descriptor that is readable once `receive` would not sleep."""
 
     def receive(self) -> tuple[bytes, list[Matrix]]:
         """Sleeps until a message comes. The matrices are views, valid while it counts as under way."""
 
     def close(self) -> None:
-        """Also wakes a thread that is waiting in `receive`."""
+        """Closes the link, and wakes a thread that is waiting in `receive`."""
 
 
 class Listener(Protocol):
-    """Waits for one sender, which may connect before `accept` is called: links are wired in any order."""
+    """A listener waits for one sender, which may connect before `accept`: links are wired in any order."""
 
     address: str  # plain text, to be handed to the sender by any means
 
     def accept(self) -> Receiver: ...
 
     def close(self) -> None:
-        """Also wakes a thread that is waiting in `accept`. An accepted link stays open."""
+        """Stops listening, and wakes a thread that is in `accept`. An accepted link stays open."""
 
 
 def wait_for(ends: Sequence[Receiver], block: bool = True) -> list[Receiver]:
-    """Those that have a message, or have closed."""
+    """Returns the ends that have a message, or have closed."""
     poll = select.poll()
     for end in ends:
         poll.register(end, select.POLLIN)

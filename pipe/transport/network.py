@@ -1,4 +1,4 @@
-"""Picks the kind of each link: shared memory within a host, TCP between hosts."""
+"""The network picks the kind of each link: shared memory within a host, TCP between hosts."""
 
 import os
 import secrets
@@ -22,13 +22,13 @@ def _tcp_is_forced() -> bool:
 
 @dataclass(frozen=True)
 class Network:
-    """Made once for each launch, and given to all of its workers."""
+    """This opens links. It is made once for each launch, and given to all of its workers."""
 
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
     always_tcp: bool = field(default_factory=_tcp_is_forced)
 
     def listen(self, size: LinkSize, address: str | None) -> Listener:
-        """`address` is this host's, or None if the sender is on this host too."""
+        """Returns a listener. `address` is this host's, or None if the sender is on this host too."""
         if address is None and not self.always_tcp:
             return RingListener()
         return TcpListener(address or _LOOPBACK, size, self.secret)

@@ -1,4 +1,4 @@
-"""A link within one host: a ring of slots in shared memory, with a Unix socket as its doorbell.
+"""A link within one host is a ring of slots in shared memory, with a Unix socket as its doorbell.
 
 Neither has a name in any file system (a memfd and an abstract socket), so both vanish with their
 processes, and each end sees the other's death as the end of the socket's stream.
@@ -22,6 +22,8 @@ _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 class RingListener:
+    """This waits for one sender of the same user, which hands over its ring."""
+
     def __init__(self) -> None:
         self.address = f"pipe-{secrets.token_hex(16)}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -58,7 +60,7 @@ class RingListener:
 
 
 class RingSender:
-    """Makes the ring."""
+    """This makes the ring, writes each message into a slot, and then rings the doorbell."""
 
     def __init__(self, address: str, size: LinkSize) -> None:
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -93,6 +95,8 @@ class RingSender:
 
 
 class RingReceiver:
+    """This sleeps on the doorbell, and reads each message in its slot."""
+
     def __init__(self, bell: socket.socket, ring: mmap.mmap) -> None:
         self._bell = bell
         self._ring = ring

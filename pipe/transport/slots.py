@@ -1,4 +1,4 @@
-"""How messages lie in a link's memory: one to a slot, as its matrices, their shapes, and its header."""
+"""A link's memory is a ring of slots. Each holds one message: its matrices, their shapes, and its header."""
 
 import mmap
 import struct
@@ -26,6 +26,8 @@ def ring_bytes(size: LinkSize) -> int:
 
 
 class Place(NamedTuple):
+    """A place says where a message lies in a link's memory."""
+
     start: int
     payload_bytes: int
     header_bytes: int
@@ -36,7 +38,7 @@ class Place(NamedTuple):
 
 
 class Slots:
-    """Hands out the slots of `memory` in turn."""
+    """This hands out the slots of `memory` in turn."""
 
     def __init__(self, memory: mmap.mmap, size: LinkSize) -> None:
         self.memory, self.slot_bytes = memory, slot_bytes(size)

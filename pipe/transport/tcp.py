@@ -1,4 +1,7 @@
-"""A link between hosts. Each end has a ring's slots in its own memory, which the socket reads or fills."""
+"""A link between hosts is a TCP connection, which reads and fills a ring of slots at each end.
+
+After the handshake it carries only messages, each behind its two lengths. Keep-alives are the kernel's.
+"""
 
 import hmac
 import mmap
@@ -27,7 +30,7 @@ _LENGTHS = struct.Struct("<QQ")  # of the payload and of the header, which follo
 
 
 class TcpListener:
-    """Waits for one sender. `address` holds no secret, and is good for this link alone."""
+    """This waits for one sender. `address` holds no secret, and is good for this link alone."""
 
     def __init__(self, host: str, size: LinkSize, secret: bytes) -> None:
         self._size = size
@@ -68,7 +71,7 @@ class TcpListener:
 
 
 class TcpSender:
-    """Writes what the socket takes at once, and leaves the rest to a thread."""
+    """This writes what the socket takes at once, and leaves the rest to a thread."""
 
     def __init__(self, address: str, size: LinkSize, secret: bytes) -> None:
         self._slots, where = Slots(_take_memory(size), size), urlsplit(address)
@@ -108,7 +111,7 @@ class TcpSender:
                 written = max(written - len(part), 0)
 
     def close(self) -> None:
-        """What was sent still goes out."""
+        """Closes the link once all that was sent has gone out."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -136,7 +139,7 @@ class TcpSender:
 
 
 class TcpReceiver:
-    """A thread fills the slots, so that a message travels while the stage computes on an earlier one."""
+    """This fills the slots on a thread, so that a message travels while the stage computes on another."""
 
     def __init__(self, connection: socket.socket, size: LinkSize) -> None:
         self._connection, self._slots = _tuned(connection), Slots(_take_memory(size), size)
@@ -192,7 +195,7 @@ class TcpReceiver:
 
 
 def _key(secret: bytes, address: str) -> bytes:
-    """A sender of an earlier epoch cannot join a later link that got the same port."""
+    """Returns one link's key, so that a sender of an earlier epoch cannot join a link on the same port."""
     return hmac.digest(secret, urlsplit(address).path.encode(), "sha256")
 
 

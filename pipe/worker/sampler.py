@@ -24,21 +24,21 @@ _GROUP_TOKENS = 64
 _kernels = cache(load_kernels)  # finding them takes longer than a draw
 
 
-def pick(logits: Logits, score: SampleRequest) -> Sample | None:
-    """None if the logits are not numbers."""
+def sample_token(logits: Logits, request: SampleRequest) -> Sample | None:
+    """Returns the token that follows one row, or None if its logits are not numbers."""
     best = int(logits.argmax())  # or a NaN's place
     if not math.isfinite(logits[best]):
         return None
-    sampling = unpack_sampling(score.sampling)
-    adjusted = score.biases or score.recent or score.mask is not None or best in score.banned
-    token = _choose(logits, score, sampling) if sampling.temperature or adjusted else best
-    if score.logprobs is None or not (rated := rate(logits, token, score.logprobs)):
+    sampling = unpack_sampling(request.sampling)
+    adjusted = request.biases or request.recent or request.mask is not None or best in request.banned
+    token = _choose(logits, request, sampling) if sampling.temperature or adjusted else best
+    if request.logprobs is None or not (rated := token_logprobs(logits, token, request.logprobs)):
         return Sample(token, None, [])
     return Sample(token, *rated)
 
 
-def rate(logits: Logits, token: int, best: int) -> PromptToken | None:
-    """The log-probabilities of a token, and of the best ones. None if the logits are not numbers."""
+def token_logprobs(logits: Logits, token: int, best: int) -> PromptToken | None:
+    """Returns the log-probabilities of a token and of the best ones, unless the logits are not numbers."""
     peak = logits.max()
     if not np.isfinite(peak):
         return None
@@ -49,48 +49,48 @@ def rate(logits: Logits, token: int, best: int) -> PromptToken | None:
     )
 
 
-def _choose(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> int:
-    if score.biases or score.recent or score.banned:
-        logits = _adjusted(logits, score, sampling)
-    elif score.mask is None:
-        return _sample(logits, score, sampling)
-    if score.mask is None:
-        logits[score.banned] = -np.inf
-        return _sample(logits, score, sampling) if logits.max() > -np.inf else NO_TOKEN
+def _choose(logits: Logits, request: SampleRequest, sampling: SamplingParams) -> int:
+    if request.biases or request.recent or request.banned:
+        logits = _adjusted(logits, request, sampling)
+    elif request.mask is None:
+        return _sample(logits, request, sampling)
+    if request.mask is None:
+        logits[request.banned] = -np.inf
+        return _sample(logits, request, sampling) if logits.max() > -np.inf else NO_TOKEN
     if sampling.top_k or not sampling.temperature:  # most masks ban none of the tokens that can be drawn
         best = _best(logits, sampling.top_k).tolist() if sampling.temperature else [int(logits.argmax())]
         if logits[best[-1]] > -np.inf and all(
-            is_allowed(score.mask, token) and token not in score.banned for token in best
+            is_allowed(request.mask, token) and token not in request.banned for token in best
         ):
-            return best[_sample(logits[best], score, sampling)]
+            return best[_sample(logits[best], request, sampling)]
     bits = np.unpackbits(
-        np.frombuffer(score.mask.ljust(1, b"\0"), np.uint8), count=len(logits), bitorder="little"
+        np.frombuffer(request.mask.ljust(1, b"\0"), np.uint8), count=len(logits), bitorder="little"
     )
     allowed = bits.view(bool) & (logits > -np.inf)
     preferred = allowed.copy()
-    preferred[score.banned] = False
+    preferred[request.banned] = False
     tokens = np.flatnonzero(preferred if preferred.any() else allowed)
-    return int(tokens[_sample(logits[tokens], score, sampling)]) if len(tokens) else NO_TOKEN
+    return int(tokens[_sample(logits[tokens], request, sampling)]) if len(tokens) else NO_TOKEN
 
 
-def _sample(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> int:
+def _sample(logits: Logits, request: SampleRequest, sampling: SamplingParams) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
     assert sampling.seed is not None
-    settings = sampling.top_p, sampling.min_p, sampling.temperature, _uniform(sampling.seed, score.position)
+    settings = sampling.top_p, sampling.min_p, sampling.temperature, _uniform(sampling.seed, request.position)
     if not sampling.top_k:
         return _kernels().draw_token(logits, *settings)
     tokens = _best(logits, sampling.top_k)
     return int(tokens[_kernels().draw_token(logits[tokens], *settings)])
 
 
-def _adjusted(logits: Logits, score: SampleRequest, sampling: SamplingParams) -> Logits:
+def _adjusted(logits: Logits, request: SampleRequest, sampling: SamplingParams) -> Logits:
     logits = logits.copy()
-    if score.biases:
-        biased, biases = zip(*score.biases, strict=True)
+    if request.biases:
+        biased, biases = zip(*request.biases, strict=True)
         logits[list(biased)] += biases
-    if score.recent:
-        tokens, counts = np.unique(score.recent, return_counts=True)
+    if request.recent:
+        tokens, counts = np.unique(request.recent, return_counts=True)
         seen = logits[tokens]
         seen = np.where(seen > 0, seen / sampling.repeat_penalty, seen * sampling.repeat_penalty)
         logits[tokens] = seen - counts * sampling.frequency_penalty - sampling.presence_penalty
@@ -98,7 +98,7 @@ def _adjusted(logits: Logits, score: SampleRequest, sampling: SamplingParams) ->
 
 
 def _best(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The `count` most likely tokens, best first; of equals, the lower id."""
+    """Returns the `count` most likely tokens, best first; of equals, the lower id."""
     count = min(count, len(logits))
     # The best of each group bound the best of all from below, and are far fewer to go through.
     groups = len(logits) // _GROUP_TOKENS
@@ -110,7 +110,7 @@ def _best(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def _uniform(seed: int, position: int) -> float:
-    """In [0, 1). Has no state, so neither batching nor a replay of the sequence can change it."""
+    """Returns a random number in [0, 1). It has no state, so neither batching nor a replay can change it."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -123,10 +123,10 @@ def sample_batch(backend: Backend, batch: MicroBatch, streams: list[Rows], head_
             yield from backend.logits([stream.take(rows[first : first + head_rows], 0) for stream in streams])
 
     requests = batch.sample_requests
-    samples = list(map(pick, logits([request.row for request in requests]), requests))
+    samples = list(map(sample_token, logits([request.row for request in requests]), requests))
     prompt_logprobs = [
         [
-            rate(row, token, each.logprobs)
+            token_logprobs(row, token, each.logprobs)
             for row, token in zip(
                 logits(range(each.first_row, each.first_row + len(each.tokens))), each.tokens, strict=True
             )
@@ -137,7 +137,7 @@ def sample_batch(backend: Backend, batch: MicroBatch, streams: list[Rows], head_
 
 
 def _chunks_not_finite(batch: MicroBatch, streams: list[Rows]) -> list[int]:
-    """Most rows of a prompt never reach the head, but their state must not be cached either."""
+    """Returns the chunks whose state must not be cached, even if none of their rows reaches the head."""
     if all(np.isfinite(stream).all() for stream in streams):
         return []
     finite = np.logical_and.reduce([np.isfinite(stream).all(axis=1) for stream in streams])

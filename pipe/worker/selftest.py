@@ -1,4 +1,4 @@
-"""Computes one expert through the cache, and compares it with the same expert read and computed otherwise."""
+"""The self-test computes an expert through the cache, and compares that with a plain read and with torch."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -24,6 +24,8 @@ MOST_RELATIVE_ERROR = 0.04
 
 
 class Verdict(NamedTuple):
+    """A verdict is what the self-test found for one expert."""
+
     layer: int
     expert: int
     same_bytes: bool  # as an ordinary read of the file
@@ -35,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 def check_experts(model: Model, policy: ReadPolicy, layer: int | None, expert: int | None) -> list[Verdict]:
-    """By default, the first and last expert of one layer for each mix of types."""
+    """Checks experts: by default, the first and last expert of one layer for each mix of types."""
     program = model.record(range(model.layer_count))
     moe_layers = {op.layer: op for op in program.body.ops if isinstance(op, ops.Experts)}
     if not moe_layers:

@@ -49,7 +49,7 @@ KINDS = {
 
 
 def modelled_plan(plan, *, stages=2, context=256, parallel=4, chunk=16, window=None, snapshots=None, rows=0):
-    """`snapshots`, if not None, adds recurrent state. `rows` allows drafts, in micro-batches of so many."""
+    """Returns a small plan. `snapshots` adds recurrent state; `rows` allows drafts, so many to a batch."""
     spare = stages + 1 if rows and snapshots is not None else 0
     kv_blocks = blocks_for(context)
     windowed = window_blocks(window, kv_blocks, parallel, chunk) if window else 0
@@ -73,7 +73,7 @@ def row_result(full, windowed, recurrent, token):
 
 
 def true_results(plan, tokens, more=0):
-    """Of the tokens, and of so many `more` that they lead to."""
+    """Returns the results of the tokens, and of so many `more` that they lead to."""
     results = []
     for position in range(len(tokens) + more):
         token = tokens[position] if position < len(tokens) else results[-1] % VOCABULARY
@@ -84,7 +84,7 @@ def true_results(plan, tokens, more=0):
 
 
 class KnownDrafts:
-    """In place of a job's lookup: the drafts are given for every position."""
+    """This takes the place of a request's n-gram matcher, with drafts given for every position."""
 
     def __init__(self, text, wrong=(), chance=0.9):
         self._text = [token + (position in wrong) for position, token in enumerate(text)]
@@ -219,7 +219,7 @@ class ModelledPipeline:
             self.step(self.occupied[-1])
 
     def _check_blocks_in_flight(self):
-        """Whatever a row in flight can see is still held."""
+        """Checks that whatever a row in flight can see is still held."""
         pools, window = self.dispatcher._scheduler.tables.pools, self.plan.window
         loose = {group: {*pool.free, *pool.idle} for group, pool in pools.items()}
         for queued in (queued for stage in self.stages for queued in stage.queue):
@@ -275,7 +275,7 @@ class Client:
 
 
 def modelled(base, **sizes):
-    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes), lambda state, token: None))
+    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes)))
 
 
 def ask(pipeline, prompt, max_tokens=3, **request):

@@ -1,1 +1,1 @@
-"""More than one token for each pass: where drafts come from, when they pay, and how they are checked."""
+"""Speculative decoding gets more than one token from a pass, by proposing drafts and verifying them."""

@@ -19,7 +19,7 @@ from pipe.program.batch import Chunk, blocks_for
 from pipe.progress import progress
 from pipe.protocol.messages import NO_TOKEN, SampleRequest
 from pipe.worker.loading import named_failures
-from pipe.worker.sampler import Logits, pick
+from pipe.worker.sampler import Logits, sample_token
 
 _PRIOR = 0.7
 
@@ -28,15 +28,14 @@ KEPT_TOKENS = 1024
 
 
 class DraftModel:
+    """This is a small model on the CPU back end, with the KV cache of one sequence."""
+
     def __init__(self, plan: DraftPlan, vocab_size: int, reads: ReadPolicy) -> None:
-        """`vocab_size` is that of the model that it drafts for."""
+        """Loads it. `vocab_size` is that of the model that it drafts for."""
         model = load_model(open_model(Path(plan.model)))
         program = model.record(range(model.layer_count))
-        self._groups, self._own_size, self._chunk = (
-            program.state_groups,
-            model.vocab_size,
-            plan.capacity.tokens,
-        )
+        self._groups, self._own_size = program.state_groups, model.vocab_size
+        self._micro_batch_tokens = plan.capacity.tokens
         self._computed: list[int] = []
         self._scope = ""  # of those tokens
         self._logits = np.full(vocab_size, -np.inf, np.float32)
@@ -53,7 +52,7 @@ class DraftModel:
         # How soon drafts come would tell how much of another scope's prompt is the same.
         start = _common_length(self._computed, tokens[:-1]) if scope == self._scope else 0
         self._scope = scope
-        new = tokens[start : start + self._chunk]
+        new = tokens[start : start + self._micro_batch_tokens]
         self._computed[start:] = new
         tables = {group: list(range(blocks_for(len(self._computed)))) for group in self._groups}
         known = [token if token < self._own_size else 0 for token in new]
@@ -71,7 +70,7 @@ def load_draft(plan: Plan) -> DraftModel | None:
 
 
 def _common_length(one: list[int], other: list[int]) -> int:
-    """By halving, so that Python compares whole slices."""
+    """Returns the length of their common prefix. It halves, so that Python compares whole slices."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
@@ -80,14 +79,14 @@ def _common_length(one: list[int], other: list[int]) -> int:
 
 
 class Drafter:
-    """`on_draft` is called on the drafter's thread, with no lock held, whenever there is one more."""
+    """The drafter is the thread that runs a draft model. It calls `on_draft`, unlocked, after each draft."""
 
     def __init__(self, model: DraftModel, on_draft: Callable[[], None]) -> None:
         self._model, self._on_draft = model, on_draft
         self._odds = Odds(_PRIOR)
         self._news = threading.Condition()
         self._state: RequestState | None = None
-        self._score: SampleRequest | None = None  # of the token after the known ones
+        self._request: SampleRequest | None = None  # of the token after the known ones
         self._known: list[int] = []
         self._ahead: list[int] = []  # what the model expects after them
         self._stop = 0  # it rests when both together are so long
@@ -100,7 +99,7 @@ class Drafter:
         return self._odds.chance
 
     def follow(self, state: RequestState, stop: int) -> None:
-        """Has it draft up to that position."""
+        """Has the model draft for a request, up to that position."""
         with self._news:
             if state is not self._state:
                 self._state, self._known, self._ahead = state, [], []
@@ -113,11 +112,11 @@ class Drafter:
                     self._ahead = []
                     break
             self._known += new
-            self._score, self._stop = state.score(0)._replace(logprobs=None), stop
+            self._request, self._stop = state.sample_request(0)._replace(logprobs=None), stop
             self._news.notify()
 
     def drafts(self, count: int) -> list[int]:
-        """As many as it has ready."""
+        """Returns those of the next `count` drafts that are ready."""
         with self._news:
             return self._ahead[:count]
 
@@ -145,27 +144,27 @@ class Drafter:
             )
             if self._stopped:
                 return False
-            assert self._state and self._score
+            assert self._state and self._request
             state, tokens = self._state, self._known + self._ahead
             # The same draw as the answer's own, so the two agree far more often than by chance.
-            score = state.score_after(self._score, self._ahead)
+            request = state.sample_request_after(self._request, self._ahead)
         logits = self._model.step(tokens, state.request.cache_scope)
         if logits is None:
             return True
-        picked = pick(logits, score)
+        sample = sample_token(logits, request)
         with self._news:
             if state is not self._state or tokens != self._known + self._ahead:
                 return True
-            if not picked or picked.token == NO_TOKEN or picked.token in state.request.stop_tokens:
+            if not sample or sample.token == NO_TOKEN or sample.token in state.request.stop_tokens:
                 self._stop = 0
                 return True
-            self._ahead.append(picked.token)
+            self._ahead.append(sample.token)
         self._on_draft()
         return True
 
 
 class DraftModelTrial:
-    """Times a lone stream's tokens with the model and without, then keeps to the faster way for a while."""
+    """A trial times a lone stream with the draft model and without, and keeps the faster way for a while."""
 
     def __init__(self) -> None:
         self.on = True

@@ -1,4 +1,4 @@
-"""Drafts from the context: whatever followed the last time that the latest tokens stood together."""
+"""N-gram drafts come from the context: they are what followed when the latest tokens last stood together."""
 
 import sys
 
@@ -13,26 +13,24 @@ _PRIORS = (0.15, 0.4, 0.7, 0.85, 0.93)
 _PRIOR_AFTER_EDIT = 0.75
 
 
-class NgramProposer:
-    """Keeps no index. Tokens are the characters of a string, which Python searches at the speed of C."""
+class NgramMatcher:
+    """This finds matches in one request's tokens. It keeps them as a string, which Python searches in C."""
 
     def __init__(self) -> None:
         self._text = ""
         self._source = 0  # where the match goes on; 0 without a match
         self._length = 0
-        self._left_at: tuple[int, int] | None = (
-            None  # the source and the position where a copy last broke off
-        )
+        self._left_at: tuple[int, int] | None = None  # the source and position where a copy last broke off
         self._resumed = False
         self._odds, self._odds_after_edit = [Odds(prior) for prior in _PRIORS], Odds(_PRIOR_AFTER_EDIT)
 
     @property
     def chance(self) -> float:
-        """That the first draft is right."""
+        """Returns the chance that the first draft is right."""
         return self._current_odds().chance if self._source else 0.0
 
     def follow(self, tokens: list[int]) -> None:
-        """Every token tells how good its guess was, whether or not that was sent."""
+        """Takes in the new tokens. Each tells how good its draft was, whether or not that was sent."""
         new = tokens[len(self._text) :]
         if len(new) > _LONGEST_CATCH_UP or not self._text:
             self._text += "".join(map(_character, new))
@@ -51,7 +49,7 @@ class NgramProposer:
             self._search()
 
     def drafts(self, tokens: list[int], count: int) -> list[int]:
-        """A match that runs into the end of the tokens repeats."""
+        """Returns the tokens after the match. A match that runs into the end of the tokens repeats."""
         period = tokens[self._source : self._source + count] if self._source else []
         return (period * count)[:count] if len(period) < count else period
 
@@ -61,7 +59,7 @@ class NgramProposer:
         return self._odds[min(self._length, _LONGEST_SEARCH).bit_length() - 1]
 
     def _search(self) -> None:
-        """For the latest of the longest matches, unless an interrupted copy has one as long."""
+        """Finds the latest of the longest matches, unless an interrupted copy has one as long."""
         text, source, length = self._text, 0, 0
         stop = len(text) - 1
         while length < _LONGEST_SEARCH and (found := text.rfind(text[-length - 1 :], 0, stop)) >= 0:

@@ -1,6 +1,6 @@
 """The policy says how far to draft ahead of a stream, from what rows cost and how often drafts are right.
 
-The logarithm of a trip's time is taken to be a level, which drifts with the machine and the context, plus
+The logarithm of a micro-batch's time is taken to be a level, which drifts with machine and context, plus
 the prediction and three corrections: for more rows, for running beside others, and for its very shape. Each
 error is shared out by how unsure each term is, as in a Kalman filter. Reads no clock.
 """
@@ -17,9 +17,9 @@ from pipe.protocol.messages import BatchTiming
 Shape = tuple[int, bool]  # the rows, and whether other micro-batches are in flight
 _PLAIN_SHAPE: Shape = (1, False)
 
-_NOISE = 0.15**2  # the variance of one trip
+_NOISE = 0.15**2  # the variance of one micro-batch
 _LARGEST_ERROR = 1.0  # a hiccup counts for no more
-_TELLING_TRIPS = 8  # further ones of the same shape in a row show only how the level drifts
+_TELLING_BATCHES = 8  # further ones of the same shape in a row show only how the level drifts
 # A shape counts as so many deviations cheaper. As its terms grow unsure, it is thus given another try.
 _HOPE = 0.5
 _SHARE_GAIN = 0.1
@@ -37,75 +37,77 @@ _PRIOR_MISSES, _REMEMBERED_MISSES = 2, 12
 @dataclass(slots=True)
 class _Term:
     most_variance: float
-    drift: float  # the variance that each trip adds
+    drift: float  # the variance that each micro-batch adds
     mean: float = 0.0
     _variance: float = math.inf
-    _trip: int = 0
+    _step: int = 0
 
-    def variance(self, trip: int) -> float:
-        return min(self._variance + self.drift * (trip - self._trip), self.most_variance)
+    def variance(self, step: int) -> float:
+        return min(self._variance + self.drift * (step - self._step), self.most_variance)
 
-    def learn(self, error: float, weight: float, spread: float, trip: int) -> None:
-        variance = self.variance(trip)
+    def learn(self, error: float, weight: float, spread: float, step: int) -> None:
+        variance = self.variance(step)
         gain = variance * weight / spread
         self.mean += gain * error
-        self._variance, self._trip = variance * (1 - gain * weight), trip
+        self._variance, self._step = variance * (1 - gain * weight), step
 
 
 _Terms = list[tuple[_Term, float]]  # each with its weight
 
 
 class RowCosts:
+    """This learns what a micro-batch of each shape costs, starting from the planner's prediction."""
+
     def __init__(
         self, predicted: Callable[[Shape], float], stages: int, pools: Sequence[Sequence[int]]
     ) -> None:
-        """`predicted` gives a shape's time over a plain one's. `pools` lists the stages that each serves."""
+        """Takes each shape's predicted time over a plain one's, and the stages that each pool serves."""
         self._predicted, self._pools = predicted, pools
         self._level, self._rows, self._crowding = _Term(1, 3e-4), _Term(0.6**2, 1e-4), _Term(0.3**2, 1e-4)
         self._shapes: dict[Shape, tuple[float, _Terms]] = {_PLAIN_SHAPE: (0.0, [])}
-        self._trips, self._latest, self._repeats = 0, _PLAIN_SHAPE, 0
+        self._steps, self._latest, self._repeats = 0, _PLAIN_SHAPE, 0
         # Shares of the workers' time: the busiest's, the same without the last stage, and the links' on top.
         self.busiest = self.busiest_early = 1 / (stages + len(pools))
         self.links = 0.0
 
     def __call__(self, rows: int, overlapped: bool) -> float:
-        """The workers' time together, in units of a plain trip's."""
+        """Returns the workers' time together, in units of a plain decode's."""
         logarithm, terms = self._shape((rows, overlapped))
         mean, variance = self._sum(terms)
         return math.exp(logarithm + mean - _HOPE * math.sqrt(variance))
 
-    def observe(self, trip: BatchTiming, overlapped: bool) -> None:
-        """Of decodes alone."""
-        *early, last = [stage.busy for stage in trip.stages]
-        early += [sum(trip.stages[index].pool_busy for index in served) for served in self._pools]
+    def observe(self, timing: BatchTiming, overlapped: bool) -> None:
+        """Learns from a micro-batch that held only decodes."""
+        *early, last = [stage.busy for stage in timing.stages]
+        early += [sum(timing.stages[index].pool_busy for index in served) for served in self._pools]
         if (total := sum(early) + last) <= 0:
             return
-        self._learn(shape := (trip.decode_tokens, overlapped), math.log(total))
+        self._learn(shape := (timing.decode_tokens, overlapped), math.log(total))
         slowest = max(early, default=0.0)
         self.busiest += _SHARE_GAIN * (max(slowest, last) / total - self.busiest)
         self.busiest_early += _SHARE_GAIN * (slowest / total - self.busiest_early)
         if shape == _PLAIN_SHAPE:
-            self.links += _SHARE_GAIN * (max((trip.returned - trip.sent) / total - 1, 0) - self.links)
+            self.links += _SHARE_GAIN * (max((timing.returned - timing.sent) / total - 1, 0) - self.links)
 
     def _learn(self, shape: Shape, measured: float) -> None:
         predicted, terms = self._shape(shape)
         level = measured - predicted - self._sum(terms)[0]
-        if not self._trips:
+        if not self._steps:
             self._level.mean = level
-        self._trips += 1
+        self._steps += 1
         self._latest, self._repeats = shape, self._repeats + 1 if shape == self._latest else 0
         error = min(max(level - self._level.mean, -_LARGEST_ERROR), _LARGEST_ERROR)
-        spread = _NOISE + self._level.variance(self._trips) + self._sum(terms)[1]
-        self._level.learn(error, 1.0, spread, self._trips)
+        spread = _NOISE + self._level.variance(self._steps) + self._sum(terms)[1]
+        self._level.learn(error, 1.0, spread, self._steps)
         for term, weight in terms:
-            term.learn(error if self._repeats < _TELLING_TRIPS else 0.0, weight, spread, self._trips)
+            term.learn(error if self._repeats < _TELLING_BATCHES else 0.0, weight, spread, self._steps)
 
     def _sum(self, terms: _Terms) -> tuple[float, float]:
-        """Its mean and its variance."""
+        """Returns the mean and the variance of the terms' weighted sum."""
         mean = variance = 0.0
         for term, weight in terms:
             mean += weight * term.mean
-            variance += weight * weight * term.variance(self._trips)
+            variance += weight * weight * term.variance(self._steps)
         return mean, variance
 
     def _shape(self, shape: Shape) -> tuple[float, _Terms]:
@@ -121,7 +123,7 @@ class RowCosts:
 
 
 def planned_factor(plan: Plan, shape: Shape) -> float:
-    """By the planner's model. Workers that run at once share memory, and wait for one disk."""
+    """Returns a shape's planned time over a plain one's. Workers that overlap share memory and one disk."""
     rows, overlapped = shape
     one, own = (
         [stage.cost.times(count, count, _PLANNED_CONTEXT) for stage in plan.stages] for count in (1, rows)
@@ -133,6 +135,8 @@ def planned_factor(plan: Plan, shape: Shape) -> float:
 
 
 class Stride(NamedTuple):
+    """A stride says how far a stream drafts ahead."""
+
     rows: int  # in each of a stream's chunks
     chunks: int  # of it in flight
 
@@ -141,7 +145,7 @@ PLAIN = Stride(1, 1)
 
 
 class Room(NamedTuple):
-    """What the pipeline has for each of the streams that decode."""
+    """This is what the pipeline has for each of the streams that decode."""
 
     rows: tuple[int, ...]  # that a chunk with drafts may have, in order
     chunks: int  # in flight
@@ -152,13 +156,13 @@ class Room(NamedTuple):
 
 @cache
 def row_counts(least: int, most: int) -> tuple[int, ...]:
-    """Those worth telling apart: 1, 2, 3, 4, 6, 8, 12 and so on. Each has its cost to be learned."""
+    """Returns the row counts worth telling apart: 1, 2, 3, 4, 6, 8, 12 and so on. Each has its own cost."""
     ladder = {1, most, *(base << power for base in (2, 3) for power in range(most.bit_length()))}
     return tuple(sorted(rows for rows in ladder if least <= rows <= most))
 
 
 def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
-    """`chance` is that of each draft's being right, if those before it are."""
+    """Returns the fastest stride, given the `chance` that a draft is right if those before it are."""
     if chance < _LEAST_USE:
         return PLAIN
     chance = min(chance, _SUREST)
@@ -172,21 +176,23 @@ def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
 
 
 def _time(stride: Stride, chance: float, costs: RowCosts, room: Room) -> float:
-    """From one wrong draft to the next: a whole trip, and then one chunk after another."""
+    """Returns the time from one wrong draft to the next: a round trip, and then chunk after chunk."""
     overlapped = stride.chunks > 1 or room.micro_batches > 1
     work = costs(stride.rows * room.streams, overlapped)
     busiest = costs.busiest * work * room.micro_batches
-    trip = max(work + costs.links, busiest)
+    round_trip = max(work + costs.links, busiest)
     chunks = 1 / (1 - chance**stride.rows)
-    time = trip + (chunks - 1) * max(busiest, trip / stride.chunks)
-    if stride.chunks > 1:  # the right token queues behind void chunks, but for in the last stage
-        time += max(stride.chunks * room.micro_batches * costs.busiest_early * work - trip, 0)
+    time = round_trip + (chunks - 1) * max(busiest, round_trip / stride.chunks)
+    if stride.chunks > 1:  # the right token queues behind rejected chunks, except in the last stage
+        time += max(stride.chunks * room.micro_batches * costs.busiest_early * work - round_trip, 0)
     if room.recurrent:  # the rows before the wrong one, about half a chunk, are computed again
         time += (work - costs(room.streams, overlapped)) / 2
     return time
 
 
 class Odds:
+    """This is a running estimate of the chance that a draft is right."""
+
     def __init__(self, prior: float) -> None:
         self.chance, self._weight = prior, _PRIOR_MISSES / (1 - prior)
         self._most_weight = _REMEMBERED_MISSES / (1 - prior)

@@ -1,42 +1,37 @@
-"""Chooses the drafts that the scheduler is offered for its next micro-batch."""
+"""The speculator chooses the drafts that the scheduler is offered, and verifies them when they return."""
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import takewhile
 
 from pipe.engine.request_state import RequestState
-from pipe.engine.speculation.draft_model import Drafter, DraftModelTrial
 from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, best_stride, planned_factor, row_counts
+from pipe.engine.speculation.proposers import Proposer
 from pipe.planning.plan import Plan
 from pipe.program.batch import RECURRENT
-from pipe.protocol.messages import BatchTiming
+from pipe.protocol.messages import BatchTiming, Sample, SampleRequest
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.sequence import Sequence
 from pipe.units import ceil_div
 
 
 class Speculator:
-    def __init__(self, plan: Plan, drafter: Drafter | None) -> None:
+    """This runs speculative decoding for one plan. The policy decides how many proposed tokens to send."""
+
+    def __init__(self, plan: Plan, proposers: list[Proposer]) -> None:
         assert plan.speculation
         self._plan, self._rows, self._least = plan, plan.speculation.rows, plan.speculation.least_drafts
         self._costs = RowCosts(partial(planned_factor, plan), len(plan.stages), plan.stages_by_pool)
-        self._drafter, self._duty = drafter, DraftModelTrial()
-        self._lone: tuple[RequestState, int, float] | None = (
-            None  # the one stream, with its length at the last trip
-        )
+        self._proposers = proposers
 
-    def attend(self, scheduled: Mapping[Sequence, RequestState]) -> None:
-        """The draft model serves a request that runs alone, and reads its prompt while the stages do."""
-        if not self._drafter:
-            return
-        if self._duty.on and (state := _lone_job(scheduled)):
-            # One row more, for the token that the last chunk gives by itself, and one for the next chunk.
-            ahead = (self._plan.workers + 1) * self._rows
-            self._drafter.follow(state, min(len(state.tokens) + ahead, self._last_row(state)))
-        else:
-            self._drafter.rest()
+    def prepare(self, scheduled: Mapping[Sequence, RequestState]) -> None:
+        """Lets the proposers start work, before micro-batches are made."""
+        lone = _lone_request(scheduled)
+        for proposer in self._proposers:
+            proposer.prepare(lone)
 
     def offer(self, scheduled: Mapping[Sequence, RequestState], streams: int, micro_batches: int) -> Drafts:
-        """`streams` sequences decode, and no prompt is being read."""
+        """Returns drafts for the next micro-batch, while `streams` sequences decode and none prefills."""
         if not streams:
             return {}
         used = min(streams, micro_batches)
@@ -56,56 +51,73 @@ class Speculator:
         }
 
     def observe(
-        self, trip: BatchTiming, overlapped: bool, scheduled: Mapping[Sequence, RequestState]
+        self, timing: BatchTiming, overlapped: bool, scheduled: Mapping[Sequence, RequestState]
     ) -> None:
-        """After the trip's tokens have been handed out."""
-        if not trip.prompt_tokens and trip.decode_tokens <= self._rows:
-            self._costs.observe(trip, overlapped)
-        if self._drafter:
-            state, before = _lone_job(scheduled), self._lone
-            self._lone = (state, len(state.tokens), trip.returned) if state else None
-            if state and before and before[0] is state and not trip.prompt_tokens:
-                self._duty.observe(len(state.tokens) - before[1], trip.returned - before[2])
+        """Learns from a micro-batch's times, after its tokens have been handed out."""
+        if not timing.prompt_tokens and timing.decode_tokens <= self._rows:
+            self._costs.observe(timing, overlapped)
+        lone = _lone_request(scheduled)
+        for proposer in self._proposers:
+            proposer.observe(timing, lone)
 
     def _drafts(self, sequence: Sequence, state: RequestState, room: Room) -> list[int]:
         tokens, sent = state.tokens, sequence.drafts
         if state.awaits_mask or (in_flight := _live_chunks(sequence)) >= room.chunks:
             return []
-        state.ngram.follow(tokens)
-        most = len(sent) + room.rows[-1]
-        sources = [(state.ngram.chance, state.ngram.drafts(tokens, most))]
-        if self._drafter:
-            sources.append((self._drafter.chance, self._drafter.drafts(most)))
-        usable = [each for each in sources if len(each[1]) > len(sent) and each[1][: len(sent)] == sent]
+        proposals = [proposer.propose(state, len(sent) + room.rows[-1]) for proposer in self._proposers]
+        usable = [
+            each for each in proposals if len(each.tokens) > len(sent) and each.tokens[: len(sent)] == sent
+        ]
         if not usable:
             return []
         chance, expected = max(usable)
         stride = best_stride(chance, self._costs, room)
         if stride == PLAIN or in_flight >= stride.chunks:
             return []
-        count = min(
-            stride.rows - max(len(tokens) - sequence.fed, 0), self._last_row(state) - len(tokens) - len(sent)
-        )
+        left = state.most_fed(self._plan.context) - len(tokens) - len(sent)
+        count = min(stride.rows - max(len(tokens) - sequence.fed, 0), left)
         drafts = expected[len(sent) : len(sent) + max(count, 0)]
         # No draft may end the answer, so that only the last token of a chunk can.
-        del drafts[
-            next((n for n, token in enumerate(drafts) if token in state.request.stop_tokens), len(drafts)) :
-        ]
+        drafts = list(takewhile(lambda token: token not in state.request.stop_tokens, drafts))
         if state.masks and drafts:
             drafts = state.masks.foresee(sent, drafts)
         return drafts if len(drafts) >= self._least else []
 
-    def _last_row(self, state: RequestState) -> int:
-        """One past it: an answer's last token is never fed."""
-        return state.longest(self._plan.context) - 1
+
+def draft_sample_requests(
+    state: RequestState, drafts: list[int], stop_row: int, rows: int
+) -> list[SampleRequest]:
+    """Returns the requests that check a chunk of so many `rows`, which ends with the last of the `drafts`.
+
+    There is one for each of its drafts, and one for its last known token if it has any.
+    """
+    first = state.sample_request(stop_row - 1 - len(drafts))
+    return [
+        state.sample_request_after(first, drafts[:count])
+        for count in range(max(len(drafts) + 1 - rows, 0), len(drafts) + 1)
+    ]
 
 
-def _lone_job(scheduled: Mapping[Sequence, RequestState]) -> RequestState | None:
+def verify(drafts: list[int], samples: list[Sample | None]) -> list[Sample]:
+    """Returns the samples of a chunk that hold: those that confirm drafts, and the one after them.
+
+    Returns none if some logits were not numbers, for which a wrong draft alone may be to blame.
+    """
+    sound = [sample for sample in samples if sample]
+    if len(sound) < len(samples):
+        return []
+    right = 0
+    while right < min(len(sound) - 1, len(drafts)) and sound[right].token == drafts[right]:
+        right += 1
+    return sound[: right + 1]
+
+
+def _lone_request(scheduled: Mapping[Sequence, RequestState]) -> RequestState | None:
     state = next(iter(scheduled.values())) if len(scheduled) == 1 else None
     return state if state and state.speculates else None
 
 
 def _live_chunks(sequence: Sequence) -> int:
-    """A chunk of known tokens alone may be in flight ahead of the guesses."""
+    """Counts its chunks in flight that are not rejected. The first may hold only known tokens."""
     starts = [draft_chunk.start for draft_chunk in sequence.draft_chunks if not draft_chunk.rejected]
     return len(starts) + (sequence.done < (starts[0] if starts else sequence.fed))

@@ -66,8 +66,9 @@ def live_a_random_life(base, seed):
         "window": rng.choice([None, None, Window(rng.choice([1, 20, 32, 40, 64]), rng.random() < 0.5)]),
         "snapshots": rng.choice([None, None, None, 0, 1, 4]),
     }
-    constraining, clients, cancelled = [], [], set()
-    dispatcher = Dispatcher(random_plan(base, rng, kind), lambda *work: constraining.append(work))
+    clients, cancelled = [], set()
+    dispatcher = Dispatcher(random_plan(base, rng, kind))
+    constraining = dispatcher.masks_due
     pipeline, faults = ModelledPipeline(dispatcher), rng.choice([0, 0.005, 0.03])
     for _ in range(100_000):
         if len(clients) < 14 and (not dispatcher.states or rng.random() < 0.05):
@@ -76,7 +77,8 @@ def live_a_random_life(base, seed):
             cancelled.add(state := rng.choice(list(dispatcher.states)))
             dispatcher.end(state)
         if constraining and (rng.random() < 0.3 or not pipeline.occupied):
-            dispatcher.resume(*constraining.pop(rng.randrange(len(constraining))), b"\xff")
+            constraining.remove(work := constraining[rng.randrange(len(constraining))])
+            dispatcher.resume(*work, b"\xff")
         if rng.random() < faults / 4:
             dispatcher.lose_state("a stage died")
             dispatcher.replay(random_plan(base, rng, kind))
@@ -208,9 +210,9 @@ def test_a_cancelled_prompt_stops_at_once_and_its_work_is_kept(base):
     assert ask(pipeline, text(0, 200)).prefills[0].cached_tokens == 48
 
 
-def test_a_request_preempted_while_it_awaits_a_mask_is_not_scored_twice(base):
-    constraining = []
-    dispatcher = Dispatcher(modelled_plan(base, context=64), lambda *work: constraining.append(work))
+def test_a_request_preempted_while_it_awaits_a_mask_is_not_sampled_twice(base):
+    dispatcher = Dispatcher(modelled_plan(base, context=64))
+    constraining = dispatcher.masks_due
     pipeline = ModelledPipeline(dispatcher)
     Client(dispatcher, text(0, 20), 30)
     slow = Client(dispatcher, text(1, 20), 2, constraint=object())
@@ -298,10 +300,10 @@ def test_the_largest_headers_fit_their_links(base, parallel):
     vocabulary, context = 250_000, 16384
     shape = {"context": context, "parallel": parallel, "chunk": 512, **KINDS["sliding"], **KINDS["recurrent"]}
     plan = modelled_plan(replace(base, vocab_size=vocabulary), **shape)
-    dispatcher = Dispatcher(plan, lambda state, token: token and dispatcher.resume(state, token, None))
+    dispatcher = Dispatcher(plan)
     last_ids = range(vocabulary - sizes.MAX_BIASES, vocabulary)
     for _ in range(min(parallel, 20)):
-        client = Client(
+        Client(
             dispatcher,
             [vocabulary - 1] * 8300,
             1,
@@ -311,12 +313,14 @@ def test_the_largest_headers_fit_their_links(base, parallel):
             logit_bias=dict.fromkeys(last_ids, 0.1),
             constraint=object(),
         )
-        dispatcher.resume(client.state, None, bytes(sizes.mask_bytes(vocabulary)))
+        dispatcher.resume(*dispatcher.masks_due.pop(), bytes(sizes.mask_bytes(vocabulary)))
     largest, in_flight = 0, []
     while in_flight := in_flight + list(dispatcher.micro_batches()):
         batch = in_flight.pop(0)
         largest = max(largest, len(encode(batch)[0]))
         samples = [Sample(1, None, [])] * len(batch.sample_requests)
         dispatcher.absorb(BatchResult(samples, times=[StageTimes(0, 0, 1, 1, 0, 0)] * 2), ())
+        while dispatcher.masks_due:
+            dispatcher.resume(*dispatcher.masks_due.pop(), None)
     assert not dispatcher.states
     assert plan.links[0].header_bytes / 2 < largest <= plan.links[0].header_bytes

@@ -168,15 +168,15 @@ def test_the_prompt_is_rated_even_when_it_is_cached(moe, max_tokens):
     assert [each.top_logprobs[0][0] for each in rated] == expected.argmax(1).tolist()
 
 
-def test_trips_and_stats_count_the_same_work(moe):
-    trips = []
+def test_timings_and_stats_count_the_same_work(moe):
+    timings = []
     with start(moe, micro_batch=32) as coordinator:
-        stop_watching = coordinator.watch(trips.append)
+        stop_watching = coordinator.watch(timings.append)
         answer(coordinator, prompt=PROMPT, max_tokens=3)
         stats = coordinator.stats()
         stop_watching()
         answer(coordinator, prompt=PROMPT, max_tokens=1)
-    assert [(trip.prompt_tokens, trip.decode_tokens) for trip in trips] == [
+    assert [(timing.prompt_tokens, timing.decode_tokens) for timing in timings] == [
         (32, 0),
         (32, 0),
         (5, 0),
@@ -184,7 +184,10 @@ def test_trips_and_stats_count_the_same_work(moe):
         (0, 1),
         (0, 1),
     ]
-    assert all(trip.sent < trip.stages[0].started < trip.stages[1].ended < trip.returned for trip in trips)
+    assert all(
+        timing.sent < timing.stages[0].started < timing.stages[1].ended < timing.returned
+        for timing in timings
+    )
     assert (stats.prompt_tokens, stats.generated_tokens, stats.micro_batches) == (70, 3, 6)
     assert (stats.running, stats.waiting, stats.outstanding, stats.held_blocks, stats.cached_blocks) == (
         0,
@@ -193,4 +196,4 @@ def test_trips_and_stats_count_the_same_work(moe):
         0,
         3,
     )
-    assert stats.busy_seconds[1] == pytest.approx(sum(trip.stages[1].busy for trip in trips))
+    assert stats.busy_seconds[1] == pytest.approx(sum(timing.stages[1].busy for timing in timings))

@@ -60,6 +60,7 @@ EXAMPLES = [
         [TIMES, TIMES],
     ),
     BatchResult([None], [], [], []),
+    BatchResult([Sample(1, -0.5, [PAIR] * 2), Sample(2, None, [])] * 3, [], [], [TIMES] * 5),  # by columns
     BatchSkipped([TIMES]),
     BatchFailed("bad sector"),
     PipelineFailed("stage 0 died"),
@@ -160,7 +161,7 @@ def test_a_micro_batch_is_no_larger_than_the_scheduler_counts(seed):
         rejected_before=LARGE,
         times=[TIMES] * stages,
     )
-    each = sizes.score_bytes(len(recent) + len(banned), len(biases), len(mask))
+    each = sizes.sample_request_bytes(len(recent) + len(banned), len(biases), len(mask))
     each += len(table) * sizes.TABLE_BYTES_PER_BLOCK
     common = links[0].header_bytes - sizes.room_for_sequences(links[0], capacity)
     assert len(encode(batch)[0]) <= common + count * each

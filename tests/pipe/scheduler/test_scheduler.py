@@ -65,9 +65,9 @@ def test_a_long_prompt_gets_a_bounded_share_while_a_stream_runs():
 def test_streams_that_fill_their_micro_batches_take_turns_with_a_prompt(streams, header_bytes):
     scheduler = Scheduler(Limits(1, 2, 32, 16, {"full": 64}, header_bytes=header_bytes))
     for _ in range(streams):
-        scheduler.add(Sequence([1], score_bytes=1000))
+        scheduler.add(Sequence([1], sample_request_bytes=1000))
     answer(scheduler, scheduler.next_batch())
-    scheduler.add(late := Sequence([0] * 100, score_bytes=1000))
+    scheduler.add(late := Sequence([0] * 100, sample_request_bytes=1000))
     decodes = []
     for _ in range(6):
         (batch,) = fill(scheduler)

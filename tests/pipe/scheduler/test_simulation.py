@@ -43,7 +43,7 @@ def test_unequal_stages_get_fewer_micro_batches_when_weights_set_the_pace():
 
 def test_slow_links_get_a_micro_batch_more():
     outcome = simulate(2, lambda stage, load: 0.001 * load.tokens, [Arrival(1, 100)] * 12, lambda *_: 0.002)
-    assert median(trip.decode_tokens for trip in outcome.trips) == 4
+    assert median(timing.decode_tokens for timing in outcome.timings) == 4
 
 
 @pytest.mark.parametrize(("slowdown", "chosen"), [(1.0, 2), (1.9, 1)])
@@ -82,7 +82,10 @@ def test_a_long_prompt_stalls_a_stream_only_briefly(seconds_per_token, share):
 
     outcome = simulate(1, seconds, [Arrival(100, 200), Arrival(4000, 1, at=0.5)])
     assert max(later - earlier for earlier, later in pairwise(outcome.token_times[0])) < 0.2
-    assert max(trip.prompt_tokens for trip in outcome.trips if trip.decode_tokens) in (share, share - 1)
+    assert max(timing.prompt_tokens for timing in outcome.timings if timing.decode_tokens) in (
+        share,
+        share - 1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_a_long_prompt_stalls_a_stream_only_briefly(seconds_per_token, share):
     [
         ({"stages": 65}, "1 to 64 stages"),
         ({"workload": [Arrival(0, 1)]}, "at least one prompt token"),
-        ({"chunk_tokens": 0}, "at least one token"),
+        ({"micro_batch_tokens": 0}, "at least one token"),
         ({"micro_batches": 0}, "at least 1"),
     ],
 )

@@ -7,7 +7,7 @@ from pipe.errors import InputError
 from pipe.native.loader import load_kernels
 from pipe.protocol.messages import NO_TOKEN, SampleRequest, pack_sampling
 from pipe.settings.sampling import SamplingParams
-from pipe.worker.sampler import pick, rate
+from pipe.worker.sampler import sample_token, token_logprobs
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
 RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]
@@ -18,7 +18,7 @@ def draw(position=0, logits=LOGITS, recent=(), banned=(), logprobs=None, biases=
     mask = (
         None if allowed is None else sum(1 << token for token in allowed).to_bytes(4, "little").rstrip(b"\0")
     )
-    score = SampleRequest(
+    request = SampleRequest(
         0,
         position,
         pack_sampling(SamplingParams(**NEUTRAL | sampling)),
@@ -28,7 +28,7 @@ def draw(position=0, logits=LOGITS, recent=(), banned=(), logprobs=None, biases=
         biases,
         mask,
     )
-    return pick(logits, score)
+    return sample_token(logits, request)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +86,11 @@ def test_extreme_settings_leave_the_best_token(extreme):
 
 def test_logprobs_are_taken_before_any_transform():
     order = np.argsort(-LOGITS).tolist()
-    picked = draw(banned=order[:1], logprobs=3, temperature=0)
+    sample = draw(banned=order[:1], logprobs=3, temperature=0)
     expected = torch.tensor(LOGITS).log_softmax(0).tolist()
-    assert picked.token == order[1]
-    assert picked.logprob == pytest.approx(expected[order[1]], abs=1e-6)
-    assert picked.top_logprobs == [(token, pytest.approx(expected[token], abs=1e-6)) for token in order[:3]]
+    assert sample.token == order[1]
+    assert sample.logprob == pytest.approx(expected[order[1]], abs=1e-6)
+    assert sample.top_logprobs == [(token, pytest.approx(expected[token], abs=1e-6)) for token in order[:3]]
 
 
 def test_logits_that_are_not_numbers_give_no_token():
@@ -153,16 +153,16 @@ def test_no_token_is_picked_when_none_is_left(limits):
 
 
 def test_reported_log_probabilities_ignore_biases_and_masks():
-    picked = draw(biases=[(5, 50.0)], allowed=[5, 6], logprobs=2)
-    assert picked == (5, *rate(LOGITS, 5, 2))
-    assert picked.logprob == pytest.approx(float(torch.tensor(LOGITS).log_softmax(0)[5]), abs=1e-5)
+    sample = draw(biases=[(5, 50.0)], allowed=[5, 6], logprobs=2)
+    assert sample == (5, *token_logprobs(LOGITS, 5, 2))
+    assert sample.logprob == pytest.approx(float(torch.tensor(LOGITS).log_softmax(0)[5]), abs=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 40, 128])
 def test_the_best_of_a_large_vocabulary_are_those_of_a_full_sort(count):
     logits = np.random.default_rng(count).normal(0, 3, 20_011).round(1).astype(np.float32)
     logits[-1] = 20  # in no group
-    top = [token for token, _ in rate(logits, 0, count).top_logprobs]
+    top = [token for token, _ in token_logprobs(logits, 0, count).top_logprobs]
     assert top == np.argsort(-logits, kind="stable")[:count].tolist()
 
 

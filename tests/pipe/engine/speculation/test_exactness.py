@@ -21,7 +21,7 @@ from tests.support.models.llama4 import random_llama4
 from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, start
 
-# Few tokens are in the running, so that lookup is often right and often wrong.
+# Few tokens are in the running, so that n-gram drafts are often right and often wrong.
 FEW = {"logit_bias": dict.fromkeys((3, 4, 5), 30.0), "prompt": PROMPT, "max_tokens": 70, "logprobs": 2}
 PENALIZED = SamplingParams(
     seed=2, temperature=1.5, repeat_penalty=1.02, frequency_penalty=0.4, repeat_last_n=5

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from pipe.engine.speculation.draft_model import KEPT_TOKENS, TRIAL_TOKENS, DraftModelTrial
-from pipe.engine.speculation.ngram import NgramProposer
+from pipe.engine.speculation.ngram import NgramMatcher
 from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, Stride, best_stride
 from pipe.protocol.messages import BatchTiming, StageTimes
 
 
-def mixture(shape):
+def moe_in_memory(shape):
     rows, overlapped = shape
     return (1 + 0.45 * (rows - 1)) * (1.1 if overlapped else 1)
 
@@ -26,14 +26,14 @@ def observe(costs, stride, seconds, stages):
     costs.observe(BatchTiming(0, seconds, 0, stride.rows, times), stride.chunks > 1)
 
 
-def strides(chance, truth, stages, trips, drift=lambda trip: 1):
-    """Those chosen in turn, where the planner expects a mixture in memory."""
-    costs, chosen, noise = RowCosts(mixture, stages, []), [], random.Random(0)
+def strides(chance, truth, stages, steps, drift=lambda step: 1):
+    """Those chosen in turn, where the planner expects a MoE model in memory."""
+    costs, chosen, noise = RowCosts(moe_in_memory, stages, []), [], random.Random(0)
     for _ in range(8):
         observe(costs, PLAIN, 0.03, stages)
-    for trip in range(trips):
+    for step in range(steps):
         chosen.append(stride := best_stride(chance, costs, Room((1, 2, 3), stages)))
-        seconds = 0.03 * truth((stride.rows, stride.chunks > 1)) * drift(trip) * noise.uniform(0.9, 1.1)
+        seconds = 0.03 * truth((stride.rows, stride.chunks > 1)) * drift(step) * noise.uniform(0.9, 1.1)
         observe(costs, stride, seconds, stages)
     return chosen
 
@@ -49,7 +49,7 @@ def strides(chance, truth, stages, trips, drift=lambda trip: 1):
     ],
 )
 def test_surer_drafts_go_further(chance, stages, best):
-    assert strides(chance, mixture, stages, 200).count(best) > 180
+    assert strides(chance, moe_in_memory, stages, 200).count(best) > 180
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -59,49 +59,49 @@ def test_it_stops_where_rows_are_dear_and_tries_again_rarely(stages):
 
 
 def test_a_machine_that_slows_down_is_not_taken_for_dear_rows():
-    chosen = strides(0.97, mixture, 2, 1000, drift=lambda trip: 1 + trip / 500)
+    chosen = strides(0.97, moe_in_memory, 2, 1000, drift=lambda step: 1 + step / 500)
     assert PLAIN not in chosen
 
 
 @pytest.mark.parametrize("pays", [True, False])
 def test_a_draft_model_stays_on_only_if_it_measures_faster(pays):
-    duty, states = DraftModelTrial(), []
+    trial, states = DraftModelTrial(), []
     for _ in range(sum(TRIAL_TOKENS.values()) + KEPT_TOKENS + 1):
-        states.append(duty.on)
-        duty.observe(1, 0.02 if duty.on == pays else 0.03)
+        states.append(trial.on)
+        trial.observe(1, 0.02 if trial.on == pays else 0.03)
     assert states == [True] * TRIAL_TOKENS[True] + [False] * TRIAL_TOKENS[False] + [pays] * KEPT_TOKENS + [
         True
     ]
 
 
-def looked_up(tokens, count=3, start=1):
-    ngram = NgramProposer()
+def ngram_drafts(tokens, count=3, start=1):
+    ngram = NgramMatcher()
     for length in range(start, len(tokens) + 1):
         ngram.follow(tokens[:length])
     return ngram.drafts(tokens, count)
 
 
 @pytest.mark.parametrize("start", [1, 9])
-def test_lookup_takes_the_latest_of_the_longest_matches(start):
-    assert looked_up([1, 2, 3, 4, 9, 2, 5, 8, 1, 2], start=start) == [3, 4, 9]
-    assert looked_up([2, 3, 4, 9, 2, 5, 8, 7, 6, 2], start=start) == [5, 8, 7]
-    assert looked_up(list(range(10)), start=start) == []
+def test_ngram_matching_takes_the_latest_of_the_longest_matches(start):
+    assert ngram_drafts([1, 2, 3, 4, 9, 2, 5, 8, 1, 2], start=start) == [3, 4, 9]
+    assert ngram_drafts([2, 3, 4, 9, 2, 5, 8, 7, 6, 2], start=start) == [5, 8, 7]
+    assert ngram_drafts(list(range(10)), start=start) == []
 
 
-def test_lookup_repeats_a_loop_and_takes_any_id():
-    assert looked_up([7, 0xD800, 2_000_000, 0xD800], 5) == [2_000_000, 0xD800] * 2 + [2_000_000]
+def test_ngram_matching_repeats_a_loop_and_takes_any_id():
+    assert ngram_drafts([7, 0xD800, 2_000_000, 0xD800], 5) == [2_000_000, 0xD800] * 2 + [2_000_000]
 
 
-def test_lookup_goes_on_with_a_copy_after_an_edit():
+def test_ngram_matching_goes_on_with_a_copy_after_an_edit():
     original = [*range(100, 110), 1, 5, 6, 7, *range(200, 230), 5, 8, 9]
-    assert looked_up([*original, *range(100, 110), 2, 5], 2) == [6, 7]
+    assert ngram_drafts([*original, *range(100, 110), 2, 5], 2) == [6, 7]
 
 
-def test_lookup_learns_how_good_it_is_without_sending_anything():
+def test_ngram_matching_learns_how_good_it_is_without_sending_anything():
     noise, copy = random.Random(0).choices(range(50), k=400), list(range(200)) * 2
     chances = []
     for tokens in (noise, copy):
-        ngram = NgramProposer()
+        ngram = NgramMatcher()
         for length in range(1, len(tokens) + 1):
             ngram.follow(tokens[:length])
         chances.append(ngram.chance)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from pipe.engine.speculation.speculator import verify
+from pipe.protocol.messages import Sample
 from tests.support.modelled_stages import (
     KINDS,
     VOCABULARY,
@@ -15,6 +17,21 @@ from tests.support.modelled_stages import (
 )
 
 PROMPT = text(0, 40)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "sampled", "kept"),
+    [
+        ([1, 2], [1, 2, 3], [1, 2, 3]),
+        ([1, 2], [1, 4, 3], [1, 4]),
+        ([1, 2], [4, 2, 3], [4]),
+        ([1, 2, 3, 4], [1, 2], [1, 2]),
+        ([1, 2], [1, 2, None], []),
+    ],
+)
+def test_samples_hold_up_to_the_first_that_differs_from_its_draft(drafts, sampled, kept):
+    samples = [token and Sample(token, None, []) for token in sampled]
+    assert [sample.token for sample in verify(drafts, samples)] == kept
 
 
 def drafted(pipeline, new_tokens, wrong=(), **request):
