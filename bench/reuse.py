@@ -9,6 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from bench.support.report import median_and_range, note, print_table
+from launch.cli.input import read_prompt
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
 from pipe.formats.locate import open_model
@@ -80,7 +81,7 @@ def main() -> None:
 
     settings = Settings(devices=args.devices, context=args.tokens + 256, parallel=1, micro_batch=args.chunk)
     checkpoint = open_model(args.model)
-    text = load_tokenizer(checkpoint).encode(args.text.read_text()) if args.text else None
+    text = load_tokenizer(checkpoint).encode(read_prompt(str(args.text))) if args.text else None
     rows = []
     with run_plan(make_plan(checkpoint, settings)) as coordinator:
         for name, dropped in (("follows the answer", 0), ("renders the prompt's end anew", DROPPED_TOKENS)):
