@@ -29,8 +29,8 @@ def selftest(monkeypatch, tmp_path, capsys):
     gpus = emulated_gpus(1 << 30, EmulatedGpu(pin_limit=0), log=tmp_path / "log")
     for name, value in (gpus | {"PIPE_CACHE": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
-    first_ops = list(islice(compare._every_op(), 3))
-    monkeypatch.setattr(compare, "_every_op", lambda: first_ops)
+    first_ops = list(islice(compare.every_op(), 3))
+    monkeypatch.setattr(compare, "every_op", lambda: first_ops)
     return lambda *flags: (main(["selftest", *flags]), *capsys.readouterr())
 
 
