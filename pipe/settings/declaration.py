@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import field, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -50,8 +50,7 @@ class Flag(NamedTuple):
         return None if last.startswith("-") else last
 
 
-@dataclass(frozen=True, kw_only=True)
-class Declaration:
+class Declaration(NamedTuple):
     """A declaration holds all that `setting()` was told about one field."""
 
     section: str
@@ -116,7 +115,7 @@ def setting(
 def declarations(kind: Any) -> dict[str, Declaration]:
     """Returns the declarations of a dataclass's own fields, by the fields' names."""
     return {
-        name: replace(declared, keyword=declared.keyword or name)
+        name: declared._replace(keyword=declared.keyword or name)
         for name, each in kind.__dataclass_fields__.items()  # fields() would leave out an InitVar
         if (declared := each.metadata.get(Declaration))
     }
