@@ -49,8 +49,8 @@ def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: i
     """
     model = load_model(header_only(MODELS[shape].shape()))
     whole = model.record(range(model.layer_count))
-    outside = {op.layer: 0 for op in moe_layers(whole, range(model.layer_count))[:pooled]}
-    program = after_embedding(stage_program(whole, outside, bool(outside), False))
+    resident = {op.layer: () for op in moe_layers(whole, range(model.layer_count))[:pooled]}
+    program = after_embedding(stage_program(whole, resident, bool(resident), False))
     blocks = blocks_for(depth + rows)
     capacity = Capacity(tokens=rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks)
     watched = with_watchdog(driver)
@@ -64,7 +64,7 @@ def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: i
         answer: Rows | None = None
         try:
             while True:
-                answer = streams[0] if isinstance(steps.send(answer), NeedsExpertReply) else None
+                answer = streams[0] if isinstance(steps.send(answer).need, NeedsExpertReply) else None
         except StopIteration as end:
             backend.logits([stream.take([rows - 1], 0) for stream in end.value])
 

@@ -24,7 +24,7 @@ def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None)
     """Starts the workers, and yields their coordinator. `announce` gets each plan that replaces this one."""
     plan.require_fit()
     network, draft = Network(), load_draft(plan)
-    with supervise(plan.address, plan.workers + bool(plan.home.cache)) as supervision:
+    with supervise(plan.address, plan.workers + bool(plan.cache_on(0))) as supervision:
         try:
             workers = _start_workers(supervision, plan, network, announce)
         except WorkerFailure as failure:

@@ -118,7 +118,7 @@ class Reservation:
 
 def _bundle(plan: Plan, host: int, node: Node) -> dict[str, float]:
     threads = sum(stage.threads for stage in plan.stages if (stage.host, stage.device) == (host, "cpu"))
-    threads += pool.threads if (pool := plan.hosts[host].pool) else 0
+    threads += pool.threads if (pool := plan.pool_on(host)) else 0
     return {"CPU": min(threads, node.resources.get("CPU", 0)), "memory": plan.bytes_on("cpu", host)}
 
 

@@ -43,14 +43,12 @@ class EpochWorkers:
 
         on = [f" on {host.name}" if host.name else "" for host in plan.hosts]
         self._caches = {
-            number: add(actor.CacheActor, f"the expert cache{on[number]}", number)
-            for number, host in enumerate(plan.hosts)
-            if host.cache
+            cache.host: add(actor.CacheActor, f"the expert cache{on[cache.host]}", cache.host)
+            for cache in plan.caches
         }
         self._pools = {
-            number: add(actor.PoolActor, f"the expert pool{on[number]}", number)
-            for number, host in enumerate(plan.hosts)
-            if host.pool
+            pool.host: add(actor.PoolActor, f"the expert pool{on[pool.host]}", pool.host)
+            for pool in plan.pools
         }
         self._stages = [
             add(actor.StageActor, plan.stage_name(index), stage.host, stage.card)

@@ -79,7 +79,7 @@ def measure(setup: GpuSetup, name: str, settings: Settings) -> Figures:
         "layers": setup.shape(name).layers,
         "experts": {home: plan.experts.count(home) for home in set(plan.experts) if home},
         "micro_batch": plan.capacity.tokens,
-        "stream_from": [stage.stream_from for stage in plan.stages],
+        "stream_from": [min(stage.streamed.values(), default=None) for stage in plan.stages],
         "planned_vram_mib": [stage.bytes >> 20 for stage in plan.stages],
         "planned_ram_mib": plan.bytes_on("cpu") >> 20,
         "estimated_prefill": rounded(plan.estimate.prefill_tokens_per_second),

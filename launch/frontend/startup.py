@@ -22,7 +22,7 @@ def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coord
     plan.require_fit()
     timeout_seconds()  # refuses a bad value before any worker starts
     announce(plan)
-    if plan.home.cache and checkpoint:
+    if plan.cache_on(0) and checkpoint:
         prepare_experts(checkpoint)  # here, where its progress shows
     if plan.check_tensors:
         check_tensors(open_model(Path(plan.home.model)), plan.home.reads)

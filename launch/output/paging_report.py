@@ -24,7 +24,7 @@ def reporting(coordinator: Coordinator) -> Iterator[None]:
             yield
     finally:
         plan, cache = coordinator.plan, coordinator.experts  # a recovery replaces both
-        if cache and not (plan.home.cache and plan.home.cache.filled):
+        if cache and not ((planned := plan.cache_on(0)) and planned.filled):
             log.info("%s", _cache_summary(cache))
         if cache or plan.home.reads.tight:
             peak, swapped = map(format_size, memory_use())
@@ -67,13 +67,13 @@ def _recording(coordinator: Coordinator) -> Iterator[None]:
 
 def _profile_saver(coordinator: Coordinator) -> Callable[[], None] | None:
     """Reads the model and the earlier profile now, since either may be gone by the end of the run."""
-    cache, own = coordinator.experts, coordinator.plan.home
-    if not (cache and own.cache and own.cache.save_profile):
+    cache, own = coordinator.experts, coordinator.plan.cache_on(0)
+    if not (cache and own and own.save_profile):
         return None
-    checkpoint = open_model(Path(own.model)).overridden(coordinator.plan.overrides)
-    destination = Path(own.cache.save_profile)
+    checkpoint = open_model(Path(coordinator.plan.home.model)).overridden(coordinator.plan.overrides)
+    destination = Path(own.save_profile)
     identity = (checkpoint.path.name, fingerprint(checkpoint, cache.pages))
-    earlier = [load_profile(Path(own.cache.profile), checkpoint, cache.pages)] if own.cache.profile else []
+    earlier = [load_profile(Path(own.profile), checkpoint, cache.pages)] if own.profile else []
 
     def save() -> None:
         uses = added((coordinator.experts or cache).uses_of_run(), *earlier)

@@ -36,7 +36,7 @@ def announce(plan: Plan) -> None:
         log.info(
             "%s: %s, %s back end, %d thread(s)", plan.stage_name(index), size, stage.backend, stage.threads
         )
-    for line in _experts(plan) if any(stage.outside for stage in plan.stages) else ():
+    for line in _experts(plan) if plan.caches else ():
         log.info("%s", line)
     for name, shares, limit in memories(plan):
         log.info("%s: %s", name, _usage(shares, limit))
@@ -88,19 +88,19 @@ def _experts(plan: Plan) -> Iterator[str]:
             yield f"experts of {len(layers)} layer(s) {words}: {describe_runs(layers)}"
     for stage in plan.stages:
         device = plan.device_name(stage.device, stage.host)
-        for layer, kept in stage.outside:
-            if kept:
-                yield f"experts of layer {layer}: {kept} on {device}, the others on the host"
+        for layer, resident in stage.resident.items():
+            if resident:
+                yield f"experts of layer {layer}: {len(resident)} on {device}, the others on the host"
     for stage in plan.stages:
-        if stage.stream_from:
+        if rows := min(stage.streamed.values(), default=0):
             device = plan.device_name(stage.device, stage.host)
-            yield f"from {stage.stream_from} tokens at once, the host's experts are streamed to {device}"
-    for host in plan.hosts:
+            yield f"from {rows} tokens at once, the host's experts are streamed to {device}"
+    for number, host in enumerate(plan.hosts):
         where = f" on {host.name}" if len(plan.hosts) > 1 else ""
-        if host.pool:
-            yield f"the pool{where} has {host.pool.threads} thread(s)"
-        if host.cache and not host.cache.filled:
-            yield f"the cache{where} holds {_percent(host.cache.share)} of the experts that it serves"
+        if pool := plan.pool_on(number):
+            yield f"the pool{where} has {pool.threads} thread(s)"
+        if (cache := plan.cache_on(number)) and not cache.filled:
+            yield f"the cache{where} holds {_percent(cache.share)} of the experts that it serves"
 
 
 def _percent(share: float) -> str:
@@ -117,12 +117,13 @@ def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
             shares = _shares(own) | {"CUDA": sum(stage.context_bytes for stage in own)}
             yield plan.device_name(gpu.device, number), shares, gpu.limit_bytes
         shares = _shares([stage for stage in stages if stage.device == "cpu"])
-        shares["weights"] += host.pool.memory.weights if host.pool else 0
-        shares["buffers"] += host.pool.memory.buffers if host.pool else 0
+        if pool := plan.pool_on(number):
+            shares["weights"] += pool.memory.weights
+            shares["buffers"] += pool.memory.buffers
         shares["buffers"] += sum(stage.memory.on_host for stage in stages)
         shares["expert cache"] = 0
-        if host.cache:
-            shares["weights" if host.cache.filled else "expert cache"] += host.cache.bytes
+        if cache := plan.cache_on(number):
+            shares["weights" if cache.filled else "expert cache"] += cache.bytes
         shares["draft model"] = plan.draft_bytes(number)
         shares["processes"] = host.process_bytes
         yield plan.device_name("RAM", number), shares, host.ram_bytes

@@ -1,6 +1,6 @@
 """What a stage asks of a back end."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import ReadPolicy
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
-from pipe.protocol.messages import ExpertRequest
+from pipe.program.program import ALL_LAYERS
 
 Rows = NDArray[np.float32]  # (tokens, width)
 OnLoaded = Callable[[int], None]  # told how many more bytes of weights have been read
@@ -22,7 +22,7 @@ class Streaming:
     """A GPU may read pooled layers from the cache and compute them itself, for long micro-batches."""
 
     layers: tuple[Experts, ...]
-    from_rows: int
+    from_rows: Mapping[int, int]  # by layer
     from_rows_unpinned: int | None  # takes its place if pinning is refused where the plan did not expect it
     pin_bytes: int | None = None  # the most of the cache to pin
 
@@ -44,8 +44,16 @@ class Storage:
 RESIDENT = Storage(ReadPolicy(direct=False))
 
 
+class NeedsPool(NamedTuple):
+    """These rows must go to the expert pool. Both matrices are read before the back end goes on."""
+
+    layer: int
+    rows: Rows
+    route: Rows
+
+
 class NeedsExpertReply:
-    """Resume with the answer to the latest question. The back end is done with it when it next yields."""
+    """The next step takes the pool's result for the latest rows. It is lent until the next pause."""
 
 
 class NeedsGpu(NamedTuple):
@@ -54,8 +62,18 @@ class NeedsGpu(NamedTuple):
     is_due: Callable[[], bool]
 
 
-# After None the micro-batch can go on at once.
-Pause = ExpertRequest | NeedsExpertReply | NeedsGpu | None
+class Pause(NamedTuple):
+    """A micro-batch stops here between two steps, and says how far the next one goes.
+
+    That step writes or queues the state of all layers before `until`, and touches no other's. So it may run
+    once the micro-batch ahead has come as far.
+    """
+
+    until: int
+    need: NeedsPool | NeedsExpertReply | NeedsGpu | None = None
+
+
+FINISHED = ALL_LAYERS + 1  # as `until`: the next step is the last, and waits for the one ahead to end
 Steps = Generator[Pause, Rows | None, list[Rows]]
 
 
@@ -67,9 +85,9 @@ class Backend(Protocol):
     ) -> Steps:
         """Runs the stage's layers on a micro-batch. The first stage is given no streams.
 
-        Every micro-batch pauses equally often, and at the same places: that is how the stage keeps them in
-        order. `outputs`, if given, are where the results go next; a back end may fill and return those.
-        An OSError means that weights could not be read. It spoils only the sequences of this micro-batch.
+        The first step touches no state. Rows go to the pool at the end of the step that reaches their
+        layer, or not at all. `outputs`, if given, are where the results go next; a back end may fill and
+        return those. An OSError means that weights could not be read, and fails only this micro-batch.
         """
 
     def logits(self, streams: Sequence[Rows]) -> Rows:
@@ -77,6 +95,12 @@ class Backend(Protocol):
 
     def copy_state(self, copy: StateCopy) -> None:
         """Called between micro-batches. The group may be one that this stage has no layer of."""
+
+    def set_resident(self, layer: int, experts: Collection[int]) -> None:
+        """Changes which experts of a shared layer the stage holds, but not how many.
+
+        No micro-batch may be inside the stage. After an OSError the layer holds some of each set, and works.
+        """
 
     def expect_traffic(self, memory: memoryview) -> None:
         """Streams, outputs or answers will lie in this memory, which stays mapped until `close`."""
@@ -92,8 +116,8 @@ def forward(backend: Backend, chunks: Sequence[Chunk], streams: Sequence[Rows]) 
 def finish(steps: Steps) -> list[Rows]:
     try:
         while True:
-            pause = next(steps)
-            assert not isinstance(pause, ExpertRequest | NeedsExpertReply)
+            need = next(steps).need
+            assert not isinstance(need, NeedsPool | NeedsExpertReply)
     except StopIteration as end:
         return end.value
 

@@ -27,11 +27,11 @@ def run_locally(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Co
     with ExitStack() as running:
         model = open_planned(plan, checkpoint)
         for index in indices:
-            if plan.home.cache and plan.stages[index].backend == "cuda":
+            if plan.cache_on(0) and plan.stages[index].backend == "cuda":
                 _load(plan, index, partial(check_stage, plan, index, model))
-        owner = running.enter_context(closing(start_cache(plan, model))) if plan.home.cache else None
+        owner = running.enter_context(closing(start_cache(plan, model))) if plan.cache_on(0) else None
         cache = owner.cache if owner else None
-        pool = LinkedPool(plan, 0, ExpertPool(plan, 0, model, cache)) if cache and plan.home.pool else None
+        pool = LinkedPool(plan, 0, ExpertPool(plan, 0, model, cache)) if cache and plan.pool_on(0) else None
         stages = [
             LinkedStage(plan, index, _load(plan, index, partial(Stage, plan, index, model, cache)), network)
             for index in indices

@@ -77,8 +77,16 @@ class ExpertCache:
 
     @property
     def holds_all(self) -> bool:
-        """Then a page that has been read stays where it is."""
+        """Tells whether every offloaded expert has a slot. A page that is in use then stays where it is."""
         return self.slots == self.pages.pages
+
+    def demote(self, layer: int, expert: int) -> None:
+        """Puts the page of an expert that a stage has taken over first in line for eviction.
+
+        The expert that the stage gave up for it is read at its next use, and so finds a slot.
+        """
+        if self.table.resident(layer)[expert]:
+            self.table.preload(layer, expert, 0.0, False)
 
     def pieces(self, layers: Collection[int], most_bytes: int) -> list[Bytes]:
         """Cuts the slots that these layers' experts can lie in into runs of whole slots.
@@ -105,10 +113,10 @@ class ExpertCache:
         """Reads every expert, into a cache that has room for all."""
         with progress("loading the pool's experts", self.pages.whole_bytes) as advance:
             for number, layer in self.pages.layers.items():
-                for expert in range(layer.first, layer.experts):
+                for expert in layer.offloaded:
                     self.table.preload(number, expert, layer.used / layer.experts, False)
                 self.table.wait_for_loads()
-                advance((layer.experts - layer.first) * layer.slot_bytes)
+                advance(len(layer.offloaded) * layer.slot_bytes)
 
     def waves(
         self, layer: int, uses: list[int], tokens: int

@@ -1,7 +1,7 @@
 """Where each expert lies in the model's files, and how a cache of some size is divided into slots."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,11 +25,16 @@ def one_expert(stack: Tensor, expert: int) -> Tensor:
 class PagedLayer:
     stacks: tuple[Tensor, ...]  # gate, up and down
     used: int  # experts per token
-    first: int = 0  # the experts before it live in a stage
+    resident: frozenset[int] = frozenset()  # the experts that a stage holds at load
 
     @property
     def experts(self) -> int:
         return self.stacks[0].shape[0]
+
+    @property
+    def offloaded(self) -> list[int]:
+        """Returns the experts that no stage holds at load."""
+        return [expert for expert in range(self.experts) if expert not in self.resident]
 
     @cached_property
     def part_bytes(self) -> list[int]:
@@ -51,20 +56,22 @@ class PagedLayer:
 class PageMap:
     """A page is one expert. Layers whose pages need the same room form a size class, and share its slots."""
 
-    def __init__(self, programs: Iterable[Program], kept: Mapping[int, int] | None = None) -> None:
-        """`kept` names the layers that the cache serves, each with its first expert there. None is all."""
+    def __init__(
+        self, programs: Iterable[Program], resident: Mapping[int, Collection[int]] | None = None
+    ) -> None:
+        """Maps the layers that `resident` names, each with the experts that its stage holds, or else all."""
         moe_layers = [op for program in programs for op in program.body.ops if isinstance(op, ops.Experts)]
         self.all_layers = {op.layer: PagedLayer(op.mlp.weights, op.used) for op in moe_layers}
         self.layers = self.all_layers
-        if kept is not None:
+        if resident is not None:
             self.layers = {
-                number: replace(self.all_layers[number], first=kept[number]) if kept[number] else layer
+                number: replace(layer, resident=frozenset(resident[number])) if resident[number] else layer
                 for number, layer in self.all_layers.items()
-                if number in kept
+                if number in resident
             }
         self.pages: Counter[int] = Counter()  # of each size class, by the bytes of its slots
         for layer in self.layers.values():
-            self.pages[layer.slot_bytes] += layer.experts - layer.first
+            self.pages[layer.slot_bytes] += layer.experts - len(layer.resident)
 
     @property
     def smallest_bytes(self) -> int:

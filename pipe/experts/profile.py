@@ -89,14 +89,15 @@ def warm(cache: ExpertCache, uses: Uses) -> None:
     shares = []
     for number, layer in layers.items():
         tokens = sum(uses[number]) / layer.used
-        own = list(enumerate(uses[number]))[layer.first :]
+        own = [(expert, uses[number][expert]) for expert in layer.offloaded]
         shares += [(min(count / tokens, 1), number, expert) for expert, count in own if count]
     loaded: Counter[int] = Counter()
     with progress("warming the expert cache", min(len(shares), sum(cache.slots.values()))) as advance:
         for share, number, expert in sorted(shares, reverse=True):
             size_class = layers[number].slot_bytes
             pinned = (
-                share >= PINNED_FROM_SHARE
+                not cache.holds_all  # there, only a demoted page gives way, and it must be able to
+                and share >= PINNED_FROM_SHARE
                 and loaded[size_class] + 1 <= MOST_PINNED_SLOTS * cache.slots[size_class]
             )
             if cache.table.preload(number, expert, share, pinned):

@@ -119,7 +119,7 @@ def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
             yield "--experts stage gives way to placement by hand, which keeps routed experts on the host"
         elif settings.experts != "auto" and sent_away != on_gpus:
             yield f"--experts {settings.experts} also takes the experts that were placed on cards by hand"
-    if not any(host.cache for host in plan.hosts):
+    if not plan.caches:
         if settings.asks_for_cache and settings.plan:
             yield "--expert-cache and profiles change nothing: the saved plan has no expert cache"
         elif settings.asks_for_cache:
@@ -129,7 +129,7 @@ def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
 
 
 def _on_processor(plan: Plan, number: int, placement: Placement, host: int) -> Iterator[str]:
-    own, cores = plan.hosts[number], placement.machine.cores(host)
+    own, pool, cores = plan.hosts[number], plan.pool_on(number), placement.machine.cores(host)
     stages = [stage for stage in plan.stages if stage.host == number and stage.device == "cpu"]
     threads = [stage.threads for stage in stages]
     if len(threads) > 1 and max(threads) < cores:
@@ -137,14 +137,14 @@ def _on_processor(plan: Plan, number: int, placement: Placement, host: int) -> I
             f"{len(threads)} stages share this machine's {cores} cores, so a single stream is slower "
             "than with --devices cpu; long prompts and concurrent requests keep all stages busy"
         )
-    if (total := sum(threads) + (own.pool.threads if own.pool else 0)) > cores:
+    if (total := sum(threads) + (pool.threads if pool else 0)) > cores:
         yield f"{total} threads share {cores} physical core(s), which is slower than one on each"
-    if own.instruction_set == "portable" and (own.pool or any(stage.backend == "cpu" for stage in stages)):
+    if own.instruction_set == "portable" and (pool or any(stage.backend == "cpu" for stage in stages)):
         yield "this CPU runs the portable kernels, which are several times slower than those for AVX2"
 
 
 def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iterator[str]:
-    own, machine = plan.hosts[number], placement.machine
+    cache, machine = plan.cache_on(number), placement.machine
     settings, files, free = machine.settings, machine.files[host], machine.hosts[host].free_bytes
     if settings.ram is not None and settings.ram > free:
         outcome = "so this plan is for another machine" if settings.imagine else "so that is the budget"
@@ -153,16 +153,16 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
         yield f"--ram is more than the {format_size(free)} free, {outcome}"
     if settings.direct_io and files.direct_refusal:
         yield f"the file system refuses direct reads ({files.direct_refusal}), so buffered reads are used"
-    if not own.cache:
+    if not cache:
         return
     chose_pool = settings.experts == "auto" and placement.host_experts is None
     if chose_pool and (
-        pooled := sum(len(plan.stages[index].outside) for index in plan.pooled_stages(number))
+        pooled := sum(len(plan.stages[index].offloaded) for index in plan.pooled_stages(number))
     ):
         yield f"the cards cannot hold the routed experts of {pooled} layer(s), so the CPU computes those"
-    if own.cache.share < 1 and settings.experts != "ssd" and settings.expert_cache is None:
+    if cache.share < 1 and settings.experts != "ssd" and settings.expert_cache is None:
         yield "the experts do not fit in memory, so they are paged from disk, which is slower"
-    if own.cache.share < 1 and files.disk != FAST_DISK:
+    if cache.share < 1 and files.disk != FAST_DISK:
         yield f"experts are paged from {files.disk}, which is slow; move the model to an NVMe SSD"
 
 

@@ -1,6 +1,8 @@
 """The plan: plain data, from which everything that runs is built."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from pipe.backends.backend import Footprint
@@ -17,6 +19,16 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class ExpertPlacement:
+    """This says where the experts of one MoE layer are, if its stage does not hold them all."""
+
+    layer: int
+    resident: tuple[int, ...] = ()  # any experts, held by the stage; the host's cache has the others
+    pool: int | None = None  # of the plan's pools, the one that computes the others; None: the stage does
+    stream_from: int | None = None  # from so many rows on, a GPU copies the others and computes them
+
+
+@dataclass(frozen=True)
 class StagePlan:
     device: str
     backend: str
@@ -28,11 +40,8 @@ class StagePlan:
     cost: StageCost = field(repr=False)
     host: int = 0
     card: str = ""  # the UUID of a CUDA device
-    # The layers whose experts the host's cache holds, each with the number of them that the stage keeps.
-    outside: tuple[tuple[int, int], ...] = ()
-    pooled: bool = False  # the pool computes those; otherwise the stage does, on the cache's pages
-    stream_from: int | None = None  # a GPU computes them itself, for micro-batches of so many tokens
-    stream_from_unpinned: int | None = None  # the same, if none of the cache can be pinned
+    offloaded: tuple[ExpertPlacement, ...] = ()
+    stream_from_unpinned: int | None = None  # replaces each `stream_from` if none of the cache can be pinned
     pin_bytes: int | None = None  # the most of the cache that it may pin, if its host has a limit
     entry: str = ""  # the device as --devices would name it
     context_bytes: int = 0  # what CUDA itself takes on the GPU
@@ -41,9 +50,26 @@ class StagePlan:
     def bytes(self) -> int:
         return self.memory.total + self.context_bytes
 
+    @property
+    def pool(self) -> int | None:
+        """Returns the pool that all its offloaded layers name, since a stage has one link to a pool."""
+        (pool,) = {each.pool for each in self.offloaded} or {None}
+        return pool
+
+    @property
+    def resident(self) -> dict[int, tuple[int, ...]]:
+        """Returns the experts that it holds of each offloaded layer."""
+        return {each.layer: each.resident for each in self.offloaded}
+
+    @property
+    def streamed(self) -> dict[int, int]:
+        """Returns the layers that it may stream, each with its `stream_from`."""
+        return {each.layer: each.stream_from for each in self.offloaded if each.stream_from}
+
 
 @dataclass(frozen=True)
 class CachePlan:
+    host: int
     slot_budget: int  # the bytes that are divided into slots
     bytes: int  # of the arena
     share: float  # of all experts, that it holds
@@ -55,6 +81,7 @@ class CachePlan:
 
 @dataclass(frozen=True)
 class PoolPlan:
+    host: int
     threads: int
     memory: Footprint  # without the experts, which are in the cache
     link: LinkSize  # each way, for each stage that it serves
@@ -102,8 +129,6 @@ class HostPlan:
     model: str  # the path there of the GGUF file, or of its first shard
     instruction_set: str
     reads: ReadPolicy
-    cache: CachePlan | None
-    pool: PoolPlan | None
     process_bytes: int  # interpreters, tokenizer, rings and Ray
     ram_bytes: int  # the budget for everything on the host
     address: str = ""
@@ -125,7 +150,9 @@ class Plan:
     hosts: tuple[HostPlan, ...]  # the first is the coordinator's, and may have no stage
     stages: tuple[StagePlan, ...]
     links: tuple[LinkSize, ...]  # into each stage, then back to the coordinator
-    experts: tuple[str | None, ...]  # per layer, where its routed experts live
+    moe_layers: tuple[int, ...]
+    caches: tuple[CachePlan, ...]  # at most one on a host
+    pools: tuple[PoolPlan, ...]  # likewise
     check_tensors: bool
     address: str | None = None  # of the Ray cluster that was asked for
     cache_prompt: bool = True  # requests may reuse the prefixes of earlier ones
@@ -154,7 +181,7 @@ class Plan:
     @property
     def workers(self) -> int:
         """How many micro-batches can be computed on at once."""
-        return len(self.stages) + sum(bool(host.pool) for host in self.hosts)
+        return len(self.stages) + len(self.pools)
 
     @property
     def draft(self) -> DraftPlan | None:
@@ -168,16 +195,34 @@ class Plan:
     def draft_bytes(self, host: int) -> int:
         return self.draft.memory.total if self.draft and not host else 0
 
-    def outside(self, host: int) -> dict[int, int]:
-        """The layers of a host's cache, each with its first expert there."""
-        return {layer: first for stage in self.stages if stage.host == host for layer, first in stage.outside}
+    @property
+    def experts(self) -> tuple[str | None, ...]:
+        """Returns where each layer's routed experts live, or None for a dense layer."""
+        homes = dict.fromkeys(self.moe_layers, "stage")
+        for stage in self.stages:
+            cache = self.cache_on(stage.host)
+            for each in stage.offloaded:
+                homes[each.layer] = "mixed" if each.resident else "pool" if cache and cache.filled else "ssd"
+        return tuple(map(homes.get, range(self.stages[-1].layers[1] + 1)))
+
+    def cache_on(self, host: int) -> CachePlan | None:
+        return next((cache for cache in self.caches if cache.host == host), None)
+
+    def pool_on(self, host: int) -> PoolPlan | None:
+        return next((pool for pool in self.pools if pool.host == host), None)
+
+    def cached_layers(self, host: int) -> dict[int, tuple[int, ...]]:
+        """Returns the layers that a host's cache serves, each with the experts that its stage holds."""
+        stages = (stage for stage in self.stages if stage.host == host)
+        return {each.layer: each.resident for stage in stages for each in stage.offloaded}
 
     def pooled_stages(self, host: int) -> list[int]:
-        return [index for index, stage in enumerate(self.stages) if stage.host == host and stage.pooled]
+        pools = {number for number, pool in enumerate(self.pools) if pool.host == host}
+        return [index for index, stage in enumerate(self.stages) if stage.pool in pools]
 
     @property
     def stages_by_pool(self) -> list[list[int]]:
-        return [self.pooled_stages(index) for index, host in enumerate(self.hosts) if host.pool]
+        return [self.pooled_stages(pool.host) for pool in self.pools]
 
     def bytes_on(self, device: str, host: int = 0) -> int:
         own, stages = self.hosts[host], [stage for stage in self.stages if stage.host == host]
@@ -185,7 +230,8 @@ class Plan:
         if device != "cpu":
             return total
         total += own.process_bytes + self.draft_bytes(host) + sum(stage.memory.on_host for stage in stages)
-        return total + (own.cache.bytes if own.cache else 0) + (own.pool.memory.total if own.pool else 0)
+        total += sum(cache.bytes for cache in self.caches if cache.host == host)
+        return total + sum(pool.memory.total for pool in self.pools if pool.host == host)
 
     def require_fit(self) -> None:
         if self.shortfall:
@@ -201,12 +247,34 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(replace(self, settings=None))
-        del data["settings"], data["model_name"]
+        del data["settings"], data["model_name"], data["moe_layers"]
+        data["experts"] = self.experts
         for entry, stage in zip(data["stages"], self.stages, strict=True):
             del entry["cost"]
             entry["bytes"] = stage.bytes
+            entry["offloaded"] = _grouped(stage.offloaded)
         for number, entry in enumerate(data["hosts"]):
             entry["bytes"] = self.bytes_on("cpu", number)
         data["override_kv"] = dict(self.overrides)
         data["warnings"] = list(self.warnings)
         return {"version": FORMAT_VERSION, "fits": self.fits} | data
+
+
+def _grouped(placements: tuple[ExpertPlacement, ...]) -> list[dict[str, Any]]:
+    """Returns one JSON entry for each run of layers that are placed alike."""
+    runs = groupby(placements, lambda each: (each.resident, each.pool, each.stream_from))
+    return [
+        {
+            "layers": _ranges(each.layer for each in run),
+            "resident": _ranges(resident),
+            "pool": pool,
+            "stream_from": stream_from,
+        }
+        for (resident, pool, stream_from), run in runs
+    ]
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """Returns text such as "0-3,7"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -160,12 +160,18 @@ def with_saved_overrides(path: Path, asked: Settings) -> Settings:
 
 
 def _saved_stage(plan: Plan, stage: StagePlan) -> SavedStage:
-    cache = plan.hosts[stage.host].cache
+    for each in stage.offloaded:
+        if sorted(each.resident) != list(range(len(each.resident))):
+            raise InputError(
+                f"this plan cannot be saved: layer {each.layer} keeps other experts than its first "
+                f"{len(each.resident)}, and a saved plan holds only their number"
+            )
+    cache = plan.cache_on(stage.host)
     return SavedStage(
         device=stage.entry,
         layers=list(stage.layers),
-        outside=[list(pair) for pair in stage.outside],
-        paged=bool(stage.outside and cache and cache.share < 1),
+        outside=[[each.layer, len(each.resident)] for each in stage.offloaded],
+        paged=bool(stage.offloaded and cache and cache.share < 1),
     )
 
 

@@ -4,12 +4,12 @@ An op is plain data: it reads values and checkpoint tensors, and writes one new 
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
-from pipe.formats.checkpoint import Tensor
+from pipe.formats.checkpoint import Matrices, Tensor
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Window
 
 Part = TypeVar("Part")
@@ -52,6 +52,10 @@ class Mlp:
     @property
     def weights(self) -> tuple[Tensor, ...]:
         return (self.gate.weight, self.up.weight, self.down.weight)
+
+    @property
+    def biases(self) -> tuple[Tensor, ...]:
+        return tuple(part.bias for part in (self.gate, self.up, self.down) if part.bias)
 
     @property
     def hidden_width(self) -> int:
@@ -321,9 +325,10 @@ class Route(Op):
 
 @dataclass(frozen=True)
 class Experts(Op):
-    """The weighted sum of each token's experts, added in the order of its route.
+    """Computes the weighted sum of each token's experts, added in the order of its route.
 
-    An expert whose number is outside the stack adds nothing, so a stage and the pool can share a layer.
+    An expert adds nothing if its number is outside the stack, or if it is not resident. So a stage and the
+    pool can share a layer.
     """
 
     x: Value
@@ -332,10 +337,49 @@ class Experts(Op):
     layer: int
     weighs_input: bool = False  # sum of mlp(weight * x), not of weight * mlp(x); gate and up have no bias
     paged: bool = False  # the weights come from the expert cache, after a Fetch
+    # For a shared layer, the expert that is loaded into each of the stage's slots. From then on the back
+    # end's table says which are resident.
+    resident: tuple[int, ...] = ()
 
     @property
     def used(self) -> int:
         return self.route.width // 2
+
+    @property
+    def count(self) -> int:
+        return self.mlp.gate.weight.shape[0]
+
+    @property
+    def slots(self) -> int:
+        """Returns the number of experts that this op can compute."""
+        return len(self.resident) or self.count
+
+    @property
+    def loaded(self) -> Mlp:
+        """Returns the stacks that fill the slots at load."""
+        if not self.resident:
+            return self.mlp
+        gate, up, down = (
+            Projection(_gather(part.weight, self.resident), part.bias and _gather(part.bias, self.resident))
+            for part in (self.mlp.gate, self.mlp.up, self.mlp.down)
+        )
+        return replace(self.mlp, gate=gate, up=up, down=down)
+
+
+def _gather(stack: Tensor, experts: Sequence[int]) -> Tensor:
+    """Returns the stack of these experts alone, wherever they lie in the files."""
+    size = stack.nbytes // stack.shape[0]
+    paths, offsets, _ = zip(*(next(stack.extents(expert * size, size)) for expert in experts), strict=True)
+    apart = Matrices(size, paths, offsets, stack.stored_names)
+    return Tensor(stack.name, (len(experts), *stack.shape[1:]), stack.type, paths[0], offsets[0], apart)
+
+
+@dataclass(frozen=True)
+class MaskRoute(Op):
+    """Copies a route, with -1 in place of the number of each expert that is resident in a shared layer."""
+
+    route: Value
+    layer: int
 
 
 @dataclass(frozen=True)
@@ -356,17 +400,16 @@ class Prefetch(Op):
 
 @dataclass(frozen=True)
 class SendToPool(Op):
-    """Hands a layer's rows to the expert pool, which has the experts from `first` on. `out` is empty."""
+    """Hands a layer's rows to the expert pool, which computes all that the route names. `out` is empty."""
 
     x: Value
     route: Value
     layer: int
-    first: int
 
 
 @dataclass(frozen=True)
 class ReceiveFromPool(Op):
-    """What the pool made of the latest SendToPool."""
+    """Takes the pool's result for the latest SendToPool."""
 
 
 _HOLDERS = (Op, Mlp, Projection, SigmoidRouting, SoftmaxRouting)

@@ -1,6 +1,6 @@
 """A stage's share of a model, as flat lists of ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,12 +23,15 @@ from pipe.program.ops import (
 )
 from pipe.units import round_up
 
+ALL_LAYERS = 1 << 20  # more than any model has
+
 
 class Subgraph(NamedTuple):
-    """Ops that a back end runs in one call, and the cut that ends them."""
+    """A subgraph is the ops that a back end runs in one call, and the cut that ends them."""
 
     ops: tuple[Op, ...]
     cut: SendToPool | ReceiveFromPool | None
+    until: int  # by its end, the state of the layers before this one is written, and no other is touched
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,20 @@ class Segment:
 
     @cached_property
     def subgraphs(self) -> list[Subgraph]:
-        """One, unless experts live in the pool."""
-        found, first = [], 0
-        for step, op in enumerate((*self.ops, None)):
-            if op is None or isinstance(op, SendToPool | ReceiveFromPool):
-                found.append(Subgraph(self.ops[first:step], op))
-                first = step + 1
-        return found
+        """Returns one subgraph, unless experts live in the pool."""
+        found: list[Subgraph] = []
+        first = 0
+        for step, cut in enumerate(self.ops):
+            if isinstance(cut, SendToPool):
+                found.append(Subgraph(self.ops[first:step], cut, cut.layer + 1))
+            elif isinstance(cut, ReceiveFromPool):
+                meanwhile = self.ops[first:step]
+                assert not any(any(parts(op, kind)) for op in meanwhile for kind in (KvCache, RecurrentState))
+                found.append(Subgraph(meanwhile, cut, found[-1].until))
+            else:
+                continue
+            first = step + 1
+        return [*found, Subgraph(self.ops[first:], None, ALL_LAYERS)]
 
 
 @dataclass(frozen=True)
@@ -66,11 +76,16 @@ class Program:
         paged = {
             stack for op in self.body.ops if isinstance(op, Experts) and op.paged for stack in op.mlp.weights
         }
-        return [
-            tensor
-            for tensor in self._distinct(Tensor)
-            if tensor not in paged and tensor != self.table_on_demand
-        ]
+        loaded = (
+            replace(op, mlp=op.loaded) if isinstance(op, Experts) and op.resident else op for op in self._ops
+        )
+        tensors = dict.fromkeys(tensor for op in loaded for tensor in parts(op, Tensor))
+        return [tensor for tensor in tensors if tensor not in paged and tensor != self.table_on_demand]
+
+    @cached_property
+    def shared_layers(self) -> dict[int, Experts]:
+        """Returns the MoE layers of which the stage holds only some experts."""
+        return {op.layer: op for op in self.body.ops if isinstance(op, Experts) and op.resident}
 
     @cached_property
     def table_on_demand(self) -> Tensor | None:
@@ -92,9 +107,12 @@ class Program:
     def window(self) -> Window | None:
         return next((cache.window for cache in self.caches if cache.window), None)
 
+    @property
+    def _ops(self) -> tuple[Op, ...]:
+        return self.body.ops + (self.head.ops if self.head else ())
+
     def _distinct(self, kind: type[Part]) -> list[Part]:
-        ops = self.body.ops + (self.head.ops if self.head else ())
-        return list(dict.fromkeys(part for op in ops for part in parts(op, kind)))
+        return list(dict.fromkeys(part for op in self._ops for part in parts(op, kind)))
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 The planner sizes the very programs that the workers run.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 
-from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.ops import Experts, Op, Value
 from pipe.program.program import Program, Segment
 
+Resident = Mapping[int, Sequence[int]]  # for each offloaded layer, the experts that the stage holds
 _RouterStep = ops.Norm | ops.Scale | ops.Rotate | ops.Linear
 
 
@@ -86,11 +86,11 @@ def _router_steps(route: Op, makers: dict[Value, Op]) -> list[_RouterStep]:
     return []
 
 
-def with_pool(program: Program, first_pooled: Mapping[int, int]) -> Program:
-    """`first_pooled` names the layers, each with the number of experts that the stage keeps."""
+def with_pool(program: Program, resident: Resident) -> Program:
+    """Returns a program that sends these layers to the pool, but for the experts that the stage holds."""
     body = program.body
     numbers = count(len(body.inputs) + len(body.ops))
-    pooled = {op.route: op for op in body.ops if isinstance(op, ops.Experts) and op.layer in first_pooled}
+    pooled = {op.route: op for op in body.ops if isinstance(op, ops.Experts) and op.layer in resident}
 
     def fresh(width: int) -> Value:
         return Value(next(numbers), width)
@@ -99,17 +99,21 @@ def with_pool(program: Program, first_pooled: Mapping[int, int]) -> Program:
         for op in body.ops:
             if not (isinstance(op, ops.Experts) and op.route in pooled):
                 yield op
-            elif kept := first_pooled[op.layer]:
-                yield (own := replace(op, out=fresh(op.out.width), mlp=_first_experts(op.mlp, kept)))
+            elif held := tuple(resident[op.layer]):
+                if len(set(held) & set(range(op.count))) < len(held):
+                    raise ValueError(f"layer {op.layer} has {op.count} experts, so it cannot hold {held}")
+                yield (own := replace(op, out=fresh(op.out.width), resident=held))
                 yield (others := ops.ReceiveFromPool(fresh(op.out.width)))
                 yield ops.Add(op.out, own.out, others.out, 1.0)
             else:
                 yield ops.ReceiveFromPool(op.out)
-            # Asked as soon as the route is known, so that the shared expert computes meanwhile.
+            # Sent as soon as the route is known, so that the shared expert computes meanwhile.
             if moe_layer := pooled.get(op.out):
-                yield ops.SendToPool(
-                    fresh(0), moe_layer.x, moe_layer.route, moe_layer.layer, first_pooled[moe_layer.layer]
-                )
+                route, layer = moe_layer.route, moe_layer.layer
+                if resident[layer]:
+                    yield (masked := ops.MaskRoute(fresh(route.width), route, layer))
+                    route = masked.out
+                yield ops.SendToPool(fresh(0), moe_layer.x, route, layer)
 
     return replace(program, body=replace(body, ops=tuple(rewritten()))) if pooled else program
 
@@ -129,22 +133,13 @@ def pool_program(moe_layers: Iterable[ops.Experts]) -> Program:
     return Program(Segment((x, route), tuple(op for pair in pairs for op in pair), ()), None)
 
 
-def _first_experts(mlp: ops.Mlp, kept: int) -> ops.Mlp:
-    def shortened(stack: Tensor) -> Tensor:
-        return replace(stack, shape=(kept, *stack.shape[1:]))
-
-    gate, up, down = (
-        ops.Projection(shortened(part.weight), part.bias and shortened(part.bias))
-        for part in (mlp.gate, mlp.up, mlp.down)
-    )
-    return replace(mlp, gate=gate, up=up, down=down)
-
-
-def stage_program(whole: Program, outside: Mapping[int, int], pooled: bool, rows_on_demand: bool) -> Program:
-    """`whole` holds all of its layers' weights. The other arguments are a StagePlan's."""
+def stage_program(whole: Program, resident: Resident, pooled: bool, rows_on_demand: bool) -> Program:
+    """Returns what a stage runs. Its offloaded experts go to the pool, or else are paged from the cache."""
     if pooled:
-        return with_paging(with_pool(whole, outside), (), rows_on_demand)
-    return with_paging(whole, outside, rows_on_demand)
+        return with_paging(with_pool(whole, resident), (), rows_on_demand)
+    if any(resident.values()):
+        raise ValueError("a stage can share a layer only with the pool")
+    return with_paging(whole, resident, rows_on_demand)
 
 
 def moe_layers(whole: Program, layers: Collection[int]) -> tuple[Experts, ...]:

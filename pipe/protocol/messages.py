@@ -129,9 +129,8 @@ class ExpertRequest(NamedTuple):
     """This asks the pool to compute a MoE layer's experts. The matrices are read before the stage goes on."""
 
     layer: int
-    first: int  # the stage computes the experts before this one itself
     x: Matrix
-    route: Matrix
+    route: Matrix  # with -1 for the experts that the stage computes itself
 
 
 class ExpertReply(NamedTuple):

@@ -1,56 +1,38 @@
 """The interleaver orders a stage's micro-batches. While one waits for the pool or a GPU, another computes.
 
-None overtakes an earlier one, since they may share a sequence, whose state must be written in order. The
-oldest that can go on has the turn, so that the next stage gets it as soon as can be.
+None overtakes an earlier one, since they may share a sequence, whose state must be written in order: a step
+runs only once the micro-batch ahead has reached every layer that the step touches. So micro-batches need not
+pause at the same places. The oldest that can go on has the turn, so that the next stage gets it soonest.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from pipe.backends.backend import NeedsExpertReply, NeedsGpu, Pause, Rows
-from pipe.errors import PipelineError
-from pipe.protocol.messages import (
-    BatchFailed,
-    BatchOutcome,
-    ExpertReply,
-    ExpertRequest,
-    MicroBatch,
-    PipelineFailed,
-    StageTimes,
-    fit_cause,
-    receive,
-    send,
-    unexpected,
-)
-from pipe.transport.link import LinkClosed, Receiver, Sender, wait_for
+from pipe.backends.backend import NeedsExpertReply, NeedsGpu, NeedsPool, Pause, Rows
+from pipe.protocol.messages import BatchFailed, BatchOutcome, MicroBatch, StageTimes, fit_cause, send
+from pipe.transport.link import Receiver, Sender, wait_for
+from pipe.worker.expert_pool import ExpertClient, PoolGone
 
 StageOutput = MicroBatch | BatchOutcome
 Work = Generator[Pause, Rows | None, StageOutput]
 
+_BEFORE_ANY_LAYER = Pause(until=0)
 _QUEUED_ON_A_GPU = 2  # these keep it busy. More would leave the stage in a bunch, and the next one idle
-
-
-class PoolLink(NamedTuple):
-    requests: Sender
-    replies: Receiver
-
-
-class _PoolGone(Exception):
-    pass
 
 
 @dataclass(eq=False)
 class ActiveBatch:
+    """This is a micro-batch from its arrival at a stage until it leaves."""
+
     begin: Callable[[int], Work] | None  # takes the number of a frame; None if it failed in an earlier stage
     has_copies: bool = False
     arrived: float = field(default_factory=time.monotonic)
     frame: int | None = None
     work: Work | None = None
-    steps_taken: int = 0
-    pause: Pause = None  # where it stands
+    reached: int = 0  # it has written or queued the state of the layers before this one
+    pause: Pause = _BEFORE_ANY_LAYER  # where it stands
     result: StageOutput | None = None
     started: float = 0.0
     busy: float = 0.0
@@ -58,20 +40,22 @@ class ActiveBatch:
     stalled_before: float = 0.0
 
     @property
-    def needs_answer(self) -> bool:
-        return isinstance(self.pause, NeedsExpertReply)
+    def needs_reply(self) -> bool:
+        return isinstance(self.pause.need, NeedsExpertReply)
 
 
 class Interleaver:
+    """The interleaver gives the micro-batches their turns, and sends each on when it is finished."""
+
     def __init__(
-        self, frames: int, downstream: Sender, pool: PoolLink | None, stalled: Callable[[], float]
+        self, frames: int, downstream: Sender, pool: ExpertClient | None, stalled: Callable[[], float]
     ) -> None:
         self.turns = 0  # grows for as long as the stage makes progress
         self.computing = False  # within a turn
         self._free_frames = list(reversed(range(frames)))
         self._downstream, self._pool, self._stalled = downstream, pool, stalled
         self._active: deque[ActiveBatch] = deque()  # in order of arrival, which is also how they leave
-        self._asked: deque[ActiveBatch] = deque()  # the pool answers in this order
+        self._submitted: deque[ActiveBatch] = deque()  # the pool replies in this order
 
     def add(self, batch: MicroBatch, begin: Callable[[int], Work]) -> None:
         self._active.append(ActiveBatch(begin, bool(batch.copies)))
@@ -81,51 +65,51 @@ class Interleaver:
         self._active.append(ActiveBatch(None, result=failure))
 
     def work_until_readable(self, upstream: Receiver) -> bool:
-        """False if the pool has gone."""
+        """Takes turns until a message arrives. Returns False if the pool has gone instead."""
         while True:
             self._send_finished()
             ready = self._unhindered()
-            runnable = [active for active in ready if not active.needs_answer]
-            answer_due = self._asked and self._asked[0].needs_answer and self._asked[0] in ready
-            # With nothing asked, the link can only be telling of the pool's end.
-            listen = self._pool and (answer_due or not self._asked)
+            runnable = [active for active in ready if not active.needs_reply]
+            reply_due = self._submitted and self._submitted[0].needs_reply and self._submitted[0] in ready
+            # With nothing submitted, the link can only be telling of the pool's end.
+            listen = self._pool and (reply_due or not self._submitted)
             ends = [upstream, self._pool.replies] if self._pool and listen else [upstream]
             readable = wait_for(ends, block=not runnable)
             if upstream in readable:
                 return True
             if readable:
-                if not answer_due:
+                if not reply_due:
                     return False
-                runnable = [active for active in ready if active in runnable or active is self._asked[0]]
+                runnable = [active for active in ready if active in runnable or active is self._submitted[0]]
             try:
                 self._take_turn(self._choose(runnable))
-            except _PoolGone:
+            except PoolGone:
                 return False
 
     def _choose(self, runnable: list[ActiveBatch]) -> ActiveBatch:
         """Returns the oldest that need not wait for the GPU, or else the oldest."""
         queued = 0
         for active in self._active if len(runnable) > 1 else ():
-            pause = active.pause
-            if active in runnable and (not isinstance(pause, NeedsGpu) or pause.is_due()):
+            need = active.pause.need
+            if active in runnable and (not isinstance(need, NeedsGpu) or need.is_due()):
                 return active
-            queued += isinstance(pause, NeedsGpu)
+            queued += isinstance(need, NeedsGpu)
             if queued == _QUEUED_ON_A_GPU:
                 break
         return runnable[0]
 
     def _unhindered(self) -> list[ActiveBatch]:
-        """Those that earlier ones let take a step."""
+        """Returns the micro-batches whose next step would overtake no earlier one."""
         found: list[ActiveBatch] = []
         ahead: ActiveBatch | None = None
         for active in self._active:
             if active.result:
                 continue
             if active.work:
-                free = not ahead or ahead.steps_taken > active.steps_taken
+                free = not ahead or ahead.reached >= active.pause.until
             else:
                 # A copy of state covers all layers at once, so all earlier work must be over.
-                follows = not ahead or (ahead.steps_taken > 0 and not active.has_copies)
+                follows = not ahead or (ahead.work is not None and not active.has_copies)
                 free = follows and bool(self._free_frames)
             if free:
                 found.append(active)
@@ -142,47 +126,32 @@ class Interleaver:
             active.stalled_before = self._stalled()
         self.computing = True
         try:
-            pause = active.work.send(self._take_answer(active) if active.needs_answer else None)
+            self._step(active, active.work)
+            # With nothing ahead and nothing to wait for, it would only be chosen again.
+            while active is self._active[0] and active.pause.need is None:
+                self._step(active, active.work)
         except StopIteration as end:
             active.result = end.value
         except OSError as error:
-            if active in self._asked:  # nobody would take its answer, which all later ones queue behind
+            if active in self._submitted:  # nobody would take its reply, which all later ones queue behind
                 raise
             active.work.close()
             active.result = BatchFailed(fit_cause(str(error)))
-        else:
-            active.pause = pause
-            if isinstance(pause, ExpertRequest):
-                self._ask(active, pause)
         self.computing = False
-        active.steps_taken += 1
         active.busy += time.monotonic() - began
 
-    def _ask(self, active: ActiveBatch, request: ExpertRequest) -> None:
-        assert self._pool
-        try:
-            send(self._pool.requests, request)
-        except LinkClosed as error:
-            raise _PoolGone from error
-        self._asked.append(active)
-
-    def _take_answer(self, active: ActiveBatch) -> Rows:
-        assert self._pool
-        self._asked.popleft()
-        try:
-            reply = receive(self._pool.replies)
-        except LinkClosed as error:
-            raise _PoolGone from error
-        match reply:
-            case ExpertReply():
-                active.pool_busy += reply.busy_seconds
-                return reply.rows
-            case BatchFailed():
-                raise OSError(reply.cause)
-            case PipelineFailed():
-                raise PipelineError(reply.cause)
-            case _:
-                raise unexpected(reply)
+    def _step(self, active: ActiveBatch, work: Work) -> None:
+        rows = None
+        if active.needs_reply:
+            assert self._pool
+            self._submitted.popleft()
+            reply = self._pool.collect()
+            rows, active.pool_busy = reply.rows, active.pool_busy + reply.busy_seconds
+        active.reached, active.pause = active.pause.until, work.send(rows)
+        if isinstance(need := active.pause.need, NeedsPool):
+            assert self._pool
+            self._pool.submit(*need)
+            self._submitted.append(active)
 
     def _send_finished(self) -> None:
         while self._active and (result := self._active[0].result):

@@ -8,8 +8,7 @@ from pipe.protocol.messages import PoolHello, receive, send, unexpected
 from pipe.transport.link import LinkClosed, LinkSize, Listener, Receiver, Sender
 from pipe.transport.network import Network
 from pipe.transport.ring import RingListener, RingSender
-from pipe.worker.expert_pool import ExpertPool
-from pipe.worker.interleaver import PoolLink
+from pipe.worker.expert_pool import ExpertPool, RingExpertClient
 from pipe.worker.stage import Stage
 
 
@@ -30,12 +29,12 @@ class LinkedStage:
             pool = self._join_pool(pool_address, links) if pool_address else None
             self.stage.serve(links.enter_context(closing(self._listener.accept())), downstream, pool)
 
-    def _join_pool(self, address: str, links: ExitStack) -> PoolLink:
+    def _join_pool(self, address: str, links: ExitStack) -> RingExpertClient:
         size = _pool_link(self._plan, self._plan.stages[self._index].host)
         requests = links.enter_context(closing(RingSender(address, size)))
         listener = links.enter_context(closing(RingListener()))
         send(requests, PoolHello(listener.address))
-        return PoolLink(requests, links.enter_context(closing(listener.accept())))
+        return RingExpertClient(requests, links.enter_context(closing(listener.accept())))
 
 
 class LinkedPool:
@@ -60,7 +59,7 @@ class LinkedPool:
 
 
 def _pool_link(plan: Plan, host: int) -> LinkSize:
-    pool = plan.hosts[host].pool
+    pool = plan.pool_on(host)
     assert pool
     return pool.link
 

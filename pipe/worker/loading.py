@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,29 +64,29 @@ def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0
     return load_model(checkpoint.overridden(plan.overrides), plan.rope)
 
 
-def page_map(model: Model, kept: Mapping[int, int] | None = None) -> PageMap:
-    return PageMap([model.record(range(model.layer_count))], kept)
+def page_map(model: Model, resident: Mapping[int, Collection[int]] | None = None) -> PageMap:
+    return PageMap([model.record(range(model.layer_count))], resident)
 
 
 def start_cache(plan: Plan, model: Model, shared: bool = False, host: int = 0) -> CacheOwner:
-    own = plan.hosts[host]
-    assert own.cache
+    own = plan.cache_on(host)
+    assert own
     with named_failures("the expert cache"):
-        pages = page_map(model, plan.outside(host))
-        owner = CacheOwner(pages, own.cache.slot_budget, own.reads, shared)
-        if own.cache.filled:
+        pages = page_map(model, plan.cached_layers(host))
+        owner = CacheOwner(pages, own.slot_budget, plan.hosts[host].reads, shared)
+        if own.filled:
             owner.cache.fill()
-        elif own.cache.profile:
-            warm(owner.cache, load_profile(Path(own.cache.profile), model.checkpoint, pages))
+        elif own.profile:
+            warm(owner.cache, load_profile(Path(own.profile), model.checkpoint, pages))
     return owner
 
 
 def attach_cache(plan: Plan, model: Model, address: str, host: int = 0) -> ExpertCache | None:
     """For a process other than the owner's. None if the host has no cache."""
-    if not (cache := plan.hosts[host].cache):
+    if not (cache := plan.cache_on(host)):
         return None
     with named_failures("the expert cache"):
-        return ExpertCache.attach(page_map(model, plan.outside(host)), cache.slot_budget, address)
+        return ExpertCache.attach(page_map(model, plan.cached_layers(host)), cache.slot_budget, address)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One stage of the pipeline: a range of layers on one device, between two links."""
+"""A stage runs a range of layers on one device, between two links of the pipeline."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,7 +25,8 @@ from pipe.protocol.messages import (
 )
 from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 from pipe.worker.discards import DiscardMark, Discards
-from pipe.worker.interleaver import Interleaver, PoolLink, Work
+from pipe.worker.expert_pool import ExpertClient
+from pipe.worker.interleaver import Interleaver, Work
 from pipe.worker.loading import named_failures
 from pipe.worker.sampler import sample_batch
 
@@ -40,13 +41,13 @@ def check_stage(plan: Plan, index: int, model: Model) -> None:
 def _record(plan: Plan, index: int, model: Model) -> tuple[Program, tuple[Experts, ...]]:
     """Returns a stage's program, and the pooled layers that it may stream."""
     own = plan.stages[index]
-    whole, outside = model.record(range(own.layers[0], own.layers[1] + 1)), dict(own.outside)
-    streamed = moe_layers(whole, outside) if own.stream_from else ()
-    return stage_program(whole, outside, own.pooled, own.rows_on_demand), streamed
+    whole = model.record(range(own.layers[0], own.layers[1] + 1))
+    streamed = moe_layers(whole, own.streamed)
+    return stage_program(whole, own.resident, own.pool is not None, own.rows_on_demand), streamed
 
 
 class Stage:
-    """Making one loads its layers and takes all of its memory."""
+    """A stage serves micro-batches. Making one loads its layers and takes all of its memory."""
 
     def __init__(self, plan: Plan, index: int, model: Model, cache: ExpertCache | None) -> None:
         self._plan, self._index, self._cache = plan, index, cache
@@ -57,9 +58,10 @@ class Stage:
         self._is_last = program.head is not None
         self._widths = [value.width for value in program.body.outputs]
         streaming = None
-        if streamed and own.stream_from:
-            streaming = Streaming(streamed, own.stream_from, own.stream_from_unpinned, own.pin_bytes)
-        storage = Storage(host.reads, cache, host.cache.prefetch if host.cache else "off", streaming)
+        if streamed:
+            streaming = Streaming(streamed, own.streamed, own.stream_from_unpinned, own.pin_bytes)
+        planned = plan.cache_on(own.host)
+        storage = Storage(host.reads, cache, planned.prefetch if planned else "off", streaming)
         with (
             named_failures(name),
             progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,
@@ -68,7 +70,7 @@ class Stage:
                 own.backend, program, plan.capacity, own.device, own.threads, advance, storage, own.card
             )
 
-    def serve(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None = None) -> None:
+    def serve(self, upstream: Receiver, downstream: Sender, pool: ExpertClient | None = None) -> None:
         """Works until a neighbour goes, and tells the next stage why."""
         for memory in (upstream.memory, downstream.memory, *([pool.replies.memory] if pool else ())):
             self._backend.expect_traffic(memory)
@@ -79,7 +81,7 @@ class Stage:
         """Lets go of its device. This waits for the whole GPU, so no stage of the process may be working."""
         self._backend.close()
 
-    def _relay(self, upstream: Receiver, downstream: Sender, pool: PoolLink | None) -> str:
+    def _relay(self, upstream: Receiver, downstream: Sender, pool: ExpertClient | None) -> str:
         """Returns why it stopped."""
         name = self._plan.stage_name
         self.interleaver = interleaver = Interleaver(

@@ -29,7 +29,7 @@ def test_counts_add_up_over_plans_with_other_layers_or_no_cache(moe, tmp_path, m
     def epoch(*_):
         cache, listener = None, RingListener()
         if (layer := layers.get(next(coming))) is not None:
-            pages = page_map(model, {layer: 0})
+            pages = page_map(model, {layer: ()})
             cache = owners.enter_context(closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy()))).cache
             list(cache.copies(layer, [int(each == 1) for each in range(pages.layers[layer].experts)], 1))
         sender = RingSender(listener.address, plan.links[0])

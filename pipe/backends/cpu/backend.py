@@ -1,13 +1,23 @@
 """Runs a program with one call of the C++ executor per stretch of ops, with the GIL released."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pipe.backends.backend import RESIDENT, NeedsExpertReply, OnLoaded, Rows, Steps, Storage, finish
+from pipe.backends.backend import (
+    RESIDENT,
+    NeedsExpertReply,
+    NeedsPool,
+    OnLoaded,
+    Pause,
+    Rows,
+    Steps,
+    Storage,
+    finish,
+)
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.lowering import Lowering
@@ -18,7 +28,8 @@ from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.kv_types import stored_types
 from pipe.program.ops import KvCache, ReceiveFromPool, RecurrentState, SendToPool
 from pipe.program.program import Program, Segment
-from pipe.protocol.messages import ExpertRequest
+
+_NO_SHARED_LAYER = "the cpu back end holds all of a layer's experts or none"
 
 
 class _Lowered:
@@ -26,7 +37,7 @@ class _Lowered:
 
     def __init__(self, segment: Segment, lowering: Lowering) -> None:
         self.segment = segment
-        self.subgraphs = [(lowering.lower(steps, segment.layout), cut) for steps, cut in segment.subgraphs]
+        self.subgraphs = [lowering.lower(subgraph.ops, segment.layout) for subgraph in segment.subgraphs]
 
 
 class CpuBackend:
@@ -38,6 +49,8 @@ class CpuBackend:
         on_loaded: OnLoaded = lambda _: None,
         storage: Storage = RESIDENT,
     ) -> None:
+        if program.shared_layers:
+            raise ValueError(_NO_SHARED_LAYER)
         self._kernels = load_kernels()
         self._pool = self._kernels.ThreadPool(threads)
         self._groups = program.state_groups
@@ -69,6 +82,7 @@ class CpuBackend:
     def steps(
         self, frame: int, chunks: Sequence[Chunk], streams: Sequence[Rows], outputs: Sequence[Rows] = ()
     ) -> Steps:
+        yield Pause(self._body.segment.subgraphs[0].until)
         if self._embedding:
             places = self._embedding.fetch([token for chunk in chunks for token in chunk.tokens])
             chunks = [chunk._replace(tokens=[places[token] for token in chunk.tokens]) for chunk in chunks]
@@ -77,9 +91,8 @@ class CpuBackend:
         )
         rows = sum(len(chunk.tokens) for chunk in chunks)
         run = partial(self._run, frame=self._frames[frame], batch=batch, rows=rows, streams=streams)
-        if not self._body_with_prefetch or rows > len(
-            chunks
-        ):  # a prompt needs most experts, so no guess would help
+        # A prompt needs most experts, so no prediction would help.
+        if not self._body_with_prefetch or rows > len(chunks):
             return (yield from run(self._body))
         started = time.perf_counter()
         results = yield from run(self._body_with_prefetch if self._prefetch.predicts else self._body)
@@ -94,6 +107,9 @@ class CpuBackend:
     def copy_state(self, copy: StateCopy) -> None:
         for blocks in self._blocks.get(copy.group, ()):
             blocks[copy.target] = blocks[copy.source]
+
+    def set_resident(self, layer: int, experts: Collection[int]) -> None:
+        raise ValueError(_NO_SHARED_LAYER)
 
     def expect_traffic(self, memory: memoryview) -> None:
         pass
@@ -127,10 +143,12 @@ class CpuBackend:
         view = partial(lowered.segment.layout.view, frame, rows=rows)
         for value, stream in zip(lowered.segment.inputs, streams, strict=True):
             view(value)[...] = stream
-        for native, cut in lowered.subgraphs:
+        subgraphs = lowered.segment.subgraphs
+        for following, native in enumerate(lowered.subgraphs, 1):
             native.run(self._pool, batch, frame, self._workspace)
+            cut = subgraphs[following - 1].cut
             if isinstance(cut, SendToPool):
-                yield ExpertRequest(cut.layer, cut.first, view(cut.x), view(cut.route))
+                yield Pause(subgraphs[following].until, NeedsPool(cut.layer, view(cut.x), view(cut.route)))
             elif isinstance(cut, ReceiveFromPool):
-                view(cut.out)[...] = yield NeedsExpertReply()
+                view(cut.out)[...] = yield Pause(subgraphs[following].until, NeedsExpertReply())
         return [view(value) for value in lowered.segment.outputs]

@@ -92,8 +92,7 @@ class Lowering:
             case ops.Route():
                 self._append_route(native, out, at[op.logits], op.rule or ops.SoftmaxRouting())
             case ops.Experts():
-                count = op.mlp.gate.weight.shape[0]
-                native.experts(out, at[op.x], at[op.route], self._mlp(op.mlp), count, op.weighs_input)
+                native.experts(out, at[op.x], at[op.route], self._mlp(op.mlp), op.count, op.weighs_input)
             case ops.Fetch():
                 native.fetch(at[op.route], self._table, op.layer)
             case ops.Prefetch():

@@ -34,13 +34,10 @@ class PooledExperts:
             if isinstance(op, Experts)
         }
 
-    def compute(self, layer: int, first: int, x: Rows, route: Rows) -> Rows:
-        """Leaves out the experts before `first`. The result holds until the next call."""
+    def compute(self, layer: int, x: Rows, route: Rows) -> Rows:
+        """Returns the weighted sum of the experts that the route names. It holds until the next call."""
         (native, out), rows, layout = self._layers[layer], len(x), self._body.layout
         own_x, own_route = (layout.view(self._frame, value, rows) for value in self._body.inputs)
         own_x[...], own_route[...] = x, route
-        if first:
-            numbers = own_route[:, : route.shape[1] // 2]
-            numbers[numbers < first] = -1
         native.run(self._threads, self._kernels.Batch(rows), self._frame, self._workspace)
         return layout.view(self._frame, out, rows)

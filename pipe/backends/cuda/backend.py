@@ -4,12 +4,13 @@ All kernels share one stream. Rows arrive and leave on two others, while another
 """
 
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from pipe.backends.backend import NeedsExpertReply, NeedsGpu, Pause, Rows, Steps, Storage
+from pipe.backends.backend import FINISHED, NeedsExpertReply, NeedsGpu, NeedsPool, Pause, Rows, Steps, Storage
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event
 from pipe.backends.cuda.device.pinning import Pins, Warn
@@ -22,9 +23,17 @@ from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import ReceiveFromPool, SendToPool, Value
 from pipe.program.program import Program
-from pipe.protocol.messages import ExpertRequest
 
 _Pauses = Generator[Pause, Rows | None, None]
+
+
+class _Exchange(NamedTuple):
+    """This is one pooled layer's pair of cuts."""
+
+    send: SendToPool
+    receive: ReceiveFromPool
+    meanwhile: int  # the subgraph between them
+    until: int  # of the subgraph after them
 
 
 @dataclass
@@ -32,10 +41,11 @@ class _Frame:
     number: int
     landing: Rows  # flat, on the host
     arrived: Event
-    answered: Event
+    replied: Event
     computed: Event
     landed: Event
     rows: int = 0  # of its micro-batch, until that has run to its end
+    reading_reply: bool = False  # a copy out of the pool's slot may still be queued
 
     def views(self, values: Sequence[Value]) -> list[Rows]:
         found, start = [], 0
@@ -60,20 +70,23 @@ class CudaBackend:
         weights: Mapping[Tensor, Buffer],
         warn: Warn,
     ) -> None:
-        self._driver, self._program, self._pins = driver, program, pins
+        self._driver, self._program, self._pins, self._storage = driver, program, pins, storage
         self._close_driver = weakref.finalize(self, driver.close)  # also if a later stage fails to load
         self._close_driver.atexit = False
         self._inputs = after_embedding(program).body.inputs
-        cuts = [cut for _, cut in program.body.subgraphs]
-        asks = [cut for cut in cuts if isinstance(cut, SendToPool)]
-        answers = [cut for cut in cuts if isinstance(cut, ReceiveFromPool)]
-        self._pooled = list(zip(asks, answers, strict=True))
+        subgraphs = program.body.subgraphs
+        self._exchanges = [
+            _Exchange(send, receive, number, subgraphs[number + 1].until)
+            for number, (_, receive, _) in enumerate(subgraphs)
+            if isinstance(receive, ReceiveFromPool)
+            and isinstance(send := subgraphs[number - 1].cut, SendToPool)
+        ]
         self._compute, self._inbound, self._outbound = (driver.new_stream() for _ in range(3))
         self._executor = Executor(driver, program, capacity, weights, variant, storage.streamed, warn)
         self.buffers = [*weights.values(), *self._executor.buffers]  # all that decoding reads
-        landing = sizes.landing_floats(program, capacity)
+        landing, event = sizes.landing_floats(program, capacity), driver.new_event
         self._frames = [
-            _Frame(number, self._floats(landing), *(driver.new_event() for _ in range(4)))
+            _Frame(number, self._floats(landing), event(), event(), event(), event())
             for number in range(capacity.frames)
         ]
         self._logits = self._floats(sizes.logit_floats(program, capacity))
@@ -90,19 +103,18 @@ class CudaBackend:
     ) -> Steps:
         own, is_last = self._frames[frame], self._program.head is not None
         self._receive(own, chunks, streams)
-        yield None
+        yield Pause(self._program.body.subgraphs[0].until)
         self._driver.wait(self._compute, own.arrived)
-        streaming = self._streamer is not None and self._streamer.takes(own.rows)
-        for layer, (ask, answer) in enumerate(self._pooled):
-            self._run(own, 2 * layer)
-            yield from (self._stream_experts if streaming else self._ask_pool)(
-                own, ask, answer, 2 * layer + 1
-            )
-        self._run(own, 2 * len(self._pooled))
+        self._run(own, 0)
+        for exchange in self._exchanges:
+            streaming = self._streamer is not None and self._streamer.takes(exchange.send.layer, own.rows)
+            yield from (self._stream_experts if streaming else self._use_pool)(own, exchange)
+            self._run(own, exchange.meanwhile + 1)
         results = self._send(own, outputs)
         if not is_last:  # or the head would queue behind the next micro-batch
-            self._driver.await_event(own.answered)  # the pool's slot is lent only until the next pause
-            yield NeedsGpu(lambda: self._holds_a_prompt(besides=own) or self._driver.is_done(own.landed))
+            self._release_reply(own)
+            due = NeedsGpu(lambda: self._holds_a_prompt(besides=own) or self._driver.is_done(own.landed))
+            yield Pause(FINISHED, due)
         self._driver.await_event(own.landed)
         own.rows = 0
         return results
@@ -123,6 +135,9 @@ class CudaBackend:
     def copy_state(self, copy: StateCopy) -> None:
         self._executor.copy_state(self._compute, copy)
 
+    def set_resident(self, layer: int, experts: Collection[int]) -> None:
+        self._executor.set_resident(self._compute, layer, experts, self._storage)
+
     def expect_traffic(self, memory: memoryview) -> None:
         self._pins.hold(np.frombuffer(memory, np.uint8))
 
@@ -140,7 +155,7 @@ class CudaBackend:
         return any(frame.rows > DECODE_ROWS for frame in self._frames if frame is not besides)
 
     def _receive(self, frame: _Frame, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> None:
-        if frame.rows:  # a spoiled micro-batch may have left work behind in it
+        if frame.rows:  # a failed micro-batch may have left work behind in it
             self._driver.await_stream(self._compute)
         frame.rows = sum(len(chunk.tokens) for chunk in chunks)
         self._executor.begin(self._compute, frame.number, chunks)
@@ -160,28 +175,35 @@ class CudaBackend:
         self._driver.record(self._compute, frame.landed)
         return views
 
-    def _ask_pool(self, frame: _Frame, ask: SendToPool, answer: ReceiveFromPool, meanwhile: int) -> _Pauses:
-        x, route = self._fetch(frame, (ask.x, ask.route))
-        self._run(frame, meanwhile)  # the shared expert, and those that the GPU keeps
+    def _use_pool(self, frame: _Frame, exchange: _Exchange) -> _Pauses:
+        send, receive, meanwhile, until = exchange
+        x, route = self._fetch(frame, (send.x, send.route))
+        self._run(frame, meanwhile)  # the shared expert, and the resident ones
         self._driver.await_event(frame.landed)
-        yield ExpertRequest(ask.layer, ask.first, x, route)
-        rows = yield NeedsExpertReply()
+        yield Pause(send.layer + 1, NeedsPool(send.layer, x, route))
+        rows = yield Pause(until, NeedsExpertReply())
         assert rows is not None
-        self._driver.upload(self._compute, self._executor.place(frame.number, answer.out), rows)
-        self._driver.record(self._compute, frame.answered)
+        self._driver.upload(self._compute, self._executor.place(frame.number, receive.out), rows)
+        self._driver.record(self._compute, frame.replied)
+        frame.reading_reply = True
 
-    def _stream_experts(
-        self, frame: _Frame, ask: SendToPool, answer: ReceiveFromPool, meanwhile: int
-    ) -> _Pauses:
-        """Pauses as often as `_ask_pool`. The next frame's attention then overlaps this one's copies."""
+    def _stream_experts(self, frame: _Frame, exchange: _Exchange) -> _Pauses:
+        """Skips the pool. While the route is on its way, the next micro-batch can queue its attention."""
         assert self._streamer
-        (route,) = self._fetch(frame, (ask.route,))
-        yield NeedsGpu(lambda: self._driver.is_done(frame.landed))
+        send, receive, meanwhile, until = exchange
+        (route,) = self._fetch(frame, (send.route,))
+        self._release_reply(frame)
+        yield Pause(until, NeedsGpu(lambda: self._driver.is_done(frame.landed)))
         self._driver.await_event(frame.landed)
-        sums = self._streamer.compute(self._compute, frame.number, ask, route)
+        sums = self._streamer.compute(self._compute, frame.number, send.layer, route)
         self._run(frame, meanwhile)
-        self._driver.copy(self._compute, self._executor.place(frame.number, answer.out), sums)
-        yield None
+        self._driver.copy(self._compute, self._executor.place(frame.number, receive.out), sums)
+
+    def _release_reply(self, frame: _Frame) -> None:
+        """Waits until the pool's slot has been read, since that is lent only until the next pause."""
+        if frame.reading_reply:
+            self._driver.await_event(frame.replied)
+            frame.reading_reply = False
 
     def _send(self, frame: _Frame, outputs: Sequence[Rows]) -> list[Rows]:
         values = self._program.body.outputs

@@ -4,7 +4,7 @@ There is one workspace, so all calls that compute must be given the same stream.
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from pipe.backends.backend import Rows
+from pipe.backends.backend import Rows, Storage
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.batch import pack, spans
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event, Graph, PinError, Stream
@@ -95,7 +95,7 @@ class Executor:
             raise ValueError("a card cannot page experts itself: they must be pooled or streamed")
         self._driver, self._program, self._capacity = driver, program, capacity
         self._groups, self._window = program.state_groups, program.window
-        self._asks = {op.layer: op for op in program.body.ops if isinstance(op, ops.SendToPool)}
+        self._sends = {op.layer: op for op in program.body.ops if isinstance(op, ops.SendToPool)}
         sources = kernel_names.sources(sizes.all_ops(program, streamed), capacity, variant)
         self._kernels = {name: kernel for source in sources for name, kernel in driver.load(source).items()}
         self._memory = Memory(driver, program, capacity, weights, streamed)
@@ -157,8 +157,8 @@ class Executor:
         add: bool = False,
     ) -> None:
         """Answers the SendToPool that the frame has reached, with the given experts of a streamed layer."""
-        batch, ask = self._batches[frame], self._asks[op.layer]
-        op = replace(op, x=ask.x, route=ask.route)
+        batch, send = self._batches[frame], self._sends[op.layer]
+        op = replace(op, x=send.x, route=send.route)
         launcher = self._launcher(stream, frame, batch.rows)
         room, x = launcher.temporaries(op), Activations(launcher[op.x])
         if is_quantized(op.mlp.gate.weight, op.mlp.up.weight) and not launcher.expands(op):
@@ -170,8 +170,12 @@ class Executor:
                 batch.route = gemm.read_route(launcher, op.route)
             return batch.route
 
-        self._driver.upload(stream, room["table"], pointer_table(experts, op.mlp.gate.weight.shape[0]))
+        self._driver.upload(stream, room["table"], pointer_table(experts, op.count))
         lowering.experts(launcher, op, x, room["table"], experts, route, Result(out, out if add else None))
+
+    def set_resident(self, stream: Stream, layer: int, experts: Collection[int], storage: Storage) -> None:
+        """Changes a shared layer's resident experts. The graphs read its table, so they stay valid."""
+        self._memory.set_resident(stream, layer, experts, storage)
 
     def copy_state(self, stream: Stream, copy: StateCopy) -> None:
         for state, buffers in self._memory.pools.items():

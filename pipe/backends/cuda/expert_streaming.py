@@ -23,7 +23,7 @@ from pipe.backends.cuda.upload import StagingBuffers
 from pipe.experts.cache import ExpertCache
 from pipe.formats.io.direct import Bytes
 from pipe.program.batch import Capacity
-from pipe.program.ops import Experts, SendToPool
+from pipe.program.ops import Experts
 from pipe.units import format_size
 
 _Pages = Generator[tuple[int, list[Bytes]], None, None]
@@ -65,24 +65,25 @@ class ExpertStreamer:
         pinned, refusal = pins.hold_most(_within(pieces, streaming.pin_bytes))
         self._all_pinned = len(pinned) == len(pieces)
         self._pinned_until = pinned[-1].ctypes.data + len(pinned[-1]) if pinned else 0
-        self._from_rows = streaming.from_rows_unpinned if refusal else streaming.from_rows
+        self._from_rows = streaming.from_rows
         if refusal:
-            rest = format_size(sum(map(len, pieces[len(pinned) :])))
-            outcome = f"streamed from {self._from_rows} tokens on" if self._from_rows else "left to the pool"
+            rows, rest = streaming.from_rows_unpinned, format_size(sum(map(len, pieces[len(pinned) :])))
+            self._from_rows = dict.fromkeys(self._layers, rows) if rows else {}
+            outcome = f"streamed from {rows} tokens on" if rows else "left to the pool"
             warn(
                 f"the system refuses to pin memory ({refusal}), so {rest} of the expert cache "
                 f"{NOT_PINNED}. Prompts are slower than planned, and experts are {outcome}"
             )
 
-    def takes(self, rows: int) -> bool:
-        return self._from_rows is not None and rows >= self._from_rows
+    def takes(self, layer: int, rows: int) -> bool:
+        return layer in self._from_rows and rows >= self._from_rows[layer]
 
-    def compute(self, stream: Stream, frame: int, ask: SendToPool, route: Rows) -> Buffer:
+    def compute(self, stream: Stream, frame: int, layer: int, route: Rows) -> Buffer:
         """Queues what the pool would answer. The result holds until the stream reaches the next call."""
-        driver, op = self._driver, self._layers[ask.layer]
+        driver, op = self._driver, self._layers[layer]
         sums = self._sums.part(0, 4 * len(route) * op.out.width)
         driver.zero(stream, sums)
-        with closing(self._pages(op, ask.first, route)) as pages:
+        with closing(self._pages(op, route)) as pages:
             slabs = self._fill(op, pages)
             # Pinned copies are only queued, so the next slab's go before the many launches for this one.
             for slab, places in _one_ahead(slabs) if self._all_pinned else slabs:
@@ -113,10 +114,10 @@ class ExpertStreamer:
             self._driver.record(self._copies, slab.filled)
             yield slab, places
 
-    def _pages(self, op: Experts, first: int, route: Rows) -> _Pages:
+    def _pages(self, op: Experts, route: Rows) -> _Pages:
         """The experts that the route names, each held in the cache until its copies have run."""
-        count, chosen = op.mlp.gate.weight.shape[0], route[:, : op.used]
-        uses = np.bincount(chosen[(chosen >= first) & (chosen < count)].astype(np.intp), minlength=count)
+        count, chosen = op.count, route[:, : op.used]
+        uses = np.bincount(chosen[(chosen >= 0) & (chosen < count)].astype(np.intp), minlength=count)
         with closing(self._cache.waves(op.layer, uses.tolist(), len(route))) as waves:
             for wave in waves:
                 try:

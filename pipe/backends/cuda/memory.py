@@ -1,16 +1,19 @@
 """What the executor holds on the GPU, taken as sizes.py says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipe.backends.backend import Storage
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, Stream
 from pipe.backends.cuda.fusion import Schedule, schedule
 from pipe.backends.cuda.sizes import aligned
+from pipe.experts.residency import ExpertSlots, slots_of
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.direct import Bytes
 from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
@@ -42,6 +45,7 @@ class Memory:
         streamed: Sequence[ops.Experts],
     ) -> None:
         self.weights, self._driver = weights, driver
+        self.shared = {layer: ExpertSlots(op) for layer, op in program.shared_layers.items()}
         self.whole = driver.allocate(
             sizes.kv_bytes(program, capacity) + sizes.buffer_bytes(program, capacity, streamed)
         )
@@ -65,12 +69,33 @@ class Memory:
 
         stream = driver.new_stream()
         for key, buffer in self.constants.items():
-            driver.upload(stream, buffer, self._contents(stream, key))
+            if not isinstance(key, ops.Mlp):
+                driver.upload(stream, buffer, self._contents(stream, key))
+        for op in program.body.ops:
+            if isinstance(op, ops.Experts):
+                self._write_table(stream, op)
         driver.await_stream(stream)
 
     def vector(self, tensor: Tensor | None) -> Buffer | None:
         """In float32."""
         return (self.constants.get(tensor) or self.weights[tensor]) if tensor else None
+
+    def set_resident(self, stream: Stream, layer: int, experts: Collection[int], storage: Storage) -> None:
+        """Copies the incoming experts into freed slots, and rewrites the pointer table where it lies.
+
+        The copies queue behind the kernels of `stream`. The GPU has every expert's biases already.
+        """
+        slots = slots_of(self.shared, layer)
+        stacks = [self.weights[stack] for stack in slots.op.loaded.weights]
+
+        def store(slot: int, matrices: list[Bytes]) -> None:
+            for stack, matrix in zip(stacks, matrices, strict=True):
+                self._driver.upload(stream, stack.part(slot * len(matrix), len(matrix)), matrix)
+
+        try:
+            slots.change_to(experts, slots.op.mlp.weights, store, storage.reads, storage.cache)
+        finally:
+            self._write_table(stream, slots.op)
 
     def close(self) -> None:
         self._driver.free(self.whole)
@@ -79,13 +104,18 @@ class Memory:
         start, self._taken = self._taken, self._taken + aligned(size)
         return self.whole.part(start, size)
 
-    def _contents(self, stream: Stream, key: sizes.Constant) -> np.ndarray:
+    def _write_table(self, stream: Stream, op: ops.Experts) -> None:
+        stacks = op.loaded.weights
+        starts = np.array([self.weights[stack].address for stack in stacks], np.uint64)
+        steps = np.array([stack.nbytes // op.slots for stack in stacks], np.uint64)
+        slot_of = self.shared[op.layer].slot_of if op.resident else {each: each for each in range(op.count)}
+        table = np.zeros((op.count, len(stacks)), np.uint64)
+        table[list(slot_of)] = starts + np.array(list(slot_of.values()), np.uint64)[:, None] * steps
+        self._driver.upload(stream, self.constants[op.mlp], table)
+
+    def _contents(self, stream: Stream, key: Tensor | tuple[float, ...]) -> np.ndarray:
         if isinstance(key, tuple):
             return np.array(key, np.float32)
-        if isinstance(key, ops.Mlp):
-            starts = np.array([self.weights[stack].address for stack in key.weights], np.uint64)
-            steps = np.array([stack.nbytes // stack.shape[0] for stack in key.weights], np.uint64)
-            return starts + np.arange(key.gate.weight.shape[0], dtype=np.uint64)[:, None] * steps
         bits = np.empty(key.nbytes // 2, np.uint16)
         self._driver.download(stream, bits, self.weights[key])
         self._driver.await_stream(stream)

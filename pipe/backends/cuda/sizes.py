@@ -17,7 +17,7 @@ from pipe.formats.io.direct import block_bytes
 from pipe.formats.quants import quant_type
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
-from pipe.program.ops import Experts, SendToPool, parts
+from pipe.program.ops import Experts, SendToPool
 from pipe.program.program import Program, Segment
 from pipe.units import ceil_div, round_up
 
@@ -31,6 +31,7 @@ _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
 _MOST_SPLITS = 256
 
 ROW_INTS = 8  # struct Row of kernels/batch.cuh
+_ENTRY_BYTES = 3 * 8  # struct Expert of kernels/routes.cuh
 _SLACK = 16  # blocks that are not aligned are read in whole words
 _CACHE_DIM_MULTIPLE = 32
 
@@ -61,7 +62,7 @@ def expands(op: ops.Op, rows: int) -> bool:
         case ops.Linear():
             return is_quantized(op.projection.weight) or op.out.width > _SMALL_MATRIX_ROWS
         case ops.Experts():
-            return rows * op.used > VISITS_TO_EXPAND * op.mlp.gate.weight.shape[0]
+            return rows * op.used > VISITS_TO_EXPAND * op.slots
     return isinstance(op, ops.FeedForward)
 
 
@@ -70,7 +71,7 @@ def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
     if isinstance(op, ops.Linear):
         return [(op.projection.weight,)]
     assert isinstance(op, ops.FeedForward | ops.Experts)
-    gate, up, down = op.mlp.weights
+    gate, up, down = (op.loaded if isinstance(op, ops.Experts) else op.mlp).weights
     return [(gate, up), (down,)]
 
 
@@ -111,7 +112,7 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
                 "hidden_codes": 4 * visits * codes_of(hidden).width,
             }
             if isinstance(op, ops.Experts):
-                needs["table"] = 3 * 8 * op.mlp.gate.weight.shape[0]
+                needs["table"] = _ENTRY_BYTES * op.slots
                 needs["x_codes"] = 4 * rows * codes_of(op.x).width  # no frame has them for streamed experts
             else:
                 needs["gates"] = needs["hidden"]
@@ -141,9 +142,15 @@ def weight_bytes(tensor: Tensor) -> int:
 
 
 def device_tensors(program: Program) -> list[Tensor]:
-    """Embeddings are looked up on the host, so their table is here only if the head needs it."""
+    """Returns the tensors in VRAM.
+
+    Embeddings are looked up on the host, so their table is here only if the head needs it. Kernels find a
+    bias by its expert's number, so a shared layer has all of them.
+    """
     body = replace(program.body, ops=tuple(op for op in program.body.ops if not isinstance(op, ops.Embed)))
-    return Program(body, program.head).tensors
+    shared = program.shared_layers.values()
+    whole = {part: bias for op in shared for part, bias in zip(op.loaded.biases, op.mlp.biases, strict=True)}
+    return [whole.get(tensor, tensor) for tensor in Program(body, program.head).tensors]
 
 
 class Pool(NamedTuple):
@@ -212,7 +219,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
         if isinstance(op, ops.Angles):
             found[op.frequencies] = 4 * len(op.frequencies)
         elif isinstance(op, ops.Experts):
-            found[op.mlp] = 3 * 8 * op.mlp.gate.weight.shape[0]
+            found[op.mlp] = _ENTRY_BYTES * op.count
     return found
 
 
@@ -236,8 +243,8 @@ def host_bytes(program: Program, capacity: Capacity) -> int:
 
 
 def gpu_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
-    biases = [tensor for op in streamed for tensor in parts(op, Tensor) if tensor not in op.mlp.weights]
-    return [*device_tensors(program), *biases]
+    biases = [bias for op in streamed for bias in op.mlp.biases]
+    return list(dict.fromkeys([*device_tensors(program), *biases]))
 
 
 def piece_bytes(tensors: Sequence[Tensor]) -> int:
@@ -254,7 +261,7 @@ def slab_bytes(streamed: Sequence[Experts]) -> int:
     """Room for at least one expert of any layer, and for no more than its share of a whole layer."""
 
     def wanted(op: Experts) -> int:
-        room, share = sum(part_rooms(op)), ceil_div(op.mlp.gate.weight.shape[0], SLABS)
+        room, share = sum(part_rooms(op)), ceil_div(op.count, SLABS)
         return room * max(min(MOST_SLAB_BYTES // room, share), 1)
 
     return max(map(wanted, streamed))
@@ -265,10 +272,24 @@ def staging_bytes(streamed: Sequence[Experts]) -> int:
     return UPLOAD_BUFFERS * min(MOST_PIECE_BYTES, max(max(part_rooms(op)) for op in streamed))
 
 
-def driver_bytes(streamed: Sequence[Experts]) -> int:
-    """This allows for what the driver takes by itself, with its page tables for the pinned experts."""
+def driver_bytes(program: Program, streamed: Sequence[Experts]) -> int:
+    """Returns the allowance for what the driver takes by itself, with page tables for the pinned experts.
+
+    A plan charges a shared layer by its slots. Its pointer table and biases cover every expert, and this
+    allowance makes up the difference.
+    """
     pinned = sum(stack.nbytes for op in streamed for stack in op.mlp.weights)
-    return DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE
+    allowance = DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE
+    for op in program.shared_layers.values():
+        is_streamed = any(each.layer == op.layer for each in streamed)  # which needs all biases anyway
+        allowance += _table_and_bias_bytes(op.slots, op.loaded.biases)
+        allowance -= _table_and_bias_bytes(op.count, () if is_streamed else op.mlp.biases)
+    return allowance
+
+
+def _table_and_bias_bytes(experts: int, biases: Sequence[Tensor]) -> int:
+    widened = sum(round_up(2 * bias.nbytes, ALIGN) for bias in biases if bias.type.name != "F32")
+    return round_up(_ENTRY_BYTES * experts, ALIGN) + sum(map(weight_bytes, biases)) + widened
 
 
 def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
@@ -277,9 +298,7 @@ def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
 
 def landing_floats(program: Program, capacity: Capacity) -> int:
     """Of one frame's place on the host: for its questions to the pool, and for the rows that are scored."""
-    asked = [
-        cut.x.width + cut.route.width for _, cut in program.body.subgraphs if isinstance(cut, SendToPool)
-    ]
+    asked = [cut.x.width + cut.route.width for cut in program.body.ops if isinstance(cut, SendToPool)]
     scored = sum(value.width for value in program.body.outputs) if program.head else 0
     return capacity.tokens * max([scored, *asked])
 
@@ -302,7 +321,7 @@ def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] 
     return Footprint(
         weights=weights,
         kv=kv_bytes(program, capacity),
-        buffers=buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(streamed),
+        buffers=buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(program, streamed),
         on_host=host_bytes(program, capacity)
         + embedding.host_bytes(program, capacity)
         + max(UPLOAD_BUFFERS * piece, staging_bytes(streamed) if streamed else 0)

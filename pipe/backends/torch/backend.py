@@ -1,11 +1,21 @@
 """Runs a program op by op in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
 
-from pipe.backends.backend import RESIDENT, NeedsExpertReply, OnLoaded, Rows, Steps, Storage, finish
+from pipe.backends.backend import (
+    RESIDENT,
+    NeedsExpertReply,
+    NeedsPool,
+    OnLoaded,
+    Pause,
+    Rows,
+    Steps,
+    Storage,
+    finish,
+)
 from pipe.backends.torch.kv import KvMemory
 from pipe.backends.torch.ops import TorchFrame, compute
 from pipe.backends.torch.weights import Weights
@@ -13,7 +23,6 @@ from pipe.backends.watchdog import watched
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import ReceiveFromPool, SendToPool
 from pipe.program.program import Program, Segment, last_uses
-from pipe.protocol.messages import ExpertRequest
 
 
 class TorchBackend:
@@ -33,7 +42,7 @@ class TorchBackend:
         watch = (lambda function: function) if device == "cpu" else watched
         self._compute, self._to_host = watch(compute), watch(_to_host)
         self._to_device = watch(partial(torch.tensor, device=self._device))
-        self._weights = Weights(program.tensors, self._device, on_loaded, storage)
+        self._weights = Weights(program, self._device, on_loaded, storage)
         self._caches = {cache: KvMemory(cache, capacity, kv_type, self._device) for cache in program.caches}
         self._states = {
             state: torch.zeros(capacity.blocks(state.group), state.floats, device=self._device)
@@ -57,6 +66,9 @@ class TorchBackend:
             if state.group == copy.group:
                 blocks[copy.target] = blocks[copy.source]
 
+    def set_resident(self, layer: int, experts: Collection[int]) -> None:
+        self._weights.set_resident(layer, experts)
+
     def expect_traffic(self, memory: memoryview) -> None:
         pass
 
@@ -68,13 +80,14 @@ class TorchBackend:
         values = dict(zip(segment.inputs, inputs, strict=True))
         frame = TorchFrame(self._weights, self._caches, self._states, self._device, chunks, values)
         last_use = last_uses(segment)
+        ends = (subgraph.until for subgraph in segment.subgraphs)
+        yield Pause(next(ends))
         for step, op in enumerate(segment.ops):
             if isinstance(op, SendToPool):
-                yield ExpertRequest(
-                    op.layer, op.first, self._to_host(frame[op.x]), self._to_host(frame[op.route])
-                )
+                rows, route = self._to_host(frame[op.x]), self._to_host(frame[op.route])
+                yield Pause(next(ends), NeedsPool(op.layer, rows, route))
             elif isinstance(op, ReceiveFromPool):
-                frame.values[op.out] = self._to_device((yield NeedsExpertReply()))
+                frame.values[op.out] = self._to_device((yield Pause(next(ends), NeedsExpertReply())))
             else:
                 frame.values[op.out] = self._compute(op, frame)
             frame.values = {value: rows for value, rows in frame.values.items() if last_use[value] > step}

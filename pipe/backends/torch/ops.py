@@ -96,6 +96,10 @@ def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
             return _route_by_softmax(frame[op.logits], op.used, rule, weights)
         case ops.Experts():
             return _experts(op, frame)
+        case ops.MaskRoute():
+            chosen, shares = frame[op.route].chunk(2, dim=1)
+            resident = torch.tensor(list(weights.shared[op.layer].slot_of), device=frame.device)
+            return torch.cat([chosen.masked_fill((chosen[..., None] == resident).any(-1), -1), shares], dim=1)
         case ops.Fetch() | ops.Prefetch():
             return frame[op.route][:, :0]  # this back end reads an expert when it gets to it
     raise NotImplementedError(type(op).__name__)
@@ -233,18 +237,18 @@ def _route_by_sigmoid(logits: Tensor, used: int, rule: ops.SigmoidRouting, weigh
     return torch.cat([experts.float(), shares * rule.scale], dim=1)
 
 
-def _mlp(x: Tensor, mlp: ops.Mlp, weights: Weights, expert: int | None = None) -> Tensor:
-    gate, up = (weights.project(x, part, expert) for part in (mlp.gate, mlp.up))
-    return weights.project(_activate(gate, up, mlp.activation, mlp.limit), mlp.down, expert)
+def _mlp(x: Tensor, mlp: ops.Mlp, weights: Weights, slot: int | None = None) -> Tensor:
+    gate, up = (weights.project(x, part, slot) for part in (mlp.gate, mlp.up))
+    return weights.project(_activate(gate, up, mlp.activation, mlp.limit), mlp.down, slot)
 
 
 def _experts(op: ops.Experts, frame: TorchFrame) -> Tensor:
     x = frame[op.x]
     chosen, shares = frame[op.route].chunk(2, dim=1)
     results = x.new_zeros(len(x), op.used, op.out.width)
-    uses = (chosen.reshape(-1, 1) == torch.arange(op.mlp.gate.weight.shape[0], device=x.device)).sum(0)
-    for expert in frame.weights.experts(op, uses.tolist(), len(x)):
+    uses = (chosen.reshape(-1, 1) == torch.arange(op.count, device=x.device)).sum(0)
+    for expert, slot in frame.weights.experts(op, uses.tolist(), len(x)):
         tokens, ranks = torch.where(chosen == expert)
         inputs = x[tokens] * shares[tokens, ranks, None] if op.weighs_input else x[tokens]
-        results[tokens, ranks] = _mlp(inputs, op.mlp, frame.weights, expert)
+        results[tokens, ranks] = _mlp(inputs, op.mlp, frame.weights, slot)
     return (results if op.weighs_input else results * shares[..., None]).sum(1)

@@ -1,41 +1,61 @@
 """Weights on a torch device, kept as the bytes of the file and expanded a slab at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
 from pipe.backends.backend import OnLoaded, Storage
 from pipe.backends.torch.dequantize import dequantize
 from pipe.backends.torch.sizes import SLAB_VALUES
+from pipe.experts.residency import ExpertSlots, slots_of
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.direct import aligned_bytes, block_bytes
+from pipe.formats.io.direct import Bytes, aligned_bytes, block_bytes
 from pipe.formats.io.tensor_files import TensorFiles
 from pipe.program.ops import Experts, Projection
+from pipe.program.program import Program
 
 
 class Weights:
-    def __init__(
-        self, tensors: Iterable[Tensor], device: torch.device, on_loaded: OnLoaded, storage: Storage
-    ) -> None:
-        self._device, self._cache = device, storage.cache
+    def __init__(self, program: Program, device: torch.device, on_loaded: OnLoaded, storage: Storage) -> None:
+        self._device, self._cache, self._reads = device, storage.cache, storage.reads
+        self.shared = {layer: ExpertSlots(op) for layer, op in program.shared_layers.items()}
         self._paged: dict[str, torch.Tensor] = {}  # the one expert that is in hand, by the name of its stack
         self._bytes: dict[str, torch.Tensor] = {}
-        for tensor in tensors:
+        for tensor in program.tensors:
             blocks = aligned_bytes(block_bytes(tensor.offset, tensor.nbytes))
             data = TensorFiles([tensor], storage.reads).load(tensor, 0, tensor.nbytes, blocks)
             self._bytes[tensor.name] = torch.from_numpy(data).reshape(*tensor.shape[:-1], -1).to(device)
             on_loaded(tensor.nbytes)
 
     def vector(self, tensor: Tensor) -> torch.Tensor:
-        return dequantize(self._bytes[tensor.name].reshape(1, -1), tensor.type).reshape(tensor.shape)
+        return dequantize(self._bytes[tensor.name].reshape(1, -1), tensor.type).reshape(-1, *tensor.shape[1:])
 
     def rows(self, tensor: Tensor, numbers: torch.Tensor) -> torch.Tensor:
         return dequantize(self._bytes[tensor.name][numbers], tensor.type)
 
-    def experts(self, op: Experts, uses: list[int], tokens: int) -> Iterator[int]:
-        """Each used expert, in any order. `project` can use a paged one only during its turn."""
+    def set_resident(self, layer: int, experts: Collection[int]) -> None:
+        slots = slots_of(self.shared, layer)
+        stacks = (*slots.op.mlp.weights, *slots.op.mlp.biases)
+
+        def store(slot: int, parts: list[Bytes]) -> None:
+            for stack, part in zip(stacks, parts, strict=True):
+                target = self._bytes[stack.name][slot]
+                target.copy_(torch.from_numpy(part).view_as(target))
+
+        slots.change_to(experts, stacks, store, self._reads, self._cache)
+
+    def experts(self, op: Experts, uses: list[int], tokens: int) -> Iterator[tuple[int, int]]:
+        """Yields each used expert that the op computes, in any order, with its slot for `project`.
+
+        A paged one can be used only during its turn.
+        """
+        if op.resident:
+            yield from (
+                (expert, slot) for expert, slot in self.shared[op.layer].slot_of.items() if uses[expert]
+            )
+            return
         if not op.paged:
-            yield from (expert for expert, count in enumerate(uses) if count)
+            yield from ((expert, expert) for expert, count in enumerate(uses) if count)
             return
         assert self._cache
         for expert, parts in self._cache.copies(op.layer, uses, tokens):
@@ -43,10 +63,10 @@ class Weights:
                 stack.name: torch.from_numpy(part).reshape(stack.shape[1], -1).to(self._device)
                 for stack, part in zip(op.mlp.weights, parts, strict=True)
             }
-            yield expert
+            yield expert, expert
 
-    def project(self, x: torch.Tensor, projection: Projection, expert: int | None = None) -> torch.Tensor:
-        weight, which = projection.weight, () if expert is None else expert
+    def project(self, x: torch.Tensor, projection: Projection, slot: int | None = None) -> torch.Tensor:
+        weight, which = projection.weight, () if slot is None else slot
         rows = self._bytes[weight.name][which] if weight.name in self._bytes else self._paged[weight.name]
         slabs = rows.split(max(SLAB_VALUES // weight.shape[-1], 1))
         y = torch.cat([x @ dequantize(slab, weight.type).T for slab in slabs], dim=1)

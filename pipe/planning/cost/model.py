@@ -20,7 +20,7 @@ from pipe.program.rewrites import moe_layers, pool_program, stage_program
 from pipe.settings import Settings
 from pipe.units import flag_size
 
-Outside = tuple[tuple[int, int], ...]  # as in StagePlan
+Outside = tuple[tuple[int, int], ...]  # the offloaded layers, each with how many experts its stage holds
 
 
 class Catalog:
@@ -62,7 +62,8 @@ class Catalog:
     def _program(self, layers: range, outside: Outside, pooled: bool, rows_on_demand: bool) -> Program:
         if not (outside or rows_on_demand):
             return self.recorded(layers)
-        return stage_program(self.recorded(layers), dict(outside), pooled, rows_on_demand)
+        resident = {layer: range(kept) for layer, kept in outside}
+        return stage_program(self.recorded(layers), resident, pooled, rows_on_demand)
 
     def _footprint(
         self, backend: str, shape: tuple[range, Outside, bool, bool], capacity: Capacity, streams: bool
@@ -75,7 +76,7 @@ class Catalog:
         return Work.of(self.recorded(layers), self._kv_types)
 
     def _pages(self, outside: Outside) -> PageMap:
-        return PageMap([self.whole], dict(outside))
+        return PageMap([self.whole], {layer: range(kept) for layer, kept in outside})
 
 
 def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:

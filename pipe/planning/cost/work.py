@@ -16,7 +16,7 @@ _DELTA_RULE_PASSES = 4  # over its state, for each token
 FREE_OPS = (
     *(ops.Embed, ops.Scale, ops.SoftCap, ops.Rotate, ops.Add, ops.Norm, ops.PositionScale),
     *(ops.Columns, ops.Join, ops.Gate, ops.Convolve, ops.Angles, ops.Rope, ops.Route),
-    *(ops.Fetch, ops.Prefetch, ops.SendToPool, ops.ReceiveFromPool),
+    *(ops.Fetch, ops.Prefetch, ops.MaskRoute, ops.SendToPool, ops.ReceiveFromPool),
 )
 
 

@@ -18,7 +18,7 @@ from pipe.planning.cost.process_memory import (
 from pipe.planning.cost.time import GpuSpeed, Speed, StageCost, streaming_break_even, upload_bandwidth
 from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
-from pipe.planning.plan import CachePlan, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
+from pipe.planning.plan import CachePlan, ExpertPlacement, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.speculation import plan_speculation
 from pipe.program.batch import Capacity, blocks_for, window_blocks
 from pipe.protocol.sizes import micro_batches_in_flight, size_links, size_pool_link
@@ -46,6 +46,11 @@ class StageShare(NamedTuple):
 
     layers: range
     outside: Outside = ()
+
+    @classmethod
+    def of(cls, stage: StagePlan) -> "StageShare":
+        outside = tuple((each.layer, len(each.resident)) for each in stage.offloaded)
+        return cls(range(stage.layers[0], stage.layers[1] + 1), outside)
 
 
 class Assembly:
@@ -203,11 +208,14 @@ class Assembly:
     def _plan(self, parts: Sequence[StageShare], cache_bytes: Mapping[int, int]) -> Plan:
         catalog, settings = self.catalog, self.settings
         caches = {host: self._cache(parts, host, size) for host, size in cache_bytes.items()}
-        stages = tuple(self._stage(index, part, caches) for index, part in enumerate(parts))
-        homes: dict[int, str] = dict.fromkeys(catalog.moe_layers, "stage")
-        for part, site in zip(parts, self.sites, strict=True):
-            for layer, kept in part.outside:
-                homes[layer] = "mixed" if kept else "pool" if caches[site.host].filled else "ssd"
+        pooled: dict[int, list[int]] = {host: [] for host in self.hosts}
+        for index, (part, site) in enumerate(zip(parts, self.sites, strict=True)):
+            pooled[site.host] += [layer for layer, _ in part.outside if self.uses_pool(index)]
+        pools = {host: self._pool(host, layers) for host, layers in pooled.items() if layers}
+        stages = tuple(
+            self._stage(index, part, caches.get(self.sites[index].host), list(pools))
+            for index, part in enumerate(parts)
+        )
         return Plan(
             architecture=catalog.model.checkpoint.architecture,
             vocab_size=catalog.model.vocab_size,
@@ -218,10 +226,12 @@ class Assembly:
             capacity=self.capacity,
             state_groups=tuple(catalog.whole.state_groups),
             window=catalog.whole.window,
-            hosts=tuple(self._host(host, stages, caches.get(host)) for host in self.hosts),
+            hosts=tuple(self._host(host, stages, host in caches, pools.get(host)) for host in self.hosts),
             stages=stages,
             links=self._links,
-            experts=tuple(homes.get(layer) for layer in range(catalog.model.layer_count)),
+            moe_layers=tuple(catalog.moe_layers),
+            caches=tuple(caches.values()),
+            pools=tuple(pools.values()),
             check_tensors=settings.check_tensors,
             address=settings.address,
             cache_prompt=settings.cache_prompt,
@@ -234,6 +244,7 @@ class Assembly:
         size = min(max(size, pages.smallest_bytes), pages.whole_bytes)
         share = sum(pages.slots(size).values()) / pages.pages.total()
         return CachePlan(
+            host=self.hosts.index(host),
             slot_budget=size,
             bytes=pages.arena_bytes(size),
             share=share,
@@ -244,11 +255,13 @@ class Assembly:
             save_profile=str(settings.save_profile.absolute()) if settings.save_profile else None,
         )
 
-    def _stage(self, index: int, part: StageShare, caches: Mapping[int, CachePlan]) -> StagePlan:
+    def _stage(self, index: int, part: StageShare, cache: CachePlan | None, pools: list[int]) -> StagePlan:
+        """Returns a stage that holds the lowest experts of a shared layer. `pools` lists their hosts."""
         site, shape = self.sites[index], self._shape(index, part)
         pinned_share = self._pinned_share(index, self.catalog.divide_experts(*part)[1].bytes)
         streams = part.outside and self._stream_from[index]
         stream_from = self._break_even(index, pinned_share) if streams else None
+        pool = pools.index(site.host) if shape[2] else None
         return StagePlan(
             device=site.device.name,
             backend=site.backend,
@@ -257,12 +270,12 @@ class Assembly:
             rows_on_demand=self.catalog.program(*shape).table_on_demand is not None,
             memory=self.memory(index, part),
             limit_bytes=site.limit_bytes,
-            cost=self._cost(index, part, caches.get(site.host), stream_from, pinned_share),
+            cost=self._cost(index, part, cache, stream_from, pinned_share),
             host=self.hosts.index(site.host),
             card=site.gpu.uuid if site.gpu else "",
-            outside=part.outside,
-            pooled=shape[2],
-            stream_from=stream_from,
+            offloaded=tuple(
+                ExpertPlacement(layer, tuple(range(kept)), pool, stream_from) for layer, kept in part.outside
+            ),
             stream_from_unpinned=self._break_even(index, 0) if streams else None,
             pin_bytes=self._pin_bytes[index],
             entry=site.device.entry,
@@ -301,10 +314,11 @@ class Assembly:
             pcie_bandwidth=upload_bandwidth(site.gpu, pinned_share) if site.gpu else 0,
         )
 
-    def _host(self, host: int, stages: Sequence[StagePlan], cache: CachePlan | None) -> HostPlan:
+    def _host(
+        self, host: int, stages: Sequence[StagePlan], has_cache: bool, pool: PoolPlan | None
+    ) -> HostPlan:
         own, files = self.machine.hosts[host], self.machine.files[host]
-        pooled = [stage for stage in stages if self.hosts[stage.host] == host and stage.pooled]
-        pool = self._pool(host, [layer for stage in pooled for layer, _ in stage.outside]) if pooled else None
+        pooled = [stage for stage in stages if self.hosts[stage.host] == host and stage.pool is not None]
         pool_rings = 2 * len(pooled) * ring_bytes(pool.link) if pool else 0
         return HostPlan(
             name=own.name,
@@ -313,9 +327,7 @@ class Assembly:
             reads=ReadPolicy(
                 direct=self.settings.direct_io and not files.direct_refusal, stamps=files.stamps
             ),
-            cache=cache,
-            pool=pool,
-            process_bytes=self._process_bytes(host, helpers=bool(cache) + bool(pool)) + pool_rings,
+            process_bytes=self._process_bytes(host, helpers=has_cache + bool(pool)) + pool_rings,
             ram_bytes=self.machine.budget(host),
             address=own.address,
             node=own.node,
@@ -325,7 +337,8 @@ class Assembly:
     def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:
         ops = [self.catalog.moe_layers[layer] for layer in layers]
         link = size_pool_link(ops[0].x.width, max(op.used for op in ops), self.capacity)
-        return PoolPlan(self.pool_threads[host], self.catalog.pool_footprint(layers, self.capacity), link)
+        memory = self.catalog.pool_footprint(layers, self.capacity)
+        return PoolPlan(self.hosts.index(host), self.pool_threads[host], memory, link)
 
     def _gpus(self, host: int) -> tuple[GpuPlan, ...]:
         gpus = {}
@@ -361,5 +374,5 @@ class Assembly:
         files = sum(stamp.size for stamp in host.reads.stamps)
         kv = sum(stage.memory.kv for stage in plan.stages if (stage.host, stage.device) == (number, "cpu"))
         held = plan.bytes_on("cpu", number) - (kv if host.reads.direct else 0)
-        tight = held + files > host.ram_bytes or bool(host.cache and host.cache.share < 1)
+        tight = held + files > host.ram_bytes or bool((cache := plan.cache_on(number)) and cache.share < 1)
         return replace(host, reads=replace(host.reads, tight=tight))

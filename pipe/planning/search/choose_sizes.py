@@ -57,11 +57,11 @@ def smallest(placement: Placement) -> Fit:
 
 def with_longer_chunks(placement: Placement, usual: Fit) -> Fit:
     """Returns the plan with the longest chunks that a GPU has room to stream the pool's experts for."""
-    if placement.machine.settings.micro_batch or not (placement.has_gpus and usual.plan.stages_by_pool):
+    if placement.machine.settings.micro_batch or not (placement.has_gpus and usual.plan.pools):
         return usual
     for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.chunk):
         _, plan = longer = _resident(placement, usual.sizes._replace(chunk=chunk))
-        if fits(plan) and _spares_gpus(plan) and any(stage.stream_from for stage in plan.stages):
+        if fits(plan) and _spares_gpus(plan) and any(stage.streamed for stage in plan.stages):
             return longer
     return usual
 
@@ -141,11 +141,12 @@ def _shares_of_room(plan: Plan) -> tuple[float, float]:
     """What state and buffers take of the RAM that could be cache, on the host where that is most."""
     shares = [(0.0, 0.0)]
     for number, host in enumerate(plan.hosts):
-        if host.cache:
+        if cache := plan.cache_on(number):
             own = [stage.memory for stage in plan.stages if stage.host == number and stage.device == "cpu"]
             kv = sum(memory.kv for memory in own)
-            buffers = sum(memory.buffers for memory in own) + (host.pool.memory.total if host.pool else 0)
-            room = max(host.ram_bytes - plan.bytes_on("cpu", number) + host.cache.bytes + kv + buffers, 1)
+            pool = plan.pool_on(number)
+            buffers = sum(memory.buffers for memory in own) + (pool.memory.total if pool else 0)
+            room = max(host.ram_bytes - plan.bytes_on("cpu", number) + cache.bytes + kv + buffers, 1)
             shares.append((kv / room, buffers / room))
     return max(kv for kv, _ in shares), max(buffers for _, buffers in shares)
 

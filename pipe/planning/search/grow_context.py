@@ -92,7 +92,7 @@ def _into_vram_of_experts(placement: Placement, start: Fit, context: int) -> Fit
     moved = _outside(found.plan) - _outside(before)
     if moved > _FEW_EXPERTS * placement.catalog.all_experts.bytes or not is_worth_it(found.plan):
         return None
-    if before.stages_by_pool or paging:  # its chunks were chosen for streaming already
+    if before.pools or paging:  # its chunks were chosen for streaming already
         return found
     streaming = with_longer_chunks(placement, found)
     return streaming if is_worth_it(streaming.plan) else found
@@ -111,22 +111,23 @@ def _naming_the_cost(before: Plan, plan: Plan) -> Plan:
 
 def _resized(placement: Placement, sizes: Sizes, plan: Plan) -> Plan:
     """Returns the same layers and experts in the same places, with other sizes."""
-    parts = [StageShare(range(stage.layers[0], stage.layers[1] + 1), stage.outside) for stage in plan.stages]
+    parts = [StageShare.of(stage) for stage in plan.stages]
     paging = _paging_hosts(placement, plan)
     return assemble(placement.catalog, placement.machine, placement.sites, sizes, parts, paging)
 
 
 def _has_room(placement: Placement, before: Plan, plan: Plan) -> bool:
     """Tells whether it fits, with no smaller cache, and with some of the RAM that `before` left."""
-    for number, (old, new) in enumerate(zip(before.hosts, plan.hosts, strict=True)):
-        if old.cache and old.cache.share < 1 and placement.machine.settings.expert_cache is None:
+    for number, host in enumerate(before.hosts):
+        old, new = before.cache_on(number), plan.cache_on(number)
+        if old and old.share < 1 and placement.machine.settings.expert_cache is None:
             allowed = 0 if _has_kv_in_ram(plan, number) else _MOST_OF_A_CACHE_FOR_TABLES
-            if not new.cache or new.cache.slot_budget < (1 - allowed) * old.cache.slot_budget:
+            if not new or new.slot_budget < (1 - allowed) * old.slot_budget:
                 return False
             continue
         used = before.bytes_on("cpu", number)
-        spare = old.ram_bytes - used - (0 if number else grammar_bytes(plan.vocab_size))
-        share = 1 if old.ram_bytes == placement.machine.settings.ram else _MOST_OF_FREE_RAM
+        spare = host.ram_bytes - used - (0 if number else grammar_bytes(plan.vocab_size))
+        share = 1 if host.ram_bytes == placement.machine.settings.ram else _MOST_OF_FREE_RAM
         if plan.bytes_on("cpu", number) - used > share * max(spare, 0):
             return False
     return fits(plan)
@@ -138,15 +139,15 @@ def _source(plan: Plan, longer: Plan) -> str:
         in_vram = sum(stage.cost.experts.bytes for stage in plan.stages if stage.device != "cpu")
         return ", in place of experts" if 0 < gpu_excess(longer) <= in_vram else ", which is not free"
     pages = any(
-        host.cache and other.cache and other.cache.share < host.cache.share and _has_kv_in_ram(plan, number)
-        for number, (host, other) in enumerate(zip(plan.hosts, longer.hosts, strict=True))
+        other.share < cache.share and _has_kv_in_ram(plan, cache.host)
+        for cache in plan.caches
+        if (other := longer.cache_on(cache.host))
     )
     return ", out of the expert cache" if pages else ", which is free"
 
 
 def _paging_hosts(placement: Placement, plan: Plan) -> set[int]:
-    caches = zip(placement.hosts, (host.cache for host in plan.hosts), strict=True)
-    return {host for host, cache in caches if cache and cache.share < 1}
+    return {placement.hosts[cache.host] for cache in plan.caches if cache.share < 1}
 
 
 def _has_kv_in_ram(plan: Plan, host: int) -> bool:
@@ -163,7 +164,7 @@ def _held(plan: Plan, kind: str) -> int:
     """Returns the bytes of VRAM, or of RAM outside the expert caches."""
     if kind == "VRAM":
         return sum(stage.bytes for stage in plan.stages if stage.device != "cpu")
-    caches = sum(host.cache.bytes for host in plan.hosts if host.cache)
+    caches = sum(cache.bytes for cache in plan.caches)
     return sum(plan.bytes_on("cpu", host) for host in range(len(plan.hosts))) - caches
 
 
@@ -181,5 +182,5 @@ def _on_disk(plan: Plan) -> float:
     return sum(
         (1 - cache.share) * stage.cost.paged.bytes
         for stage in plan.stages
-        if (cache := plan.hosts[stage.host].cache)
+        if (cache := plan.cache_on(stage.host))
     )

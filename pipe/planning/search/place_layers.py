@@ -131,8 +131,7 @@ class Placement:
             return self._plan(sizes, ())
         plan = self._plan(sizes, hosts)
         if len(hosts) > 1 and fits(plan):
-            caches = zip(self.hosts, (host.cache for host in plan.hosts), strict=True)
-            short = {host for host, cache in caches if cache and cache.share < 1}
+            short = {self.hosts[cache.host] for cache in plan.caches if cache.share < 1}
             if short != hosts and fits(leaner := self._plan(sizes, short)):
                 return leaner
         return plan

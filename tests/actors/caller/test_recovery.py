@@ -131,8 +131,8 @@ def test_a_kill_for_memory_leads_to_paging_and_a_second_to_an_error(
     with run_on_ray(plan, announced.append) as coordinator:
         assert answer_with(coordinator, at_fifth_token=lambda: kill_for_memory(8)) == expected
         assert f"{plan.stage_name(0)} died: it was killed for want of memory" in caplog.text
-        assert announced == [coordinator.plan] and not plan.home.cache
-        assert coordinator.plan.home.cache.share < 1 and coordinator.experts.stats().misses
+        assert announced == [coordinator.plan] and not plan.cache_on(0)
+        assert coordinator.plan.cache_on(0).share < 1 and coordinator.experts.stats().misses
         with pytest.raises(PipelineError, match=r"stage 0 .* want of memory.* memory ran out again"):
             answer_with(coordinator, at_fifth_token=lambda: kill_for_memory(9))
         wait_for(lambda: not tree.living(), "a failed pipeline to let go of its processes")

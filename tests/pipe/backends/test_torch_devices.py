@@ -67,11 +67,12 @@ def run_on_fake_gpu(model):
     first_expert_alone = mock.patch.object(FakeTensor, "tolist", lambda uses: [1] + [0] * (len(uses) - 1))
     with FakeTensorMode(allow_non_fake_inputs=True), WithoutGpu(), first_expert_alone:
         streams = finish(TorchBackend(first, capacity, GPU).steps(0, chunks, ()))
-        backend = TorchBackend(with_pool(last, dict.fromkeys(moe_layers[-1:], 1)), capacity, GPU)
+        backend = TorchBackend(with_pool(last, dict.fromkeys(moe_layers[-1:], (0,))), capacity, GPU)
         steps, answer = backend.steps(0, chunks, streams), None
+        next(steps)
         if moe_layers:
-            answer = next(steps).x
-            assert isinstance(next(steps), NeedsExpertReply)
+            answer = next(steps).need.rows
+            assert isinstance(next(steps).need, NeedsExpertReply)
         with pytest.raises(StopIteration) as end:
             steps.send(answer)
         for group in GROUPS:

@@ -42,7 +42,7 @@ def test_every_larger_budget_fits_and_is_kept(model, more, experts):
     chosen = plan(model, ram=ram, experts=experts)
     assert chosen.fits
     assert chosen.bytes_on("cpu") <= ram
-    if chosen.home.cache and chosen.home.cache.share < 0.9:
+    if chosen.cache_on(0) and chosen.cache_on(0).share < 0.9:
         assert (
             ram - chosen.bytes_on("cpu") < 300_000
         )  # the cache takes what is left, to within a slot of each size
@@ -56,7 +56,7 @@ def test_a_paging_cache_leaves_room_for_grammars(shaped):
 def test_the_embedding_table_and_then_sequences_give_way_before_experts_are_paged(model):
     roomy = plan(model)
     tighter = plan(model, ram=roomy.bytes_on("cpu") - (1 << 20))
-    assert (roomy.home.cache, tighter.home.cache, tighter.experts) == (None, None, ("stage",) * 16)
+    assert (roomy.cache_on(0), tighter.cache_on(0), tighter.experts) == (None, None, ("stage",) * 16)
     assert [each.stages[0].rows_on_demand for each in (roomy, tighter)] == [False, True]
     assert "shrink to -np 4" in tighter.warnings[0]
 

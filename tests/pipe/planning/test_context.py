@@ -35,7 +35,7 @@ def plan(checkpoint, machine, **options):
 
 
 def places(plan):
-    return [(stage.device, stage.layers, stage.outside) for stage in plan.stages]
+    return [(stage.device, stage.layers, stage.resident) for stage in plan.stages]
 
 
 def cost_of_context(plan):
@@ -53,9 +53,9 @@ def test_it_is_the_trained_length_where_that_fits_and_its_kv_is_planned(model, m
 def test_on_cpus_it_takes_the_spare_budget_and_nothing_else_gives_way(model, options):
     found, short = (plan(model, host(), ram=8 * GIB, context=each, **options) for each in (None, 8192))
     assert 65536 < found.context < TRAINED
-    assert (places(found), found.home.cache, found.warnings) == (
+    assert (places(found), found.cache_on(0), found.warnings) == (
         places(short),
-        short.home.cache,
+        short.cache_on(0),
         short.warnings,
     )
     assert (found.parallel, found.capacity.tokens) == (short.parallel, short.capacity.tokens)
@@ -78,21 +78,21 @@ def test_a_saved_plan_keeps_its_context_with_more_memory_and_with_a_little_less(
 def test_under_paging_the_expert_cache_keeps_all_of_its_memory(shaped, model):
     assert plan(shaped("ling"), host(), ram=GIB).context == 2048
     found = plan(model, host(), ram=4 * GIB)
-    assert found.home.cache.share < 1
-    assert found.home.cache == plan(model, host(), ram=4 * GIB, context=8192).home.cache
+    assert found.cache_on(0).share < 1
+    assert found.cache_on(0) == plan(model, host(), ram=4 * GIB, context=8192).cache_on(0)
     assert "-c 16384 takes 192." in found.context_note
     assert "more RAM, out of the expert cache" in found.context_note
 
 
 def test_it_grows_beside_an_expert_cache_of_a_given_size(model):
     found = plan(model, host(), expert_cache=GIB)
-    assert (found.context, found.home.cache.slot_budget) == (TRAINED, GIB)
+    assert (found.context, found.cache_on(0).slot_budget) == (TRAINED, GIB)
 
 
 def test_a_gpu_gives_a_few_experts_for_32768_tokens_and_says_so(model):
     found, short = (plan(model, host(4 * GIB), context=each) for each in (None, 8192))
     assert (found.context, found.parallel, found.capacity.tokens) == (32768, 16, short.capacity.tokens)
-    moved = found.home.cache.bytes - short.home.cache.bytes
+    moved = found.cache_on(0).bytes - short.cache_on(0).bytes
     assert moved == pytest.approx((32768 - 8192) * KV_PER_TOKEN, rel=0.02)
     (warning,) = cost_of_context(found)
     assert "-c 8192 would keep those on the GPU" in warning
@@ -110,7 +110,7 @@ def test_beyond_that_it_takes_only_spare_vram(model):
 def test_no_paging_begins_for_it(model):
     ram = plan(model, host(4 * GIB), context=8192).bytes_on("cpu") + 300 * MIB
     found = plan(model, host(4 * GIB), ram=ram)
-    assert (found.context, found.home.cache.share) == (16384, 1)
+    assert (found.context, found.cache_on(0).share) == (16384, 1)
 
 
 def test_a_gpu_keeps_most_of_its_experts(tmp_path):

@@ -47,8 +47,8 @@ def test_scout_fits_two_small_gpus(shaped, ram, context, home):
     for stage in found.stages:
         # Full to within an expert or two of 82 MB.
         assert 9.5 * GIB - 170e6 < stage.bytes <= stage.limit_bytes == 9.5 * GIB
-        assert stage.pooled
-        assert sum(bool(kept) for _, kept in stage.outside) <= 1
+        assert stage.pool == 0
+        assert sum(bool(each.resident) for each in stage.offloaded) <= 1
     assert found.estimate.decode_bottleneck == {"pool": "the expert pool", "ssd": "the disk"}[home]
 
 
@@ -56,7 +56,7 @@ def test_every_weight_of_scout_is_counted_once_and_the_embedding_stays_on_the_ho
     scout = shaped("scout")
     found = plan(scout, devices=TWO_SMALL, ram=64 * GIB)
     table = scout.tensors["token_embd.weight"].nbytes
-    placed = sum(stage.memory.weights for stage in found.stages) + found.home.cache.bytes + table
+    placed = sum(stage.memory.weights for stage in found.stages) + found.cache_on(0).bytes + table
     assert placed == pytest.approx(sum(tensor.nbytes for tensor in scout.tensors.values()), rel=5e-4)
     assert found.stages[0].memory.on_host > table > found.stages[1].memory.on_host
 
@@ -75,7 +75,7 @@ def test_a_long_context_lies_wholly_on_the_gpus(shaped, split):
     assert devices(found) == ["cuda:0", "cuda:1"]
     needed = 22 * 31232 * 2 * 4 * 64 * 2
     assert needed <= sum(stage.memory.kv for stage in found.stages) < 1.02 * needed
-    assert (found.home.cache, found.home.pool) == (None, None)
+    assert (found.cache_on(0), found.pool_on(0)) == (None, None)
 
 
 def test_quantized_kv_takes_about_half(shaped):
@@ -100,7 +100,7 @@ def test_unequal_gpus_get_equal_times_unless_memory_forbids(shaped):
 
 def test_experts_that_fit_only_with_an_uneven_split_need_no_pool(shaped):
     found = plan(shaped("30b-a3b"), host(8 * GIB, 16 * GIB))
-    assert (set(found.experts), found.home.pool) == ({"stage"}, None)
+    assert (set(found.experts), found.pool_on(0)) == ({"stage"}, None)
 
 
 def test_the_default_context_shrinks_before_layers_leave_the_gpu(shaped):
@@ -185,7 +185,7 @@ def test_only_a_plan_that_is_not_for_running_imagines_hardware(shaped):
 def test_experts_are_streamed_sooner_over_a_faster_bus(shaped):
     def streams_from(pcie):
         found = plan(shaped("30b-a3b"), host(gpu(0, 8 * GIB, pcie=pcie)), micro_batch=512)
-        return found.stages[0].stream_from
+        return found.stages[0].offloaded[0].stream_from
 
     assert streams_from(25e9) < streams_from(8e9)
     assert streams_from(0.25e9) is None

@@ -39,7 +39,7 @@ def test_auto_takes_the_gpus_of_all_hosts_and_each_has_its_own_pool(shaped):
     hosts = [node("a", cores=0), node("b", 6 * GIB, ram=8 * GIB), node("c", 6 * GIB, ram=8 * GIB)]
     plan = make_plan(shaped("30b-a3b"), Settings(), hosts)
     assert places(plan) == ["b/cuda:0", "c/cuda:0"]
-    assert [bool(each.pool) for each in plan.hosts] == [False, True, True]
+    assert [pool.host for pool in plan.pools] == [1, 2] and {stage.pool for stage in plan.stages} == {0, 1}
     assert "ssd" not in plan.experts
     assert all(plan.bytes_on("cpu", number) <= each.ram_bytes for number, each in enumerate(plan.hosts))
 
@@ -55,7 +55,7 @@ def test_only_the_host_that_is_short_pages(shaped):
     hosts = [node("a", ram=32 * GIB), node("b", ram=GIB * 5 // 8)]
     plan = make_plan(shaped("30b-a3b"), Settings(devices="a/cpu,b/cpu"), hosts)
     assert plan.fits
-    assert [bool(each.cache) for each in plan.hosts] == [False, True]
+    assert [cache.host for cache in plan.caches] == [1]
 
 
 def test_each_host_reads_its_own_copy(moe):

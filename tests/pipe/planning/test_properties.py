@@ -53,9 +53,9 @@ def check(plan, own):
     assert all(stage.bytes <= stage.limit_bytes for stage in plan.stages)
     assert all(plan.bytes_on(f"cuda:{each.index}") < each.free_bytes for each in own.survey.gpus)
     assert plan.bytes_on("cpu") < own.free_bytes
-    assert bool(plan.home.cache) == any(stage.outside for stage in plan.stages)
-    assert bool(plan.home.pool) == any(stage.pooled for stage in plan.stages)
-    assert all(stage.pooled for stage in plan.stages if stage.card and stage.outside)
+    assert bool(plan.cache_on(0)) == any(stage.offloaded for stage in plan.stages)
+    assert bool(plan.pool_on(0)) == any(stage.pool is not None for stage in plan.stages)
+    assert all(stage.pool is not None for stage in plan.stages if stage.card and stage.offloaded)
     assert all(link.slots > plan.workers for link in plan.links)
 
 

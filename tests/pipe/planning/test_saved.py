@@ -47,6 +47,19 @@ def test_a_plan_for_imagined_gpus_runs_on_real_ones_while_they_have_room(shaped,
         follow(model, host(), path)
 
 
+def test_a_scattered_resident_set_is_shown_but_not_saved_as_a_count(shaped, tmp_path):
+    model, path = shaped("30b-a3b"), tmp_path / "plan.json"
+    plan = make_plan(model, Settings(devices="cuda:0", context=4096), [host(10 * GIB)])
+    *others, last = plan.stages[0].offloaded
+    stage = replace(plan.stages[0], offloaded=(*others, replace(last, resident=(9, 2, 3))))
+    scattered = replace(plan, stages=(stage,))
+    shown = [(each["layers"], each["resident"]) for each in scattered.to_json()["stages"][0]["offloaded"]]
+    assert shown == [(f"0-{last.layer - 1}", ""), (str(last.layer), "2-3,9")]
+    with pytest.raises(InputError, match=f"layer {last.layer} keeps other experts than its first 3"):
+        save_plan(path, scattered, model)
+    assert not path.exists()
+
+
 def test_flags_may_change_sizes_but_not_the_placement(moe, shaped, tmp_path):
     saved(moe, host(), path := tmp_path / "plan.json", devices="cpu,cpu")
     assert follow(moe, host(), path, context=512).context == 512

@@ -27,6 +27,7 @@ CHUNKS = [Chunk([1, 2], 0, {FULL: [0], WINDOWED: [0], RECURRENT: [0]})]
 # These compute nothing, and need an expert cache or a pool to run. The tests of paging and pooling run them.
 EXCHANGES = {ops.Fetch, ops.Prefetch, ops.SendToPool, ops.ReceiveFromPool}
 NO_KERNEL = {ops.Embed, *EXCHANGES}  # the host looks up embeddings
+NOT_ON_CPU = {ops.MaskRoute}  # the cpu back end refuses to share a layer with the pool
 
 
 def subclasses(kind):
@@ -71,6 +72,10 @@ def forgotten_by(kind, folder):
     program = program_with(kind, Builder(folder / "weights"))
     assert kind in map(type, program.body.ops)
     for name, use in USERS.items():
+        if name == "cpu" and kind in NOT_ON_CPU:
+            with pytest.raises(ValueError, match="experts or none"):
+                use(program)
+            continue
         try:
             use(program)
         except NotImplementedError:

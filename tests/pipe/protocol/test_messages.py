@@ -65,7 +65,7 @@ EXAMPLES = [
     BatchFailed("bad sector"),
     PipelineFailed("stage 0 died"),
     PoolHello("pipe-0"),
-    ExpertRequest(3, 0, ROWS, -ROWS),
+    ExpertRequest(3, ROWS, -ROWS),
     ExpertReply(0.5, ROWS),
 ]
 each_example = pytest.mark.parametrize("message", EXAMPLES, ids=lambda message: type(message).__name__)

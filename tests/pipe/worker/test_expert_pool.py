@@ -6,19 +6,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipe.backends.backend import NeedsExpertReply
+from pipe.backends.backend import NeedsExpertReply, NeedsPool, Pause
 from pipe.engine.local import run_locally
 from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
 from pipe.program.batch import StateCopy
-from pipe.protocol.messages import BatchFailed, ExpertReply, ExpertRequest, MicroBatch, receive, send
+from pipe.program.program import ALL_LAYERS
+from pipe.protocol.messages import BatchFailed, ExpertReply, MicroBatch, receive, send
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import LinkClosed, LinkSize
 from pipe.transport.ring import RingListener, RingSender
-from pipe.worker.interleaver import Interleaver, PoolLink
+from pipe.worker.expert_pool import RingExpertClient
+from pipe.worker.interleaver import Interleaver
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
+LAYERS = 3  # of the work on a Bench
 GREEDY = {"sampling": SamplingParams(temperature=0), "max_tokens": 6, "logprobs": 5}
 
 
@@ -41,16 +44,15 @@ def test_sequences_that_overlap_in_the_stages_keep_their_answers(moe):
     np.testing.assert_allclose(*([tokens[0][1] for tokens in each] for each in (got, expected)), atol=0.1)
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_a_stage_and_the_pool_can_share_a_layer(moe, backend):
-    plan = make_plan(moe, Settings(devices="cpu", experts="pool", runtime="local", backend=backend))
+def test_a_stage_and_the_pool_can_share_a_layer(moe):
+    plan = make_plan(moe, Settings(devices="cpu", experts="pool", runtime="local", backend="torch"))
     with run_locally(plan) as whole:
         expected = answer(whole, prompt=PROMPT, **GREEDY)
     (stage,) = plan.stages
-    shared = replace(stage, outside=((1, 2), *stage.outside[2:]))
+    shared = replace(stage, offloaded=(replace(stage.offloaded[1], resident=(3, 1)), *stage.offloaded[2:]))
     with run_locally(replace(plan, stages=(shared,))) as mixed:
         got = answer(mixed, prompt=PROMPT, **GREEDY)
-        assert mixed.experts.uses()[1][:2] == [0, 0] != mixed.experts.uses()[1][2:4]
+        assert [bool(uses) for uses in mixed.experts.uses()[1][:4]] == [True, False, True, False]
     assert got[0][0] == expected[0][0]
     assert got[0][1] == pytest.approx(expected[0][1], abs=0.05)
 
@@ -77,19 +79,23 @@ class Bench:
 
     def __init__(self):
         self.log = []
-        (questions, self.asked), (self.answers, answers) = link(), link()
+        (requests, self.submitted), (self.replies, replies) = link(), link()
         (downstream, self.results), (self.wake, self.upstream) = link(), link()
-        self.interleaver = Interleaver(3, downstream, PoolLink(questions, answers), lambda: 0.0)
+        self.interleaver = Interleaver(3, downstream, RingExpertClient(requests, replies), lambda: 0.0)
 
-    def add(self, name, asks=True, copies=()):
-        self.interleaver.add(MicroBatch([], copies), lambda frame: self.work(name, asks))
+    def add(self, name, sends=range(LAYERS), copies=()):
+        self.interleaver.add(MicroBatch([], copies), lambda frame: self.work(name, sends))
 
-    def work(self, name, asks):
-        rows = np.zeros((1, 2), np.float32)
-        for layer in range(2):
+    def work(self, name, sends):
+        rows, need = np.zeros((1, 2), np.float32), None
+        for layer in range(LAYERS):
+            yield Pause(layer + 1, need)
             self.log.append(f"{name}{layer}")
-            yield ExpertRequest(layer, 0, rows, rows) if asks else None
-            yield NeedsExpertReply() if asks else None
+            need = None
+            if layer in sends:
+                yield Pause(layer + 1, NeedsPool(layer, rows, rows))
+                need = NeedsExpertReply()
+        yield Pause(ALL_LAYERS, need)
         return BatchFailed(name)  # the one result that carries text
 
     def run(self, count):
@@ -102,30 +108,45 @@ class Bench:
         names = [receive(self.results).cause for _ in range(count)]
         self.wake.send(b"")
         thread.join()
-        self.asked.close()
+        self.submitted.close()
         pool.join()
         return names
 
     def be_the_pool(self):
         with suppress(LinkClosed):
             while True:
-                request = receive(self.asked)
+                request = receive(self.submitted)
                 time.sleep(0.02)
-                send(self.answers, ExpertReply(0.0, request.x))
+                send(self.replies, ExpertReply(0.0, request.x))
 
 
-def test_a_later_micro_batch_works_while_an_earlier_one_waits_but_never_overtakes_it():
+@pytest.mark.parametrize("sends", [(0, 1, 2), (), (0,), (1,), (0, 2)])
+def test_a_micro_batch_that_skips_exchanges_works_meanwhile_and_keeps_its_place(sends):
     bench = Bench()
     bench.add("a")
-    bench.add("b", asks=False)
+    bench.add("b", sends)
     bench.add("c")
     assert bench.run(3) == ["a", "b", "c"]
-    assert bench.log == ["a0", "b0", "c0", "a1", "b1", "c1"]
+    assert bench.log == [f"{name}{layer}" for layer in range(LAYERS) for name in "abc"]
 
 
-def test_a_read_that_fails_while_a_question_is_open_stops_the_stage_rather_than_hang_it():
+def test_a_step_through_all_layers_waits_until_the_one_ahead_has_reached_them():
+    def all_at_once(frame):
+        yield Pause(ALL_LAYERS)
+        bench.log.append("b")
+        return BatchFailed("b")
+
+    bench = Bench()
+    bench.add("a")
+    bench.interleaver.add(MicroBatch([]), all_at_once)
+    bench.add("c")
+    assert bench.run(3) == ["a", "b", "c"]
+    assert bench.log == ["a0", "a1", "a2", "b", "c0", "c1", "c2"]
+
+
+def test_a_read_that_fails_while_a_request_is_open_stops_the_stage_rather_than_hang_it():
     def work(frame):
-        yield ExpertRequest(0, 0, *np.zeros((2, 1, 2), np.float32))
+        yield Pause(1, NeedsPool(0, *np.zeros((2, 1, 2), np.float32)))
         raise OSError("bad sector")
 
     bench = Bench()
@@ -140,4 +161,4 @@ def test_a_copy_of_state_waits_for_all_earlier_micro_batches():
     bench.add("a")
     bench.add("b", copies=[StateCopy("recurrent", 0, 1)])
     assert bench.run(2) == ["a", "b"]
-    assert bench.log == ["a0", "a1", "b0", "b1"]
+    assert bench.log == ["a0", "a1", "a2", "b0", "b1", "b2"]

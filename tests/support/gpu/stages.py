@@ -89,18 +89,19 @@ def random_small(path, architecture, vocab=101, **options):
     return write_gguf(path, tensors, header, architecture, **options)
 
 
-def plan_on(checkpoint, gpus, *, kept=0, stream_from=None, rows_on_demand=False, **settings):
-    """A stage on each GPU; None is the processor. Each keeps `kept` experts of its first pooled layer."""
+def plan_on(checkpoint, gpus, *, resident=(), stream_from=None, rows_on_demand=False, **settings):
+    """Puts a stage on each GPU; None is the CPU. Each holds the `resident` of its first pooled layer."""
     devices = ",".join(["cpu"] * len(gpus))
     sizes = {"context": 192, "parallel": 3, "micro_batch": CHUNK}
     plan = make_plan(checkpoint, Settings(devices=devices, runtime="local", **sizes | settings))
 
     def moved(stage, gpu):
-        outside = tuple((layer, 0 if rank else kept) for rank, (layer, _) in enumerate(stage.outside))
-        stage = replace(stage, device="cuda:0", backend="cuda", card=gpu, outside=outside)
-        return replace(
-            stage, stream_from=stream_from, stream_from_unpinned=stream_from, rows_on_demand=rows_on_demand
+        offloaded = tuple(
+            replace(each, resident=() if rank else resident, stream_from=stream_from)
+            for rank, each in enumerate(stage.offloaded)
         )
+        stage = replace(stage, device="cuda:0", backend="cuda", card=gpu, offloaded=offloaded)
+        return replace(stage, stream_from_unpinned=stream_from, rows_on_demand=rows_on_demand)
 
     stages = [moved(stage, gpu) if gpu else stage for stage, gpu in zip(plan.stages, gpus, strict=True)]
     return replace(

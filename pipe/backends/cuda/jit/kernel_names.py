@@ -31,7 +31,7 @@ _ROWWISE = _Unit(
     ),
 )
 _PREFILL = _Unit("prefill.cu", ("narrow", "finish_gate", "finish"))
-_ROUTING = _Unit("routing.cu", ("route",))
+_ROUTING = _Unit("routing.cu", ("route", "mask_route"))
 _TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
 _VALUE_DIMS = (64, 128, 256, 512, 640)
 
@@ -105,7 +105,7 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
             yield _matmuls(op.stack.type)
         case ops.FeedForward() | ops.Experts() if op.mlp.gate.weight.type != op.mlp.up.weight.type:
             yield _gate_and_up(op.mlp.gate.weight.type, op.mlp.up.weight.type)
-        case ops.Route():
+        case ops.Route() | ops.MaskRoute():
             yield _ROUTING
         case ops.Attention():
             yield _attention(op.cache, capacity)

@@ -3,6 +3,7 @@
 #include "activations.cuh"
 #include "batch.cuh"
 #include "reduce.cuh"
+#include "routes.cuh"
 
 // Ties go to the lower number, so the ranks of merits without NaNs are a permutation.
 DEVICE int rank_of(const float* merits, int count, int own) {
@@ -78,4 +79,13 @@ __global__ void __launch_bounds__(512)
         out[used + rank] =
             odds(chosen_logits[rank]) / (total < 0x1p-14f ? 0x1p-14f : total) * chosen_scales[rank];
     }
+}
+
+// Copies a route, with -1 in place of each expert that the pointer table has. Grid: (token, ranks).
+__global__ void mask_route(float* out, const float* route, int used, const Expert* table, int experts) {
+    const int token = blockIdx.x, rank = blockIdx.y * blockDim.x + threadIdx.x;
+    if (rank >= used) return;
+    const int expert = expert_at(route, used, token, rank, experts), place = 2 * token * used + rank;
+    out[place] = expert >= 0 && table[expert].matrices[0] ? -1 : route[place];
+    out[place + used] = route[place + used];
 }

@@ -42,16 +42,11 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
         case ops.FeedForward():
             gemv.feed_forward(launcher, op, _mlp_input(launcher, op), result)
         case ops.Experts():
-            everyone, route = range(op.mlp.gate.weight.shape[0]), partial(gemm.read_route, launcher, op.route)
-            experts(
-                launcher,
-                op,
-                _mlp_input(launcher, op),
-                launcher.memory.constants[op.mlp],
-                everyone,
-                route,
-                result,
-            )
+            memory, route = launcher.memory, partial(gemm.read_route, launcher, op.route)
+            present = memory.shared[op.layer].slot_of if op.resident else range(op.count)
+            experts(launcher, op, _mlp_input(launcher, op), memory.constants[op.mlp], present, route, result)
+        case ops.MaskRoute():
+            _mask_route(launcher, op)
         case ops.Attention():
             attention.enqueue(launcher, op, step)
         case ops.Norm():
@@ -93,9 +88,7 @@ def experts(
     read_route: Callable[[], Rows],
     result: Result,
 ) -> None:
-    routed = gemv.Routed(
-        launcher[op.route], op.used, table, op.mlp.gate.weight.shape[0], int(op.weighs_input)
-    )
+    routed = gemv.Routed(launcher[op.route], op.used, table, op.count, int(op.weighs_input))
     if launcher.expands(op):
         gemm.experts(launcher, op, routed, read_route(), present, result)
     else:
@@ -201,6 +194,14 @@ def _route(launcher: Launcher, op: ops.Route) -> None:
             float(rule.scale),
         ),
         shared=4 * (count + rule.groups + 2 * op.used),
+    )
+
+
+def _mask_route(launcher: Launcher, op: ops.MaskRoute) -> None:
+    layer = launcher.memory.shared[op.layer].op
+    launcher.for_each_cell(
+        *("mask_route", launcher.rows, layer.used, launcher[op.out], launcher[op.route], layer.used),
+        *(launcher.memory.constants[layer.mlp], layer.count),
     )
 
 

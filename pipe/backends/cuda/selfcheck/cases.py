@@ -110,6 +110,8 @@ def samples_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
             for kinds in _mlp_types(op.mlp):
                 name = f"{title} {' '.join(kind.name for kind in kinds)}{details}"
                 yield CheckCase(name, _ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds))
+        case ops.MaskRoute():
+            yield CheckCase(f"{title} of size {op.out.width}", _EXACT, partial(_mask_route, op))
         case ops.Attention():
             cache = op.cache
             name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.group}, "
@@ -181,7 +183,18 @@ def _mlp(op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], build:
     if isinstance(op, ops.FeedForward):
         return [build.op(ops.FeedForward, width, x, mlp)]
     route = build.op(ops.Route, 2 * 2, build.input(*stack), None)
-    return [build.op(ops.Experts, width, x, route, mlp, 0, weighs_input=op.weighs_input)]
+    resident = (2, 0) if op.resident else ()
+    return [build.op(ops.Experts, width, x, route, mlp, 0, weighs_input=op.weighs_input, resident=resident)]
+
+
+def _mask_route(op: ops.MaskRoute, build: Builder) -> list[Value]:
+    """Records a shared layer too, since that owns the table. Every other expert is resident."""
+    width, count = ROW_STEP, op.out.width + 1
+    stack = ops.Projection(build.tensor(quant_type("F32"), count, width, width))
+    route = build.op(ops.Route, op.out.width, build.input(count), None)
+    mlp, resident = ops.Mlp(stack, stack, stack), tuple(range(count - 1, 0, -2))
+    build.op(ops.Experts, width, build.input(width), route, mlp, 0, resident=resident)
+    return [build.op(ops.MaskRoute, route.width, route, 0)]
 
 
 def _with_one_head(op: ops.Attention) -> ops.Attention:

@@ -190,6 +190,7 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         *(ops.Rope(row, row, x(64), 128, halves) for halves in (False, True)),
         ops.Route(x(8), x(128), None),
         ops.Route(x(8), x(32), grouped),
+        ops.MaskRoute(x(8), x(8), 0),
         ops.Route(x(8), x(32), ops.SoftmaxRouting(tensor("F32", 32), 4, 2, False, 2.5)),
         ops.Convolve(row, row, tensor("F32", 256, 4), state("convolution", 3 * 256)),
         ops.DeltaRule(row, row, row, row, row, x(2), per_head, vector, -5, 1e-6, delta),

@@ -10,7 +10,9 @@ from pipe.program import ops
 def traits(holder: object) -> Iterator[str]:
     """In words, for the names of samples and for the key of a remembered verdict."""
     for name, part in vars(holder).items():
-        if isinstance(part, Enum):
+        if name == "resident":
+            yield from ["shared"] if part else []
+        elif isinstance(part, Enum):
             yield part.name
         elif part is True:
             yield name

@@ -192,7 +192,7 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
     biases = {bias: put(tensors[bias.name][0]) for bias in sizes.vectors(op)}
     emulator.await_stream(stream)
     variant = Variant(tensor_cores=tensor_cores)
-    executor = Executor(emulator, with_pool(whole, {0: 0}), CAPACITY, biases, variant, [op])
+    executor = Executor(emulator, with_pool(whole, {0: ()}), CAPACITY, biases, variant, [op])
     chunks, inputs = [Chunk([0] * tokens, 0, {})], [normal(rng, tokens, 96), normal(rng, tokens, 5)]
     executor.begin(stream, 1, chunks)
     for value, rows in zip(whole.body.inputs, inputs, strict=True):

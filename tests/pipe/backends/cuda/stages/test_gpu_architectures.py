@@ -39,7 +39,7 @@ def test_two_gpus_hold_a_whole_model(models, gpus, case):
 
 @pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe"])  # with biases, and with a dense MLP beside them
 def test_experts_are_kept_streamed_and_pooled(models, gpus, case):
-    assert run(models, gpus, case, kept=2, stream_from=3, **paged(models[case])) < TOLERANCE
+    assert run(models, gpus, case, resident=(3, 1), stream_from=3, **paged(models[case])) < TOLERANCE
 
 
 def test_the_larger_of_two_embedding_tables_can_stay_in_the_file(models, gpus):

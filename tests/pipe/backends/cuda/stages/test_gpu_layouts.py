@@ -9,7 +9,7 @@ from tests.support.models.expert_layouts import write_layouts
 from tests.support.pipelines import PROMPT, answer
 
 
-@pytest.mark.parametrize("placement", [{}, {"experts": "pool", "kept": 2, "stream_from": 3}])
+@pytest.mark.parametrize("placement", [{}, {"experts": "pool", "resident": (3, 0), "stream_from": 3}])
 def test_every_layout_gives_the_same_bits(gpus, tmp_path, placement):
     answers, request = [], {"max_tokens": 1, "sampling": SamplingParams(temperature=0), "logprobs": 101}
     for checkpoint in write_layouts(tmp_path).values():

@@ -6,7 +6,16 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.backend import RESIDENT, NeedsExpertReply, NeedsGpu, Storage, Streaming, forward
+from pipe.backends.backend import (
+    FINISHED,
+    RESIDENT,
+    NeedsExpertReply,
+    NeedsGpu,
+    NeedsPool,
+    Storage,
+    Streaming,
+    forward,
+)
 from pipe.backends.cuda import loading
 from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import open_driver
@@ -24,8 +33,8 @@ from pipe.experts.page_map import PageMap
 from pipe.formats.io.direct import ReadPolicy
 from pipe.models.registry import load_model
 from pipe.program.batch import FULL, Capacity, Chunk, StateCopy
+from pipe.program.program import ALL_LAYERS
 from pipe.program.rewrites import moe_layers, stage_program
-from pipe.protocol.messages import ExpertRequest
 from pipe.settings.rope import RopeOverrides
 from pipe.worker.stage import Stage
 from tests.support.emulator.driver import EmulatedDriver
@@ -51,8 +60,8 @@ def pooled(models):
     whole = load_model(models["granitemoe"], RopeOverrides()).record(range(1))
     pages = PageMap([whole])
     with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy())) as owner:
-        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(moe_layers(whole, [0]), 4, 4))
-        yield stage_program(whole, {0: 0}, True, False), storage
+        storage = Storage(ReadPolicy(), owner.cache, "off", Streaming(moe_layers(whole, [0]), {0: 4}, 4))
+        yield stage_program(whole, {0: ()}, True, False), storage
 
 
 def test_weights_arrive_whole_through_buffers_far_smaller_than_they_are(models, driver, monkeypatch):
@@ -76,7 +85,7 @@ def test_a_stage_takes_its_footprint_and_gives_it_back(models, emulated, drivers
         assert driver.identity.uuid == emulated[1]
         assert (
             driver.identity.total_bytes - driver.memory.free_bytes
-            == planned.total - cuda_sizes.driver_bytes(storage.streamed)
+            == planned.total - cuda_sizes.driver_bytes(program, storage.streamed)
         )
         staging = sum(memory.nbytes for memory in driver.pinned.values())
         assert 0 < staging - (storage.cache.pages.whole_bytes if streaming else 0) < planned.on_host
@@ -90,14 +99,14 @@ def test_the_embedding_table_is_on_the_gpu_only_as_a_head(models):
         assert (table in cuda_sizes.gpu_tensors(program, ())) == tied
 
 
-def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(gpus, pooled):
+def test_each_pause_names_the_layers_of_the_next_step_and_a_reply_is_lent_for_one_step(gpus, pooled):
     def run(backend, count, scribble):
         steps, pauses, reply = backend.steps(0, chunk(0, count), [], [outputs[:count]]), [], None
         try:
             while True:
                 pauses.append(steps.send(reply))
                 answer[...], reply = np.nan if scribble else 1, None
-                if isinstance(pauses[-1], NeedsExpertReply):
+                if isinstance(pauses[-1].need, NeedsExpertReply):
                     answer[...], reply = 1, answer[:count]
         except StopIteration as end:
             assert np.shares_memory(end.value[0], outputs)
@@ -108,8 +117,10 @@ def test_streaming_pauses_as_often_as_asking_and_an_answer_is_lent_for_one_step(
         backend.expect_traffic(ring.reshape(-1).data)
         (asking, rows), (streaming, _) = run(backend, 3, False), run(backend, 4, False)
         np.testing.assert_array_equal(run(backend, 3, True)[1], rows)
-    assert [type(pause) for pause in asking] == [type(None), ExpertRequest, NeedsExpertReply, NeedsGpu]
-    assert [type(pause) for pause in streaming] == [type(None), NeedsGpu, type(None), NeedsGpu]
+    asking, streaming = ([(until, type(need)) for until, need in pauses] for pauses in (asking, streaming))
+    first, last = (1, type(None)), (FINISHED, NeedsGpu)
+    assert asking == [first, (1, NeedsPool), (ALL_LAYERS, NeedsExpertReply), last]
+    assert streaming == [first, (ALL_LAYERS, NeedsGpu), last]
 
 
 def test_a_copied_block_continues_as_the_original_does(models, gpus):

@@ -1,6 +1,7 @@
 """Whole pipelines with stages on GPUs, against the torch back end. The weights are random."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -29,9 +30,9 @@ def pool_rows(monkeypatch):
     """How many rows each question to the pool had."""
     counts, compute = [], PooledExperts.compute
 
-    def counting(self, layer, first, x, route):
+    def counting(self, layer, x, route):
         counts.append(len(x))
-        return compute(self, layer, first, x, route)
+        return compute(self, layer, x, route)
 
     monkeypatch.setattr(PooledExperts, "compute", counting)
     return counts
@@ -45,15 +46,27 @@ def test_two_gpus_hold_a_whole_model(models, gpus, name):
 @pytest.mark.parametrize("name", MOE_MODELS)
 def test_prompts_stream_from_the_ssd_cache_and_decodes_ask_the_pool(models, gpus, pool_rows, name):
     checkpoint = models[name]
-    with run_locally(plan_on(checkpoint, gpus, kept=2, stream_from=5, **paged(checkpoint))) as coordinator:
+    with run_locally(
+        plan_on(checkpoint, gpus, resident=(3, 1), stream_from=5, **paged(checkpoint))
+    ) as coordinator:
         assert distance(coordinator, checkpoint) < TOLERANCES[name]
         assert coordinator.experts.stats().misses > sum(coordinator.experts.slots.values())
     assert 0 < max(pool_rows) < 5
 
 
 def test_without_streaming_the_pool_computes_prompts_too(models, gpus, pool_rows):
-    assert run(models["llama4"], gpus, experts="pool", kept=1) < TOLERANCES["llama4"]
+    assert run(models["llama4"], gpus, experts="pool", resident=(2,)) < TOLERANCES["llama4"]
     assert max(pool_rows) > 32
+
+
+def test_each_layer_is_streamed_or_pooled_as_its_placement_says(models, gpus, pool_rows):
+    checkpoint = models["granitemoe"]
+    plan = plan_on(checkpoint, gpus[:1], experts="pool", resident=(4, 1))
+    first, second = plan.stages[0].offloaded
+    stage = replace(plan.stages[0], offloaded=(first, replace(second, stream_from=1)))
+    with run_locally(replace(plan, stages=(stage,))) as coordinator:
+        assert distance(coordinator, checkpoint, tokens=1) < TOLERANCE
+    assert sum(pool_rows) == 45  # the prompt, in one layer
 
 
 @pytest.mark.every_seed
@@ -80,9 +93,7 @@ def test_the_planners_own_plan_runs_in_the_memory_that_it_names(models, emulated
         assert [driver.identity.uuid for driver in drivers] == emulated[::-1]
         taken = [driver.identity.total_bytes - driver.memory.free_bytes for driver in drivers]
     for stage, size in zip(plan.stages, taken, strict=True):
-        assert size == stage.bytes - DRIVER_BYTES - (
-            stage.cost.pooled.bytes // 512 if stage.stream_from else 0
-        )
+        assert size == stage.bytes - DRIVER_BYTES - (stage.cost.pooled.bytes // 512 if stage.streamed else 0)
 
 
 def test_the_embedding_table_can_stay_in_the_file(models, gpus):
@@ -130,7 +141,7 @@ def test_where_pinning_is_refused_a_stage_says_so_and_works(models, emulate, unc
         ("wait", "steps"),
         ("await_event", "steps"),
         ("wait", "_send"),
-        ("await_event", "_ask_pool"),
+        ("await_event", "_use_pool"),
         ("await_event", "_stream_experts"),
         ("wait", "compute"),
         ("wait", "_fill"),

@@ -51,7 +51,7 @@ def test_what_the_plan_does_not_pin_is_staged(models, gpus, staged, paging):
     plan = plan_on(
         checkpoint, gpus[:1], stream_from=5, **paged(checkpoint, 4) if paging else {"experts": "pool"}
     )
-    plan = replace(plan, stages=(replace(plan.stages[0], pin_bytes=plan.home.cache.slot_budget // 2),))
+    plan = replace(plan, stages=(replace(plan.stages[0], pin_bytes=plan.cache_on(0).slot_budget // 2),))
     with run_locally(plan) as coordinator:
         assert distance(coordinator, checkpoint) < TOLERANCE
         arena = coordinator.experts.arena
@@ -92,7 +92,7 @@ def test_the_plan_counts_on_the_slower_rate_and_says_why(tmp_path):
     for usual, stage in zip(free.stages, limited.stages, strict=True):
         assert usual.pin_bytes is None and usual.cost.pcie_bandwidth == 20e9
         assert stage.pin_bytes < GIB / 2 and 20e9 / 3 <= stage.cost.pcie_bandwidth < 7.5e9
-        assert usual.stream_from < stage.stream_from <= usual.stream_from_unpinned
+        assert usual.offloaded[0].stream_from < stage.offloaded[0].stream_from <= usual.stream_from_unpinned
     assert limited.estimate.prefill_tokens_per_second < free.estimate.prefill_tokens_per_second
     assert not any(NOT_PINNED in warning for warning in free.warnings)
     assert sum("GiB of RAM can be pinned (it is so)" in each for each in limited.warnings) == 2

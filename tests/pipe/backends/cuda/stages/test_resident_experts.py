@@ -1,0 +1,131 @@
+"""A GPU shares a layer with the pool, and matches torch with the whole layer. The weights are random."""
+
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+
+from pipe.backends.backend import NeedsExpertReply, NeedsPool, Storage, Streaming, forward
+from pipe.backends.cpu.pooled import PooledExperts
+from pipe.backends.cuda import sizes
+from pipe.backends.cuda.executor import Graphs
+from pipe.backends.registry import footprint, open_backend
+from pipe.backends.torch.backend import TorchBackend
+from pipe.experts import residency
+from pipe.experts.cache import CacheOwner
+from pipe.experts.page_map import PageMap
+from pipe.formats.io.direct import ReadPolicy
+from pipe.models.registry import load_model
+from pipe.program import ops
+from pipe.program.batch import FULL, WINDOWED, Capacity, Chunk
+from pipe.program.rewrites import moe_layers, pool_program, with_pool
+from tests.support.pipelines import PROMPT
+
+CAPACITY = Capacity(36, head_rows=1, kv_blocks=2, window_blocks=2)
+STREAM_FROM = 8
+TOLERANCES = {"granitemoe": 0.03, "gpt-oss": 0.005}  # the second has biases, and float weights
+
+
+class SharedLayer:
+    """The first layer of a model, with a pool whose cache has no slot to spare."""
+
+    def __init__(self, whole, backend, cache):
+        self.backend, self.cache, self.sent = backend, cache, set()
+        self._oracle = TorchBackend(whole, CAPACITY)
+        self._pool = PooledExperts(
+            pool_program(moe_layers(whole, [0])), CAPACITY, 1, Storage(ReadPolicy(), cache)
+        )
+
+    def error(self, rows, first=0):
+        """Leaves out the worst rows, since rounding now and then tips a close choice of experts."""
+        chunks = [Chunk(PROMPT[first : first + rows], 0, {FULL: [0, 1], WINDOWED: [0, 1]})]
+        steps, reply = self.backend.steps(0, chunks, []), None
+        with pytest.raises(StopIteration) as end:
+            while True:
+                need, reply = steps.send(reply).need, None
+                if isinstance(need, NeedsPool):
+                    self.sent |= set(need.route[:, : need.route.shape[1] // 2].ravel().tolist())
+                    computed = self._pool.compute(*need)
+                elif isinstance(need, NeedsExpertReply):
+                    reply = computed
+        (got,), (expected,) = end.value.value, forward(self._oracle, chunks, [])
+        return np.quantile(np.abs(got - expected).max(1), 0.9, method="lower") / np.abs(expected).max()
+
+    def worst_error(self):
+        """Through a graph of one row and of several, and streamed without and with tensor cores."""
+        decodes = [self.error(1, first) for first in range(4)]
+        return max(*decodes, *(self.error(rows) for rows in (7, 12, 36)))
+
+
+@contextmanager
+def shared_layer(checkpoint, gpu, resident, name="cuda", stream_from=STREAM_FROM):
+    whole = load_model(checkpoint).record(range(1))
+    pages = PageMap([whole], {0: resident})
+    with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy())) as owner:
+        owner.cache.fill()
+        streaming = stream_from and Streaming(moe_layers(whole, [0]), {0: stream_from}, stream_from)
+        storage, program = (
+            Storage(ReadPolicy(), owner.cache, "off", streaming),
+            with_pool(whole, {0: resident}),
+        )
+        with closing(
+            open_backend(name, program, CAPACITY, "cuda:0", 1, lambda _: None, storage, gpu)
+        ) as backend:
+            yield SharedLayer(whole, backend, owner.cache)
+
+
+@pytest.mark.parametrize("stream_from", [None, STREAM_FROM])
+@pytest.mark.parametrize("model", TOLERANCES)
+def test_a_scattered_set_matches_torch_and_never_reaches_the_cache(models, gpus, model, stream_from):
+    with shared_layer(models[model], gpus[0], (3, 1), stream_from=stream_from) as layer:
+        assert layer.worst_error() < TOLERANCES[model]
+        assert -1 in layer.sent and not layer.sent & {1, 3}
+        assert [bool(uses) for uses in layer.cache.uses()[0][:4]] == [True, False, True, False]
+
+
+@pytest.mark.parametrize("name", ["cuda", "torch"])
+@pytest.mark.parametrize("model", TOLERANCES)
+def test_the_set_changes_between_micro_batches_with_no_new_graph(models, gpus, monkeypatch, model, name):
+    with shared_layer(models[model], gpus[0], (3, 1), name) as layer:
+        assert layer.worst_error() < TOLERANCES[model]
+        monkeypatch.setattr(Graphs, "_capture", lambda *_: pytest.fail("a graph was captured"))
+        for resident in ({0, 3}, {1, 2}):
+            layer.backend.set_resident(0, resident)
+            layer.sent.clear()
+            assert layer.worst_error() < TOLERANCES[model]
+            assert -1 in layer.sent and not layer.sent & resident
+            assert layer.cache.resident()[0][:4] == [expert not in resident for expert in range(4)]
+
+
+def test_a_change_that_is_refused_or_cannot_be_read_leaves_a_working_layer(models, gpus, monkeypatch):
+    def fails_at_the_second_expert(files, tensor):
+        if tensor.name.endswith("[2]"):
+            raise OSError("bad sector")
+        return read(files, tensor)
+
+    read = residency._read
+    with shared_layer(models["granitemoe"], gpus[0], (3, 1)) as layer:
+        for experts in ([0], [0, 0], [0, 6], [0, 1, 2], [-1, 0]):
+            with pytest.raises(ValueError, match="holds 2 different experts of 6"):
+                layer.backend.set_resident(0, experts)
+        with pytest.raises(ValueError, match="does not share layer 1"):
+            layer.backend.set_resident(1, [0, 1])
+        monkeypatch.setattr(residency, "_read", fails_at_the_second_expert)
+        with pytest.raises(OSError, match="bad sector"):
+            layer.backend.set_resident(0, [0, 2])
+        assert layer.worst_error() < TOLERANCES["granitemoe"]
+        assert not layer.sent & {0, 3}
+
+
+@pytest.mark.parametrize("stream_from", [None, STREAM_FROM])
+def test_a_shared_layer_takes_its_footprint(models, emulated, drivers, stream_from):
+    whole = load_model(models["gpt-oss"]).record(range(1))
+    program, streamed = with_pool(whole, {0: (3,)}), moe_layers(whole, [0] if stream_from else [])
+    planned = footprint("cuda", program, CAPACITY, streamed).total - sizes.driver_bytes(program, streamed)
+    with shared_layer(models["gpt-oss"], emulated[0], (3,), stream_from=stream_from):
+        assert drivers[0].identity.total_bytes - drivers[0].memory.free_bytes == planned
+
+
+def test_only_a_layer_with_resident_experts_masks_its_route(models):
+    program = with_pool(load_model(models["granitemoe"]).record(range(2)), {0: (), 1: (5,)})
+    assert [op.layer for op in program.body.ops if isinstance(op, ops.MaskRoute)] == [1]
