@@ -25,7 +25,8 @@ from actors.worker.actor import installation
 from pipe.errors import InputError, PipelineError
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
-from pipe.worker.links import downstream_addresses
+from pipe.worker.links import stage_peers
+from pipe.worker.loading import stages_to_check_first
 
 _DEATH_NEWS_SECONDS = 2.5  # a dead worker's neighbours stop before Ray tells of it
 _LATEST_NEWS_SECONDS = 15.0  # on a busy machine, for as long as some worker is silent
@@ -57,12 +58,7 @@ class EpochWorkers:
 
     def load(self, network: Network) -> Loaded:
         group, plan = self._group, self._plan
-        # The check of a GPU's kernels takes RAM, so it comes before the cache has taken the budget.
-        checking = {
-            index: self._stages[index]
-            for index, stage in enumerate(plan.stages)
-            if stage.backend == "cuda" and stage.host in self._caches
-        }
+        checking = {index: self._stages[index] for index in stages_to_check_first(plan)}
         for index, stage in checking.items():
             group.load(stage, runner.check_kernels, plan, index)
         group.until(lambda: all(stage.result for stage in checking.values()))
@@ -82,10 +78,10 @@ class EpochWorkers:
         return Loaded(self._stages[0].result, self._cache_address(0))
 
     def link(self, results_address: str) -> None:
-        downstream = downstream_addresses([stage.result for stage in self._stages], results_address)
-        for index, stage in enumerate(self._stages):
-            pool = self._pools.get(self._plan.stages[index].host)
-            stage.next_call = ("serve", downstream[index], pool.result.get(index) if pool else None)
+        pools = [pool.result for pool in self._pools.values()]
+        peers = stage_peers([stage.result for stage in self._stages], pools, results_address)
+        for stage, addresses in zip(self._stages, peers, strict=True):
+            stage.next_call = ("serve", *addresses)
         for member in (*self._pools.values(), *self._caches.values()):
             member.next_call = ("serve",)
         self._serve_until(

@@ -1,4 +1,4 @@
-"""The Ray actors. They differ only in their names, which `ps` and Ray's dashboard show.
+"""These are the Ray actors. They differ only in their names, which `ps` and Ray's dashboard show.
 
 This module travels to the worker by value and imports `pipe` late: Ray puts the working directory first
 on a worker's search path, where some other `pipe` may lie, and another node may have another version.
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def installation() -> str:
-    """pipe's version with a digest of its source, since two checkouts may state the same version."""
+    """Returns pipe's version with a digest of its source, since two checkouts may state the same version."""
     digest = hashlib.sha256()
     for package in ("pipe", "actors"):
         if not ((found := importlib.util.find_spec(package)) and found.origin):
@@ -33,6 +33,8 @@ def installation() -> str:
 
 
 class Worker:
+    """This is the body of every actor. It passes the supervisor's calls on to a `Runner`."""
+
     def __init__(self, search_path: list[str], environment: dict[str, str]) -> None:
         sys.path[:0] = search_path
         os.environ.update(environment)
@@ -55,16 +57,16 @@ class Worker:
 
 
 class StageActor(Worker):
-    pass
+    """This actor runs one stage."""
 
 
 class PoolActor(Worker):
-    pass
+    """This actor runs a host's expert pool."""
 
 
 class CacheActor(Worker):
-    pass
+    """This actor owns a host's expert cache."""
 
 
 class ScoutActor(Worker):
-    pass
+    """This actor surveys a node before planning."""

@@ -26,14 +26,14 @@ from pipe.worker.expert_pool import ExpertPool
 from pipe.worker.interleaver import Interleaver
 from pipe.worker.links import LinkedPool, LinkedStage
 from pipe.worker.loading import attach_cache, open_planned, start_cache
-from pipe.worker.stage import Stage, check_stage
+from pipe.worker.stage import check_stage
 
 HEARTBEAT_SECONDS = 1.0
 _STARTING_SECONDS = 0.1
 
 
 class Role(NamedTuple):
-    """What loading gives."""
+    """A role is what a loader returns: what the actor has become."""
 
     result: Any  # for the supervisor: where to reach the worker, or what it found
     serve: Callable[..., object] = lambda: None
@@ -41,6 +41,8 @@ class Role(NamedTuple):
 
 
 class Runner:
+    """This runs a loader and then its role on one thread, and reports on that thread in heartbeats."""
+
     def __init__(self, load: Callable[[], Role]) -> None:
         self._process = Process.of(os.getpid())
         self._thread = ThreadPoolExecutor(1, "pipe-worker")
@@ -55,7 +57,7 @@ class Runner:
         self._serving = self._thread.submit(self._loading.result().serve, *addresses)
 
     def heartbeat(self) -> Heartbeat:
-        """Raises if loading failed, once all that it printed has been given.
+        """Returns the worker's state. Raises if loading failed, once all that it printed has been given.
 
         It waits first. That holds the main thread, on which Ray would otherwise take the GIL every 10 ms.
         """
@@ -100,6 +102,7 @@ class _Printed(io.TextIOBase):
 
 
 def check_kernels(plan: Plan, index: int) -> Role:
+    """Checks a stage's GPU kernels, before its actor loads the stage."""
     check_stage(plan, index, open_planned(plan, host=plan.stages[index].host))
     return Role(True)
 
@@ -108,7 +111,7 @@ def load_stage(plan: Plan, index: int, network: Network, cache_address: str) -> 
     host = plan.stages[index].host
     model = open_planned(plan, host=host)
     cache = attach_cache(plan, model, cache_address, host)
-    linked = LinkedStage(plan, index, Stage(plan, index, model, cache), network)
+    linked = LinkedStage(plan, index, model, cache, network)
 
     def serve(*addresses: Any) -> None:
         with closing(linked.stage):
@@ -121,12 +124,12 @@ def load_pool(plan: Plan, host: int, cache_address: str) -> Role:
     model = open_planned(plan, host=host)
     cache = attach_cache(plan, model, cache_address, host)
     assert cache
-    linked = LinkedPool(plan, host, ExpertPool(plan, host, model, cache))
+    linked = LinkedPool(plan, host, model, cache)
     return Role(linked.addresses, linked.serve, lambda: _progress(linked.pool, cache))
 
 
 def load_cache(plan: Plan, host: int) -> Role:
-    """Its readers are threads of their own, and it ends by being killed."""
+    """Starts a host's expert cache. Its readers are threads of their own, and it ends by being killed."""
     owner = start_cache(plan, open_planned(plan, host=host), shared=True, host=host)
     return Role(
         owner.address, threading.Event().wait, lambda: Progress(0, False, owner.cache.stats().bytes_read)
@@ -134,7 +137,7 @@ def load_cache(plan: Plan, host: int) -> Role:
 
 
 def scout(model: str, gpus: Sequence[int], compare: bool) -> Role:
-    """Opens only those of the node's GPUs, since other jobs may be using the rest."""
+    """Surveys a node for the planner. It opens only the given GPUs, since others may be using the rest."""
     checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index] if visible else str(index) for index in gpus]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)

@@ -1,4 +1,4 @@
-"""The local runtime: a plan's stages as threads of this process, on the same links as under Ray."""
+"""The local runtime runs a plan's stages as threads of this process, on the same links as under Ray."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,38 +12,37 @@ from pipe.engine.speculation.draft_model import load_draft
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
-from pipe.worker.expert_pool import ExpertPool
-from pipe.worker.links import LinkedPool, LinkedStage, coordinator_links, downstream_addresses, listen
-from pipe.worker.loading import open_planned, start_cache
-from pipe.worker.stage import Stage, check_stage
+from pipe.worker.links import LinkedPool, LinkedStage, coordinator_links, listen, stage_peers
+from pipe.worker.loading import open_planned, stages_to_check_first, start_cache
+from pipe.worker.stage import check_stage
 
 _Result = TypeVar("_Result")
 
 
 @contextmanager
 def run_locally(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
+    """Loads a plan's workers and yields their coordinator. They stop when the block ends."""
     plan.require_fit()
     network, draft, indices = Network(), load_draft(plan), range(len(plan.stages))
     with ExitStack() as running:
         model = open_planned(plan, checkpoint)
-        for index in indices:
-            if plan.cache_on(0) and plan.stages[index].backend == "cuda":
-                _load(plan, index, partial(check_stage, plan, index, model))
+        for index in stages_to_check_first(plan):
+            _load(plan, index, partial(check_stage, plan, index, model))
         owner = running.enter_context(closing(start_cache(plan, model))) if plan.cache_on(0) else None
         cache = owner.cache if owner else None
-        pool = LinkedPool(plan, 0, ExpertPool(plan, 0, model, cache)) if cache and plan.pool_on(0) else None
+        pool = LinkedPool(plan, 0, model, cache) if cache and plan.pool_on(0) else None
         stages = [
-            LinkedStage(plan, index, _load(plan, index, partial(Stage, plan, index, model, cache)), network)
-            for index in indices
+            _load(plan, index, partial(LinkedStage, plan, index, model, cache, network)) for index in indices
         ]
         del model  # its header is megabytes
         with closing(listen(plan, len(stages), network)) as results:
-            downstream = downstream_addresses([stage.address for stage in stages], results.address)
+            pools = [pool.addresses] if pool else []
+            peers = stage_peers([stage.address for stage in stages], pools, results.address)
             stopped = threading.Barrier(len(stages))
 
             def serve(index: int) -> None:
                 try:
-                    stages[index].serve(downstream[index], pool.addresses.get(index) if pool else None)
+                    stages[index].serve(*peers[index])
                 finally:
                     stopped.wait()
                     stages[index].stage.close()

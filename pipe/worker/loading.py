@@ -22,13 +22,11 @@ from pipe.planning.plan import Plan
 
 _MCL_CURRENT, _MCL_FUTURE, _MCL_ONFAULT = 1, 2, 4
 _CAP_IPC_LOCK = 14
-
-
 _READ_AHEAD_BYTES = 32 << 20  # how far past a header the system may have read
 
 
 def lock_memory() -> None:
-    """Pages are locked as they are first touched, so this takes no memory of its own. Failing only warns."""
+    """Locks each page in RAM when it is first touched, which takes no more memory. Failing only warns."""
     # Under a finite limit the call might succeed, and make a later allocation fail.
     if not _may_lock_everything():
         reason = "the limit on locked memory forbids it; raise it with `ulimit -l unlimited`"
@@ -48,7 +46,7 @@ def _may_lock_everything() -> bool:
 
 
 def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0) -> Model:
-    """The process that made the plan can save time by giving its checkpoint."""
+    """Opens a plan's model. The process that made the plan can save time by giving its checkpoint."""
     own = plan.hosts[host]
     if plan.mlock:
         lock_memory()
@@ -68,7 +66,17 @@ def page_map(model: Model, resident: Mapping[int, Collection[int]] | None = None
     return PageMap([model.record(range(model.layer_count))], resident)
 
 
+def stages_to_check_first(plan: Plan) -> list[int]:
+    """Returns the stages that need `check_stage` before their host's expert cache has taken the RAM."""
+    return [
+        index
+        for index, stage in enumerate(plan.stages)
+        if stage.backend == "cuda" and plan.cache_on(stage.host)
+    ]
+
+
 def start_cache(plan: Plan, model: Model, shared: bool = False, host: int = 0) -> CacheOwner:
+    """Makes a host's expert cache, and fills or warms it as planned."""
     own = plan.cache_on(host)
     assert own
     with named_failures("the expert cache"):
@@ -82,7 +90,7 @@ def start_cache(plan: Plan, model: Model, shared: bool = False, host: int = 0) -
 
 
 def attach_cache(plan: Plan, model: Model, address: str, host: int = 0) -> ExpertCache | None:
-    """For a process other than the owner's. None if the host has no cache."""
+    """Maps a host's expert cache into a process other than its owner's. Returns None if it has none."""
     if not (cache := plan.cache_on(host)):
         return None
     with named_failures("the expert cache"):
@@ -91,6 +99,7 @@ def attach_cache(plan: Plan, model: Model, address: str, host: int = 0) -> Exper
 
 @contextmanager
 def named_failures(worker: str) -> Iterator[None]:
+    """Turns a lack of memory or a failed read into an error that names the worker."""
     try:
         yield
     except (MemoryError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The dispatcher, the scheduler and the prefix cache together, against modelled stages."""
+"""These tests run the dispatcher, the scheduler and the prefix cache together, against modelled stages."""
 
 import random
 from collections import Counter
@@ -42,7 +42,7 @@ def random_plan(base, rng, kind):
 
 
 def random_client(dispatcher, rng, earlier):
-    """Most go on from some point of an earlier conversation."""
+    """Returns a new client. Most go on from some point of an earlier conversation."""
     start = rng.choice(earlier).text if earlier and rng.random() < 0.8 else []
     start = start[: rng.choice([len(start), len(start), len(start) - 5, rng.randint(0, len(start))])]
     prompt = (start + text(rng.random(), rng.choice([0, 1, 9, 40, 70])))[:120] or [1]

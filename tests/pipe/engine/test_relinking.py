@@ -1,4 +1,4 @@
-"""The coordinator across breaks, with stages as threads on a small MoE with random weights."""
+"""These tests take the coordinator through breaks, with stages as threads and random weights."""
 
 import queue
 import threading
@@ -25,7 +25,7 @@ REQUEST = {
 
 
 class Links:
-    """Takes the coordinator's place in the local runtime."""
+    """This takes the coordinator's place in the local runtime."""
 
     def __init__(self, *arguments, draft):
         self.arguments = arguments

@@ -1,4 +1,4 @@
-"""What only a TCP link has to mind: strangers, partial writes and lengths that it did not choose."""
+"""Only a TCP link has to mind strangers, partial writes and lengths that it did not choose."""
 
 import socket
 import struct

@@ -1,4 +1,4 @@
-"""Real stages with small random models: drafts change no bit of an answer."""
+"""Drafts change no bit of an answer, on real stages with small random models."""
 
 import threading
 
@@ -40,7 +40,7 @@ def models(moe, tmp_path_factory):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """As many drafts as there is room for, whatever this machine's times are."""
+    """Sends as many drafts as there is room for, whatever this machine's times are."""
     monkeypatch.setattr(
         speculator, "best_stride", lambda chance, costs, room: Stride(room.rows[-1], room.chunks)
     )

@@ -1,4 +1,4 @@
-"""When drafts are sent, on modelled times."""
+"""These tests check when drafts are sent, on modelled times."""
 
 import random
 
@@ -27,7 +27,7 @@ def observe(costs, stride, seconds, stages):
 
 
 def strides(chance, truth, stages, steps, drift=lambda step: 1):
-    """Those chosen in turn, where the planner expects a MoE model in memory."""
+    """Returns the strides chosen in turn, where the planner expects a MoE model in memory."""
     costs, chosen, noise = RowCosts(moe_in_memory, stages, []), [], random.Random(0)
     for _ in range(8):
         observe(costs, PLAIN, 0.03, stages)

@@ -1,4 +1,4 @@
-"""Drafts that are known to be right or wrong, against modelled stages."""
+"""These tests send drafts that are known to be right or wrong to modelled stages."""
 
 import pytest
 
