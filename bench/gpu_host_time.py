@@ -52,7 +52,7 @@ def micro_batch(driver: NullDriver, shape: str, rows: int, depth: int, pooled: i
     resident = {op.layer: () for op in moe_layers(whole, range(model.layer_count))[:pooled]}
     program = after_embedding(stage_program(whole, resident, bool(resident), False))
     blocks = blocks_for(depth + rows)
-    capacity = Capacity(tokens=rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks)
+    capacity = Capacity(micro_batch_tokens=rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks)
     watched = with_watchdog(driver)
     pins, weights = Pins(watched, note), allocate_weights(watched, gpu_tensors(program, ()))
     backend = CudaBackend(watched, pins, program, capacity, PLAIN, RESIDENT, weights, note)

@@ -44,7 +44,12 @@ def theirs(binaries: Path, model: Path, servers: str, chunk: int, case: Case, se
 
 def simulated_ratio(one: Coordinator, two: Coordinator, alone: Case, shared: Case) -> str:
     first, second = (
-        speed(case, simulated_sample(one.plan, len(side.plan.stages), side.plan.capacity.tokens, case).run)
+        speed(
+            case,
+            simulated_sample(
+                one.plan, len(side.plan.stages), side.plan.capacity.micro_batch_tokens, case
+            ).run,
+        )
         for side, case in ((one, alone), (two, shared))
     )
     return f"{second / first:.2f}x"
@@ -76,7 +81,7 @@ def main() -> None:
         else:
             one = start("cpu")
         two, tcp = start("cpu,cpu"), start("cpu,cpu", links="tcp")
-        chunks = one.plan.capacity.tokens, two.plan.capacity.tokens
+        chunks = one.plan.capacity.micro_batch_tokens, two.plan.capacity.micro_batch_tokens
         note(f"chunks of {chunks[0]} are best for one stage; two stages use {chunks[1]}")
         servers = running.enter_context(llama_cpp.rpc_servers(args.llama_cpp, 2)) if args.llama_cpp else ""
         peer = partial(theirs, args.llama_cpp, checkpoint.path)

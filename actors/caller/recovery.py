@@ -67,7 +67,7 @@ class LinkedWorkers:
         Otherwise any holder of `experts` would keep that memory from the next cache.
         """
         if self.experts and self._arena:
-            table_bytes = round_up(self.experts.pages.books_bytes, mmap.PAGESIZE)
+            table_bytes = round_up(self.experts.pages.table_bytes, mmap.PAGESIZE)
             with self._arena, suppress(OSError):
                 self._arena.madvise(mmap.MADV_REMOVE, table_bytes)
             self._arena = None

@@ -90,7 +90,7 @@ def _this_host(plan: Plan) -> Host:
     """Probes this host. The memory of Ray's running processes counts as free, since a plan includes them."""
     shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
     assert plan.settings
-    gpus = named_gpus(plan.settings.devices) if any(stage.card for stage in plan.stages) else ()
+    gpus = named_gpus(plan.settings.devices) if any(stage.gpu_uuid for stage in plan.stages) else ()
     host, in_use = probe_host(shards, gpus), 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -114,8 +114,8 @@ def _still_fits(plan: Plan, hosts: Sequence[Host]) -> bool:
         if not host or plan.bytes_on("cpu", number) > host.free_bytes:
             return False
         free = {gpu.uuid: gpu.free_bytes for gpu in host.survey.gpus}
-        on_gpus = [stage for stage in plan.stages if stage.host == number and stage.card]
-        if any(plan.bytes_on(stage.device, number) > free.get(stage.card, 0) for stage in on_gpus):
+        on_gpus = [stage for stage in plan.stages if stage.host == number and stage.gpu_uuid]
+        if any(plan.bytes_on(stage.device, number) > free.get(stage.gpu_uuid, 0) for stage in on_gpus):
             return False
     return True
 

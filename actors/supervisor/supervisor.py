@@ -52,7 +52,7 @@ class EpochWorkers:
             for pool in plan.pools
         }
         self._stages = [
-            add(actor.StageActor, plan.stage_name(index), stage.host, stage.card)
+            add(actor.StageActor, plan.stage_name(index), stage.host, stage.gpu_uuid)
             for index, stage in enumerate(plan.stages)
         ]
 

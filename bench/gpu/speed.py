@@ -78,7 +78,7 @@ def measure(setup: GpuSetup, name: str, settings: Settings) -> Figures:
         "devices": settings.devices,
         "layers": setup.shape(name).layers,
         "experts": {home: plan.experts.count(home) for home in set(plan.experts) if home},
-        "micro_batch": plan.capacity.tokens,
+        "micro_batch": plan.capacity.micro_batch_tokens,
         "stream_from": [min(stage.streamed.values(), default=None) for stage in plan.stages],
         "planned_vram_mib": [stage.bytes >> 20 for stage in plan.stages],
         "planned_ram_mib": plan.bytes_on("cpu") >> 20,
@@ -166,9 +166,9 @@ def peer(setup: GpuSetup, name: str, settings: Settings) -> Figures:
     """Times llama.cpp with pipe's micro-batch, and as many MoE layers on the CPU as pipe's plan has."""
     assert setup.llama_cpp
     _, plan = plan_model(setup.file(name), settings)
-    gpus = ",".join(dict.fromkeys(stage.card for stage in plan.stages))
+    gpus = ",".join(dict.fromkeys(stage.gpu_uuid for stage in plan.stages))
     pooled = sum(home not in ("stage", None) for home in plan.experts)
-    flags = f"-ngl 999 -fa on -t {setup.cores} -ub {plan.capacity.tokens} -ncmoe {pooled}"
+    flags = f"-ngl 999 -fa on -t {setup.cores} -ub {plan.capacity.micro_batch_tokens} -ncmoe {pooled}"
     prompts, depth = ",".join(map(str, setup.size(_PROMPTS, (34,)))), setup.size(DEPTH, 8)
     yield {"flags": flags}
     for tests in (f"-p {prompts} -n 64 -r {_ROUNDS}", f"-p {depth} -n 0 -r 1", f"-p 0 -n 32 -d {depth} -r 1"):

@@ -21,7 +21,7 @@ class Evaluator:
 
     def __init__(self, model: Model, make_backend: MakeBackend, context: int, stages: int = 1) -> None:
         capacity = Capacity(
-            tokens=context,
+            micro_batch_tokens=context,
             head_rows=context,
             kv_blocks=blocks_for(context),
             window_blocks=blocks_for(context),

@@ -16,14 +16,16 @@ _ROUNDS = 2
 
 def peak_bandwidths(plan: Plan) -> list[float | None]:
     """Returns the bytes per second of each stage alone, or None where they cannot be measured from here."""
-    own = [int(stage.device.removeprefix("cuda:")) for stage in plan.stages if stage.card and not stage.host]
+    own = [
+        int(stage.device.removeprefix("cuda:")) for stage in plan.stages if stage.gpu_uuid and not stage.host
+    ]
     gpus = survey_gpus(own).gpus if own else []
     measured = {gpu.uuid: gpu.memory_bytes_per_second for gpu in gpus if not gpu.untimed}
     room = plan.home.ram_bytes - plan.home.process_bytes
 
     def peak(stage: StagePlan) -> float | None:
-        if stage.host or stage.card:
-            return measured.get(stage.card)
+        if stage.host or stage.gpu_uuid:
+            return measured.get(stage.gpu_uuid)
         return memory_bandwidth(stage.threads) if room >= _BYTES else None
 
     return [peak(stage) for stage in plan.stages]

@@ -46,7 +46,7 @@ def plan_sweep(model: ModelName, settings: Settings, sweep: Sweep) -> dict[Setup
 
 
 def simulated_gpus(plans: Iterable[Plan]) -> Simulation | None:
-    return machine().simulation() if any(stage.card for plan in plans for stage in plan.stages) else None
+    return machine().simulation() if any(stage.gpu_uuid for plan in plans for stage in plan.stages) else None
 
 
 def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Generator[Row, None, None]:
@@ -69,7 +69,7 @@ def measure(setup: Setup, plan: Plan, sweep: Sweep, trace: Trace | None) -> Gene
                 busy = gpus.busy(traced.run.submitted, traced.run.ended) if gpus else ()
                 trace.add(f"simulation: {title}" if gpus else title, traced, names, hosts, busy)
             pipeline = PipelineFacts(
-                plan.capacity.tokens, setup.cache_bytes, partial(_bytes_read, plan, case), peaks
+                plan.capacity.micro_batch_tokens, setup.cache_bytes, partial(_bytes_read, plan, case), peaks
             )
             yield summarize(case, pipeline, samples)
 

@@ -67,7 +67,8 @@ def _summary(plan: Plan) -> str:
     sequences = f", shared by up to {plan.parallel} sequences" if plan.parallel > 1 else " for 1 sequence"
     return (
         f"{plan.architecture}: context {plan.context}{sequences}, micro-batches of "
-        f"{plan.capacity.tokens}, {plan.runtime} runtime, instruction set {plan.home.instruction_set}, "
+        f"{plan.capacity.micro_batch_tokens}, {plan.runtime} runtime, "
+        f"instruction set {plan.home.instruction_set}, "
         f"{_drafts(plan)}"
     )
 
@@ -112,7 +113,7 @@ def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
     """Yields each GPU's VRAM and each host's RAM, with its shares and its limit."""
     for number, host in enumerate(plan.hosts):
         stages = [stage for stage in plan.stages if stage.host == number]
-        for gpu in host.cards:
+        for gpu in host.gpus:
             own = [stage for stage in stages if stage.device == gpu.device]
             shares = _shares(own) | {"CUDA": sum(stage.context_bytes for stage in own)}
             yield plan.device_name(gpu.device, number), shares, gpu.limit_bytes

@@ -123,7 +123,14 @@ def plan_limits(plan: Plan) -> Limits:
     room = room_for_sequences(link, capacity)
     drafts = (plan.speculation.rows, plan.speculation.spare_states) if plan.speculation else (0, 0)
     return Limits(
-        plan.workers, link.slots, plan.parallel, capacity.tokens, blocks, plan.window, room, *drafts
+        plan.workers,
+        link.slots,
+        plan.parallel,
+        capacity.micro_batch_tokens,
+        blocks,
+        plan.window,
+        room,
+        *drafts,
     )
 
 

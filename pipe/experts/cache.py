@@ -48,7 +48,7 @@ class ExpertCache:
                 layer.experts, list(self.slots).index(layer.slot_bytes), list(self._parts(layer))
             )
         classes = [kernels.SizeClass(*size_class) for size_class in self.slots.items()]
-        self.table = kernels.PageTable(arena, pages.books_bytes, layers, classes)
+        self.table = kernels.PageTable(arena, pages.table_bytes, layers, classes)
         self.epoch = 0
         self.ended: dict[int, Uses] = {}  # by epoch; the caches that follow each other in a run share it
 
@@ -102,7 +102,7 @@ class ExpertCache:
             )
         else:
             sizes = [size for size, count in self.slots.items() for _ in range(count)]
-            slots = list(zip(accumulate(sizes, initial=self.pages.books_bytes), sizes, strict=False))
+            slots = list(zip(accumulate(sizes, initial=self.pages.table_bytes), sizes, strict=False))
         runs: list[slice] = []
         for start, size in slots:
             joins = runs and runs[-1].stop == start and start + size - runs[-1].start <= most_bytes

@@ -11,7 +11,7 @@ from pipe.program import ops
 from pipe.program.program import Program
 
 # At least the sizes in pipe/native/page_table.h, which refuses books that are too small.
-_BOOKS_BYTES, _BYTES_PER_PAGE = 4096, 44
+_HEADER_BYTES, _BYTES_PER_PAGE = 4096, 44
 
 
 def one_expert(stack: Tensor, expert: int) -> Tensor:
@@ -83,9 +83,9 @@ class PageMap:
         return sum(size * count for size, count in self.pages.items())
 
     @property
-    def books_bytes(self) -> int:
+    def table_bytes(self) -> int:
         return block_bytes(
-            0, _BOOKS_BYTES + _BYTES_PER_PAGE * sum(each.experts for each in self.layers.values())
+            0, _HEADER_BYTES + _BYTES_PER_PAGE * sum(each.experts for each in self.layers.values())
         )
 
     def slots(self, cache_bytes: int) -> dict[int, int]:
@@ -98,4 +98,4 @@ class PageMap:
         return {size: 1 + (count - 1) * spare // max(wanted, 1) for size, count in self.pages.items()}
 
     def arena_bytes(self, cache_bytes: int) -> int:
-        return self.books_bytes + sum(size * count for size, count in self.slots(cache_bytes).items())
+        return self.table_bytes + sum(size * count for size, count in self.slots(cache_bytes).items())

@@ -89,11 +89,13 @@ def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
     usual, trained = default_sizes(placement), placement.catalog.model.trained_context
     if plan.context > trained:
         yield f"-c {plan.context} is past the trained length of {trained}; text may degrade"
-    usual_chunk = min(usual.chunk, plan.context, placement.machine.settings.batch or usual.chunk)
+    usual_tokens = min(
+        usual.micro_batch_tokens, plan.context, placement.machine.settings.batch or usual.micro_batch_tokens
+    )
     sizes = (
         ("-c", plan.context, usual.context),
         ("-np", plan.parallel, usual.parallel),
-        ("-ub", plan.capacity.tokens, usual_chunk),
+        ("-ub", plan.capacity.micro_batch_tokens, usual_tokens),
     )
     if shrunk := [f"{flag} {chosen}" for flag, chosen, default in sizes if chosen < default]:
         yield f"memory is short, so the defaults shrink to {' '.join(shrunk)}"
@@ -171,7 +173,7 @@ def refusal(nearest: Plan, catalog: Catalog, machine: Machine) -> str:
     for flag, asked, least in (
         ("-c", settings.context, nearest.context),
         ("-np", settings.parallel, nearest.parallel),
-        ("-ub", settings.micro_batch, nearest.capacity.tokens),
+        ("-ub", settings.micro_batch, nearest.capacity.micro_batch_tokens),
     ):
         sizes += [f"{flag} {least}"] if asked is None else []
     even = f", even with {' '.join(sizes)}" if sizes else ""

@@ -39,7 +39,7 @@ class StagePlan:
     limit_bytes: int  # stages on one device also share its free memory
     cost: StageCost = field(repr=False)
     host: int = 0
-    card: str = ""  # the UUID of a CUDA device
+    gpu_uuid: str = ""  # empty on a CPU
     offloaded: tuple[ExpertPlacement, ...] = ()
     stream_from_unpinned: int | None = None  # replaces each `stream_from` if none of the cache can be pinned
     pin_bytes: int | None = None  # the most of the cache that it may pin, if its host has a limit
@@ -133,7 +133,7 @@ class HostPlan:
     ram_bytes: int  # the budget for everything on the host
     address: str = ""
     node: str = ""  # the cluster's own handle
-    cards: tuple[GpuPlan, ...] = ()
+    gpus: tuple[GpuPlan, ...] = ()
 
 
 @dataclass(frozen=True)

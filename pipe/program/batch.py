@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
 class Capacity:
     """The most that a back end is ever asked for. It takes the memory for this at load."""
 
-    tokens: int  # in one micro-batch
+    micro_batch_tokens: int
     head_rows: int  # in one call of the head
     kv_blocks: int
     sequences: int = 1

@@ -38,7 +38,9 @@ def room_for_sequences(link: LinkSize, capacity: Capacity) -> int:
 
 
 def _common_bytes(capacity: Capacity) -> int:
-    return _FIXED_BYTES + 2 * capacity.tokens * _INTEGER  # each row's token, and the next one to be rated
+    return (
+        _FIXED_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
+    )  # each row's token, and the next one to be rated
 
 
 def micro_batches_in_flight(workers: int) -> int:
@@ -56,7 +58,7 @@ def size_links(
 ) -> tuple[LinkSize, ...]:
     """Returns the size of the link into each stage, and then of the link back to the coordinator."""
     slots = micro_batches_in_flight(workers)
-    sequences = min(parallel, capacity.tokens)
+    sequences = min(parallel, capacity.micro_batch_tokens)
     recent = min(MAX_PENALTY_WINDOW, capacity.kv_blocks * BLOCK_TOKENS)
     large = mask_bytes(vocab_size) + capacity.kv_blocks * TABLE_BYTES_PER_BLOCK
     work = (
@@ -65,12 +67,14 @@ def size_links(
         + (sequences - 1) * sample_request_bytes(_USUAL_IDS, 0, 0)
         + min(sequences, _LARGE_SEQUENCES) * large
     )
-    pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.tokens * (MAX_PROMPT_LOGPROBS + 1)
+    pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.micro_batch_tokens * (MAX_PROMPT_LOGPROBS + 1)
     results = _FIXED_BYTES + pairs * _PAIR
-    between = LinkSize(slots, work, 4 * capacity.tokens * sum(stream_widths))
+    between = LinkSize(slots, work, 4 * capacity.micro_batch_tokens * sum(stream_widths))
     return (LinkSize(slots, work, 0), *[between] * (stages - 1), LinkSize(slots, results, 0))
 
 
 def size_pool_link(width: int, experts_used: int, capacity: Capacity) -> LinkSize:
     """Returns the size of each link between a stage and the pool. A frame has at most one request open."""
-    return LinkSize(capacity.frames, _FIXED_BYTES, 4 * capacity.tokens * (width + 2 * experts_used))
+    return LinkSize(
+        capacity.frames, _FIXED_BYTES, 4 * capacity.micro_batch_tokens * (width + 2 * experts_used)
+    )

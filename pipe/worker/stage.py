@@ -35,7 +35,7 @@ def check_stage(plan: Plan, index: int, model: Model) -> None:
     """Checks a stage's kernels before it loads, while no expert cache has taken the RAM that this needs."""
     own, (program, streamed) = plan.stages[index], _record(plan, index, model)
     with named_failures(plan.stage_name(index)):
-        check_backend(own.backend, program, plan.capacity, own.device, streamed, own.card)
+        check_backend(own.backend, program, plan.capacity, own.device, streamed, own.gpu_uuid)
 
 
 def _record(plan: Plan, index: int, model: Model) -> tuple[Program, tuple[Experts, ...]]:
@@ -67,7 +67,7 @@ class Stage:
             progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,
         ):
             self._backend = open_backend(
-                own.backend, program, plan.capacity, own.device, own.threads, advance, storage, own.card
+                own.backend, program, plan.capacity, own.device, own.threads, advance, storage, own.gpu_uuid
             )
 
     def serve(self, upstream: Receiver, downstream: Sender, pool: ExpertClient | None = None) -> None:

@@ -16,7 +16,9 @@ TOP = 128
 
 def answer(runtime, plan):
     assert {stage.backend for stage in plan.stages} == {"cpu"}
-    prompt = [(37 * position + 11) % plan.vocab_size for position in range(3 * plan.capacity.tokens + 5)]
+    prompt = [
+        (37 * position + 11) % plan.vocab_size for position in range(3 * plan.capacity.micro_batch_tokens + 5)
+    ]
     request = Request(prompt=prompt, max_tokens=6, sampling=SamplingParams(temperature=0), logprobs=TOP)
     with runtime(plan) as coordinator:
         tokens = list(coordinator.generate(request))

@@ -141,7 +141,7 @@ def test_the_cases_fit_the_gpus_and_30_gb_of_disk(tmp_path, sizes):
         if step.work.func in (speed.measure, speed.scale):
             name, settings = step.work.args[1:3]
             plan = make_plan(open_gguf(setup.path(name)), settings, [host(*gpus)])
-            assert plan.fits and all(stage.card for stage in plan.stages), step.name
+            assert plan.fits and all(stage.gpu_uuid for stage in plan.stages), step.name
             assert bool(plan.pool_on(0)) == ("pool" in step.name), step.name
 
 

@@ -181,7 +181,7 @@ class ModelledPipeline:
 
     def feed(self):
         for batch in self.dispatcher.micro_batches():
-            assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.plan.capacity.tokens
+            assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.plan.capacity.micro_batch_tokens
             self.sent.append(over_link(batch, self.plan.links[0]))
             self.stages[0].receive(self.sent[-1])
         assert sum(len(stage.queue) for stage in self.stages) <= self.plan.links[0].slots

@@ -62,7 +62,7 @@ class CpuBackend:
         weights = load_weights(program.tensors, arena, storage.reads, on_loaded)  # first, for its alignment
         self._embedding = None
         if table := program.table_on_demand:
-            self._embedding = EmbeddingRows(table, capacity.tokens, arena, storage.reads)
+            self._embedding = EmbeddingRows(table, capacity.micro_batch_tokens, arena, storage.reads)
             weights[table] = self._embedding.rows
         # Per state group, arrays whose first axis is the block.
         self._blocks: dict[str, list[np.ndarray]] = {}

@@ -40,14 +40,14 @@ def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
 def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
     """Of the body, in either of its forms, and of the head."""
     body = max(segment.layout.width for segment in (program.body, program.body_with_prefetch) if segment)
-    return 4 * capacity.tokens * body, 4 * capacity.head_rows * (
+    return 4 * capacity.micro_batch_tokens * body, 4 * capacity.head_rows * (
         program.head.layout.width if program.head else 0
     )
 
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
     """Room for the temporaries of whichever op needs most."""
-    segments = ((program.body, capacity.tokens), (program.head, capacity.head_rows))
+    segments = ((program.body, capacity.micro_batch_tokens), (program.head, capacity.head_rows))
     return max(_temporaries(op, rows) for segment, rows in segments if segment for op in segment.ops)
 
 
@@ -56,7 +56,7 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     frames = capacity.frames * body + head
     if table := program.table_on_demand:
         row = table.nbytes // table.shape[0]
-        frames += block_bytes(DISK_BLOCK - 1, row) + aligned(capacity.tokens * row)
+        frames += block_bytes(DISK_BLOCK - 1, row) + aligned(capacity.micro_batch_tokens * row)
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
@@ -77,8 +77,8 @@ def _temporaries(op: ops.Op, rows: int) -> int:
         case ops.FeedForward():
             return _quantized(rows, op.x.width) + _hidden(rows, op.mlp)
         case ops.Experts():
-            visits = rows * op.used
-            return _quantized(rows, op.x.width) + _hidden(visits, op.mlp) + aligned(4 * visits * op.out.width)
+            pairs = rows * op.used
+            return _quantized(rows, op.x.width) + _hidden(pairs, op.mlp) + aligned(4 * pairs * op.out.width)
     return 0
 
 

@@ -44,7 +44,9 @@ class HostEmbedding:
         self._lookup = CpuBackend(*_lookup(embed, capacity), 1, on_loaded, Storage(storage.reads))
         memory = aligned_bytes(_rows_bytes(embed, capacity))
         rest.expect_traffic(memory.data)
-        self._rows = memory.view(np.float32).reshape(capacity.frames, capacity.tokens, embed.out.width)
+        self._rows = memory.view(np.float32).reshape(
+            capacity.frames, capacity.micro_batch_tokens, embed.out.width
+        )
 
     def steps(
         self, frame: int, chunks: Sequence[Chunk], streams: Sequence[Rows], outputs: Sequence[Rows] = ()
@@ -75,4 +77,4 @@ def _lookup(embed: Embed, capacity: Capacity) -> tuple[Program, Capacity]:
 
 
 def _rows_bytes(embed: Embed, capacity: Capacity) -> int:
-    return 4 * capacity.frames * capacity.tokens * embed.out.width
+    return 4 * capacity.frames * capacity.micro_batch_tokens * embed.out.width

@@ -115,7 +115,7 @@ class Executor:
                 if steps:
                     enqueue = partial(self._enqueue, stream, frame, subgraph, 1)
                     self._graphs.prepare(stream, (frame, subgraph, 1), enqueue, essential=True)
-        launcher = self._launcher(stream, 0, self._capacity.tokens)
+        launcher = self._launcher(stream, 0, self._capacity.micro_batch_tokens)
         gemm.warm_up(launcher, filter(launcher.expands, (*self._program.body.ops, *self._streamed)))
         self._driver.await_stream(stream)
 

@@ -54,9 +54,17 @@ class Memory:
             state: [self._take(pool.nbytes) for pool in sizes.pools(state, capacity)]
             for state in program.caches + program.states
         }
-        body, frame_bytes = schedule(program.body), sizes.frame_bytes(program.body, capacity.tokens)
+        body, frame_bytes = (
+            schedule(program.body),
+            sizes.frame_bytes(program.body, capacity.micro_batch_tokens),
+        )
         self.frames = [
-            GpuFrame(body, self._take(frame_bytes), capacity.tokens, self._take(sizes.batch_bytes(capacity)))
+            GpuFrame(
+                body,
+                self._take(frame_bytes),
+                capacity.micro_batch_tokens,
+                self._take(sizes.batch_bytes(capacity)),
+            )
             for _ in range(capacity.frames)
         ]
         self.head: GpuFrame | None = None

@@ -26,7 +26,7 @@ DECODE_ROWS = 32  # up to here, products are taken on the blocks and replayed fr
 TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
 _TILE_ROWS = 8192  # bounds the float32 products of a tile
 _SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
-VISITS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
+PAIRS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
 _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
 _MOST_SPLITS = 256
 
@@ -62,7 +62,7 @@ def expands(op: ops.Op, rows: int) -> bool:
         case ops.Linear():
             return is_quantized(op.projection.weight) or op.out.width > _SMALL_MATRIX_ROWS
         case ops.Experts():
-            return rows * op.used > VISITS_TO_EXPAND * op.slots
+            return rows * op.used > PAIRS_TO_EXPAND * op.slots
     return isinstance(op, ops.FeedForward)
 
 
@@ -105,11 +105,11 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
         case ops.Linear() if expands(op, rows):
             return _expanded(rows, *multiplied(op))
         case ops.FeedForward() | ops.Experts():
-            visits = rows * (op.used if isinstance(op, ops.Experts) else 1)
+            pairs = rows * (op.used if isinstance(op, ops.Experts) else 1)
             hidden = ops.Value(0, op.mlp.hidden_width)
             needs = {
-                "hidden": 4 * visits * hidden.width,
-                "hidden_codes": 4 * visits * codes_of(hidden).width,
+                "hidden": 4 * pairs * hidden.width,
+                "hidden_codes": 4 * pairs * codes_of(hidden).width,
             }
             if isinstance(op, ops.Experts):
                 needs["table"] = _ENTRY_BYTES * op.slots
@@ -117,18 +117,18 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             else:
                 needs["gates"] = needs["hidden"]
             if expands(op, rows):
-                needs |= _expanded(visits, *multiplied(op)) | {"groups": 4 * 3 * visits}
+                needs |= _expanded(pairs, *multiplied(op)) | {"groups": 4 * 3 * pairs}
             return needs
     return {}
 
 
-def _expanded(visits: int, *products: tuple[Tensor, ...]) -> dict[str, int]:
-    tiles = [(tiling(*matrices), len(matrices), matrices[0].shape[-1]) for matrices in products]
+def _expanded(pairs: int, *matmuls: tuple[Tensor, ...]) -> dict[str, int]:
+    tiles = [(tiling(*matrices), len(matrices), matrices[0].shape[-1]) for matrices in matmuls]
     return {
         "tile": max(2 * tile.experts * count * tile.rows * width for tile, count, width in tiles),
-        "halves": max(2 * visits * width for _, _, width in tiles),
-        "scales": 4 * visits,
-        "products": max(4 * visits * count * tile.rows for tile, count, _ in tiles),
+        "halves": max(2 * pairs * width for _, _, width in tiles),
+        "scales": 4 * pairs,
+        "products": max(4 * pairs * count * tile.rows for tile, count, _ in tiles),
     }
 
 
@@ -188,13 +188,15 @@ def frame_bytes(segment: Segment | None, rows: int) -> int:
 
 def batch_bytes(capacity: Capacity) -> int:
     """The rows' positions, then the block tables. Sequences that share blocks each list them."""
-    tables = min(capacity.sequences, capacity.tokens) * (capacity.kv_blocks + capacity.window_blocks)
-    return aligned(4 * (ROW_INTS * capacity.tokens + tables))
+    tables = min(capacity.sequences, capacity.micro_batch_tokens) * (
+        capacity.kv_blocks + capacity.window_blocks
+    )
+    return aligned(4 * (ROW_INTS * capacity.micro_batch_tokens + tables))
 
 
 def workspace_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
     """Room for the temporaries of whichever op needs most."""
-    work = [(op, capacity.tokens) for op in (*program.body.ops, *streamed)]
+    work = [(op, capacity.micro_batch_tokens) for op in (*program.body.ops, *streamed)]
     work += [(op, capacity.head_rows) for op in (program.head.ops if program.head else ())]
     return max(sum(map(aligned, temporaries(op, rows, capacity).values())) for op, rows in work)
 
@@ -226,7 +228,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
 def buffer_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
     """All that the executor takes on the GPU, but for `kv_bytes`."""
     return (
-        capacity.frames * (frame_bytes(program.body, capacity.tokens) + batch_bytes(capacity))
+        capacity.frames * (frame_bytes(program.body, capacity.micro_batch_tokens) + batch_bytes(capacity))
         + frame_bytes(program.head, capacity.head_rows)
         + workspace_bytes(program, capacity, streamed)
         + _constant_bytes(program, tuple(streamed))
@@ -293,14 +295,14 @@ def _table_and_bias_bytes(experts: int, biases: Sequence[Tensor]) -> int:
 
 
 def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
-    return 4 * capacity.tokens * max(op.out.width for op in streamed)
+    return 4 * capacity.micro_batch_tokens * max(op.out.width for op in streamed)
 
 
 def landing_floats(program: Program, capacity: Capacity) -> int:
     """Of one frame's place on the host: for its questions to the pool, and for the rows that are scored."""
     asked = [cut.x.width + cut.route.width for cut in program.body.ops if isinstance(cut, SendToPool)]
     scored = sum(value.width for value in program.body.outputs) if program.head else 0
-    return capacity.tokens * max([scored, *asked])
+    return capacity.micro_batch_tokens * max([scored, *asked])
 
 
 def logit_floats(program: Program, capacity: Capacity) -> int:

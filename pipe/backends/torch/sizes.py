@@ -19,8 +19,11 @@ def kv_bytes(cache: KvCache, capacity: Capacity) -> int:
 
 def footprint(program: Program, capacity: Capacity) -> Footprint:
     """Torch allocates temporaries as it goes, so `buffers` is an estimate."""
-    floats = _SLAB_COPIES * SLAB_VALUES + (1 + capacity.frames) * capacity.tokens * program.body.layout.width
-    floats += 2 * capacity.tokens * capacity.kv_blocks * BLOCK_TOKENS  # one head's scores
+    floats = (
+        _SLAB_COPIES * SLAB_VALUES
+        + (1 + capacity.frames) * capacity.micro_batch_tokens * program.body.layout.width
+    )
+    floats += 2 * capacity.micro_batch_tokens * capacity.kv_blocks * BLOCK_TOKENS  # one head's scores
     if program.head:
         floats += 2 * capacity.head_rows * program.head.layout.width
     return Footprint(

@@ -35,7 +35,7 @@ class DraftModel:
         model = load_model(open_model(Path(plan.model)))
         program = model.record(range(model.layer_count))
         self._groups, self._own_size = program.state_groups, model.vocab_size
-        self._micro_batch_tokens = plan.capacity.tokens
+        self._micro_batch_tokens = plan.capacity.micro_batch_tokens
         self._computed: list[int] = []
         self._scope = ""  # of those tokens
         self._logits = np.full(vocab_size, -np.inf, np.float32)

@@ -11,7 +11,7 @@ TYPICAL_CONTEXT = 1024
 
 def estimate(plan: Plan) -> Estimate:
     """A token visits every resource in turn. The chunks of a long prompt keep them all busy at once."""
-    context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.tokens
+    context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.micro_batch_tokens
     decode, prefill = _busy_seconds(plan, 1, context), _busy_seconds(plan, chunk, context)
     hosts = [0, *(stage.host for stage in plan.stages), 0]
     decode["the links"] = sum(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, VISITS_TO_EXPAND, bucket
+from pipe.backends.cuda.sizes import DECODE_ROWS, PAIRS_TO_EXPAND, bucket
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
 
@@ -88,9 +88,9 @@ class GpuSpeed:
     def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
         used, calls = experts.share_used(rows), experts.calls
         copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
-        if self.tensor_cores and rows > DECODE_ROWS and rows * experts.visits_per_token > VISITS_TO_EXPAND:
+        if self.tensor_cores and rows > DECODE_ROWS and rows * experts.uses_per_token > PAIRS_TO_EXPAND:
             load = experts.load(rows)
-            weights = Workload(load.bytes, used * experts.per_token.products / experts.visits_per_token)
+            weights = Workload(load.bytes, used * experts.per_token.products / experts.uses_per_token)
             gpu = _expanded_seconds(self.tensor_cores, weights, load.products, calls, rows)
             return _launched(gpu, calls.expanded_launches + used * calls.matmuls, rows, copies)
         # The decode kernels read an expert anew for each token.
@@ -142,7 +142,7 @@ class StageCost:
     experts: ExpertWork  # those that the stage computes
     pooled: ExpertWork = NO_EXPERTS
     pool_speed: Speed | None = None
-    questions: int = 0  # to the pool, for each micro-batch
+    pool_requests: int = 0  # for each micro-batch
     paged: ExpertWork = NO_EXPERTS  # those of either kind that come from the cache
     disk_seconds_per_byte: float = 0  # of those, allowing for the cache's hits
     stream_from: int | None = None
@@ -158,7 +158,7 @@ class StageCost:
             device += speed.expert_seconds(self.pooled, rows, streamed=True)
             return Times(device, 0, disk, pooled.bytes / self.pcie_bandwidth)
         pool = self.pool_speed.seconds(pooled) if self.pool_speed else 0
-        return Times(device, pool + 2 * self.questions * RING_SECONDS, disk, 0)
+        return Times(device, pool + 2 * self.pool_requests * RING_SECONDS, disk, 0)
 
     def seconds(self, rows: int, sequences: int, context: int) -> float:
         """From entering the stage to leaving it, with nothing else in flight."""

@@ -56,12 +56,12 @@ class ExpertWork:
         return ExpertWork(*sizes, self.calls + other.calls)
 
     @property
-    def visits_per_token(self) -> float:
+    def uses_per_token(self) -> float:
         """To each expert."""
         return self.per_token.bytes / self.bytes if self.bytes else 0
 
     def share_used(self, rows: int) -> float:
-        return 1 - (1 - self.visits_per_token) ** rows
+        return 1 - (1 - self.uses_per_token) ** rows
 
     def load(self, rows: int) -> Workload:
         """An expert is read once, however many rows choose it."""

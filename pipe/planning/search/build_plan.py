@@ -28,7 +28,7 @@ from pipe.transport.ring import ring_bytes
 HEAD_ROWS = 16
 _MOST_FOR_GRAMMARS = 1 / 4  # of what could be cache on the coordinator's host
 _PINNED_FOR_WEIGHTS_AND_LOGITS = 64 << 20  # at most, by a GPU's stage
-_PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the questions to the pool, and its answers
+_PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the requests to the pool, and its replies
 
 
 class Sizes(NamedTuple):
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     context: int
     parallel: int
     snapshots: int
-    chunk: int
+    micro_batch_tokens: int
     rows_on_demand: bool = False  # the embedding table stays in the file
 
 
@@ -64,9 +64,17 @@ class Assembly:
         self.hosts = hosts_of(sites)
         several = machine.is_cluster or len(sites) > 1
         self.runtime = settings.runtime if settings.runtime != "auto" else "ray" if several else "local"
-        self._chunk = min(sizes.chunk, sizes.context, settings.batch or sizes.chunk)
+        self._micro_batch_tokens = min(
+            sizes.micro_batch_tokens, sizes.context, settings.batch or sizes.micro_batch_tokens
+        )
         self._speculation = plan_speculation(
-            catalog, machine, sites, len(sites) + len(pools), sizes.context, self._chunk, sizes.rows_on_demand
+            catalog,
+            machine,
+            sites,
+            len(sites) + len(pools),
+            sizes.context,
+            self._micro_batch_tokens,
+            sizes.rows_on_demand,
         )
         self._draft = self._speculation.draft if self._speculation else None
         self._scored_rows = max(sizes.parallel, self._speculation.rows if self._speculation else 1)
@@ -141,11 +149,11 @@ class Assembly:
     def _capacity(self) -> Capacity:
         sizes, settings, whole = self.sizes, self.settings, self.catalog.whole
         in_flight = micro_batches_in_flight(len(self.sites) + len(self.pools))
-        tokens = self._chunk
+        tokens = self._micro_batch_tokens
         kv_blocks = blocks_for(sizes.context) + sizes.parallel - 1  # each may end in a part-filled block
         window = whole.window
         return Capacity(
-            tokens=tokens,
+            micro_batch_tokens=tokens,
             head_rows=min(self._scored_rows, HEAD_ROWS),
             kv_blocks=kv_blocks,
             sequences=sizes.parallel,
@@ -181,7 +189,12 @@ class Assembly:
         if not site.gpu or site.gpu.pin_bytes is None:
             return None
         own = [number for number, other in enumerate(self.sites) if other.gpu and other.host == site.host]
-        rows_bytes = 4 * self.capacity.frames * self.capacity.tokens * sum(self.catalog.model.stream_widths)
+        rows_bytes = (
+            4
+            * self.capacity.frames
+            * self.capacity.micro_batch_tokens
+            * sum(self.catalog.model.stream_widths)
+        )
         buffers = _PINNED_FOR_WEIGHTS_AND_LOGITS + _PINNED_COPIES_OF_A_FRAME * rows_bytes
         rings = sum(ring_bytes(link) for number in own for link in self._links[number : number + 2])
         return max((site.gpu.pin_bytes - rings) // len(own) - buffers, 0)
@@ -195,7 +208,7 @@ class Assembly:
         if not (site.gpu and site.backend == "cuda" and site.host in self.pools):
             return None
         speeds = self.pool_speed(site.host), self.speed(index), upload_bandwidth(site.gpu, pinned_share)
-        return streaming_break_even(self.catalog.all_experts, *speeds, self.capacity.tokens)
+        return streaming_break_even(self.catalog.all_experts, *speeds, self.capacity.micro_batch_tokens)
 
     def _shape(self, index: int, part: StageShare) -> tuple[range, Outside, bool, bool]:
         on_demand = self.sizes.rows_on_demand and self.sites[index].backend != "torch" and 0 in part.layers
@@ -272,7 +285,7 @@ class Assembly:
             limit_bytes=site.limit_bytes,
             cost=self._cost(index, part, cache, stream_from, pinned_share),
             host=self.hosts.index(site.host),
-            card=site.gpu.uuid if site.gpu else "",
+            gpu_uuid=site.gpu.uuid if site.gpu else "",
             offloaded=tuple(
                 ExpertPlacement(layer, tuple(range(kept)), pool, stream_from) for layer, kept in part.outside
             ),
@@ -291,7 +304,7 @@ class Assembly:
         pinned_share: float,
     ) -> StageCost:
         site, (own, others) = self.sites[index], self.catalog.divide_experts(*part)
-        host_seconds = costs.MICRO_BATCH_SECONDS + len(part.outside) * costs.QUESTION_SECONDS
+        host_seconds = costs.MICRO_BATCH_SECONDS + len(part.outside) * costs.POOL_REQUEST_SECONDS
         host_seconds += costs.HEAD_SECONDS if part.layers.stop == self.catalog.model.layer_count else 0
         misses = 1 - cache.share if cache else 0
         cost = StageCost(
@@ -309,7 +322,7 @@ class Assembly:
             experts=own,
             pooled=others,
             pool_speed=self.pool_speed(site.host),
-            questions=len(part.outside),
+            pool_requests=len(part.outside),
             stream_from=stream_from,
             pcie_bandwidth=upload_bandwidth(site.gpu, pinned_share) if site.gpu else 0,
         )
@@ -331,7 +344,7 @@ class Assembly:
             ram_bytes=self.machine.budget(host),
             address=own.address,
             node=own.node,
-            cards=self._gpus(host),
+            gpus=self._gpus(host),
         )
 
     def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:

@@ -59,8 +59,8 @@ def with_longer_chunks(placement: Placement, usual: Fit) -> Fit:
     """Returns the plan with the longest chunks that a GPU has room to stream the pool's experts for."""
     if placement.machine.settings.micro_batch or not (placement.has_gpus and usual.plan.pools):
         return usual
-    for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.chunk):
-        _, plan = longer = _resident(placement, usual.sizes._replace(chunk=chunk))
+    for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.micro_batch_tokens):
+        _, plan = longer = _resident(placement, usual.sizes._replace(micro_batch_tokens=chunk))
         if fits(plan) and _spares_gpus(plan) and any(stage.streamed for stage in plan.stages):
             return longer
     return usual
@@ -108,10 +108,12 @@ def _tighter_plans(placement: Placement, cramped: bool) -> Iterator[Fit]:
 def _resident_sizes(placement: Placement, ladder: tuple[State, ...], least_chunk: int) -> list[Sizes]:
     if not _might_hold_all(placement):
         return []
-    usual = default_sizes(placement).chunk
+    usual = default_sizes(placement).micro_batch_tokens
     rungs = [Sizes(*state, usual, rows_on_demand=True) for state in _states(placement, ladder)]
     chunks = () if placement.machine.settings.micro_batch else _CHUNKS
-    return rungs + [rungs[-1]._replace(chunk=chunk) for chunk in chunks if least_chunk <= chunk < usual]
+    return rungs + [
+        rungs[-1]._replace(micro_batch_tokens=chunk) for chunk in chunks if least_chunk <= chunk < usual
+    ]
 
 
 def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
@@ -153,7 +155,7 @@ def _shares_of_room(plan: Plan) -> tuple[float, float]:
 
 def _spares_gpus(plan: Plan) -> bool:
     on_gpus = [stage for stage in plan.stages if stage.device != "cpu"]
-    return plan.capacity.tokens <= _USUAL_CHUNK or all(
+    return plan.capacity.micro_batch_tokens <= _USUAL_CHUNK or all(
         stage.memory.buffers <= _MOST_OF_A_GPU_FOR_BUFFERS * stage.limit_bytes for stage in on_gpus
     )
 

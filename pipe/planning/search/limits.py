@@ -37,7 +37,7 @@ def ram_excess(plan: Plan) -> int:
 
 def _demands(plan: Plan) -> Iterator[Shortfall]:
     for number, host in enumerate(plan.hosts):
-        limits = {gpu.device: gpu.limit_bytes for gpu in host.cards} | {"cpu": host.ram_bytes}
+        limits = {gpu.device: gpu.limit_bytes for gpu in host.gpus} | {"cpu": host.ram_bytes}
         for index, stage in enumerate(plan.stages):
             if stage.host == number and stage.limit_bytes < limits[stage.device]:
                 yield Shortfall(plan.stage_name(index), stage.bytes, stage.limit_bytes, is_ram=False)

@@ -198,7 +198,7 @@ class Placement:
     ) -> list[float]:
         site, speed, catalog = self.sites[index], assembly.speed(index), self.catalog
         weight = _LAST_RESORT if index >= len(self.sites) - self.overflow else 1
-        chunk = assembly.capacity.tokens if in_vram else _PROMPT_CHUNK
+        chunk = assembly.capacity.micro_batch_tokens if in_vram else _PROMPT_CHUNK
         prompt_tokens = _PROMPT_PER_ANSWER_IN_VRAM if in_vram else _PROMPT_PER_ANSWER
         seconds = []
         for layer in range(catalog.model.layer_count):

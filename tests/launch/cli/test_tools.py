@@ -32,7 +32,7 @@ def test_plan(pipe, smol):
     status, out, err = pipe("plan", "-m", smol, *flags, "--json")
     plan = json.loads(out)
     assert status == 0 and plan["fits"] and plan["runtime"] == "ray"
-    assert (plan["context"], plan["parallel"], plan["capacity"]["tokens"]) == (16384, 3, 40)
+    assert (plan["context"], plan["parallel"], plan["capacity"]["micro_batch_tokens"]) == (16384, 3, 40)
     assert plan["rope"]["freq_scale"] == 0.5
     assert "past the trained length" not in err  # which the RoPE flag doubles
     assert "warning: -c 16384 is past the trained length of 8192" in pipe("plan", smol, *flags[:-2]).err

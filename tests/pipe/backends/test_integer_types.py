@@ -17,7 +17,7 @@ from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from tests.support.op_inputs import assert_close, normal
 
-CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=1)
+CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=1)
 # Groups of half a vector, of no whole number of vectors, of whole vectors, and across spans and panels.
 GROUPS_AND_WIDTHS = [(16, 96), (48, 288), (32, 160), (64, 576), (352, 704), (576, 576)]
 

@@ -19,7 +19,7 @@ from pipe.settings import KV_TYPES
 from tests.support.models.random_weights import random_tensor, write_gguf
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
-CAPACITY = Capacity(tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)
+CAPACITY = Capacity(micro_batch_tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)
 
 
 @pytest.fixture
@@ -332,7 +332,7 @@ def test_few_rows_far_into_a_text_attend_in_splits_and_alike_in_any_batch(build,
     def body(record, *inputs):
         return record.attention(*inputs, cache, 0.5, record.vector("sinks", 4))
 
-    capacity = Capacity(tokens=900, head_rows=1, kv_blocks=140, window_blocks=140)
+    capacity = Capacity(micro_batch_tokens=900, head_rows=1, kv_blocks=140, window_blocks=140)
     backends = build({"sinks": sinks}, widths, body, capacity)
     inputs, tables = (
         [normal(rng, 4400, each) for each in widths],
@@ -451,4 +451,4 @@ def test_indices_out_of_bounds_are_refused(build, rng):
     with pytest.raises(IndexError, match="vocabulary"):
         run([cpu], chunks=[Chunk([9], 0, {})])
     with pytest.raises(ValueError, match="do not fit"):
-        run([cpu], chunks=[Chunk([0] * 10 * CAPACITY.tokens, 0, {})])
+        run([cpu], chunks=[Chunk([0] * 10 * CAPACITY.micro_batch_tokens, 0, {})])

@@ -40,6 +40,6 @@ def test_scopes_go_with_their_last_block(base):
 
 def test_the_draft_model_reads_another_scopes_prompt_anew(moe):
     plan = make_plan(moe, Settings(draft=str(moe.path)))
-    model, prompt = load_draft(plan), [1] * (plan.draft.capacity.tokens + 5)
+    model, prompt = load_draft(plan), [1] * (plan.draft.capacity.micro_batch_tokens + 5)
     finished = [model.step(prompt, scope) is not None for scope in "aaab"]
     assert finished == [False, True, True, False]

@@ -214,7 +214,7 @@ def test_a_small_cache_serves_a_layer_that_few_tokens_need(pages):
         assert owner.cache.stats().misses == 2
 
 
-def test_the_books_hold_a_whole_cache_of_many_experts(tmp_path):
+def test_the_page_table_holds_a_whole_cache_of_many_experts(tmp_path):
     form = ("Q8_0", (4096, 1, 32))
     stack = write_gguf(tmp_path / "many.gguf", {"stack": random_tensor(np.random.default_rng(0), *form)})
     part, x = Projection(stack.tensors["stack"]), Value(0, 32)

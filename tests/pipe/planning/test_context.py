@@ -58,7 +58,10 @@ def test_on_cpus_it_takes_the_spare_budget_and_nothing_else_gives_way(model, opt
         short.cache_on(0),
         short.warnings,
     )
-    assert (found.parallel, found.capacity.tokens) == (short.parallel, short.capacity.tokens)
+    assert (found.parallel, found.capacity.micro_batch_tokens) == (
+        short.parallel,
+        short.capacity.micro_batch_tokens,
+    )
     assert grammar_bytes(found.vocab_size) <= 8 * GIB - found.bytes_on("cpu") < 0.4 * GIB
 
 
@@ -91,7 +94,11 @@ def test_it_grows_beside_an_expert_cache_of_a_given_size(model):
 
 def test_a_gpu_gives_a_few_experts_for_32768_tokens_and_says_so(model):
     found, short = (plan(model, host(4 * GIB), context=each) for each in (None, 8192))
-    assert (found.context, found.parallel, found.capacity.tokens) == (32768, 16, short.capacity.tokens)
+    assert (found.context, found.parallel, found.capacity.micro_batch_tokens) == (
+        32768,
+        16,
+        short.capacity.micro_batch_tokens,
+    )
     moved = found.cache_on(0).bytes - short.cache_on(0).bytes
     assert moved == pytest.approx((32768 - 8192) * KV_PER_TOKEN, rel=0.02)
     (warning,) = cost_of_context(found)

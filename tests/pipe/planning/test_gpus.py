@@ -164,7 +164,7 @@ def test_auto_leaves_out_only_what_would_not_help(shaped, gpus, used):
 def test_two_stages_share_a_gpu(shaped):
     found = plan(shaped("30b-a3b"), host(12 * GIB), devices="cuda:0,cuda:0")
     assert 11 * GIB < found.bytes_on("cuda:0") <= 11.5 * GIB
-    assert [stage.card for stage in found.stages] == ["GPU-0"] * 2
+    assert [stage.gpu_uuid for stage in found.stages] == ["GPU-0"] * 2
 
 
 def test_margins_go_to_the_gpus_in_turn(shaped):

@@ -55,7 +55,7 @@ def check(plan, own):
     assert plan.bytes_on("cpu") < own.free_bytes
     assert bool(plan.cache_on(0)) == any(stage.offloaded for stage in plan.stages)
     assert bool(plan.pool_on(0)) == any(stage.pool is not None for stage in plan.stages)
-    assert all(stage.pool is not None for stage in plan.stages if stage.card and stage.offloaded)
+    assert all(stage.pool is not None for stage in plan.stages if stage.gpu_uuid and stage.offloaded)
     assert all(link.slots > plan.workers for link in plan.links)
 
 

@@ -41,7 +41,7 @@ def test_a_plan_for_imagined_gpus_runs_on_real_ones_while_they_have_room(shaped,
     model, path = shaped("30b-a3b"), tmp_path / "plan.json"
     before = saved(model, host(), path, devices="cuda:0=10GiB", imagine=True)
     after = follow(model, host(10 * GIB - 200 * MIB), path)
-    assert (after.fits, after.experts, after.stages[0].card) == (True, before.experts, "GPU-0")
+    assert (after.fits, after.experts, after.stages[0].gpu_uuid) == (True, before.experts, "GPU-0")
     assert "does not fit now: cuda:0 needs" in follow(model, host(9 * GIB), path).shortfall
     with pytest.raises(InputError, match="cuda:0 is not there"):
         follow(model, host(), path)

@@ -21,7 +21,7 @@ from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk
 from tests.support.emulator.driver import TURING
 from tests.support.emulator.dry import DryDriver
 
-CAPACITY = Capacity(tokens=2, head_rows=1, kv_blocks=1, window_blocks=1)
+CAPACITY = Capacity(micro_batch_tokens=2, head_rows=1, kv_blocks=1, window_blocks=1)
 CHUNKS = [Chunk([1, 2], 0, {FULL: [0], WINDOWED: [0], RECURRENT: [0]})]
 
 # These compute nothing, and need an expert cache or a pool to run. The tests of paging and pooling run them.

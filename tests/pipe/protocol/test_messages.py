@@ -147,8 +147,8 @@ def random_shape(rng):
 def test_a_micro_batch_is_no_larger_than_the_scheduler_counts(seed):
     rng = random.Random(seed)
     stages, capacity, vocab_size, links = random_shape(rng)
-    count = min(capacity.sequences, capacity.tokens)
-    tokens, table = [LARGE] * (capacity.tokens // count), [LARGE] * capacity.kv_blocks
+    count = min(capacity.sequences, capacity.micro_batch_tokens)
+    tokens, table = [LARGE] * (capacity.micro_batch_tokens // count), [LARGE] * capacity.kv_blocks
     recent = [LARGE] * rng.choice([0, 64, sizes.MAX_PENALTY_WINDOW])
     banned = [LARGE] * rng.choice([0, sizes.MAX_BANNED_TOKENS])
     biases = [PAIR] * rng.choice([0, sizes.MAX_BIASES])
@@ -170,10 +170,11 @@ def test_a_micro_batch_is_no_larger_than_the_scheduler_counts(seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_the_largest_result_fits_its_link(seed):
     stages, capacity, _, links = random_shape(random.Random(seed))
-    count = min(capacity.sequences, capacity.tokens)
+    count = min(capacity.sequences, capacity.micro_batch_tokens)
     result = BatchResult(
         [Sample(*PAIR, [PAIR] * sizes.MAX_TOP_LOGPROBS)] * count,
-        [[PromptToken(-0.1, [PAIR] * sizes.MAX_PROMPT_LOGPROBS)] * (capacity.tokens // count)] * count,
+        [[PromptToken(-0.1, [PAIR] * sizes.MAX_PROMPT_LOGPROBS)] * (capacity.micro_batch_tokens // count)]
+        * count,
         list(range(count)),
         [TIMES] * stages,
     )

@@ -100,7 +100,7 @@ def plan_on(checkpoint, gpus, *, resident=(), stream_from=None, rows_on_demand=F
             replace(each, resident=() if rank else resident, stream_from=stream_from)
             for rank, each in enumerate(stage.offloaded)
         )
-        stage = replace(stage, device="cuda:0", backend="cuda", card=gpu, offloaded=offloaded)
+        stage = replace(stage, device="cuda:0", backend="cuda", gpu_uuid=gpu, offloaded=offloaded)
         return replace(stage, stream_from_unpinned=stream_from, rows_on_demand=rows_on_demand)
 
     stages = [moved(stage, gpu) if gpu else stage for stage, gpu in zip(plan.stages, gpus, strict=True)]

@@ -28,7 +28,7 @@ from pipe.program.program import Program
 from pipe.progress import progress
 from pipe.settings import KV_TYPES
 
-_CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
+_CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
 _TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
 _BATCHES = ((37, 3), (1, 0), (1, 2))  # tokens of two sequences: a prompt, one row, and a padded graph
 _FAR_POSITION = 20_000
@@ -136,7 +136,7 @@ def _error(
     program = build.finish(sample.record(build))
     random, results = np.random.default_rng(0), []
     if sample.deep:
-        capacity = replace(capacity, tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
+        capacity = replace(capacity, micro_batch_tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
         batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
     else:
         batches = list(_short_batches(0 if program.state_groups else _FAR_POSITION))

@@ -11,7 +11,7 @@ from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from tests.support.models.random_weights import write_gguf
 
-CAPACITY = Capacity(tokens=70, head_rows=1, kv_blocks=12, sequences=3, window_blocks=8)
+CAPACITY = Capacity(micro_batch_tokens=70, head_rows=1, kv_blocks=12, sequences=3, window_blocks=8)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.arrays import from_gpu, on_gpu
 from tests.support.op_inputs import assert_close, mlp_tensors, normal
 
-CAPACITY = Capacity(tokens=40, head_rows=3, kv_blocks=8, sequences=3, frames=2)
+CAPACITY = Capacity(micro_batch_tokens=40, head_rows=3, kv_blocks=8, sequences=3, frames=2)
 
 
 @pytest.fixture
@@ -91,7 +91,10 @@ def test_a_row_beside_a_prompt_has_as_many_warps_as_alone(emulator, record, rng,
     def note(stream, kernel, grid, *rest):
         grids.append(grid)
 
-    program, capacity = record({}, [32 * 4, 4], body), replace(CAPACITY, tokens=512, kv_blocks=1024)
+    program, capacity = (
+        record({}, [32 * 4, 4], body),
+        replace(CAPACITY, micro_batch_tokens=512, kv_blocks=1024),
+    )
     executor, stream, grids = Executor(emulator, program, capacity, {}), emulator.new_stream(), []
     monkeypatch.setattr(emulator, "launch", note)
     decoding, prompt = Chunk([0], 32_000, {"full": [0] * 1001}), Chunk([0] * 511, 0, {"full": [1] * 16})
@@ -125,10 +128,10 @@ def test_it_takes_what_the_sizes_say_and_gives_it_back(emulator, last_layer):
 
 
 def test_no_batch_needs_more_workspace_than_the_largest(last_layer):
-    capacity = replace(CAPACITY, tokens=700, kv_blocks=1000)
+    capacity = replace(CAPACITY, micro_batch_tokens=700, kv_blocks=1000)
     for op in last_layer.body.ops:
-        largest = sizes.temporaries(op, capacity.tokens, capacity)
-        for rows in range(1, capacity.tokens):
+        largest = sizes.temporaries(op, capacity.micro_batch_tokens, capacity)
+        for rows in range(1, capacity.micro_batch_tokens):
             needs = sizes.temporaries(op, rows, capacity)
             assert all(size <= largest[name] for name, size in needs.items())
             if isinstance(op, ops.Attention):

@@ -15,7 +15,7 @@ from pipe.program import ops
 from pipe.program.batch import Capacity
 from tests.support.op_inputs import assert_close, exact_in_int8, stateless
 
-CAPACITY = Capacity(tokens=40, head_rows=1, kv_blocks=1)
+CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=1)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from tests.support.emulator.driver import _require_limits
 
 CONTEXT = 1 << 17
 BLOCKS = blocks_for(CONTEXT)
-CAPACITY = Capacity(tokens=2048, head_rows=16, kv_blocks=BLOCKS, sequences=40, window_blocks=BLOCKS)
+CAPACITY = Capacity(
+    micro_batch_tokens=2048, head_rows=16, kv_blocks=BLOCKS, sequences=40, window_blocks=BLOCKS
+)
 
 
 class DryGpu:

@@ -43,7 +43,7 @@ from tests.support.gpu.arrays import from_gpu
 from tests.support.gpu.stages import CHUNK, TOLERANCE, distance, plan_on, whole_program
 from tests.support.pipelines import PROMPT
 
-CAPACITY = Capacity(tokens=16, head_rows=2, kv_blocks=3, frames=2)
+CAPACITY = Capacity(micro_batch_tokens=16, head_rows=2, kv_blocks=3, frames=2)
 
 
 def open_on(gpu, program, storage=RESIDENT, name="cuda", on_loaded=lambda _: None):
@@ -112,7 +112,7 @@ def test_each_pause_names_the_layers_of_the_next_step_and_a_reply_is_lent_for_on
             assert np.shares_memory(end.value[0], outputs)
             return pauses, end.value[0].copy()
 
-    answer, outputs = ring = np.zeros((2, CAPACITY.tokens, 64), np.float32)
+    answer, outputs = ring = np.zeros((2, CAPACITY.micro_batch_tokens, 64), np.float32)
     with open_on(gpus[0], *pooled) as backend:
         backend.expect_traffic(ring.reshape(-1).data)
         (asking, rows), (streaming, _) = run(backend, 3, False), run(backend, 4, False)

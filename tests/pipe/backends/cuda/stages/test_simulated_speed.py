@@ -57,7 +57,7 @@ def test_the_planner_charges_what_the_kernels_do(plan_for, monkeypatch, shape, t
     with simulated(plan, monkeypatch) as (coordinator, _):
         for tokens, steps in ((16, 0), (100, 0), (512, 0), (2048, 2)):
             run = timed_run(coordinator, tokens, steps)
-            rows = min(tokens, plan.capacity.tokens)
+            rows = min(tokens, plan.capacity.micro_batch_tokens)
             planned = rows / cost.seconds(rows, 1, tokens // 2)
             assert planned == pytest.approx(run.prefill_speed, rel=0.1)
     assert 1 / cost.seconds(1, 1, 2048) == pytest.approx(run.decode_speed, rel=0.1)
