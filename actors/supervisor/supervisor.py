@@ -1,4 +1,7 @@
-"""The supervisor owns the reservation and the actors: stages, and each host's expert cache and pool."""
+"""This starts, links and watches the actors: the stages, and each host's expert cache and pool.
+
+It runs in the process that is connected to Ray: a process of its own, or a caller that has initialised Ray.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -32,11 +35,13 @@ _DEATH_NEWS_SECONDS = 2.5  # a dead worker's neighbours stop before Ray tells of
 _LATEST_NEWS_SECONDS = 15.0  # on a busy machine, for as long as some worker is silent
 
 
-class EpochWorkers:
+class PlanActors:
+    """These are the actors of one start of a plan. A restart makes new ones."""
+
     def __init__(
         self, group: ActorGroup, plan: Plan, nodes: Sequence[Node], strategy: Callable[[Node], object]
     ) -> None:
-        """`nodes` go with the plan's hosts. All processes start now, in parallel."""
+        """Starts all their processes, in parallel. `nodes` go with the plan's hosts."""
         self._group, self._plan = group, plan
 
         def add(kind: type, name: str, host: int, gpu: str = "") -> Member:
@@ -93,7 +98,7 @@ class EpochWorkers:
             self._serve_until(lambda: False)
         except WorkerFailure as failure:
             return failure
-        raise AssertionError("only a breakdown ends the watch")
+        raise AssertionError("only a failure ends the watch")
 
     def _load_host(self, host: int, network: Network) -> None:
         plan, cache_address = self._plan, self._cache_address(host)
@@ -131,6 +136,8 @@ class EpochWorkers:
 
 
 class Supervisor:
+    """The supervisor implements `Supervision`. It owns the reservation and the current actors."""
+
     def __init__(self, config: SupervisorConfig, show: Show) -> None:
         if ray.util.client.ray.is_connected():
             raise InputError(
@@ -141,11 +148,11 @@ class Supervisor:
         self._installation = installation() if config.address else ""
         self._closed, self._busy = threading.Event(), threading.Lock()
         self._reservation = Reservation()
-        self._group = self._new_team()
+        self._group = self._new_group()
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey:
         with self._working():
-            scouts, gone = self._new_team(), self._group.gone
+            scouts, gone = self._new_group(), self._group.gone
             self._group.gone = set()  # a later attempt tries those nodes again
             try:
                 return survey(request, scouts, self._reservation, gone)
@@ -154,21 +161,21 @@ class Supervisor:
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         with self._working():
-            nodes, self._group = _nodes_of(plan), self._new_team()
+            nodes, self._group = _nodes_of(plan), self._new_group()
             if self._config.address:
                 self._reserve(plan, nodes)
-                self._workers = EpochWorkers(self._group, plan, nodes, self._reservation.strategy)
+                self._actors = PlanActors(self._group, plan, nodes, self._reservation.strategy)
             else:
-                self._workers = EpochWorkers(self._group, plan, nodes, lambda node: node.affinity)
-            return self._workers.load(network)
+                self._actors = PlanActors(self._group, plan, nodes, lambda node: node.affinity)
+            return self._actors.load(network)
 
     def link(self, results_address: str) -> None:
         with self._working():
-            self._workers.link(results_address)
+            self._actors.link(results_address)
 
     def watch(self) -> WorkerFailure:
         with self._working():
-            return self._workers.watch()
+            return self._actors.watch()
 
     def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         with self._working():
@@ -190,7 +197,7 @@ class Supervisor:
                 f"{refusal}. {inventory(living_nodes(), self._reservation.free(), {})}"
             ) from None
 
-    def _new_team(self) -> ActorGroup:
+    def _new_group(self) -> ActorGroup:
         return ActorGroup(self._config, self._installation, self._show, self._closed)
 
     @contextmanager

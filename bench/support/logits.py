@@ -9,7 +9,7 @@ import numpy as np
 
 from pipe.backends.backend import Backend, Rows, forward
 from pipe.models.model import Model
-from pipe.planning.search.place_layers import Taker, split_layers
+from pipe.planning.search.place_layers import LayerCosts, split_layers
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, blocks_for
 from pipe.program.program import Program
 
@@ -26,7 +26,7 @@ class Evaluator:
             kv_blocks=blocks_for(context),
             window_blocks=blocks_for(context),
         )
-        ranges = split_layers([Taker([1] * model.layer_count)] * stages)
+        ranges = split_layers([LayerCosts([1] * model.layer_count)] * stages)
         self._backends = [make_backend(model.record(layers), capacity) for layers in ranges]
         self._tables = {
             group: list(reversed(range(capacity.blocks(group)))) for group in (FULL, WINDOWED, RECURRENT)

@@ -1,1 +1,1 @@
-"""From a model, devices and settings to a plan."""
+"""The planner turns a model, devices and settings into a plan. The way in is `planner.make_plan`."""

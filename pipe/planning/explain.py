@@ -217,7 +217,10 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
 
 
 def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int | None:
-    """Each is tried, since a larger budget can move the split, or bring a stage's own cap into play."""
+    """Returns the smallest --ram that works.
+
+    Each is tried, since a larger budget can move the split, or bring a stage's own cap into play.
+    """
     for _ in range(_MOST_BUDGETS_TRIED):
         if gpu_excess(nearest) or len(nearest.hosts) > 1:
             break
@@ -230,7 +233,7 @@ def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int 
 
 
 def _without_full_gpus(nearest: Plan, machine: Machine) -> str:
-    """The other entries of --devices as they were typed, or else the CPU."""
+    """Returns --devices as it was typed but for the GPUs that are too full, or else the CPU."""
     full = {each.who for each in shortfalls(nearest) if not each.is_ram}
     labels = {
         parse_devices(stage.entry)[0].label

@@ -1,4 +1,4 @@
-"""The plan: plain data, from which everything that runs is built."""
+"""A plan is plain data, from which everything that runs is built."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -30,6 +30,8 @@ class ExpertPlacement:
 
 @dataclass(frozen=True)
 class StagePlan:
+    """This says which layers one stage runs, on which device, and in how much memory."""
+
     device: str
     backend: str
     layers: tuple[int, int]  # the first and the last
@@ -69,6 +71,8 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class CachePlan:
+    """This gives the size and the policy of one host's expert cache."""
+
     host: int
     slot_budget: int  # the bytes that are divided into slots
     bytes: int  # of the arena
@@ -81,6 +85,8 @@ class CachePlan:
 
 @dataclass(frozen=True)
 class PoolPlan:
+    """This gives the threads and the buffers of one host's expert pool."""
+
     host: int
     threads: int
     memory: Footprint  # without the experts, which are in the cache
@@ -89,6 +95,8 @@ class PoolPlan:
 
 @dataclass(frozen=True)
 class GpuPlan:
+    """This says how much of one GPU's VRAM the plan may use."""
+
     device: str
     name: str
     limit_bytes: int  # for all of its stages together
@@ -97,7 +105,7 @@ class GpuPlan:
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """A whole model on the coordinator's CPU, for one sequence."""
+    """This places a draft model: whole, on the coordinator's CPU, for one sequence."""
 
     model: str  # its path
     threads: int
@@ -107,6 +115,8 @@ class DraftPlan:
 
 @dataclass(frozen=True)
 class SpeculationPlan:
+    """This is what the plan sets aside for speculative decoding."""
+
     rows: int  # the most in a micro-batch that holds drafts
     least_drafts: int = 1
     spare_states: int = 0  # those of the capacity's snapshots that are for going back on wrong drafts
@@ -115,7 +125,7 @@ class SpeculationPlan:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Predicted for one sequence. Nothing was run."""
+    """An estimate is the predicted speed of one sequence, with its bottlenecks. Nothing was run."""
 
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
@@ -125,6 +135,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class HostPlan:
+    """This gives one host's budget of RAM, its GPUs, and how it reads the model."""
+
     name: str  # empty without a cluster
     model: str  # the path there of the GGUF file, or of its first shard
     instruction_set: str
@@ -138,6 +150,8 @@ class HostPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan says where every layer and expert runs, and how large every buffer, cache and link is."""
+
     architecture: str
     vocab_size: int
     rope: RopeOverrides
@@ -171,7 +185,7 @@ class Plan:
 
     @property
     def overrides(self) -> Overrides:
-        """Whoever opens the model applies these."""
+        """Returns the --override-kv entries, which whoever opens the model applies."""
         return self.settings.overrides if self.settings else ()
 
     @property
@@ -180,7 +194,7 @@ class Plan:
 
     @property
     def workers(self) -> int:
-        """How many micro-batches can be computed on at once."""
+        """Returns the number of stages and pools: so many micro-batches can be computed on at once."""
         return len(self.stages) + len(self.pools)
 
     @property
@@ -189,7 +203,7 @@ class Plan:
 
     @property
     def snapshots(self) -> int:
-        """Of recurrent state, for prefix reuse."""
+        """Returns the number of snapshots of recurrent state that serve prefix caching."""
         return self.capacity.snapshots - (self.speculation.spare_states if self.speculation else 0)
 
     def draft_bytes(self, host: int) -> int:

@@ -1,4 +1,4 @@
-"""Turns a model and settings into a plan. Reads no weights."""
+"""This is the planner's entry point. It turns a model and settings into a plan, and reads no weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from pipe.settings import Settings
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] = ()) -> Plan:
-    """The first of the `hosts` is the coordinator's; without any, this machine is probed.
+    """Returns the best plan for the `hosts`, whose first is the coordinator's, or else for this machine.
 
     A plan that does not fit is returned too, with its `shortfall`. All else that is wrong raises.
     """

@@ -1,4 +1,4 @@
-"""Whether pipe can run a model, as far as its header tells."""
+"""This checks whether pipe can run a model, as far as its header tells."""
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.registry import load_model

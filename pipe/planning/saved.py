@@ -43,6 +43,8 @@ class _Checked(BaseModel):
 
 
 class SavedStage(_Checked):
+    """This is one stage of a saved plan: its device, its layers, and its offloaded experts."""
+
     device: Text  # as in --devices
     layers: Annotated[list[Count], Field(min_length=2, max_length=2)]
     # Pairs of a layer whose experts the host holds, and how many of them the stage keeps.
@@ -75,6 +77,8 @@ class SavedSettings(create_model("Fields", __base__=_Checked, **_saved_fields())
 
 
 class SavedRope(_Checked):
+    """These are the RoPE flags that a plan was made with."""
+
     freq_base: float | None
     freq_scale: float | None
     scaling: Text | None
@@ -82,6 +86,8 @@ class SavedRope(_Checked):
 
 
 class SavedPlan(_Checked):
+    """This is the JSON format that `pipe plan --save` writes."""
+
     format: Literal["pipe-plan"]
     version: int
     model: Text
@@ -145,12 +151,12 @@ def read_plan(path: Path) -> SavedPlan:
 
 
 def planned_model(path: Path) -> Path:
-    """The file that a plan was made for."""
+    """Returns the model file that a plan was made for."""
     return Path(read_plan(path).model)
 
 
 def with_saved_overrides(path: Path, asked: Settings) -> Settings:
-    """The plan's RoPE flags and --override-kv, each where the command line does not give it."""
+    """Returns the settings with the plan's RoPE flags and --override-kv, unless they have their own."""
     saved = read_plan(path)
     try:
         rope = asked.rope.over(RopeOverrides(**saved.rope.model_dump()))
@@ -232,7 +238,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
 
 
 def _merged(saved: SavedPlan, asked: Settings) -> Settings:
-    """What the command line gives comes first."""
+    """Returns the saved settings, under whatever the command line gives."""
     stored: dict[str, Any] = saved.settings.model_dump() | {
         "devices": saved.devices,
         "micro_batch": saved.micro_batch,
@@ -248,7 +254,7 @@ def _merged(saved: SavedPlan, asked: Settings) -> Settings:
 
 
 def _with_half_margin(site: Site) -> Site:
-    """A plan fills a GPU to its margin, and what is free drifts from day to day."""
+    """Gives a GPU half of its margin back: a plan fills it to the margin, and free VRAM drifts."""
     half = site.margin_bytes // 2
     return replace(
         site,

@@ -1,4 +1,4 @@
-"""A draft model: whether it suits the model that it drafts for, and its memory."""
+"""This checks that a draft model suits the model that it drafts for, and sizes its memory."""
 
 from functools import cache
 
@@ -17,6 +17,8 @@ _TOKENS = "tokenizer.ggml.tokens"
 
 
 class Draft:
+    """This is a draft model's program. `plan` sizes it for a context and a number of threads."""
+
     def __init__(self, model: Model) -> None:
         self._path = str(model.checkpoint.path.absolute())
         self.program = model.record(range(model.layer_count))

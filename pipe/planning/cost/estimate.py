@@ -1,4 +1,4 @@
-"""The speed that a plan promises one sequence, and what holds it back."""
+"""This estimates a plan's speed for one sequence, and what holds it back."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -10,7 +10,11 @@ TYPICAL_CONTEXT = 1024
 
 
 def estimate(plan: Plan) -> Estimate:
-    """A token visits every resource in turn. The chunks of a long prompt keep them all busy at once."""
+    """Returns the plan's speeds.
+
+    A decoded token uses every resource in turn, while the chunks of a long prefill keep them all busy at
+    once.
+    """
     context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.micro_batch_tokens
     decode, prefill = _busy_seconds(plan, 1, context), _busy_seconds(plan, chunk, context)
     hosts = [0, *(stage.host for stage in plan.stages), 0]

@@ -1,4 +1,4 @@
-"""The sizes and work of a model's layer ranges. A search asks for the same ones often, so they are kept."""
+"""This gives the memory and the work of any range of a model's layers."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,6 +24,11 @@ Outside = tuple[tuple[int, int], ...]  # the offloaded layers, each with how man
 
 
 class Catalog:
+    """A catalog has the program, footprint and work of each layer range.
+
+    A search asks for the same ones often, so they are cached.
+    """
+
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
         self.draft = None if settings.draft is None else open_draft(settings.draft, model)
@@ -44,7 +49,7 @@ class Catalog:
         return tuple((layer, 0) for layer in layers if layer in self.moe_layers)
 
     def divide_experts(self, layers: range, outside: Outside) -> tuple[ExpertWork, ExpertWork]:
-        """Those in the stage, and those outside it."""
+        """Returns the work of the experts that the stage holds, and of those that it offloads."""
         kept, own, others = dict(outside), NO_EXPERTS, NO_EXPERTS
         for layer in self.moe_layers.keys() & layers:
             if layer not in kept:
@@ -68,7 +73,7 @@ class Catalog:
     def _footprint(
         self, backend: str, shape: tuple[range, Outside, bool, bool], capacity: Capacity, streams: bool
     ) -> Footprint:
-        """`shape` holds the arguments of `program`."""
+        """Returns a stage's memory. `shape` holds the arguments of `program`."""
         streamed = tuple(self.moe_layers[layer] for layer, _ in shape[1]) if streams else ()
         return footprint(backend, self.program(*shape), capacity, streamed)
 
@@ -80,7 +85,7 @@ class Catalog:
 
 
 def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:
-    """Refuses settings for the expert cache that no placement could satisfy."""
+    """Returns a model's catalog. Refuses settings for the expert cache that no placement could satisfy."""
     checkpoint = checkpoint.overridden(settings.overrides)
     catalog = Catalog(load_model(checkpoint, settings.rope), settings)
     if not settings.asks_for_cache:

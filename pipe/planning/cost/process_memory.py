@@ -1,4 +1,4 @@
-"""The RAM that the processes themselves take. bench/memory.py checks these figures."""
+"""This predicts the RAM that the processes themselves take. bench/memory.py measures it."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ _MIB = 1 << 20
 # template's sandbox, and for each token of the vocabulary its share of the header, tokenizer and sampler.
 _COORDINATOR_BYTES, _BYTES_PER_TOKEN = 85 * _MIB, 360
 _BYTES_PER_MERGE = 290  # beyond one for each token
-# The process that speaks to Ray, with Ray's libraries; a Ray instance of our own; and each worker.
-_DRIVER_BYTES, _HEAD_BYTES, _ACTOR_BYTES = 140 * _MIB, 80 * _MIB, 63 * _MIB
+# The supervisor's process, with Ray's libraries; a Ray instance of our own; and each worker.
+_SUPERVISOR_BYTES, _PRIVATE_RAY_BYTES, _ACTOR_BYTES = 140 * _MIB, 80 * _MIB, 63 * _MIB
 _GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 9 * _MIB, 170
 # Each process that opens an SDNQ folder parses its tokenizer.json, and repacks weights through buffers.
 _SDNQ_BYTES, _SDNQ_BYTES_PER_TOKEN = 32 * _MIB, 1100
@@ -18,7 +18,13 @@ _LIBRARY_BYTES = {"cpu": 0, "torch": 250 * _MIB, "cuda": 500 * _MIB}  # assumed
 
 
 def coordinator_bytes(vocab_size: int, merges: int, runtime: str, on_cluster: bool) -> int:
-    ray = 0 if runtime == "local" else _DRIVER_BYTES if on_cluster else _DRIVER_BYTES + _HEAD_BYTES
+    ray = (
+        0
+        if runtime == "local"
+        else _SUPERVISOR_BYTES
+        if on_cluster
+        else _SUPERVISOR_BYTES + _PRIVATE_RAY_BYTES
+    )
     return (
         _COORDINATOR_BYTES
         + _BYTES_PER_TOKEN * vocab_size
@@ -33,7 +39,10 @@ def prefix_cache_bytes(context: int) -> int:
 
 
 def grammar_bytes(vocab_size: int) -> int:
-    """llguidance and its index of the vocabulary, at their peak. Few runs need them, so no plan has them."""
+    """Returns the peak of llguidance and its index of the vocabulary.
+
+    Few runs need them, so no plan has them.
+    """
     return _GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_TOKEN * vocab_size
 
 
@@ -42,7 +51,7 @@ def sdnq_bytes(vocab_size: int) -> int:
 
 
 def worker_bytes(runtime: str, backends: Sequence[str], helpers: int) -> int:
-    """Of one host's stages, and of its `helpers`: the cache and the pool."""
+    """Returns the RAM of the processes of one host's stages, and of its `helpers`: the cache and the pool."""
     if runtime == "local":
         return sum(_LIBRARY_BYTES[backend] for backend in set(backends))
     return _ACTOR_BYTES * (len(backends) + helpers) + sum(_LIBRARY_BYTES[backend] for backend in backends)

@@ -1,4 +1,4 @@
-"""The time model. Each part of a micro-batch is bound by either its reads or its arithmetic."""
+"""This is the time model. Each part of a micro-batch is bound by either its reads or its arithmetic."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from pipe.units import round_up
 
 # Assumed, for a recent desktop or server: planning times nothing on the CPU.
 _CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 9e9, 45e9, 3e9
-_CORE_PRODUCTS_PER_SECOND = {"portable": 6e9, "avx2": 35e9}
-_AVX512_PRODUCTS_PER_SECOND = 60e9
+_CORE_MULTIPLY_ADDS_PER_SECOND = {"portable": 6e9, "avx2": 35e9}
+_AVX512_MULTIPLY_ADDS_PER_SECOND = 60e9
 _SECONDS_PER_OP = 4e-6
 _TORCH_SLOWDOWN = 20
 RING_SECONDS, NETWORK_SECONDS = 6e-5, 3e-4  # for a message, one way
@@ -26,7 +26,7 @@ class Speed:
     """This is the speed of a CPU, or of the torch back end on any device."""
 
     bytes_per_second: float
-    products_per_second: float
+    multiply_adds_per_second: float
 
     @classmethod
     def of_cpu(cls, threads: int, cores: int, instruction_set: str) -> "Speed":
@@ -34,15 +34,18 @@ class Speed:
         memory = min(
             busy * _CORE_BYTES_PER_SECOND, max(_DESKTOP_BYTES_PER_SECOND, cores * _SERVER_BYTES_PER_CORE)
         )
-        return cls(memory, busy * _CORE_PRODUCTS_PER_SECOND.get(instruction_set, _AVX512_PRODUCTS_PER_SECOND))
+        return cls(
+            memory,
+            busy * _CORE_MULTIPLY_ADDS_PER_SECOND.get(instruction_set, _AVX512_MULTIPLY_ADDS_PER_SECOND),
+        )
 
     def on(self, backend: str) -> "Speed":
         slowdown = _TORCH_SLOWDOWN if backend == "torch" else 1
-        return Speed(self.bytes_per_second / slowdown, self.products_per_second / slowdown)
+        return Speed(self.bytes_per_second / slowdown, self.multiply_adds_per_second / slowdown)
 
     def seconds(self, *loads: Workload) -> float:
         return sum(
-            max(load.bytes / self.bytes_per_second, load.products / self.products_per_second)
+            max(load.bytes / self.bytes_per_second, load.multiply_adds / self.multiply_adds_per_second)
             for load in loads
         )
 
@@ -79,7 +82,7 @@ class GpuSpeed:
         gpu += self.decode.seconds(work.head.times(1, _computed(sequences)))
         if self.tensor_cores and rows > DECODE_ROWS:
             gpu += _expanded_seconds(
-                self.tensor_cores, work.matrices, work.matrices.products * rows, work.calls, rows
+                self.tensor_cores, work.matrices, work.matrices.multiply_adds * rows, work.calls, rows
             )
             return _launched(gpu, work.calls.expanded_launches + work.calls.matmuls, rows)
         gpu += self.decode.seconds(work.matrices.times(1, _computed(rows)))
@@ -90,8 +93,8 @@ class GpuSpeed:
         copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
         if self.tensor_cores and rows > DECODE_ROWS and rows * experts.uses_per_token > PAIRS_TO_EXPAND:
             load = experts.load(rows)
-            weights = Workload(load.bytes, used * experts.per_token.products / experts.uses_per_token)
-            gpu = _expanded_seconds(self.tensor_cores, weights, load.products, calls, rows)
+            weights = Workload(load.bytes, used * experts.per_token.multiply_adds / experts.uses_per_token)
+            gpu = _expanded_seconds(self.tensor_cores, weights, load.multiply_adds, calls, rows)
             return _launched(gpu, calls.expanded_launches + used * calls.matmuls, rows, copies)
         # The decode kernels read an expert anew for each token.
         gpu = self.decode.seconds(experts.per_token.times(rows, rows))
@@ -99,22 +102,28 @@ class GpuSpeed:
 
 
 def _computed(rows: int) -> int:
-    """The decode kernels take one row, or whole tiles of them."""
+    """Returns the rows that the decode kernels compute: they take one, or whole tiles."""
     return rows if rows == 1 else round_up(bucket(rows, DECODE_ROWS), TOKEN_TILE)
 
 
 def _expanded_seconds(
-    speed: Speed, weights: Workload, products: float, calls: costs.DriverCalls, rows: int
+    speed: Speed, weights: Workload, multiply_adds: float, calls: costs.DriverCalls, rows: int
 ) -> float:
-    """`weights.products` is their number. Each is written as float16, and read again."""
-    halves = 2 * weights.products
+    """Returns the time of a matmul on tensor cores.
+
+    `weights.multiply_adds` is the number of weights. Each is written as float16, and read again.
+    """
+    halves = 2 * weights.multiply_adds
     return speed.seconds(
-        Workload(weights.bytes + halves + rows * calls.bytes_per_row), Workload(halves, products)
+        Workload(weights.bytes + halves + rows * calls.bytes_per_row), Workload(halves, multiply_adds)
     )
 
 
 def _launched(gpu_seconds: float, kernels: float, rows: int, copies: float = 0) -> float:
-    """A graph costs the host nothing. Without one, the GPU goes no faster than the host can launch."""
+    """Returns the time with launches.
+
+    A graph costs the host nothing. Without one, the GPU goes no faster than the host can launch.
+    """
     calls = copies + (kernels if rows > DECODE_ROWS else 0)
     return max(gpu_seconds + kernels * costs.KERNEL_SECONDS, calls * costs.CALL_SECONDS)
 
@@ -125,7 +134,7 @@ def upload_bandwidth(gpu: Gpu, pinned_share: float) -> float:
 
 
 class Times(NamedTuple):
-    """The seconds that a micro-batch keeps each resource busy."""
+    """These are the seconds for which a micro-batch keeps each resource busy."""
 
     device: float
     pool: float
@@ -135,7 +144,7 @@ class Times(NamedTuple):
 
 @dataclass(frozen=True)
 class StageCost:
-    """Predicts micro-batches of `rows` tokens from `sequences` sequences, each `context` tokens long."""
+    """This predicts a stage's time for `rows` tokens from `sequences` sequences of `context` tokens each."""
 
     speed: Speed | GpuSpeed
     work: Work
@@ -161,11 +170,14 @@ class StageCost:
         return Times(device, pool + 2 * self.pool_requests * RING_SECONDS, disk, 0)
 
     def seconds(self, rows: int, sequences: int, context: int) -> float:
-        """From entering the stage to leaving it, with nothing else in flight."""
+        """Returns the time from entering the stage to leaving it, with nothing else in flight."""
         return sum(self.times(rows, sequences, context))
 
     def bytes_read(self, rows: int, sequences: int, context: int) -> float:
-        """By the stage, from its own device's memory. The pool reads `pooled.load(rows).bytes` more."""
+        """Returns what the stage reads of its own device's memory.
+
+        The pool reads `pooled.load(rows).bytes`.
+        """
         return sum(
             load.bytes for load in (*self.work.loads(rows, sequences, context), self.experts.load(rows))
         )
@@ -174,7 +186,7 @@ class StageCost:
 def streaming_break_even(
     experts: ExpertWork, pool: Speed, gpu: Speed | GpuSpeed, pcie: float, most_rows: int
 ) -> int | None:
-    """From how many rows on it is quicker to copy the experts to the GPU than to ask the pool."""
+    """Returns from how many rows on it is quicker to copy the experts to the GPU than to ask the pool."""
     for rows in range(2 * _STREAMING_STEP, most_rows + 1, _STREAMING_STEP):
         load = experts.load(rows)
         if load.bytes / pcie + gpu.expert_seconds(experts, rows, streamed=True) < pool.seconds(load):

@@ -1,4 +1,4 @@
-"""What a range of layers reads and multiplies, counted from its program."""
+"""This counts what a range of layers reads and multiplies, from its program."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -22,21 +22,21 @@ FREE_OPS = (
 
 @dataclass(frozen=True)
 class Workload:
-    """Bytes read, and multiply-adds."""
+    """A workload is a number of bytes read and of multiply-adds."""
 
     bytes: float = 0
-    products: float = 0
+    multiply_adds: float = 0
 
     def __add__(self, other: "Workload") -> "Workload":
-        return Workload(self.bytes + other.bytes, self.products + other.products)
+        return Workload(self.bytes + other.bytes, self.multiply_adds + other.multiply_adds)
 
     def times(self, reads: float, rows: float) -> "Workload":
-        return Workload(self.bytes * reads, self.products * rows)
+        return Workload(self.bytes * reads, self.multiply_adds * rows)
 
 
 @dataclass(frozen=True)
 class ExpertWork:
-    """Routed experts, taken to be chosen evenly."""
+    """This is the work of some routed experts, which are taken to be chosen evenly."""
 
     bytes: float = 0  # of all of them
     per_token: Workload = Workload()
@@ -45,7 +45,7 @@ class ExpertWork:
 
     @classmethod
     def of(cls, op: ops.Experts, count: int | None = None) -> "ExpertWork":
-        """Of `count` of a layer's experts, or of all."""
+        """Returns the work of `count` of a layer's experts, or of all."""
         experts, whole = op.mlp.gate.weight.shape[0], _load(*op.mlp.weights)
         share = 1.0 if count is None else count / experts
         per_token = whole.times(share * op.used / experts, share * op.used / experts)
@@ -57,15 +57,15 @@ class ExpertWork:
 
     @property
     def uses_per_token(self) -> float:
-        """To each expert."""
+        """Returns the chance that a token chooses any one expert."""
         return self.per_token.bytes / self.bytes if self.bytes else 0
 
     def share_used(self, rows: int) -> float:
         return 1 - (1 - self.uses_per_token) ** rows
 
     def load(self, rows: int) -> Workload:
-        """An expert is read once, however many rows choose it."""
-        return Workload(self.bytes * self.share_used(rows), self.per_token.products * rows)
+        """Returns the work of a micro-batch. An expert is read once, however many rows choose it."""
+        return Workload(self.bytes * self.share_used(rows), self.per_token.multiply_adds * rows)
 
 
 NO_EXPERTS = ExpertWork()
@@ -73,7 +73,7 @@ NO_EXPERTS = ExpertWork()
 
 @dataclass(frozen=True)
 class Work:
-    """All but the routed experts."""
+    """This is the work of a range of layers, without their routed experts."""
 
     ops: int
     matrices: Workload
@@ -105,7 +105,9 @@ class Work:
         return cls(len(program.body.ops), matrices, head, state, full, windowed, window, calls)
 
     def loads(self, rows: int, sequences: int, context: int) -> list[Workload]:
-        """Of a micro-batch, whose sequences have `context` tokens each and get one row scored."""
+        """Returns the work of a micro-batch, whose sequences have `context` tokens and one row of logits
+        each.
+        """
         seen = min(context, self.window)
         return [
             self.matrices.times(1, rows),

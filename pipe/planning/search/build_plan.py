@@ -1,4 +1,4 @@
-"""From the planner's decisions to a plan, with the exact memory of everything in it."""
+"""This turns the planner's decisions into a plan, with the exact memory of everything in it."""
 
 from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import replace
@@ -32,7 +32,7 @@ _PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the requests to the pool, an
 
 
 class Sizes(NamedTuple):
-    """What can give way when memory is short."""
+    """These are the sizes that can give way when memory is short."""
 
     context: int
     parallel: int
@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
 
 class StageShare(NamedTuple):
-    """What one stage holds."""
+    """A share is the layers of one stage, and those of them whose experts it offloads."""
 
     layers: range
     outside: Outside = ()
@@ -54,7 +54,10 @@ class StageShare(NamedTuple):
 
 
 class Assembly:
-    """Stages on given sites, with given sizes and with pools on given hosts. Their parts are still open."""
+    """An assembly is stages on given sites, with given sizes and with pools on given hosts.
+
+    Their shares of the model are still open: `plan` takes them.
+    """
 
     def __init__(
         self, catalog: Catalog, machine: Machine, sites: Sequence[Site], sizes: Sizes, pools: Collection[int]
@@ -105,7 +108,7 @@ class Assembly:
         return self.machine.cpu_speed(host, self.pool_threads.get(host) or self.machine.cores(host))
 
     def uses_pool(self, index: int) -> bool:
-        """For whatever experts are outside the stage."""
+        """Returns whether the pool computes the experts that this stage offloads."""
         return self.sites[index].gpu is not None or self.settings.experts == "pool"
 
     def memory(self, index: int, part: StageShare) -> Footprint:
@@ -115,7 +118,7 @@ class Assembly:
         )
 
     def room(self, index: int) -> int:
-        """For a stage's footprint, if all on its device take their shares."""
+        """Returns the bytes for a stage's footprint, if all on its device take their shares."""
         site = self.sites[index]
         device = site.device_bytes - (0 if site.gpu else self._process_bytes(site.host, helpers=0))
         if self._draft and not (site.gpu or site.host):
@@ -125,7 +128,10 @@ class Assembly:
         return share - (site.gpu.context_bytes if site.gpu else 0)
 
     def plan(self, parts: Sequence[StageShare], paging: Collection[int] = ()) -> Plan:
-        """The caches of the `paging` hosts take what their budgets leave. Others hold all their experts."""
+        """Returns the plan for these shares.
+
+        The caches of the `paging` hosts take what their budgets leave. Others hold all their experts.
+        """
         caches = {}
         for host in self.hosts:
             if outside := self._outside(parts, host):
@@ -167,7 +173,7 @@ class Assembly:
         )
 
     def _divide_cores(self) -> tuple[list[int], dict[int, int]]:
-        """The threads of each stage, and of each pool."""
+        """Returns the threads of each stage, and of each pool."""
         threads, pool_threads = [1] * len(self.sites), {}
         for host in self.hosts:
             own = [index for index, site in enumerate(self.sites) if site.host == host]
@@ -184,7 +190,10 @@ class Assembly:
         return threads, pool_threads
 
     def _pin_budget(self, index: int) -> int | None:
-        """The buffers that every token needs are pinned first. The host's GPU stages share the rest."""
+        """Returns how much of the expert cache a stage may pin.
+
+        The buffers that every token needs are pinned first. The host's GPU stages share the rest.
+        """
         site = self.sites[index]
         if not site.gpu or site.gpu.pin_bytes is None:
             return None
@@ -376,13 +385,16 @@ class Assembly:
         return total + sum(map(ring_bytes, self._links_on(host)))
 
     def _links_on(self, host: int) -> list[LinkSize]:
-        """One between two hosts has a buffer on each."""
+        """Returns the links with an end on a host. One between two hosts has a buffer on each."""
         ends = [0, *(site.host for site in self.sites), 0]
         return [link for number, link in enumerate(self._links) if host in ends[number : number + 2]]
 
     @staticmethod
     def _sparing_page_cache(plan: Plan, number: int) -> HostPlan:
-        """It counts against the budget too. Direct reads add nothing to it, and end before KV is written."""
+        """Marks a host's reads as tight if the page cache, which counts against the budget, has no room.
+
+        Direct reads add nothing to it, and end before KV is written.
+        """
         host = plan.hosts[number]
         files = sum(stamp.size for stamp in host.reads.stamps)
         kv = sum(stage.memory.kv for stage in plan.stages if (stage.host, stage.device) == (number, "cpu"))

@@ -1,4 +1,4 @@
-"""Which devices get stages: those asked for, or the best of what there is, and CPUs if GPUs overflow."""
+"""This picks the stages' devices: those asked for, or the best there are, and CPUs if the GPUs overflow."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,16 +16,22 @@ from pipe.planning.search.choose_sizes import fit, smallest
 from pipe.planning.search.limits import fits, gpu_excess, ram_excess
 from pipe.planning.search.place_layers import Placement
 
-_WORTH_A_DEVICE_LESS = 1.1  # in the speed of one sequence: more stages serve prompts and crowds better
+_WORTH_A_DEVICE_LESS = (
+    1.1  # in the speed of one sequence: more stages serve prefill and concurrent requests better
+)
 
 
 class Found(NamedTuple):
+    """This is a plan, with the placement and the sizes that it was made from."""
+
     placement: Placement
     sizes: Sizes
     plan: Plan
 
 
 class Search:
+    """A search tries sets of devices for one model on one machine."""
+
     def __init__(self, catalog: Catalog, machine: Machine) -> None:
         self.catalog, self.machine = catalog, machine
         self.named = parse_devices(machine.settings.devices)
@@ -39,7 +45,7 @@ class Search:
             )
 
     def best(self) -> Found:
-        """If nothing fits, the plan that comes nearest."""
+        """Returns the best plan that fits, or else the one that comes nearest."""
         for ranking in self._rankings():
             if found := self._best_leaders(ranking):
                 return found
@@ -63,7 +69,7 @@ class Search:
                     yield Found(placement, *smallest(placement))
 
     def _rankings(self) -> list[list[Device]]:
-        """The kinds of pipeline to try, each with its best device first."""
+        """Returns the kinds of pipeline to try, each with its best device first."""
         if self.manual.stages is not None:
             return [[device for device, _ in self.manual.stages]]
         if self.named:
@@ -110,7 +116,10 @@ class Search:
         return self.machine.cores(first.host) == self.machine.cores(other.host)
 
     def _fit(self, devices: Sequence[Device]) -> Found | None:
-        """A CPU stage behind the GPUs comes before a cramped context."""
+        """Returns a plan that fits these devices.
+
+        A CPU stage behind the GPUs comes before a cramped context.
+        """
         placements = self._placements(devices)
         for cramped in (False, True) if len(placements) > 1 else (True,):
             for placement in placements:
@@ -140,7 +149,7 @@ class Search:
 
 
 def _speed_class(bandwidth: float) -> int:
-    """Measurements of two like GPUs differ a little."""
+    """Returns a coarse class of bandwidth, since measurements of two like GPUs differ a little."""
     return int(bandwidth**2).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Chooses the sizes that the user left open, and whether experts are paged, so that the model fits."""
+"""This chooses the sizes that the user left open, and whether experts are paged, so that the model fits."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -37,7 +37,7 @@ def default_sizes(placement: Placement) -> Sizes:
 
 
 def fit(placement: Placement, cramped: bool = True) -> Fit | None:
-    """The roomiest plan that fits. Sizes give way before any expert has to be read twice."""
+    """Returns the roomiest plan that fits. Sizes give way before any expert has to be read twice."""
     if _might_hold_all(placement) and fits((usual := _resident(placement, default_sizes(placement))).plan):
         return with_longer_chunks(placement, usual)
     if not fits((least := smallest(placement)).plan):
@@ -47,7 +47,7 @@ def fit(placement: Placement, cramped: bool = True) -> Fit | None:
 
 
 def smallest(placement: Placement) -> Fit:
-    """If this does not fit, nothing does."""
+    """Returns the plan that takes the least memory. If it does not fit, nothing does."""
     chunk = placement.machine.settings.micro_batch or _CHUNKS[-1]
     sizes = Sizes(*_states(placement, _CRAMPED)[-1], chunk, rows_on_demand=True)
     modes = [False] * _may_hold_all(placement) + [True] * _may_page(placement)
@@ -82,7 +82,7 @@ def _may_hold_all(placement: Placement) -> bool:
 
 
 def _might_hold_all(placement: Placement) -> bool:
-    """Spares the search of plans that the experts' bytes alone rule out."""
+    """Returns false where the experts' bytes alone rule out holding them all, which spares a search."""
     gpus = {site.place: site.device_bytes for site in placement.sites if site.gpu}
     room = sum(gpus.values()) + sum(map(placement.machine.budget, placement.hosts))
     pages_anyway = placement.machine.settings.expert_cache is not None
@@ -140,7 +140,7 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
 
 
 def _shares_of_room(plan: Plan) -> tuple[float, float]:
-    """What state and buffers take of the RAM that could be cache, on the host where that is most."""
+    """Returns what KV and buffers take of the RAM that could be cache, on the host where that is most."""
     shares = [(0.0, 0.0)]
     for number, host in enumerate(plan.hosts):
         if cache := plan.cache_on(number):

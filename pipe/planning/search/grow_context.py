@@ -1,4 +1,4 @@
-"""Grows the default context towards the trained length, and says what a longer one would cost."""
+"""This grows the default context towards the trained length, and says what a longer one would cost."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -57,7 +57,7 @@ def cost_of_more(placement: Placement, sizes: Sizes, plan: Plan) -> str:
 
 
 def _into_spare_memory(placement: Placement, start: Fit, least: Plan, trained: int) -> Fit:
-    """No layer or expert moves. RAM counts as spare if `least` left it so."""
+    """Grows the context without moving a layer or an expert. RAM counts as spare if `least` left it so."""
 
     def at(context: int) -> Fit:
         sizes = start.sizes._replace(context=context)

@@ -1,4 +1,4 @@
-"""Every limit that a plan must keep."""
+"""This checks a plan against every memory limit that it must keep."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from pipe.units import format_size
 
 
 class Shortfall(NamedTuple):
+    """This is what a stage, a GPU or a host needs, beside its limit."""
+
     who: str
     needed: int
     limit: int
@@ -27,7 +29,7 @@ def fits(plan: Plan) -> bool:
 
 
 def gpu_excess(plan: Plan) -> int:
-    """The bytes too many that no amount of RAM would cure."""
+    """Returns the bytes too many that no amount of RAM would cure."""
     return sum(each.needed - each.limit for each in shortfalls(plan) if not each.is_ram)
 
 

@@ -32,8 +32,8 @@ _BUFFER_SLACK = 1.125  # a range's frame may be a little wider than any one laye
 
 
 @dataclass(frozen=True)
-class Taker:
-    """What each layer of the model would cost one stage."""
+class LayerCosts:
+    """This is what each layer of the model would cost one stage, in time and in memory."""
 
     seconds: Sequence[float]
     needed: Sequence[float] = ()  # bytes that must lie in its room
@@ -50,29 +50,32 @@ class Taker:
         return seconds
 
     def overfill(self, of_ram: bool) -> Costs | float:
-        """Squared, so that it is spread evenly, and in whole MiB, so that sums are exact."""
+        """Returns how far each range overfills the room.
+
+        It is squared, so that it is spread evenly, and in whole MiB, so that sums are exact.
+        """
         if not self.needed or of_ram != self.room_is_ram:
             return 0
         return np.ceil(np.maximum(_range_sums(self.needed) - self.room, 0) / _MIB) ** 2
 
 
-def split_layers(takers: Sequence[Taker]) -> list[range]:
-    """Contiguous ranges of at least one layer.
+def split_layers(stages: Sequence[LayerCosts]) -> list[range]:
+    """Returns a contiguous range of at least one layer for each stage.
 
-    Each aim only chooses among the splits that are best by those before it: GPUs are overfilled least,
+    Each criterion chooses among the splits that are best by those before it: VRAM is overfilled least,
     then RAM, the slowest stage is as quick as can be, and the others are even.
     """
-    layers = len(takers[0].seconds)
-    barred = [np.where(np.tri(layers + 1, dtype=bool), np.inf, 0)] * len(takers)
+    layers = len(stages[0].seconds)
+    barred = [np.where(np.tri(layers + 1, dtype=bool), np.inf, 0)] * len(stages)
     for of_ram in (False, True):
-        overfills = [bars + taker.overfill(of_ram) for bars, taker in zip(barred, takers, strict=True)]
+        overfills = [bars + stage.overfill(of_ram) for bars, stage in zip(barred, stages, strict=True)]
         barred = _bar_all_but_the_cheapest(overfills)
-    times = [bars + taker.range_seconds() for bars, taker in zip(barred, takers, strict=True)]
+    times = [bars + stage.range_seconds() for bars, stage in zip(barred, stages, strict=True)]
     slowest = _least_totals(times, np.maximum)[-1][layers]
     # Squares over each stage's time for the whole model are least where the times are equal.
     unevenness = [
-        np.where(seconds <= slowest, seconds**2 / sum(taker.seconds), np.inf)
-        for seconds, taker in zip(times, takers, strict=True)
+        np.where(seconds <= slowest, seconds**2 / sum(stage.seconds), np.inf)
+        for seconds, stage in zip(times, stages, strict=True)
     ]
     ranges, stop = list[range](), layers
     for before, costs in zip(_least_totals(unevenness)[-2::-1], unevenness[::-1], strict=True):
@@ -83,7 +86,7 @@ def split_layers(takers: Sequence[Taker]) -> list[range]:
 
 
 def _least_totals(stages: Sequence[Costs], combine: Callable[[Costs, Costs], Costs] = np.add) -> list[Costs]:
-    """[count][stop] is the least cost at which the first `count` stages hold the layers before `stop`."""
+    """Returns, at [count][stop], the least cost at which `count` stages hold the layers before `stop`."""
     totals = [np.array([0, *[np.inf] * (len(stages[0]) - 1)])]
     for costs in stages:
         totals.append(combine(totals[-1][:, None], costs).min(axis=0))
@@ -91,7 +94,7 @@ def _least_totals(stages: Sequence[Costs], combine: Callable[[Costs, Costs], Cos
 
 
 def _bar_all_but_the_cheapest(stages: Sequence[Costs]) -> list[Costs]:
-    """Zero for each range that is part of a split with the least sum."""
+    """Returns zero for each range that is part of a split with the least sum, and infinity for the others."""
     before = _least_totals(stages)
     mirrored = _least_totals([costs[::-1, ::-1].T for costs in reversed(stages)])
     after = [totals[::-1] for totals in reversed(mirrored)]
@@ -108,6 +111,8 @@ def _range_sums(values: Sequence[float]) -> Costs:
 
 @dataclass(frozen=True)
 class Placement:
+    """A placement is a choice of devices, with whatever the user placed by hand. It plans for any sizes."""
+
     catalog: Catalog
     machine: Machine
     sites: tuple[Site, ...]
@@ -121,11 +126,14 @@ class Placement:
 
     @cached_property
     def hosts(self) -> list[int]:
-        """Of the machine, in the order of a plan's."""
+        """Returns the machine's numbers of the hosts in use, in the order of a plan's hosts."""
         return hosts_of(self.sites)
 
     def plan(self, sizes: Sizes, paging: bool) -> Plan:
-        """With `paging`, hosts keep in their caches only as many experts as their budgets allow."""
+        """Returns the plan for these sizes.
+
+        With `paging`, hosts keep in their caches only as many experts as their budgets allow.
+        """
         hosts = {site.host for site in self.sites}
         if not paging:
             return self._plan(sizes, ())
@@ -137,7 +145,9 @@ class Placement:
         return plan
 
     def _plan(self, sizes: Sizes, paging: Collection[int]) -> Plan:
-        """Cards first try to hold everything, since a pool costs them frames and buffers."""
+        """Returns a plan in which GPUs hold all experts if they can, since a pool costs them frames and
+        buffers.
+        """
         settings, catalog = self.machine.settings, self.catalog
         if self.has_gpus and catalog.moe_layers and settings.experts == "auto" and self.host_experts is None:
             if not self.overflow and catalog.all_experts.bytes < sum(site.limit_bytes for site in self.sites):
@@ -148,27 +158,27 @@ class Placement:
         return self._place(sizes, paging, spilling=False)
 
     def _place(self, sizes: Sizes, paging: Collection[int], spilling: bool) -> Plan:
-        exiled = [self._exiled(site, paging) for site in self.sites]
+        offloaded = [self._always_offloaded(site, paging) for site in self.sites]
         pools = {
             site.host
-            for site, layers in zip(self.sites, exiled, strict=True)
+            for site, layers in zip(self.sites, offloaded, strict=True)
             if (site.gpu and (layers or spilling)) or self.machine.settings.experts == "pool"
         }
         assembly = Assembly(self.catalog, self.machine, self.sites, sizes, pools)
         parts = []
-        for index, layers in enumerate(self.ranges or self._split(assembly, exiled, paging, spilling)):
+        for index, layers in enumerate(self.ranges or self._split(assembly, offloaded, paging, spilling)):
             if spilling and self.sites[index].gpu:
                 parts.append(self._fill(assembly, index, layers))
             else:
                 parts.append(
                     StageShare(
-                        layers, self.catalog.all_outside(each for each in layers if each in exiled[index])
+                        layers, self.catalog.all_outside(each for each in layers if each in offloaded[index])
                     )
                 )
         return assemble(self.catalog, self.machine, self.sites, sizes, parts, paging)
 
-    def _exiled(self, site: Site, paging: Collection[int]) -> Collection[int]:
-        """The layers whose experts this site does not hold, however much room it has."""
+    def _always_offloaded(self, site: Site, paging: Collection[int]) -> Collection[int]:
+        """Returns the layers whose experts this site does not hold, however much room it has."""
         settings = self.machine.settings
         if settings.experts in ("pool", "ssd"):
             return self.catalog.moe_layers
@@ -177,24 +187,28 @@ class Placement:
         return self.catalog.moe_layers if settings.asks_for_cache or site.host in paging else ()
 
     def _split(
-        self, assembly: Assembly, exiled: Sequence[Collection[int]], paging: Collection[int], spilling: bool
+        self,
+        assembly: Assembly,
+        offloaded: Sequence[Collection[int]],
+        paging: Collection[int],
+        spilling: bool,
     ) -> list[range]:
         if len(self.sites) == 1:
             return [range(self.catalog.model.layer_count)]
         shared = len({site.place for site in self.sites}) == 1
-        in_vram = all(site.gpu for site in self.sites) and not (spilling or any(exiled))
-        takers = []
+        in_vram = all(site.gpu for site in self.sites) and not (spilling or any(offloaded))
+        stages = []
         for index, site in enumerate(self.sites):
-            seconds = self._layer_seconds(assembly, index, exiled[index], in_vram)
+            seconds = self._layer_seconds(assembly, index, offloaded[index], in_vram)
             if shared and not site.gpu and not site.device.cap_bytes:  # then the split moves no memory
-                takers.append(Taker(seconds))
+                stages.append(LayerCosts(seconds))
             else:
                 optional = spilling if site.gpu else site.host in paging
-                takers.append(self._bounded_taker(assembly, index, seconds, exiled[index], optional))
-        return split_layers(takers)
+                stages.append(self._bounded_costs(assembly, index, seconds, offloaded[index], optional))
+        return split_layers(stages)
 
     def _layer_seconds(
-        self, assembly: Assembly, index: int, exiled: Collection[int], in_vram: bool
+        self, assembly: Assembly, index: int, offloaded: Collection[int], in_vram: bool
     ) -> list[float]:
         site, speed, catalog = self.sites[index], assembly.speed(index), self.catalog
         weight = _LAST_RESORT if index >= len(self.sites) - self.overflow else 1
@@ -207,7 +221,7 @@ class Placement:
                 catalog.expert_work.get(layer, NO_EXPERTS),
             )
             cost = StageCost(speed, work, experts)
-            if layer in exiled and assembly.uses_pool(index):
+            if layer in offloaded and assembly.uses_pool(index):
                 # Stages that share a pool gain nothing from dividing its work in one way or another.
                 share = experts if len({each.host for each in self.sites}) > 1 else NO_EXPERTS
                 cost = StageCost(speed, work, NO_EXPERTS, share, assembly.pool_speed(site.host))
@@ -215,14 +229,17 @@ class Placement:
             seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + prompt_tokens * prompt))
         return seconds
 
-    def _bounded_taker(
-        self, assembly: Assembly, index: int, seconds: list[float], exiled: Collection[int], optional: bool
-    ) -> Taker:
-        """If they are `optional`, experts that find no room go to the pool, or from a CPU to the disk."""
+    def _bounded_costs(
+        self, assembly: Assembly, index: int, seconds: list[float], offloaded: Collection[int], optional: bool
+    ) -> LayerCosts:
+        """Returns the costs with the memory.
+
+        If they are `optional`, experts that find no room go to the pool, or from a CPU to the disk.
+        """
         site, catalog = self.sites[index], self.catalog
         needed, wanted, buffers = [], [], 0
         for layer in range(catalog.model.layer_count):
-            outside = catalog.all_outside([layer] if optional or layer in exiled else [])
+            outside = catalog.all_outside([layer] if optional or layer in offloaded else [])
             memory = assembly.memory(index, StageShare(range(layer, layer + 1), outside))
             needed.append(memory.weights + memory.kv)
             may_stay = outside and optional
@@ -236,10 +253,10 @@ class Placement:
             assembly.room(index) - _BUFFER_SLACK * buffers,
             not (site.gpu or site.device.cap_bytes),
         )
-        return Taker(seconds, needed, wanted, room, per_byte, is_ram)
+        return LayerCosts(seconds, needed, wanted, room, per_byte, is_ram)
 
     def _fill(self, assembly: Assembly, index: int, layers: range) -> StageShare:
-        """Whole layers of experts from the last one back, and then a share of one more."""
+        """Fills a GPU with whole layers of experts from the last one back, and then a share of one more."""
         room, bare = assembly.room(index), StageShare(layers, self.catalog.all_outside(layers))
         whole = StageShare(layers)
         weights = sum(self.catalog.expert_work[layer].bytes for layer, _ in bare.outside)
@@ -271,7 +288,7 @@ def assemble(
     parts: Sequence[StageShare],
     paging: Collection[int],
 ) -> Plan:
-    """With a pool on each host where the parts need one."""
+    """Returns the plan for these shares, with a pool on each host that needs one."""
     pools = {
         site.host
         for site, part in zip(sites, parts, strict=True)

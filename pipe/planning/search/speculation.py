@@ -1,4 +1,4 @@
-"""Whether a plan may send drafts, and what it sets aside for them."""
+"""This decides whether a plan uses speculative decoding, and what it sets aside for that."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,10 @@ def plan_speculation(
     chunk: int,
     tight: bool,
 ) -> SpeculationPlan | None:
-    """Where memory is `tight`, copies of recurrent state are planned only on request."""
+    """Returns what drafts need, or None without them.
+
+    Where memory is `tight`, copies of recurrent state are planned only on request.
+    """
     settings, is_recurrent = machine.settings, bool(catalog.whole.states)
     fixed = (settings.micro_batch and not settings.plan) or settings.backend == "torch"
     if settings.forbids_drafts or (not settings.asks_for_drafts and (fixed or (tight and is_recurrent))):

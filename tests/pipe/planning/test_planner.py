@@ -10,7 +10,7 @@ from pipe.errors import InputError
 from pipe.planning.hardware.devices import Device, parse_devices
 from pipe.planning.hardware.host import Host, probe_host
 from pipe.planning.planner import make_plan
-from pipe.planning.search.place_layers import Taker, split_layers
+from pipe.planning.search.place_layers import LayerCosts, split_layers
 from pipe.settings import Settings
 
 GIB = 1 << 30
@@ -32,7 +32,7 @@ def test_the_split_owns_each_layer_once_and_none_has_a_quicker_slowest_stage(cos
             sum(costs[each.start : each.stop]) / speed for each, speed in zip(ranges, speeds, strict=True)
         )
 
-    ranges = split_layers([Taker([cost / speed for cost in costs]) for speed in speeds])
+    ranges = split_layers([LayerCosts([cost / speed for cost in costs]) for speed in speeds])
     assert all(ranges)
     assert [layer for layers in ranges for layer in layers] == list(range(len(costs)))
     others = (
@@ -57,7 +57,7 @@ def test_a_stage_that_must_overfill_does_not_spoil_the_times_of_the_others(layer
 
     sizes = [size << 30 for _, size in layers]
     takers = [
-        Taker([slowness * cost for cost, _ in layers], sizes, room=room << 30, room_is_ram=is_ram)
+        LayerCosts([slowness * cost for cost, _ in layers], sizes, room=room << 30, room_is_ram=is_ram)
         for slowness, room, is_ram in stages
     ]
     others = (
@@ -68,10 +68,13 @@ def test_a_stage_that_must_overfill_does_not_spoil_the_times_of_the_others(layer
 
 
 def test_the_split_follows_cost_speed_and_room():
-    assert split_layers([Taker([1] * 7 + [5])] * 2) == [range(6), range(6, 8)]
-    assert split_layers([Taker([3] * 8), Taker([1] * 8)]) == [range(2), range(2, 8)]
-    assert split_layers([Taker([3] * 8), Taker([1] * 8, [10] * 8, room=35)]) == [range(5), range(5, 8)]
-    assert sorted(map(len, split_layers([Taker([1] * 9)] * 4))) == [2, 2, 2, 3]
+    assert split_layers([LayerCosts([1] * 7 + [5])] * 2) == [range(6), range(6, 8)]
+    assert split_layers([LayerCosts([3] * 8), LayerCosts([1] * 8)]) == [range(2), range(2, 8)]
+    assert split_layers([LayerCosts([3] * 8), LayerCosts([1] * 8, [10] * 8, room=35)]) == [
+        range(5),
+        range(5, 8),
+    ]
+    assert sorted(map(len, split_layers([LayerCosts([1] * 9)] * 4))) == [2, 2, 2, 3]
 
 
 def test_defaults(moe):
