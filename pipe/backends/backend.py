@@ -1,4 +1,4 @@
-"""What a stage asks of a back end."""
+"""This is the interface between a stage and its back end."""
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ OnLoaded = Callable[[int], None]  # told how many more bytes of weights have bee
 
 @dataclass(frozen=True)
 class Streaming:
-    """A GPU may read pooled layers from the cache and compute them itself, for long micro-batches."""
+    """This names the pooled layers that a GPU copies from the cache and computes, for long micro-batches."""
 
     layers: tuple[Experts, ...]
     from_rows: Mapping[int, int]  # by layer
@@ -29,7 +29,7 @@ class Streaming:
 
 @dataclass(frozen=True)
 class Storage:
-    """How a back end comes by its weights."""
+    """This says how a back end comes by its weights."""
 
     reads: ReadPolicy
     cache: ExpertCache | None = None
@@ -78,7 +78,7 @@ Steps = Generator[Pause, Rows | None, list[Rows]]
 
 
 class Backend(Protocol):
-    """Results may be views of a frame: they hold until the next call that uses it."""
+    """A back end runs one stage's program. Results may be views of a frame, and hold until its next use."""
 
     def steps(
         self, frame: int, chunks: Sequence[Chunk], streams: Sequence[Rows], outputs: Sequence[Rows] = ()
@@ -94,7 +94,7 @@ class Backend(Protocol):
         """Runs the head on some rows of the last layer's output."""
 
     def copy_state(self, copy: StateCopy) -> None:
-        """Called between micro-batches. The group may be one that this stage has no layer of."""
+        """Copies a block, between micro-batches. The group may be one that this stage has no layer of."""
 
     def set_resident(self, layer: int, experts: Collection[int]) -> None:
         """Changes which experts of a shared layer the stage holds, but not how many.
@@ -103,13 +103,13 @@ class Backend(Protocol):
         """
 
     def expect_traffic(self, memory: memoryview) -> None:
-        """Streams, outputs or answers will lie in this memory, which stays mapped until `close`."""
+        """Announces memory that streams, outputs or replies will lie in. It stays mapped until `close`."""
 
     def close(self) -> None: ...
 
 
 def forward(backend: Backend, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:
-    """A whole micro-batch, on a back end that asks no pool."""
+    """Runs a whole micro-batch, on a back end that uses no pool."""
     return finish(backend.steps(0, chunks, streams))
 
 
@@ -124,7 +124,7 @@ def finish(steps: Steps) -> list[Rows]:
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory that a loaded program holds, in bytes."""
+    """A footprint is the memory that a loaded program holds, in bytes."""
 
     weights: int
     kv: int
@@ -133,5 +133,5 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        """On its device."""
+        """Returns the bytes on its device."""
         return self.weights + self.kv + self.buffers

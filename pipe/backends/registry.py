@@ -1,4 +1,4 @@
-"""The back ends by name. Only opening the torch back end imports torch."""
+"""The registry finds back ends by name. Only opening the torch back end imports torch."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from pipe.program.program import Program
 
 
 def footprint(name: str, program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> Footprint:
-    """`streamed` is that of Storage. Only the cuda back end streams."""
+    """Returns the memory that a program takes.
+
+    `streamed` is that of Storage. Only the cuda back end streams.
+    """
     if name == "cuda":
         return cuda_sizes.footprint(program, capacity, streamed)
     return {"cpu": cpu_sizes, "torch": torch_sizes}[name].footprint(program, capacity)
@@ -55,5 +58,5 @@ def open_backend(
 
 
 def _which(device: str, gpu: str) -> int | str:
-    """`gpu` is a UUID, which means the same in every process. The N of cuda:N serves only without one."""
+    """Returns the UUID `gpu`, which means the same in every process, or without one the N of cuda:N."""
     return gpu or int(device.partition(":")[2] or 0)

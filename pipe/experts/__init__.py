@@ -1,1 +1,1 @@
-"""The SSD expert cache: its page map, its arena, profiles, and the choice to prefetch."""
+"""This package serves offloaded experts: the host's cache, profiles, prefetching, and a stage's slots."""

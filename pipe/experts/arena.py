@@ -1,4 +1,4 @@
-"""The memory of the expert cache, all taken at once, and in huge pages where the system has them.
+"""The arena is the expert cache's memory. It is taken at once, in huge pages where the system has them.
 
 A direct read into small pages reaches the disk in scattered segments, which can be several times slower.
 """
@@ -34,7 +34,7 @@ def private_arena(size: int) -> Bytes:
 
 
 class SharedArena:
-    """Other processes of this user can map `address` for as long as this object lives."""
+    """This arena is in shared memory. The user's other processes can map `address` while it lives."""
 
     def __init__(self, size: int) -> None:
         self._file = os.fdopen(create_memfd("pipe-experts"), "r+b")
@@ -54,21 +54,21 @@ def map_arena(address: str) -> Bytes:
 
 
 def prepare_to_compute(arena: Bytes) -> None:
-    """Maps all of it into this process now, in huge pages if it has them, and not a fault at a time."""
+    """Maps the whole arena into this process now, in huge pages if it has them, not a fault at a time."""
     _advise(arena[: len(arena) - len(arena) % _HUGE_PAGE], _MADV_COLLAPSE)
     _advise(arena, _MADV_POPULATE_READ)
 
 
 def _gather_huge_pages(descriptor: int, start: int, length: int) -> None:
-    """Shared memory gets them only on request, through an aligned mapping. Linux before 6.1 refuses."""
+    """Requests huge pages, which shared memory gets only through an aligned mapping, from Linux 6.1 on."""
     for offset in range(start, start + length, _HUGE_PAGE):
-        os.pwrite(descriptor, b"\0", offset)  # an empty stretch is not gathered
+        os.pwrite(descriptor, b"\0", offset)  # an empty range is not gathered
     if length:
         _advise(_map_aligned(descriptor, start, length), _MADV_COLLAPSE)
 
 
 def _map_aligned(descriptor: int, start: int, length: int) -> Bytes:
-    """The new mapping lies within a reserved one, and goes with it."""
+    """Maps a range of a file at a huge page's edge. It lies within a reserved mapping, and goes with that."""
     reserved = np.frombuffer(mmap.mmap(-1, length + _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
     mapped = reserved[-reserved.ctypes.data % _HUGE_PAGE :][:length]
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED

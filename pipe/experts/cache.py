@@ -1,6 +1,6 @@
-"""The expert cache: one arena per host, which its owner fills from disk and all stages compute on in place.
+"""The expert cache is one arena per host. Its owner fills it from disk, and all compute on it in place.
 
-The books are in the arena too (pipe/native/page_table.h), so a hit costs a stage no message.
+The page table is in the arena too (pipe/native/paging/page_table.h), so a hit costs a stage no message.
 """
 
 from collections.abc import Collection, Generator, Iterator
@@ -14,18 +14,20 @@ from pipe.formats.io.direct import Bytes, OpenFile, ReadPolicy
 from pipe.native.loader import load_kernels
 from pipe.progress import progress
 
-# Enough reads in flight to saturate an SSD; few enough that a wrong guess can still be dropped unread.
+# Enough reads in flight to saturate an SSD; few enough that a wrong prediction can be dropped unread.
 READER_THREADS = 6
 
 Uses = dict[int, list[int]]  # for each layer, and each of its experts
 
 
 class CacheStats(NamedTuple):
+    """These are the cache's counters, for all of its users together."""
+
     hits: int
     misses: int
     predicted_misses: int  # those whose read began a layer early
     missed_bytes: int
-    bytes_read: int  # also counts wrong guesses and pre-warming
+    bytes_read: int  # also counts wrong predictions and pre-warming
     stall_seconds: float  # summed over the stages
 
 
@@ -34,7 +36,7 @@ def added(*uses: Uses) -> Uses:
 
 
 class ExpertCache:
-    """One process's view of the arena."""
+    """This is one process's view of the arena."""
 
     def __init__(self, pages: PageMap, cache_bytes: int, arena: Bytes) -> None:
         kernels = load_kernels()
@@ -61,18 +63,18 @@ class ExpertCache:
         return CacheStats(hits, misses, predicted, missed_bytes, bytes_read, stall_ns / 1e9)
 
     def uses(self) -> Uses:
-        """For each layer, how many tokens have chosen each of its experts."""
+        """Returns how many tokens have chosen each expert of each layer."""
         return {
             number: self.table.uses(number) if number in self.pages.layers else [0] * layer.experts
             for number, layer in self.pages.all_layers.items()
         }
 
     def uses_of_run(self) -> Uses:
-        """The same, with those of the caches that recoveries have ended."""
+        """Returns `uses`, with those of the caches that recoveries have ended."""
         return added(*(self.ended | {self.epoch: self.uses()}).values())
 
     def resident(self) -> dict[int, list[bool]]:
-        """For each of the cache's layers, which experts are in memory now."""
+        """Returns which experts of each of the cache's layers are in RAM now."""
         return {number: self.table.resident(number) for number in self.pages.layers}
 
     @property
@@ -121,7 +123,7 @@ class ExpertCache:
     def waves(
         self, layer: int, uses: list[int], tokens: int
     ) -> Generator[dict[int, list[Bytes]], None, None]:
-        """The used experts as they become ready, each as views of its gate, up and down bytes.
+        """Yields the used experts as they become ready, each as views of its gate, up and down bytes.
 
         Asking for the next wave gives up the pages of this one, and so does closing the generator.
         """
@@ -139,7 +141,7 @@ class ExpertCache:
             lease.release_all()
 
     def copies(self, layer: int, uses: list[int], tokens: int) -> Iterator[tuple[int, list[Bytes]]]:
-        """The same one by one, in memory of their own."""
+        """Yields the experts of `waves` one by one, in memory of their own."""
         with closing(self.waves(layer, uses, tokens)) as waves:
             for wave in waves:
                 for expert, parts in wave.items():
@@ -156,7 +158,7 @@ class ExpertCache:
 
 
 class CacheOwner:
-    """Takes the arena's memory, and runs the readers. With `shared`, other processes can use `address`."""
+    """The owner takes the arena's memory and runs the readers. With `shared`, others can map `address`."""
 
     def __init__(self, pages: PageMap, cache_bytes: int, policy: ReadPolicy, shared: bool = False) -> None:
         size = pages.arena_bytes(cache_bytes)
@@ -171,5 +173,5 @@ class CacheOwner:
         )
 
     def close(self) -> None:
-        """Stages that wait for a page get an error."""
+        """Stops the readers. Stages that wait for a page get an error."""
         self._readers.stop()

@@ -1,4 +1,4 @@
-"""Where each expert lies in the model's files, and how a cache of some size is divided into slots."""
+"""The page map says where each expert lies in the model's files, and divides a cache into slots."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -10,7 +10,7 @@ from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.program import ops
 from pipe.program.program import Program
 
-# At least the sizes in pipe/native/page_table.h, which refuses books that are too small.
+# At least the sizes in pipe/native/paging/page_table.h, which refuses a table that is too small.
 _HEADER_BYTES, _BYTES_PER_PAGE = 4096, 44
 
 
@@ -23,6 +23,8 @@ def one_expert(stack: Tensor, expert: int) -> Tensor:
 
 @dataclass(frozen=True)
 class PagedLayer:
+    """This describes the experts of one MoE layer as pages."""
+
     stacks: tuple[Tensor, ...]  # gate, up and down
     used: int  # experts per token
     resident: frozenset[int] = frozenset()  # the experts that a stage holds at load
@@ -42,7 +44,7 @@ class PagedLayer:
 
     @cached_property
     def part_room(self) -> list[int]:
-        """For each part, the disk blocks that it takes at the worst alignment among the experts."""
+        """Returns the disk blocks that each part takes, at the worst alignment among the experts."""
         return [
             block_bytes(DISK_BLOCK - 1 if size % DISK_BLOCK or stack.apart else stack.offset, size)
             for stack, size in zip(self.stacks, self.part_bytes, strict=True)
@@ -54,7 +56,10 @@ class PagedLayer:
 
 
 class PageMap:
-    """A page is one expert. Layers whose pages need the same room form a size class, and share its slots."""
+    """A page map lists the pages of one cache.
+
+    A page is one expert. Layers whose pages need the same room form a size class, and share its slots.
+    """
 
     def __init__(
         self, programs: Iterable[Program], resident: Mapping[int, Collection[int]] | None = None
@@ -75,7 +80,7 @@ class PageMap:
 
     @property
     def smallest_bytes(self) -> int:
-        """One slot of each class."""
+        """Returns the size of one slot of each class."""
         return sum(self.pages)
 
     @property
@@ -89,7 +94,7 @@ class PageMap:
         )
 
     def slots(self, cache_bytes: int) -> dict[int, int]:
-        """For each class: one, and an equal share of its other pages."""
+        """Returns the slots of each class: one, and an equal share of its other pages."""
         spare, wanted = (
             min(cache_bytes, self.whole_bytes) - self.smallest_bytes,
             self.whole_bytes - self.smallest_bytes,

@@ -1,4 +1,4 @@
-"""Whether to guess the next layer's experts. Wrong guesses cost disk time, so `auto` measures both ways."""
+"""Prefetching reads the next layer's predicted experts. Errors cost disk time, so `auto` times both ways."""
 
 from statistics import median
 
@@ -8,7 +8,7 @@ LEAST_GAIN = 0.02
 
 
 class PrefetchChoice:
-    """Asked before each decode step, and told how it went. In a trial, steps take turns."""
+    """This decides whether a decode step prefetches, and is told its time. In a trial, steps take turns."""
 
     def __init__(self, mode: str) -> None:
         self._mode = mode

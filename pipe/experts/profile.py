@@ -1,4 +1,4 @@
-"""Expert profiles: how often each expert was used, saved by one run to warm the cache of the next."""
+"""An expert profile counts each expert's uses. One run saves it, to warm the cache of the next."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ _ROUTER_BYTES = 4096
 
 
 def fingerprint(checkpoint: Checkpoint, pages: PageMap) -> str:
-    """Of the routers, which quantization leaves alone, so that a profile serves all files of one model."""
+    """Returns a digest of the routers. Quantization leaves them alone, so it fits all files of a model."""
     digest = hashlib.sha256(checkpoint.architecture.encode())
     for layer in (min(pages.all_layers), max(pages.all_layers)):
         router = checkpoint.tensors[f"blk.{layer}.ffn_gate_inp.weight"]
@@ -62,7 +62,7 @@ def load_profile(path: Path, checkpoint: Checkpoint, pages: PageMap) -> Uses:
 
 
 def check_destination(path: Path, checkpoint: Checkpoint, pages: PageMap) -> None:
-    """Before the run, whose counts would otherwise be lost."""
+    """Refuses a path that cannot take the profile, before the run whose counts would be lost."""
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"--save-profile: {path.parent} is not a folder that can be written to")
     if path.exists() and not (path.is_file() and path.stat().st_size == 0):

@@ -1,4 +1,4 @@
-"""The run-time arguments of a program."""
+"""These are the run-time arguments of a program."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,17 +17,17 @@ def blocks_for(tokens: int, group: str = FULL) -> int:
 
 
 class Window(NamedTuple):
-    """How far back the layers of the windowed group look."""
+    """A window says how far back the layers of the windowed group look."""
 
     size: int
-    chunked: bool  # fixed stretches of `size` positions, rather than the latest so many
+    chunked: bool  # fixed ranges of `size` positions, rather than the latest so many
 
     def first_visible(self, position: int) -> int:
         return position - position % self.size if self.chunked else max(position - self.size + 1, 0)
 
 
 class StateCopy(NamedTuple):
-    """Copies one block of a state group, in all of its layers: a snapshot, or the return to one."""
+    """This copies one block of a state group, in all of its layers: a snapshot, or the return to one."""
 
     group: str
     source: int
@@ -35,7 +35,7 @@ class StateCopy(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. A micro-batch is a list of chunks, one row per token."""
+    """A chunk is consecutive tokens of one sequence. A micro-batch is a list of chunks, one row per token."""
 
     tokens: list[int]
     start: int  # the position of the first token
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a back end is ever asked for. It takes the memory for this at load."""
+    """The capacity is the most that a back end must handle. It takes the memory for this at load."""
 
     micro_batch_tokens: int
     head_rows: int  # in one call of the head
@@ -63,5 +63,9 @@ class Capacity:
 
 
 def window_blocks(window: Window, kv_blocks: int, sequences: int, tokens_in_flight: int) -> int:
-    """Each sequence's window, and what the micro-batches in flight add before older blocks are dropped."""
+    """Returns the blocks of the windowed group.
+
+    They hold each sequence's window, and what the micro-batches in flight add before older blocks are
+    dropped.
+    """
     return min(kv_blocks, sequences * (blocks_for(window.size) + 1) + blocks_for(tokens_in_flight))

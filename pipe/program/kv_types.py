@@ -1,4 +1,4 @@
-"""The types that keys and values are stored in."""
+"""These are the types that keys and values are stored in."""
 
 from pipe.program.batch import Capacity
 from pipe.program.ops import KvCache
@@ -8,7 +8,7 @@ GROUP_DIMS = 32  # in q8_0, so many dimensions of a head share a float16 scale; 
 
 
 def stored_types(cache: KvCache, capacity: Capacity) -> tuple[str, str]:
-    """Of the keys and the values. A latent cache's values are its keys."""
+    """Returns the types of the keys and the values. A latent cache's values are its keys."""
     return capacity.key_type, capacity.key_type if cache.latent_dim else capacity.value_type
 
 

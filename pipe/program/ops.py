@@ -1,4 +1,4 @@
-"""The vocabulary of models. pipe/backends/torch/ops.py defines what each op computes.
+"""Ops are the vocabulary of models. pipe/backends/torch/ops.py defines what each computes.
 
 An op is plain data: it reads values and checkpoint tensors, and writes one new value, `out`.
 """
@@ -16,7 +16,7 @@ Part = TypeVar("Part")
 
 
 class Value(NamedTuple):
-    """One float32 row per token. The number of tokens is known only at run time."""
+    """A value is one float32 row per token. The number of tokens is known only at run time."""
 
     id: int
     width: int
@@ -24,14 +24,14 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Projection:
-    """y = weight @ x + bias. A third, leading axis of the weight counts experts."""
+    """A projection is y = weight @ x + bias. A third, leading axis of the weight counts experts."""
 
     weight: Tensor
     bias: Tensor | None = None
 
 
 class Activation(IntEnum):
-    """How a gate g and a value v make a product. With a limit, v is first clamped to within it."""
+    """An activation combines a gate g and a value v. With a limit, v is first clamped to within it."""
 
     SILU = 0  # min(silu(g), limit) * v
     GELU = 1  # min(gelu(g), limit) * v, with the tanh form of GELU
@@ -41,7 +41,7 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Mlp:
-    """y = down(activation(gate(x), up(x)))."""
+    """An MLP is y = down(activation(gate(x), up(x)))."""
 
     gate: Projection
     up: Projection
@@ -64,7 +64,7 @@ class Mlp:
 
 @dataclass(frozen=True)
 class KvCache:
-    """One layer's keys and values. The layers of a state group share a block table.
+    """A KV cache holds one layer's keys and values. The layers of a state group share a block table.
 
     Later layers may name the same cache. Each of them stores the same rows again, so a stage that starts
     among them fills a copy of its own.
@@ -87,7 +87,7 @@ class KvCache:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """A fixed number of float32s for each sequence, which start as zeros at its position 0."""
+    """A recurrent state is a fixed number of float32s for each sequence, which are zeros at position 0."""
 
     name: str
     floats: int
@@ -96,7 +96,7 @@ class RecurrentState:
 
 @dataclass(frozen=True)
 class SigmoidRouting:
-    """Experts are chosen by sigmoid(logit) + bias, and weighed by the sigmoid alone, times `scale`.
+    """This rule chooses experts by sigmoid(logit) + bias, and weighs them by the sigmoid, times `scale`.
 
     They form consecutive groups, and only the groups whose two best add up to most take part.
     Without a bias the raw logits choose, since saturated sigmoids would tie; there is then one group.
@@ -111,7 +111,7 @@ class SigmoidRouting:
 
 @dataclass(frozen=True)
 class SoftmaxRouting:
-    """Experts are chosen by their logits, and weighed by a softmax, times `scale` and their own scale.
+    """This rule chooses experts by logit, and weighs them by a softmax, times `scale` and their own scale.
 
     They form consecutive groups, and only the groups with the largest single logits take part.
     """
@@ -128,17 +128,23 @@ Routing = SigmoidRouting | SoftmaxRouting
 
 @dataclass(frozen=True)
 class Op:
+    """An op is one step of a program, and writes the value `out`."""
+
     out: Value
 
 
 @dataclass(frozen=True)
 class Embed(Op):
+    """This op looks up each token's row of a table."""
+
     table: Tensor
     on_demand: bool = False  # the table stays in the file
 
 
 @dataclass(frozen=True)
 class Scale(Op):
+    """This op multiplies `x` by a factor."""
+
     x: Value
     factor: float
     weight: Tensor | None = None  # one number, a further factor
@@ -146,7 +152,7 @@ class Scale(Op):
 
 @dataclass(frozen=True)
 class SoftCap(Op):
-    """cap * tanh(x / cap)."""
+    """This op computes cap * tanh(x / cap)."""
 
     x: Value
     cap: float
@@ -154,7 +160,7 @@ class SoftCap(Op):
 
 @dataclass(frozen=True)
 class Rotate(Op):
-    """The orthonormal Hadamard transform of each `span` columns.
+    """This op applies the orthonormal Hadamard transform of each `span` columns.
 
     The matrix is a Kronecker power, divided by sqrt(span): of [[1, 1], [1, -1]] (Sylvester's), or with
     `by_fours` of the 4x4 matrix that has -1 on its anti-diagonal and 1 elsewhere.
@@ -167,7 +173,7 @@ class Rotate(Op):
 
 @dataclass(frozen=True)
 class Add(Op):
-    """x + factor * y."""
+    """This op computes x + factor * y."""
 
     x: Value
     y: Value
@@ -176,7 +182,7 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """Root-mean-square normalization of each `span` columns of `x`, times any weight, which is as wide."""
+    """This op is RMSNorm over each `span` columns of `x`, times any weight, which is as wide."""
 
     x: Value
     weight: Tensor | None
@@ -186,7 +192,7 @@ class Norm(Op):
 
 @dataclass(frozen=True)
 class PositionScale(Op):
-    """x * (1 + gain * ln(1 + (position + offset) // step)): sharpens attention far into a text."""
+    """This op sharpens attention far into a text: x * (1 + gain * ln(1 + (position + offset) // step))."""
 
     x: Value
     gain: float
@@ -196,13 +202,15 @@ class PositionScale(Op):
 
 @dataclass(frozen=True)
 class Linear(Op):
+    """This op applies a projection to `x`."""
+
     x: Value
     projection: Projection
 
 
 @dataclass(frozen=True)
 class HeadLinear(Op):
-    """Each head of `x` goes through its own matrix of the stack."""
+    """This op multiplies each head of `x` by its own matrix of the stack."""
 
     x: Value
     stack: Tensor
@@ -210,7 +218,7 @@ class HeadLinear(Op):
 
 @dataclass(frozen=True)
 class Columns(Op):
-    """Of each of the heads, the columns from `first` on."""
+    """This op takes the columns from `first` on, of each head."""
 
     x: Value
     heads: int
@@ -219,7 +227,7 @@ class Columns(Op):
 
 @dataclass(frozen=True)
 class Join(Op):
-    """Each head of `x`, followed by that head of `y`."""
+    """This op follows each head of `x` with that head of `y`."""
 
     x: Value
     y: Value
@@ -228,7 +236,10 @@ class Join(Op):
 
 @dataclass(frozen=True)
 class Gate(Op):
-    """activation(logits, x). Where there are fewer logits, each serves as many neighbouring columns."""
+    """This op computes activation(logits, x).
+
+    Where there are fewer logits, each serves as many neighbouring columns.
+    """
 
     x: Value
     logits: Value
@@ -238,7 +249,10 @@ class Gate(Op):
 
 @dataclass(frozen=True)
 class Convolve(Op):
-    """SiLU of a causal convolution of each channel over time. The state holds the inputs before."""
+    """This op computes the SiLU of a causal convolution of each channel over time.
+
+    The state holds the inputs before.
+    """
 
     x: Value
     taps: Tensor  # (channel, tap); the last tap meets the current token
@@ -247,7 +261,7 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class DeltaRule(Op):
-    """Linear attention. The state holds each head's square matrix.
+    """This op is linear attention. The state holds each head's square matrix.
 
     With z = decays + decay_bias, there are two kinds. KDA has a decay for each key channel, whose logarithm
     is lowest_log_decay * sigmoid(decay_scales[head] * z). Without a `lowest_log_decay` (Gated DeltaNet)
@@ -269,7 +283,7 @@ class DeltaRule(Op):
 
 @dataclass(frozen=True)
 class Angles(Op):
-    """Pairs (cos, sin) of position * frequency / divisor, times `magnitude`."""
+    """This op computes pairs (cos, sin) of position * frequency / divisor, times `magnitude`."""
 
     frequencies: tuple[float, ...]
     divisors: Tensor | None
@@ -278,7 +292,7 @@ class Angles(Op):
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """Rotates pairs of columns at the start of each head, as many as `angles` has."""
+    """This op rotates pairs of columns at the start of each head, as many as `angles` has."""
 
     x: Value
     angles: Value
@@ -288,7 +302,7 @@ class Rope(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Stores the new keys and values, then attends causally, with grouped query heads.
+    """This op stores the new keys and values, then attends causally, with grouped query heads.
 
     With a window, a token sees only the positions from `window.first_visible` of its own. Blocks that no
     token of a chunk sees may be DROPPED from its table, and must not be touched.
@@ -304,13 +318,15 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class FeedForward(Op):
+    """This op applies a dense MLP to `x`."""
+
     x: Value
     mlp: Mlp
 
 
 @dataclass(frozen=True)
 class Route(Op):
-    """Chooses experts. No rule is the same as SoftmaxRouting().
+    """This op chooses experts. No rule is the same as SoftmaxRouting().
 
     A row of `out` holds their numbers, best first (exact as floats), then their weights.
     """
@@ -325,7 +341,7 @@ class Route(Op):
 
 @dataclass(frozen=True)
 class Experts(Op):
-    """Computes the weighted sum of each token's experts, added in the order of its route.
+    """This op computes the weighted sum of each token's experts, added in the order of its route.
 
     An expert adds nothing if its number is outside the stack, or if it is not resident. So a stage and the
     pool can share a layer.
@@ -376,7 +392,7 @@ def _gather(stack: Tensor, experts: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class MaskRoute(Op):
-    """Copies a route, with -1 in place of the number of each expert that is resident in a shared layer."""
+    """This op copies a route, with -1 in place of each expert that is resident in a shared layer."""
 
     route: Value
     layer: int
@@ -384,7 +400,7 @@ class MaskRoute(Op):
 
 @dataclass(frozen=True)
 class Fetch(Op):
-    """Starts reading the paged experts of a route. It computes nothing, so `out` is empty."""
+    """This op starts reading the paged experts of a route. It computes nothing, so `out` is empty."""
 
     route: Value
     layer: int
@@ -392,7 +408,7 @@ class Fetch(Op):
 
 @dataclass(frozen=True)
 class Prefetch(Op):
-    """The same for a route that is only a guess."""
+    """This op starts reading the paged experts of a predicted route. `out` is empty."""
 
     route: Value
     layer: int
@@ -400,7 +416,7 @@ class Prefetch(Op):
 
 @dataclass(frozen=True)
 class SendToPool(Op):
-    """Hands a layer's rows to the expert pool, which computes all that the route names. `out` is empty."""
+    """This op hands a layer's rows to the pool, which computes all that the route names. `out` is empty."""
 
     x: Value
     route: Value
@@ -409,14 +425,14 @@ class SendToPool(Op):
 
 @dataclass(frozen=True)
 class ReceiveFromPool(Op):
-    """Takes the pool's result for the latest SendToPool."""
+    """This op takes the pool's result for the latest SendToPool."""
 
 
 _HOLDERS = (Op, Mlp, Projection, SigmoidRouting, SoftmaxRouting)
 
 
 def parts(holder: object, kind: type[Part]) -> Iterator[Part]:
-    """The values, tensors or caches that an op names, at any depth."""
+    """Yields the values, tensors or caches that an op names, at any depth."""
     for field in vars(holder).values():
         if isinstance(field, kind):
             yield field

@@ -1,4 +1,4 @@
-"""A stage's share of a model, as flat lists of ops."""
+"""A program is a stage's share of a model, as flat lists of ops."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -36,7 +36,7 @@ class Subgraph(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
-    """Ops that share one frame of activations."""
+    """A segment is a list of ops that share one frame of activations."""
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -66,13 +66,15 @@ class Segment:
 
 @dataclass(frozen=True)
 class Program:
+    """A program holds the segments that one stage runs."""
+
     body: Segment  # runs on every token of a micro-batch
     head: Segment | None  # on the last stage; runs on the rows that are scored
-    body_with_prefetch: Segment | None = None  # the body, with guesses at the experts of each next layer
+    body_with_prefetch: Segment | None = None  # the body, with a prediction of each next layer's experts
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        """Those that the stage holds in memory."""
+        """Returns the tensors that the stage loads."""
         paged = {
             stack for op in self.body.ops if isinstance(op, Experts) and op.paged for stack in op.mlp.weights
         }
@@ -117,7 +119,7 @@ class Program:
 
 @dataclass(frozen=True)
 class FrameLayout:
-    """Where a segment's values lie, in floats per token: in a frame for N tokens, multiply by N."""
+    """A layout says where a segment's values lie, in floats per token: for N tokens, multiply by N."""
 
     offsets: dict[Value, int]
     width: int
@@ -132,13 +134,13 @@ _ALIGN_FLOATS = 16
 
 
 def last_uses(segment: Segment) -> dict[Value, int]:
-    """For each value, the number of the last op that needs it. Outputs outlive all ops."""
+    """Returns the number of the last op that needs each value. Outputs outlive all ops."""
     reads = {value: step for step, op in enumerate(segment.ops) for value in parts(op, Value)}
     return dict.fromkeys(segment.inputs, 0) | reads | dict.fromkeys(segment.outputs, len(segment.ops))
 
 
 def _lay_out_frame(segment: Segment) -> FrameLayout:
-    """Give each value the lowest gap among the values that are still needed."""
+    """Gives each value the lowest gap among the values that are still needed."""
     last_use = last_uses(segment)
     births = [(0, value) for value in segment.inputs] + list(enumerate(op.out for op in segment.ops))
     offsets: dict[Value, int] = {}

@@ -1,4 +1,4 @@
-"""Records the ops that a model file calls, checking each tensor against the checkpoint."""
+"""The recorder notes the ops that a model file calls, and checks each tensor against the checkpoint."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ ROTATION_KEY = "pipe.rotation."  # then a matrix's name. The value is the span, 
 
 
 class Recorder:
-    """Builds one segment. Tensors go by their GGUF names, less the `.weight` or `.bias`.
+    """A recorder builds one segment. Tensors go by their GGUF names, less the `.weight` or `.bias`.
 
     A matrix NAME may come with a rotation B (see ROTATION_KEY), and with the tensors `NAME.svd_up` and
     `NAME.svd_down`. It then stands for (weight + svd_up @ svd_down) @ B.
@@ -60,7 +60,7 @@ class Recorder:
     def norm(
         self, x: Value, name: str | None, epsilon: float, heads: int = 1, suffix: str = "weight"
     ) -> Value:
-        """Without a name, there is no weight."""
+        """Records an RMSNorm of each head. Without a name, there is no weight."""
         span = x.width // heads
         weight = self.vector(f"{name}.{suffix}", span) if name else None
         return self._record(ops.Norm, x.width, x, weight, epsilon, span)
@@ -74,7 +74,7 @@ class Recorder:
         return self._record(ops.Gate, x.width, x, logits, activation, limit)
 
     def columns(self, x: Value, first: int, width: int, heads: int = 1) -> Value:
-        """`width` of each head."""
+        """Takes `width` columns of each head."""
         return self._record(ops.Columns, heads * width, x, heads, first)
 
     def split(self, x: Value, first_width: int, heads: int = 1) -> tuple[Value, Value]:
@@ -87,7 +87,7 @@ class Recorder:
         return [self.columns(x, end - width, width) for end, width in zip(ends, widths, strict=True)]
 
     def repeat(self, x: Value, times: int, heads: int = 1) -> Value:
-        """Each head, so many times in a row."""
+        """Repeats each head so many times in a row."""
         if times == 1:
             return x
         half = self.repeat(x, times // 2, heads)
@@ -109,7 +109,7 @@ class Recorder:
     def delta_rule(
         self, inputs: Sequence[Value], name: str, lowest_log_decay: float | None, epsilon: float
     ) -> Value:
-        """`inputs` are the queries, keys, values, decays and strengths."""
+        """Records linear attention. `inputs` are the queries, keys, values, decays and strengths."""
         width, decays, heads = (value.width for value in inputs[2:])
         decay = self.vector(f"{name}_a", heads), self.vector(f"{name}_dt.bias", decays), lowest_log_decay
         state = RecurrentState(name, width * width // heads)
@@ -119,13 +119,16 @@ class Recorder:
         return self._project(x, self._projection(name, (width, x.width)))
 
     def linears(self, x: Value, widths: Mapping[str, int], fused: str) -> list[Value]:
-        """A file may hold the matrices one below the other, under the name `fused`."""
+        """Records several projections of `x`.
+
+        A file may hold the matrices one below the other, under the name `fused`.
+        """
         if self.has(fused):
             return self.cut(self.linear(x, fused, sum(widths.values())), list(widths.values()))
         return [self.linear(x, name, width) for name, width in widths.items()]
 
     def angles(self, frequencies: tuple[float, ...], divisors: str | None, magnitude: float) -> Value:
-        """The file need not have the tensor `divisors`."""
+        """Records RoPE's angles. The file need not have the tensor `divisors`."""
         pairs = len(frequencies)
         tensor = self.vector(f"{divisors}.weight", pairs) if divisors and self.has(divisors) else None
         return self._record_once(ops.Angles, 2 * pairs, frequencies, tensor, magnitude)
@@ -154,7 +157,7 @@ class Recorder:
         limit: float = math.inf,
         activation: Activation = Activation.SILU,
     ) -> Mlp:
-        """`pattern` has `{}` where the names say gate, up or down."""
+        """Returns an MLP's tensors. `pattern` has `{}` where the names say gate, up or down."""
         stack = (experts,) if experts else ()
         return Mlp(
             gate=self._projection(pattern.format("gate"), (*stack, hidden_width, width)),
@@ -188,7 +191,7 @@ class Recorder:
         return out
 
     def _record_once(self, kind: type[Op], width: int, *arguments: Any) -> Value:
-        """One op serves all who ask for the same."""
+        """Records an op, unless an equal one is there already."""
         key = (kind, *arguments)
         if key not in self._shared:
             self._shared[key] = self._record(kind, width, *arguments)

@@ -21,7 +21,7 @@ def with_paging(program: Program, layers: Collection[int], rows_on_demand: bool)
 
 
 def _leave_table_in_file(program: Program) -> Program:
-    """The largest embedding table that the head does not need anyway."""
+    """Reads on demand the largest embedding table that the head does not need anyway."""
     shared = Program(program.head, None).tensors if program.head else []
     tables = [op.table for op in program.body.ops if isinstance(op, ops.Embed) and op.table not in shared]
     largest = max(tables, key=lambda table: table.nbytes, default=None)
@@ -41,7 +41,7 @@ def _page_experts(program: Program, layers: Collection[int]) -> Program:
 
     moe_layers = [op for op in body.ops if isinstance(op, ops.Experts) and op.layer in layers]
     makers = {op.out: op for op in body.ops}
-    # What follows each route: the start of its reads, and perhaps a guess at the next layer's.
+    # What follows each route: the start of its reads, and perhaps a prediction of the next layer's.
     fetches: dict[Value, list[Op]] = {
         op.route: [ops.Fetch(fresh(0), op.route, op.layer)] for op in moe_layers
     }
@@ -62,7 +62,7 @@ def _page_experts(program: Program, layers: Collection[int]) -> Program:
 def _predict(
     now: ops.Experts, later: ops.Experts, makers: dict[Value, Op], fresh: Callable[[int], Value]
 ) -> Iterator[Op]:
-    """The later layer's norm and router, on this layer's residual, which one more layer changes little."""
+    """Yields the later layer's norm and router, on this layer's residual, which one layer changes little."""
     own, router = (_router_steps(makers[each.route], makers) for each in (now, later))
     route = makers[later.route]
     if own and router and isinstance(route, ops.Route):
@@ -75,7 +75,7 @@ def _predict(
 
 
 def _router_steps(route: Op, makers: dict[Value, Op]) -> list[_RouterStep]:
-    """From the norm of the residual to the logits. Empty unless they are a plain chain."""
+    """Returns the ops from the norm of the residual to the logits, or none unless they are a plain chain."""
     steps: list[_RouterStep] = []
     step = makers.get(route.logits) if isinstance(route, ops.Route) else None
     while isinstance(step, _RouterStep):
@@ -119,7 +119,7 @@ def with_pool(program: Program, resident: Resident) -> Program:
 
 
 def pool_program(moe_layers: Iterable[ops.Experts]) -> Program:
-    """A Fetch and an Experts for each layer. The pool runs one such pair at a time."""
+    """Returns a Fetch and an Experts for each layer. The pool runs one such pair at a time."""
     layers = list(moe_layers)
     x, route = Value(0, layers[0].x.width), Value(1, layers[0].route.width)
     numbers = count(2)

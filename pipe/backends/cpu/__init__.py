@@ -1,1 +1,1 @@
-"""C++ kernels that compute straight on the quantized blocks. Needs no torch."""
+"""The cpu back end calls C++ kernels that compute straight on the quantized blocks. It needs no torch."""

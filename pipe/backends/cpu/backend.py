@@ -1,4 +1,4 @@
-"""Runs a program with one call of the C++ executor per stretch of ops, with the GIL released."""
+"""The cpu back end runs each subgraph with one call of the C++ executor, with the GIL released."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -33,7 +33,7 @@ _NO_SHARED_LAYER = "the cpu back end holds all of a layer's experts or none"
 
 
 class _Lowered:
-    """A segment in the kernels' own form."""
+    """This is a segment in the kernels' own form."""
 
     def __init__(self, segment: Segment, lowering: Lowering) -> None:
         self.segment = segment
@@ -41,6 +41,8 @@ class _Lowered:
 
 
 class CpuBackend:
+    """This back end holds a stage's weights, state and frames in RAM, and runs the C++ kernels on them."""
+
     def __init__(
         self,
         program: Program,
@@ -120,7 +122,7 @@ class CpuBackend:
     def _make_state(
         self, program: Program, capacity: Capacity, kv_arena: Arena, arena: Arena
     ) -> dict[KvCache | RecurrentState, Any]:
-        """Writes nothing, so a block takes RAM only once a sequence has used it."""
+        """Lays out KV and recurrent state. It writes nothing, so a block takes RAM only once it is used."""
         made: dict[KvCache | RecurrentState, Any] = {}
         for cache in program.caches:
             memory, count = kv_arena.take(sizes.kv_bytes(cache, capacity)), capacity.blocks(cache.group)

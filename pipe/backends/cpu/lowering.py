@@ -1,4 +1,4 @@
-"""Turns a segment's ops into calls of the C++ kernels."""
+"""Lowering turns a segment's ops into calls of the C++ kernels."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -16,7 +16,7 @@ from pipe.program.program import FrameLayout
 
 
 class Lowering:
-    """The kernels point into the arrays held here, so this must outlive the segments that it makes."""
+    """This makes native segments. They point into the arrays held here, so it must outlive them."""
 
     def __init__(
         self,

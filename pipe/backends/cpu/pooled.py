@@ -1,4 +1,4 @@
-"""Computes one layer's routed experts at a time, on the expert cache's pages."""
+"""The expert pool computes one layer's routed experts at a time, on the expert cache's pages."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pipe.program.program import Program
 
 
 class PooledExperts:
-    """Runs a `pool_program`, and takes the memory of its footprint."""
+    """This runs a `pool_program`, and takes the memory of its footprint."""
 
     def __init__(self, program: Program, capacity: Capacity, threads: int, storage: Storage) -> None:
         self._kernels, self._body = load_kernels(), program.body

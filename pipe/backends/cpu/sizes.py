@@ -1,4 +1,4 @@
-"""The memory of the cpu back end. The planner and the allocator both ask here."""
+"""These are the sizes of the cpu back end's memory. The planner and the allocator both use them."""
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
@@ -11,9 +11,9 @@ from pipe.program.program import Program
 from pipe.units import round_up
 
 ALIGN = 64
-# As in pipe/native/activations.h. The kernels refuse buffers that are too small.
+# As in pipe/native/matmul/activations.h. The kernels refuse buffers that are too small.
 _SPAN_VALUES, _SPAN_BYTES = 256, 768
-# As in pipe/native/attention.cpp.
+# As in pipe/native/ops/attention.cpp.
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
 
 
@@ -26,7 +26,7 @@ def weight_bytes(tensor: Tensor) -> int:
 
 
 def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
-    """As in pipe/native/kv_cache.h."""
+    """Returns the size of one layer's KV cache, as in pipe/native/ops/kv_cache.h."""
     key_type, value_type = stored_types(cache, capacity)
     key = 0 if cache.latent_dim else row_bytes(key_type, cache.head_dim)
     value = row_bytes(value_type, round_up(cache.head_dim, GROUP_DIMS))
@@ -38,7 +38,7 @@ def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
 
 
 def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
-    """Of the body, in either of its forms, and of the head."""
+    """Returns the size of the body's frame, in either of its forms, and of the head's."""
     body = max(segment.layout.width for segment in (program.body, program.body_with_prefetch) if segment)
     return 4 * capacity.micro_batch_tokens * body, 4 * capacity.head_rows * (
         program.head.layout.width if program.head else 0
@@ -46,7 +46,7 @@ def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
 
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
-    """Room for the temporaries of whichever op needs most."""
+    """Returns room for the temporaries of whichever op needs most."""
     segments = ((program.body, capacity.micro_batch_tokens), (program.head, capacity.head_rows))
     return max(_temporaries(op, rows) for segment, rows in segments if segment for op in segment.ops)
 

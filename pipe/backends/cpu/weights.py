@@ -1,4 +1,4 @@
-"""Reads a stage's tensors into memory, as the bytes of the file."""
+"""This module reads a stage's tensors into memory, as the bytes of the file."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ _READERS = 8
 def load_weights(
     tensors: Sequence[Tensor], arena: Arena, policy: ReadPolicy, on_loaded: OnLoaded
 ) -> dict[Tensor, Bytes]:
-    """Each tensor keeps its place within its disk blocks, so that direct reads need no copy."""
+    """Reads tensors. Each keeps its place within its disk blocks, so that direct reads need no copy."""
     files = TensorFiles(tensors, policy)
     blocks = {tensor: arena.take(sizes.weight_bytes(tensor)) for tensor in tensors}
 
@@ -39,7 +39,7 @@ def load_weights(
 
 
 class EmbeddingRows:
-    """Stands in for an embedding table that stays in the file: it holds the rows of one micro-batch."""
+    """This holds one micro-batch's rows of an embedding table that stays in the file."""
 
     def __init__(self, table: Tensor, rows: int, arena: Arena, policy: ReadPolicy) -> None:
         self.table, self._files = table, TensorFiles([table], policy)

@@ -1,1 +1,1 @@
-"""CUDA kernels that compute straight on the quantized blocks, compiled at first use."""
+"""The cuda back end computes straight on the quantized blocks, with kernels compiled at first use."""

@@ -1,4 +1,4 @@
-"""Runs a program on a GPU: moves each micro-batch in and out, and around the cuts for the pool.
+"""The cuda back end moves each micro-batch in and out of a GPU, and around the cuts for the pool.
 
 All kernels share one stream. Rows arrive and leave on two others, while another frame computes.
 """
@@ -57,7 +57,10 @@ class _Frame:
 
 
 class CudaBackend:
-    """Embedded rows come as further streams, and the weights are in VRAM. Closing this closes the driver."""
+    """This back end runs a stage on the CUDA kernels.
+
+    Embedded rows come as further streams, and the weights are in VRAM. Closing this closes the driver.
+    """
 
     def __init__(
         self,
@@ -151,7 +154,10 @@ class CudaBackend:
         return self._pins.take(4 * count).view(np.float32)
 
     def _holds_a_prompt(self, besides: _Frame) -> bool:
-        """Queueing a prompt can take as long as computing it, so no result may wait behind that."""
+        """Tells whether another frame is in prefill.
+
+        Queueing a prompt can take as long as computing it, so no result may wait behind that.
+        """
         return any(frame.rows > DECODE_ROWS for frame in self._frames if frame is not besides)
 
     def _receive(self, frame: _Frame, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> None:
@@ -168,7 +174,7 @@ class CudaBackend:
             self._executor.run(self._compute, frame.number, subgraph)
 
     def _fetch(self, frame: _Frame, values: Sequence[Value]) -> list[Rows]:
-        """On the kernels' own stream, since the next of them may overwrite these values."""
+        """Queues downloads on the kernels' own stream, since the next kernel may overwrite these values."""
         views = frame.views(values)
         for value, view in zip(values, views, strict=True):
             self._driver.download(self._compute, view, self._executor.place(frame.number, value))

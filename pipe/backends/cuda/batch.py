@@ -1,4 +1,7 @@
-"""Writes a micro-batch as kernels/batch.cuh reads it. Kernels trust it, so every index is checked here."""
+"""This module packs a micro-batch as kernels/batch.cuh reads it.
+
+Kernels trust it, so it checks every index.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
@@ -21,7 +24,7 @@ def pack(
     window: Window | None,
     capacity: Capacity,
 ) -> int:
-    """Gives the number of ints written."""
+    """Writes the rows and block tables, and returns the number of ints written."""
     end = padded_rows * ROW_INTS
     rows: list[list[int]] = []
     states: set[int] = set()
@@ -57,7 +60,7 @@ def pack(
 
 
 def spans(chunks: Sequence[Chunk]) -> list[range]:
-    """The rows that attend together: each long chunk by itself, and short neighbours as one.
+    """Returns the rows that attend together: each long chunk by itself, and short neighbours as one.
 
     Fewer rows get more splits. Beside a prompt, one warp would walk the whole context of a decoding row.
     """
@@ -69,7 +72,7 @@ def spans(chunks: Sequence[Chunk]) -> list[range]:
 
 
 def _checked(chunk: Chunk, group: str, first: int, capacity: Capacity) -> NDArray[np.int64]:
-    """The blocks that the chunk's tokens can see, which begin at number `first`."""
+    """Returns the blocks that the chunk's tokens can see, which begin at number `first`."""
     end = blocks_for(chunk.start + len(chunk.tokens), group)
     table = np.array(chunk.tables[group][first:end], np.int64)
     if (

@@ -30,7 +30,7 @@ class DriverCalls:
 
     @classmethod
     def of(cls, op: ops.Op) -> "DriverCalls":
-        """All of a layer's experts are taken to be used."""
+        """Counts one op's calls. All of a layer's experts are taken to be used."""
         usual = _LAUNCHES.get(type(op), 1)
         if not expands(op, _MANY_ROWS):
             return cls(usual, usual)

@@ -19,7 +19,7 @@ def embeds_of(program: Program) -> list[Embed]:
 
 
 def after_embedding(program: Program) -> Program:
-    """The same program, which is given the embedded rows as further streams."""
+    """Returns the same program, which is given the embedded rows as further streams."""
     if not (embedded := [embed.out for embed in embeds_of(program)]):
         return program
     body = program.body
@@ -35,7 +35,7 @@ def host_bytes(program: Program, capacity: Capacity) -> int:
 
 
 class HostEmbedding:
-    """Looks tokens up in one table on the processor, and hands the rows to `rest` as one more stream."""
+    """This looks tokens up in one table on the CPU, and hands the rows to `rest` as one more stream."""
 
     def __init__(
         self, rest: Backend, embed: Embed, capacity: Capacity, on_loaded: OnLoaded, storage: Storage

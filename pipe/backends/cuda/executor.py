@@ -29,7 +29,9 @@ from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.program import Program
 
-LEAST_FREE_BYTES = 64 << 20  # for cuBLAS, which loads more kernels as it meets new shapes
+# This is left for cuBLAS, which loads more kernels as it meets new shapes. Below it, only one-row graphs are
+# still captured: by torch's manual, a graph takes 64 KB of VRAM for each launch with drivers before 550.
+LEAST_FREE_BYTES = 64 << 20
 
 _HEAD = -1  # in place of a frame's number
 # Of queries and keys in a micro-batch. With more, a slow GPU could take longer than the watchdog allows for
@@ -38,17 +40,19 @@ _MOST_PAIRS_AT_ONCE = 1 << 23
 
 
 class Graphs:
+    """This keeps the captured CUDA graphs by key, and launches directly where no VRAM is left for one."""
+
     def __init__(self, driver: Driver, warn: Warn) -> None:
         self._driver, self._warn = driver, warn
         self._graphs: dict[Hashable, Graph | None] = {}
 
     def prepare(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
-        """An essential graph may take cuBLAS's room."""
+        """Captures a graph, once. An essential graph may take cuBLAS's room."""
         if key not in self._graphs:
             self._graphs[key] = self._capture(stream, enqueue, essential)
 
     def run(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
-        """`enqueue` must queue the same for the same key."""
+        """Replays a graph. `enqueue` must queue the same for the same key."""
         self.prepare(stream, key, enqueue, essential)
         if (graph := self._graphs[key]) is None:
             enqueue()
@@ -68,7 +72,7 @@ class Graphs:
 
 @dataclass
 class _Batch:
-    """The micro-batch in a frame."""
+    """This is the micro-batch in a frame."""
 
     packed: NDArray[np.int32]  # pinned
     uploaded: Event
@@ -79,6 +83,8 @@ class _Batch:
 
 
 class Executor:
+    """An executor owns a stage's frames and state in VRAM, and queues the kernels of its subgraphs."""
+
     def __init__(
         self,
         driver: Driver,
@@ -90,9 +96,12 @@ class Executor:
         warn: Warn = warnings.warn,
         tile_values: int = TILE_VALUES,
     ) -> None:
-        """The weights must be on the GPU by now, each in `sizes.weight_bytes`."""
+        """Takes the stage's other VRAM.
+
+        The weights must be on the GPU by now, each in `sizes.weight_bytes`.
+        """
         if any(isinstance(op, ops.Experts) and op.paged for op in program.body.ops):
-            raise ValueError("a card cannot page experts itself: they must be pooled or streamed")
+            raise ValueError("a GPU cannot page experts itself: they must be pooled or streamed")
         self._driver, self._program, self._capacity = driver, program, capacity
         self._groups, self._window = program.state_groups, program.window
         self._sends = {op.layer: op for op in program.body.ops if isinstance(op, ops.SendToPool)}
@@ -132,11 +141,14 @@ class Executor:
         batch.pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens)) for chunk in chunks)
 
     def place(self, frame: int, value: ops.Value) -> Buffer:
-        """The rows of an input, output, Embed or ReceiveFromPool, or a SendToPool's, while in use."""
+        """Returns the rows of an input, output, Embed or ReceiveFromPool, or a SendToPool's, while in use."""
         return self._memory.frames[frame].place(value, self._batches[frame].rows)
 
     def run(self, stream: Stream, frame: int, subgraph: int) -> None:
-        """A batch that is too long for a graph waits for the GPU at each layer of experts."""
+        """Queues a subgraph.
+
+        A batch that is too long for a graph waits for the GPU at each layer of experts.
+        """
         self._batches[frame].route = None
         self._run(stream, frame, subgraph, self._batches[frame].rows)
 
@@ -156,7 +168,7 @@ class Executor:
         out: Buffer,
         add: bool = False,
     ) -> None:
-        """Answers the SendToPool that the frame has reached, with the given experts of a streamed layer."""
+        """Computes the given experts of a streamed layer, for the SendToPool that the frame has reached."""
         batch, send = self._batches[frame], self._sends[op.layer]
         op = replace(op, x=send.x, route=send.route)
         launcher = self._launcher(stream, frame, batch.rows)
@@ -186,7 +198,7 @@ class Executor:
                 self._driver.copy(stream, block(copy.target * size, size), block(copy.source * size, size))
 
     def close(self) -> None:
-        """Closing the driver does this too."""
+        """Frees its memory. Closing the driver does this too."""
         self._memory.close()
         self._driver.unpin(self._packed)
 

@@ -1,4 +1,4 @@
-"""Brings a layer's experts from the host's cache to the GPU, for prompts that would keep the pool too long.
+"""Streaming copies a layer's experts from the host's cache to the GPU, where prefill is slow in the pool.
 
 They come a slab at a time: one is copied, on a stream of its own, while the other is computed on.
 Those in pinned pieces of the cache go straight over PCIe, and the others through staging buffers.
@@ -39,6 +39,8 @@ _Filled = tuple[_Slab, dict[int, Matrices]]  # with the places of its experts
 
 
 class ExpertStreamer:
+    """A streamer stands in for the pool, and computes one layer's offloaded experts at a time on the GPU."""
+
     def __init__(
         self,
         driver: Driver,
@@ -49,7 +51,7 @@ class ExpertStreamer:
         capacity: Capacity,
         warn: Warn,
     ) -> None:
-        """It pins as much as it may, so the stage's small buffers must be pinned by now."""
+        """Pins as much of the cache as it may, so the stage's small buffers must be pinned by now."""
         streamed = streaming.layers
         self._driver, self._executor, self._cache = driver, executor, cache
         self._layers = {op.layer: op for op in streamed}
@@ -79,7 +81,7 @@ class ExpertStreamer:
         return layer in self._from_rows and rows >= self._from_rows[layer]
 
     def compute(self, stream: Stream, frame: int, layer: int, route: Rows) -> Buffer:
-        """Queues what the pool would answer. The result holds until the stream reaches the next call."""
+        """Queues what the pool would compute. The result holds until the stream reaches the next call."""
         driver, op = self._driver, self._layers[layer]
         sums = self._sums.part(0, 4 * len(route) * op.out.width)
         driver.zero(stream, sums)
@@ -96,7 +98,7 @@ class ExpertStreamer:
         self._staging.close()
 
     def _fill(self, op: Experts, pages: _Pages) -> Iterator[_Filled]:
-        """Each slab once its copies are queued."""
+        """Yields each slab once its copies are queued."""
         rooms = sizes.part_rooms(op)
         *starts, expert_bytes = accumulate(rooms, initial=0)
         for opener in pages:
@@ -115,7 +117,7 @@ class ExpertStreamer:
             yield slab, places
 
     def _pages(self, op: Experts, route: Rows) -> _Pages:
-        """The experts that the route names, each held in the cache until its copies have run."""
+        """Yields the experts that the route names, each held in the cache until its copies have run."""
         count, chosen = op.count, route[:, : op.used]
         uses = np.bincount(chosen[(chosen >= 0) & (chosen < count)].astype(np.intp), minlength=count)
         with closing(self._cache.waves(op.layer, uses.tolist(), len(route))) as waves:

@@ -1,4 +1,10 @@
-"""Regroups a segment's ops into steps that need fewer launches, and lays out their frame."""
+"""Fusion regroups a segment's ops into steps that need fewer launches, and lays out their frame.
+
+In decode, a Llama layer launches normalize, project (q, k and v, as far as they share a type), store_tokens
+(with RoPE on keys), attend (with RoPE on queries), merge_splits (with sinks), project (with the residual),
+normalize, project and route if it has experts, gate_and_up, and project or mix_experts. With several rows, a
+dense MLP uses project and gate in place of gate_and_up, so that rows share each read of the weights.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,13 +23,15 @@ SIBLINGS = 3  # projections of one input in one launch
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """Rounds `x` to int8, where the op that made it could not."""
+    """This op rounds `x` to int8, where the op that made it could not."""
 
     x: Value
 
 
 @dataclass(frozen=True)
 class FusedStep:
+    """A step is one op, with the neighbours that its kernels compute too."""
+
     op: Op
     siblings: tuple[ops.Linear, ...] = ()  # more projections of the same input, in the same type
     addend: Value | None = None  # op.out = addend + factor * what the op computes
@@ -34,20 +42,22 @@ class FusedStep:
 
 @dataclass(frozen=True)
 class _Use(Op):
-    """Keeps a value alive."""
+    """This op keeps a value alive."""
 
     x: Value
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule is a segment as fused steps."""
+
     segment: Segment
     steps: tuple[FusedStep, ...]
     rounded: frozenset[Value]  # the values that also exist in int8, at `codes_of(value)`
 
     @cached_property
     def subgraphs(self) -> list[list[FusedStep]]:
-        """Numbered as the segment's."""
+        """Returns the steps of each of the segment's subgraphs."""
         found: list[list[FusedStep]] = [[]]
         for step in self.steps:
             if isinstance(step.op, ops.SendToPool | ops.ReceiveFromPool):
@@ -74,7 +84,7 @@ class Schedule:
 
 
 def codes_of(value: Value) -> Value:
-    """Room for a byte per column, and two floats per run."""
+    """Returns the int8 copy of a value: a byte per column, and two floats per run."""
     return Value(-1 - value.id, value.width // 4 + 2 * value.width // RUN)
 
 
@@ -120,7 +130,7 @@ def rounds_its_output(op: Op) -> bool:
 
 
 def _absorb_additions(steps: list[FusedStep], private: set[Value]) -> list[FusedStep]:
-    """A product adds the residual itself, if that is known by then."""
+    """Lets a matmul add the residual itself, if that is known by then."""
     kept: list[FusedStep] = []
     made_at: dict[Value, int] = {}
     for step in steps:

@@ -1,4 +1,4 @@
-"""Puts a stage on its GPU: on the CUDA kernels if they prove sound there, and otherwise on torch."""
+"""This module loads a stage on its GPU: on the CUDA kernels if they prove sound there, or else on torch."""
 
 import sys
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def check_kernels(program: Program, capacity: Capacity, gpu: int | str, streamed
 def open_on_gpu(
     program: Program, capacity: Capacity, label: str, gpu: int | str, on_loaded: OnLoaded, storage: Storage
 ) -> Backend:
-    """`label` is what the user calls the GPU. Raises MemoryError if the stage does not fit."""
+    """Loads a stage on the GPU that the user calls `label`. Raises MemoryError if it does not fit."""
     warn = partial(_warn, label)
     with ExitStack() as on_failure:
         driver = with_watchdog(open_driver(gpu))
@@ -120,5 +120,5 @@ def _on_torch(
 
 
 def _warn(label: str, text: str) -> None:
-    """Not through logging: what an actor prints reaches the user."""
+    """Prints a warning. It bypasses logging, since only what an actor prints reaches the user."""
     print(f"WARNING: {label}: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What the executor holds on the GPU, taken as sizes.py says."""
+"""This module takes what the executor holds in VRAM, as sizes.py says."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ Matrices = tuple[Buffer, Buffer, Buffer]  # one expert's gate, up and down
 
 @dataclass(frozen=True)
 class GpuFrame:
-    """The values of a segment, for at most `most_rows` rows."""
+    """A frame holds the values of a segment, for at most `most_rows` rows."""
 
     schedule: Schedule
     values: Buffer
@@ -36,6 +36,8 @@ class GpuFrame:
 
 
 class Memory:
+    """This divides one allocation among a stage's state, frames, workspace and constants."""
+
     def __init__(
         self,
         driver: Driver,
@@ -85,7 +87,7 @@ class Memory:
         driver.await_stream(stream)
 
     def vector(self, tensor: Tensor | None) -> Buffer | None:
-        """In float32."""
+        """Returns a vector in float32."""
         return (self.constants.get(tensor) or self.weights[tensor]) if tensor else None
 
     def set_resident(self, stream: Stream, layer: int, experts: Collection[int], storage: Storage) -> None:
@@ -135,7 +137,7 @@ class Memory:
 
 
 def pointer_table(experts: Mapping[int, Matrices], count: int) -> NDArray[np.uint64]:
-    """An array of struct Expert (kernels/routes.cuh)."""
+    """Returns an array of struct Expert (kernels/routes.cuh)."""
     table = np.zeros((count, 3), np.uint64)
     for number, matrices in experts.items():
         if not 0 <= number < count:

@@ -1,6 +1,6 @@
 """These are the sizes of all that a stage holds in VRAM, and of the buffers that move data to and from it.
 
-The planner and the allocator both ask here; neither needs a GPU.
+The planner and the allocator both use them; neither needs a GPU.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,9 +22,9 @@ from pipe.program.program import Program, Segment
 from pipe.units import ceil_div, round_up
 
 ALIGN = 256
-DECODE_ROWS = 32  # up to here, products are taken on the blocks and replayed from graphs
+DECODE_ROWS = 32  # up to here, matmuls run on the blocks and are replayed from graphs
 TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
-_TILE_ROWS = 8192  # bounds the float32 products of a tile
+_TILE_ROWS = 8192  # bounds the float32 results of a tile
 _SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
 PAIRS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
 _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
@@ -50,12 +50,12 @@ def aligned(size: int) -> int:
 
 
 def bucket(rows: int, most: int) -> int:
-    """The rows that are computed: a small batch is padded, so that a few graphs serve all."""
+    """Returns the rows that are computed: a small batch is padded, so that a few graphs serve all."""
     return rows if rows > DECODE_ROWS else min(1 << (rows - 1).bit_length(), most)
 
 
 def expands(op: ops.Op, rows: int) -> bool:
-    """Whether the weights are expanded for tensor cores."""
+    """Tells whether the weights are expanded for tensor cores."""
     if rows <= DECODE_ROWS:
         return False
     match op:
@@ -67,7 +67,7 @@ def expands(op: ops.Op, rows: int) -> bool:
 
 
 def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
-    """The matrices of an op that expands, in the groups that are multiplied as one."""
+    """Returns the matrices of an op that expands, in the groups that are multiplied as one."""
     if isinstance(op, ops.Linear):
         return [(op.projection.weight,)]
     assert isinstance(op, ops.FeedForward | ops.Experts)
@@ -76,12 +76,14 @@ def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
 
 
 class Tiling(NamedTuple):
+    """A tiling says how much of some matrices is expanded at a time."""
+
     rows: int  # of each matrix
     experts: int
 
 
 def tiling(*matrices: Tensor, values: int = TILE_VALUES) -> Tiling:
-    """For matrices of one shape, whose tiles lie one after another and are multiplied as one."""
+    """Returns the tiling of matrices of one shape, whose tiles lie in a row and are multiplied as one."""
     *stack, rows, width = matrices[0].shape
     fitting = min(values // width, _TILE_ROWS) // len(matrices)
     rows = min(rows, max(fitting // 8 * 8, 8))
@@ -89,13 +91,13 @@ def tiling(*matrices: Tensor, values: int = TILE_VALUES) -> Tiling:
 
 
 def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
-    """How many warps share the blocks of one context. It does not depend on the context's length."""
+    """Returns how many warps share the blocks of one context. It does not depend on the context's length."""
     heads = op.queries.width // op.cache.head_dim
     return max(min(_SPLIT_QUERIES // heads // rows, _MOST_SPLITS, capacity.blocks(op.cache.group)), 1)
 
 
 def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
-    """In bytes, by name."""
+    """Returns the bytes of an op's temporaries, by name."""
     match op:
         case ops.Attention():
             heads = op.queries.width // op.cache.head_dim
@@ -133,7 +135,7 @@ def _expanded(pairs: int, *matmuls: tuple[Tensor, ...]) -> dict[str, int]:
 
 
 def padded(nbytes: int) -> int:
-    """Room for a matrix."""
+    """Returns the room for a matrix."""
     return aligned(nbytes + _SLACK)
 
 
@@ -154,7 +156,7 @@ def device_tensors(program: Program) -> list[Tensor]:
 
 
 class Pool(NamedTuple):
-    """The blocks of one layer's keys, values or recurrent state."""
+    """A pool is the blocks of one layer's keys, values or recurrent state."""
 
     block_bytes: int
     blocks: int
@@ -187,7 +189,10 @@ def frame_bytes(segment: Segment | None, rows: int) -> int:
 
 
 def batch_bytes(capacity: Capacity) -> int:
-    """The rows' positions, then the block tables. Sequences that share blocks each list them."""
+    """Returns room for the rows' positions, then the block tables.
+
+    Sequences that share blocks each list them.
+    """
     tables = min(capacity.sequences, capacity.micro_batch_tokens) * (
         capacity.kv_blocks + capacity.window_blocks
     )
@@ -195,7 +200,7 @@ def batch_bytes(capacity: Capacity) -> int:
 
 
 def workspace_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
-    """Room for the temporaries of whichever op needs most."""
+    """Returns room for the temporaries of whichever op needs most."""
     work = [(op, capacity.micro_batch_tokens) for op in (*program.body.ops, *streamed)]
     work += [(op, capacity.head_rows) for op in (program.head.ops if program.head else ())]
     return max(sum(map(aligned, temporaries(op, rows, capacity).values())) for op, rows in work)
@@ -206,14 +211,14 @@ def all_ops(program: Program, streamed: Sequence[ops.Experts] = ()) -> list[ops.
 
 
 def vectors(op: ops.Op) -> Iterator[Tensor]:
-    """The tensors that kernels read as float32: all but the matrices."""
+    """Yields the tensors that kernels read as float32: all but the matrices."""
     matrices = {projection.weight for projection in ops.parts(op, ops.Projection)}
     if not isinstance(op, ops.Embed | ops.HeadLinear):
         yield from (tensor for tensor in ops.parts(op, Tensor) if tensor not in matrices)
 
 
 def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Constant, int]:
-    """The bytes of vectors widened to float32, of RoPE's frequencies, and of the experts' pointer tables."""
+    """Returns the bytes of vectors widened to float32, of RoPE's frequencies, and of the pointer tables."""
     found: dict[Constant, int] = {}
     for op in all_ops(program, streamed):
         found |= {tensor: 2 * tensor.nbytes for tensor in vectors(op) if tensor.type.name != "F32"}
@@ -226,7 +231,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
 
 
 def buffer_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops.Experts] = ()) -> int:
-    """All that the executor takes on the GPU, but for `kv_bytes`."""
+    """Returns all that the executor takes on the GPU, but for `kv_bytes`."""
     return (
         capacity.frames * (frame_bytes(program.body, capacity.micro_batch_tokens) + batch_bytes(capacity))
         + frame_bytes(program.head, capacity.head_rows)
@@ -250,17 +255,17 @@ def gpu_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
 
 
 def piece_bytes(tensors: Sequence[Tensor]) -> int:
-    """Of one of the buffers that weights pass through on their way to the GPU."""
+    """Returns the size of one of the buffers that weights pass through on their way to the GPU."""
     return min(MOST_PIECE_BYTES, max(block_bytes(tensor.offset, tensor.nbytes) for tensor in tensors))
 
 
 def part_rooms(op: Experts) -> list[int]:
-    """What the gate, up and down matrices of one expert take in a slab."""
+    """Returns what the gate, up and down matrices of one expert take in a slab."""
     return [padded(stack.nbytes // stack.shape[0]) for stack in op.mlp.weights]
 
 
 def slab_bytes(streamed: Sequence[Experts]) -> int:
-    """Room for at least one expert of any layer, and for no more than its share of a whole layer."""
+    """Returns room for at least one expert of any layer, and for no more than its share of a whole layer."""
 
     def wanted(op: Experts) -> int:
         room, share = sum(part_rooms(op)), ceil_div(op.count, SLABS)
@@ -270,7 +275,7 @@ def slab_bytes(streamed: Sequence[Experts]) -> int:
 
 
 def staging_bytes(streamed: Sequence[Experts]) -> int:
-    """Experts that are not pinned pass through these buffers."""
+    """Returns the size of the buffers that unpinned experts pass through."""
     return UPLOAD_BUFFERS * min(MOST_PIECE_BYTES, max(max(part_rooms(op)) for op in streamed))
 
 
@@ -299,10 +304,10 @@ def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
 
 
 def landing_floats(program: Program, capacity: Capacity) -> int:
-    """Of one frame's place on the host: for its questions to the pool, and for the rows that are scored."""
-    asked = [cut.x.width + cut.route.width for cut in program.body.ops if isinstance(cut, SendToPool)]
+    """Returns the size of one frame's place on the host, for pool requests and for the rows to sample."""
+    sent = [cut.x.width + cut.route.width for cut in program.body.ops if isinstance(cut, SendToPool)]
     scored = sum(value.width for value in program.body.outputs) if program.head else 0
-    return capacity.micro_batch_tokens * max([scored, *asked])
+    return capacity.micro_batch_tokens * max([scored, *sent])
 
 
 def logit_floats(program: Program, capacity: Capacity) -> int:
@@ -316,7 +321,7 @@ def _weight_and_piece_bytes(program: Program, streamed: tuple[Experts, ...]) -> 
 
 
 def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> Footprint:
-    """Without the context, which a process takes once for all of its stages on a GPU."""
+    """Returns a stage's memory, without the context, which a process takes once for each GPU."""
     weights, piece = _weight_and_piece_bytes(program, tuple(streamed))
     streaming = SLABS * slab_bytes(streamed) + sums_bytes(streamed, capacity) if streamed else 0
     staged_floats = capacity.frames * landing_floats(program, capacity) + logit_floats(program, capacity)

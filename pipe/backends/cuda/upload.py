@@ -32,7 +32,7 @@ class StagingBuffers:
         self._threads = ThreadPoolExecutor(_FILLS_AT_ONCE, "pipe-staging")
 
     def send(self, target: Buffer, fill: Callable[[Bytes], Bytes]) -> None:
-        """`fill` gets a buffer, and returns the part of it that goes to `target`."""
+        """Queues one piece. `fill` gets a buffer, and returns the part of it that goes to `target`."""
         if len(self._filling) == _FILLS_AT_ONCE:
             self._upload_oldest()
         buffer, copied = next(self._buffers)
@@ -40,12 +40,12 @@ class StagingBuffers:
         self._filling.append((target, self._threads.submit(fill, buffer), copied))
 
     def upload(self, target: Buffer, source: Bytes) -> None:
-        """`source` is read until the next `flush`."""
+        """Queues a copy. `source` is read until the next `flush`."""
         for start in range(0, len(source), self._size):
             self.send(target.part(start), partial(_copy, source[start : start + self._size]))
 
     def flush(self) -> None:
-        """Afterwards all that was sent is queued on the stream."""
+        """Queues on the stream all that was sent."""
         while self._filling:
             self._upload_oldest()
 
@@ -91,14 +91,14 @@ def upload_weights(
 
 
 def allocate_weights(driver: Driver, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
-    """In one piece, since the driver rounds each large allocation up to 2 MiB."""
+    """Takes the weights' VRAM in one piece, since the driver rounds each large allocation up to 2 MiB."""
     rooms = [sizes.weight_bytes(tensor) for tensor in tensors]
     whole = driver.allocate(sum(rooms))
     return dict(zip(tensors, map(whole.part, accumulate(rooms, initial=0), rooms), strict=True))
 
 
 def _pieces(tensors: Sequence[Tensor], size: int) -> Iterator[_Piece]:
-    """Cut at disk blocks, so that the blocks around each take at most `size` bytes."""
+    """Cuts tensors at disk blocks, so that the blocks around each piece take at most `size` bytes."""
     for tensor in tensors:
         for start in range(-(tensor.offset % DISK_BLOCK), tensor.nbytes, size):
             yield _Piece(tensor, max(start, 0), min(start + size, tensor.nbytes) - max(start, 0))

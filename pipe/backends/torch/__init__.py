@@ -1,1 +1,1 @@
-"""Plain PyTorch on any torch device: the definition of each op, and the oracle for other back ends."""
+"""The torch back end runs on any torch device. It defines each op, and is the oracle for the others."""

@@ -1,4 +1,4 @@
-"""Runs a program op by op in PyTorch."""
+"""The torch back end runs a program op by op in PyTorch."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -26,6 +26,8 @@ from pipe.program.program import Program, Segment, last_uses
 
 
 class TorchBackend:
+    """This back end holds a stage's weights and state on one torch device."""
+
     def __init__(
         self,
         program: Program,

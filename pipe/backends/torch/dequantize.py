@@ -1,4 +1,4 @@
-"""The block types, expanded to float32. Each function takes bytes shaped (blocks, bytes per block)."""
+"""These functions expand the block types to float32. Each takes bytes shaped (blocks, bytes per block)."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -14,7 +14,7 @@ _MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # dou
 
 
 def dequantize(rows: Tensor, kind: QuantType) -> Tensor:
-    """(rows, bytes per row) to (rows, values per row)."""
+    """Expands (rows, bytes per row) to (rows, values per row)."""
     blocks = rows.reshape(-1, kind.block_bytes)
     values = _integers(blocks, kind) if isinstance(kind, IntegerType) else _TYPES[kind.name](blocks)
     return values.reshape(len(rows), -1)
@@ -25,7 +25,10 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes give `run` values from their lowest bits, then `run` from the next bits, and so on."""
+    """Unpacks bit fields.
+
+    Each `run` bytes give `run` values from their lowest bits, then `run` from the next bits, and so on.
+    """
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
     return ((packed.reshape(len(packed), -1, 1, run) >> shifts[:, None]) & (2**bits - 1)).flatten(1)
 
@@ -86,7 +89,7 @@ def _mxfp4(blocks: Tensor) -> Tensor:
 
 
 def _unsigned(packed: Tensor, size: int) -> Tensor:
-    """Little-endian numbers of `size` bytes."""
+    """Returns little-endian numbers of `size` bytes."""
     places = 8 * torch.arange(size, device=packed.device)
     return (packed.reshape(len(packed), -1, size).long() << places).sum(-1)
 
@@ -112,7 +115,7 @@ def _with_odd_scales(codes: Tensor, stored: Tensor, unit: Tensor) -> Tensor:
 
 
 def _with_words(magnitudes: Tensor, words: Tensor, unit: Tensor) -> Tensor:
-    """Each group's word has four times seven signs, then its scale."""
+    """Applies the groups' signs and scales. Each group's word has four times seven signs, then its scale."""
     return _with_odd_scales(_signed(magnitudes, _eight_signs(_four_fields(words, 7))), words >> 28, unit)
 
 

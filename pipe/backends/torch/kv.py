@@ -1,4 +1,4 @@
-"""A layer's keys and values, by slot: the number of the block times its tokens, plus the place in it.
+"""Keys and values are stored by slot: the number of the block times its tokens, plus the place in it.
 
 A slot is read only after it was written, so none is cleared, and on a CPU unused ones take no RAM.
 """
@@ -15,6 +15,8 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class FloatRows:
+    """This stores keys or values as floats."""
+
     def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
         self._rows = torch.empty(shape, dtype=dtype, device=device)
         self.arrays = [self._rows]
@@ -28,7 +30,7 @@ class FloatRows:
 
 
 class QuantizedRows:
-    """q8_0: byte codes, and a float16 scale for each group of dimensions."""
+    """This stores keys or values as q8_0: byte codes, and a float16 scale for each group of dimensions."""
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         slots, heads, self._dims = shape
@@ -52,6 +54,8 @@ class QuantizedRows:
 
 
 class KvMemory:
+    """This holds one layer's KV cache."""
+
     def __init__(
         self, cache: KvCache, capacity: Capacity, float_type: torch.dtype, device: torch.device
     ) -> None:

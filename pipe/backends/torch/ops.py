@@ -1,4 +1,4 @@
-"""What each op computes. Other back ends must agree with this file."""
+"""This module defines what each op computes. Other back ends must agree with it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from pipe.program.batch import BLOCK_TOKENS, Chunk
 
 @dataclass
 class TorchFrame:
-    """One micro-batch on its way through a segment."""
+    """This is one micro-batch on its way through a segment."""
 
     weights: Weights
     caches: dict[ops.KvCache, KvMemory]

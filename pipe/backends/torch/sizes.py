@@ -1,4 +1,4 @@
-"""The memory of the torch back end. Imports no torch, so that planning stays quick."""
+"""These are the sizes of the torch back end's memory. They import no torch, so planning stays quick."""
 
 from pipe.backends.backend import Footprint
 from pipe.program.batch import BLOCK_TOKENS, Capacity
@@ -18,7 +18,7 @@ def kv_bytes(cache: KvCache, capacity: Capacity) -> int:
 
 
 def footprint(program: Program, capacity: Capacity) -> Footprint:
-    """Torch allocates temporaries as it goes, so `buffers` is an estimate."""
+    """Returns a program's memory. Torch allocates temporaries as it goes, so `buffers` is an estimate."""
     floats = (
         _SLAB_COPIES * SLAB_VALUES
         + (1 + capacity.frames) * capacity.micro_batch_tokens * program.body.layout.width

@@ -1,4 +1,4 @@
-"""Weights on a torch device, kept as the bytes of the file and expanded a slab at a time."""
+"""Weights stay on a torch device as the bytes of the file, and are expanded a slab at a time."""
 
 from collections.abc import Collection, Iterator
 
@@ -16,6 +16,8 @@ from pipe.program.program import Program
 
 
 class Weights:
+    """This holds a stage's tensors, and multiplies by them."""
+
     def __init__(self, program: Program, device: torch.device, on_loaded: OnLoaded, storage: Storage) -> None:
         self._device, self._cache, self._reads = device, storage.cache, storage.reads
         self.shared = {layer: ExpertSlots(op) for layer, op in program.shared_layers.items()}

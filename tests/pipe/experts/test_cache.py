@@ -218,8 +218,8 @@ def test_the_page_table_holds_a_whole_cache_of_many_experts(tmp_path):
     form = ("Q8_0", (4096, 1, 32))
     stack = write_gguf(tmp_path / "many.gguf", {"stack": random_tensor(np.random.default_rng(0), *form)})
     part, x = Projection(stack.tensors["stack"]), Value(0, 32)
-    mixture = Experts(Value(2, 32), x, Value(1, 2), Mlp(part, part, part), layer=0)
-    pages = PageMap([Program(Segment((), (mixture,), ()), None)])
+    moe_layer = Experts(Value(2, 32), x, Value(1, 2), Mlp(part, part, part), layer=0)
+    pages = PageMap([Program(Segment((), (moe_layer,), ()), None)])
     with closing(CacheOwner(pages, pages.whole_bytes, ReadPolicy(direct=False))) as owner:
         owner.cache.fill()
         assert owner.cache.resident() == {0: [True] * 4096}

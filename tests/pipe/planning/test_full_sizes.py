@@ -27,7 +27,7 @@ def sparse(name, folder):
         ("gemma4-26b-a4b", 25, "pool"),
     ],
 )
-def test_large_mixtures_find_a_home_beside_a_small_gpu(tmp_path, name, billions, home):
+def test_large_moe_models_find_a_home_beside_a_small_gpu(tmp_path, name, billions, home):
     checkpoint = sparse(name, tmp_path)
     assert round(sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) / 1e9) == billions
     plan = make_plan(checkpoint, Settings(context=8192), [host(14 * GIB, ram=32 * GIB)])

@@ -1,4 +1,4 @@
-"""What holds for any machine, on a mixture with Scout's proportions and few layers."""
+"""What holds for any machine, on a MoE model with Scout's proportions and few layers."""
 
 from dataclasses import replace
 
