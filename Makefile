@@ -26,9 +26,10 @@ run: install
 test:
 	$(MAKE) --jobs --no-print-directory lint pytest BYTECODE=--no-compile
 
+# In CI, a test that lacks an oracle or a tool fails.
 pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
-		$(BIN)/python -m pytest -p tests.support.skips --numprocesses 2 --dist loadfile --no-loadscope-reorder
+		$(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests of the page and of several hosts need these. Only root can install them.
 tools:

@@ -1,4 +1,4 @@
-"""`make test` fails a test that lacks its oracle, and still skips one that lacks its hardware."""
+"""CI fails a test that lacks its oracle, and still skips one that lacks its hardware."""
 
 import os
 import re

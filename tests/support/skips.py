@@ -1,6 +1,6 @@
 """As a plugin (`-p tests.support.skips`), this fails each test that is skipped without one of two excuses.
 
-A missing oracle or tool is no excuse, since `make test` could have installed it.
+A missing oracle or tool is no excuse, since CI could have installed it.
 """
 
 import pytest
