@@ -11,7 +11,7 @@ import pytest
 
 from pipe.backends.backend import forward
 from pipe.backends.cpu.backend import CpuBackend
-from pipe.backends.cuda.selfcheck.cases import Builder, samples_for
+from pipe.backends.cuda.selfcheck.cases import Builder, cases_for
 from pipe.backends.cuda.selfcheck.compare import Comparison, every_op
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.quants import quant_type
@@ -59,13 +59,13 @@ USERS = {
 def program_with(kind, build):
     """The self-check's own case, if it has one. Any other op is taken to turn one value into another."""
     if op := next((op for op, _ in every_op() if type(op) is kind), None):
-        return build.finish(next(samples_for(op, CAPACITY)).record(build))
+        return build.finish(next(cases_for(op, CAPACITY)).record(build))
     argument = build.tensor(quant_type("F32"), 4, 64) if kind is ops.Embed else build.input(64)
     return build.finish([build.op(kind, 64, argument)])
 
 
 def forgotten_by(kind, folder):
-    checked = {type(op) for op, capacity in every_op() if any(samples_for(op, capacity))}
+    checked = {type(op) for op, capacity in every_op() if any(cases_for(op, capacity))}
     forgotten = set() if kind in checked | NO_KERNEL else {"self-check"}
     if kind in EXCHANGES:
         return set() if kind in FREE_OPS else {"cost model"}

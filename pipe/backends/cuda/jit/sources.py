@@ -13,7 +13,7 @@ from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 TYPES_WITH_CODEBOOK = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4")
-_CODEBOOKS_FILE = "books.cuh"  # made here, and not on disk
+_CODEBOOKS_FILE = "codebook_tables.cuh"  # made here, and not on disk
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 
@@ -38,12 +38,13 @@ def _levels(kind: str) -> NDArray[np.int8]:
 
 
 def _codebook_text(kind: str) -> str:
-    """Defines `book` of kernels/codebooks.cuh for one type."""
+    """Defines `codebook` of kernels/codebooks.cuh for one type."""
     words = (codebook(kind) if kind in CODEBOOK_TYPES else _levels(kind)).view("<u4").ravel()
+    entries = ", ".join(map(hex, words.tolist()))
     return (
         f"struct {kind};\n"
-        f"alignas(8) __device__ const uint32_t kBook{kind}[] = {{{', '.join(map(hex, words.tolist()))}}};\n"
-        f"template <> DEVICE const uint32_t* book<{kind}>() {{ return kBook{kind}; }}\n"
+        f"alignas(8) __device__ const uint32_t kCodebook{kind}[] = {{{entries}}};\n"
+        f"template <> DEVICE const uint32_t* codebook<{kind}>() {{ return kCodebook{kind}; }}\n"
     )
 
 

@@ -1,9 +1,9 @@
-// Activations: float32, and for products with quantized weights a copy in int8, scaled in runs of 16.
+// Activations are float32. Matmuls with quantized weights take a copy in int8, scaled in runs of 16.
 #pragma once
 
 #include "quants.cuh"
 
-// Neighbours that are loaded or stored with one instruction.
+// Packed holds neighbours that are loaded or stored with one instruction.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
     T values[kCount];
@@ -31,7 +31,7 @@ struct Outputs {
 DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 DEVICE float within(float value, float limit) { return value < -limit ? -limit : at_most(value, limit); }
 
-// For a maximum that must not lose a NaN.
+// This is for a maximum that must not lose a NaN.
 DEVICE float infinite_if_nan(float value) { return value == value ? value : infinity(); }
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
@@ -67,13 +67,14 @@ DEVICE void store(Outputs out, int64_t index, float value, bool inside) {
     if (out.codes) store_rounded(out.codes, out.scales, index, value, inside);
 }
 
-// A row of (cos, sin) pairs for each token, and whether a pair's columns are `dims / 2` apart or neighbours.
+// A Rotation has a row of (cos, sin) pairs for each token, and says whether a pair's columns are `dims / 2`
+// apart or neighbours.
 struct Rotation {
     const float* angles;
     int dims, halves;
 };
 
-// One dimension of a head, after its leading `dims` are rotated, if any.
+// Returns one dimension of a head, after its leading `dims` are rotated, if any.
 DEVICE float rotated(const float* head, int dim, Rotation rotation, int64_t row) {
     // No branch, so that the loads of several calls overlap.
     const bool turns = dim < rotation.dims;

@@ -1,10 +1,11 @@
-// Paged attention in three launches: store the new keys and values, attend in splits, merge the splits.
+// Paged attention takes three launches: store the new keys and values, attend in splits, merge the splits.
 // Block number n of a context belongs to split n % splits, so a longer context needs no other grid.
 #include "cache.cuh"
 
 // Below any score, yet finite: the difference of two such peaks is not NaN.
 constexpr float kNoPeak = -3e38f;
 
+// Writes the new keys, with RoPE, and values into the KV cache.
 // Block: (padded dimension). Grid: (row, key head, keys or values).
 template <typename Keys, typename Values>
 __global__ void __launch_bounds__(1024)
@@ -27,8 +28,8 @@ __global__ void __launch_bounds__(1024)
     }
 }
 
-// One warp's running softmax for kQueries queries. A lane scores one token of each block, and sums its own
-// few of each 128 value dimensions.
+// This is one warp's running softmax for kQueries queries. A lane scores one token of each block, and sums
+// its own few of each 128 value dimensions.
 template <int kQueries, int kValueDims>
 struct Softmax {
     static constexpr int kOwnDims = kValueDims < 4 * WARP ? 2 : 4;
@@ -99,6 +100,7 @@ DEVICE void score(const uint8_t* __restrict__ tile, int dims, int token, const f
     }
 }
 
+// Computes each split's partial attention.
 // Each warp works alone, on kQueries slots of one key head and on one split, so each key that it reads
 // serves all of them. A row has `row_slots` slots: its query heads of that key head, then perhaps padding.
 // Block: (lane, warp). Grid: (warps, key head). Shared, for each warp: kQueries * (padded dims + 32) floats.
@@ -204,6 +206,7 @@ struct Merged {
     }
 };
 
+// Merges the splits' partial results, and any sinks.
 // Block: (column, share of the splits), at most 8 shares. Grid: (row, columns).
 __global__ void merge_splits(float* out, int8_t* codes, float2* scales, int width, int value_dim,
                              const float* __restrict__ partials, const float2* __restrict__ softmaxes,

@@ -1,4 +1,4 @@
-// What kernels know of a micro-batch. It lies in memory, so that one graph serves all batches of a size.
+// This is what kernels know of a micro-batch. It lies in VRAM, so one graph serves all batches of a size.
 #pragma once
 
 #include "platform.cuh"

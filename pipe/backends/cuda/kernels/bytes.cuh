@@ -1,4 +1,4 @@
-// Sixteen bytes at a time: loads from blocks of any alignment, and fields of bits within each byte.
+// These work on sixteen bytes at a time: they load blocks of any alignment, and take bit fields of each byte.
 #pragma once
 
 #include "platform.cuh"
@@ -11,7 +11,7 @@ DEVICE T load(const void* from) {
 DEVICE float half_in(uint32_t bits) { return to_float(half{static_cast<uint16_t>(bits)}); }
 DEVICE float load_half(const uint8_t* from) { return half_in(load<uint16_t>(from)); }
 
-// From an address that is only 2-aligned.
+// Loads from an address that is only 2-aligned.
 DEVICE uint32_t load_word(const uint8_t* from) {
     return load<uint16_t>(from) | static_cast<uint32_t>(load<uint16_t>(from + 2)) << 16;
 }
@@ -39,7 +39,7 @@ DEVICE uint4 load_sixteen(const uint8_t* from) {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// Of each byte, the kBits bits from `shift` up, moved to bit kTo.
+// Returns, of each byte, the kBits bits from `shift` up, moved to bit kTo.
 template <int kBits, int kTo = 0>
 DEVICE uint4 field(uint4 bytes, int shift) {
     constexpr uint32_t kMask = ((1 << kBits) - 1) * kEachByte;

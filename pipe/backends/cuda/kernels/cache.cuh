@@ -1,4 +1,4 @@
-// The KV cache. A tile holds the keys or the values of one head for the 32 tokens of a block, with the
+// This is the KV cache. A tile holds the keys or values of one head for the 32 tokens of a block, with the
 // dimensions padded to a multiple of 32. Keys lie as (dimension / 8, token, 8), since each lane scores one
 // token; values lie as (token, dimension), since each lane sums a few dimensions.
 #pragma once
@@ -38,7 +38,7 @@ struct F16Tiles {
     }
 };
 
-// The codes, then a float16 scale for each 32 dimensions, as (dimension / 32, token).
+// A q8_0 tile holds the codes, then a float16 scale for each 32 dimensions, as (dimension / 32, token).
 struct Q8Tiles {
     static DEVICE int bytes(int dims) { return kBlockTokens * (dims + dims / WARP * 2); }
     static DEVICE int scale_offset(TileShape shape, int token, uint32_t dim) {

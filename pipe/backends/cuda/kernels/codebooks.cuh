@@ -1,19 +1,20 @@
-// The types whose codes are looked up in a book. Each piece is 32 neighbours.
+// These are the types whose codes are looked up in a codebook. Each piece is 32 neighbours.
 #pragma once
 
 #include "quants.cuh"
 
-// A type's book, as int8s. sources.py writes books.cuh from the gguf package, for the types being compiled.
+// Returns a type's codebook, as int8s. jit/sources.py writes codebook_tables.cuh from the gguf package, for
+// the types being compiled.
 template <typename Type>
-__device__ const uint32_t* book();
+__device__ const uint32_t* codebook();
 
-#include "books.cuh"
+#include "codebook_tables.cuh"
 
-// Books of 16 levels, which fit in four registers. A byte has a nibble for each run.
+// These codebooks have 16 levels, which fit in four registers. A byte has a nibble for each run.
 
 template <typename Type>
 DEVICE Piece levels(uint4 bytes, float scale) {
-    const uint32_t* words = book<Type>();
+    const uint32_t* words = codebook<Type>();
     const uint4 table = {words[0], words[1], words[2], words[3]};
     return {{look_up(table, field<4>(bytes, 0)), scale, 0}, {look_up(table, field<4>(bytes, 4)), scale, 0}};
 }
@@ -33,7 +34,7 @@ struct IQ4_XS : Blocks<256, 136, 1> {
     }
 };
 
-// The scale is a bare exponent. The book's levels are doubled to make them whole, so it is halved.
+// The scale is a bare exponent. The codebook's levels are doubled to make them whole, so it is halved.
 struct MXFP4 : Blocks<32, 17, 1> {
     static DEVICE Piece read(const uint8_t* block, uint32_t) {
         const uint32_t exponent = load<uint8_t>(block);
@@ -42,13 +43,13 @@ struct MXFP4 : Blocks<32, 17, 1> {
     }
 };
 
-// Books of points with four or eight coordinates. A piece is four octets of weights.
+// These codebooks hold points with four or eight coordinates. A piece is four octets of weights.
 
 template <typename Type, int kBytes>
 struct PointBlocks : Blocks<256, kBytes, 1> {
-    static DEVICE uint2 point(uint32_t index) { return load<uint2>(book<Type>() + 2 * index); }
+    static DEVICE uint2 point(uint32_t index) { return load<uint2>(codebook<Type>() + 2 * index); }
     static DEVICE uint2 two_points(uint32_t first, uint32_t second) {
-        return {load<uint32_t>(book<Type>() + first), load<uint32_t>(book<Type>() + second)};
+        return {load<uint32_t>(codebook<Type>() + first), load<uint32_t>(codebook<Type>() + second)};
     }
 
     template <typename Octet>

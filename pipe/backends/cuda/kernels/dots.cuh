@@ -1,11 +1,11 @@
-// Dot products of a few rows of weights with a few tokens, shared among the lanes of one or more warps.
+// These are dot products of a few rows of weights with a few tokens, shared among the lanes of some warps.
 // Neighbouring lanes read neighbouring bytes. Each piece is unpacked once for all tokens, and each
 // activation is loaded once for all rows.
 #pragma once
 
 #include "activations.cuh"
 
-// The tokens, and this thread's turn among those that share the rows.
+// A Sweep holds the tokens, and this thread's turn among those that share the rows.
 struct Sweep {
     Inputs x;
     int64_t start;  // of the first token in `x`
@@ -76,8 +76,8 @@ DEVICE void sweep_floats(const uint8_t* const* rows, Sweep sweep, float* sums) {
     }
 }
 
-// The warp's sum of each of kCount values, spread over its lanes: WARP / kCount neighbours get each. With
-// every shuffle a lane hands on half of its values, so 32 sums take 31 shuffles rather than 160.
+// Returns the warp's sum of each of kCount values, spread over its lanes: WARP / kCount neighbours get each.
+// With every shuffle a lane hands on half of its values, so 32 sums take 31 shuffles rather than 160.
 template <int kCount, int kLanes = WARP>
 DEVICE float spread_sums(float* values) {
     if constexpr (kCount == 1) {
@@ -93,7 +93,7 @@ DEVICE float spread_sums(float* values) {
     }
 }
 
-// The warp's part of the products, in the order (token, row), as `spread_sums` gives them.
+// Returns the warp's part of the dot products, in the order (token, row), as `spread_sums` gives them.
 template <typename Type, int kRows, int kTokens>
 DEVICE float multiply(const uint8_t* const* rows, Sweep sweep) {
     float sums[kTokens * kRows] = {};

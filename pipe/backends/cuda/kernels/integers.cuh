@@ -1,5 +1,5 @@
-// Integers of 2 to 8 bits in groups of any multiple of 16, as SDNQ has them. pipe/formats/integers.py has
-// the layout.
+// These are integers of 2 to 8 bits in groups of any multiple of 16, as SDNQ has them.
+// pipe/formats/integers.py has the layout.
 #pragma once
 
 #include "quants.cuh"

@@ -1,4 +1,4 @@
-// What NVRTC lacks without headers, and the only inline PTX. The emulator replaces the guarded part.
+// This has what NVRTC lacks without headers, and the only inline PTX. The emulator replaces the guarded part.
 #pragma once
 
 using int8_t = signed char;
@@ -10,7 +10,7 @@ using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 
-// A float16 in memory. Arithmetic is done in float.
+// This is a float16 in memory. Arithmetic is done in float.
 struct half {
     uint16_t bits;
 };
@@ -44,7 +44,7 @@ DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     return result;
 }
 
-// The launch's `shared_bytes`.
+// Returns the launch's `shared_bytes`.
 template <typename T>
 DEVICE T* dynamic_shared() {
     extern __shared__ uint4 dynamic_shared_memory[];
@@ -61,7 +61,7 @@ DEVICE float fast_exp(float x) { return __expf(x); }
 #define HAS_DOT_PRODUCTS 0
 #endif
 
-// Adds the dot product of four signed bytes. Mining cards throttle dp4a, but not dp2a.
+// Adds the dot product of four signed bytes. Mining GPUs throttle dp4a, but not dp2a.
 DEVICE int dot4(int a, int b, int sum) {
 #if defined(HAS_DOT_PRODUCTS) && !HAS_DOT_PRODUCTS
     UNROLL
@@ -88,7 +88,7 @@ DEVICE T shuffle_xor(T value, int lane_bits) {
     return __shfl_xor_sync(ALL_LANES, value, lane_bits);
 }
 
-// Over each group of LANES neighbours, all of whom get the result.
+// Sums over each group of LANES neighbours, all of whom get the result.
 template <int LANES = WARP, typename T>
 DEVICE T warp_sum(T value) {
     UNROLL

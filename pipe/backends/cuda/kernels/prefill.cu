@@ -1,15 +1,16 @@
-// What comes before and after a product on tensor cores. Its rows are visits, sorted by expert: `order`
-// gives the visit at each place, and `places` the place of each visit, or -1. Both are null without experts.
+// These kernels come before and after a matmul on tensor cores. Its rows are (token, expert) pairs, sorted by
+// expert: `order` gives the pair at each place, and `places` the place of each pair, or -1. Both are null
+// without experts.
 #include "activations.cuh"
 #include "reduce.cuh"
 #include "routes.cuh"
 
-// Rows as float16, each divided by a power of two that brings its largest value close below 2^14. So no
-// activation overflows, and small ones keep their precision. Grid: (place).
+// Writes rows as float16, each divided by a power of two that brings its largest value close below 2^14.
+// So no activation overflows, and small ones keep their precision. Grid: (place).
 __global__ void narrow(half* halves, float* scales, const float* x, int width, const int* order, int used,
                        const float* route_weighing_input) {
     const int64_t place = blockIdx.x;
-    const int visit = order ? order[place] : place, token = visit / used;
+    const int pair = order ? order[place] : place, token = pair / used;
     x += static_cast<int64_t>(token) * width;
     float largest = 1e-30f;
     for (int column = threadIdx.x; column < width; column += blockDim.x) {
@@ -22,10 +23,10 @@ __global__ void narrow(half* halves, float* scales, const float* x, int width, c
     }
     if (threadIdx.x > 0) return;
     scales[place] =
-        route_weighing_input ? scale * share_at(route_weighing_input, used, token, visit % used) : scale;
+        route_weighing_input ? scale * share_at(route_weighing_input, used, token, pair % used) : scale;
 }
 
-// `columns` hidden values from `first` on, out of as many products with the gate and then with up.
+// Writes `columns` hidden values from `first` on, out of as many matmul results for gate and then for up.
 // Grid: (place, columns).
 __global__ void finish_gate(float* hidden, int width, int first, int columns, const float* products,
                             const float* scales, const float* gate_bias, const float* up_bias, int activation,
@@ -41,8 +42,8 @@ __global__ void finish_gate(float* hidden, int width, int first, int columns, co
                  gate[columns] * scales[place] + bias_at(up_bias, biased), limit);
 }
 
-// `columns` outputs from `first` on: one product each, or the weighed sum over a token's experts.
-// Grid: (token, columns).
+// Writes `columns` outputs from `first` on: one matmul result each, or the weighed sum over a token's
+// experts. Grid: (token, columns).
 __global__ void finish(float* out, int width, int first, int columns, const float* products,
                        const float* scales, const float* bias, const float* addend, float factor,  //
                        const int* places, const float* route, int used, int experts, int weighs_input) {

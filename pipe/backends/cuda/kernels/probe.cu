@@ -1,4 +1,4 @@
-// Kernels that are only timed. Each stores its result if it equals `never`, so that no work can be left out.
+// These kernels are only timed. Each stores its result if it equals `never`, so that no work can be left out.
 
 #include "platform.cuh"
 

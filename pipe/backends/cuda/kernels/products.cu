@@ -1,4 +1,4 @@
-// The kernels that read matrices, for any type.
+// These kernels read weight matrices of any type: the decode matmuls, and the expansion for prefill.
 #include "codebooks.cuh"
 #include "dots.cuh"
 #include "integers.cuh"
@@ -15,7 +15,7 @@ constexpr bool kSame = false;
 template <typename A>
 constexpr bool kSame<A, A> = true;
 
-// Up to three matrices times one input.
+// Multiplies one input by up to three matrices.
 // Block: (lane, part of the width, four rows). Grid: (group of tokens, rows, head).
 // With several heads, each has its own matrix of the first stack, and its own columns of `x` and `out`.
 template <typename Type, int kTokens>
@@ -60,8 +60,9 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 2 : 1)
     store_with_residual(out, (first_input + token * heads) * rows + row, sum, addend, factor);
 }
 
-// One token's hidden values in an MLP, rounded to int8 too if `codes` is given. A block makes one run of
-// them. Block: (lane, pair of rows). Grid: (token, run). With a route, the first axis counts visits.
+// Computes one token's hidden values in an MLP, rounded to int8 too if `codes` is given. A block makes one
+// run of them. Block: (lane, two rows). Grid: (token, run). With a route, the first axis counts (token,
+// expert) pairs.
 template <typename Gate, typename Up>
 __global__ void __launch_bounds__(kThreads, 2)
     gate_and_up(const float* x, const uint4* x_codes, const float2* x_scales, int width,              //
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                 const float* route, int used, const Expert* table, int experts, int weighs_input) {
     static_assert(2 * kWarps == kRun);
     __shared__ float products[kRun][2];
-    const int64_t visit = blockIdx.x, token = blockIdx.x / used;
+    const int64_t pair = blockIdx.x, token = blockIdx.x / used;
     int expert = 0;
     float share = 1;
     if (route) {
@@ -91,8 +92,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         if (threadIdx.x % 8 == 0) products[own + threadIdx.x / 8 % 2][threadIdx.x / 16] = product;
     } else {
         const float2 both = {multiply<Gate, 2, 1>(starts, sweep), multiply<Up, 2, 1>(starts + 2, sweep)};
-        float* pair = products[own + threadIdx.x / 16];
-        if (threadIdx.x % 16 == 0) pair[0] = both.x, pair[1] = both.y;
+        float* sums = products[own + threadIdx.x / 16];
+        if (threadIdx.x % 16 == 0) sums[0] = both.x, sums[1] = both.y;
     }
     __syncthreads();
 
@@ -105,10 +106,10 @@ __global__ void __launch_bounds__(kThreads, 2)
         value = activate(activation, share * both[0] + bias_at(gate_bias, expert * rows + row),
                          share * both[1] + bias_at(up_bias, expert * rows + row), limit);
     }
-    store({hidden, codes, scales}, visit * rows + row, value, inside);
+    store({hidden, codes, scales}, pair * rows + row, value, inside);
 }
 
-// The down projections of a token's experts, weighed and summed in a fixed order.
+// Computes the down projections of a token's experts, weighed and summed in a fixed order.
 // Block: (lane, rank in the route, four rows). Grid: (token, rows).
 template <typename Type>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -125,9 +126,9 @@ __global__ void __launch_bounds__(kThreads, 2)
         const uint8_t* down = expert < 0 ? nullptr : table[expert].matrices[2];
         if (!down) continue;
         const float share = weighs_input ? 1 : share_at(route, used, token, rank);
-        const int64_t visit = token * used + rank;
-        const Sweep sweep = {{hidden, codes, scales},      visit * width, width, 1,
-                             static_cast<uint32_t>(width), threadIdx.x,   WARP};
+        const int64_t pair = token * used + rank;
+        const Sweep sweep = {{hidden, codes, scales},      pair * width, width, 1,
+                             static_cast<uint32_t>(width), threadIdx.x,  WARP};
         const uint8_t* starts[kRows];
         find_rows<Type, kRows>(starts, down, first_row, rows, width);
         const float product = multiply<Type, kRows, 1>(starts, sweep);
@@ -150,7 +151,7 @@ DEVICE void expand_run(half* out, const Run& run) {
     *reinterpret_cast<Packed<half, kRun>*>(out) = halves;
 }
 
-// `count` weights from the start of a row on, as float16. A thread makes 32. Grid: (threads, expert).
+// Writes `count` weights from the start of a row on as float16. A thread makes 32. Grid: (threads, expert).
 // With a table, they come from matrix `part` of each of the `chosen` experts, whose tiles lie `stride` apart.
 template <typename Type>
 __global__ void expand(half* out, int stride, int first_row, int width, int count, const uint8_t* weights,

@@ -1,4 +1,4 @@
-// GGUF's block types. A block divides into pieces of 32 weights, which is what one thread takes at a time.
+// These are GGUF's block types. A block divides into pieces of 32 weights, and a thread takes one at a time.
 // A piece is two runs of 16 neighbours, chosen so that they come out of the same bytes:
 //
 //     weight = scale * code - offset, with int8 codes, and one scale and offset for each run.

@@ -1,7 +1,8 @@
-// Ops with a state for each sequence. It counts as zeros at position 0, whatever the block holds.
+// These ops keep a state for each sequence. It counts as zeros at position 0, whatever the block holds.
 #include "activations.cuh"
 #include "batch.cuh"
 
+// Computes a causal convolution, and SiLU of it.
 // The threads of a chunk's first row do all that touches the state; later rows need only `x`.
 // Grid: (row, channels).
 template <int kKept>

@@ -1,4 +1,4 @@
-// Reductions over a block of whole warps along x. Every thread calls one of them, once, and gets the result.
+// These reduce over a block of whole warps along x. Every thread calls one of them once, and gets the result.
 #pragma once
 
 #include "platform.cuh"
@@ -14,5 +14,5 @@ DEVICE float gather_warps(float own_warps) {
 
 DEVICE float block_sum(float value) { return warp_sum(gather_warps(warp_sum(value))); }
 
-// Of values that are not negative.
+// No value may be negative.
 DEVICE float block_max(float value) { return warp_max(gather_warps(warp_max(value))); }

@@ -1,15 +1,15 @@
 // A route holds, for each token, the numbers of its `used` experts and then their shares, all as floats.
-// A visit is one token at one of its experts: token * used + rank.
+// The number of a (token, expert) pair is token * used + rank.
 #pragma once
 
 #include "platform.cuh"
 
-// The pointer table has one for each expert. They are null for an expert that is not on the card.
+// The pointer table has one for each expert. They are null for an expert that is not in VRAM.
 struct Expert {
     const uint8_t* matrices[3];  // gate, up, down
 };
 
-// Negative for a number outside the stack, or a NaN.
+// Returns a token's expert of that rank. It is negative for a number outside the stack, or a NaN.
 DEVICE int expert_at(const float* route, int used, int token, int rank, int experts) {
     const float number = route[2 * token * used + rank];
     return number >= 0 && number < experts ? static_cast<int>(number) : -1;

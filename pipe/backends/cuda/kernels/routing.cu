@@ -1,5 +1,5 @@
-// Chooses experts. Every candidate counts those that beat it, which needs neither a sort nor rounds of
-// maxima.
+// This is the MoE router's choice of experts. Every candidate counts those that beat it, which needs neither
+// a sort nor rounds of maxima.
 #include "activations.cuh"
 #include "batch.cuh"
 #include "reduce.cuh"

@@ -1,4 +1,5 @@
-// Ops within one row. Unless a kernel says otherwise, its grid is (row, columns), with a thread per output.
+// These ops work within one row. Unless a kernel says otherwise, its grid is (row, columns), with a thread
+// per output.
 #include "activations.cuh"
 #include "batch.cuh"
 #include "reduce.cuh"
@@ -16,7 +17,7 @@ DEVICE Cell own_cell(int width) {
     return {row, column, row * width + column, column < width};
 }
 
-// addend + factor * weight * x, where the addend and the one weight may be null.
+// Computes addend + factor * weight * x, where the addend and the one weight may be null.
 __global__ void scale_and_add(float* out, int width, const float* x, float factor, const float* weight,
                               const float* addend) {
     const Cell cell = own_cell(width);
@@ -81,17 +82,18 @@ __global__ void quantize(const float* x, int width, int8_t* codes, float2* scale
     store_rounded(codes, scales, cell.index, cell.inside ? x[cell.index] : 0, cell.inside);
 }
 
-// The Hadamard transform of each span, one Kronecker factor at a time. A block takes `stretch` values: whole
-// spans, and as many for each thread. Grid: (stretch of all `count` values). Shared: a float for each value.
+// Computes the Hadamard transform of each span, one Kronecker factor at a time. A block takes `block_values`
+// of the `count` values: whole spans, and as many for each thread. Shared: a float for each value.
 __global__ void hadamard(float* out, int8_t* codes, float2* scales, const float* x, int64_t count,
-                         int stretch, int span, int by_fours) {
+                         int block_values, int span, int by_fours) {
     float* values = dynamic_shared<float>();
-    const int64_t start = static_cast<int64_t>(blockIdx.x) * stretch;
-    for (int i = threadIdx.x; i < stretch; i += blockDim.x) values[i] = start + i < count ? x[start + i] : 0;
+    const int64_t start = static_cast<int64_t>(blockIdx.x) * block_values;
+    for (int i = threadIdx.x; i < block_values; i += blockDim.x)
+        values[i] = start + i < count ? x[start + i] : 0;
     __syncthreads();
     const int size = by_fours ? 4 : 2;
     for (int step = 1; step < span; step *= size) {
-        for (int i = threadIdx.x; i < stretch / size; i += blockDim.x) {
+        for (int i = threadIdx.x; i < block_values / size; i += blockDim.x) {
             float* own = values + (i & -step) * size + (i & (step - 1));
             const float a = own[0], b = own[step];
             if (by_fours) {
@@ -105,12 +107,12 @@ __global__ void hadamard(float* out, int8_t* codes, float2* scales, const float*
         __syncthreads();
     }
     const float factor = rsqrtf(static_cast<float>(span));
-    for (int i = threadIdx.x; i < stretch; i += blockDim.x) {
+    for (int i = threadIdx.x; i < block_values; i += blockDim.x) {
         store({out, codes, scales}, start + i, values[i] * factor, start + i < count);
     }
 }
 
-// Grid: (span of any row, columns).
+// Computes the RMS norm of each span. Grid: (span of any row, columns).
 __global__ void __launch_bounds__(1024)
     normalize(float* out, int8_t* codes, float2* scales, const float* __restrict__ x, int span,
               const float* __restrict__ weight, float epsilon) {

@@ -1,4 +1,4 @@
-"""The launches of paged attention. See kernels/attention.cu."""
+"""This queues the launches of paged attention. See kernels/attention.cu."""
 
 from pipe.backends.cuda.batch import VIEWS
 from pipe.backends.cuda.device.driver import Buffer

@@ -1,4 +1,4 @@
-"""Products on tensor cores, for many rows: tiles of weights are expanded to float16 for `Driver.matmul`."""
+"""These are the prefill matmuls: tiles of weights are expanded to float16, and multiplied on tensor cores."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _GATE, _DOWN = 0, 2  # in struct Expert
 
 
 class _Groups(NamedTuple):
-    """Rows, sorted so that those of one matrix are neighbours. See kernels/prefill.cu."""
+    """These are the rows, sorted so that those of one matrix are neighbours. See kernels/prefill.cu."""
 
     sizes: Sequence[int]
     routed: Routed = Routed()
@@ -56,7 +56,7 @@ def warm_up(launcher: Launcher, expanding: Iterable[ops.Op]) -> None:
 
 
 def read_route(launcher: Launcher, route: ops.Value) -> Rows:
-    """Waits for the GPU: the sizes of the products depend on it."""
+    """Downloads a route. It waits for the GPU, since the sizes of the matmuls depend on it."""
     rows = np.empty((launcher.rows, route.width), np.float32)
     launcher.driver.download(launcher.stream, rows, launcher[route])
     launcher.driver.await_stream(launcher.stream)
@@ -122,7 +122,7 @@ def _project(
 def _multiply(
     launcher: Launcher, room: _Room, matrices: Sequence[Tensor], first_part: int, groups: _Groups
 ) -> Iterator[tuple[int, int]]:
-    """Fills the products with one tile's columns at a time, and yields their first and their number."""
+    """Fills `products` with one tile's columns at a time, and yields their first and their number."""
     rows, width = matrices[0].shape[-2:]
     tile = tiling(*matrices, values=launcher.tile_values)
     for first in range(0, rows, tile.rows):

@@ -1,4 +1,4 @@
-"""Products straight on the blocks, for few rows. All of it can be captured in a graph."""
+"""These are the decode matmuls, which read quantized blocks directly. All can be captured in a graph."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _PIECE_BYTES = 16
 
 
 class Routed(NamedTuple):
-    """As the kernels for experts take it."""
+    """These are the arguments that tell a kernel which experts each token uses, and where they lie."""
 
     route: Buffer | None = None
     used: int = 1
@@ -27,21 +27,28 @@ class Routed(NamedTuple):
     weighs_input: int = 0
 
 
-def project(launcher: Launcher, x: Activations, products: Sequence[tuple[ops.Projection, Result]]) -> None:
-    """Matrices of one type, or one stack with a matrix for each head. Only a lone one may have an addend."""
-    first, result = products[0]
+def project(launcher: Launcher, x: Activations, matmuls: Sequence[tuple[ops.Projection, Result]]) -> None:
+    """Multiplies `x` by matrices of one type, or by one stack with a matrix for each head.
+
+    Only a lone matrix may have an addend.
+    """
+    first, result = matmuls[0]
     *stack, _, width = first.weight.shape
     heads, tile = stack[0] if stack else 1, 1 if launcher.rows == 1 else TOKEN_TILE
     groups = ceil_div(launcher.rows, tile)
-    teams = sum(ceil_div(projection.weight.shape[-2], _WARP_ROWS) for projection, _ in products)
+    row_groups = sum(ceil_div(projection.weight.shape[-2], _WARP_ROWS) for projection, _ in matmuls)
     kind = first.weight.type
     pieces = width // (2 * RUN) if is_quantized(first.weight) else kind.nbytes(width) // _PIECE_BYTES
-    parts = 1  # the warps of a team, which share the width of its rows
-    while parts < _MOST_WARPS and teams * heads * groups * parts < _BUSY_WARPS and pieces >= 2 * parts * WARP:
+    parts = 1  # the warps of a row group, which share the width of its rows
+    while (
+        parts < _MOST_WARPS
+        and row_groups * heads * groups * parts < _BUSY_WARPS
+        and pieces >= 2 * parts * WARP
+    ):
         parts *= 2
-    together = max(_MOST_WARPS // 2 // parts, ceil_div(teams, _MOST_BLOCKS))
+    together = max(_MOST_WARPS // 2 // parts, ceil_div(row_groups, _MOST_BLOCKS))
     matrices: list[Argument] = []
-    for projection, (out, _, _) in products:
+    for projection, (out, _, _) in matmuls:
         weight = projection.weight
         matrices += [
             launcher.memory.weights[weight],
@@ -49,10 +56,10 @@ def project(launcher: Launcher, x: Activations, products: Sequence[tuple[ops.Pro
             out,
             weight.shape[-2],
         ]
-    matrices += [None, None, None, 0] * (SIBLINGS - len(products))
+    matrices += [None, None, None, 0] * (SIBLINGS - len(matmuls))
     launcher.launch(
         named("project", kind, tile),
-        (groups, ceil_div(teams, together), heads),
+        (groups, ceil_div(row_groups, together), heads),
         (WARP, parts, together),
         *(*x, width, launcher.rows, result.addend, result.factor, *matrices),
     )
@@ -65,8 +72,8 @@ def feed_forward(launcher: Launcher, op: ops.FeedForward, x: Activations, result
     else:  # several rows share each reading of the weights, at the price of one more launch
         hidden, gates = _hidden(launcher, op), launcher.temporaries(op)["gates"]
         both = [(mlp.gate, Result(gates)), (mlp.up, Result(hidden.floats))]
-        for products in [both] if mlp.gate.weight.type == mlp.up.weight.type else [both[:1], both[1:]]:
-            project(launcher, x, products)
+        for matmuls in [both] if mlp.gate.weight.type == mlp.up.weight.type else [both[:1], both[1:]]:
+            project(launcher, x, matmuls)
         launcher.for_each_cell(
             *("gate", launcher.rows, mlp.hidden_width, *hidden, mlp.hidden_width, hidden.floats),
             *(gates, mlp.hidden_width, int(mlp.activation), float(mlp.limit)),

@@ -1,4 +1,4 @@
-"""What the lowering of an op works with: the stream, the kernels, and where everything lies."""
+"""This holds what the lowering of an op works with: the stream, the kernels, and where everything lies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ THREADS = 256
 
 
 class Activations(NamedTuple):
-    """As kernels/activations.cuh has them."""
+    """These are a value's float32 rows and their optional int8 copy, as in kernels/activations.cuh."""
 
     floats: Buffer
     codes: Buffer | None = None
@@ -28,7 +28,7 @@ class Activations(NamedTuple):
         return Activations(self.floats, room.part(0, count), room.part(count, 8 * count // RUN))
 
     def after(self, count: int) -> "Activations":
-        """Without the first so many values."""
+        """Returns the activations without their first `count` values."""
         return Activations(
             self.floats.part(4 * count),
             self.codes and self.codes.part(count),
@@ -37,7 +37,9 @@ class Activations(NamedTuple):
 
 
 class Result(NamedTuple):
-    """out = addend + factor * product, or just the product."""
+    """This says where a matmul's result goes: out = addend + factor * result, or without an addend the
+    result.
+    """
 
     out: Buffer
     addend: Buffer | None = None
@@ -46,6 +48,8 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
+    """A launcher queues the kernels of one micro-batch on a stream. `launcher[value]` is a value's buffer."""
+
     driver: Driver
     stream: Stream
     kernels: Mapping[str, Kernel]
@@ -74,7 +78,7 @@ class Launcher:
         return value and self[value]
 
     def activations(self, value: Value, rounded: bool = True) -> Activations:
-        """With the int8 copy, if the frame has one and it is wanted."""
+        """Returns a value's buffers, with the int8 copy if the frame has one and it is wanted."""
         plain = Activations(self[value])
         return (
             plain.with_rounded(self[codes_of(value)])

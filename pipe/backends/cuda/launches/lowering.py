@@ -1,4 +1,4 @@
-"""Queues the launches of one step."""
+"""This queues the launches of one fused step, by the kind of its op."""
 
 from collections.abc import Callable, Container
 from functools import partial
@@ -163,11 +163,11 @@ def _norm(launcher: Launcher, op: ops.Norm) -> None:
 
 
 def _rotate(launcher: Launcher, op: ops.Rotate) -> None:
-    count, stretch = launcher.rows * op.x.width, max(op.span, THREADS)
+    count, block_values = launcher.rows * op.x.width, max(op.span, THREADS)
     launcher.launch(
-        *("hadamard", (ceil_div(count, stretch), 1, 1), (THREADS, 1, 1), *launcher.activations(op.out)),
-        *(launcher[op.x], np.int64(count), stretch, op.span, int(op.by_fours)),
-        shared=4 * stretch,
+        *("hadamard", (ceil_div(count, block_values), 1, 1), (THREADS, 1, 1), *launcher.activations(op.out)),
+        *(launcher[op.x], np.int64(count), block_values, op.span, int(op.by_fours)),
+        shared=4 * block_values,
     )
 
 

@@ -1,4 +1,4 @@
-"""Whether the kernels that a stage needs agree with the torch back end on its GPU.
+"""This checks, as a stage loads, that the kernels it needs agree with the torch back end on its GPU.
 
 A child process finds out: a fault in a kernel spoils the GPU for its whole process, torch included.
 """
@@ -36,6 +36,8 @@ _checked_ahead: dict[str, DriverError | None] = {}  # by key, until the stage th
 
 
 class Trial(NamedTuple):
+    """A trial is all that decides which kernels a stage runs, and on which GPU."""
+
     gpu: Identity
     program: Program
     capacity: Capacity
@@ -44,7 +46,10 @@ class Trial(NamedTuple):
 
 
 def require_agreement(trial: Trial) -> None:
-    """Or a DriverError that says what went wrong. Only a pass is remembered, so a repair shows at once."""
+    """Raises a DriverError that says what went wrong, unless the kernels agree.
+
+    Only a pass is remembered, so a repair shows at once.
+    """
     if (key := _key(trial)) not in _checked_ahead:
         remembered("verdicts", key, lambda: examine_in_child(trial))
     elif error := _checked_ahead.pop(key):
@@ -119,7 +124,7 @@ def _key(trial: Trial) -> str:
 
 
 def _code_digest() -> str:
-    """Of the kernels, and of the Python that launches them."""
+    """Returns a digest of the kernels, and of the Python that launches them."""
     paths = sorted(path for kind in ("py", "cu", "cuh") for path in _PACKAGE.rglob(f"*.{kind}"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Small programs with random weights, which use the same kernels as the ops of a model."""
+"""The self-check's cases are small programs with random weights, which use the kernels of a model's ops."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ _BLOCK_DRAWS = 16384
 
 
 class Builder:
-    """Records one sample, and appends its weights to a file."""
+    """A builder records the program of one case, and appends its weights to a file."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._random = path, np.random.default_rng(0)
@@ -49,7 +49,7 @@ class Builder:
         return self._ops[-1].out
 
     def tensor(self, kind: QuantType, *shape: int) -> Tensor:
-        """Matrices keep their input's size; vectors are of about 1."""
+        """Returns a tensor of random weights. Matrices keep their input's size; vectors are of about 1."""
         size, count = shape[-1] ** -0.5 if len(shape) > 1 else 1, math.prod(shape) // kind.block_size
         if isinstance(kind, IntegerType):
             return self.stored(kind, shape, _random_groups(self._random, kind, count, size))
@@ -66,7 +66,7 @@ class Builder:
         return self.tensor(quant_type("F32"), width)
 
     def like(self, part: Any) -> Any:
-        """An op's field, with a new input for a value, and random numbers for a tensor."""
+        """Returns an op's field, with a new input for a value, and random numbers for a tensor."""
         if isinstance(part, Value):
             return self.input(part.width)
         if isinstance(part, Tensor):
@@ -84,13 +84,15 @@ class Builder:
 
 
 class CheckCase(NamedTuple):
-    name: str  # samples of the same name check the same
+    """A case is a program to record, with the largest error that passes."""
+
+    name: str  # cases of the same name check the same
     tolerance: float
     record: Callable[[Builder], list[Value]]
     deep: bool = False  # it runs on one long sequence
 
 
-def samples_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
+def cases_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
     title, details = type(op).__name__, "".join(f", {trait}" for trait in traits(op))
     match op:
         case ops.Embed() | ops.SendToPool() | ops.ReceiveFromPool() | ops.Fetch() | ops.Prefetch():
@@ -138,7 +140,10 @@ def _as_it_is(op: Op, build: Builder) -> list[Value]:
 
 
 def _linear(kind: QuantType, rows: int, build: Builder) -> list[Value]:
-    """Two siblings, and one with a residual. Few rows are made wide enough for several warps."""
+    """Records two sibling matmuls, and one with a residual.
+
+    Few rows are made wide enough for several warps.
+    """
     width = _row_width(9 * _WIDTH if rows < _WIDTH else _WIDTH, kind)
     build.tile_values = width * max(rows // 2, 8)
     x = build.op(ops.Norm, width, build.input(width), build.vector(width), 1e-5, width)
@@ -159,7 +164,10 @@ def _row_width(least: int, *kinds: QuantType) -> int:
 
 
 def _mlp_types(mlp: ops.Mlp) -> list[tuple[QuantType, ...]]:
-    """Where groups are whole rows, one sample would be as large as the MLP, so each side gets its own."""
+    """Returns the weight types of each case for an MLP.
+
+    Where groups are whole rows, one case would be as large as the MLP, so each side gets its own.
+    """
     gate, up, down = (weight.type for weight in mlp.weights)
     if _row_width(1, gate, up) * _row_width(1, down) <= _WIDTH**2:
         return [(gate, up, down)]
@@ -203,7 +211,10 @@ def _with_one_head(op: ops.Attention) -> ops.Attention:
 
 
 def _attention(op: ops.Attention, build: Builder, sharpness: float = 1) -> list[Value]:
-    """Sharp scores let a few keys decide each output. Over a long context, all would be near 0."""
+    """Records RoPE and attention.
+
+    Sharp scores let a few keys decide each output. Over a long context, all would otherwise be near 0.
+    """
     window, dim = op.cache.window, op.cache.head_dim
     cache = replace(op.cache, window=window and Window(24, window.chunked))
     frequencies = tuple(0.9**pair for pair in range(max(dim // 2, 1)))
@@ -232,7 +243,10 @@ def _blocks_near(kind: QuantType, size: float) -> NDArray[np.uint8]:
 
 @cache
 def _random_blocks(kind: QuantType) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """Random bytes are valid blocks, of all sizes; so choosing among them needs no knowledge of the type."""
+    """Returns blocks of random bytes, and the size of each one's weights.
+
+    Random bytes are valid blocks, of all sizes; so choosing among them needs no knowledge of the type.
+    """
     draws = _BLOCK_DRAWS * (4 if kind.block_size == 1 else 1) // (4 if kind.block_size > 32 else 1)
     blocks = np.random.default_rng(kind.id).integers(0, 256, (draws, kind.block_bytes), np.uint8)
     return blocks, dequantize(torch.from_numpy(blocks), kind).square().mean(1).sqrt().numpy()

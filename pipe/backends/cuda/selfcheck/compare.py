@@ -1,4 +1,4 @@
-"""Compares the kernels with the torch back end, on the GPU that they will run on."""
+"""This runs each case through the kernels and through the torch back end, and compares the outputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,7 +16,7 @@ from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
-from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, samples_for
+from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, cases_for
 from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.checkpoint import Tensor
@@ -39,6 +39,8 @@ _DEEP_CHUNKS = ((0, _DEEP_TOKENS), (384, 1), (385, 3))  # the position and the t
 
 
 class Finding(NamedTuple):
+    """A finding is the outcome of one case."""
+
     name: str
     error: float  # the largest, as a share of the largest output; NaN if an output is
     passed: bool
@@ -59,12 +61,12 @@ def disagreements(
 
 
 def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str = "") -> Iterator[Finding]:
-    """Checks every op and every type without a model, or `only` the sample of that name."""
+    """Checks every op and every type without a model, or `only` the case of that name."""
     return _verify(driver, every_op(), variant, device, only)
 
 
 class Comparison:
-    """A program of one stretch, on the executor and on the torch back end."""
+    """This runs a program of one subgraph on the executor and on the torch back end."""
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class Comparison:
         return results
 
     def both(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> tuple[Rows, Rows]:
-        """The GPU's outputs side by side, and torch's."""
+        """Returns the GPU's outputs side by side, and torch's."""
         return np.hstack(self.on_gpu(chunks, inputs)), np.hstack(forward(self.oracle, chunks, inputs))
 
     def close(self) -> None:
@@ -113,29 +115,29 @@ def _verify(
     driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant, device: str, only: str = ""
 ) -> Iterator[Finding]:
     distinct = {
-        sample.name: (sample, replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type))
+        case.name: (case, replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type))
         for op, capacity in work
-        for sample in samples_for(op, capacity)
-        if only in ("", sample.name)
+        for case in cases_for(op, capacity)
+        if only in ("", case.name)
     }
     with progress("Checking the kernels", len(distinct)) as advance:
-        for sample, capacity in distinct.values():
+        for case, capacity in distinct.values():
             with TemporaryFile() as file:  # it has no name, so not even a kill leaves it behind
                 build = Builder(Path(f"/proc/self/fd/{file.fileno()}"))
                 try:
-                    error = _error(driver, sample, build, capacity, variant, device)
+                    error = _error(driver, case, build, capacity, variant, device)
                 except DriverError as failure:
-                    raise DriverError(f"{sample.name}: {failure}") from failure
+                    raise DriverError(f"{case.name}: {failure}") from failure
             advance(1)
-            yield Finding(sample.name, error, error <= sample.tolerance)
+            yield Finding(case.name, error, error <= case.tolerance)
 
 
 def _error(
-    driver: Driver, sample: CheckCase, build: Builder, capacity: Capacity, variant: Variant, device: str
+    driver: Driver, case: CheckCase, build: Builder, capacity: Capacity, variant: Variant, device: str
 ) -> float:
-    program = build.finish(sample.record(build))
+    program = build.finish(case.record(build))
     random, results = np.random.default_rng(0), []
-    if sample.deep:
+    if case.deep:
         capacity = replace(capacity, micro_batch_tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
         batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
     else:
@@ -158,7 +160,7 @@ def _short_batches(second_start: int) -> Iterator[list[Chunk]]:
 
 
 def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
-    """Samples need only the ops' types and shapes, so these tensors lie in no file."""
+    """Yields every kind of op. Cases need only types and shapes, so the tensors lie in no file."""
 
     def x(width: int) -> ops.Value:
         return ops.Value(0, width)

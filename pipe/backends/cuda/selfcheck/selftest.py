@@ -1,4 +1,4 @@
-"""Everything that can be checked on one GPU without a model."""
+"""This is `pipe selftest` for one GPU: all that can be checked without a model."""
 
 import mmap
 import os
@@ -25,13 +25,18 @@ MOST_MATMUL_ERROR = 1e-4  # sums in float16 would be off by ten times as much
 
 
 class Check(NamedTuple):
+    """A check is one row of the report."""
+
     name: str
     detail: str
     passed: bool
 
 
 def check_gpu(gpu: Gpu) -> list[Check]:
-    """A step that fails or hangs becomes a row, since the report matters most when something is broken."""
+    """Runs all checks.
+
+    One that fails or hangs becomes a row, since the report matters most when something is broken.
+    """
     checks: list[Check] = []
     try:
         run_unless_hung("the next check", lambda: checks.extend(_checks(gpu)))
@@ -73,7 +78,7 @@ def _two_mappings() -> tuple[Bytes, Bytes]:
 def _round_trip(
     driver: Driver, name: str, inbound: tuple[Bytes, Bytes], outbound: tuple[Bytes, Bytes]
 ) -> Check:
-    """To the GPU on one stream; then, after an event, through a graph and back on another.
+    """Sends bytes to the GPU on one stream and then, after an event, through a graph and back on another.
 
     Each pair has the memory as the CPU sees it, and as the GPU does.
     """

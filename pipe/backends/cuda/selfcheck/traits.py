@@ -1,4 +1,4 @@
-"""What sets an op apart, besides the sizes of its operands, in which branches of a kernel it takes."""
+"""An op's traits are what decides, besides its operands' sizes, which branches of a kernel it takes."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -8,7 +8,7 @@ from pipe.program import ops
 
 
 def traits(holder: object) -> Iterator[str]:
-    """In words, for the names of samples and for the key of a remembered verdict."""
+    """Yields the traits in words, for the names of cases and for the key of a remembered pass."""
     for name, part in vars(holder).items():
         if name == "resident":
             yield from ["shared"] if part else []
