@@ -9,7 +9,9 @@ import transformers
 
 from bench.support.logits import kl_divergence
 from bench.support.sdnq_package import logits
+from pipe.backends.backend import forward
 from pipe.backends.cpu.backend import CpuBackend
+from pipe.backends.torch.backend import TorchBackend
 from pipe.engine.local import run_locally
 from pipe.errors import InputError
 from pipe.formats.fingerprint import sampled_digest
@@ -18,7 +20,10 @@ from pipe.formats.io.reads import read_into
 from pipe.formats.io.virtual import prepare_experts
 from pipe.formats.locate import open_model
 from pipe.formats.sdnq import grids, image, quantize
+from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
+from pipe.program.batch import FULL, Capacity, Chunk
+from pipe.program.rewrites import with_pool
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from tests.support.hub import mock_hub
@@ -92,6 +97,25 @@ def test_placement_changes_nothing_and_only_the_expert_cache_writes(moe, cache, 
     stacks = [each for each in open_model(moe[0]).tensors.values() if "_exps" in each.name]
     assert laid_out.stat().st_size == sum(block_bytes(0, stack.nbytes) for stack in stacks)
     assert capsys.readouterr().err.count("laid out once") == 1
+
+
+def test_any_experts_can_be_resident_and_be_exchanged(moe):
+    whole = load_model(open_model(moe[0])).record(range(1))
+    capacity, chunks = Capacity(len(PROMPT), 1, kv_blocks=4), [Chunk(PROMPT, 0, {FULL: [0, 1, 2, 3]})]
+
+    def without_the_pool(backend):
+        steps = backend.steps(0, chunks, [])
+        _, (_, sent), _ = next(steps), next(steps), next(steps)
+        with pytest.raises(StopIteration) as end:
+            steps.send(np.zeros_like(sent.rows))
+        return end.value.value[0]
+
+    changed, others = (TorchBackend(with_pool(whole, {0: own}), capacity) for own in ((3, 1), (2, 0)))
+    (expected,), both = forward(TorchBackend(whole, capacity), chunks, []), without_the_pool(changed)
+    both += without_the_pool(others) - without_the_pool(TorchBackend(with_pool(whole, {0: ()}), capacity))
+    np.testing.assert_allclose(both, expected, atol=1e-5 * np.abs(expected).max())
+    changed.set_resident(0, [0, 2])
+    np.testing.assert_array_equal(without_the_pool(changed), without_the_pool(others))
 
 
 def test_laid_out_experts_follow_their_source(moe, tmp_path, cache, monkeypatch):
