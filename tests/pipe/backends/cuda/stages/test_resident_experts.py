@@ -97,6 +97,18 @@ def test_the_set_changes_between_micro_batches_with_no_new_graph(models, gpus, m
             assert layer.cache.resident()[0][:4] == [expert not in resident for expert in range(4)]
 
 
+def test_the_outgoing_expert_takes_the_incoming_ones_page_however_hot_that_was(models, emulated):
+    def use(expert):
+        list(layer.cache.waves(0, [int(each == expert) for each in range(6)], 1))
+
+    with shared_layer(models["granitemoe"], emulated[0], (3, 1)) as layer:
+        for _ in range(50):
+            use(0)
+        layer.backend.set_resident(0, [0, 3])
+        use(1)
+        assert layer.cache.resident()[0] == [False, True, True, False, True, True]
+
+
 def test_a_change_that_is_refused_or_cannot_be_read_leaves_a_working_layer(models, gpus, monkeypatch):
     def fails_at_the_second_expert(files, tensor):
         if tensor.name.endswith("[2]"):
