@@ -46,8 +46,6 @@ def plan_after_failure(supervision: Supervision, plan: Plan, anew: bool) -> Plan
 
     No worker may be running.
     """
-    if not plan.settings:
-        return plan
     settings = replace(_with_same_context(plan), plan=None)
     if plan.address:
         found = supervision.survey(_survey_request(plan.home.model, plan.model_name, settings, lenient=True))
@@ -63,7 +61,6 @@ def plan_after_failure(supervision: Supervision, plan: Plan, anew: bool) -> Plan
 
 def _fitting(planner: Callable[[Settings], Plan], settings: Settings, before: Plan) -> Plan:
     """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink now."""
-    assert before.settings
     plan = planner(settings)
     if not plan.fits and before.settings.context is None:
         plan = planner(replace(settings, context=None))
@@ -89,7 +86,6 @@ def _survey_request(own_model: str, model: str, settings: Settings, lenient: boo
 def _this_host(plan: Plan) -> Host:
     """Probes this host. The memory of Ray's running processes counts as free, since a plan includes them."""
     shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
-    assert plan.settings
     gpus = named_gpus(plan.settings.devices) if any(stage.gpu_uuid for stage in plan.stages) else ()
     host, in_use = probe_host(shards, gpus), 0
     for process in psutil.Process().children(recursive=True):
@@ -103,7 +99,6 @@ def _this_host(plan: Plan) -> Host:
 
 def _with_same_context(plan: Plan) -> Settings:
     """Returns the plan's settings with its context fixed, since requests were accepted against it."""
-    assert plan.settings
     return replace(plan.settings, context=plan.context, runtime="ray")
 
 

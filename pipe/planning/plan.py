@@ -1,7 +1,7 @@
 """A plan is plain data, from which everything that runs is built."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -168,12 +168,12 @@ class Plan:
     caches: tuple[CachePlan, ...]  # at most one on a host
     pools: tuple[PoolPlan, ...]  # likewise
     check_tensors: bool
+    settings: Settings  # what was asked for
     address: str | None = None  # of the Ray cluster that was asked for
     cache_prompt: bool = True  # requests may reuse the prefixes of earlier ones
     mlock: bool = False
     speculation: SpeculationPlan | None = None
     estimate: Estimate | None = None
-    settings: Settings | None = None  # what was asked for, to plan again with
     model_name: str = ""  # as the user typed it
     warnings: tuple[str, ...] = ()
     context_note: str = ""  # what a longer context would cost, if the model is trained for one
@@ -186,7 +186,7 @@ class Plan:
     @property
     def overrides(self) -> Overrides:
         """Returns the --override-kv entries, which whoever opens the model applies."""
-        return self.settings.overrides if self.settings else ()
+        return self.settings.overrides
 
     @property
     def home(self) -> HostPlan:
@@ -260,7 +260,7 @@ class Plan:
         return f"stage {index} ({self.device_name(stage.device, stage.host)}, layers {first}-{last})"
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, settings=None))
+        data = asdict(self)
         del data["settings"], data["model_name"], data["moe_layers"]
         data["experts"] = self.experts
         for entry, stage in zip(data["stages"], self.stages, strict=True):

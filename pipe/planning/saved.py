@@ -224,7 +224,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
     snapshots *= settings.cache_prompt and bool(catalog.whole.states)
     sizes = Sizes(context, settings.parallel, snapshots, settings.micro_batch, saved.rows_on_demand)
     paging = {site.host for site, stage in zip(sites, saved.stages, strict=True) if stage.paged}
-    plan = replace(assemble(catalog, machine, sites, sizes, parts, paging), settings=settings)
+    plan = assemble(catalog, machine, sites, sizes, parts, paging)
     if short := "; ".join(map(str, shortfalls(plan))):
         if plan.speculation and not asked.asks_for_drafts:  # it may have been made without room for them
             return follow_saved(path, checkpoint, replace(asked, speculation="off"), hosts)

@@ -255,6 +255,7 @@ class Assembly:
             caches=tuple(caches.values()),
             pools=tuple(pools.values()),
             check_tensors=settings.check_tensors,
+            settings=settings,
             address=settings.address,
             cache_prompt=settings.cache_prompt,
             mlock=settings.mlock,
