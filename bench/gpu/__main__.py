@@ -11,7 +11,7 @@ from pathlib import Path
 PARTS = ("check", "speed", "facts")
 # By what they are imported as. Nothing that needs them is imported before they are known to be there.
 _PACKAGES = {
-    **{name: name for name in ("numpy", "torch", "gguf", "msgpack", "psutil", "regex", "jinja2", "pydantic")},
+    **{name: name for name in ("numpy", "torch", "gguf", "msgspec", "psutil", "regex", "jinja2", "pydantic")},
     **{name: name for name in ("ray", "starlette", "uvicorn", "pytest", "transformers")},
     "yaml": "pyyaml",
     "prometheus_client": "prometheus-client",

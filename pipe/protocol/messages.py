@@ -6,21 +6,21 @@
     stage -> expert pool           PoolHello once, and then ExpertRequest
     expert pool -> stage           ExpertReply, BatchFailed, PipelineFailed
 
-A header is a msgpack list: the name of the message's class, and then its fields. Fields that hold matrices
-come last, and travel beside the header. Instants are time.monotonic() on the host that took them.
+A header is one byte for the message's kind, and then its fields as a MessagePack list. Fields that hold
+matrices come last, and travel beside the header. Instants are time.monotonic() on the host that took them.
 """
 
-import reprlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from types import GenericAlias
+from typing import Any, NamedTuple, get_args, get_type_hints
 
-import msgpack
+import msgspec
+import numpy as np
 
 from pipe.errors import InputError
 from pipe.program.batch import Chunk, StateCopy
 from pipe.protocol.request import PromptToken
-from pipe.protocol.schema import MessageSchema
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import MalformedMessage, Matrix, Receiver, Sender
 
@@ -143,25 +143,42 @@ class ExpertReply(NamedTuple):
 BatchOutcome = BatchResult | BatchSkipped | BatchFailed
 Message = MicroBatch | BatchOutcome | PipelineFailed | PoolHello | ExpertRequest | ExpertReply
 
-_SCHEMAS: dict[str, MessageSchema[Message]] = {
-    kind.__name__: MessageSchema(kind) for kind in get_args(Message)
-}
+
+class _Layout:
+    """This says which fields of one kind of message go into its header, and how they are read back."""
+
+    def __init__(self, kind: Any) -> None:
+        hints = list(get_type_hints(kind).values())
+        fields = [hint for hint in hints if hint not in (Matrix, Sequence[Matrix])]
+        self.kind, self.fields = kind, len(fields)
+        self.matrices = None if Sequence[Matrix] in hints else hints.count(Matrix)  # None: any, in one field
+        self.decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(GenericAlias(tuple, (*fields,)))
+
+
+_LAYOUTS = {bytes([number]): _Layout(kind) for number, kind in enumerate(get_args(Message))}
+_TAGS = {layout.kind: tag for tag, layout in _LAYOUTS.items()}
+_pack = msgspec.msgpack.Encoder(enc_hook=np.generic.item).encode
 
 
 def encode(message: Message) -> tuple[bytes, Sequence[Matrix]]:
     """Returns a message's header and its matrices."""
-    kind = type(message).__name__
-    fields, matrices = _SCHEMAS[kind].split(message)
-    return msgpack.packb((kind, *fields)), matrices
+    layout = _LAYOUTS[tag := _TAGS[type(message)]]
+    matrices: Any = message[-1] if layout.matrices is None else message[layout.fields :]
+    return tag + _pack(message[: layout.fields]), matrices
 
 
 def decode(header: bytes, matrices: Sequence[Matrix]) -> Message:
     """Returns the message that `encode` was given. Raises MalformedMessage unless each field has its type."""
-    match _unpack(header):
-        case [str(kind), *fields] if kind in _SCHEMAS:
-            return _SCHEMAS[kind].build(fields, matrices)
-        case other:
-            raise MalformedMessage(f"it is of no known kind: {reprlib.repr(other)}")
+    if not (layout := _LAYOUTS.get(header[:1])):
+        raise MalformedMessage(f"it is of no known kind: {header[:16]!r}")
+    name = layout.kind.__name__
+    if layout.matrices not in (None, len(matrices)):
+        raise MalformedMessage(f"{name} has {len(matrices)} matrices, not {layout.matrices}")
+    try:
+        fields = layout.decoder.decode(header[1:])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise MalformedMessage(f"{name}: {error}") from error
+    return layout.kind(*fields, *([matrices] if layout.matrices is None else matrices))
 
 
 def send(link: Sender, message: Message) -> None:
@@ -184,19 +201,12 @@ def fit_cause(text: str) -> str:
 
 def pack_sampling(sampling: SamplingParams) -> bytes:
     """Encodes a request's settings once, as every stage passes them on with every token. It needs a seed."""
-    return msgpack.packb(vars(sampling))
+    return _pack(vars(sampling))
 
 
 @lru_cache(maxsize=1024)
 def unpack_sampling(packed: bytes) -> SamplingParams:
     try:
-        return SamplingParams(**_unpack(packed))
-    except (TypeError, InputError) as error:
+        return SamplingParams(**msgspec.msgpack.decode(packed))
+    except (msgspec.DecodeError, UnicodeDecodeError, TypeError, InputError) as error:
         raise MalformedMessage(f"its sampling settings are wrong: {error}") from error
-
-
-def _unpack(packed: bytes) -> Any:
-    try:
-        return msgpack.unpackb(packed)
-    except (ValueError, OverflowError) as error:
-        raise MalformedMessage(f"it is not msgpack: {str(error) or type(error).__name__}") from error

@@ -12,7 +12,7 @@ MAX_PROMPT_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_BANNED_TOKENS = 256
 
-_INTEGER, _FLOAT = 5, 9  # the most that msgpack takes for an id or position, and for a float
+_INTEGER, _FLOAT = 5, 9  # the most that MessagePack takes for an id or position, and for a float
 _FIXED_BYTES = 8192  # the framing, each stage's timing, or a report of failure
 _SEQUENCE_BYTES = 512  # a chunk's framing, its copies of state and its sampling settings
 _PAIR = 1 + _INTEGER + _FLOAT  # a token with its bias or log-probability

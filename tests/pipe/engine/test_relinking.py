@@ -109,7 +109,7 @@ def test_a_constraint_that_is_at_work_during_a_break_advances_once(coordinator, 
 
 @pytest.mark.parametrize(
     ("header", "cause"),
-    [(b"\xc1", "it is not msgpack"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
+    [(b"\xc1", "it is of no known kind"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
 )
 def test_a_malformed_message_breaks_the_pipeline_with_its_cause(new_links, breaks, header, cause):
     links = new_links(2)

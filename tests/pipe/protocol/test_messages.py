@@ -3,9 +3,9 @@
 import random
 from typing import get_args
 
-import msgpack
 import numpy as np
 import pytest
+from msgspec import msgpack
 
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, StateCopy
 from pipe.protocol import sizes
@@ -43,7 +43,7 @@ EXAMPLES = [
         [Chunk([1, 2], 3, {FULL: [4], WINDOWED: [-1, 5]}), Chunk([6], 0, {FULL: [7]})],
         [StateCopy(RECURRENT, 0, 1)],
         [
-            SampleRequest(1, 5, SAMPLING, [1], [2], 3, [(4, -np.inf), (5, 1)], b"\xff"),
+            SampleRequest(1, 5, SAMPLING, [1], [2], 3, [(4, -np.inf), (5, 1.0)], b"\xff"),
             SampleRequest(2, 1, SAMPLING, [], [], None, [], None),
         ],
         [PromptLogprobRequest(0, [2], 1)],
@@ -60,7 +60,7 @@ EXAMPLES = [
         [TIMES, TIMES],
     ),
     BatchResult([None], [], [], []),
-    BatchResult([Sample(1, -0.5, [PAIR] * 2), Sample(2, None, [])] * 3, [], [], [TIMES] * 5),  # by columns
+    BatchResult([Sample(1, -0.5, [PAIR] * 2), Sample(2, None, [])] * 3, [], [], [TIMES] * 5),
     BatchSkipped([TIMES]),
     BatchFailed("bad sector"),
     PipelineFailed("stage 0 died"),
@@ -91,12 +91,12 @@ def with_one_value_replaced(plain, other):
 
 
 @each_example
-@pytest.mark.parametrize("other", [msgpack.ExtType(1, b""), [[[[["deep"]]]]], {"a": "b"}])
+@pytest.mark.parametrize("other", [msgpack.Ext(1, b""), [[[[["deep"]]]]], {"a": "b"}])
 def test_a_value_of_another_type_is_refused_wherever_it_stands(message, other):
     header, matrices = encode(message)
-    for changed in with_one_value_replaced(msgpack.unpackb(header), other):
+    for changed in with_one_value_replaced(msgpack.decode(header[1:]), other):
         with pytest.raises(MalformedMessage):
-            decode(msgpack.packb(changed), matrices)
+            decode(header[:1] + msgpack.encode(changed), matrices)
 
 
 @each_example
@@ -106,22 +106,31 @@ def test_damaged_bytes_give_a_message_or_its_own_error(message):
         damaged = bytearray(header)
         damaged[rng.randrange(len(header))] = rng.randrange(256)
         try:
-            assert type(decode(bytes(damaged), matrices)) is type(message)
+            assert type(decode(bytes(damaged), matrices)) is type(message) or damaged[0] != header[0]
         except MalformedMessage:
             refused += 1
     assert refused > 50
 
 
+def test_numpy_numbers_cross_as_plain_ones():
+    sent = BatchResult([Sample(np.int64(3), np.float32(-0.5), [(np.int32(3), np.float64(-0.5))])], [], [], [])
+    assert repr(decode(*encode(sent)).samples) == repr([Sample(3, -0.5, [(3, -0.5)])])
+
+
+def tag(message):
+    return encode(message)[0][:1]
+
+
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        (b"\xc1", "not msgpack"),
-        (b"", "not msgpack"),
-        (msgpack.packb(["Greeting"]), "no known kind.*Greeting"),
-        (msgpack.packb(["BatchFailed"]), "BatchFailed has 0 fields, not 1"),
-        (msgpack.packb(["ExpertReply", 0.5]), "ExpertReply has 0 matrices, not 1"),
-        (msgpack.packb(["BatchSkipped", [[0.5]]]), r"BatchSkipped.times\[\] has 1 fields, not 6"),
-        (encode(MicroBatch([Chunk(["a"], 0, {})]))[0], r"MicroBatch.chunks\[\].tokens\[\] is str, not int"),
+        (b"\xc1", "no known kind"),
+        (b"", "no known kind"),
+        (tag(BatchFailed("")), "BatchFailed: .*truncated"),
+        (tag(BatchFailed("")) + msgpack.encode([]), "BatchFailed: .*length 1"),
+        (encode(ExpertReply(0.5, ROWS))[0], "ExpertReply has 0 matrices, not 1"),
+        (encode(BatchSkipped([[0.5]]))[0], "BatchSkipped: .*length 6"),
+        (encode(MicroBatch([Chunk(["a"], 0, {})]))[0], "MicroBatch: Expected `int`, got `str`"),
     ],
 )
 def test_a_refusal_names_its_cause(header, cause):
@@ -129,7 +138,7 @@ def test_a_refusal_names_its_cause(header, cause):
         decode(header, [])
 
 
-@pytest.mark.parametrize("packed", [b"\xc1", *map(msgpack.packb, [[], {"top_k": "a"}, {"colour": 1}])])
+@pytest.mark.parametrize("packed", [b"\xc1", *map(msgpack.encode, [[], {"top_k": "a"}, {"colour": 1}])])
 def test_wrong_sampling_settings_are_refused(packed):
     with pytest.raises(MalformedMessage):
         unpack_sampling(packed)

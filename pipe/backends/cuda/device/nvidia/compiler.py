@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-import msgpack
 from cuda.bindings import driver, nvrtc
+from msgspec import msgpack
 
 from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.libraries import load_library
@@ -76,8 +76,10 @@ def compile_source(source: Source, architecture: int) -> Compiled:
     if compiler_version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own, which would skip the assembler and its report
     key = files, source.kernels, options, compiler_version()
-    stored = remembered_bytes("kernels", key, lambda: msgpack.packb(_compile(files, source.kernels, options)))
-    cubin, symbols, log = msgpack.unpackb(stored)
+    stored = remembered_bytes(
+        "kernels", key, lambda: msgpack.encode(_compile(files, source.kernels, options))
+    )
+    cubin, symbols, log = msgpack.decode(stored)
     return Compiled(cubin, symbols, _usages(log, symbols))
 
 
