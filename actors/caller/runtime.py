@@ -36,7 +36,7 @@ def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None)
                 recovery.run()
 
         with closing(recovery.coordinator) as coordinator:
-            threading.Thread(target=recover, name="pipe-supervisor", daemon=True).start()
+            threading.Thread(target=recover, name="pipe-recovery", daemon=True).start()
             yield coordinator
 
 

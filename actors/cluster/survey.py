@@ -25,7 +25,7 @@ def survey(
 ) -> ClusterSurvey:
     everyone, free = [node for node in living_nodes() if node.id not in gone], reservation.free()
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
-    scouts = [
+    members = [
         group.add(
             actor.ScoutActor,
             f"the survey of node {node}",
@@ -36,15 +36,15 @@ def survey(
         )
         for node in nodes
     ]
-    for node, scout in zip(nodes, scouts, strict=True):
+    for node, member in zip(nodes, members, strict=True):
         gpus = reservation.free_gpus(node, int(free[node.id]["GPU"])) if request.gpus else []
         model = request.own_model if node.is_home else request.model
-        group.load(scout, runner.scout, model, gpus, len(nodes) > 1)
-    group.until(lambda: all(scout.result or scout.failure for scout in scouts))
+        group.load(member, runner.survey_node, model, gpus, len(nodes) > 1)
+    group.until(lambda: all(member.result or member.failure for member in members))
     hosts = {}
-    for node, scout in zip(nodes, scouts, strict=True):
-        host, digest = scout.result or (None, None)
-        if host and digest == scouts[0].result[1]:
+    for node, member in zip(nodes, members, strict=True):
+        host, digest = member.result or (None, None)
+        if host and digest == members[0].result[1]:
             hosts[node.id] = _what_is_free(node, host, free[node.id])
         elif not request.lenient:
             raise InputError(

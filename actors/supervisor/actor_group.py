@@ -1,4 +1,4 @@
-"""This is where the supervisor's process notices a dead or hung worker.
+"""An actor group starts, watches and ends actors, in the supervisor's process. It notices dead and hung ones.
 
 From its `load` on, each actor has one call under way, so its death is seen at once. Each answer is a
 heartbeat, and those tell a hung worker from a slow one.

@@ -152,12 +152,12 @@ class Supervisor:
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey:
         with self._working():
-            scouts, gone = self._new_group(), self._group.gone
+            surveyors, gone = self._new_group(), self._group.gone
             self._group.gone = set()  # a later attempt tries those nodes again
             try:
-                return survey(request, scouts, self._reservation, gone)
+                return survey(request, surveyors, self._reservation, gone)
             finally:
-                scouts.dismiss(wait=False)
+                surveyors.dismiss(wait=False)
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         with self._working():

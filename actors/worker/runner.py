@@ -1,4 +1,4 @@
-"""Inside an actor, one thread loads its role and then serves, while the main thread answers for it."""
+"""A runner hosts one worker in an actor. A thread loads and serves it, and the main one sends heartbeats."""
 
 import io
 import os
@@ -136,7 +136,7 @@ def load_cache(plan: Plan, host: int) -> Role:
     )
 
 
-def scout(model: str, gpus: Sequence[int], compare: bool) -> Role:
+def survey_node(model: str, gpus: Sequence[int], compare: bool) -> Role:
     """Surveys a node for the planner. It opens only the given GPUs, since others may be using the rest."""
     checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[index] if visible else str(index) for index in gpus]

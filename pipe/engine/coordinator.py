@@ -147,7 +147,7 @@ class Coordinator:
         self._deliver()
 
     def fail(self, cause: str) -> None:
-        """Ends all requests with an error, and hang up on the stages. Only the first cause is kept."""
+        """Ends all requests with an error, and hangs up on the stages. Only the first cause is kept."""
         with self._lock:
             if self.failure:
                 return

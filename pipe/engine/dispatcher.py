@@ -49,7 +49,7 @@ class InFlightBatch:
     time: float = field(default_factory=time.monotonic)
     finishing: list[Sequence] = field(default_factory=list)  # whose last row it holds, with no drafts
     sampled: list[Sequence] = field(default_factory=list)  # those of them that want a token
-    rated: list[Sequence] = field(default_factory=list)  # that want their prompt's log-probabilities
+    wants_logprobs: list[Sequence] = field(default_factory=list)  # of their prompts
     drafted: dict[Sequence, int] = field(default_factory=dict)  # so many samples each, after `sampled`
 
     @property
@@ -68,7 +68,7 @@ def _make_micro_batch(
         state = states[sequence]
         if index >= batch.decodes and (request := state.prompt_logprob_request(chunk, rows)):
             prompt_logprobs.append(request)
-            sent.rated.append(sequence)
+            sent.wants_logprobs.append(sequence)
         rows += len(chunk.tokens)
         if sequence in batch.draft_chunks:
             draft_samples += (own := draft_sample_requests(state, sequence.drafts, rows, len(chunk.tokens)))
@@ -296,9 +296,9 @@ class Dispatcher:
             self._scheduler.remove(state.sequence)
             state.sequence = None
 
-    def _acquit(self, state: RequestState) -> None:
+    def _clear_suspect(self, state: RequestState) -> None:
         """Lets the others run again, or else the next suspect."""
-        if self._isolator.acquit(state):
+        if self._isolator.clear(state):
             if self._isolator.suspects:
                 self._withdraw(state)
             self._offer_all()
@@ -329,23 +329,23 @@ class Dispatcher:
         """Retires a micro-batch, and gives each of its requests what the last stage found."""
         batch, rest = sent.batch, iter(result.samples)
         samples = {sequence: next(rest) for sequence in sent.sampled}
-        logprobs = dict(zip(sent.rated, result.prompt_logprobs, strict=True))
-        unsound = [batch.sequences[index] for index in result.non_finite_chunks]
-        following = self._accept_drafts(sent, rest, unsound)
-        broken = [sequence for sequence in unsound if sequence not in batch.draft_chunks]
+        logprobs = dict(zip(sent.wants_logprobs, result.prompt_logprobs, strict=True))
+        non_finite = [batch.sequences[index] for index in result.non_finite_chunks]
+        following = self._accept_drafts(sent, rest, non_finite)
+        broken = [sequence for sequence in non_finite if sequence not in batch.draft_chunks]
         broken += [sequence for sequence, sample in samples.items() if sample is None]
-        broken += [sequence for sequence, rated in logprobs.items() if None in rated]
+        broken += [sequence for sequence, scored in logprobs.items() if None in scored]
         self._retire(batch, broken, _NOT_NUMBERS)
-        for sequence, rated in logprobs.items():
+        for sequence, scored in logprobs.items():
             if state := self._scheduled.get(sequence):
-                state.add_prompt_logprobs([each for each in rated if each])
+                state.add_prompt_logprobs([each for each in scored if each])
         samples.update(following)
         for sequence in (*sent.finishing, *following):
             if state := self._scheduled.get(sequence):
                 self._answer(state, samples.get(sequence), verifies=sequence in following)
 
     def _accept_drafts(
-        self, sent: InFlightBatch, samples: Iterator[Sample | None], unsound: list[Sequence]
+        self, sent: InFlightBatch, samples: Iterator[Sample | None], non_finite: list[Sequence]
     ) -> dict[Sequence, Sample]:
         """Hands out each sequence's right drafts, and returns the sample that follows them."""
         following = {}
@@ -354,7 +354,7 @@ class Dispatcher:
             if sent.batch.draft_chunks[sequence].rejected:
                 continue
             state = self._scheduled[sequence]
-            if sequence in unsound or not (kept := verify(sequence.drafts, own)):
+            if sequence in non_finite or not (kept := verify(sequence.drafts, own)):
                 state.speculates = False
                 self._scheduler.retract(sequence)
                 continue
@@ -381,7 +381,7 @@ class Dispatcher:
             self.end(state, _NOTHING_ALLOWED if sample else None)
             return
         if self._isolator.suspects and len(state.tokens) > state.admitted_tokens:  # a decode has come through
-            self._acquit(state)
+            self._clear_suspect(state)
         chosen, logprob, top = sample
         if state.sequence and state.sequence.drafts and state.sequence.drafts[0] == chosen:
             state.accepted += 1

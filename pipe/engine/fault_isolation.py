@@ -35,7 +35,7 @@ class FaultIsolator:
             self.suspects.append(state)
         return None
 
-    def acquit(self, state: RequestState) -> bool:
+    def clear(self, state: RequestState) -> bool:
         """Takes a request off the suspects, and returns whether it was one."""
         if was_suspect := state in self.suspects:
             self.suspects.remove(state)
@@ -44,7 +44,7 @@ class FaultIsolator:
     def forget(self, state: RequestState) -> bool:
         """Drops a request that ends, and returns whether it was a suspect."""
         self._breaks.pop(state, None)
-        return self.acquit(state)
+        return self.clear(state)
 
     def _count_break(self, state: RequestState) -> int:
         breaks = self._breaks.setdefault(state, _Breaks())

@@ -98,13 +98,13 @@ class RequestState:
             else None
         )
 
-    def add_prompt_logprobs(self, rated: list[PromptToken]) -> None:
-        self.prompt_logprobs += rated
+    def add_prompt_logprobs(self, scored: list[PromptToken]) -> None:
+        self.prompt_logprobs += scored
         if self.sequence:
             self.sequence.reusable = self._first_unrated_row()
 
     def _first_unrated_row(self) -> int:
         """Returns the first row whose next prompt token still needs its log-probability."""
-        rated = len(self.prompt_logprobs)
-        pending = self.request.prompt_logprobs is not None and rated < self._prompt_tokens - 1
-        return rated if pending else sys.maxsize
+        scored = len(self.prompt_logprobs)
+        pending = self.request.prompt_logprobs is not None and scored < self._prompt_tokens - 1
+        return scored if pending else sys.maxsize

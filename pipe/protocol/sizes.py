@@ -40,7 +40,7 @@ def room_for_sequences(link: LinkSize, capacity: Capacity) -> int:
 def _common_bytes(capacity: Capacity) -> int:
     return (
         _FIXED_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
-    )  # each row's token, and the next one to be rated
+    )  # each row's token, and the next one to be scored
 
 
 def micro_batches_in_flight(workers: int) -> int:

@@ -110,7 +110,7 @@ class Scheduler:
             sequence.lacks_token, self._may_admit = False, True
 
     def retract(self, sequence: Sequence) -> None:
-        """Rejects a sequence's drafts, which came back unsound, and feeds their known tokens again."""
+        """Rejects a sequence's drafts, which came back as NaN, and feeds their known tokens again."""
         self._draft_chunks.rewind(sequence)
         self._ready.append(sequence)
 

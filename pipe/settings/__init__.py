@@ -1,7 +1,8 @@
 """`Settings` declares each thing that a user can ask of the planner, once.
 
-To add a flag, add a field with `setting()`, and read it where it matters. The command line, `launch.start`,
-the range checks and saved plans follow. This package imports nothing slow, since `pipe --help` needs it.
+To add a flag, add a field with `setting()`, and read it where it matters. The command line, `launch.start`
+and the range checks follow, and with `saved=True` saved plans too. This package imports nothing slow, since
+`pipe --help` needs it.
 """
 
 import os

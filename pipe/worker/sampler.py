@@ -32,9 +32,9 @@ def sample_token(logits: Logits, request: SampleRequest) -> Sample | None:
     sampling = unpack_sampling(request.sampling)
     adjusted = request.biases or request.recent or request.mask is not None or best in request.banned
     token = _choose(logits, request, sampling) if sampling.temperature or adjusted else best
-    if request.logprobs is None or not (rated := token_logprobs(logits, token, request.logprobs)):
+    if request.logprobs is None or not (scored := token_logprobs(logits, token, request.logprobs)):
         return Sample(token, None, [])
-    return Sample(token, *rated)
+    return Sample(token, *scored)
 
 
 def token_logprobs(logits: Logits, token: int, best: int) -> PromptToken | None:
