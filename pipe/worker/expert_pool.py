@@ -16,14 +16,13 @@ from pipe.protocol.messages import (
     BatchFailed,
     ExpertReply,
     ExpertRequest,
-    Message,
     PipelineFailed,
     fit_cause,
     receive,
     send,
     unexpected,
 )
-from pipe.transport.link import LinkClosed, Receiver, Sender, wait_for
+from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender, wait_for
 from pipe.worker.loading import named_failures
 
 
@@ -64,6 +63,8 @@ class RingExpertClient:
     def collect(self) -> ExpertReply:
         try:
             reply = receive(self.replies)
+        except MalformedMessage:
+            raise
         except LinkClosed as error:
             raise PoolGone from error
         match reply:
@@ -98,13 +99,17 @@ class ExpertPool:
         while present:
             for requests in wait_for(present):
                 try:
-                    send(stages[requests], self._reply(receive(requests)))
+                    send(stages[requests], self._reply(requests))
                 except LinkClosed:  # its neighbours report that, so the others must not blame the pool
                     present.remove(requests)
 
-    def _reply(self, request: Message) -> ExpertReply | BatchFailed | PipelineFailed:
-        if not isinstance(request, ExpertRequest):
-            raise unexpected(request)
+    def _reply(self, requests: Receiver) -> ExpertReply | BatchFailed | PipelineFailed:
+        """Takes one request, and returns what its stage is told."""
+        try:
+            if not isinstance(request := receive(requests), ExpertRequest):
+                raise unexpected(request)
+        except MalformedMessage as error:  # its stage is still there, and waits for a reply
+            return PipelineFailed(fit_cause(f"the expert pool got a malformed message: {error}"))
         self.turns, self.computing, began = self.turns + 1, True, time.monotonic()
         try:
             rows = self._experts.compute(request.layer, request.x, request.route)

@@ -12,10 +12,10 @@ from pipe.errors import PipelineError
 from pipe.planning.planner import make_plan
 from pipe.program.batch import StateCopy
 from pipe.program.program import ALL_LAYERS
-from pipe.protocol.messages import BatchFailed, ExpertReply, MicroBatch, receive, send
+from pipe.protocol.messages import BatchFailed, ExpertReply, MicroBatch, PoolHello, encode, receive, send
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
-from pipe.transport.link import LinkClosed, LinkSize
+from pipe.transport.link import LinkClosed, LinkSize, MalformedMessage
 from pipe.transport.ring import RingListener, RingSender
 from pipe.worker.expert_pool import RingExpertClient
 from pipe.worker.interleaver import Interleaver
@@ -67,6 +67,24 @@ def test_a_read_that_fails_in_the_pool_fails_only_its_request(moe, monkeypatch):
             with pytest.raises(PipelineError, match="bad sector"):
                 answer(pooled, prompt=PROMPT[1:], **GREEDY)
         assert [token[0] for token in answer(pooled, prompt=PROMPT, **GREEDY)] == [t[0] for t in expected]
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [(b"\xc1", "it is not msgpack"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
+)
+def test_a_malformed_request_fails_the_pipeline_with_its_cause(moe, monkeypatch, header, cause):
+    with start(moe, 1, micro_batch=8, experts="pool") as pooled:
+        monkeypatch.setattr(RingExpertClient, "submit", lambda client, *_: client.requests.send(header))
+        with pytest.raises(PipelineError, match=f"the expert pool got a malformed message: {cause}"):
+            answer(pooled, prompt=PROMPT, **GREEDY)
+
+
+def test_a_malformed_reply_is_not_taken_for_the_pools_end():
+    (requests, _), (replies, received) = link(), link()
+    replies.send(b"\xc1")
+    with pytest.raises(MalformedMessage):
+        RingExpertClient(requests, received).collect()
 
 
 def link():
