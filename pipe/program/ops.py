@@ -4,7 +4,7 @@ An op is plain data: it reads values and checkpoint tensors, and writes one new 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
@@ -382,8 +382,10 @@ class Experts(Op):
         return replace(self.mlp, gate=gate, up=up, down=down)
 
 
-def _gather(stack: Tensor, experts: Sequence[int]) -> Tensor:
+def _gather(stack: Tensor, experts: tuple[int, ...]) -> Tensor:
     """Returns the stack of these experts alone, wherever they lie in the files."""
+    if experts == tuple(range(len(experts))):  # one run of a file loads without a further copy
+        return replace(stack, shape=(len(experts), *stack.shape[1:]))
     size = stack.nbytes // stack.shape[0]
     paths, offsets, _ = zip(*(next(stack.extents(expert * size, size)) for expert in experts), strict=True)
     apart = Matrices(size, paths, offsets, stack.stored_names)

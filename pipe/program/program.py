@@ -69,7 +69,7 @@ class Program:
     """A program holds the segments that one stage runs."""
 
     body: Segment  # runs on every token of a micro-batch
-    head: Segment | None  # on the last stage; runs on the rows that are scored
+    head: Segment | None  # on the last stage; runs on the rows whose logits are needed
     body_with_prefetch: Segment | None = None  # the body, with a prediction of each next layer's experts
 
     @cached_property

@@ -15,7 +15,7 @@ from pipe.worker.stage import Stage
 
 
 class LinkedStage:
-    """Making this loads a stage, which then waits for its links. Upstream connects to `address`."""
+    """This is a loaded stage that waits for its links. Upstream connects to `address`."""
 
     def __init__(
         self, plan: Plan, index: int, model: Model, cache: ExpertCache | None, network: Network
@@ -43,7 +43,7 @@ class LinkedStage:
 
 
 class LinkedPool:
-    """Making this loads a host's expert pool. Each of its stages connects to its own one of `addresses`."""
+    """This is a host's loaded expert pool. Each of its stages connects to its own one of `addresses`."""
 
     def __init__(self, plan: Plan, host: int, model: Model, cache: ExpertCache) -> None:
         self._size, self.pool = _pool_link(plan, host), ExpertPool(plan, host, model, cache)

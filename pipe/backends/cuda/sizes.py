@@ -71,7 +71,9 @@ def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
     if isinstance(op, ops.Linear):
         return [(op.projection.weight,)]
     assert isinstance(op, ops.FeedForward | ops.Experts)
-    gate, up, down = (op.loaded if isinstance(op, ops.Experts) else op.mlp).weights
+    gate, up, down = op.mlp.weights
+    if isinstance(op, ops.Experts) and op.resident:  # only the shapes matter, and `loaded` is slow to make
+        gate, up, down = (replace(stack, shape=(op.slots, *stack.shape[1:])) for stack in op.mlp.weights)
     return [(gate, up), (down,)]
 
 
@@ -282,21 +284,12 @@ def staging_bytes(streamed: Sequence[Experts]) -> int:
 def driver_bytes(program: Program, streamed: Sequence[Experts]) -> int:
     """Returns the allowance for what the driver takes by itself, with page tables for the pinned experts.
 
-    A plan charges a shared layer by its slots. Its pointer table and biases cover every expert, and this
-    allowance makes up the difference.
+    The null entries in shared layers' pointer tables, a few KiB each, come out of it.
     """
     pinned = sum(stack.nbytes for op in streamed for stack in op.mlp.weights)
-    allowance = DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE
-    for op in program.shared_layers.values():
-        is_streamed = any(each.layer == op.layer for each in streamed)  # which needs all biases anyway
-        allowance += _table_and_bias_bytes(op.slots, op.loaded.biases)
-        allowance -= _table_and_bias_bytes(op.count, () if is_streamed else op.mlp.biases)
-    return allowance
-
-
-def _table_and_bias_bytes(experts: int, biases: Sequence[Tensor]) -> int:
-    widened = sum(round_up(2 * bias.nbytes, ALIGN) for bias in biases if bias.type.name != "F32")
-    return round_up(_ENTRY_BYTES * experts, ALIGN) + sum(map(weight_bytes, biases)) + widened
+    shared = program.shared_layers.values()
+    nulls = sum(aligned(_ENTRY_BYTES * op.count) - aligned(_ENTRY_BYTES * op.slots) for op in shared)
+    return DRIVER_BYTES + pinned // _PINNED_BYTES_PER_TABLE_BYTE - nulls
 
 
 def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
@@ -306,8 +299,8 @@ def sums_bytes(streamed: Sequence[Experts], capacity: Capacity) -> int:
 def landing_floats(program: Program, capacity: Capacity) -> int:
     """Returns the size of one frame's place on the host, for pool requests and for the rows to sample."""
     sent = [cut.x.width + cut.route.width for cut in program.body.ops if isinstance(cut, SendToPool)]
-    scored = sum(value.width for value in program.body.outputs) if program.head else 0
-    return capacity.micro_batch_tokens * max([scored, *sent])
+    sampled = sum(value.width for value in program.body.outputs) if program.head else 0
+    return capacity.micro_batch_tokens * max([sampled, *sent])
 
 
 def logit_floats(program: Program, capacity: Capacity) -> int:

@@ -37,9 +37,7 @@ class Activations(NamedTuple):
 
 
 class Result(NamedTuple):
-    """This says where a matmul's result goes: out = addend + factor * result, or without an addend the
-    result.
-    """
+    """This says where a matmul's result goes. With an addend, out = addend + factor * result."""
 
     out: Buffer
     addend: Buffer | None = None

@@ -8,6 +8,7 @@ import pytest
 from pipe.backends.backend import NeedsExpertReply, NeedsPool, Storage, Streaming, forward
 from pipe.backends.cpu.pooled import PooledExperts
 from pipe.backends.cuda import sizes
+from pipe.backends.cuda.device.driver import DRIVER_BYTES
 from pipe.backends.cuda.executor import Graphs
 from pipe.backends.registry import footprint, open_backend
 from pipe.backends.torch.backend import TorchBackend
@@ -136,6 +137,21 @@ def test_a_shared_layer_takes_its_footprint(models, emulated, drivers, stream_fr
     planned = footprint("cuda", program, CAPACITY, streamed).total - sizes.driver_bytes(program, streamed)
     with shared_layer(models["gpt-oss"], emulated[0], (3,), stream_from=stream_from):
         assert drivers[0].identity.total_bytes - drivers[0].memory.free_bytes == planned
+
+
+def test_a_shared_layers_biases_do_not_come_out_of_the_drivers_allowance(models):
+    program = with_pool(load_model(models["gpt-oss"]).record(range(2)), {0: (3,), 1: (0,)})
+    assert all(op.mlp.biases and op.count <= 10 for op in program.shared_layers.values())  # tables of 256 B
+    assert sizes.driver_bytes(program, ()) == DRIVER_BYTES
+
+
+def test_the_lowest_experts_load_as_one_run_of_the_file(models):
+    whole = load_model(models["granitemoe"]).record(range(1))
+    lowest, scattered = (with_pool(whole, {0: held}).shared_layers[0] for held in [(0, 1), (1, 0)])
+    for loaded, stack in zip(lowest.loaded.weights, lowest.mlp.weights, strict=True):
+        assert not loaded.apart
+        assert (loaded.offset, loaded.nbytes) == (stack.offset, 2 * stack.nbytes // lowest.count)
+    assert all(stack.apart for stack in scattered.loaded.weights)
 
 
 def test_only_a_layer_with_resident_experts_masks_its_route(models):
