@@ -82,6 +82,14 @@ def test_spills_fail_only_in_decode_matmuls(selftest, monkeypatch, tmp_path, nam
     assert "sm_86 (dp4a, FMA)" in report and "sm_75 (dp2a, no FMA)" in report
 
 
+def test_the_json_gives_each_kernels_usage(selftest, monkeypatch, tmp_path):
+    (path := tmp_path / "kernel.cu").write_text(SPILLING.replace("NAME", "attend"))
+    monkeypatch.setattr(builds, "every_source", lambda variant: [variant.source(str(path), ("attend<100>",))])
+    _, printed, _ = selftest("--compile", "sm_86", "--json")
+    usage = json.loads(printed)["builds"][0]["kernels"]["attend<100>"]
+    assert usage.keys() == {"registers", "spilled_bytes", "stack_bytes"} and min(usage.values()) > 0
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

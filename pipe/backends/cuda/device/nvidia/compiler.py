@@ -23,6 +23,7 @@ class Usage(NamedTuple):
 
     registers: int
     spilled_bytes: int
+    stack_bytes: int  # spills, and arrays that could not stay in registers
 
 
 class Compiled(NamedTuple):
@@ -121,10 +122,11 @@ def _usages(log: str, symbols: dict[str, str]) -> dict[str, Usage]:
     """Returns the usage of each kernel that the assembler's report covers."""
     report = (
         r"Function properties for (\S+)\n"
-        r".*?\d+ bytes stack frame, (\d+) bytes spill stores.*\n"
+        r".*?(\d+) bytes stack frame, (\d+) bytes spill stores.*\n"
         r".*Used (\d+) registers"
     )
     found = {
-        symbol: Usage(int(registers), int(spilled)) for symbol, spilled, registers in re.findall(report, log)
+        symbol: Usage(int(registers), int(spilled), int(stack))
+        for symbol, stack, spilled, registers in re.findall(report, log)
     }
     return {kernel: found[symbol] for kernel, symbol in symbols.items() if symbol in found}
