@@ -1,5 +1,6 @@
 """This module reads the text of -p, -f or standard input, and tells piped text from a pipe left open."""
 
+import codecs
 import logging
 import os
 import re
@@ -135,8 +136,9 @@ def exact_text(prompt: str | None, file: str | None) -> str:
 def read_prompt(file: str | None) -> str:
     """Returns the text that a person sees in the file, whichever editor saved it. None is standard input."""
     name, content = _read(file)
-    text = decode_text(name, content)
-    if "\0" in text:
+    # With a NUL among its first two bytes, any file would decode as UTF-16.
+    starts_with_nul = b"\0" in content[:2] and not content.startswith(codecs.BOM_UTF32_BE)
+    if starts_with_nul or "\0" in (text := decode_text(name, content)):
         raise InputError(f"{name}: holds NUL bytes, like a binary file or unmarked UTF-16; save it as UTF-8")
     return re.sub("\r\n?", "\n", text).removesuffix("\n")
 

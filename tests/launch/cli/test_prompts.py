@@ -32,12 +32,20 @@ def test_a_prompt_reads_the_same_however_it_was_saved(saved, mark, encoding, new
     [
         ("one\ncafé".encode("cp1252"), r"line 2 is not UTF-8 \(byte 0xE9\)"),
         (b"\x7fELF\2\1\1\0", "NUL bytes"),
+        (b"a\0bc", "NUL bytes"),
+        (b"\0a", "NUL bytes"),
+        *(("hello".encode(f"utf-{kind}"), "NUL bytes") for kind in ("16-le", "16-be", "32-le", "32-be")),
         ("hello".encode("utf-16")[:-1], "not UTF-16"),
     ],
 )
 def test_bytes_that_are_not_text_are_refused(saved, content, cause):
     with pytest.raises(InputError, match=cause):
         read_prompt(saved(content))
+
+
+@pytest.mark.parametrize("text", ["a", "é", "ab", "中"])
+def test_a_prompt_may_be_shorter_than_a_mark(saved, text):
+    assert read_prompt(saved(text.encode())) == text
 
 
 def test_exact_reading_keeps_every_byte(saved):
