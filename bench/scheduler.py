@@ -54,7 +54,7 @@ def scheduler_step(plan: Plan) -> Step:
 
 
 def dispatcher_step(plan: Plan) -> Step:
-    """Also encodes micro-batches, decodes results, tunes, and hands tokens to idle listeners."""
+    """Returns a step that schedules, encodes the micro-batch, decodes a result and hands out its tokens."""
     dispatcher, stages = Dispatcher(plan), len(plan.stages)
     dispatcher.fix_micro_batches(stages)
     results: deque[bytes] = deque()

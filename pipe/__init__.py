@@ -1,1 +1,1 @@
-"""The library: checkpoints, models, back ends, planner and engine. See docs/architecture.md."""
+"""This library holds the model formats, back ends, planner and engine. See docs/architecture.md."""

@@ -35,7 +35,6 @@ def parse_margins(text: str, flag: str) -> tuple[int, ...]:
 
 def format_size(size: int) -> str:
     """Returns a size as people read it, in the largest binary unit that fits."""
-
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB")):
         if size >= 1024**power:
             return f"{size / 1024**power:.{1 if power == 2 else 2}f} {unit}"

@@ -13,9 +13,8 @@ from pipe.errors import PipelineError
 from pipe.protocol.request import Prefill, Token
 from pipe.text.parsing.answers import Part
 
-FinishReason = Literal[
-    "stop", "length", "tool_calls", "cancelled"
-]  # "tool_calls" is a stop after whole calls
+# "tool_calls" is a stop after whole calls.
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Generation:

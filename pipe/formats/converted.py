@@ -8,6 +8,7 @@ from pipe.formats.cache import CONVERT_VERSION, create_folder, entry_folder, loc
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store
+from pipe.formats.io.atomic import write_atomically
 from pipe.formats.sources import MAIN, HubRepo
 
 DEFAULT_QUANT = "Q8_0"
@@ -86,7 +87,7 @@ def _convert(source: Path | HubRepo, path: Path, quant: str) -> None:
             entry.rmdir()  # only if empty: a mistyped name leaves no folder
         raise
     if isinstance(source, HubRepo):
-        path.with_suffix(".commit").write_text(folder.name)
+        write_atomically(path.with_suffix(".commit"), folder.name.encode())
     for outdated in entry.glob(f"{quant}-v*.gguf"):
         if outdated != path:
             outdated.unlink(missing_ok=True)

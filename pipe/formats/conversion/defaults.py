@@ -35,9 +35,8 @@ def chat_templates(folder: Path) -> dict[str, Any]:
     """
     templates = _configured_templates(folder / "tokenizer_config.json")
     if (path := folder / "chat_template.jinja").exists():
-        templates["default"] = decode_text(path, read_small_file(path, MAX_TEMPLATE_BYTES)).replace(
-            "\r\n", "\n"
-        )
+        text = decode_text(path, read_small_file(path, MAX_TEMPLATE_BYTES))
+        templates["default"] = text.replace("\r\n", "\n")
     keys: dict[str, Any] = {}
     if default := templates.pop("default", None):
         keys["tokenizer.chat_template"] = default
