@@ -65,8 +65,8 @@ def test_plain_pytest_skips_them_all(tmp_path):
     assert run_pytest(tmp_path, "") == (0, set())
 
 
-def test_make_test_loads_the_plugin():
+def test_ci_loads_the_plugin():
     commands = subprocess.check_output(
-        ["make", "--dry-run", "test"], cwd=ROOT, env={"PATH": os.environ["PATH"]}
+        [ROOT / ".ci/run"], env={"PATH": os.environ["PATH"], "MAKEFLAGS": "--dry-run"}
     )
     assert f"-m pytest {PLUGIN}" in commands.decode()

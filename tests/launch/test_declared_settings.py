@@ -20,8 +20,10 @@ FIELD = """
     )
 """
 PRELUDE = """
-import sys, pipe
-pipe.__path__.insert(0, sys.argv.pop(1))
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("pipe.settings", sys.argv.pop(1))
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
 import launch
 from launch.cli.main import main
 """
@@ -33,7 +35,7 @@ def run(tmp_path):
     copy.write_text(copy.read_text().replace("    imagine: bool", FIELD + "    imagine: bool"))
 
     def run(script, *words, **variables):
-        command = [sys.executable, "-c", PRELUDE + script, tmp_path, *words]
+        command = [sys.executable, "-c", PRELUDE + script, copy, *words]
         return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
     return run
