@@ -71,7 +71,7 @@ def test_a_read_that_fails_in_the_pool_fails_only_its_request(moe, monkeypatch):
 
 @pytest.mark.parametrize(
     ("header", "cause"),
-    [(b"\xc1", "it is not msgpack"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
+    [(b"\xc1", "it is of no known kind"), (encode(PoolHello("a"))[0], "this link carries no PoolHello")],
 )
 def test_a_malformed_request_fails_the_pipeline_with_its_cause(moe, monkeypatch, header, cause):
     with start(moe, 1, micro_batch=8, experts="pool") as pooled:
