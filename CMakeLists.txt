@@ -40,6 +40,9 @@ endif()
 # A checkout needs only the kernels that its own processor would run, and those build in half the time.
 if(SKBUILD_STATE STREQUAL "editable")
   file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
+  if(features MATCHES "avx2" AND features MATCHES "fma" AND features MATCHES "f16c")
+    set(portable -O1)  # here they are only checked, and -O3 takes the longest over them
+  endif()
   if(NOT features MATCHES "avx512bw")
     list(REMOVE_ITEM instruction_sets avx512 avx512_vnni)
   elseif(features MATCHES "avx512_vnni")
