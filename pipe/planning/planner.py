@@ -32,7 +32,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     search = Search(catalog, machine)
     placement, sizes, plan = search.best()
     sizes, plan = grow_context(placement, Fit(sizes, plan))
-    plan = replace(plan, settings=settings, warnings=(*search.manual.warnings, *plan.warnings))
+    plan = replace(plan, warnings=(*search.manual.warnings, *plan.warnings))
     if not fits(plan):
         return replace(plan, shortfall=refusal(plan, catalog, machine))
     warnings, note = (*plan.warnings, *remarks(plan, placement)), cost_of_more(placement, sizes, plan)

@@ -38,9 +38,8 @@ def room_for_sequences(link: LinkSize, capacity: Capacity) -> int:
 
 
 def _common_bytes(capacity: Capacity) -> int:
-    return (
-        _FIXED_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
-    )  # each row's token, and the next one to be scored
+    """Returns the fixed part of a header, with each row's token and the next one to be scored."""
+    return _FIXED_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
 
 
 def micro_batches_in_flight(workers: int) -> int:
