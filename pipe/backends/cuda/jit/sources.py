@@ -57,11 +57,13 @@ class Variant(NamedTuple):
     dp4a: bool = True
     fused_multiply_add: bool = True
     tensor_cores: bool = True  # if not, prompts take the decode kernels too
+    cublas_rows: int = 0  # from so many rows on, if any, dense matrices are expanded for cuBLAS
+    turing: bool = False  # a later GPU runs Turing's `mma` shapes too, to test them
 
     def source(self, file: str, kernels: tuple[str, ...], codebooks: tuple[str, ...] = ()) -> Source:
-        return Source(
-            file, kernels, () if self.dp4a else (("USE_DP2A", 1),), self.fused_multiply_add, codebooks
-        )
+        switches = {"USE_DP2A": not self.dp4a, "TURING": self.turing and "mma.cuh" in source_files(file)}
+        defines = tuple((name, 1) for name, is_on in switches.items() if is_on)
+        return Source(file, kernels, defines, self.fused_multiply_add, codebooks)
 
 
 PLAIN = Variant()

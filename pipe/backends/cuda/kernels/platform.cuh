@@ -1,4 +1,4 @@
-// This has what NVRTC lacks without headers, and the only inline PTX. The emulator replaces the guarded part.
+// This has what NVRTC lacks without headers. The emulator replaces the guarded part, which is inline PTX.
 #pragma once
 
 using int8_t = signed char;
