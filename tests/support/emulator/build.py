@@ -25,7 +25,8 @@ COMMON = [
     "-fcf-protection=none",  # a shadow stack would not follow the fibers
     "-fno-stack-protector",
 ]
-RUNTIME = [*COMMON, "-std=c++20", "-O2", "-fno-semantic-interposition"]
+# Kernels find the loaded runtime by its soname, so their builds outlast a change to its .cpp files.
+RUNTIME = [*COMMON, "-std=c++20", "-O3", "-fno-semantic-interposition", "-Wl,-soname,pipe-emulator.so"]
 KERNELS = [
     *COMMON,
     "-std=c++17",
@@ -44,6 +45,16 @@ KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__(\([^{;]*?\))
 def with_thread_limits(text):
     """The host compiler has no place for launch bounds, so each kernel starts by checking its own."""
     return KERNEL_HEAD.sub(lambda head: f"{head[0]} emulator::limit_threads{head[1] or '()'};", text)
+
+
+def replacing(file, old, new):
+    """An `edit` that puts a mistake into one place of a file."""
+
+    def edit(name, text):
+        assert name != file or text.count(old) == 1, f"{file} has {old!r} {text.count(old)} times"
+        return text.replace(old, new) if name == file else text
+
+    return edit
 
 
 def run_compiler(*arguments, text=None):
@@ -75,8 +86,8 @@ def cached_library(name, contents, make):
 
 @cache
 def runtime_library():
-    sources = [HERE / name for name in ("scheduler.cpp", "memory.cpp", "instructions.cpp")]
-    contents = [path.read_text() for path in [*sources, HERE / "launch.h", HERE / "runtime.h"]]
+    sources = sorted(HERE.glob("*.cpp"))
+    contents = [path.read_text() for path in [*sources, *sorted(HERE.glob("*.h"))]]
     return cached_library(
         "runtime", (contents, RUNTIME), lambda path: run_compiler(*RUNTIME, "-shared", *sources, "-o", path)
     )
@@ -88,10 +99,9 @@ def kernel_library(source, edit=None):
         files = {name: edit(name, text) for name, text in files.items()}
     files = {name: with_thread_limits(text) for name, text in files.items()}
     entries = "".join(f"*entries++ = emulator::entry({name});\n" for name in source.kernels)
-    unit = (
-        f'#include "builtins.h"\n#include "{next(iter(files))}"\n#include "entries.h"\n'
-        f"EXPORTED void list_entries(emulator::Entry* entries) {{\n{entries}}}\n"
-    )
+    before = ["runtime.h", "builtins.h", *(["mma.h"] if "mma.cuh" in files else [])]
+    unit = "".join(f'#include "{name}"\n' for name in (*before, next(iter(files)), "entries.h"))
+    unit += f"EXPORTED void list_entries(emulator::Entry* entries) {{\n{entries}}}\n"
     flags = [*KERNELS, *(f"-D{name}={value}" for name, value in source.defines)]
     runtime = runtime_library()
 
@@ -103,5 +113,5 @@ def kernel_library(source, edit=None):
         run_compiler(*flags, *include, "-c", "-x", "c++", "-", "-o", compiled, text=unit)
         run_compiler("-shared", "-Wl,--no-undefined", compiled, runtime, "-o", path)
 
-    headers = [(HERE / name).read_text() for name in ("builtins.h", "entries.h")]
-    return cached_library(Path(source.file).stem, (files, unit, flags, headers, runtime), make)
+    headers = [(HERE / name).read_text() for name in (*before, "entries.h")]
+    return cached_library(Path(source.file).stem, (files, unit, flags, headers), make)

@@ -18,24 +18,10 @@
 #define __shared__ static thread_local
 #define UNROLL
 #define UNCHECKED __attribute__((no_sanitize("thread"), noipa))
-#define CALLER emulator::Place place = {__builtin_FILE(), __builtin_LINE()}
 
 // Constant for any one thread. The runtime changes them while that thread is switched out.
 extern "C" const uint3 threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = emulator::LANES;
-
-#define VECTORS(name, T)                                       \
-    struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
-    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };   \
-    inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
-    inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-VECTORS(char, signed char)
-VECTORS(uchar, unsigned char)
-VECTORS(short, short)
-VECTORS(ushort, unsigned short)
-VECTORS(int, int)
-VECTORS(uint, unsigned)
-VECTORS(float, float)
 
 inline void __syncthreads(CALLER) { emulator::sync_block(place); }
 inline int __syncthreads_or(int yes, CALLER) { return emulator::any_in_block(yes, place); }
@@ -45,6 +31,7 @@ inline void __threadfence() {}
 inline void __threadfence_system() { asm volatile("" ::: "memory"); }
 inline unsigned __ballot_sync(unsigned mask, bool yes, CALLER) { return emulator::vote(mask, yes, place); }
 inline bool __any_sync(unsigned mask, bool yes, CALLER) { return emulator::vote(mask, yes, place); }
+inline unsigned __match_any_sync(unsigned mask, int key, CALLER) { return emulator::match(mask, key, place); }
 inline bool __all_sync(unsigned mask, bool yes, CALLER) { return !emulator::vote(mask, !yes, place); }
 
 template <typename T>
@@ -88,10 +75,21 @@ ATOMIC(atomicAdd, old + value)
 ATOMIC(atomicMax, old > value ? old : value)
 ATOMIC(atomicMin, old < value ? old : value)
 ATOMIC(atomicExch, value)
+ATOMIC(atomicOr, old | value)
 
 template <typename T>
 T __ldg(const T* address) {
     return *address;
+}
+
+template <typename T>
+T __ldcg(const T* address) {
+    return *address;
+}
+
+template <typename T>
+void __stcg(T* address, T value) {
+    *address = value;
 }
 
 template <typename A, typename B>
@@ -151,6 +149,7 @@ inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline bool isnan(float x) { return __builtin_isnan(x); }

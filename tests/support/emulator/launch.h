@@ -46,7 +46,14 @@ extern char stacks[MOST_THREADS][STACK_BYTES];
 
 // Abandons the launch.
 [[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+// The whole warp must join. It runs once, when all lanes have, and orders no memory.
+using Collective = void (*)();
+void join_warp(Collective collective, Place place);
+
 void watch_memory(const Launch& launch);
+void check_matrix_row(const void* row);
+void forget_copies();  // those that the last block never awaited
 
 }  // namespace emulator
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "launch.h"
+#include "mma.h"
 
 namespace emulator {
 namespace {
@@ -27,6 +28,7 @@ struct Touch {
 // The history of four bytes of shared memory.
 struct Cell {
     Word poisoned = 0;
+    bool awaits_copy = false;
     Touch write, read;
 };
 
@@ -40,7 +42,14 @@ struct SharedMemory {
     }
 };
 
+struct Copy {
+    uint4* target;
+    const uint4* source;
+};
+
 const Launch* launch;
+std::vector<Copy> copies[MOST_THREADS];  // started, and not yet awaited
+int copying_threads;                     // none after so many has any
 std::vector<Range> allowed;
 std::vector<bool> variable_used;
 Word shared_bytes;
@@ -73,7 +82,9 @@ void check_shared(SharedMemory& memory, Word address, Word size, Access access) 
             std::memset(reinterpret_cast<char*>(memory.range.start + word), 0xff,
                         std::min<Word>(4, memory.range.size - word));
             cell.poisoned = clock.now;
+            cell.awaits_copy = false;
         }
+        if (cell.awaits_copy) fault("race: thread %d has not awaited its copy to here", cell.write.thread);
         const unsigned char bytes =
             (1 << std::min<Word>(4, end - word)) - (1 << (std::max(word, start) - word));
         // Several threads may write one place, as when any of them raises a flag.
@@ -87,6 +98,24 @@ void check_shared(SharedMemory& memory, Word address, Word size, Access access) 
         if (access == Access::write) cell.write = touch;
         if (access == Access::read && !cell.read.races(bytes)) cell.read = touch;
     }
+}
+
+// For the instructions that take 16 bytes of shared memory and nothing else.
+SharedMemory& holder_of(const void* row, const char* instruction) {
+    const Word address = reinterpret_cast<Word>(row);
+    if (address % 16) fault("misaligned address %p for %s", row, instruction);
+    if (static_memory.range.holds(address, 16)) return static_memory;
+    if (dynamic_memory.range.holds(address, 16)) return dynamic_memory;
+    fault("out of bounds: %s needs shared memory, and %p is not in it", instruction, row);
+}
+
+void write_copy_target(uint4* target, bool has_landed) {
+    SharedMemory& memory = holder_of(target, "cp.async");
+    const Word address = reinterpret_cast<Word>(target);
+    Cell* cells = &memory.cells[(address - memory.range.start) / 4];
+    for (int word = 0; word < 4 && has_landed; word++) cells[word].awaits_copy = false;
+    check_shared(memory, address, 16, Access::write);
+    for (int word = 0; word < 4; word++) cells[word].awaits_copy = !has_landed;
 }
 
 // An argument that holds addresses opens their allocation, from the lowest of them on.
@@ -135,6 +164,12 @@ inline void check(const void* pointer, Word size, Access access) {
     check_unusual(address, size, access);
 }
 
+bool is_shared(Word address) {
+    return static_memory.range.holds(address, 1) || dynamic_memory.range.holds(address, 1);
+}
+
+bool is_global(Word address) { return !is_shared(address) && !allowed[0].holds(address, 1); }
+
 // The start of the record that GCC passes to each of its undefined-behaviour handlers.
 const Place& source_of(const void* record) { return *static_cast<const Place*>(record); }
 
@@ -153,6 +188,14 @@ void watch_memory(const Launch& request) {
 void* dynamic_shared() { return dynamic_storage.bytes; }
 
 void check_atomic(void* address, Word bytes) { check(address, bytes, Access::atomic); }
+
+void check_matrix_row(const void* row) {
+    check_shared(holder_of(row, "ldmatrix"), reinterpret_cast<Word>(row), 16, Access::read);
+}
+
+void forget_copies() {
+    while (copying_threads) copies[--copying_threads].clear();
+}
 
 #define SIZED_HOOKS(size)                                                         \
     void __tsan_read##size(void* address) { check(address, size, Access::read); } \
@@ -185,3 +228,23 @@ void __ubsan_handle_divrem_overflow_abort(void* record, Word, Word) {
 }  // extern "C"
 
 }  // namespace emulator
+
+using namespace emulator;
+
+void start_copy(uint4* target, const uint4* source) {
+    const Word address = reinterpret_cast<Word>(source);
+    if (address % 16) fault("misaligned address %p for cp.async", source);
+    if (!is_global(address)) fault("cp.async needs a source in global memory");
+    check(source, 16, Access::read);
+    write_copy_target(target, false);
+    copies[running].push_back({target, source});
+    copying_threads = std::max(copying_threads, running + 1);
+}
+
+void await_copies() {
+    for (const Copy& copy : copies[running]) {
+        write_copy_target(copy.target, true);
+        *copy.target = *copy.source;
+    }
+    copies[running].clear();
+}

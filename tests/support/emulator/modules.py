@@ -58,6 +58,7 @@ def thread_local_symbols(path):
 
 class Module:
     def __init__(self, path, count):
+        runtime()  # which the library needs
         self.library = library = ctypes.CDLL(str(path))
         for function in (library.locate_shared_anchor, library.image_start, library.image_end):
             function.restype = c_void_p

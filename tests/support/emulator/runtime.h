@@ -4,6 +4,19 @@
 
 #pragma GCC visibility push(default)
 
+#define VECTORS(name, T)                                       \
+    struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
+    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };   \
+    inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
+    inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+VECTORS(char, signed char)
+VECTORS(uchar, unsigned char)
+VECTORS(short, short)
+VECTORS(ushort, unsigned short)
+VECTORS(int, int)
+VECTORS(uint, unsigned)
+VECTORS(float, float)
+
 struct uint3 {
     unsigned x, y, z;
 };
@@ -40,11 +53,14 @@ void sync_warp(unsigned mask, Place place);
 // What that lane offers; poison if it has returned or does not exist.
 Word lane_value(unsigned mask, Word value, int lane, Place place);
 unsigned vote(unsigned mask, bool yes, Place place);
+unsigned match(unsigned mask, unsigned key, Place place);
 int lane() __attribute__((const));
 void* dynamic_shared() __attribute__((const));
 void check_atomic(void* address, Word bytes);
 
 }  // namespace emulator
+
+#define CALLER emulator::Place place = {__builtin_FILE(), __builtin_LINE()}
 
 // Out of line, since kernels compile twice as fast without them.
 #define PURE_FUNCTION __attribute__((const, nothrow, leaf))

@@ -22,14 +22,14 @@ alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 
 namespace {
 
-enum class Stop { returned, exchange, warp_barrier, block_barrier };
+enum class Stop { returned, exchange, collective, warp_barrier, block_barrier };
 
 struct Fiber {
     void* context[5];
     uint3 index;
     Stop stop;
     Place place;
-    Word offered;
+    Word offered;  // a value, or the collective
 };
 
 constexpr Word POISON = ~Word(0);
@@ -92,9 +92,20 @@ const char* file_name(Place place) {
 
 bool stopped_together(int one, int other) {
     const Fiber &a = fibers[one], &b = fibers[other];
-    if (a.stop == b.stop && a.place.line == b.place.line) return true;
+    const bool is_other_collective = a.stop == Stop::collective && a.offered != b.offered;
+    if (a.stop == b.stop && a.place.line == b.place.line && !is_other_collective) return true;
     std::snprintf(message, sizeof message, "divergent barrier: thread %d is at %s:%d, thread %d at %s:%d",
                   one, file_name(a.place), a.place.line, other, file_name(b.place), b.place.line);
+    return false;
+}
+
+bool run_collective(const Fiber& first) {
+    if (queued == LANES) {
+        reinterpret_cast<Collective>(first.offered)();
+        return true;
+    }
+    std::snprintf(message, sizeof message, "missing lanes: only %d of a warp reach %s:%d", queued,
+                  file_name(first.place), first.place.line);
     return false;
 }
 
@@ -119,6 +130,7 @@ bool run_warp(int warp, int threads, bool backwards) {
         }
         const Stop stop = fibers[queue[0]].stop;
         if (stop == Stop::block_barrier) return true;
+        if (stop == Stop::collective && !run_collective(fibers[queue[0]])) return false;
         if (stop == Stop::warp_barrier) clock.warp_synced[warp] = ++clock.now;
     }
 }
@@ -131,6 +143,7 @@ Word next_random(Word& state) {
 bool run_block(int threads, Word& random) {
     const int warps = (threads + LANES - 1) / LANES;
     clock.block_started = clock.now + 1;
+    forget_copies();
     do {
         clock.block_synced = ++clock.now;
         const Word order = next_random(random);
@@ -203,6 +216,18 @@ unsigned vote(unsigned mask, bool yes, Place place) {
     unsigned votes = 0;
     for (int lane = 0; lane < LANES; lane++) votes |= unsigned(exchanged[lane] == 1) << lane;
     return votes;
+}
+
+unsigned match(unsigned mask, unsigned key, Place place) {
+    exchange(mask, key, place);
+    unsigned same = 0;
+    for (int lane = 0; lane < LANES; lane++) same |= unsigned(exchanged[lane] == key) << lane;
+    return same;
+}
+
+void join_warp(Collective collective, Place place) {
+    fibers[running].offered = reinterpret_cast<Word>(collective);
+    pause(Stop::collective, place);
 }
 
 int lane() { return running % LANES; }

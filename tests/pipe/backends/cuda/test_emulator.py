@@ -8,11 +8,12 @@ import pytest
 
 from pipe.backends.cuda.device import flags
 from pipe.backends.cuda.device.driver import Buffer, DriverError, Source, host_address
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.program.program import Program, Segment
+from tests.support.emulator.build import replacing
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.arrays import from_gpu, on_gpu
 
@@ -56,11 +57,7 @@ class Rig:
 
 
 def mutated(old, new):
-    def edit(name, text):
-        assert name != "samples.cu" or text.count(old) == 1
-        return text.replace(old, new) if name == "samples.cu" else text
-
-    return Rig(edit=edit)
+    return Rig(edit=replacing("samples.cu", old, new))
 
 
 def faulty(**options):
@@ -139,6 +136,53 @@ def test_a_faulty_kernel_is_named(kernel, fault):
     rig = faulty()
     with pytest.raises(DriverError, match=f"{kernel}.*{fault}"):
         rig.run(kernel, 64, rig.put([0] * 64, np.int32), shared_bytes=4)
+
+
+def multiplier(kind, turing=False, edit=None):
+    kernel = f"multiply<{str(kind == np.int8).lower()}>"
+    rig = Rig(Variant(turing=turing).source(str(FOLDER / "collectives.cu"), (kernel,)), edit=edit)
+
+    def multiply(a, b, rounds=1, threads=32):
+        out = rig.driver.allocate(16 * 8 * 4)
+        rig.run(kernel, threads, out, rig.put(a, kind), rig.put(b, kind), rounds)
+        return rig.get(out, np.int32 if kind == np.int8 else np.float32).reshape(16, 8)
+
+    return multiply
+
+
+@pytest.mark.parametrize("turing", [False, True])
+def test_mma_multiplies_bytes_exactly(turing):
+    a, b = (np.random.default_rng(rows).integers(-128, 128, (rows, 32)) for rows in (16, 8))
+    a[0] = b[0] = -128
+    assert (multiplier(np.int8, turing)(a, b, rounds=100) == 100 * a @ b.T).all()
+
+
+@pytest.mark.parametrize("turing", [False, True])
+def test_mma_widens_every_kind_of_float16(turing):
+    multiply = multiplier(np.float16, turing)
+    a, b = (np.random.default_rng(rows).normal(size=(rows, 16)).astype(np.float16) for rows in (16, 8))
+    a[0] *= 1e-6
+    a[1:4, 0] = np.inf, np.nan, -65504
+    expected = a.astype(np.float64) @ b.astype(np.float64).T
+    np.testing.assert_allclose(multiply(a, b), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("await_copies();", "", "race: thread .* has not awaited its copy"),
+        ("__syncwarp();  // all have landed", "", "race: no barrier"),
+        ("__syncwarp();  // all have read", "", "race: .* read"),
+        ("a + lane", "a + lane + 1", "out of bounds: it reads 16 bytes"),
+        ("int4 whole", "if (lane == 7) return; int4 whole", r"missing lanes: only 31 .*collectives.cu:\d+"),
+        ("&left[lane % 16 * 2 + lane / 16]", "&left[0].z", "misaligned address .* ldmatrix"),
+        ("&left[lane % 16 * 2 + lane / 16]", "a", "ldmatrix needs shared memory"),
+    ],
+)
+def test_mistakes_around_the_tensor_cores_are_caught(old, new, fault):
+    multiply = multiplier(np.int8, edit=replacing("collectives.cu", old, new))
+    with pytest.raises(DriverError, match=fault):
+        multiply(np.ones((16, 32)), np.ones((8, 32)))
 
 
 def test_fresh_memory_is_poison():
