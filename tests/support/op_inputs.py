@@ -12,8 +12,8 @@ def normal(rng, *shape):
 
 def exact_in_int8(rng, tokens, width):
     """Activations that rounding to int8 or float16 leaves as they are, so no tolerance hides a fault."""
-    codes = rng.integers(-127, 128, (tokens, -(-width // 16), 16))
-    codes[..., 0] = 127
+    codes = rng.integers(-127, 128, (tokens, -(-width // 32), 32))
+    codes[..., ::16] = 127
     scaled = codes * 2.0 ** rng.integers(-9, -5, (*codes.shape[:2], 1))
     return scaled.reshape(tokens, -1)[:, :width].astype(np.float32)
 

@@ -329,9 +329,9 @@ class CudaBackend:
         prompts = (other.rows > DECODE_ROWS for other in self._frames if other is not frame)
         return any(prompts) or self._driver.is_done(frame.landed)
 
-    def _run(self, frame: _Frame, subgraph: int, route: Rows | None = None) -> None:
+    def _run(self, frame: _Frame, subgraph: int) -> None:
         if self._program.body.subgraphs[subgraph].ops:
-            self._executor.run(self._compute, frame.number, subgraph, route)
+            self._executor.run(self._compute, frame.number, subgraph)
 
     def _fetch(self, frame: _Frame, targets: Mapping[Value, Rows]) -> None:
         """Queues downloads on the kernels' own stream, since the next kernel may overwrite these values."""
@@ -364,10 +364,10 @@ class CudaBackend:
         (send, receive, meanwhile, until), streamer, driver = exchange, self._streamer, self._driver
         assert streamer and frame.mailbox
         route, shared = frame.mailbox.route[: frame.rows], self._tables.layers.get(send.layer)
-        self._fetch(frame, {(shared or send).route: route})  # unmasked, so it serves the resident experts too
+        self._fetch(frame, {(shared or send).route: route})
         streamer.copy_ahead()
         yield Pause(until, NeedsGpu(lambda: streamer.has_turn(frame.number) and driver.is_done(frame.landed)))
         driver.await_event(frame.landed)
         sums = streamer.compute(self._compute, frame.number, send.layer, route)
-        self._run(frame, meanwhile, route)
+        self._run(frame, meanwhile)
         self._driver.copy(self._compute, self._executor.place(frame.number, receive.out), sums)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from pipe.backends.cuda.sizes import expands, multiplied, tiling
+from pipe.backends.cuda.sizes import multiplied, on_tensor_cores
 from pipe.program import ops
-from pipe.units import ceil_div
 
 # The share of each measured rate that the kernels are taken to reach, going by their counts of instructions.
 MEMORY_SHARE, MATMUL_SHARE, DOT_SHARE, ATTENTION_SHARE = 0.9, 0.85, 0.4, 0.4
@@ -34,17 +33,9 @@ class DriverCalls:
     def of(cls, op: ops.Op) -> "DriverCalls":
         """Counts one op's calls. All of a layer's experts are taken to be used."""
         usual = _LAUNCHES.get(type(op), 1)
-        if not expands(op, _MANY_ROWS):
+        if not on_tensor_cores(op, _MANY_ROWS):
             return cls(usual, usual)
-        launches = matmuls = traffic = 0
-        for matrices in multiplied(op):
-            *stack, rows, width = matrices[0].shape
-            tile, experts = tiling(*matrices), stack[0] if stack else 1
-            tiles, waves = ceil_div(rows, tile.rows), ceil_div(experts, tile.experts)
-            launches += 1 + tiles * (len(matrices) * waves + 1)
-            matmuls += tiles * experts
-            traffic += width * (4 + 2 + 2 * tiles) + rows * (8 * len(matrices) + 4)
-        return cls(usual, launches, matmuls, traffic * (op.used if isinstance(op, ops.Experts) else 1))
+        return cls(usual, 2 * len(multiplied(op)) + 2 * isinstance(op, ops.Experts))
 
     def __add__(self, other: "DriverCalls") -> "DriverCalls":
         return DriverCalls(

@@ -23,7 +23,7 @@ from pipe.backends.cuda.expert_tables import ExpertTables, Matrices, pointer_tab
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
-from pipe.backends.cuda.launches import gemm, lowering
+from pipe.backends.cuda.launches import cublas, lowering
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.launches.mailbox import MappedMailbox, enqueue_body
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
@@ -121,7 +121,7 @@ class Executor:
         self._kernels = {name: kernel for source in sources for name, kernel in driver.load(source).items()}
         self._memory = Memory(driver, program, capacity, weights, streamed)
         self.buffers = [self._memory.whole]  # all that it took on the GPU
-        self._graphs, self._tensor_cores = Graphs(driver, warn), variant.tensor_cores
+        self._graphs, self._variant = Graphs(driver, warn), variant
         self._pinned = np.zeros(sizes.host_bytes(program, capacity), np.uint8).reshape(capacity.frames, -1)
         self.is_pinned = False
         with suppress(PinError):  # the stage's larger buffers come next, and their refusal is reported
@@ -129,8 +129,8 @@ class Executor:
             self.is_pinned = True
         packed, staged = np.hsplit(self._pinned, [sizes.batch_bytes(capacity)])
         self.tables = ExpertTables(driver, program, weights, self._memory.expert_tables, staged)
-        self._uploads = SmallUploads(driver, sizes.small_upload_bytes(program, capacity, streamed))
-        self._streamed, self._tile_values, self._attended = streamed, tile_values, driver.new_event()
+        self._uploads = SmallUploads(driver, sizes.small_upload_bytes(streamed))
+        self._tile_values, self._attended = tile_values, driver.new_event()
         self._batches = [_Batch(own.view(np.int32)) for own in packed]
 
     def warm_up(self, stream: Stream) -> None:
@@ -139,7 +139,7 @@ class Executor:
             enqueue = partial(self._enqueue, stream, _HEAD, 0, 1)
             self._graphs.prepare(stream, (_HEAD, 0, 1), enqueue, essential=True)
         launcher = self._launcher(stream, 0, self._capacity.micro_batch_tokens)
-        gemm.warm_up(launcher, filter(launcher.expands, (*self._program.body.ops, *self._streamed)))
+        cublas.warm_up(launcher, filter(launcher.takes_cublas, self._program.body.ops))
         self._driver.await_stream(stream)
 
     def prepare_body(self, stream: Stream, frame: int, host: HostSide, part: int | None) -> None:
@@ -164,13 +164,9 @@ class Executor:
         """Returns the rows of an input, output, Embed or ReceiveFromPool, or a SendToPool's, while in use."""
         return self._memory.frames[frame].place(value, self._batches[frame].rows)
 
-    def run(self, stream: Stream, frame: int, subgraph: int, route: Rows | None = None) -> None:
-        """Queues a subgraph.
-
-        A batch that is too long for a graph waits for the GPU at each layer of experts. It need not if
-        the subgraph has only one, whose `route` is given.
-        """
-        self._run(stream, frame, subgraph, self._batches[frame].rows, route)
+    def run(self, stream: Stream, frame: int, subgraph: int) -> None:
+        """Queues a subgraph."""
+        self._run(stream, frame, subgraph, self._batches[frame].rows)
 
     def run_body(self, stream: Stream, frame: int, host: HostSide, part: int | None = None) -> None:
         """Queues a batch of at most DECODE_ROWS as one graph, or one part of it (see launches/mailbox.py).
@@ -193,20 +189,19 @@ class Executor:
         frame: int,
         op: ops.Experts,
         experts: Mapping[int, Matrices],
-        route: Rows,
         out: Buffer,
         add: bool = False,
     ) -> None:
         """Computes the given experts of a streamed layer, for the SendToPool that the frame has reached."""
         batch, send = self._batches[frame], self._sends[op.layer]
         op = replace(op, x=send.x, route=send.route)
-        launcher = self._launcher(stream, frame, batch.rows, route)
+        launcher = self._launcher(stream, frame, batch.rows)
         room, x = launcher.temporaries(op), Activations(launcher[op.x])
-        if is_quantized(op.mlp.gate.weight, op.mlp.up.weight) and not launcher.expands(op):
+        if is_quantized(op.mlp.gate.weight, op.mlp.up.weight) and not launcher.on_tensor_cores(op):
             x = x.with_rounded(room["x_codes"])
             lowering.quantize(launcher, x, op.x.width)
         launcher.upload(room["table"], pointer_table(experts, op.count))
-        lowering.experts(launcher, op, x, room["table"], experts, Result(out, out if add else None))
+        lowering.experts(launcher, op, x, room["table"], Result(out, out if add else None))
 
     def copy_state(self, stream: Stream, copy: StateCopy) -> None:
         for state, buffers in self._memory.pools.items():
@@ -234,18 +229,16 @@ class Executor:
             raise ValueError(f"{rows} rows do not fit a frame for 1 to {most}")
         return bucket(rows, most)
 
-    def _launcher(self, stream: Stream, frame: int, rows: int, route: Rows | None = None) -> Launcher:
+    def _launcher(self, stream: Stream, frame: int, rows: int) -> Launcher:
         # A graph serves every batch of its size, however that divides into chunks.
         own = [range(rows)] if rows <= DECODE_ROWS or frame == _HEAD else self._batches[frame].spans
         parts = self._kernels, self._memory, self._capacity, self.tables, self._uploads
         place = frame, self._frame(frame), self._memory.workspace
-        return Launcher(
-            self._driver, stream, *parts, *place, rows, own, self._tensor_cores, self._tile_values, route
-        )
+        return Launcher(self._driver, stream, *parts, *place, rows, own, self._variant, self._tile_values)
 
-    def _run(self, stream: Stream, frame: int, subgraph: int, rows: int, route: Rows | None = None) -> None:
+    def _run(self, stream: Stream, frame: int, subgraph: int, rows: int) -> None:
         rows = self._padded(frame, rows)
-        enqueue = partial(self._enqueue, stream, frame, subgraph, rows, route)
+        enqueue = partial(self._enqueue, stream, frame, subgraph, rows)
         if rows > DECODE_ROWS or not self._frame(frame).schedule.subgraphs[subgraph]:
             enqueue()
         else:
@@ -284,10 +277,8 @@ class Executor:
             lowering.enqueue(launcher, step)
         self._driver.download(body.stream, logits, launcher[segment.outputs[0]])
 
-    def _enqueue(
-        self, stream: Stream, frame: int, subgraph: int, rows: int, route: Rows | None = None
-    ) -> None:
-        launcher = self._launcher(stream, frame, rows, route)
+    def _enqueue(self, stream: Stream, frame: int, subgraph: int, rows: int) -> None:
+        launcher = self._launcher(stream, frame, rows)
         paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].pairs > _MOST_PAIRS_AT_ONCE
         for step in launcher.frame.schedule.subgraphs[subgraph]:
             lowering.enqueue(launcher, step)

@@ -126,7 +126,7 @@ class ExpertStreamer:
         with closing(self._slabs(frame, op, route)) as slabs:
             for slab in slabs:
                 driver.wait(stream, slab.filled)
-                self._executor.run_experts(stream, frame, op, slab.experts, route, sums, add=True)
+                self._executor.run_experts(stream, frame, op, slab.experts, sums, add=True)
                 self._ring.release(slab, stream)
         return sums
 

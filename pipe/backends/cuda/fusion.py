@@ -19,6 +19,7 @@ from pipe.program.program import FrameLayout, Segment
 
 RUN = 16  # activations that share a scale once they are rounded to int8
 SIBLINGS = 3  # projections of one input in one launch
+_SMALL_MATRIX_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,11 @@ def codes_of(value: Value) -> Value:
 
 def is_quantized(*weights: Tensor) -> bool:
     return any(weight.type.block_size > 1 for weight in weights)
+
+
+def stays_in_float32(op: ops.Linear) -> bool:
+    """Tells whether a matrix is a small one of floats. So a prompt is routed as decoding would be."""
+    return not is_quantized(op.projection.weight) and op.out.width <= _SMALL_MATRIX_ROWS
 
 
 @lru_cache(maxsize=64)
@@ -177,10 +183,10 @@ def _absorb_rotations(steps: list[FusedStep], private: set[Value]) -> list[Fused
 
 def _group_projections(steps: list[FusedStep]) -> list[FusedStep]:
     kept: list[FusedStep] = []
-    open_groups: dict[tuple[Value, str], int] = {}
+    open_groups: dict[tuple[Value, str, bool], int] = {}
     for step in steps:
         if isinstance(op := step.op, ops.Linear) and not step.addend:
-            key = op.x, op.projection.weight.type.name
+            key = op.x, op.projection.weight.type.name, stays_in_float32(op)
             if key in open_groups and len((first := kept[open_groups[key]]).siblings) + 1 < SIBLINGS:
                 kept[open_groups[key]] = replace(first, siblings=(*first.siblings, op))
                 continue

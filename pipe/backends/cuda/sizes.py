@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipe.backends.backend import Footprint
 from pipe.backends.cuda import embedding
 from pipe.backends.cuda.device.driver import DRIVER_BYTES
-from pipe.backends.cuda.fusion import codes_of, is_quantized, schedule
+from pipe.backends.cuda.fusion import RUN, codes_of, is_quantized, schedule, stays_in_float32
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.formats.quants import quant_type
@@ -22,17 +22,20 @@ from pipe.program.program import Program, Segment
 from pipe.units import ceil_div, round_up
 
 ALIGN = 256
-DECODE_ROWS = 32  # up to here, matmuls run on the blocks and are replayed from graphs
+DECODE_ROWS = 32  # up to here, a micro-batch is padded, and is one graph that asks the pool itself
 _GRAPH_HEAD_ROWS = 8  # up to here, such a graph includes the head. Each frame has room for their logits
-TILE_VALUES = 1 << 24  # weights that are expanded to float16 at a time
-_TILE_ROWS = 8192  # bounds the float32 results of a tile
-_SMALL_MATRIX_ROWS = 512  # routers keep their float32, so that a prompt is routed as decoding would
-PAIRS_TO_EXPAND = 8  # an expert with fewer tokens, on average, is quicker to read once for each
+MATMUL_ROWS = 9  # from here on, matmuls run on tensor cores
+TILE_ROWS, TILE_TOKENS, _STEP_BYTES = 128, 64, 128  # as in kernels/tiles.cuh
+MOST_SPLIT_BLOCKS = 512  # in a matmul whose width is split
+_MOST_WIDTH_SPLITS, _LEAST_SPLIT_WIDTH = 8, 512
+TILE_VALUES = 1 << 24  # weights that are expanded for cuBLAS at a time
+_MOST_EXPANDED_ROWS = 8192  # bounds their float32 results
 _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
 _MOST_SPLITS = 256
 
 ROW_INTS = 8  # struct Row of kernels/batch.cuh
 _ENTRY_BYTES = 3 * 8  # struct Expert of kernels/routes.cuh
+_PAIR_TILE_BYTES = 16  # and its struct PairTile
 _SLACK = 16  # blocks that are not aligned are read in whole words
 _CACHE_DIM_MULTIPLE = 32
 
@@ -55,7 +58,7 @@ def aligned(size: int) -> int:
 
 def bucket(rows: int, most: int) -> int:
     """Returns the rows that are computed: a small batch is padded, so that a few graphs serve all."""
-    return rows if rows > DECODE_ROWS else min(1 << (rows - 1).bit_length(), most)
+    return rows if rows > DECODE_ROWS else min(1 << (rows - 1).bit_length(), round_up(rows, 8), most)
 
 
 def for_graphs(capacity: Capacity) -> Capacity:
@@ -64,40 +67,48 @@ def for_graphs(capacity: Capacity) -> Capacity:
     return replace(capacity, micro_batch_tokens=rows, head_rows=min(capacity.head_rows, _GRAPH_HEAD_ROWS))
 
 
-def expands(op: ops.Op, rows: int) -> bool:
-    """Tells whether the weights are expanded for tensor cores."""
-    if rows <= DECODE_ROWS:
+def on_tensor_cores(op: ops.Op, rows: int) -> bool:
+    """Tells whether an op takes the grouped matmul, on a GPU that has it."""
+    if rows < MATMUL_ROWS:
         return False
-    match op:
-        case ops.Linear():
-            return is_quantized(op.projection.weight) or op.out.width > _SMALL_MATRIX_ROWS
-        case ops.Experts():
-            return rows * op.used > PAIRS_TO_EXPAND * op.count
-    return isinstance(op, ops.FeedForward)
+    if isinstance(op, ops.Linear):
+        return not stays_in_float32(op)
+    return isinstance(op, ops.HeadLinear | ops.FeedForward | ops.Experts)
+
+
+def suits_cublas(op: ops.Op, rows: int) -> bool:
+    return rows > DECODE_ROWS and isinstance(op, ops.Linear | ops.FeedForward) and on_tensor_cores(op, rows)
 
 
 def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
-    """Returns the matrices of an op that expands, in the groups that are multiplied as one."""
-    if isinstance(op, ops.Linear):
-        return [(op.projection.weight,)]
+    """Returns an op's matrices, in the groups that are multiplied as one."""
+    if isinstance(op, ops.Linear | ops.HeadLinear):
+        return [(op.projection.weight if isinstance(op, ops.Linear) else op.stack,)]
     assert isinstance(op, ops.FeedForward | ops.Experts)
     gate, up, down = op.mlp.weights
     return [(gate, up), (down,)]
 
 
-class Tiling(NamedTuple):
-    """A tiling says how much of some matrices is expanded at a time."""
-
-    rows: int  # of each matrix
-    experts: int
+def padded_width(matrix: Tensor) -> int:
+    """Returns the width of the rounded rows that the grouped matmul takes for a matrix."""
+    return round_up(matrix.shape[-1], _STEP_BYTES if is_quantized(matrix) else _STEP_BYTES // 2)
 
 
-def tiling(*matrices: Tensor, values: int = TILE_VALUES) -> Tiling:
-    """Returns the tiling of matrices of one shape, whose tiles lie in a row and are multiplied as one."""
-    *stack, rows, width = matrices[0].shape
-    fitting = min(values // width, _TILE_ROWS) // len(matrices)
-    rows = min(rows, max(fitting // 8 * 8, 8))
-    return Tiling(rows, max(min(values // (len(matrices) * rows * width), *stack or [1]), 1))
+def most_width_splits(width: int) -> int:
+    return min(width // _LEAST_SPLIT_WIDTH, _MOST_WIDTH_SPLITS)
+
+
+def pair_tiles(op: Experts, rows: int) -> int:
+    """Returns the most tiles that the (token, expert) pairs of any route fill."""
+    pairs = rows * op.used
+    return min(op.count, pairs) + max(pairs - op.count, 0) // TILE_TOKENS
+
+
+def expanded_rows(*matrices: Tensor, values: int = TILE_VALUES) -> int:
+    """Returns how many rows of each matrix are expanded at a time, for cuBLAS to multiply as one."""
+    rows, width = matrices[0].shape
+    fitting = min(values // width, _MOST_EXPANDED_ROWS) // len(matrices)
+    return min(rows, max(fitting // 8 * 8, 8))
 
 
 def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
@@ -114,8 +125,8 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             # Not rows * splits, which may be smaller for more rows.
             partials = max(min(_SPLIT_QUERIES // heads, rows * splits(op, 1, capacity)), rows)
             return {"partials": 4 * partials * op.out.width, "softmaxes": 8 * partials * heads}
-        case ops.Linear() if expands(op, rows):
-            return _expanded(rows, *multiplied(op))
+        case ops.Linear() | ops.HeadLinear() if on_tensor_cores(op, rows):
+            return _matmul_temporaries(op, rows)
         case ops.FeedForward() | ops.Experts():
             pairs = rows * (op.used if isinstance(op, ops.Experts) else 1)
             hidden = ops.Value(0, op.mlp.hidden_width)
@@ -126,21 +137,40 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             if isinstance(op, ops.Experts):
                 needs["table"] = _ENTRY_BYTES * op.count
                 needs["x_codes"] = 4 * rows * codes_of(op.x).width  # no frame has them for streamed experts
-            else:
+            if isinstance(op, ops.FeedForward) or op.mlp.gate.weight.type != op.mlp.up.weight.type:
                 needs["gates"] = needs["hidden"]
-            if expands(op, rows):
-                needs |= _expanded(pairs, *multiplied(op)) | {"groups": 4 * 3 * pairs}
-            return needs
+            return needs | _matmul_temporaries(op, rows) if on_tensor_cores(op, rows) else needs
     return {}
 
 
-def _expanded(pairs: int, *matmuls: tuple[Tensor, ...]) -> dict[str, int]:
-    tiles = [(tiling(*matrices), len(matrices), matrices[0].shape[-1]) for matrices in matmuls]
+def _matmul_temporaries(op: ops.Op, rows: int) -> dict[str, int]:
+    matrices = [matrix for group in multiplied(op) for matrix in group]
+    inputs = [rows * (op.stack.shape[0] if isinstance(op, ops.HeadLinear) else 1)] * len(matrices)
+    needs = {"arrivals": 4 * MOST_SPLIT_BLOCKS, "partials": 0}
+    if isinstance(op, ops.Experts):
+        inputs[-1] = pairs = rows * op.used
+        needs["order"], needs["tiles"] = 4 * pairs, _PAIR_TILE_BYTES * pair_tiles(op, rows)
+        needs["products"] = 4 * pairs * op.out.width
+    elif any(most_width_splits(matrix.shape[-1]) > 1 for matrix in matrices):
+        needs["partials"] = 4 * MOST_SPLIT_BLOCKS * TILE_ROWS * min(round_up(rows, 8), TILE_TOKENS)
+    rounded = max(
+        count * padded_width(matrix) * (1 if is_quantized(matrix) else 2)
+        for count, matrix in zip(inputs, matrices, strict=True)
+    )
+    return needs | {"rounded": rounded, "scales": 8 * rounded // RUN}
+
+
+def cublas_temporaries(op: ops.Op, rows: int) -> dict[str, int]:
+    """Returns the bytes of those that an op has instead, if it takes cuBLAS."""
+    if not suits_cublas(op, rows):
+        return {}
+    tiles = [(len(group) * expanded_rows(*group), group[0].shape[-1]) for group in multiplied(op)]
     return {
-        "tile": max(2 * tile.experts * count * tile.rows * width for tile, count, width in tiles),
-        "halves": max(2 * pairs * width for _, _, width in tiles),
-        "scales": 4 * pairs,
-        "products": max(4 * pairs * count * tile.rows for tile, count, _ in tiles),
+        "hidden": 4 * rows * op.mlp.hidden_width if isinstance(op, ops.FeedForward) else 0,
+        "tile": max(2 * height * width for height, width in tiles),
+        "halves": max(2 * rows * width for _, width in tiles),
+        "scales": 4 * rows,
+        "products": max(4 * rows * height for height, _ in tiles),
     }
 
 
@@ -213,7 +243,11 @@ def workspace_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops
     """Returns room for the temporaries of whichever op needs most."""
     work = [(op, capacity.micro_batch_tokens) for op in (*program.body.ops, *streamed)]
     work += [(op, capacity.head_rows) for op in (program.head.ops if program.head else ())]
-    return max(sum(map(aligned, temporaries(op, rows, capacity).values())) for op, rows in work)
+    return max(
+        sum(map(aligned, needs.values()))
+        for op, rows in work
+        for needs in (temporaries(op, rows, capacity), cublas_temporaries(op, rows))
+    )
 
 
 def all_ops(program: Program, streamed: Sequence[ops.Experts] = ()) -> list[ops.Op]:
@@ -286,11 +320,9 @@ def host_bytes(program: Program, capacity: Capacity) -> int:
     return capacity.frames * (batch_bytes(capacity) + expert_table_bytes(program))
 
 
-def small_upload_bytes(program: Program, capacity: Capacity, streamed: Sequence[Experts] = ()) -> int:
-    """Returns the size of the pinned buffers for a slab's pointer table, or for rows sorted by expert."""
-    layers, rows = [*counted_layers(program), *streamed], capacity.micro_batch_tokens
-    most = max((max(_ENTRY_BYTES * op.count, 4 * 3 * rows * op.used) for op in layers), default=0)
-    return SMALL_UPLOADS * aligned(most)
+def small_upload_bytes(streamed: Sequence[Experts]) -> int:
+    """Returns the size of the pinned buffers for the slabs' pointer tables."""
+    return SMALL_UPLOADS * aligned(_ENTRY_BYTES * max((op.count for op in streamed), default=0))
 
 
 def gpu_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
@@ -360,7 +392,7 @@ def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] 
         kv=kv_bytes(program, capacity),
         buffers=buffer_bytes(program, capacity, streamed) + streaming + driver_bytes(streamed),
         on_host=host_bytes(program, capacity)
-        + small_upload_bytes(program, capacity, streamed)
+        + small_upload_bytes(streamed)
         + embedding.host_bytes(program, capacity)
         + (piece + DISK_BLOCK if program.shared_layers else 0)  # the VRAM cache's staging buffer
         + max(UPLOAD_BUFFERS * piece, staging_bytes(streamed) if streamed else 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, PAIRS_TO_EXPAND, USES_TO_COPY_AHEAD, bucket
+from pipe.backends.cuda.sizes import DECODE_ROWS, USES_TO_COPY_AHEAD, bucket
 from pipe.planning.cost.hit_curve import PROFILED
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
@@ -94,7 +94,7 @@ class GpuSpeed:
     def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
         used, calls = experts.share_used(rows), experts.calls
         copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
-        if self.tensor_cores and rows > DECODE_ROWS and rows * experts.uses_per_token > PAIRS_TO_EXPAND:
+        if self.tensor_cores and rows > DECODE_ROWS:
             load = experts.load(rows)
             weights = Workload(load.bytes, used * experts.per_token.multiply_adds / experts.uses_per_token)
             gpu = _expanded_seconds(self.tensor_cores, weights, load.multiply_adds, calls, rows)

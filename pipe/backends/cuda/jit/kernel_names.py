@@ -30,9 +30,12 @@ _ROWWISE = _Unit(
         *("quantize", "hadamard", "normalize"),
     ),
 )
-_PREFILL = _Unit("prefill.cu", ("fetch_words", "narrow", "finish_gate", "finish"))
+_PREFILL = _Unit(
+    "prefill.cu", ("fetch_words", "sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish")
+)
 _ROUTING = _Unit("routing.cu", ("route", "mask_route"))
 MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply"))
+_ON_TENSOR_CORES = ("matmul.cu",)  # GPUs before Turing cannot build these
 _TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
 _VALUE_DIMS = (64, 128, 256, 512, 640)
 
@@ -83,27 +86,38 @@ def sources(all_ops: Iterable[ops.Op], capacity: Capacity, variant: Variant) -> 
     Each holds one weight type or one shape of KV cache, so models share compiled code.
     """
     units = dict.fromkeys([_ROWWISE, *(unit for op in all_ops for unit in _units(op, capacity))])
-    return [variant.source(*unit) for unit in units]
+    return _built(units, variant)
 
 
 def every_source(variant: Variant) -> list[Source]:
     """Returns sources for every kernel, every type of weights and of KV cache, and the usual head sizes."""
-    units = [_ROWWISE, _PREFILL, _ROUTING, MAILBOX, *(_matmuls(quant_type(kind)) for kind in EVERY_TYPE)]
+    units = [
+        _ROWWISE,
+        _PREFILL,
+        _ROUTING,
+        MAILBOX,
+        *(unit for kind in EVERY_TYPE for unit in _matmuls(quant_type(kind))),
+    ]
     units.append(_gate_and_up(quant_type("Q4_K"), quant_type("F16")))
     recurrent = convolve_kernel(4), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
     units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
     shapes = [(ops.KvCache(0, 1, 128), kind) for kind in KV_TYPES]
     shapes += [(ops.KvCache(0, 1, *dims), "f16") for dims in ((64,), (256,), (576, 512))]
     units += [_attention(cache, Capacity(1, 1, 1, key_type=kind, value_type=kind)) for cache, kind in shapes]
-    return [variant.source(*unit) for unit in units]
+    return _built(units, variant)
+
+
+def _built(units: Iterable[_Unit], variant: Variant) -> list[Source]:
+    usable = (unit for unit in units if variant.tensor_cores or unit.file not in _ON_TENSOR_CORES)
+    return [variant.source(*unit) for unit in usable]
 
 
 def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
     for projection in ops.parts(op, ops.Projection):
-        yield from (_PREFILL, _matmuls(projection.weight.type))
+        yield from (_PREFILL, *_matmuls(projection.weight.type))
     match op:
         case ops.HeadLinear():
-            yield _matmuls(op.stack.type)
+            yield from (_PREFILL, *_matmuls(op.stack.type))
         case ops.FeedForward() | ops.Experts() if op.mlp.gate.weight.type != op.mlp.up.weight.type:
             yield _gate_and_up(op.mlp.gate.weight.type, op.mlp.up.weight.type)
         case ops.Route() | ops.MaskRoute():
@@ -118,10 +132,11 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
             yield _Unit("recurrent.cu", (delta_rule_kernel(op),))
 
 
-def _matmuls(kind: QuantType) -> _Unit:
+def _matmuls(kind: QuantType) -> Iterator[_Unit]:
     projections = [named("project", kind, tokens) for tokens in (1, TOKEN_TILE)]
     others = named("gate_and_up", kind, kind), named("mix_experts", kind), named("expand", kind)
-    return _Unit("products.cu", (*projections, *others), _codebooks(kind))
+    yield _Unit("products.cu", (*projections, *others), _codebooks(kind))
+    yield _Unit("matmul.cu", (named("matmul", kind),), _codebooks(kind))
 
 
 def _gate_and_up(gate: QuantType, up: QuantType) -> _Unit:

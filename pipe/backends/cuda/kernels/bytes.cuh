@@ -49,6 +49,13 @@ DEVICE uint4 field(uint4 bytes, int shift) {
 
 DEVICE uint4 operator|(uint4 a, uint4 b) { return {a.x | b.x, a.y | b.y, a.z | b.z, a.w | b.w}; }
 
+// No byte may be negative.
+template <int kAmount>
+DEVICE uint4 minus(uint4 bytes) {
+    const auto four = [](uint32_t word) { return word + (128 - kAmount) * kEachByte ^ 128 * kEachByte; };
+    return {four(bytes.x), four(bytes.y), four(bytes.z), four(bytes.w)};
+}
+
 // Bit i becomes bit kTo of byte i.
 template <int kTo>
 DEVICE uint4 spread_bits(uint32_t bits) {

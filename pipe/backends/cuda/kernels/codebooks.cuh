@@ -20,6 +20,7 @@ DEVICE Piece levels(uint4 bytes, float scale) {
 }
 
 struct IQ4_NL : Blocks<32, 18, 1> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t) {
         return levels<IQ4_NL>(sixteen(block + 2), load_half(block));
     }
@@ -27,6 +28,7 @@ struct IQ4_NL : Blocks<32, 18, 1> {
 
 // A float16, then the pieces' 6-bit scales: first all their top bits, then their nibbles.
 struct IQ4_XS : Blocks<256, 136, 1> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint2 header = load<uint2>(block);
         const int scale = (header.y >> 4 * piece & 15) | (header.x >> (16 + 2 * piece) & 3) << 4;
@@ -36,6 +38,7 @@ struct IQ4_XS : Blocks<256, 136, 1> {
 
 // The scale is a bare exponent. The codebook's levels are doubled to make them whole, so it is halved.
 struct MXFP4 : Blocks<32, 17, 1> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t) {
         const uint32_t exponent = load<uint8_t>(block);
         const float scale = __uint_as_float(exponent < 2 ? 0x200000u << exponent : (exponent - 1) << 23);
@@ -75,6 +78,7 @@ DEVICE float odd_multiple(float unit, uint32_t number) { return unit * (2 * numb
 
 // A float16. Then, for each piece, four indices and a word of 4 * 7 signs under a 4-bit scale.
 struct IQ2_XXS : PointBlocks<IQ2_XXS, 66> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t indices = load_word(block + 2 + 8 * piece), signs = load_word(block + 6 + 8 * piece);
         const float scale = odd_multiple(load_half(block) / 8, signs >> 28);
@@ -87,6 +91,7 @@ struct IQ2_XXS : PointBlocks<IQ2_XXS, 66> {
 
 // A float16, a 9-bit index under 7 signs for each octet, and a 4-bit scale for each run.
 struct IQ2_XS : PointBlocks<IQ2_XS, 74> {
+    static constexpr Scaling kScaling = without_offsets(1);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t scales = load<uint8_t>(block + 66 + piece);
         const float unit = load_half(block) / 8;
@@ -100,6 +105,7 @@ struct IQ2_XS : PointBlocks<IQ2_XS, 74> {
 
 // A float16, the indices' low bytes, the signs, the indices' two top bits, and a 4-bit scale for each run.
 struct IQ2_S : PointBlocks<IQ2_S, 82> {
+    static constexpr Scaling kScaling = without_offsets(1);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t low = load_word(block + 2 + 4 * piece), signs = load_word(block + 34 + 4 * piece);
         const uint32_t high = load<uint8_t>(block + 66 + piece), scales = load<uint8_t>(block + 74 + piece);
@@ -113,6 +119,7 @@ struct IQ2_S : PointBlocks<IQ2_S, 82> {
 
 // A float16, 64 indices, and for each piece a word as in IQ2_XXS.
 struct IQ3_XXS : PointBlocks<IQ3_XXS, 98> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t signs = load_word(block + 66 + 4 * piece);
         const float scale = odd_multiple(load_half(block) / 4, signs >> 28);
@@ -126,6 +133,7 @@ struct IQ3_XXS : PointBlocks<IQ3_XXS, 98> {
 
 // A float16, the indices' low bytes, their top bits, the signs, and a 4-bit scale for each piece.
 struct IQ3_S : PointBlocks<IQ3_S, 110> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t high = load<uint8_t>(block + 66 + piece), signs = load_word(block + 74 + 4 * piece);
         const uint32_t scales = load<uint8_t>(block + 106 + piece / 2);
@@ -140,7 +148,7 @@ struct IQ3_S : PointBlocks<IQ3_S, 110> {
 };
 
 // IQ1_S and IQ1_M move a point of -1s, 0s and 1s up or down by an eighth. Codes are eighths, counted from 9.
-constexpr float kTernaryZero = 9;
+constexpr int kTernaryZero = 9;
 
 DEVICE uint2 moved_in_eighths(uint2 point, bool down) {
     const auto four = [down](uint32_t word) {
@@ -151,6 +159,7 @@ DEVICE uint2 moved_in_eighths(uint2 point, bool down) {
 
 // A float16 and the indices' low bytes. Then, for each piece: 4 * 3 top bits, a 3-bit scale, the direction.
 struct IQ1_S : PointBlocks<IQ1_S, 50> {
+    static constexpr Scaling kScaling = without_offsets(2, kTernaryZero);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t low = load_word(block + 2 + 4 * piece), rest = load<uint16_t>(block + 34 + 2 * piece);
         const float scale = odd_multiple(load_half(block) / 8, rest >> 12 & 7);
@@ -164,6 +173,7 @@ struct IQ1_S : PointBlocks<IQ1_S, 50> {
 // The indices' low bytes, then for each octet three top bits and the direction. Last come four times 16 bits:
 // the 3-bit scales of four runs, under a quarter of the float16.
 struct IQ1_M : PointBlocks<IQ1_M, 56> {
+    static constexpr Scaling kScaling = without_offsets(1, kTernaryZero);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint32_t low = load<uint32_t>(block + 4 * piece), rest = load<uint16_t>(block + 32 + 2 * piece);
         const uint2 tail = load<uint2>(block + 48);

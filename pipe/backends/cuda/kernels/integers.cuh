@@ -12,6 +12,9 @@ struct Integers {
     // With an odd number of runs, it takes two groups to make whole pieces.
     static constexpr int kGroups = 1 + kRuns % 2;
     static constexpr int kBlockValues = kGroups * kGroup, kBlockBytes = kGroups * kGroupBytes, kGap = 1;
+    // Codes of 8 bits must become signed, and narrower ones are stored unsigned.
+    static constexpr int kZero = kBits == 8 ? (kSigned ? 0 : -128) : (kSigned ? 1 << (kBits - 1) : 0);
+    static constexpr Scaling kScaling = {2 - kRuns % 2, !kSigned, kSigned ? kZero : 0};
 
     static DEVICE uint32_t first_run(uint32_t piece) { return 2 * piece; }
 
@@ -26,8 +29,6 @@ struct Integers {
 
     static DEVICE Run run(const uint8_t* group, uint32_t number) {
         if (kGroups == 2 && number >= kRuns) group += kGroupBytes, number -= kRuns;
-        // Codes of 8 bits must become signed, and narrower ones are stored unsigned.
-        constexpr int kZero = kBits == 8 ? (kSigned ? 0 : -128) : (kSigned ? 1 << (kBits - 1) : 0);
         const float scale = __uint_as_float(word(group));
         const float added = kSigned ? 0 : __uint_as_float(word(group + 4));
         return {codes(group + kHeader, number), scale, kZero ? kZero * scale - added : -added};

@@ -1,4 +1,4 @@
-// These kernels read weight matrices of any type: the decode matmuls, and the expansion for prefill.
+// These kernels read weight matrices of any type: the decode matmuls, and the expansion for cuBLAS.
 #include "codebooks.cuh"
 #include "dots.cuh"
 #include "integers.cuh"
@@ -9,11 +9,6 @@
 constexpr int kWarps = 8, kThreads = kWarps * WARP;
 // For each warp. As many loads of weights in flight for each thread keep the memory busy.
 constexpr int kRows = 4;
-
-template <typename A, typename B>
-constexpr bool kSame = false;
-template <typename A>
-constexpr bool kSame<A, A> = true;
 
 // Multiplies one input by up to three matrices.
 // Block: (lane, part of the width, four rows). Grid: (group of tokens, rows, head).
@@ -151,14 +146,10 @@ DEVICE void expand_run(half* out, const Run& run) {
     *reinterpret_cast<Packed<half, kRun>*>(out) = halves;
 }
 
-// Writes `count` weights from the start of a row on as float16. A thread makes 32. Grid: (threads, expert).
-// With a table, they come from matrix `part` of each of the `chosen` experts, whose tiles lie `stride` apart.
+// Writes `count` weights from the start of a row on as float16. A thread makes 32. Grid: (threads).
 template <typename Type>
-__global__ void expand(half* out, int stride, int first_row, int width, int count, const uint8_t* weights,
-                       const Expert* table, const int* chosen, int part) {
-    if (table) weights = table[chosen[blockIdx.y]].matrices[part];
+__global__ void expand(half* out, int first_row, int width, int count, const uint8_t* weights) {
     weights = row_of<Type>(weights, first_row, width);
-    out += static_cast<int64_t>(blockIdx.y) * stride;
     if constexpr (Type::kQuantized) {
         const uint32_t number = blockIdx.x * blockDim.x + threadIdx.x;
         if (number >= count / (2 * kRun)) return;

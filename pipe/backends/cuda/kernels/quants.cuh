@@ -20,12 +20,23 @@ struct Piece {
     Run first, second;
 };
 
+// This is what a type promises about its runs. The more, the less the tensor cores' sums must be rescaled.
+struct Scaling {
+    int runs;          // 2 if each 32 neighbours share their scale and offset, or else 1
+    bool has_offsets;  // if not, offset = scale * zero
+    int zero;
+};
+
+DEVICE constexpr Scaling with_offsets(int runs) { return {runs, true, 0}; }
+DEVICE constexpr Scaling without_offsets(int runs, int zero = 0) { return {runs, false, zero}; }
+
 // A piece's second run lies kGap runs after its first.
 template <int kValues, int kBytes, int kRunGap>
 struct Blocks {
     static constexpr bool kQuantized = true;
     static constexpr int kBlockValues = kValues, kBlockBytes = kBytes, kGap = kRunGap;
     static constexpr int kAlign = (kBytes & -kBytes) < 16 ? kBytes & -kBytes : 16;
+    static constexpr Scaling kScaling = with_offsets(1);  // true of any type
 
     // The number of a piece's first run, within a block or a whole row alike.
     static DEVICE uint32_t first_run(uint32_t piece) { return piece / kGap * 2 * kGap + piece % kGap; }
@@ -70,24 +81,29 @@ struct SmallBlocks : Blocks<32, kBytes, 1> {
 };
 
 struct Q8_0 : SmallBlocks<34> {
+    static constexpr Scaling kScaling = without_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t) {
         return symmetric(block, {sixteen(block + 2), sixteen(block + 18)});
     }
 };
 
 struct Q4_0 : SmallBlocks<18> {
+    static constexpr Scaling kScaling = without_offsets(2, 8);
     static DEVICE Piece read(const uint8_t* block, uint32_t) { return centred(block, nibbles(block), 8); }
 };
 
 struct Q4_1 : SmallBlocks<20> {
+    static constexpr Scaling kScaling = with_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t) { return shifted(block, nibbles(block)); }
 };
 
 struct Q5_0 : SmallBlocks<22> {
+    static constexpr Scaling kScaling = without_offsets(2, 16);
     static DEVICE Piece read(const uint8_t* block, uint32_t) { return centred(block, five_bits(block), 16); }
 };
 
 struct Q5_1 : SmallBlocks<24> {
+    static constexpr Scaling kScaling = with_offsets(2);
     static DEVICE Piece read(const uint8_t* block, uint32_t) { return shifted(block, five_bits(block)); }
 };
 
@@ -96,6 +112,7 @@ struct Q5_1 : SmallBlocks<24> {
 // Q4_K and Q5_K: two float16s, twelve bytes of scales, and at the end 128 bytes of nibbles.
 template <int kBytes>
 struct NibbleBlocks : Blocks<256, kBytes, 2> {
+    static constexpr Scaling kScaling = with_offsets(2);
     static DEVICE uint4 nibbles(const uint8_t* block, uint32_t piece) {
         return load<uint4>(block + kBytes - 128 + 16 * piece);
     }
@@ -154,6 +171,7 @@ struct Q2_K : PairBlocks<84> {
 };
 
 struct Q3_K : PairBlocks<110> {
+    static constexpr Scaling kScaling = without_offsets(1, 4);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint4 low = pairs(block + 32, piece), high = sixteen(block + piece % 2 * 16);
         const int tops = load<uint8_t>(block + 104 + piece % 4);
@@ -170,6 +188,7 @@ struct Q3_K : PairBlocks<110> {
 };
 
 struct Q6_K : PairBlocks<210> {
+    static constexpr Scaling kScaling = without_offsets(1, 32);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
         const uint4 low = sixteen(block + 16 * piece), high = pairs(block + 128, piece);
         const float unit = load_half(block + 208);
@@ -202,6 +221,11 @@ struct F16 : Floats<uint16_t> {
 struct BF16 : Floats<uint16_t> {
     static DEVICE float widen(uint16_t bits) { return __uint_as_float(static_cast<uint32_t>(bits) << 16); }
 };
+
+template <typename A, typename B>
+constexpr bool kSame = false;
+template <typename A>
+constexpr bool kSame<A, A> = true;
 
 template <typename Type>
 DEVICE const uint8_t* row_of(const uint8_t* matrix, int64_t row, uint32_t width) {

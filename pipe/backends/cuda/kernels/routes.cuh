@@ -9,6 +9,11 @@ struct Expert {
     const uint8_t* matrices[3];  // gate, up, down
 };
 
+// These are some neighbours, all of one expert, among the pairs that `sort_pairs` lists.
+struct alignas(16) PairTile {
+    int expert, first, count;
+};
+
 // Returns a token's expert of that rank. It is negative for a number outside the stack, or a NaN.
 DEVICE int expert_at(const float* route, int used, int token, int rank, int experts) {
     const float number = route[2 * token * used + rank];

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipe.backends.backend import Rows
 from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, HostMemory, Kernel, Stream
 from pipe.backends.cuda.expert_tables import ExpertTables
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
+from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
 from pipe.backends.cuda.memory import GpuFrame, Memory
-from pipe.backends.cuda.sizes import aligned, expands, temporaries
+from pipe.backends.cuda.sizes import aligned, on_tensor_cores, suits_cublas, temporaries
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
 from pipe.units import ceil_div, round_up
 
-THREADS = 256
+THREADS, MOST_THREADS = 256, 1024
 
 
 class Activations(NamedTuple):
@@ -63,12 +63,14 @@ class Launcher:
     workspace: Buffer
     rows: int  # with padding
     spans: Sequence[range]  # see batch.py
-    tensor_cores: bool
-    tile_values: int  # at most those that the workspace has room for
-    route: Rows | None = None  # of the layer of experts that comes next, if the host has it already
+    variant: Variant
+    tile_values: int  # that are expanded for cuBLAS: at most those that the workspace has room for
 
-    def expands(self, op: Op) -> bool:
-        return self.tensor_cores and expands(op, self.rows)
+    def on_tensor_cores(self, op: Op) -> bool:
+        return self.variant.tensor_cores and on_tensor_cores(op, self.rows)
+
+    def takes_cublas(self, op: Op) -> bool:
+        return 0 < self.variant.cublas_rows <= self.rows and suits_cublas(op, self.rows)
 
     def launch(self, kernel: str, grid: Extent, block: Extent, *arguments: Argument, shared: int = 0) -> None:
         self.driver.launch(self.stream, self.kernels[kernel], grid, block, arguments, shared)
@@ -96,8 +98,11 @@ class Launcher:
         )
 
     def temporaries(self, op: Op) -> dict[str, Buffer]:
+        return self.divide_workspace(temporaries(op, self.rows, self.capacity))
+
+    def divide_workspace(self, sizes: Mapping[str, int]) -> dict[str, Buffer]:
         found, start = {}, 0
-        for name, size in temporaries(op, self.rows, self.capacity).items():
+        for name, size in sizes.items():
             found[name] = self.workspace.part(start, size)
             start += aligned(size)
         return found

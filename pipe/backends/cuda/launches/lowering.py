@@ -1,21 +1,19 @@
 """This queues the launches of one fused step, by the kind of its op."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.fusion import FusedStep, Quantize, is_quantized, rounds_its_output
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.backends.cuda.launches import attention, gemm, gemv
-from pipe.backends.cuda.launches.launcher import THREADS, Activations, Launcher, Result
+from pipe.backends.cuda.launches import attention, cublas, gemv, matmul
+from pipe.backends.cuda.launches.launcher import MOST_THREADS, THREADS, Activations, Launcher, Result
+from pipe.backends.cuda.sizes import MATMUL_ROWS
 from pipe.program import ops
 from pipe.units import ceil_div, round_up
 
 _DELTA_WARPS = 4  # in a block
 _DELTA_COLUMNS = 4  # kColumns of kernels/recurrent.cu
-_MOST_THREADS = 1024
 
 
 def enqueue(launcher: Launcher, step: FusedStep) -> None:
@@ -30,13 +28,11 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
                 [(op, result), *((sibling, Result(launcher[sibling.out])) for sibling in step.siblings)],
             )
         case ops.HeadLinear():
-            gemv.project(
-                launcher,
-                launcher.activations(op.x, is_quantized(op.stack)),
-                [(ops.Projection(op.stack), result)],
-            )
-        case ops.FeedForward() if launcher.expands(op):
-            gemm.feed_forward(launcher, op, result)
+            _project(launcher, op, [(ops.Projection(op.stack), result)])
+        case ops.FeedForward() if launcher.takes_cublas(op):
+            cublas.feed_forward(launcher, op, result)
+        case ops.FeedForward() if launcher.on_tensor_cores(op):
+            matmul.feed_forward(launcher, op, result)
         case ops.FeedForward():
             gemv.feed_forward(launcher, op, _mlp_input(launcher, op), result)
         case ops.Experts():
@@ -44,8 +40,7 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
             table = (
                 tables.table(launcher.number, op.layer) if op.resident else launcher.memory.constants[op.mlp]
             )
-            present = tables.present(launcher.number, op.layer)
-            experts(launcher, op, _mlp_input(launcher, op), table, present, result)
+            experts(launcher, op, _mlp_input(launcher, op), table, result)
         case ops.MaskRoute():
             _mask_route(launcher, op)
         case ops.Attention():
@@ -71,7 +66,10 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
         case ops.DeltaRule():
             _delta_rule(launcher, op)
         case Quantize():
-            quantize(launcher, launcher.activations(op.x), op.x.width)
+            if not (
+                launcher.variant.tensor_cores and launcher.rows >= MATMUL_ROWS
+            ):  # which round for themselves
+                quantize(launcher, launcher.activations(op.x), op.x.width)
         case _:
             _cell_by_cell(launcher, op)
 
@@ -80,17 +78,10 @@ def quantize(launcher: Launcher, x: Activations, width: int) -> None:
     launcher.for_each_cell("quantize", launcher.rows, width, x.floats, width, x.codes, x.scales)
 
 
-def experts(
-    launcher: Launcher,
-    op: ops.Experts,
-    x: Activations,
-    table: Buffer,
-    present: Collection[int],
-    result: Result,
-) -> None:
+def experts(launcher: Launcher, op: ops.Experts, x: Activations, table: Buffer, result: Result) -> None:
     routed = gemv.Routed(launcher[op.route], op.used, table, op.count, int(op.weighs_input))
-    if launcher.expands(op):
-        gemm.experts(launcher, op, routed, present, result)
+    if launcher.on_tensor_cores(op):
+        matmul.experts(launcher, op, routed, result)
     else:
         gemv.experts(launcher, op, x, routed, result)
 
@@ -100,14 +91,22 @@ def _mlp_input(launcher: Launcher, op: ops.FeedForward | ops.Experts) -> Activat
 
 
 def _linear(launcher: Launcher, siblings: list[tuple[ops.Linear, Result]]) -> None:
-    on_blocks = []
-    for op, result in siblings:
-        if launcher.expands(op):
-            gemm.linear(launcher, op, result)
-        else:
-            on_blocks.append((op.projection, result))
-    if on_blocks:
-        gemv.project(launcher, launcher.activations(op.x, is_quantized(op.projection.weight)), on_blocks)
+    # They all go one way, since a small matrix of floats has no large siblings.
+    first = siblings[0][0]
+    if launcher.takes_cublas(first):
+        for op, result in siblings:
+            cublas.linear(launcher, op, result)
+    else:
+        _project(launcher, first, [(op.projection, result) for op, result in siblings])
+
+
+def _project(
+    launcher: Launcher, op: ops.Linear | ops.HeadLinear, matmuls: list[tuple[ops.Projection, Result]]
+) -> None:
+    if launcher.on_tensor_cores(op):
+        matmul.project(launcher, op, matmuls)
+    else:
+        gemv.project(launcher, launcher.activations(op.x, is_quantized(matmuls[0][0].weight)), matmuls)
 
 
 def _cell_by_cell(launcher: Launcher, op: ops.Op) -> None:
@@ -152,7 +151,7 @@ def _cell_by_cell(launcher: Launcher, op: ops.Op) -> None:
 
 
 def _norm(launcher: Launcher, op: ops.Norm) -> None:
-    threads = min(round_up(op.span, WARP), _MOST_THREADS)
+    threads = min(round_up(op.span, WARP), MOST_THREADS)
     launcher.launch(
         "normalize",
         (launcher.rows * op.x.width // op.span, ceil_div(op.span, threads), 1),

@@ -1,4 +1,4 @@
-"""Small uploads bring the kernels of a long micro-batch the lists that the host makes from its routes.
+"""Small uploads bring the kernels of a long micro-batch the pointer table of each slab of streamed experts.
 
 A kernel fetches each from mapped memory. A copy would queue behind the experts that are on their way, or from
 unpinned memory wait for its whole stream, and either way PCIe would idle afterwards.

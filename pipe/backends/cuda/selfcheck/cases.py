@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, expands
+from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_VALUES, on_tensor_cores
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor
@@ -100,7 +100,7 @@ def cases_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
         case ops.Linear():
             kind = op.projection.weight.type
             # Small matrices of floats never reach the tensor cores.
-            rows = 515 if kind.block_size == 1 and expands(op, DECODE_ROWS + 1) else 19
+            rows = 515 if kind.block_size == 1 and on_tensor_cores(op, MATMUL_ROWS) else 19
             yield CheckCase(
                 f"{title} {kind.name}, {rows} rows", _ROUNDED_ACTIVATIONS, partial(_linear, kind, rows)
             )

@@ -6,6 +6,7 @@ import pytest
 
 from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck.compare import Comparison
+from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
@@ -37,9 +38,11 @@ def build(record, driver):
     """Gives that program on the GPU and on the torch back end. Keywords change the capacity."""
     with ExitStack() as stack:
 
-        def build(tensors, widths, body, variant=PLAIN, **changes):
+        def build(tensors, widths, body, variant=PLAIN, tile_values=TILE_VALUES, **changes):
             capacity = Capacity(**vars(CAPACITY) | changes)
-            pair = Comparison(driver, record(tensors, widths, body), capacity, variant)
+            pair = Comparison(
+                driver, record(tensors, widths, body), capacity, variant, tile_values=tile_values
+            )
             return stack.enter_context(closing(pair))
 
         yield build

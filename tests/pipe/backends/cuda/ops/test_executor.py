@@ -123,7 +123,7 @@ def test_it_takes_what_the_sizes_say_and_gives_it_back(emulator, last_layer):
     weights = sum(map(sizes.weight_bytes, sizes.device_tensors(last_layer)))
     planned = weights + sizes.kv_bytes(last_layer, CAPACITY) + sizes.buffer_bytes(last_layer, CAPACITY)
     assert free - emulator.free_bytes() == planned
-    pinned = sizes.host_bytes(last_layer, CAPACITY) + sizes.small_upload_bytes(last_layer, CAPACITY, ())
+    pinned = sizes.host_bytes(last_layer, CAPACITY)
     assert sum(memory.nbytes for memory in emulator.pinned.values()) == pinned
     pair.close()
     assert (emulator.free_bytes(), emulator.pinned) == (free, {})
@@ -203,14 +203,14 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
     for value, rows in zip(whole.body.inputs, inputs, strict=True):
         emulator.upload(stream, executor.place(1, value), rows)
     executor.run(stream, 1, 0)
-    out, route = emulator.allocate(4 * tokens * 96), from_gpu(emulator, stream, executor.place(1, op.route))
+    out = emulator.allocate(4 * tokens * 96)
     for wave in ((4, 1), (0,), (2, 3)):
         experts = {
             each: tuple(put(tensors[stack.name][0][each]) for stack in op.mlp.weights) for each in wave
         }
-        executor.run_experts(stream, 1, op, experts, route.reshape(tokens, -1), out, add=wave != (4, 1))
+        executor.run_experts(stream, 1, op, experts, out, add=wave != (4, 1))
     (expected,) = forward(TorchBackend(whole, CAPACITY), chunks, inputs)
-    assert_close(from_gpu(emulator, stream, out).reshape(tokens, 96), expected, 0.05)
+    assert_close(from_gpu(emulator, stream, out).reshape(tokens, 96), expected, 0.1)
 
 
 def test_every_kernel_passes_the_verification(driver):

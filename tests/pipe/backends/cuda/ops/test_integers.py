@@ -8,7 +8,6 @@ import pytest
 from pipe.backends.cuda.jit.sources import PLAIN
 from pipe.backends.cuda.selfcheck.cases import Builder
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements
-from pipe.backends.cuda.sizes import DECODE_ROWS
 from pipe.formats.integers import pack
 from pipe.formats.quants import quant_type
 from pipe.program import ops
@@ -43,7 +42,7 @@ def test_linear(driver, rng, tmp_path, name, width):
     with closing(Comparison(driver, program, CAPACITY)) as pair:
         for tokens in (1, 3, 35):
             x = exact_in_int8(rng, tokens, width)
-            assert_close(stateless(pair, x)[0], x @ weights.T, 3e-3 if tokens > DECODE_ROWS else 2e-5)
+            assert_close(stateless(pair, x)[0], x @ weights.T, 2e-5)
 
 
 def test_an_mlp_whose_groups_are_whole_rows_is_verified_on_small_samples(driver, tmp_path, monkeypatch):

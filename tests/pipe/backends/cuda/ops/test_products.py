@@ -1,12 +1,13 @@
 """The kernels that read matrices, against the torch back end, on odd shapes and random weights."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import sizes
-from pipe.backends.cuda.jit.sources import THROTTLED
-from pipe.backends.cuda.sizes import DECODE_ROWS
+from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant
+from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
 from tests.support.models.random_weights import random_tensor
@@ -22,22 +23,38 @@ MLPS = [
 ]
 
 
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """So that a matrix takes several tiles, and a stack several waves."""
-    monkeypatch.setattr(sizes, "TILE_VALUES", 14_000)
+CUBLAS, TURING = Variant(cublas_rows=33), Variant(turing=True)
+
+
+def tolerance_for(tokens, on_few_rows):
+    """An MLP's hidden values are rounded more coarsely for the tensor cores."""
+    return max(2 * on_few_rows, 4 * HALF_ROUNDING) if tokens >= MATMUL_ROWS else on_few_rows
 
 
 @pytest.mark.parametrize("kind", RUNNABLE)
 def test_linear_equals_the_gguf_packages_weights(build, rng, kind):
-    shapes = {1: [(5, 1032), (515, 7)], 32: [(5, 2144), (37, 32)], 256: [(5, 2304), (37, 256)]}
+    shapes = {1: [(5, 1032), (515, 7), (513, 72)], 32: [(5, 2144), (37, 32)], 256: [(5, 2304), (37, 256)]}
     for rows, width in shapes[quant_type(kind).block_size]:
         weight, bias = random_tensor(rng, kind, (rows, width)), random_tensor(rng, "F16", (rows,))
         pair = build({"w.weight": weight, "w.bias": bias}, [width], lambda r, x, n=rows: r.linear(x, "w", n))
-        for tokens in (1, 3, 11, 35):
+        for tokens in (1, 3, 11):
             x = exact_in_int8(rng, tokens, width)
             expected = x @ gguf.dequantize(*weight).T + bias[0]
-            assert_close(stateless(pair, x)[0], expected, HALF_ROUNDING if tokens > DECODE_ROWS else 2e-5)
+            narrowed = kind in ("F32", "BF16") and rows > 512 and tokens >= MATMUL_ROWS
+            assert_close(stateless(pair, x)[0], expected, HALF_ROUNDING if narrowed else 2e-5)
+
+
+@pytest.mark.parametrize("variant", [PLAIN, TURING], ids=["ampere", "turing"])
+@pytest.mark.parametrize(
+    ("kind", "rows", "width"), [("Q4_K", 131, 1280), ("Q6_K", 131, 256), ("F16", 513, 1031)]
+)
+def test_a_token_gets_the_same_bits_in_any_tile(build, rng, variant, kind, rows, width):
+    tensors = {"w.weight": random_tensor(rng, kind, (rows, width))}
+    pair = build(tensors, [width], lambda record, x: record.linear(x, "w", rows), variant)
+    x = exact_in_int8(rng, 70, width)
+    got, expected = stateless(pair, x)
+    assert_close(got, expected, 2e-5)
+    np.testing.assert_array_equal(stateless(pair, x[::-1].copy())[0], got[::-1])
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K"])
@@ -47,8 +64,9 @@ def test_the_variant_for_throttled_gpus(build, rng, kind):
     assert_close(*stateless(pair, exact_in_int8(rng, 3, 512)), 2e-5)
 
 
+@pytest.mark.parametrize("variant", [PLAIN, CUBLAS], ids=["mma", "cublas"])
 @pytest.mark.parametrize("kinds", [("Q4_K",) * 4, ("F16", "Q6_K", "F16", "Q6_K")])
-def test_projections_of_one_input_and_residuals(build, rng, small_tiles, kinds):
+def test_projections_of_one_input_and_residuals(build, rng, kinds, variant):
     heights = dict(zip("bdce", (517, 3, 70, 13), strict=True))
     tensors = {
         f"{name}.weight": random_tensor(rng, kind, (heights[name], 256))
@@ -61,10 +79,10 @@ def test_projections_of_one_input_and_residuals(build, rng, small_tiles, kinds):
         scaled_residual = record.add(record.linear(x, "c", 70), residual, 0.25)
         return [*outputs, scaled_product, scaled_residual, record.add(outputs[2], residual)]
 
-    pair = build(tensors, [256, 70], body)
+    pair = build(tensors, [256, 70], body, variant, tile_values=14_000)
     for tokens in (1, 2, 33):
         got, expected = stateless(pair, exact_in_int8(rng, tokens, 256), normal(rng, tokens, 70))
-        assert_close(got, expected, HALF_ROUNDING if tokens > DECODE_ROWS else 2e-5)
+        assert_close(got, expected, HALF_ROUNDING if variant == CUBLAS and tokens > 32 else 2e-5)
 
 
 @pytest.mark.parametrize(("kind", "dim"), [("F16", 21), ("Q5_0", 32)])
@@ -76,14 +94,14 @@ def test_head_linear(build, rng, kind, dim):
 
 
 @pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
-def test_feed_forward(build, rng, small_tiles, kinds, width, hidden, tolerance):
+def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
     def body(record, x):
         return record.add(x, record.feed_forward(x, record.mlp("{}", width, hidden, limit=1.5)), 3.0)
 
-    pair = build(mlp_tensors(rng, kinds, (), width, hidden), [width], body)
+    pair = build(mlp_tensors(rng, kinds, (), width, hidden), [width], body, CUBLAS, tile_values=14_000)
     for tokens in (1, 3, 13, 41):
         got, expected = stateless(pair, exact_in_int8(rng, tokens, width))
-        assert_close(got, expected, 2 * HALF_ROUNDING if tokens > DECODE_ROWS else tolerance)
+        assert_close(got, expected, 2 * HALF_ROUNDING if tokens > 32 else tolerance_for(tokens, tolerance))
 
 
 def experts(build, rng, kinds, width, hidden, count, used, weighs_input=False):
@@ -104,7 +122,7 @@ def test_other_activations(build, rng, activation, stack):
     pair = build(mlp_tensors(rng, ["F32"] * 3, stack, 8, 21), [8, 3], body)
     for tokens in (1, 3, 33):
         got, expected = stateless(pair, normal(rng, tokens, 8), normal(rng, tokens, 3))
-        assert_close(got, expected, 2 * HALF_ROUNDING if tokens > DECODE_ROWS else 2e-5)
+        assert_close(got, expected, tolerance_for(tokens, 2e-5))
 
 
 def random_route(rng, tokens, count, used):
@@ -114,19 +132,36 @@ def random_route(rng, tokens, count, used):
 
 @pytest.mark.parametrize(("count", "used", "weighs_input"), [(5, 3, False), (3, 1, True)])
 @pytest.mark.parametrize(("kinds", "width", "hidden", "tolerance"), MLPS)
-def test_experts(build, rng, small_tiles, kinds, width, hidden, tolerance, count, used, weighs_input):
+def test_experts(build, rng, kinds, width, hidden, tolerance, count, used, weighs_input):
     pair = experts(build, rng, kinds, width, hidden, count, used, weighs_input)
     for tokens in (1, 3, 41):
         got, expected = stateless(
             pair, exact_in_int8(rng, tokens, width), random_route(rng, tokens, count, used)
         )
-        assert_close(got, expected, 4 * HALF_ROUNDING if tokens > DECODE_ROWS else tolerance)
+        assert_close(got, expected, tolerance_for(tokens, tolerance))
 
 
-@pytest.mark.parametrize(("count", "used", "tokens"), [(11, 10, 2), (40, 2, 33)])
-def test_more_experts_than_warps_and_prompts_too_short_to_group(build, rng, count, used, tokens):
+@pytest.mark.parametrize(("count", "used", "tokens"), [(11, 10, 2), (40, 2, 9)])
+def test_more_experts_than_warps_or_pairs(build, rng, count, used, tokens):
     pair = experts(build, rng, ["F32"] * 3, 8, 12, count, used)
-    assert_close(*stateless(pair, normal(rng, tokens, 8), random_route(rng, tokens, count, used)), 2e-5)
+    got, expected = stateless(pair, normal(rng, tokens, 8), random_route(rng, tokens, count, used))
+    assert_close(got, expected, tolerance_for(tokens, 2e-5))
+
+
+@pytest.mark.parametrize("uses", [(0, 140, 0, 0), (65, 65, 1, 9), (64, 0, 48, 28)])
+def test_empty_and_crowded_experts(build, rng, uses):
+    pair = experts(build, rng, ["Q8_0", "Q8_0", "F16"], 160, 70, 4, 2)
+    route = random_route(rng, 70, 4, 2)
+    route[:, :2] = rng.permutation(np.repeat(np.arange(4), uses)).reshape(70, 2)
+    assert_close(*stateless(pair, exact_in_int8(rng, 70, 160), route), 4 * HALF_ROUNDING)
+
+
+def test_no_route_fills_more_tiles_than_are_launched(rng):
+    for _ in range(500):
+        count, used, rows = rng.integers(1, (12, 4, 200))
+        op = SimpleNamespace(count=count, used=used)
+        uses = rng.multinomial(rows * used, rng.dirichlet([0.3] * count))
+        assert np.ceil(uses / TILE_TOKENS).sum() <= pair_tiles(op, rows)
 
 
 @pytest.mark.parametrize("tokens", [7, 40])

@@ -1,0 +1,170 @@
+// This is the grouped matmul on tensor cores, straight on the blocks of any weight type. One launch serves
+// all experts, and a dense matrix is the case of one. prefill.cu has the kernels that come before and after.
+#include "codebooks.cuh"
+#include "integers.cuh"
+#include "routes.cuh"
+#include "tiles.cuh"
+
+#ifndef LEAST_BLOCKS
+#define LEAST_BLOCKS 3
+#endif
+#ifndef PREFETCH
+#define PREFETCH 0
+#endif
+
+// Adds the sums of all splits of the width, in a fixed order. Returns true in the block that has them, which
+// is the last to arrive. Each split has room for the sums of `room` tokens.
+DEVICE bool gather_splits(Sums& sums, int tokens, int split, int splits, int room, float4* partials,
+                          int* arrivals) {
+    const auto place = [=](int of_split, int n, int m) {
+        return partials + ((of_split * room / 8 + n) * 2 + m) * kTileThreads + threadIdx.x;
+    };
+    UNROLL
+    for (int i = 0; i < kTileTokens / 4; ++i) {
+        if (i / 2 * 8 < tokens) *place(split, i / 2, i % 2) = sums[i / 2][i % 2];
+        sums[i / 2][i % 2] = {};
+    }
+    __threadfence();
+    __syncthreads();
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(arrivals, 1) == splits - 1)) return false;
+    __threadfence();
+#pragma unroll 1
+    for (int other = 0; other < splits; ++other) {
+        UNROLL
+        for (int i = 0; i < kTileTokens / 4; ++i) {
+            float4& sum = sums[i / 2][i % 2];
+            const float4 part = i / 2 * 8 < tokens ? __ldcg(place(other, i / 2, i % 2)) : float4{};
+            sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+    }
+    return true;
+}
+
+// Multiplies one input by up to three matrices. With an activation, the first two are an MLP's gate and up,
+// and `out` gets its hidden values. `x` is what `round_rows` makes, or `narrow` for a float type.
+// Grid: (tile of tokens, tile of rows, head and split). Heads are as in `project`.
+// With `tiles`, the rows of `out` are (token, expert) pairs, and `pairs_per_input` of them share a row of
+// `x`. The matrices are then the experts', from number `part` on. The grid's first two axes change places, so
+// that blocks which run together share an expert's tokens.
+template <typename Type>
+__global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
+    matmul(const uint4* x, const float* x_scales, int width, int tokens, int heads,  //
+           float4* partials, int* arrivals, int activation, float limit, const float* addend, float factor,
+           const uint8_t* weights, const float* bias, float* out, int rows,          //
+           const uint8_t* weights_2, const float* bias_2, float* out_2, int rows_2,  //
+           const uint8_t* weights_3, const float* bias_3, float* out_3, int rows_3,  //
+           const PairTile* tiles, const int* order, int pairs_per_input, const Expert* table, int part,
+           const float* route_weighing_input) {
+    __shared__ StepOf<Type> step;
+    __shared__ int inputs[kTileTokens], outputs[kTileTokens];  // each token's rows
+    const bool is_gated = activation >= 0;
+    const int splits = gridDim.z / heads, head = blockIdx.z / splits, split = blockIdx.z % splits;
+    const int first_token = blockIdx.x * kTileTokens;
+    const PairTile tile =
+        tiles ? tiles[blockIdx.y] : PairTile{0, first_token, min(tokens - first_token, kTileTokens)};
+    if (tile.count == 0) return;
+    if (threadIdx.x < kTileTokens) {
+        const int place = tile.first + min(int(threadIdx.x), tile.count - 1);
+        outputs[threadIdx.x] = tiles ? order[place] : place * heads + head;
+        inputs[threadIdx.x] = outputs[threadIdx.x] / pairs_per_input;
+    }
+
+    int first_row = (tiles ? blockIdx.x : blockIdx.y) * kTileRows;
+    const auto pass_on_to = [&](const uint8_t* next, const float* next_bias, float* next_out, int next_rows) {
+        if (is_gated || first_row < rows) return;
+        first_row -= (rows + kTileRows - 1) / kTileRows * kTileRows;
+        weights = next, bias = next_bias, out = next_out, rows = next_rows;
+    };
+    pass_on_to(weights_2, bias_2, out_2, rows_2);
+    pass_on_to(weights_3, bias_3, out_3, rows_3);
+    if (tiles) weights = table[tile.expert].matrices[part], weights_2 = table[tile.expert].matrices[1];
+    // In an MLP, a lane has two rows of the gate, and the same two of up.
+    const int own_row = (first_row + step.warp() * kWarpRows) / (1 + is_gated) + step.lane() / 4;
+    const auto row_at = [=](int own) { return own_row + 8 * (is_gated ? own % 2 : own); };
+    const uint8_t* starts[kOwnRows];
+    UNROLL
+    for (int own = 0; own < kOwnRows; ++own) {
+        const int64_t row = head * rows + min(row_at(own), rows - 1);
+        starts[own] = row_of<Type>(is_gated && own >= 2 ? weights_2 : weights, row, width);
+    }
+
+    const int steps = (width + step.kValues - 1) / step.kValues;
+    const int end = (split + 1) * steps / splits;
+    Sums sums = {};
+#pragma unroll 1
+    for (int number = split * steps / splits; number < end; ++number) {
+        __syncthreads();
+        constexpr int kTogether = kTileThreads / kStepRuns;
+        const int run = threadIdx.x % kStepRuns;
+        float2 token_scales[kTileTokens / kTogether] = {};
+        UNROLL
+        for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
+            if (turn * kTogether >= tile.count) continue;
+            const int token = turn * kTogether + threadIdx.x / kStepRuns;
+            const uint32_t index = (inputs[token] * steps + number) * kStepRuns + run;
+            start_copy(&step.tokens[token].at(token, run), x + index);
+            if (Type::kQuantized) token_scales[turn] = load<float2>(x_scales + 2 * uint64_t{index});
+        }
+#if PREFETCH
+        {
+            const int ahead = min(number + PREFETCH, steps - 1);
+            const uint8_t* own = step.lane() % 4 == 0   ? starts[0]
+                                 : step.lane() % 4 == 1 ? starts[1]
+                                 : step.lane() % 4 == 2 ? starts[2]
+                                                        : starts[3];
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(
+                own + (ahead + 1) * (step.kValues * Type::kBlockBytes / Type::kBlockValues) - 16));
+        }
+#endif
+        step.load_weights(starts, number, width);
+        if constexpr (Type::kQuantized) {
+            UNROLL
+            for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
+                step.store_token_scales(turn * kTogether + threadIdx.x / kStepRuns, token_scales[turn]);
+            }
+        }
+        await_copies();
+        __syncthreads();
+        multiply_step(step, tile.count, sums);
+    }
+    if (splits > 1) {
+        const int number = (head * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+        const int room = min((tokens + 7) / 8 * 8, kTileTokens);
+        partials += number * splits * room * (kTileRows / 4);
+        if (!gather_splits(sums, tile.count, split, splits, room, partials, arrivals + number)) return;
+    }
+
+    float biases[kOwnRows];
+    UNROLL
+    for (int own = 0; own < kOwnRows; ++own) {
+        const int64_t row = int64_t{tile.expert} * rows + min(row_at(own), rows - 1);
+        biases[own] = bias_at(is_gated && own >= 2 ? bias_2 : bias, row);
+    }
+    // Through local memory this could be a loop, but each sum must stay in its register.
+    UNROLL
+    for (int i = 0; i < kTileTokens / 4; ++i) {
+        const int token = i / 2 * 8 + step.lane() % 4 * 2 + i % 2;
+        if (token >= tile.count) continue;
+        const int input = inputs[token], output = outputs[token];
+        float scale = Type::kQuantized ? 1 : x_scales[input];
+        if (route_weighing_input) {
+            scale *= share_at(route_weighing_input, pairs_per_input, input, output - input * pairs_per_input);
+        }
+        float values[kOwnRows];
+        UNROLL
+        for (int own = 0; own < kOwnRows; ++own) {
+            const float4 four = sums[i / 2][own / 2];
+            const float sum = own % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x);
+            values[own] = scale * sum + biases[own];
+        }
+        if (is_gated) {
+            values[0] = activate(activation, values[0], values[2], limit);
+            values[1] = activate(activation, values[1], values[3], limit);
+        }
+        UNROLL
+        for (int own = 0; own < kOwnRows; ++own) {
+            if ((is_gated && own >= 2) || row_at(own) >= rows) continue;
+            store_with_residual(out, int64_t{output} * rows + row_at(own), values[own], addend, factor);
+        }
+    }
+}
