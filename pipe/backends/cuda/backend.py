@@ -103,6 +103,7 @@ class CudaBackend:
         self._counts_uses = storage.cache is not None and len(self._tables.counted_layers) > 0
         self._frames = [self._new_frame(number, capacity) for number in range(capacity.frames)]
         self._logits = self._floats(sizes.logit_floats(program, capacity))
+        self._head_inputs = self._floats(sizes.head_input_floats(program, capacity))
         self._vram_cache = VramCache(driver, pins, self._tables, storage, warn) if storage.adaptive else None
         is_pinned = self._executor.is_pinned and not pins.refused  # or a graph could not copy
         self._streamer, self._most_graph_rows = None, DECODE_ROWS if is_pinned else 0
@@ -165,10 +166,12 @@ class CudaBackend:
     def logits(self, streams: Sequence[Rows]) -> Rows:
         head, rows = self._program.head, len(streams[0])
         assert head
+        room = self._head_inputs
         for value, stream in zip(head.inputs, streams, strict=True):
-            self._driver.upload(
-                self._compute, self._executor.head_place(value, rows), np.ascontiguousarray(stream)
-            )
+            target = self._executor.head_place(value, rows)
+            pinned, room = room[: stream.size].reshape(stream.shape), room[stream.size :]
+            pinned[:] = stream  # an upload from other memory would wait for the GPU
+            self._driver.upload(self._compute, target, pinned)
         self._executor.run_head(self._compute, rows)
         logits = self._logits[: rows * head.outputs[0].width].reshape(rows, -1)
         self._driver.download(self._compute, logits, self._executor.head_place(head.outputs[0], rows))

@@ -4,7 +4,7 @@ Kernels trust it, so it checks every index.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from pipe.program.batch import BLOCK_TOKENS, FULL, RECURRENT, WINDOWED, Capacity
 
 VIEWS = (FULL, WINDOWED)
 _POSITION, _BEFORE, _LEFT, _STATE, _FIRST_VIEW = range(5)
+_VIEW = {group: _FIRST_VIEW + 2 * number for number, group in enumerate(VIEWS)}
 
 
 def pack(
@@ -25,49 +26,62 @@ def pack(
     capacity: Capacity,
 ) -> int:
     """Writes the rows and block tables, and returns the number of ints written."""
-    end = padded_rows * ROW_INTS
-    rows: list[list[int]] = []
+    end, used = padded_rows * ROW_INTS, 0
+    firsts: list[list[int]] = []  # each chunk's first row
     states: set[int] = set()
     for chunk in chunks:
-        count = len(chunk.tokens)
-        own = [[chunk.start + row, row, count - row] + [0] * (ROW_INTS - _STATE) for row in range(count)]
-        for group in groups if count else ():
-            looks_back = window if group == WINDOWED else None
-            first = looks_back.first_visible(chunk.start) // BLOCK_TOKENS if looks_back else 0
-            table = _checked(chunk, group, first, capacity)
+        if not chunk.tokens:
+            continue
+        row = [chunk.start, 0, len(chunk.tokens)] + [0] * (ROW_INTS - _STATE)
+        for group in groups:
+            visible = window.first_visible(chunk.start) if window and group == WINDOWED else 0
+            table = _checked(chunk, group, first := visible // BLOCK_TOKENS, capacity)
             if group == RECURRENT:
                 if (state := table[0]) in states:
                     raise ValueError("a micro-batch holds two chunks of one recurrent sequence")
                 states.add(state)
-                for row in own:
-                    row[_STATE] = state
+                row[_STATE] = state
                 continue
             if end + len(table) > len(out):
                 raise ValueError(f"the block tables do not fit those of {capacity.sequences} sequences")
             out[end : end + len(table)] = table
-            view = _FIRST_VIEW + 2 * VIEWS.index(group)
-            for number, row in enumerate(own, len(rows)):
-                row[view : view + 2] = (
-                    looks_back.first_visible(row[_POSITION]) if looks_back else 0,
-                    end - first - number * ROW_INTS,
-                )
+            row[_VIEW[group] : _VIEW[group] + 2] = visible, end - first - used * ROW_INTS
             end += len(table)
-        rows += own
-    padding = [0] * (ROW_INTS * (padded_rows - len(rows)))
-    out[: padded_rows * ROW_INTS] = [*chain.from_iterable(rows), *padding]
+        firsts.append(row)
+        used += len(chunk.tokens)
+    rows = out[: padded_rows * ROW_INTS].reshape(padded_rows, ROW_INTS)
+    rows[:used] = firsts if used == len(firsts) else _all_rows(np.array(firsts), groups, window)
+    rows[used:] = 0
     return end
 
 
+def _all_rows(firsts: NDArray[np.int64], groups: Sequence[str], window: Window | None) -> NDArray[np.int64]:
+    counts = firsts[:, _LEFT]
+    rows = firsts.repeat(counts, axis=0)
+    before = np.arange(len(rows)) - (counts.cumsum() - counts).repeat(counts)
+    rows[:, _BEFORE] = before
+    rows[:, _POSITION] += before
+    rows[:, _LEFT] -= before
+    for group in _VIEW.keys() & groups:
+        rows[:, _VIEW[group] + 1] -= before * ROW_INTS  # a table's place counts from its row
+    if window and WINDOWED in groups:
+        rows[:, _VIEW[WINDOWED]] = list(map(window.first_visible, rows[:, _POSITION].tolist()))
+    return rows
+
+
 def spans(chunks: Sequence[Chunk]) -> list[range]:
-    """Returns the rows that attend together: each long chunk by itself, and short neighbours as one.
+    """Returns the rows that attend together: a long chunk by itself, or at most DECODE_ROWS of short ones.
 
     Fewer rows get more splits. Beside a prompt, one warp would walk the whole context of a decoding row.
     """
-    sizes: list[int] = []
-    for short, neighbours in groupby(chunks, lambda chunk: len(chunk.tokens) <= DECODE_ROWS):
-        counts = [len(chunk.tokens) for chunk in neighbours]
-        sizes += [sum(counts)] if short else counts
-    return [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0)) if end > start]
+    ends = [0]
+    for chunk in chunks:
+        end = ends[-1] + len(chunk.tokens)
+        if len(ends) > 1 and end - ends[-2] <= DECODE_ROWS:
+            ends[-1] = end
+        elif chunk.tokens:
+            ends.append(end)
+    return [range(start, end) for start, end in pairwise(ends)]
 
 
 def share_state(some: Sequence[Chunk], others: Sequence[Chunk]) -> bool:

@@ -371,6 +371,10 @@ def landing_floats(program: Program, capacity: Capacity) -> int:
     return capacity.micro_batch_tokens * width
 
 
+def head_input_floats(program: Program, capacity: Capacity) -> int:
+    return capacity.head_rows * sum(value.width for value in program.head.inputs) if program.head else 0
+
+
 def logit_floats(program: Program, capacity: Capacity) -> int:
     return capacity.head_rows * program.head.outputs[0].width if program.head else 0
 
@@ -386,7 +390,7 @@ def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] 
     weights, piece = _weight_and_piece_bytes(program, tuple(streamed))
     streaming = SLABS * slab_bytes(streamed) + sums_bytes(streamed, capacity) if streamed else 0
     frame_floats = landing_floats(program, capacity) + logit_floats(program, for_graphs(capacity))
-    staged_floats = capacity.frames * frame_floats + logit_floats(program, capacity)
+    head_floats = head_input_floats(program, capacity) + logit_floats(program, capacity)
     return Footprint(
         weights=weights,
         kv=kv_bytes(program, capacity),
@@ -396,5 +400,5 @@ def footprint(program: Program, capacity: Capacity, streamed: Sequence[Experts] 
         + embedding.host_bytes(program, capacity)
         + (piece + DISK_BLOCK if program.shared_layers else 0)  # the VRAM cache's staging buffer
         + max(UPLOAD_BUFFERS * piece, staging_bytes(streamed) if streamed else 0)
-        + 4 * staged_floats,
+        + 4 * (capacity.frames * frame_floats + head_floats),
     )

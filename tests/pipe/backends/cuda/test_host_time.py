@@ -24,12 +24,12 @@ def host_time(flags):
     ("flags", "driver_calls", "waits"),
     [
         ("llama3-8b --rows 1", 5, 1),
-        ("llama3-8b --rows 512", 2031, 3),
-        ("llama3-8b --rows 512 --depth 20000", 2095, 35),  # a wait for each layer, for the watchdog's sake
+        ("llama3-8b --rows 512", 2030, 2),
+        ("llama3-8b --rows 512 --depth 20000", 2094, 34),  # a wait for each layer, for the watchdog's sake
         ("30b-a3b --rows 1 --vram 10GiB --rounds 100", 6, 2),
         ("30b-a3b --rows 1 --pooled 29 --cut", 63, 30),
-        ("30b-a3b --rows 128", 1215, 3),
-        ("30b-a3b --rows 512", 17007, 147),
+        ("30b-a3b --rows 128", 1214, 2),
+        ("30b-a3b --rows 512", 17006, 146),
     ],
 )
 def test_the_calls_and_waits_of_a_micro_batch(flags, driver_calls, waits):

@@ -77,7 +77,12 @@ def test_without_tensor_cores_a_prompt_takes_the_decode_kernels(emulator, last_l
 
 @pytest.mark.parametrize(
     ("counts", "lengths"),
-    [([1, 1, 500], [2, 500]), ([33, 0, 40, 32, 1], [33, 40, 33]), ([3, 64, 1], [3, 64, 1]), ([1] * 40, [40])],
+    [
+        ([1, 1, 500], [2, 500]),
+        ([33, 0, 40, 31, 1], [33, 40, 32]),
+        ([3, 64, 1], [3, 64, 1]),
+        ([1] * 40, [32, 8]),
+    ],
 )
 def test_long_chunks_attend_by_themselves(counts, lengths):
     found = spans([Chunk([0] * count, 0, {}) for count in counts])
