@@ -26,7 +26,14 @@ COMMON = [
     "-fno-stack-protector",
 ]
 # Kernels find the loaded runtime by its soname, so their builds outlast a change to its .cpp files.
-RUNTIME = [*COMMON, "-std=c++20", "-O3", "-fno-semantic-interposition", "-Wl,-soname,pipe-emulator.so"]
+RUNTIME = [
+    *COMMON,
+    "-std=c++20",
+    "-O3",
+    "-fno-semantic-interposition",
+    "-fno-omit-frame-pointer",
+    "-Wl,-soname,pipe-emulator.so",
+]
 KERNELS = [
     *COMMON,
     "-std=c++17",
@@ -39,6 +46,8 @@ KERNELS = [
     "-fno-sanitize-recover=alignment,bounds,integer-divide-by-zero",
     "--param=tsan-instrument-func-entry-exit=0",
 ]
+# The optimizer splits accesses, and not as NVIDIA's does. Some versions of addr2line misread DWARF 5.
+COUNTED = ["-O0", "-gdwarf-4", "-g1"]
 KERNEL_HEAD = re.compile(r"__global__\s+void\s+(?:__launch_bounds__(\([^{;]*?\))\s+)?\w+\([^{;]*\{")
 
 
@@ -93,7 +102,7 @@ def runtime_library():
     )
 
 
-def kernel_library(source, edit=None):
+def kernel_library(source, edit=None, is_counted=False):
     files = source_files(source.file, source.codebooks) | source_files("platform.cuh")
     if edit:
         files = {name: edit(name, text) for name, text in files.items()}
@@ -102,7 +111,11 @@ def kernel_library(source, edit=None):
     before = ["runtime.h", "builtins.h", *(["mma.h"] if "mma.cuh" in files else [])]
     unit = "".join(f'#include "{name}"\n' for name in (*before, next(iter(files)), "entries.h"))
     unit += f"EXPORTED void list_entries(emulator::Entry* entries) {{\n{entries}}}\n"
-    flags = [*KERNELS, *(f"-D{name}={value}" for name, value in source.defines)]
+    flags = [
+        *KERNELS,
+        *(COUNTED if is_counted else []),
+        *(f"-D{name}={value}" for name, value in source.defines),
+    ]
     runtime = runtime_library()
 
     def make(path):

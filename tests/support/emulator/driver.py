@@ -191,11 +191,11 @@ class EmulatedDriver:
     @call()
     def load(self, source):
         with unwatched():
-            module = open_module(kernel_library(source, self.edit), len(source.kernels))
-        return {
-            name: self._keep(self._kernels, HostKernel(name, module, index))
-            for index, name in enumerate(source.kernels)
-        }
+            return {kernel.name: self._keep(self._kernels, kernel) for kernel in self.host_kernels(source)}
+
+    def host_kernels(self, source):
+        module = open_module(kernel_library(source, self.edit), len(source.kernels))
+        return [HostKernel(name, module, index) for index, name in enumerate(source.kernels)]
 
     @call(capturable=True)
     def launch(self, stream, kernel, grid, block, arguments, shared_bytes=0):

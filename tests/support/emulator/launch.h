@@ -33,6 +33,7 @@ struct Launch {
     Range image;         // the module's code and constants
     Range static_shared;
     Ranges shared_variables;  // as offsets into the above
+    Word counts_traffic;
 };
 
 // Barriers advance the time. Two accesses by different threads are ordered if one lies between them.
@@ -54,6 +55,10 @@ void join_warp(Collective collective, Place place);
 void watch_memory(const Launch& launch);
 void check_matrix_row(const void* row);
 void forget_copies();  // those that the last block never awaited
+
+enum class Traffic { global_load, shared_load, shared_store, matrix_load };
+void note_traffic(Traffic kind, Word address, Word bytes, const Range& image);
+void settle_traffic();  // whenever the lanes of a warp have all stopped
 
 }  // namespace emulator
 

@@ -13,22 +13,26 @@ namespace {
 
 enum class Access { read, write, atomic };
 
+// It is one word, since every `ldmatrix` looks at 256 of them.
 struct Touch {
-    Word time = 0;
-    short thread = 0;
-    unsigned char bytes = 0;  // a bit for each of the word's four
+    Word packed = 0;
 
-    bool races(unsigned char wanted) const {
-        const int warp = thread / LANES;
-        return thread != running && (bytes & wanted) && time >= clock.block_synced &&
-               (warp != running / LANES || time >= clock.warp_synced[warp]);
+    // `bytes` has a bit for each of the word's four.
+    static Touch now(unsigned bytes) { return {clock.now << 16 | running << 4 | bytes}; }
+    Word time() const { return packed >> 16; }
+    int thread() const { return packed >> 4 & 0xfff; }
+
+    bool races(unsigned wanted) const {
+        if (time() < clock.block_synced || thread() == running || !(packed & wanted)) return false;
+        const int warp = thread() / LANES;
+        return warp != running / LANES || time() >= clock.warp_synced[warp];
     }
 };
 
 // The history of four bytes of shared memory.
 struct Cell {
     Word poisoned = 0;
-    bool awaits_copy = false;
+    Word copy_started = 0;  // if it is still to be awaited
     Touch write, read;
 };
 
@@ -48,6 +52,7 @@ struct Copy {
 };
 
 const Launch* launch;
+bool counts_traffic;
 std::vector<Copy> copies[MOST_THREADS];  // started, and not yet awaited
 int copying_threads;                     // none after so many has any
 std::vector<Range> allowed;
@@ -73,30 +78,41 @@ void count_static_variable(Word offset) {
     fault("out of bounds: an access between two shared variables");
 }
 
-void check_shared(SharedMemory& memory, Word address, Word size, Access access) {
+__attribute__((noinline)) void poison(SharedMemory& memory, Word offset) {
+    const Word word = offset & ~Word(3);
+    if (&memory == &static_memory) count_static_variable(offset);
+    std::memset(reinterpret_cast<char*>(memory.range.start + word), 0xff,
+                std::min<Word>(4, memory.range.size - word));
+    memory.cells[word / 4].poisoned = clock.now;
+}
+
+inline void check_cell(SharedMemory& memory, Word offset, unsigned bytes, Access access) {
+    Cell& cell = memory.cells[offset / 4];
+    if (cell.poisoned < clock.block_started) poison(memory, offset);
+    if (cell.copy_started >= clock.block_started) {
+        fault("race: thread %d has not awaited its copy to here", cell.write.thread());
+    }
+    // Several threads may write one place, as when any of them raises a flag.
+    if (access != Access::write && cell.write.races(bytes)) {
+        fault("race: no barrier since thread %d wrote this shared memory", cell.write.thread());
+    }
+    const bool is_being_read = cell.read.races(bytes);
+    if (access != Access::read && is_being_read) {
+        fault("race: no barrier since thread %d read the shared memory being written", cell.read.thread());
+    }
+    if (access == Access::write) cell.write = Touch::now(bytes);
+    if (access == Access::read && !is_being_read) cell.read = Touch::now(bytes);
+}
+
+inline void check_shared(SharedMemory& memory, Word address, Word size, Access access) {
     const Word start = address - memory.range.start, end = start + size;
+    if ((start | size) % 4 == 0) {
+        for (Word word = 0; word < size; word += 4) check_cell(memory, start + word, 0xf, access);
+        return;
+    }
     for (Word word = start & ~Word(3); word < end; word += 4) {
-        Cell& cell = memory.cells[word / 4];
-        if (cell.poisoned < clock.block_started) {
-            if (&memory == &static_memory) count_static_variable(std::max(word, start));
-            std::memset(reinterpret_cast<char*>(memory.range.start + word), 0xff,
-                        std::min<Word>(4, memory.range.size - word));
-            cell.poisoned = clock.now;
-            cell.awaits_copy = false;
-        }
-        if (cell.awaits_copy) fault("race: thread %d has not awaited its copy to here", cell.write.thread);
-        const unsigned char bytes =
-            (1 << std::min<Word>(4, end - word)) - (1 << (std::max(word, start) - word));
-        // Several threads may write one place, as when any of them raises a flag.
-        if (access != Access::write && cell.write.races(bytes)) {
-            fault("race: no barrier since thread %d wrote this shared memory", cell.write.thread);
-        }
-        if (access != Access::read && cell.read.races(bytes)) {
-            fault("race: no barrier since thread %d read the shared memory being written", cell.read.thread);
-        }
-        const Touch touch = {clock.now, short(running), bytes};
-        if (access == Access::write) cell.write = touch;
-        if (access == Access::read && !cell.read.races(bytes)) cell.read = touch;
+        const Word first = std::max(word, start);
+        check_cell(memory, first, (1 << std::min<Word>(4, end - word)) - (1 << (first - word)), access);
     }
 }
 
@@ -113,9 +129,9 @@ void write_copy_target(uint4* target, bool has_landed) {
     SharedMemory& memory = holder_of(target, "cp.async");
     const Word address = reinterpret_cast<Word>(target);
     Cell* cells = &memory.cells[(address - memory.range.start) / 4];
-    for (int word = 0; word < 4 && has_landed; word++) cells[word].awaits_copy = false;
+    for (int word = 0; word < 4 && has_landed; word++) cells[word].copy_started = 0;
     check_shared(memory, address, 16, Access::write);
-    for (int word = 0; word < 4; word++) cells[word].awaits_copy = !has_landed;
+    for (int word = 0; word < 4 && !has_landed; word++) cells[word].copy_started = clock.now;
 }
 
 // An argument that holds addresses opens their allocation, from the lowest of them on.
@@ -156,19 +172,30 @@ __attribute__((noinline)) void check_unusual(Word address, Word size, Access acc
           verb(access), size, address, static_cast<long long>(address - nearest.start), nearest.size);
 }
 
-inline void check(const void* pointer, Word size, Access access) {
-    const Word address = reinterpret_cast<Word>(pointer);
-    for (const Range& range : allowed) {
-        if (range.holds(address, size)) return;
-    }
-    check_unusual(address, size, access);
-}
-
 bool is_shared(Word address) {
     return static_memory.range.holds(address, 1) || dynamic_memory.range.holds(address, 1);
 }
 
 bool is_global(Word address) { return !is_shared(address) && !allowed[0].holds(address, 1); }
+
+__attribute__((noinline)) void count(Word address, Word size, Access access) {
+    if (is_shared(address)) {
+        const Traffic kind = access == Access::read ? Traffic::shared_load : Traffic::shared_store;
+        note_traffic(kind, address, size, launch->image);
+    } else if (access == Access::read && is_global(address)) {
+        note_traffic(Traffic::global_load, address, size, launch->image);
+    }
+}
+
+inline void check(const void* pointer, Word size, Access access) {
+    const Word address = reinterpret_cast<Word>(pointer);
+    if (counts_traffic) [[unlikely]]
+        count(address, size, access);
+    for (const Range& range : allowed) {
+        if (range.holds(address, size)) return;
+    }
+    check_unusual(address, size, access);
+}
 
 // The start of the record that GCC passes to each of its undefined-behaviour handlers.
 const Place& source_of(const void* record) { return *static_cast<const Place*>(record); }
@@ -177,6 +204,7 @@ const Place& source_of(const void* record) { return *static_cast<const Place*>(r
 
 void watch_memory(const Launch& request) {
     launch = &request;
+    counts_traffic = request.counts_traffic;
     allowed.assign(1, {reinterpret_cast<Word>(stacks), sizeof stacks});
     for (Word index = request.buffers.count; index-- > 0;) allowed.push_back(request.buffers.first[index]);
     static_memory.cover(request.static_shared);
@@ -189,8 +217,10 @@ void* dynamic_shared() { return dynamic_storage.bytes; }
 
 void check_atomic(void* address, Word bytes) { check(address, bytes, Access::atomic); }
 
-void check_matrix_row(const void* row) {
-    check_shared(holder_of(row, "ldmatrix"), reinterpret_cast<Word>(row), 16, Access::read);
+__attribute__((flatten)) void check_matrix_row(const void* row) {
+    const Word address = reinterpret_cast<Word>(row);
+    check_shared(holder_of(row, "ldmatrix"), address, 16, Access::read);
+    if (counts_traffic) note_traffic(Traffic::matrix_load, address, 16, launch->image);
 }
 
 void forget_copies() {
@@ -237,6 +267,7 @@ void start_copy(uint4* target, const uint4* source) {
     if (!is_global(address)) fault("cp.async needs a source in global memory");
     check(source, 16, Access::read);
     write_copy_target(target, false);
+    if (counts_traffic) count(reinterpret_cast<Word>(target), 16, Access::write);
     copies[running].push_back({target, source});
     copying_threads = std::max(copying_threads, running + 1);
 }

@@ -33,6 +33,7 @@ class Launch(Structure):
         ("image", Range),
         ("static_shared", Range),
         ("shared_variables", Range),
+        ("counts_traffic", c_uint64),
     )
 
 
@@ -59,6 +60,7 @@ def thread_local_symbols(path):
 class Module:
     def __init__(self, path, count):
         runtime()  # which the library needs
+        self.path = path
         self.library = library = ctypes.CDLL(str(path))
         for function in (library.locate_shared_anchor, library.image_start, library.image_end):
             function.restype = c_void_p
@@ -75,6 +77,8 @@ open_module = cache(Module)
 
 
 class HostKernel:
+    counts_traffic = False
+
     def __init__(self, name, module, index):
         self.name, self.module, self.entry = name, module, module.entries[index]
         self.signature = self.entry.signature.decode()
@@ -83,8 +87,13 @@ class HostKernel:
         module = self.module
         shared = module.library.locate_shared_anchor() - module.anchor, module.shared_bytes  # this thread's
         memory = buffers.native, allocations.native, module.image, shared, module.variables.native
-        launch = Launch(self.entry, slots, grid, block, shared_bytes, seed, *memory)
+        launch = Launch(self.entry, slots, grid, block, shared_bytes, seed, *memory, self.counts_traffic)
         with ONE_GRID:
-            if fault := runtime().run_grid(launch):
+            fault = runtime().run_grid(launch)
+            self.finish()
+            if fault:
                 where = tuple(Extent.in_dll(runtime(), "blockIdx"))
                 raise DriverError(f"{self.name}, block {where}: {fault.decode()}")
+
+    def finish(self):
+        """Called after a launch, before any other thread's."""

@@ -47,7 +47,17 @@ char message[512];
 // Unlike swapcontext, this makes no system call. Callers must not look inside, lest they keep values in
 // registers.
 __attribute__((noipa)) void switch_context(void** from, void** to) {
+#ifdef __x86_64__
+    // This does the same without the call that never returns, after which each return is mispredicted.
+    asm volatile(
+        "lea 1f(%%rip), %%rax; mov %%rbp, (%0); mov %%rax, 8(%0); mov %%rsp, 16(%0);"
+        "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:"
+        : "+D"(from), "+S"(to)
+        :
+        : "rax", "rbx", "r12", "r13", "r14", "r15", "memory");
+#else
     if (!__builtin_setjmp(from)) jump(to);
+#endif
 }
 
 void** next_context() {
@@ -117,6 +127,7 @@ bool run_warp(int warp, int threads, bool backwards) {
     for (;;) {
         turn = 0;
         switch_context(scheduler_context, next_context());
+        if (launch->counts_traffic) settle_traffic();
         if (*message) return false;
         queued = std::remove_if(queue, queue + queued,
                                 [](int thread) { return fibers[thread].stop == Stop::returned; }) -

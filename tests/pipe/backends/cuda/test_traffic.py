@@ -1,0 +1,66 @@
+"""The emulator's counts of bank conflicts and sectors."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipe.backends.cuda.device.driver import Source
+from tests.support.emulator.traffic import CountingDriver
+from tests.support.gpu.arrays import on_gpu
+
+PATTERNS = Path(__file__).parent / "kernels" / "patterns.cu"
+LANE = np.arange(32)
+# The kernel, each lane's index, the access, its cost and its least.
+KNOWN = [
+    ("load_shared<int>", LANE, "shared load", 1, 1),
+    ("load_shared<int>", 2 * LANE, "shared load", 2, 1),
+    ("load_shared<int>", 3 * LANE, "shared load", 1, 1),
+    ("load_shared<int>", 32 * LANE, "shared load", 32, 1),
+    ("load_shared<int>", 0 * LANE, "shared load", 1, 1),
+    ("load_shared<int>", np.where(LANE < 5, 32 * LANE, -1), "shared load", 5, 1),
+    ("load_shared<char>", LANE, "shared load", 1, 1),
+    ("load_shared<uint2>", LANE, "shared load", 2, 2),
+    ("load_shared<uint2>", LANE // 2, "shared load", 1, 1),
+    ("load_shared<uint2>", LANE % 16 * 2 + LANE // 16, "shared load", 4, 2),
+    ("load_shared<uint4>", LANE, "shared load", 4, 4),
+    ("load_shared<uint4>", LANE // 2, "shared load", 2, 2),
+    ("load_shared<uint4>", 4 * LANE, "shared load", 16, 4),
+    ("store_shared<uint4>", 9 * LANE, "shared store", 4, 4),
+    ("store_shared<uint4>", 2 * LANE, "shared store", 8, 4),
+    ("load_matrix<uint4>", 8 * LANE, "ldmatrix", 32, 4),
+    ("load_matrix<uint4>", 8 * LANE + LANE % 8, "ldmatrix", 4, 4),
+    ("load_global<int>", LANE, "global load", 4, 4),
+    ("load_global<int>", LANE + 1, "global load", 5, 4),
+    ("load_global<int>", 8 * LANE, "global load", 32, 4),
+    ("load_global<int>", 0 * LANE, "global load", 1, 1),
+    ("load_in_steps<int>", 8 * LANE, "global load", 4 * 32, 4 * 4),
+    ("copy_to_shared<uint4>", 2 * LANE, "global load", 3 * 32, 3 * 16),
+    ("copy_to_shared<uint4>", 2 * LANE, "shared store", 3 * 8, 3 * 4),
+]
+
+
+def is_pattern(line):
+    file, number = line.places[-1].split(":")
+    return file == PATTERNS.name and "dynamic_shared" in PATTERNS.read_text().splitlines()[int(number) - 1]
+
+
+def count_pattern(kernel, indices, kind):
+    driver = CountingDriver()
+    stream = driver.new_stream()
+    kernels = driver.load(Source(str(PATTERNS), tuple(sorted({case[0] for case in KNOWN}))))
+    arguments = driver.allocate(4096), on_gpu(driver, stream, indices.astype(np.int32))
+    driver.launch(stream, kernels[kernel], (1, 1, 1), (32, 1, 1), arguments, 16 << 10)
+    driver.await_stream(stream)
+    return next(line for line in driver.traffic.lines() if line.kind == kind and is_pattern(line))
+
+
+@pytest.mark.parametrize(("kernel", "indices", "kind", "cost", "least"), KNOWN)
+def test_known_patterns_are_counted(kernel, indices, kind, cost, least):
+    line = count_pattern(kernel, indices, kind)
+    assert (line.cost, line.least) == (cost, least)
+
+
+def test_a_step_fetches_each_sector_once():
+    line = count_pattern("load_in_steps<int>", 8 * LANE, "global load")
+    assert (line.fetched, line.needed) == (3 * 32 * 32, 4 * 32 * 4)
