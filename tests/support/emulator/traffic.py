@@ -125,7 +125,7 @@ class CountedKernel(HostKernel):
 
 
 class CountingDriver(EmulatedDriver):
-    """It counts in the kernels of `files`, or in all. Those are built without optimization, and run slowly."""
+    """It counts in the kernels of `files`, or in all. Those are built unoptimized, and run slowly."""
 
     def __init__(self, *files, **options):
         super().__init__(**options)
