@@ -1,6 +1,7 @@
 """This counts the driver calls and waits of one micro-batch on a GPU, and times its Python. It needs no GPU.
 
 The model is a full-size shape without weights, in one stage with its head. The calls go to a null driver.
+A lone chunk replays a graph. With --direct, one row is another sequence's, so each kernel is launched.
 With --vram, the planner places the experts, and the VRAM cache follows made-up uses whose favourites drift.
 """
 
@@ -45,7 +46,7 @@ from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import Bytes
 from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
-from pipe.program.batch import Capacity, Chunk, blocks_for
+from pipe.program.batch import RECURRENT, Capacity, Chunk, blocks_for
 from pipe.program.ops import Experts
 from pipe.program.rewrites import Resident, moe_layers, stage_program
 from pipe.protocol.sizes import size_mailboxes
@@ -130,7 +131,7 @@ def micro_batch(driver: _CountingDriver, flags: argparse.Namespace, open_: ExitS
         resident = _planned(model.checkpoint, parse_size(flags.vram, "--vram"))
     program = after_embedding(stage_program(whole, resident, bool(resident), False))
     blocks = blocks_for(flags.depth + rows)
-    capacity = Capacity(micro_batch_tokens=rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks)
+    capacity = Capacity(rows, head_rows=1, kv_blocks=blocks, window_blocks=blocks, sequences=2)
     watched, storage = with_watchdog(driver), RESIDENT
     pins, weights = Pins(watched, note), allocate_weights(watched, gpu_tensors(program, ()))
     if program.shared_layers:
@@ -142,7 +143,10 @@ def micro_batch(driver: _CountingDriver, flags: argparse.Namespace, open_: ExitS
         backend.connect(open_.enter_context(unserved_client(size_mailboxes(layers[0], capacity)))[0])
     streams = [pins.take(4 * rows * x.width).view(np.float32).reshape(rows, -1) for x in program.body.inputs]
     tables = {group: list(range(blocks)) for group in program.state_groups}
-    chunks = [Chunk([0] * rows, flags.depth, tables)]
+    counts = (1, rows - 1) if flags.direct else (rows,)
+    chunks = [
+        Chunk([0] * count, flags.depth, tables | {RECURRENT: [number]}) for number, count in enumerate(counts)
+    ]
 
     def run() -> None:
         steps = backend.steps(0, chunks, streams)
@@ -213,6 +217,7 @@ def main() -> None:
         "--pooled", type=int, default=0, metavar="N", help="layers that are all the pool's"
     )
     placement.add_argument("--vram", metavar="SIZE", help="place the experts as pipe would")
+    parser.add_argument("--direct", action="store_true", help="as when another sequence decodes beside it")
     parser.add_argument("--cut", action="store_true", help="as on a GPU that cannot wait for a flag")
     parser.add_argument("--rounds", type=int, help="host_ms is their median (default: 600 for one row, or 5)")
     parser.add_argument("--json", action="store_true")

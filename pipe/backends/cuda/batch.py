@@ -69,17 +69,18 @@ def _all_rows(firsts: NDArray[np.int64], groups: Sequence[str], window: Window |
     return rows
 
 
-def spans(chunks: Sequence[Chunk]) -> list[range]:
+def spans(counts: Sequence[int]) -> list[range]:
     """Returns the rows that attend together: a long chunk by itself, or at most DECODE_ROWS of short ones.
 
-    Fewer rows get more splits. Beside a prompt, one warp would walk the whole context of a decoding row.
+    `counts` are the chunks' rows. Fewer rows get more splits: beside a prompt, one warp would walk the whole
+    context of a decoding row.
     """
     ends = [0]
-    for chunk in chunks:
-        end = ends[-1] + len(chunk.tokens)
+    for count in counts:
+        end = ends[-1] + count
         if len(ends) > 1 and end - ends[-2] <= DECODE_ROWS:
             ends[-1] = end
-        elif chunk.tokens:
+        elif count:
             ends.append(end)
     return [range(start, end) for start, end in pairwise(ends)]
 

@@ -1,4 +1,4 @@
-"""The executor runs a program on a GPU: small batches by replaying CUDA graphs, others directly.
+"""The executor runs a program on a GPU: by replaying CUDA graphs, or directly for a prompt beside other rows.
 
 There is one workspace, so all calls that compute must be given the same stream. The exception is `run_body`
 with a mailbox, for which each frame has a workspace of its own.
@@ -37,11 +37,13 @@ from pipe.program.program import Program
 # This is left for cuBLAS, which loads more kernels as it meets new shapes. Below it, only one-row graphs are
 # still captured: by torch's manual, a graph takes 64 KB of VRAM for each launch with drivers before 550.
 LEAST_FREE_BYTES = 64 << 20
+# Once long micro-batches' graphs have taken this much of DRIVER_BYTES, only full chunks still get one.
+LONG_GRAPH_BYTES = 32 << 20
 
 _HEAD = -1  # in place of a frame's number
-# Of queries and keys in a micro-batch. With more, a slow GPU could take longer than the watchdog allows for
-# one wait, so the host stays only a layer ahead.
-_MOST_PAIRS_AT_ONCE = 1 << 23
+# Multiply-adds of attention in a micro-batch. With more, a slow GPU could take longer than the watchdog allows
+# for one wait, so the host stays only a layer ahead.
+_MOST_AT_ONCE, _MOST_AT_ONCE_ON_TENSOR_CORES = 2e12, 16e12
 
 
 class Graphs:
@@ -50,6 +52,8 @@ class Graphs:
     def __init__(self, driver: Driver, warn: Warn) -> None:
         self._driver, self._warn = driver, warn
         self._graphs: dict[Hashable, Graph | None] = {}
+        self._long_graphs: dict[Hashable, Graph | None] = {}
+        self._long_bytes = 0
 
     def prepare(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
         """Captures a graph, once. An essential graph may take cuBLAS's room."""
@@ -59,7 +63,21 @@ class Graphs:
     def run(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], essential: bool) -> None:
         """Replays a graph. `enqueue` must queue the same for the same key."""
         self.prepare(stream, key, enqueue, essential)
-        if (graph := self._graphs[key]) is None:
+        self._replay(stream, self._graphs[key], enqueue)
+
+    def run_long(self, stream: Stream, key: Hashable, enqueue: Callable[[], None], is_full: bool) -> None:
+        """Does so for a long micro-batch. That gains less from a graph, so it leaves room for decoding's."""
+        if key not in self._long_graphs:
+            self._long_graphs[key], free = None, self._driver.free_bytes()
+            is_wanted = is_full or self._long_bytes < LONG_GRAPH_BYTES
+            if is_wanted and free >= LEAST_FREE_BYTES + LONG_GRAPH_BYTES:
+                with suppress(MemoryError):
+                    self._long_graphs[key] = self._driver.capture(stream, enqueue)
+                self._long_bytes += max(free - self._driver.free_bytes(), 0)
+        self._replay(stream, self._long_graphs[key], enqueue)
+
+    def _replay(self, stream: Stream, graph: Graph | None, enqueue: Callable[[], None]) -> None:
+        if graph is None:
             enqueue()
         else:
             self._driver.replay(stream, graph)
@@ -81,8 +99,11 @@ class _Batch:
 
     packed: NDArray[np.int32]  # pinned
     rows: int = 0
-    pairs: int = 0
-    spans: Sequence[range] = ()
+    padded: int = 0
+    # These three hold only for more than DECODE_ROWS.
+    spans: tuple[range, ...] = ()
+    is_paced: bool = False
+    recurs: bool = False  # so it is worth a graph
 
 
 class HostSide(NamedTuple):
@@ -131,6 +152,10 @@ class Executor:
         self.tables = ExpertTables(driver, program, weights, self._memory.expert_tables, staged)
         self._uploads = SmallUploads(driver, sizes.small_upload_bytes(streamed))
         self._tile_values, self._attended = tile_values, driver.new_event()
+        attentions = (op for op in program.body.ops if isinstance(op, ops.Attention))
+        per_pair = sum(op.queries.width + op.out.width for op in attentions)  # of a query and a key
+        most = _MOST_AT_ONCE_ON_TENSOR_CORES if variant.tensor_cores else _MOST_AT_ONCE
+        self._most_pairs = most / max(per_pair, 1)
         self._batches = [_Batch(own.view(np.int32)) for own in packed]
 
     def warm_up(self, stream: Stream) -> None:
@@ -151,14 +176,12 @@ class Executor:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         batch, on_gpu = self._batches[frame], self._memory.frames[frame].batch
         assert on_gpu
-        padded = self._padded(frame, rows)
-        count = pack(batch.packed, chunks, padded, self._groups, self._window, self._capacity)
+        batch.rows, batch.padded = rows, self._padded(frame, rows)
+        if rows > DECODE_ROWS:
+            self._begin_long(stream, frame, chunks)
+        count = pack(batch.packed, chunks, batch.padded, self._groups, self._window, self._capacity)
         self._driver.upload(stream, on_gpu, batch.packed[:count])
         self.tables.begin(stream, frame)
-        batch.rows = rows
-        if rows > DECODE_ROWS:
-            batch.spans = spans(chunks)
-            batch.pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens)) for chunk in chunks)
 
     def place(self, frame: int, value: ops.Value) -> Buffer:
         """Returns the rows of an input, output, Embed or ReceiveFromPool, or a SendToPool's, while in use."""
@@ -166,7 +189,13 @@ class Executor:
 
     def run(self, stream: Stream, frame: int, subgraph: int) -> None:
         """Queues a subgraph."""
-        self._run(stream, frame, subgraph, self._batches[frame].rows)
+        batch = self._batches[frame]
+        if batch.rows > DECODE_ROWS and batch.recurs and self._frame(frame).schedule.subgraphs[subgraph]:
+            enqueue = partial(self._enqueue, stream, frame, subgraph, batch.padded)
+            is_full = batch.padded == self._capacity.micro_batch_tokens
+            self._graphs.run_long(stream, (frame, subgraph, batch.spans), enqueue, is_full)
+        else:
+            self._run(stream, frame, subgraph, batch.rows)
 
     def run_body(self, stream: Stream, frame: int, host: HostSide, part: int | None = None) -> None:
         """Queues a batch of at most DECODE_ROWS as one graph, or one part of it (see launches/mailbox.py).
@@ -229,6 +258,20 @@ class Executor:
             raise ValueError(f"{rows} rows do not fit a frame for 1 to {most}")
         return bucket(rows, most)
 
+    def _begin_long(self, stream: Stream, frame: int, chunks: Sequence[Chunk]) -> None:
+        """Pads the two kinds of long micro-batch that recur: a lone chunk, and a row for each sequence."""
+        batch, counts = self._batches[frame], [len(chunk.tokens) for chunk in chunks]
+        pairs = sum(count * (chunk.start + count) for count, chunk in zip(counts, chunks, strict=True))
+        padded = sizes.long_bucket(batch.rows, self._capacity.micro_batch_tokens)
+        batch.is_paced = pairs > self._most_pairs
+        batch.recurs = max(counts) in (1, batch.rows) and not batch.is_paced
+        if batch.recurs and self._variant.cublas_rows:  # cuBLAS may allocate, which a capture forbids
+            launcher = self._launcher(stream, frame, padded)
+            batch.recurs = not any(map(launcher.takes_cublas, self._program.body.ops))
+        if batch.recurs:
+            batch.padded, counts = padded, [1] * padded if max(counts) == 1 else [padded]
+        batch.spans = tuple(spans(counts))
+
     def _launcher(self, stream: Stream, frame: int, rows: int) -> Launcher:
         # A graph serves every batch of its size, however that divides into chunks.
         own = [range(rows)] if rows <= DECODE_ROWS or frame == _HEAD else self._batches[frame].spans
@@ -279,7 +322,7 @@ class Executor:
 
     def _enqueue(self, stream: Stream, frame: int, subgraph: int, rows: int) -> None:
         launcher = self._launcher(stream, frame, rows)
-        paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].pairs > _MOST_PAIRS_AT_ONCE
+        paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].is_paced
         for step in launcher.frame.schedule.subgraphs[subgraph]:
             lowering.enqueue(launcher, step)
             if paced and isinstance(step.op, ops.Attention):

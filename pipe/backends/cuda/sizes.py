@@ -61,6 +61,11 @@ def bucket(rows: int, most: int) -> int:
     return rows if rows > DECODE_ROWS else min(1 << (rows - 1).bit_length(), round_up(rows, 8), most)
 
 
+def long_bucket(rows: int, most: int) -> int:
+    """Returns the rows that are computed in a long micro-batch's graph: 48, 64, ... 128, 160, 192, ..."""
+    return min(round_up(rows, max((1 << (rows - 1).bit_length()) // 8, 16)), most)
+
+
 def for_graphs(capacity: Capacity) -> Capacity:
     """Returns the part of a capacity that runs as one graph."""
     rows = min(capacity.micro_batch_tokens, DECODE_ROWS)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from pipe.backends.backend import forward
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.batch import spans
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.executor import LEAST_FREE_BYTES, Executor
+from pipe.backends.cuda.executor import LEAST_FREE_BYTES, LONG_GRAPH_BYTES, Executor
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
@@ -52,6 +53,51 @@ def test_one_graph_serves_every_batch_of_a_size(emulator, last_layer, rng):
         assert (calls["capture"], calls["launch"]) == ((1, 14) if start == 31 else (0, 0))
 
 
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_long_graphs_do_what_launches_do_and_their_padding_writes_nothing(record, rng, tensor_cores):
+    def body(record, x, logits):
+        mixed = record.experts(x, record.route(logits, 2), record.mlp("{}", 64, 32, 5), 0)
+        return record.attention(mixed, x, x, ops.KvCache(0, 1, 64), 0.1)
+
+    def run(pair, chunks, inputs):
+        (out,) = pair.on_gpu(chunks, inputs)
+        (pools,) = pair.executor._memory.pools.values()
+        return out, np.hstack([from_gpu(pair._driver, pair.stream, pool, np.uint8) for pool in pools])
+
+    program = record(mlp_tensors(rng, ["Q8_0"] * 3, (5,), 64, 32), [64, 5], body)
+    capacity = replace(CAPACITY, micro_batch_tokens=50, kv_blocks=40, sequences=40, frames=1)
+    variant, table = Variant(tensor_cores=tensor_cores), {"full": [0, 3, 1, 2, 4]}
+    prompt = [[Chunk([0] * count, start, table)] for start, count in ((0, 33), (33, 47), (80, 35))]
+    decoding = [
+        [Chunk([0], start, {"full": [5 + each]}) for each in range(count)]
+        for start, count in enumerate((35, 33))
+    ]
+    with closing(EmulatedDriver()) as roomy, closing(EmulatedDriver()) as full:
+        replaying, launching = (Comparison(gpu, program, capacity, variant) for gpu in (roomy, full))
+        full.free_bytes = lambda: LEAST_FREE_BYTES
+        for chunks in prompt + decoding:
+            rows = sum(len(chunk.tokens) for chunk in chunks)
+            inputs = [normal(rng, rows, 64), normal(rng, rows, 5)]
+            out, cache = run(replaying, chunks, inputs)
+            with patch.object(sizes, "long_bucket", lambda rows, most: rows):
+                unpadded_out, unpadded_cache = run(launching, chunks, inputs)
+            assert_close(out, unpadded_out, 1e-3)  # more rows may have fewer splits
+            np.testing.assert_array_equal(cache, unpadded_cache)
+        assert (roomy.calls["capture"], roomy.calls["replay"], full.calls["capture"]) == (2, 5, 0)
+
+
+def test_long_graphs_keep_to_their_share_of_vram_but_for_full_chunks(emulator, record, rng, monkeypatch):
+    program = record({}, [4], lambda record, x: record.scale(x, 2.0))
+    pair = Comparison(emulator, program, replace(CAPACITY, micro_batch_tokens=100))
+    monkeypatch.setattr(
+        emulator, "free_bytes", lambda: (1 << 30) - LONG_GRAPH_BYTES * emulator.calls["capture"]
+    )
+    for counts, replays in (([1, 99], 0), ([40], 1), ([60], 1), ([48], 2), ([100], 3)):
+        x = normal(rng, sum(counts), 4)
+        np.testing.assert_array_equal(pair.on_gpu([Chunk([0] * n, 0, {}) for n in counts], [x])[0], 2 * x)
+        assert emulator.calls["replay"] == replays
+
+
 @pytest.mark.parametrize("refused", [False, True])
 def test_a_gpu_too_full_for_graphs_still_decodes(emulator, record, rng, monkeypatch, refused):
     def capture(stream, enqueue):
@@ -85,7 +131,7 @@ def test_without_tensor_cores_a_prompt_takes_the_decode_kernels(emulator, last_l
     ],
 )
 def test_long_chunks_attend_by_themselves(counts, lengths):
-    found = spans([Chunk([0] * count, 0, {}) for count in counts])
+    found = spans(counts)
     assert list(map(len, found)) == lengths
     assert [row for span in found for row in span] == list(range(sum(counts)))
 
