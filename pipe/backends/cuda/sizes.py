@@ -28,9 +28,11 @@ MATMUL_ROWS = 9  # from here on, matmuls run on tensor cores
 TILE_ROWS, TILE_TOKENS, _STEP_BYTES = 128, 64, 128  # as in kernels/tiles.cuh
 MOST_SPLIT_BLOCKS = 512  # in a matmul whose width is split
 _MOST_WIDTH_SPLITS, _LEAST_SPLIT_WIDTH = 8, 512
+FLASH_WARPS = 4  # as in kernels/flash_attention.cu
 TILE_VALUES = 1 << 24  # weights that are expanded for cuBLAS at a time
 _MOST_EXPANDED_ROWS = 8192  # bounds their float32 results
 _SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
+_FLASH_BLOCKS = 256  # of attention on tensor cores, which do the same
 _MOST_SPLITS = 256
 
 ROW_INTS = 8  # struct Row of kernels/batch.cuh
@@ -122,13 +124,49 @@ def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
     return max(min(_SPLIT_QUERIES // heads // rows, _MOST_SPLITS, capacity.blocks(op.cache.group)), 1)
 
 
+def suits_flash(op: ops.Attention, rows: int) -> bool:
+    """Tells whether a span of rows attends on tensor cores. One row's latent heads fill their tiles."""
+    return rows > DECODE_ROWS or bool(op.cache.latent_dim)
+
+
+class FlashShape(NamedTuple):
+    """This is how a block of kernels/flash_attention.cu divides its work."""
+
+    tiles: int  # of 16 slots, in a warp
+    slices: int  # warps that share a slot's dimensions
+    tokens: int  # in a step
+    parked: int  # passes whose queries lie in shared memory
+
+    @property
+    def slots(self) -> int:
+        return FLASH_WARPS // self.slices * self.tiles * 16
+
+
+def flash_shape(cache: ops.KvCache) -> FlashShape:
+    """Returns the shape that fills a thread's registers, but does not spill them."""
+    dims = cache_dim(cache)
+    if dims <= 128:
+        return FlashShape(2, 1, 32, 3 if dims == 128 else 0)
+    return FlashShape(2, 2, 16, 0) if dims <= 256 else FlashShape(2 if dims <= 576 else 1, 4, 16, 0)
+
+
+def flash_grid(op: ops.Attention, rows: int, capacity: Capacity) -> tuple[int, int, int]:
+    """Returns the slots of a row, the blocks of one split, and the splits."""
+    group, slots = op.queries.width // op.cache.head_dim // op.cache.heads, flash_shape(op.cache).slots
+    # A block serves one chunk, and any row of a short span may begin another.
+    row_slots = group if rows > DECODE_ROWS else round_up(group, slots)
+    blocks = op.cache.heads * ceil_div(rows * row_slots, slots)
+    return row_slots, blocks, max(min(_FLASH_BLOCKS // blocks, splits(op, 1, capacity)), 1)
+
+
 def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
     """Returns the bytes of an op's temporaries, by name."""
     match op:
         case ops.Attention():
             heads = op.queries.width // op.cache.head_dim
+            flash = _FLASH_BLOCKS * flash_shape(op.cache).slots if suits_flash(op, rows) else 0
             # Not rows * splits, which may be smaller for more rows.
-            partials = max(min(_SPLIT_QUERIES // heads, rows * splits(op, 1, capacity)), rows)
+            partials = max(min(max(_SPLIT_QUERIES, flash) // heads, rows * splits(op, 1, capacity)), rows)
             return {"partials": 4 * partials * op.out.width, "softmaxes": 8 * partials * heads}
         case ops.Linear() | ops.HeadLinear() if on_tensor_cores(op, rows):
             return _matmul_temporaries(op, rows)

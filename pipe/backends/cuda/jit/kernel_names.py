@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Source
 from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
+from pipe.backends.cuda.sizes import cache_dim, flash_shape
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.settings import KV_TYPES
-from pipe.units import ceil_div
+from pipe.units import ceil_div, round_up
 
 WARP = 32
 TOKEN_TILE = 8  # tokens that share one reading of the weights
@@ -35,7 +36,7 @@ _PREFILL = _Unit(
 )
 _ROUTING = _Unit("routing.cu", ("route", "mask_route"))
 MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply"))
-_ON_TENSOR_CORES = ("matmul.cu",)  # GPUs before Turing cannot build these
+_ON_TENSOR_CORES = ("matmul.cu", "flash_attention.cu")  # GPUs before Turing cannot build these
 _TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
 _VALUE_DIMS = (64, 128, 256, 512, 640)
 
@@ -71,6 +72,11 @@ def attend_kernel(cache: ops.KvCache, capacity: Capacity, queries: int) -> str:
     return named("attend", *_tile_types(cache, capacity), queries, value_dims)
 
 
+def flash_kernel(cache: ops.KvCache, capacity: Capacity) -> str:
+    dims = cache_dim(cache), round_up(cache.value_dim, 16) if cache.latent_dim else 0
+    return named("flash_attend", *_tile_types(cache, capacity), *dims, *flash_shape(cache))
+
+
 def convolve_kernel(taps: int) -> str:
     return named("convolve", taps - 1)
 
@@ -103,7 +109,8 @@ def every_source(variant: Variant) -> list[Source]:
     units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
     shapes = [(ops.KvCache(0, 1, 128), kind) for kind in KV_TYPES]
     shapes += [(ops.KvCache(0, 1, *dims), "f16") for dims in ((64,), (256,), (576, 512))]
-    units += [_attention(cache, Capacity(1, 1, 1, key_type=kind, value_type=kind)) for cache, kind in shapes]
+    for cache, kind in shapes:
+        units += _attention(cache, Capacity(1, 1, 1, key_type=kind, value_type=kind))
     return _built(units, variant)
 
 
@@ -125,7 +132,7 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
         case ops.SendToPool():
             yield MAILBOX
         case ops.Attention():
-            yield _attention(op.cache, capacity)
+            yield from _attention(op.cache, capacity)
         case ops.Convolve():
             yield _Unit("recurrent.cu", (convolve_kernel(op.taps.shape[1]),))
         case ops.DeltaRule():
@@ -147,9 +154,10 @@ def _codebooks(*kinds: QuantType) -> tuple[str, ...]:
     return tuple(kind.name for kind in kinds if kind.name in TYPES_WITH_CODEBOOK)
 
 
-def _attention(cache: ops.KvCache, capacity: Capacity) -> _Unit:
+def _attention(cache: ops.KvCache, capacity: Capacity) -> Iterator[_Unit]:
     attend = [attend_kernel(cache, capacity, queries) for queries in query_tiles(cache)]
-    return _Unit("attention.cu", (store_kernel(cache, capacity), *attend, "merge_splits"))
+    yield _Unit("attention.cu", (store_kernel(cache, capacity), *attend, "merge_splits"))
+    yield _Unit("flash_attention.cu", (flash_kernel(cache, capacity),))
 
 
 def _tile_types(cache: ops.KvCache, capacity: Capacity) -> tuple[str, str]:

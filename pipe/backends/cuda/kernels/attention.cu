@@ -2,9 +2,6 @@
 // Block number n of a context belongs to split n % splits, so a longer context needs no other grid.
 #include "cache.cuh"
 
-// Below any score, yet finite: the difference of two such peaks is not NaN.
-constexpr float kNoPeak = -3e38f;
-
 // Writes the new keys, with RoPE, and values into the KV cache.
 // Block: (padded dimension). Grid: (row, key head, keys or values).
 template <typename Keys, typename Values>
@@ -207,13 +204,13 @@ struct Merged {
 };
 
 // Merges the splits' partial results, and any sinks.
-// Block: (column, share of the splits), at most 8 shares. Grid: (row, columns).
+// Block: (column, share of the splits), at most 256 threads. Grid: (row, columns).
 __global__ void merge_splits(float* out, int8_t* codes, float2* scales, int width, int value_dim,
                              const float* __restrict__ partials, const float2* __restrict__ softmaxes,
                              int splits, const float* sinks, const Row* rows) {
-    __shared__ Merged shares[8][WARP];
+    __shared__ Merged shares[256];
     const int64_t row = blockIdx.x;
-    const int column = blockIdx.y * WARP + threadIdx.x, own = min(column, width - 1);
+    const int column = blockIdx.y * blockDim.x + threadIdx.x, own = min(column, width - 1);
     const int written = rows[row].left ? min(rows[row].position / kBlockTokens + 1, splits) : 0;
     Merged merged = {kNoPeak, 0, 0};
     constexpr int kTogether = 8;  // loads in flight
@@ -230,10 +227,10 @@ __global__ void merge_splits(float* out, int8_t* codes, float2* scales, int widt
         UNROLL
         for (int i = 0; i < kTogether; ++i) merged.add(others[i]);
     }
-    shares[threadIdx.y][threadIdx.x] = merged;
+    shares[threadIdx.y * blockDim.x + threadIdx.x] = merged;
     __syncthreads();
     if (threadIdx.y > 0) return;
-    for (int share = 1; share < blockDim.y; ++share) merged.add(shares[share][threadIdx.x]);
+    for (int share = 1; share < blockDim.y; ++share) merged.add(shares[share * blockDim.x + threadIdx.x]);
     if (sinks) merged.add({sinks[own / value_dim], 1, 0});
     store({out, codes, scales}, row * width + column, written ? merged.sum / merged.total : 0,
           column < width);

@@ -9,6 +9,9 @@
 constexpr int kOctet = 8;
 constexpr float kLargestHalf = 65504;
 
+// Below any score, yet finite: the difference of two such peaks is not NaN.
+constexpr float kNoPeak = -3e38f;
+
 struct TileShape {
     int dims, token_stride, octet_stride;
 

@@ -114,3 +114,14 @@ DEVICE void start_copy(uint4* target, const uint4* source) { *target = __ldg(sou
 DEVICE void await_copies() {}
 
 #endif
+
+// Rounds two floats to float16s in one word.
+DEVICE uint32_t pack_halves(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint32_t word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    return to_half(low).bits | static_cast<uint32_t>(to_half(high).bits) << 16;
+#endif
+}

@@ -57,6 +57,16 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 DEVICE float fast_exp(float x) { return __expf(x); }
 
+// This is one instruction, since it flushes tiny results to zero.
+DEVICE float fast_exp2(float x) {
+#ifdef __CUDACC__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+}
+
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 610
 #define HAS_DOT_PRODUCTS 0
 #endif
