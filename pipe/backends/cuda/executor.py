@@ -41,8 +41,8 @@ LEAST_FREE_BYTES = 64 << 20
 LONG_GRAPH_BYTES = 32 << 20
 
 _HEAD = -1  # in place of a frame's number
-# Multiply-adds of attention in a micro-batch. With more, a slow GPU could take longer than the watchdog allows
-# for one wait, so the host stays only a layer ahead.
+# Multiply-adds of attention in a micro-batch. With more, a slow GPU could take longer than the watchdog
+# allows for one wait, so the host stays only a layer ahead.
 _MOST_AT_ONCE, _MOST_AT_ONCE_ON_TENSOR_CORES = 2e12, 16e12
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, USES_TO_COPY_AHEAD, bucket
+from pipe.backends.cuda.sizes import DECODE_ROWS, MATMUL_ROWS, USES_TO_COPY_AHEAD, bucket
 from pipe.planning.cost.hit_curve import PROFILED
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
@@ -64,71 +64,60 @@ class GpuSpeed:
     """This is the speed of the cuda back end. Each kind of kernel has its own rate."""
 
     decode: Speed
-    attention: Speed
-    tensor_cores: Speed | None
+    floats: Speed
+    matmul: Speed | None  # both on tensor cores
+    flash: Speed | None
 
     @classmethod
     def of(cls, gpu: Gpu) -> "GpuSpeed":
-        memory = costs.MEMORY_SHARE * gpu.memory_bytes_per_second
+        def speed(operations: float) -> Speed:
+            return Speed(costs.MEMORY_SHARE * gpu.memory_bytes_per_second, operations / 2)
+
         return cls(
-            Speed(memory, costs.DOT_SHARE * gpu.dot_ops / 2),
-            Speed(memory, costs.ATTENTION_SHARE * gpu.float_flops / 2),
-            Speed(memory, costs.MATMUL_SHARE * gpu.matmul_flops / 2) if gpu.tensor_cores else None,
+            speed(costs.DOT_SHARE * gpu.dot_ops),
+            speed(costs.ATTENTION_SHARE * gpu.float_flops),
+            speed(costs.MATMUL_SHARE * gpu.matmul_flops) if gpu.tensor_cores else None,
+            speed(costs.FLASH_SHARE * gpu.matmul_flops) if gpu.tensor_cores else None,
         )
 
     def on(self, backend: str) -> "GpuSpeed | Speed":
-        return self if backend == "cuda" else (self.tensor_cores or self.decode).on(backend)
+        return self if backend == "cuda" else (self.matmul or self.decode).on(backend)
 
     def layer_seconds(self, work: Work, rows: int, sequences: int, context: int) -> float:
-        _matrices, _head, *attention = work.loads(rows, sequences, context)
-        gpu = self.attention.seconds(*attention)
-        gpu += self.decode.seconds(work.head.times(1, _computed(sequences)))
-        if self.tensor_cores and rows > DECODE_ROWS:
-            gpu += _expanded_seconds(
-                self.tensor_cores, work.matrices, work.matrices.multiply_adds * rows, work.calls, rows
-            )
-            return _launched(gpu, work.calls.expanded_launches + work.calls.matmuls, rows)
-        gpu += self.decode.seconds(work.matrices.times(1, _computed(rows)))
-        return _launched(gpu, work.calls.decode_launches, rows)
+        _matrices, _head, state, *attention = work.loads(rows, sequences, context)
+        suits_flash = rows - sequences >= DECODE_ROWS or work.has_latent_heads
+        attending = self.flash if self.flash and suits_flash else self.floats
+        seconds = self.floats.seconds(state) + attending.seconds(*attention)
+        seconds += self.dense_seconds(work.matrices, rows) + self.dense_seconds(work.head, sequences)
+        return seconds + self._around_matmuls(work.calls, rows)
+
+    def dense_seconds(self, matrices: Workload, rows: int) -> float:
+        return (self._grouped(rows) or self.decode).seconds(matrices.times(1, _computed(rows)))
+
+    def routed_seconds(self, experts: ExpertWork, rows: int) -> float:
+        if matmul := self._grouped(rows):
+            return matmul.seconds(experts.load(rows))
+        return self.decode.seconds(experts.per_token.times(rows, rows))  # read anew for each token
 
     def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
-        used, calls = experts.share_used(rows), experts.calls
-        copies = _COPIES_PER_EXPERT * used * experts.count if streamed else 0
-        if self.tensor_cores and rows > DECODE_ROWS:
-            load = experts.load(rows)
-            weights = Workload(load.bytes, used * experts.per_token.multiply_adds / experts.uses_per_token)
-            gpu = _expanded_seconds(self.tensor_cores, weights, load.multiply_adds, calls, rows)
-            return _launched(gpu, calls.expanded_launches + used * calls.matmuls, rows, copies)
-        # The decode kernels read an expert anew for each token.
-        gpu = self.decode.seconds(experts.per_token.times(rows, rows))
-        return _launched(gpu, calls.decode_launches, rows, copies)
+        copies = _COPIES_PER_EXPERT * experts.share_used(rows) * experts.count if streamed else 0
+        gpu = self.routed_seconds(experts, rows) + self._around_matmuls(experts.calls, rows)
+        return max(gpu, copies * costs.COPY_SECONDS)
+
+    def launches(self, calls: costs.DriverCalls, rows: int) -> float:
+        return calls.matmul_launches if self._grouped(rows) else calls.decode_launches
+
+    def _grouped(self, rows: int) -> Speed | None:
+        return self.matmul if rows >= MATMUL_ROWS else None
+
+    def _around_matmuls(self, calls: costs.DriverCalls, rows: int) -> float:
+        activations = Workload(rows * calls.bytes_per_row if self._grouped(rows) else 0)
+        return self.launches(calls, rows) * costs.KERNEL_SECONDS + self.decode.seconds(activations)
 
 
 def _computed(rows: int) -> int:
-    """Returns the rows that the decode kernels compute: they take one, or whole tiles."""
+    """Returns the rows that a dense matmul computes: one, or whole tiles."""
     return rows if rows == 1 else round_up(bucket(rows, DECODE_ROWS), TOKEN_TILE)
-
-
-def _expanded_seconds(
-    speed: Speed, weights: Workload, multiply_adds: float, calls: costs.DriverCalls, rows: int
-) -> float:
-    """Returns the time of a matmul on tensor cores.
-
-    `weights.multiply_adds` is the number of weights. Each is written as float16, and read again.
-    """
-    halves = 2 * weights.multiply_adds
-    return speed.seconds(
-        Workload(weights.bytes + halves + rows * calls.bytes_per_row), Workload(halves, multiply_adds)
-    )
-
-
-def _launched(gpu_seconds: float, kernels: float, rows: int, copies: float = 0) -> float:
-    """Returns the time with launches.
-
-    A graph costs the host nothing. Without one, the GPU goes no faster than the host can launch.
-    """
-    calls = copies + (kernels if rows > DECODE_ROWS else 0)
-    return max(gpu_seconds + kernels * costs.KERNEL_SECONDS, calls * costs.CALL_SECONDS)
 
 
 def upload_bandwidth(gpu: Gpu, pinned_share: float) -> float:
@@ -208,6 +197,8 @@ class StageCost:
         speed, (own, pooled, on_disk) = self.speed, self._routed(rows)
         device = self.host_seconds + speed.layer_seconds(self.work, rows, sequences, context)
         device += speed.expert_seconds(own, rows)
+        if isinstance(speed, GpuSpeed) and rows > DECODE_ROWS and 1 < sequences < rows:  # it has no graph
+            device = max(device, speed.launches(self.work.calls + own.calls, rows) * costs.CALL_SECONDS)
         disk = on_disk.load(rows).bytes / self.disk_bandwidth
         if not self.pooling:
             return Times(device, 0, disk, 0)
@@ -233,12 +224,12 @@ class StageCost:
             return 0, pooling.layers * _MAILBOX_SECONDS, 0
         if rows > DECODE_ROWS or not isinstance(self.speed, GpuSpeed):
             return pooling.layers * costs.POOL_REQUEST_SECONDS, pooling.layers * costs.MISS_SECONDS, 0
-        hits, pairs, decode = 1 - pooling.misses, rows * pooling.pairs, self.speed.decode
+        hits, pairs = 1 - pooling.misses, rows * pooling.pairs
         any_miss = 1 - hits**pairs
         # The GPU's own experts overlap the pool only where another of the layer's choices is a miss.
-        held = (pooling.slots + self.pooled).per_token.times(hits * rows, hits * rows)
-        overlap = decode.seconds(held) * (1 - hits ** (pairs - 1))
-        overlap += decode.seconds(pooling.beside.times(1, _computed(rows))) * any_miss
+        layers = pooling.slots + self.pooled
+        overlap = hits * self.speed.routed_seconds(layers, rows) * (1 - hits ** (pairs - 1))
+        overlap += self.speed.dense_seconds(pooling.beside, rows) * any_miss
         waiting = pooling.layers * any_miss * costs.MISS_SECONDS
         kernels = pooling.layers * costs.POOLED_LAYER_KERNELS * costs.KERNEL_SECONDS
         return kernels, waiting, overlap

@@ -49,8 +49,8 @@ class ExpertWork:
         return cls(whole.bytes, whole.times(share, share), op.count, DriverCalls.of(op))
 
     def part(self, share: float) -> "ExpertWork":
-        """Returns the work of a share of the experts in each layer. A decode kernel runs however few."""
-        calls = replace(self.calls.times(share), decode_launches=self.calls.decode_launches)
+        """Returns the work of a share of the experts in each layer. The kernels run however few."""
+        calls = replace(self.calls, bytes_per_row=share * self.calls.bytes_per_row)
         return ExpertWork(self.bytes * share, self.per_token.times(share, share), self.count * share, calls)
 
     def used(self, factor: float) -> "ExpertWork":
@@ -88,6 +88,7 @@ class Work:
     full_attention: Workload  # for each position seen
     windowed_attention: Workload
     window: int
+    has_latent_heads: bool
     calls: DriverCalls  # on a GPU
 
     @classmethod
@@ -108,7 +109,8 @@ class Work:
         calls = sum(
             (DriverCalls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), DriverCalls()
         )
-        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, calls)
+        latent = any(cache.latent_dim for cache in program.caches)
+        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, latent, calls)
 
     def loads(self, rows: int, sequences: int, context: int) -> list[Workload]:
         """Returns the work of a micro-batch, whose sequences have `context` tokens and one row of logits

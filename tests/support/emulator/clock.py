@@ -21,7 +21,7 @@ import numpy as np
 from pipe.backends.cuda import costs
 from tests.support.emulator.driver import any_readable
 from tests.support.emulator.dry import STEERING_KERNELS, view
-from tests.support.emulator.kernel_work import Work, kernel_work, matmul_work, varies
+from tests.support.emulator.kernel_work import Work, cublas_work, kernel_work, varies
 
 COMPUTE, UPLOAD, DOWNLOAD = "kernels", "PCIe uploads", "PCIe downloads"
 QUEUE_DEPTH = 1024
@@ -75,7 +75,9 @@ class ClockedDriver:
     def __init__(self, dry, rates, arithmetic, clock=None, on_wait=lambda spans: None, seconds_per_miss=0):
         self._dry, self._rates, self._time, self._on_wait = dry, rates, clock or WallTime(), on_wait
         self._operation_rates = {
+            "cublas": arithmetic.matmul_flops,
             "matmul": costs.MATMUL_SHARE * arithmetic.matmul_flops,
+            "flash": costs.FLASH_SHARE * arithmetic.matmul_flops,
             "dots": costs.DOT_SHARE * arithmetic.dot_ops,
             "floats": costs.ATTENTION_SHARE * arithmetic.float_flops,
         }
@@ -152,7 +154,7 @@ class ClockedDriver:
             self._enqueue(stream, Step(COMPUTE, run()[0]))
 
     def matmul(self, stream, out, x, weights, shape):
-        self._enqueue(stream, Step(COMPUTE, self._seconds(matmul_work(shape))))
+        self._enqueue(stream, Step(COMPUTE, self._seconds(cublas_work(shape))))
 
     def capture(self, stream, enqueue):
         with self._lock:

@@ -20,7 +20,7 @@ from tests.support.emulator.driver import NOT_SUPPORTED
 
 MAP_NORESERVE = 0x4000  # so only the pages that are written count
 SMALL_BYTES = 64 << 10  # larger uploads are dropped, unless they are of integers
-STEERING_KERNELS = ("route", "mask_route", "ask_pool", "fetch_words", "copy_word")
+STEERING_KERNELS = ("route", "mask_route", "sort_pairs", "ask_pool", "fetch_words", "copy_word")
 
 
 @lru_cache(1 << 12)
@@ -168,6 +168,13 @@ class DryDriver:
     def _mask_route(self, grid, out, route, used, table, experts):
         route_rows(out, grid[0], used)[:] = _misses(route, grid[0], used, table)
         self._route_widths[out.address] = 2 * used
+
+    def _sort_pairs(self, grid, order, tiles, tile_count, tile_tokens, rows, route, used, table, experts):
+        """In place of the tiles, it notes the pairs of each expert that has any. The rest are zero."""
+        chosen = route_rows(route, rows, used)[:, :used][split_route(route, rows, used, table)[0]]
+        counts, noted = np.unique(chosen, return_counts=True)[1], view(tiles, np.int32)
+        noted[:] = 0
+        noted[: len(counts)] = counts
 
     def _ask_pool(self, grid, header, sent_x, sent_route, missed, x, width, route, used, table, *rest):
         _, layer, rows = rest

@@ -8,23 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from pipe.formats.quants import quant_type
-from tests.support.emulator.dry import batch_rows, split_route
+from tests.support.emulator.dry import batch_rows, split_route, view
 
 CELL_BYTES = 12  # for each thread of a kernel that works cell by cell: two floats in, one out
-TABLE_ARGUMENTS = {"gate_and_up": 16, "mix_experts": 11}
+TABLE_ARGUMENTS = {"gate_and_up": 16, "mix_experts": 11, "matmul": 26, "mix_pairs": 7}
 
 
 class Work(NamedTuple):
     bytes: float
     operations: float = 0
-    unit: str = "floats"  # or "dots" or "matmul"
+    unit: str = "floats"  # or "dots", "matmul", "flash" or "cublas"
     mapped_bytes: float = 0  # of host memory, over PCIe
 
 
 def varies(kernel, arguments):
     """Whether its work depends on the batch, or on which experts are in VRAM."""
     name = _parse(kernel)[0]
-    return name == "attend" or (name in TABLE_ARGUMENTS and arguments[TABLE_ARGUMENTS[name]] is not None)
+    is_routed = name in TABLE_ARGUMENTS and arguments[TABLE_ARGUMENTS[name]] is not None
+    return is_routed or name in ("attend", "flash_attend")
 
 
 def kernel_work(kernel, grid, block, arguments):
@@ -41,14 +42,20 @@ def kernel_work(kernel, grid, block, arguments):
             visits = _hits(grid[0] * arguments[10], *arguments[9:12])
             weights = arguments[3] * arguments[8] * visits
             return Work(weights * weight_bytes, 2 * weights, "dots")
+        case "matmul":
+            return _grouped_matmul(weight_bytes, arguments)
+        case "round_rows":
+            return Work(grid[0] * arguments[3] * (4 + 1))
+        case "mix_pairs":
+            return Work(4 * arguments[1] * (grid[0] + _hits(grid[0] * arguments[6], *arguments[5:8])))
         case "expand":
-            return Work(arguments[4] * grid[1] * (weight_bytes + 2))
+            return Work(arguments[3] * (weight_bytes + 2))
         case "narrow":
             return Work(grid[0] * arguments[3] * (4 + 2))
-        case "finish":
-            return Work(prod(grid) * prod(block) * 4 * (arguments[11] + 1))
         case "attend":
-            return _attention(kernel, grid, arguments)
+            return _attention(kernel, grid[1], arguments, "floats")
+        case "flash_attend":
+            return _attention(kernel, arguments[17], arguments, "flash")
         case "ask_pool":
             return Work(0, mapped_bytes=4 * arguments[5] * arguments[11])
         case "fetch_words":
@@ -63,16 +70,16 @@ def kernel_work(kernel, grid, block, arguments):
     return Work(prod(grid) * prod(block) * CELL_BYTES)
 
 
-def matmul_work(shape):
+def cublas_work(shape):
     m, n, k = shape
-    return Work(2 * k * (m + n) + 4 * m * n, 2 * m * n * k, "matmul")
+    return Work(2 * k * (m + n) + 4 * m * n, 2 * m * n * k, "cublas")
 
 
 @cache
 def _parse(kernel):
     """Its name, and the bytes of one weight if it reads matrices."""
     name, _, rest = kernel.partition("<")
-    if name not in ("project", "gate_and_up", "mix_experts", "expand"):
+    if name not in ("project", "gate_and_up", "mix_experts", "matmul", "expand"):
         return name, 0
     if integers := re.match(r"Integers<(\d+)", rest):
         return name, int(integers[1]) / 8
@@ -85,19 +92,28 @@ def _hits(pairs, route, used, table):
     return np.count_nonzero(split_route(route, pairs // used, used, table)[0]) if table else pairs
 
 
-def _attention(kernel, grid, arguments):
+def _grouped_matmul(weight_bytes, arguments):
+    """An expert's tiles find its weights in the GPU's cache. Tensor cores take eight tokens at a time."""
+    (width, tokens, heads), tiles = arguments[2:5], arguments[23]
+    weights = width * sum(arguments[14:23:4]) * heads
+    counts = view(tiles, np.int32) if tiles else np.array([tokens])
+    computed = 8 * int(((counts + 7) // 8).sum())
+    return Work(weights * weight_bytes * np.count_nonzero(counts), 2 * weights * computed, "matmul")
+
+
+def _attention(kernel, heads, arguments, unit):
     group, _, head_dim = arguments[4:7]
-    values, value_dim, batch, rows, view = arguments[12:17]
-    read, seen = _keys(batch_rows(batch, rows).tobytes(), rows, view)
+    values, value_dim, batch, rows, cache_view = arguments[12:17]
+    read, seen = _keys(batch_rows(batch, rows).tobytes(), rows, cache_view)
     stored = (head_dim + (value_dim if values else 0)) * (34 / 32 if "<Q8Tiles" in kernel else 2)
-    return Work(read * grid[1] * stored, 2 * seen * grid[1] * group * (head_dim + value_dim))
+    return Work(read * heads * stored, 2 * seen * heads * group * (head_dim + value_dim), unit)
 
 
 @lru_cache(8)
-def _keys(batch, rows, view):
+def _keys(batch, rows, cache_view):
     """How many keys are read from VRAM, and how many the rows see in all. Every layer asks the same."""
     fields = np.frombuffer(batch, np.int32).reshape(rows, -1)
-    position, left, first_visible = fields[:, 0], fields[:, 2], fields[:, 4 + 2 * view]
+    position, left, first_visible = fields[:, 0], fields[:, 2], fields[:, 4 + 2 * cache_view]
     seen = (position + 1 - first_visible) * (left > 0)
     # A chunk's rows find each other's keys in the GPU's cache, so only its last row reads VRAM.
     return int(seen[left == 1].sum()), int(seen.sum())

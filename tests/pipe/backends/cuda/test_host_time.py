@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from bench.support.models.random_files import header_only
+from bench.support.models.shaped import MODELS
+from pipe.backends.cuda.costs import DriverCalls
+from pipe.models.registry import load_model
+
 ROOT = Path(__file__).parents[4]
 
 
@@ -31,6 +36,10 @@ def test_the_calls_and_waits_of_a_micro_batch(flags, driver_calls, waits):
     figures = json.loads(host_time(flags).stdout)
     assert (figures["driver_calls"], figures["waits"]) == (driver_calls, waits)
     assert "cuCtxSetCurrent" not in figures["calls"]
+    if "--direct" in flags:
+        model = load_model(header_only(MODELS[figures["shape"]].shape()))
+        planned = sum(map(DriverCalls.of, model.record(range(model.layer_count)).body.ops), DriverCalls())
+        assert planned.matmul_launches == pytest.approx(figures["launches"], rel=0.1)
 
 
 @pytest.mark.parametrize("flags", ["llama3-8b --rows 0", "llama3-8b --pooled 1", "gpt"])

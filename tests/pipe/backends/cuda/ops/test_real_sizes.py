@@ -2,7 +2,6 @@
 
 import struct
 
-import numpy as np
 import pytest
 
 from bench.support.models.random_files import header_only
@@ -13,7 +12,7 @@ from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.sources import Variant
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
-from tests.support.emulator.driver import _require_limits
+from tests.support.emulator.driver import TURING, _require_limits
 
 CONTEXT = 1 << 17
 BLOCKS = blocks_for(CONTEXT)
@@ -25,8 +24,7 @@ CAPACITY = Capacity(
 class DryGpu:
     """Checks each launch and matmul, and ignores the other calls."""
 
-    def __init__(self, experts):
-        self.experts, self.launches = experts, 0
+    identity, launches = TURING._replace(multiprocessors=132), 0
 
     def __getattr__(self, name):
         return lambda *arguments: 1 << 40
@@ -52,19 +50,16 @@ class DryGpu:
         enqueue()
         return 1
 
-    def download(self, stream, route, source):
-        route.flat = np.random.default_rng(0).integers(0, self.experts, route.size)
 
-
-@pytest.mark.parametrize("tensor_cores", [True, False])
+@pytest.mark.parametrize("variant", [Variant(), Variant(tensor_cores=False), Variant(cublas_rows=128)])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_last_layers_at_the_end_of_a_long_context(name, tensor_cores):
-    model, gpu = load_model(header_only(MODELS[name].shape())), DryGpu(MODELS[name].experts)
+def test_the_last_layers_at_the_end_of_a_long_context(name, variant):
+    model, gpu = load_model(header_only(MODELS[name].shape())), DryGpu()
     program = model.record(range(model.layer_count - 2, model.layer_count))
     weights = {tensor: gpu.allocate(sizes.weight_bytes(tensor)) for tensor in sizes.device_tensors(program)}
-    executor = Executor(gpu, program, CAPACITY, weights, Variant(tensor_cores=tensor_cores))
+    executor = Executor(gpu, program, CAPACITY, weights, variant)
     tables = {group: list(range(BLOCKS)) for group in program.state_groups}
-    for counts in ([1], [1] * 32, [33], [1] * 40, [1, 1, 200, 7], [2048]):
+    for counts in ([1], [1] * 9, [1] * 32, [33], [1] * 40, [1, 1, 200, 7], [2048]):
         gpu.launches = 0
         executor.begin(0, 0, [Chunk([0] * count, CONTEXT - count, tables) for count in counts])
         executor.run(0, 0, 0)

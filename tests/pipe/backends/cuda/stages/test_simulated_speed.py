@@ -53,7 +53,7 @@ def test_two_gpus_overlap_on_a_prompt(plan_for, monkeypatch, shape):
 @pytest.mark.parametrize("tensor_cores", [True, False])
 @pytest.mark.parametrize("shape", ["30b-a3b", "llama3-8b"])
 def test_the_planner_charges_what_the_kernels_do(plan_for, monkeypatch, shape, tensor_cores):
-    for name in ("CALL_SECONDS", "MICRO_BATCH_SECONDS", "HEAD_SECONDS"):
+    for name in ("MICRO_BATCH_SECONDS", "HEAD_SECONDS"):
         monkeypatch.setattr(costs, name, 0)
     gpu = CLOCKED if tensor_cores else CLOCKED._replace(arithmetic=(1e12, 70e12, 35e12))
     plan = plan_for(shape, "cuda:0", gpu)
