@@ -7,6 +7,7 @@ from functools import partial
 
 from pipe.backends.backend import Backend, OnLoaded, Storage
 from pipe.backends.cuda.backend import CUT_GRAPHS, CudaBackend
+from pipe.backends.cuda.device.autotune import has_mma
 from pipe.backends.cuda.device.discovery import USE_CPU, machine, open_driver, torch_device, with_watchdog
 from pipe.backends.cuda.device.driver import Driver, DriverError
 from pipe.backends.cuda.device.flags import flag_obstacle
@@ -67,12 +68,13 @@ def _on_kernels(
     driver: Driver, program: Program, capacity: Capacity, on_loaded: OnLoaded, storage: Storage, warn: Warn
 ) -> Backend:
     arithmetic = machine().arithmetic(driver)
-    if not (variant := arithmetic.variant).tensor_cores:
+    if has_mma(driver) and not arithmetic.variant.tensor_cores:
         warn(
             f"its tensor cores are throttled, busy or missing ({arithmetic.matmul_flops / 1e12:.1f} "
-            "TFLOP/s), so prompts run on the decode kernels. They are timed again at each start"
+            "TFLOP/s), so prompts run on the plain CUDA kernels. They are timed again at each start"
         )
-    at_load.require_agreement(at_load.Trial(driver.identity, program, capacity, variant, storage.streamed))
+    trial = at_load.Trial(driver.identity, program, capacity, arithmetic.variant, storage.streamed)
+    variant = at_load.choose_variant(trial, warn)
     if obstacle := flag_obstacle(driver) if len(program.body.subgraphs) > 1 else None:
         warn(f"its graphs cannot wait for the expert pool ({obstacle}), {CUT_GRAPHS}")
     tensors, pins = gpu_tensors(program, storage.streamed), Pins(driver, warn)

@@ -30,8 +30,7 @@ cublas.load_library = lambda name: exports
 support.torch_build = lambda: TorchBuild("2.0+stand.in", f"{compiler.BINDINGS_MAJOR}.0")
 support._torch_architectures = lambda: ["sm_75"]
 rates_module.READ_BYTES = rates_module.UPLOAD_BYTES = 1 << 16
-autotune.MATMUL_ROWS = autotune.MATMUL_WIDTH = 64
-autotune.MATMUL_MUST_REACH = 0  # the emulator's timings mean nothing
+autotune.FLOAT_MMA_MUST_REACH = autotune.INTEGER_MMA_MUST_REACH = 0  # the emulator's timings mean nothing
 autotune.ROUNDS = autotune.MOST_REPEATS = 1
 
 identities, obstacle, open_gpu = machine.identities, machine.obstacle, machine.open_gpu

@@ -76,6 +76,18 @@ def probing(driver: Driver) -> Iterator[Probe]:
         yield Probe(driver, held)
 
 
+def cublas_obstacle(driver: Driver) -> str:
+    """Returns why cuBLAS cannot be called, or "" if it can."""
+    with probing(driver) as probe:
+        out, zeros = probe.allocate(4 * 8 * 8), probe.allocate(2 * 8 * 8)
+        driver.zero(probe.stream, zeros)
+        try:
+            driver.matmul(probe.stream, out, zeros, zeros, (8, 8, 8))
+        except DriverError as error:
+            return str(error)
+    return ""
+
+
 class Rates(NamedTuple):
     """These are a GPU's bandwidths: of its VRAM, and of uploads."""
 

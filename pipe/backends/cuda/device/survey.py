@@ -56,7 +56,7 @@ def _examine(index: int, identity: Identity, free_ram: int) -> _Reports:
         try:
             yield {"step": "timing its memory"}
             rates = machine().rates(driver)
-            yield {"step": "loading cuBLAS from disk and timing its arithmetic"}
+            yield {"step": "timing its arithmetic"}
             arithmetic = machine().arithmetic(driver)
         except DriverError as error:  # the torch back end may still run on it
             untimed = str(error)

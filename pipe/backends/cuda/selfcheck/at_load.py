@@ -1,27 +1,34 @@
 """This checks, as a stage loads, that the kernels it needs agree with the torch back end on its GPU.
 
+Those on tensor cores must also beat the plain ones, which otherwise take their place.
+
 A child process finds out: a fault in a kernel spoils the GPU for its whole process, torch included.
 """
 
 import hashlib
+import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from pipe.backends import cuda
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda.device.discovery import end_child, open_driver, with_watchdog
-from pipe.backends.cuda.device.driver import DriverError, Identity
+from pipe.backends.cuda.device.discovery import end_child, machine, open_driver, with_watchdog
+from pipe.backends.cuda.device.driver import Driver, DriverError, Identity
+from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
+from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.selfcheck.cublas_choice import Timings, cublas_rows, dense_steps
 from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity
@@ -29,10 +36,11 @@ from pipe.program.ops import Experts, Value, parts
 from pipe.program.program import Program
 
 MOST_SECONDS = 600
+PLAIN_FALLBACK = "its tensor cores are not used, so prompts run on the plain CUDA kernels, which is slower"
 _PACKAGE = Path(cuda.__file__).parent
 _SHUT_OUT = 75  # the child's status if it cannot open the GPU
 _NO_MEMORY = 76
-_checked_ahead: dict[str, DriverError | None] = {}  # by key, until the stage that asked has loaded
+_checked_ahead: dict[str, DriverError | Timings] = {}  # by key, until the stage that asked has loaded
 
 
 class Trial(NamedTuple):
@@ -45,67 +53,112 @@ class Trial(NamedTuple):
     streamed: tuple[Experts, ...]
 
 
-def require_agreement(trial: Trial) -> None:
-    """Raises a DriverError that says what went wrong, unless the kernels agree.
+def choose_variant(trial: Trial, warn: Warn) -> Variant:
+    """Returns the fastest variant that passes, or raises a DriverError if even the plain kernels fail."""
+    try:
+        timings = require_agreement(trial)
+    except DriverError as error:
+        if not trial.variant.tensor_cores:
+            raise
+        require_agreement(plain := _without_tensor_cores(trial))
+        warn(f"{PLAIN_FALLBACK}: {error}. Please report this, with the output of `pipe selftest`")
+        return plain.variant
+    rows = cublas_rows(timings, trial.program, trial.capacity.micro_batch_tokens) if timings else 0
+    return trial.variant._replace(cublas_rows=rows)
 
-    Only a pass is remembered, so a repair shows at once.
+
+def require_agreement(trial: Trial) -> Timings:
+    """Raises a DriverError that says what went wrong, unless the kernels pass.
+
+    Returns cuBLAS's timings, if it passes too. Only a pass is remembered, so a repair shows at once.
     """
     if (key := _key(trial)) not in _checked_ahead:
-        remembered("verdicts", key, lambda: examine_in_child(trial))
-    elif error := _checked_ahead.pop(key):
-        raise error
+        return remembered("verdicts", key, lambda: examine_in_child(trial))
+    if isinstance(outcome := _checked_ahead.pop(key), DriverError):
+        raise outcome
+    return outcome
 
 
 def check_ahead(trial: Trial) -> None:
-    """Runs the check now, and keeps its outcome for the next `require_agreement`."""
+    """Runs the checks now, and keeps their outcomes for the next `choose_variant`."""
     _checked_ahead.pop(key := _key(trial), None)
     try:
-        require_agreement(trial)
+        _checked_ahead[key] = require_agreement(trial)
     except DriverError as error:
         _checked_ahead[key] = error
-    else:
-        _checked_ahead[key] = None
+        if trial.variant.tensor_cores:
+            check_ahead(_without_tensor_cores(trial))
 
 
-def examine(trial: Trial) -> None:
-    from pipe.backends.cuda.selfcheck.compare import disagreements  # imports torch
+def examine(trial: Trial, on_pass: Callable[[], None] = lambda: None) -> Timings:
+    """Does what `require_agreement` says, in this process. `on_pass` is called before cuBLAS is tried."""
+    from pipe.backends.cuda.selfcheck import speed  # imports torch
 
     with closing(with_watchdog(open_driver(trial.gpu.uuid))) as driver:
-        found = disagreements(driver, trial.program, trial.capacity, trial.variant, streamed=trial.streamed)
-    if found:
-        raise DriverError(f"kernels disagree with the torch back end: {'; '.join(found)}")
+        _compare(driver, trial)
+        if not trial.variant.tensor_cores or machine().simulation():  # whose timings mean nothing
+            return {}
+        work = [(op, trial.capacity) for op in sizes.all_ops(trial.program, trial.streamed)]
+        timings = speed.beside_plain(driver, work, trial.variant)
+        if failed := [f"{timing.name} {timing}" for timing in timings if not timing.passed]:
+            raise DriverError("; ".join(failed))
+        on_pass()
+        try:
+            return _examine_cublas(driver, trial)
+        except (DriverError, MemoryError) as error:  # a stage can do without it
+            print(f"cuBLAS is not used on {trial.gpu.name}: {error}", file=sys.stderr)
+    return {}
 
 
-def examine_in_child(trial: Trial) -> None:
+def examine_in_child(trial: Trial) -> Timings:
     print(f"compiling and checking the kernels on {trial.gpu.name}; this is done once", file=sys.stderr)
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
     )
     assert child.stdin
     with os.fdopen(os.dup(child.stdin.fileno()), "wb"):  # the child leaves once this closes
         try:
-            said = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0].decode(errors="replace")
+            lines = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0].splitlines()
         except subprocess.TimeoutExpired:
             raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
         finally:
             end_child(child)
+    report = {name: value for line in lines for name, value in json.loads(line).items()}
+    if "passed" in report or not child.returncode:  # whatever cuBLAS then did to the child
+        return report.get("passed", {})
     if child.returncode == _SHUT_OUT:  # the GPU admits one process, or has no room for another context
-        examine(trial)
-    elif child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
-        cause = (
-            said.strip().rpartition("\n")[2] if child.returncode == _NO_MEMORY else "its process was killed"
-        )
+        return examine(trial)
+    if child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
+        cause = report.get("error", "its process was killed")
         raise MemoryError(
             f"checking the kernels ran out of memory ({cause}). It needs the RAM to load torch, once"
         )
-    elif child.returncode < 0:
+    if child.returncode < 0:
         raise DriverError(f"checking the kernels crashed: {signal.strsignal(-child.returncode)}")
-    elif child.returncode:
-        raise DriverError(said.strip() or f"checking the kernels ended with status {child.returncode}")
+    raise DriverError(report.get("error", f"checking the kernels ended with status {child.returncode}"))
+
+
+def _without_tensor_cores(trial: Trial) -> Trial:
+    return trial._replace(variant=trial.variant._replace(tensor_cores=False))
+
+
+def _compare(driver: Driver, trial: Trial) -> None:
+    from pipe.backends.cuda.selfcheck.compare import disagreements
+
+    if found := disagreements(driver, trial.program, trial.capacity, trial.variant, streamed=trial.streamed):
+        raise DriverError(f"kernels disagree with the torch back end: {'; '.join(found)}")
+
+
+def _examine_cublas(driver: Driver, trial: Trial) -> Timings:
+    from pipe.backends.cuda.selfcheck import compare, speed
+
+    if cublas_obstacle(driver):
+        return {}
+    _compare(driver, trial._replace(variant=compare.always_cublas(trial.variant)))
+    return speed.beside_cublas(driver, trial.program, trial.variant)
 
 
 def _key(trial: Trial) -> str:
@@ -120,7 +173,8 @@ def _key(trial: Trial) -> str:
         for op in ops
     }
     kernels = kernel_names.sources(ops, trial.capacity, trial.variant)
-    return ascii((trial.gpu, compiler_version(), _code_digest(), trial.variant, kernels, sorted(shapes)))
+    work = kernels, sorted(shapes), sorted(dict(dense_steps(trial.program)))
+    return ascii((trial.gpu, compiler_version(), _code_digest(), trial.variant, work))
 
 
 def _code_digest() -> str:
@@ -134,7 +188,7 @@ def _leave_with_parent() -> None:
     os._exit(1)
 
 
-def _be_the_child() -> None:
+def _be_the_child(report: Callable[..., None]) -> None:
     trial = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     try:
@@ -142,13 +196,16 @@ def _be_the_child() -> None:
     except (DriverError, MemoryError):
         sys.exit(_SHUT_OUT)
     try:
-        examine(trial)
+        report(passed=examine(trial, lambda: report(passed={})))
     except MemoryError as error:
-        print(str(error) or "no RAM is left")
+        report(error=str(error) or "no RAM is left")
         sys.exit(_NO_MEMORY)
     except DriverError as error:
-        sys.exit(str(error))
+        report(error=str(error))
+        sys.exit(1)
 
 
 if __name__ == "__main__":
-    _be_the_child()
+    with os.fdopen(os.dup(1), "w") as reports:
+        os.dup2(2, 1)  # whatever a library prints is no report
+        _be_the_child(lambda **found: print(json.dumps(found), file=reports, flush=True))

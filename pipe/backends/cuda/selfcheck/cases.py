@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipe.backends.cuda.jit.kernel_names import named
+from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_VALUES, on_tensor_cores
+from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_ROWS, TILE_TOKENS, TILE_VALUES, on_tensor_cores
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor
@@ -26,9 +28,15 @@ from pipe.units import round_up
 # The largest error that passes, as a share of the largest output.
 _EXACT = 1e-4
 _ROUNDED_CACHE = 0.02  # a key may round the other way
-_ROUNDED_ACTIVATIONS = 0.04
+ROUNDED_ACTIVATIONS = 0.04
 _WIDTH = 256
 _BLOCK_DRAWS = 16384
+_TWO_TILES, _SPLIT_WIDTH = TILE_ROWS + 5, 1024  # of the grouped matmul
+_LARGE_ROWS = 515  # smaller matrices of floats never reach the tensor cores
+
+# Each batch has the tokens of two sequences.
+_DECODING = ((1, 0), (1, 2))  # one row, and a padded graph
+_PROMPT, _TWO_TOKEN_TILES = ((37, 3),), ((TILE_TOKENS + 3, 3),)
 
 
 class Builder:
@@ -38,7 +46,7 @@ class Builder:
         self._path, self._random = path, np.random.default_rng(0)
         self._inputs: list[Value] = []
         self._ops: list[Op] = []
-        self.tile_values = TILE_VALUES  # with fewer, small matrices take several tiles or waves
+        self.tile_values = TILE_VALUES  # with fewer, small matrices take several tiles in cuBLAS
 
     def input(self, width: int) -> Value:
         self._inputs.append(self._value(width))
@@ -51,9 +59,13 @@ class Builder:
     def tensor(self, kind: QuantType, *shape: int) -> Tensor:
         """Returns a tensor of random weights. Matrices keep their input's size; vectors are of about 1."""
         size, count = shape[-1] ** -0.5 if len(shape) > 1 else 1, math.prod(shape) // kind.block_size
+        return self.stored(kind, shape, self.blocks(kind, count, size))
+
+    def blocks(self, kind: QuantType, count: int, size: float) -> NDArray[np.uint8]:
+        """Returns random blocks whose weights are of about that size."""
         if isinstance(kind, IntegerType):
-            return self.stored(kind, shape, _random_groups(self._random, kind, count, size))
-        return self.stored(kind, shape, self._random.choice(_blocks_near(kind, size), count))
+            return _random_groups(self._random, kind, count, size)
+        return self._random.choice(_blocks_near(kind, size), count)
 
     def stored(self, kind: QuantType, shape: tuple[int, ...], data: NDArray[Any]) -> Tensor:
         with self._path.open("ab") as file:
@@ -89,35 +101,70 @@ class CheckCase(NamedTuple):
     name: str  # cases of the same name check the same
     tolerance: float
     record: Callable[[Builder], list[Value]]
-    deep: bool = False  # it runs on one long sequence
+    deep: bool = False  # it runs on one long sequence, and not on `batches`
+    batches: tuple[tuple[int, int], ...] = _PROMPT + _DECODING
 
 
-def cases_for(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
+def cases_for(op: Op, capacity: Capacity, variant: Variant = PLAIN) -> Iterator[CheckCase]:
+    """Yields the cases for the kernels that an op takes in a variant, or only for cuBLAS if that has it."""
+    cases = _cases(op, capacity)
+    if variant.cublas_rows:
+        if isinstance(op, ops.Linear | ops.FeedForward) and on_tensor_cores(op, MATMUL_ROWS):
+            yield from (case._replace(name=f"{case.name}, by cuBLAS", batches=_PROMPT) for case in cases)
+    elif variant.tensor_cores and on_tensor_cores(op, MATMUL_ROWS):
+        yield from (case._replace(batches=_DECODING) for case in cases)
+        for name, record in _grouped_matmuls(op):
+            yield CheckCase(name, ROUNDED_ACTIVATIONS, record, batches=_TWO_TOKEN_TILES)
+    elif variant.tensor_cores and isinstance(op, ops.Attention):
+        yield from (case._replace(name=f"{case.name}, on tensor cores") for case in cases)
+    else:
+        yield from cases
+
+
+def attention_name(op: ops.Attention, capacity: Capacity) -> str:
+    heads = f"{op.queries.width // op.cache.head_dim}/{op.cache.heads} heads of {op.cache.head_dim}"
+    return f"Attention {capacity.key_type} {capacity.value_type}, {heads}"
+
+
+def _grouped_matmuls(op: Op) -> Iterator[tuple[str, Callable[[Builder], list[Value]]]]:
+    """Yields named programs with several tiles of rows. A dense one's width is split."""
+    title = type(op).__name__
+    if isinstance(op, ops.Linear):
+        kind = op.projection.weight.type
+        rows = _LARGE_ROWS if kind.block_size == 1 else _TWO_TILES
+        yield f"{named('matmul', kind)} in {title}", partial(_linear, kind, rows, _SPLIT_WIDTH)
+    elif isinstance(op, ops.HeadLinear):
+        yield f"{named('matmul', op.stack.type)} in {title}", partial(_heads, op.stack.type, _TWO_TILES)
+    elif isinstance(op, ops.FeedForward | ops.Experts):
+        for kinds in _mlp_types(op.mlp):
+            kernels = " ".join(named("matmul", kind) for kind in kinds)
+            yield ", ".join((f"{kernels} in {title}", *traits(op))), partial(_mlp, op, kinds, _TWO_TILES)
+
+
+def _cases(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
     title, details = type(op).__name__, "".join(f", {trait}" for trait in traits(op))
     match op:
         case ops.Embed() | ops.SendToPool() | ops.ReceiveFromPool() | ops.Fetch() | ops.Prefetch():
             pass
         case ops.Linear():
             kind = op.projection.weight.type
-            # Small matrices of floats never reach the tensor cores.
-            rows = 515 if kind.block_size == 1 and on_tensor_cores(op, MATMUL_ROWS) else 19
-            yield CheckCase(
-                f"{title} {kind.name}, {rows} rows", _ROUNDED_ACTIVATIONS, partial(_linear, kind, rows)
-            )
+            is_large = kind.block_size == 1 and on_tensor_cores(op, MATMUL_ROWS)
+            # Few rows are made wide enough for several warps.
+            rows, width = (_LARGE_ROWS, _WIDTH) if is_large else (19, 9 * _WIDTH)
+            name = f"{title} {kind.name}, {rows} rows"
+            yield CheckCase(name, ROUNDED_ACTIVATIONS, partial(_linear, kind, rows, width))
         case ops.HeadLinear():
-            yield CheckCase(
-                f"{title} {op.stack.type.name}", _ROUNDED_ACTIVATIONS, partial(_heads, op.stack.type)
-            )
+            kind = op.stack.type
+            yield CheckCase(f"{title} {kind.name}", ROUNDED_ACTIVATIONS, partial(_heads, kind, 5))
         case ops.FeedForward() | ops.Experts():
             for kinds in _mlp_types(op.mlp):
                 name = f"{title} {' '.join(kind.name for kind in kinds)}{details}"
-                yield CheckCase(name, _ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds))
+                yield CheckCase(name, ROUNDED_ACTIVATIONS, partial(_mlp, op, kinds, 64))
         case ops.MaskRoute():
             yield CheckCase(f"{title} of size {op.out.width}", _EXACT, partial(_mask_route, op))
         case ops.Attention():
             cache = op.cache
-            name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.group}, "
-            name += f"{op.queries.width // cache.head_dim}/{cache.heads} heads of {cache.head_dim}"
+            name = f"{attention_name(op, capacity)}, {cache.group}"
             yield CheckCase(name + details, _ROUNDED_CACHE, partial(_attention, op))
             if not cache.window:
                 name = f"{title} {capacity.key_type} {capacity.value_type}, {cache.head_dim} wide, deep"
@@ -139,12 +186,9 @@ def _as_it_is(op: Op, build: Builder) -> list[Value]:
     return [build.op(type(op), op.out.width, **fields)]
 
 
-def _linear(kind: QuantType, rows: int, build: Builder) -> list[Value]:
-    """Records two sibling matmuls, and one with a residual.
-
-    Few rows are made wide enough for several warps.
-    """
-    width = _row_width(9 * _WIDTH if rows < _WIDTH else _WIDTH, kind)
+def _linear(kind: QuantType, rows: int, least_width: int, build: Builder) -> list[Value]:
+    """Records two sibling matmuls, and one with a residual."""
+    width = row_width(least_width, kind)
     build.tile_values = width * max(rows // 2, 8)
     x = build.op(ops.Norm, width, build.input(width), build.vector(width), 1e-5, width)
     *siblings, added = (
@@ -154,12 +198,12 @@ def _linear(kind: QuantType, rows: int, build: Builder) -> list[Value]:
     return [*siblings, build.op(ops.Add, added.width, build.input(added.width), added, 0.5)]
 
 
-def _heads(kind: QuantType, build: Builder) -> list[Value]:
-    width = _row_width(_WIDTH, kind)
-    return [build.op(ops.HeadLinear, 3 * 5, build.input(3 * width), build.tensor(kind, 3, 5, width))]
+def _heads(kind: QuantType, rows: int, build: Builder) -> list[Value]:
+    width = row_width(_WIDTH, kind)
+    return [build.op(ops.HeadLinear, 3 * rows, build.input(3 * width), build.tensor(kind, 3, rows, width))]
 
 
-def _row_width(least: int, *kinds: QuantType) -> int:
+def row_width(least: int, *kinds: QuantType) -> int:
     return round_up(least, math.lcm(ROW_STEP, *(kind.block_size for kind in kinds)))
 
 
@@ -169,15 +213,17 @@ def _mlp_types(mlp: ops.Mlp) -> list[tuple[QuantType, ...]]:
     Where groups are whole rows, one case would be as large as the MLP, so each side gets its own.
     """
     gate, up, down = (weight.type for weight in mlp.weights)
-    if _row_width(1, gate, up) * _row_width(1, down) <= _WIDTH**2:
+    if row_width(1, gate, up) * row_width(1, down) <= _WIDTH**2:
         return [(gate, up, down)]
     small = quant_type("Q8_0")
     return [(gate, up, small), (small, small, down)]
 
 
-def _mlp(op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], build: Builder) -> list[Value]:
-    width, hidden = _row_width(64, *kinds[:2]), _row_width(64, kinds[2])
-    stack = (3,) if isinstance(op, ops.Experts) else ()
+def _mlp(
+    op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], least_width: int, build: Builder
+) -> list[Value]:
+    width, hidden = row_width(least_width, *kinds[:2]), row_width(least_width, kinds[2])
+    stack = (4,) if isinstance(op, ops.Experts) else ()
 
     def like(part: ops.Projection, kind: QuantType, rows: int, columns: int) -> ops.Projection:
         bias = part.bias and build.tensor(quant_type("F32"), *stack, rows)
@@ -186,11 +232,12 @@ def _mlp(op: ops.FeedForward | ops.Experts, kinds: tuple[QuantType, ...], build:
     gate, up = like(op.mlp.gate, kinds[0], hidden, width), like(op.mlp.up, kinds[1], hidden, width)
     mlp = ops.Mlp(gate, up, like(op.mlp.down, kinds[2], width, hidden), 2.0, op.mlp.activation)
     x = build.input(width)
-    # Three experts then take two waves, and an MLP two tiles or more.
-    build.tile_values = 4 * hidden * width if stack else hidden * width // 2
+    build.tile_values = hidden * width // 2  # so cuBLAS takes two tiles or more
     if isinstance(op, ops.FeedForward):
         return [build.op(ops.FeedForward, width, x, mlp)]
-    route = build.op(ops.Route, 2 * 2, build.input(*stack), None)
+    # Every token takes the first expert, and none the second.
+    bias = build.stored(quant_type("F32"), stack, np.array([2, -2, 0, 0], np.float32))
+    route = build.op(ops.Route, 2 * 2, build.input(*stack), ops.SigmoidRouting(bias, 1, 1, True, 1.0))
     resident = (2, 0) if op.resident else ()
     return [build.op(ops.Experts, width, x, route, mlp, 0, weighs_input=op.weighs_input, resident=resident)]
 

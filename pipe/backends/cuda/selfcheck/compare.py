@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
@@ -13,8 +14,10 @@ import torch
 from pipe.backends.backend import Rows, forward
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
+from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE
+from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE, sources
+from pipe.backends.cuda.jit.parallel import compile_all
 from pipe.backends.cuda.jit.sources import PLAIN, Variant
 from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, cases_for
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error
@@ -28,10 +31,10 @@ from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, Windo
 from pipe.program.program import Program
 from pipe.progress import progress
 from pipe.settings import KV_TYPES
+from pipe.units import round_up
 
-_CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
+_CAPACITY = Capacity(micro_batch_tokens=1, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
 _TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
-_BATCHES = ((37, 3), (1, 0), (1, 2))  # tokens of two sequences: a prompt, one row, and a padded graph
 _MAILBOX = "SendToPool and ReceiveFromPool"
 _FAR_POSITION = 20_000
 # The sequence goes over its first blocks again, so it has more blocks than splits, and more splits than the
@@ -48,6 +51,14 @@ class Finding(NamedTuple):
     passed: bool
 
 
+class _Recorded(NamedTuple):
+    case: CheckCase
+    program: Program
+    capacity: Capacity
+    variant: Variant
+    tile_values: int
+
+
 def disagreements(
     driver: Driver,
     program: Program,
@@ -56,15 +67,31 @@ def disagreements(
     device: str = "cpu",
     streamed: Sequence[ops.Experts] = (),
 ) -> list[str]:
-    """Checks each kernel that the program would use. `device` is where torch computes."""
-    work = [(op, capacity) for op in sizes.all_ops(program, streamed)]
-    findings = _verify(driver, work, variant, device)
+    """Checks each kernel that the program would use. `device` is where torch computes.
+
+    In a variant with cuBLAS, it checks only what that adds.
+    """
+    work = [(op, capacity, variant) for op in sizes.all_ops(program, streamed)]
+    findings = _verify(driver, work, device)
     return [f"{name} (off by {error:.2g})" for name, error, passed in findings if not passed]
 
 
 def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str = "") -> Iterator[Finding]:
-    """Checks every op and every type without a model, or `only` the case of that name."""
-    return _verify(driver, every_op(), variant, device, only)
+    """Checks every op and every type without a model, or `only` the case of that name.
+
+    That includes what a stage may choose in place of the kernels on tensor cores.
+    """
+    work = [(op, capacity, variant) for op, capacity in every_op()]
+    if variant.tensor_cores:
+        plain, with_cublas = variant._replace(tensor_cores=False), always_cublas(variant)
+        work += [(op, capacity, plain) for op, capacity in every_op() if isinstance(op, ops.Attention)]
+        if not cublas_obstacle(driver):
+            work += [(op, capacity, with_cublas) for op, capacity in every_op()]
+    return _verify(driver, work, device, only)
+
+
+def always_cublas(variant: Variant) -> Variant:
+    return variant._replace(cublas_rows=sizes.DECODE_ROWS + 1)
 
 
 class Comparison:
@@ -114,41 +141,52 @@ class Comparison:
 
 
 def _verify(
-    driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant, device: str, only: str = ""
+    driver: Driver, work: Iterable[tuple[ops.Op, Capacity, Variant]], device: str, only: str = ""
 ) -> Iterator[Finding]:
     work = list(work)
     distinct = {
-        case.name: (case, replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type))
-        for op, capacity in work
-        for case in cases_for(op, capacity)
+        case.name: (case, capacity, variant)
+        for op, capacity, variant in work
+        for case in cases_for(op, capacity, variant)
         if only in ("", case.name)
     }
-    with progress("Checking the kernels", len(distinct)) as advance:
-        for case, capacity in distinct.values():
-            with TemporaryFile() as file:  # it has no name, so not even a kill leaves it behind
-                build = Builder(Path(f"/proc/self/fd/{file.fileno()}"))
+    with TemporaryFile() as file:  # it has no name, so not even a kill leaves it behind
+        recorded = [_record(Path(f"/proc/self/fd/{file.fileno()}"), *each) for each in distinct.values()]
+        needed = (sources(each.program.body.ops, each.capacity, each.variant) for each in recorded)
+        compile_all(driver, chain.from_iterable(needed))
+        with progress("Checking the kernels", len(recorded)) as advance:
+            for each in recorded:
                 try:
-                    error = _error(driver, case, build, capacity, variant, device)
+                    error = _error(driver, each, device)
                 except DriverError as failure:
-                    raise DriverError(f"{case.name}: {failure}") from failure
-            advance(1)
-            yield Finding(case.name, error, error <= case.tolerance)
-    if only in ("", _MAILBOX) and any(isinstance(op, ops.SendToPool) for op, _ in work):
-        error = mailbox_error(driver, variant)
+                    raise DriverError(f"{each.case.name}: {failure}") from failure
+                advance(1)
+                yield Finding(each.case.name, error, error <= each.case.tolerance)
+    senders = [
+        variant for op, _, variant in work if isinstance(op, ops.SendToPool) and not variant.cublas_rows
+    ]
+    if only in ("", _MAILBOX) and senders:
+        error = mailbox_error(driver, senders[0])
         yield Finding(_MAILBOX, error, error == 0)
 
 
-def _error(
-    driver: Driver, case: CheckCase, build: Builder, capacity: Capacity, variant: Variant, device: str
-) -> float:
+def _record(path: Path, case: CheckCase, capacity: Capacity, variant: Variant) -> _Recorded:
+    build = Builder(path)
     program = build.finish(case.record(build))
+    capacity = replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type)
+    return _Recorded(case, program, capacity, variant, build.tile_values)
+
+
+def _error(driver: Driver, recorded: _Recorded, device: str) -> float:
+    case, program, capacity, variant, tile_values = recorded
     random, results = np.random.default_rng(0), []
     if case.deep:
         capacity = replace(capacity, micro_batch_tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
         batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
     else:
-        batches = list(_short_batches(0 if program.state_groups else _FAR_POSITION))
-    with closing(Comparison(driver, program, capacity, variant, device, build.tile_values)) as comparison:
+        capacity = replace(capacity, micro_batch_tokens=round_up(max(map(sum, case.batches)), 8))
+        batches = list(_short_batches(case, 0 if program.state_groups else _FAR_POSITION))
+    with closing(Comparison(driver, program, capacity, variant, device, tile_values)) as comparison:
         for chunks in batches:
             rows = sum(len(chunk.tokens) for chunk in chunks)
             inputs = [random.standard_normal((rows, x.width), np.float32) for x in program.body.inputs]
@@ -157,9 +195,9 @@ def _error(
     return float(np.abs(got - expected).max() / np.abs(expected).max())
 
 
-def _short_batches(second_start: int) -> Iterator[list[Chunk]]:
+def _short_batches(case: CheckCase, second_start: int) -> Iterator[list[Chunk]]:
     starts = [0, second_start]
-    for counts in _BATCHES:
+    for counts in case.batches:
         sequences = zip(counts, starts, _TABLES, strict=True)
         yield [Chunk([0] * count, start, tables) for count, start, tables in sequences if count]
         starts = [start + count for start, count in zip(starts, counts, strict=True)]

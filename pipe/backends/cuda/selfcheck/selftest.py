@@ -12,7 +12,7 @@ from pipe.backends.cuda.device.autotune import describe_variant
 from pipe.backends.cuda.device.discovery import Gpu, machine, open_driver, torch_device, with_watchdog
 from pipe.backends.cuda.device.driver import Driver
 from pipe.backends.cuda.device.flags import flag_obstacle
-from pipe.backends.cuda.device.measure import probing
+from pipe.backends.cuda.device.measure import cublas_obstacle, probing
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.device.wsl_spill import BATCH_BYTES, spill_warning, under_wsl
 from pipe.backends.watchdog import run_unless_hung
@@ -55,6 +55,7 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
             "matmul": _matmul,
             "residence": _residence,
             "kernels": _kernels,
+            "speed": _speed,
         }
         for name, step in steps.items():
             try:
@@ -112,6 +113,10 @@ def _flags(driver: Driver) -> Iterator[Check]:
 
 
 def _matmul(driver: Driver) -> Iterator[Check]:
+    """Checks cuBLAS. A GPU passes without it, since it is only used where it is faster."""
+    if obstacle := cublas_obstacle(driver):
+        yield Check("float16 matmul", f"not used: {obstacle}", True)
+        return
     m, n, k = MATMUL_SHAPE
     operands = np.random.default_rng(0).standard_normal((m + n, k)).astype(np.float16)
     expected, got = operands[:m].astype(float) @ operands[m:].astype(float).T, np.empty((m, n), np.float32)
@@ -129,7 +134,7 @@ def _residence(driver: Driver) -> Iterator[Check]:
     if under_wsl():
         with probing(driver) as probe:
             warning = spill_warning(driver, [probe.allocate(max(driver.free_bytes() - 2 * BATCH_BYTES, 0))])
-        yield Check("free memory is on the card", warning or "it reads at the card's rate", not warning)
+        yield Check("free memory is on the GPU", warning or "it reads at the GPU's rate", not warning)
 
 
 def _kernels(driver: Driver) -> Iterator[Check]:
@@ -139,3 +144,12 @@ def _kernels(driver: Driver) -> Iterator[Check]:
     yield Check("variant", describe_variant(variant), True)
     for name, error, passed in verify_all(driver, variant, torch_device(driver.identity.uuid)):
         yield Check(name, f"off by {error:.1e}", bool(passed))
+
+
+def _speed(driver: Driver) -> Iterator[Check]:
+    from pipe.backends.cuda.selfcheck import compare, speed
+
+    variant = machine().arithmetic(driver).variant
+    if variant.tensor_cores and not machine().simulation():  # whose timings mean nothing
+        for timing in speed.beside_plain(driver, compare.every_op(), variant):
+            yield Check(f"speed of {timing.name}", str(timing), timing.passed)

@@ -1,17 +1,14 @@
 """This compiles every kernel for given GPU architectures, and needs no GPU."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
 from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
+from pipe.backends.cuda.jit.parallel import compiler_threads
 from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant
 from pipe.errors import InputError
 from pipe.progress import progress
-
-MOST_COMPILERS = 8  # each takes a few hundred MiB
 
 
 class Build(NamedTuple):
@@ -37,7 +34,7 @@ def build_all(wanted: list[int]) -> list[Build]:
     builds = [Build(architecture, PLAIN, {}, []) for architecture in wanted]
     builds += [Build(architecture, THROTTLED, {}, []) for architecture in sorted(wanted)[:1]]
     jobs = [(build, source) for build in builds for source in every_source(build.variant)]
-    compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS))
+    compilers = compiler_threads()
     try:
         outcomes = [compilers.submit(_build, source, build.architecture) for build, source in jobs]
         with progress("Compiling", len(jobs)) as advance:

@@ -11,12 +11,14 @@ from pipe.backends.cuda.jit.sources import Variant
 from tests.support.emulator.driver import TURING, EmulatedDriver
 
 MIB = 1 << 20
+DP4A_OPS = 12 * 256 * 8 * 8 / 1e-3  # blocks, threads, chains, and operations in a dp4a
 FAST, SLOW = 400e9, 10e9  # bytes a second, in the GPU's memory and over PCIe
 
 
 class TimedGpu(EmulatedDriver):
-    def __init__(self, dp4a_cost=1, fma_cost=1, matmul_flops=50e12, uuid="GPU-1"):
-        super().__init__(identity=TURING._replace(uuid=uuid, multiprocessors=1))
+    def __init__(self, dp4a_cost=1, fma_cost=1, matmul_flops=2 * DP4A_OPS, int8_gain=4, **identity):
+        super().__init__(identity=TURING._replace(multiprocessors=1, **identity))
+        self.int8_gain = int8_gain
         self.now, self.sources, self.spilled = 0, {}, []
         self.dp4a_cost, self.fma_cost, self.matmul_flops = dp4a_cost, fma_cost, matmul_flops
 
@@ -31,6 +33,9 @@ class TimedGpu(EmulatedDriver):
         if name == "read_memory":
             in_host = any(0 <= arguments[1].address - each.address < each.size for each in self.spilled)
             self.now += 16 * int(arguments[2]) / (SLOW if in_host else FAST)
+        elif name.endswith("mma"):  # each warp runs 8 chains
+            depth, rate = (16, 1) if name == "repeat_float_mma" else (32, self.int8_gain)
+            self.now += 12 * 8 * 8 * arguments[1] * 2 * 16 * 8 * depth / (rate * self.matmul_flops)
         elif name == "repeat_dot":
             self.now += 1e-3 * arguments[1] * (2 if source.defines else self.dp4a_cost)
         else:
@@ -40,17 +45,10 @@ class TimedGpu(EmulatedDriver):
         super().upload(stream, target, source)
         self.now += source.nbytes / SLOW
 
-    def matmul(self, stream, out, x, weights, shape):
-        super().matmul(stream, out, x, weights, shape)
-        self.now += 2 * shape[0] * shape[1] * shape[2] / self.matmul_flops
-
 
 @pytest.fixture
 def timed(monkeypatch, tmp_path):
     monkeypatch.setenv("PIPE_CACHE", str(tmp_path))
-
-    monkeypatch.setattr(autotune, "MATMUL_ROWS", 8)
-    monkeypatch.setattr(autotune, "MATMUL_WIDTH", 64)
 
     def timed(while_pausing=lambda gpu: None, **settings):
         gpu = TimedGpu(**settings)
@@ -75,18 +73,26 @@ def test_each_throttle_is_avoided_by_itself(timed, dp4a_cost, fma_cost):
 @pytest.mark.parametrize(
     ("dp4a_cost", "share", "described"),
     [
-        (1, 0.3, "dp4a, FMA"),
+        (1, 0.35, "dp4a, FMA"),
         (1, 0.2, "dp4a, FMA, no tensor cores"),
-        (14, 0.15, "dp2a, FMA"),  # against dp2a, at half the rate
+        (14, 0.17, "dp2a, FMA"),  # against dp2a, at half the rate
         (14, 0.1, "dp2a, FMA, no tensor cores"),
     ],
 )
 def test_a_crippled_matmul_is_avoided(timed, dp4a_cost, share, described):
-    dp4a_flops = 12 * 256 * 8 * 8 / 1e-3  # blocks, threads, chains, and operations in a dp4a
     assert (
-        describe_variant(best_variant(timed(matmul_flops=share * dp4a_flops, dp4a_cost=dp4a_cost)))
-        == described
+        describe_variant(best_variant(timed(matmul_flops=share * DP4A_OPS, dp4a_cost=dp4a_cost))) == described
     )
+
+
+def test_mma_that_is_no_faster_than_dot_products_is_avoided(timed):
+    assert not best_variant(timed(matmul_flops=DP4A_OPS / 2, int8_gain=2)).tensor_cores
+
+
+def test_a_gpu_before_turing_builds_no_mma_and_is_timed_once(timed):
+    assert not best_variant(gpu := timed(capability=(7, 0))).tensor_cores
+    assert {source.file for _, source in gpu.sources.values()} == {"probe.cu"}
+    assert not best_variant(same := timed(capability=(7, 0))).tensor_cores and not same.calls
 
 
 def test_a_gpu_is_timed_once_and_another_afresh(timed):
@@ -97,7 +103,9 @@ def test_a_gpu_is_timed_once_and_another_afresh(timed):
 
 def test_another_programs_work_does_not_cost_the_tensor_cores_for_good(timed):
     assert not best_variant(timed(matmul_flops=1e3)).tensor_cores
-    assert best_variant(timed(lambda gpu: setattr(gpu, "matmul_flops", 50e12), matmul_flops=1e3)).tensor_cores
+    assert best_variant(
+        timed(lambda gpu: setattr(gpu, "matmul_flops", 2 * DP4A_OPS), matmul_flops=1e3)
+    ).tensor_cores
 
 
 def test_rates_are_in_bytes_and_operations_a_second(timed, monkeypatch):
@@ -107,7 +115,7 @@ def test_rates_are_in_bytes_and_operations_a_second(timed, monkeypatch):
     assert measure_rates(gpu) == pytest.approx((FAST, SLOW, SLOW))
     steps_per_second = 12 * 256 * 8 / 1e-3
     assert measure_arithmetic(gpu)[:3] == pytest.approx(
-        (50e12, 8 * steps_per_second, 2 * steps_per_second), 1e-3
+        (2 * DP4A_OPS, 8 * steps_per_second, 2 * steps_per_second), 1e-3
     )
     assert gpu.free_bytes() == gpu.identity.total_bytes and not gpu.pinned
 

@@ -261,7 +261,7 @@ def test_loading_leaves_nothing_for_the_driver_to_take_at_the_first_token_or_pro
     checkpoint = models["granitemoe"]
     with run_locally(plan_on(checkpoint, emulated[:1], speculation="off")) as coordinator:
         loaded = drivers[0].calls.copy()
-        assert loaded["matmul"] and loaded["capture"]
+        assert loaded["capture"]
         distance(coordinator, checkpoint, [PROMPT[:CHUNK]])
         assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == loaded["capture"]
 
