@@ -143,7 +143,7 @@ def first_token(setup: GpuSetup) -> Figures:
 
 
 def launch_random(setup: GpuSetup) -> Figures:
-    """Serves two prompts at once: a long one that is streamed or expanded, and a short one that decodes
+    """Serves two prompts at once: a long one whose experts may be streamed, and a short one that decodes
     through the pool.
     """
     ids = range(setup.shape(SHORT_MOE).vocabulary.first_control)

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from bench.gpu.setup import DEPTH, GIB, SHORT_DENSE, SHORT_MOE, GpuSetup
+from bench.gpu import yardsticks
+from bench.gpu.setup import GIB, SHORT_DENSE, SHORT_MOE, GpuSetup
 from bench.gpu.steps import Figures, Outcomes, Step, rounded
 from bench.gpu.tensor_cores import layouts
-from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, open_driver, torch_device
+from pipe.backends.cuda.device.discovery import MACHINE_OVERRIDE, open_driver
 from pipe.backends.cuda.device.driver import (
     Argument,
-    Buffer,
     Driver,
     Extent,
     Kernel,
@@ -62,7 +62,9 @@ def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
         yield Step(
             f"kernels of {name.removesuffix('-short')}", 120, partial(kernel_times, setup, name), (name,)
         )
-    yield Step("torch", 60, partial(yardsticks, setup))
+    yield Step("matmul", 120, partial(yardsticks.matmuls, setup))
+    yield Step("experts", 60, partial(yardsticks.experts, setup))
+    yield Step("attention", 60, partial(yardsticks.attention, setup))
     # This one is last, since it may hang the GPU. It rehearses NVIDIA's calls, on the stand-in.
     environment = setup.size({}, {MACHINE_OVERRIDE: STAND_IN})
     yield Step(
@@ -149,20 +151,13 @@ class _Profiler:
     ) -> None:
         launch = partial(self._probe.driver.launch, stream, kernel, grid, block, arguments, shared)
         sizes = " ".join(str(each) for each in arguments if type(each) is int)
-        self._note(f"{self._names[kernel]} grid {'x'.join(map(str, grid))} ({sizes})", launch)
-
-    def matmul(self, stream: Stream, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
-        m, n, k = shape  # experts differ in m, so neighbouring sizes share a timing
-        multiply = partial(self._probe.driver.matmul, stream, out, x, weights, shape)
-        self._note(f"cuBLAS m<={1 << (m - 1).bit_length()} n={n} k={k}", multiply)
-
-    def _note(self, kind: str, enqueue: Callable[[], None]) -> None:
-        enqueue()
+        kind = f"{self._names[kernel]} grid {'x'.join(map(str, grid))} ({sizes})"
+        launch()
         if self.seconds is not None:
             self.counts[kind] += 1
             if kind not in self.seconds:
                 self._probe.driver.await_stream(self._probe.stream)
-                self.seconds[kind] = self._time(enqueue) - self._time(lambda: None)
+                self.seconds[kind] = self._time(launch) - self._time(lambda: None)
 
     def _time(self, enqueue: Callable[[], None]) -> float:
         def repeat() -> None:
@@ -213,34 +208,6 @@ def kernel_times(setup: GpuSetup, name: str) -> Figures:
                     kind: {"count": count, "us": _us(profiler.seconds[kind])} for kind, count in kinds
                 }
             }
-
-
-def yardsticks(setup: GpuSetup) -> Figures:
-    """Times torch's attention and cuBLAS in float16, at the 8B's sizes."""
-    import torch
-
-    device = torch.device(torch_device(setup.gpus[0].uuid))
-    normal = partial(torch.randn, device=device, dtype=torch.float16)
-
-    def microseconds(work: Callable[[], torch.Tensor], repeats: int = setup.size(10, 1)) -> float:
-        def once() -> float:
-            began = time.perf_counter()
-            [work() for _ in range(repeats)][-1].flatten()[0].item()  # waits for the GPU
-            return (time.perf_counter() - began) / repeats
-
-        return _us(min(once() for _ in range(_TRIES)))
-
-    depth, width, hidden = setup.size((DEPTH, 4096, 14336), (32, 64, 64))
-    keys, values, weights = normal(1, 8, depth, 128), normal(1, 8, depth, 128), normal(hidden, width)
-    for rows in setup.size((1, 32, 512, 2048), (1, 32)):
-        queries = normal(1, 8, 4 * rows, 128)  # a group's four heads share their keys, as further rows
-        attend = partial(torch.nn.functional.scaled_dot_product_attention, queries, keys, values)
-        yield {f"sdpa_us_{rows}_rows_at_{depth}": microseconds(attend)}
-        yield {
-            f"matmul_us_{rows}x{hidden}x{width}": microseconds(
-                partial(torch.matmul, normal(rows, width), weights.T)
-            )
-        }
 
 
 def flag_round_trip(setup: GpuSetup) -> Figures:

@@ -56,7 +56,7 @@ def layouts(setup: GpuSetup) -> Figures:
         return
     if setup.emulated:
         built = {f"sm_{major}{minor}": _compile((major, minor)) for major, minor in ((7, 5), (9, 0))}
-        yield {"ran": False, "reason": "the emulator has no tensor cores", "compiled": built}
+        yield {"ran": False, "reason": "only a real GPU can show them", "compiled": built}
         return
     with closing(open_driver(setup.gpus[0].uuid)) as driver, probing(driver) as probe:
         kernels = driver.load(_source(capability))

@@ -48,15 +48,16 @@ def results(folder):
 
 def test_some_steps_of_each_part_are_rehearsed(tmp_path):
     names = ["machine", f"{MOE} against the cpu", "cpu threads", "mma and ldmatrix", f"kernels of {MOE}"]
-    names.append("flag between a graph and a process")
+    names += ["matmul", "flag between a graph and a process"]
     done = bench(tmp_path / "a b", "--emulate", *(f"--step={name}" for name in names))
     assert done.returncode == 0, done.stderr
     found = results(tmp_path / "a b")
     assert [(each["step"], each["ok"], each["emulated"]) for each in found] == [
         (name, True, True) for name in names
     ]
-    assert found[1]["same_as_cpu"] == 2 and "1" in found[2]["decode"] and found[5]["supported"]
+    assert found[1]["same_as_cpu"] == 2 and "1" in found[2]["decode"] and found[6]["supported"]
     assert any(kind.startswith("mix_experts") for kind in found[4]["rows_1"])
+    assert [list(times) for times in found[5]["us"].values()] == [["plain", "pipe", "expanded", "cublas"]]
 
 
 @pytest.mark.parametrize(
