@@ -6,7 +6,7 @@
 #include "tiles.cuh"
 
 #ifndef LEAST_BLOCKS
-#define LEAST_BLOCKS 3
+#define LEAST_BLOCKS 2
 #endif
 #ifndef PREFETCH
 #define PREFETCH 0
@@ -40,6 +40,56 @@ DEVICE bool gather_splits(Sums& sums, int tokens, int split, int splits, int roo
     return true;
 }
 
+// This is what a block needs only once it has its sums. It waits in shared memory, which spares registers.
+struct Destination {
+    float* out;
+    const float* bias;
+    int rows, first_row, expert, split, splits;
+    int inputs[kTileTokens], outputs[kTileTokens];  // each token's rows
+
+    // In an MLP, a lane has two rows of the gate, and the same two of up.
+    DEVICE int row_at(int own, bool is_gated) const {
+        const int first = (first_row + Step::warp() * kWarpRows) / (1 + is_gated) + Step::lane() / 4;
+        return first + 8 * (is_gated ? own % 2 : own);
+    }
+};
+
+// Fills shared memory with step `number` of `steps`, of the block's weights and its `tokens` tokens.
+template <typename Type>
+DEVICE void load_step(StepOf<Type>& step, int number, int steps, const uint8_t* const* rows, int width,
+                      const uint4* x, const float* x_scales, const int* inputs, int tokens) {
+    constexpr int kTogether = kTileThreads / kStepRuns;
+    const int run = threadIdx.x % kStepRuns;
+    float2 token_scales[kTileTokens / kTogether] = {};
+    UNROLL
+    for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
+        if (turn * kTogether >= tokens) continue;
+        const int token = turn * kTogether + threadIdx.x / kStepRuns;
+        const uint32_t index = (inputs[token] * steps + number) * kStepRuns + run;
+        start_copy(&step.tokens[token].at(token, run), x + index);
+        if (Type::kQuantized) token_scales[turn] = load<float2>(x_scales + 2 * uint64_t{index});
+    }
+#if PREFETCH
+    {
+        const int ahead = min(number + PREFETCH, steps - 1);
+        const uint8_t* own = step.lane() % 4 == 0   ? rows[0]
+                             : step.lane() % 4 == 1 ? rows[1]
+                             : step.lane() % 4 == 2 ? rows[2]
+                                                    : rows[3];
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(
+            own + (ahead + 1) * (step.kValues * Type::kBlockBytes / Type::kBlockValues) - 16));
+    }
+#endif
+    step.load_weights(rows, number, width);
+    if constexpr (Type::kQuantized) {
+        UNROLL
+        for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
+            step.store_token_scales(turn * kTogether + threadIdx.x / kStepRuns, token_scales[turn]);
+        }
+    }
+    await_copies();
+}
+
 // Multiplies one input by up to three matrices. With an activation, the first two are an MLP's gate and up,
 // and `out` gets its hidden values. `x` is what `round_rows` makes, or `narrow` for a float type.
 // Grid: (tile of tokens, tile of rows, head and split). Heads are as in `project`.
@@ -56,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
            const PairTile* tiles, const int* order, int pairs_per_input, const Expert* table, int part,
            const float* route_weighing_input) {
     __shared__ StepOf<Type> step;
-    __shared__ int inputs[kTileTokens], outputs[kTileTokens];  // each token's rows
+    __shared__ Destination to;
     const bool is_gated = activation >= 0;
     const int splits = gridDim.z / heads, head = blockIdx.z / splits, split = blockIdx.z % splits;
     const int first_token = blockIdx.x * kTileTokens;
@@ -65,8 +115,8 @@ __global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
     if (tile.count == 0) return;
     if (threadIdx.x < kTileTokens) {
         const int place = tile.first + min(int(threadIdx.x), tile.count - 1);
-        outputs[threadIdx.x] = tiles ? order[place] : place * heads + head;
-        inputs[threadIdx.x] = outputs[threadIdx.x] / pairs_per_input;
+        to.outputs[threadIdx.x] = tiles ? order[place] : place * heads + head;
+        to.inputs[threadIdx.x] = to.outputs[threadIdx.x] / pairs_per_input;
     }
 
     int first_row = (tiles ? blockIdx.x : blockIdx.y) * kTileRows;
@@ -78,13 +128,15 @@ __global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
     pass_on_to(weights_2, bias_2, out_2, rows_2);
     pass_on_to(weights_3, bias_3, out_3, rows_3);
     if (tiles) weights = table[tile.expert].matrices[part], weights_2 = table[tile.expert].matrices[1];
-    // In an MLP, a lane has two rows of the gate, and the same two of up.
-    const int own_row = (first_row + step.warp() * kWarpRows) / (1 + is_gated) + step.lane() / 4;
-    const auto row_at = [=](int own) { return own_row + 8 * (is_gated ? own % 2 : own); };
+    if (threadIdx.x == 0) {
+        to.out = out, to.bias = bias, to.rows = rows, to.first_row = first_row;
+        to.expert = tile.expert, to.split = split, to.splits = splits;
+    }
+    __syncthreads();
     const uint8_t* starts[kOwnRows];
     UNROLL
     for (int own = 0; own < kOwnRows; ++own) {
-        const int64_t row = head * rows + min(row_at(own), rows - 1);
+        const int64_t row = head * rows + min(to.row_at(own, is_gated), rows - 1);
         starts[own] = row_of<Type>(is_gated && own >= 2 ? weights_2 : weights, row, width);
     }
 
@@ -93,59 +145,32 @@ __global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
     Sums sums = {};
 #pragma unroll 1
     for (int number = split * steps / splits; number < end; ++number) {
-        __syncthreads();
-        constexpr int kTogether = kTileThreads / kStepRuns;
-        const int run = threadIdx.x % kStepRuns;
-        float2 token_scales[kTileTokens / kTogether] = {};
-        UNROLL
-        for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
-            if (turn * kTogether >= tile.count) continue;
-            const int token = turn * kTogether + threadIdx.x / kStepRuns;
-            const uint32_t index = (inputs[token] * steps + number) * kStepRuns + run;
-            start_copy(&step.tokens[token].at(token, run), x + index);
-            if (Type::kQuantized) token_scales[turn] = load<float2>(x_scales + 2 * uint64_t{index});
-        }
-#if PREFETCH
-        {
-            const int ahead = min(number + PREFETCH, steps - 1);
-            const uint8_t* own = step.lane() % 4 == 0   ? starts[0]
-                                 : step.lane() % 4 == 1 ? starts[1]
-                                 : step.lane() % 4 == 2 ? starts[2]
-                                                        : starts[3];
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                own + (ahead + 1) * (step.kValues * Type::kBlockBytes / Type::kBlockValues) - 16));
-        }
-#endif
-        step.load_weights(starts, number, width);
-        if constexpr (Type::kQuantized) {
-            UNROLL
-            for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
-                step.store_token_scales(turn * kTogether + threadIdx.x / kStepRuns, token_scales[turn]);
-            }
-        }
-        await_copies();
+        load_step<Type>(step, number, steps, starts, width, x, x_scales, to.inputs, tile.count);
         __syncthreads();
         multiply_step(step, tile.count, sums);
+        __syncthreads();
     }
-    if (splits > 1) {
-        const int number = (head * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    if (to.splits > 1) {
+        const int number = (blockIdx.z / to.splits * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
         const int room = min((tokens + 7) / 8 * 8, kTileTokens);
-        partials += number * splits * room * (kTileRows / 4);
-        if (!gather_splits(sums, tile.count, split, splits, room, partials, arrivals + number)) return;
+        partials += number * to.splits * room * (kTileRows / 4);
+        if (!gather_splits(sums, tile.count, to.split, to.splits, room, partials, arrivals + number)) return;
     }
 
+    out = to.out, bias = to.bias, rows = to.rows;
+    int own_rows[kOwnRows];
     float biases[kOwnRows];
     UNROLL
     for (int own = 0; own < kOwnRows; ++own) {
-        const int64_t row = int64_t{tile.expert} * rows + min(row_at(own), rows - 1);
+        own_rows[own] = to.row_at(own, is_gated);
+        const int64_t row = int64_t{to.expert} * rows + min(own_rows[own], rows - 1);
         biases[own] = bias_at(is_gated && own >= 2 ? bias_2 : bias, row);
     }
-    // Through local memory this could be a loop, but each sum must stay in its register.
     UNROLL
     for (int i = 0; i < kTileTokens / 4; ++i) {
         const int token = i / 2 * 8 + step.lane() % 4 * 2 + i % 2;
         if (token >= tile.count) continue;
-        const int input = inputs[token], output = outputs[token];
+        const int input = to.inputs[token], output = to.outputs[token];
         float scale = Type::kQuantized ? 1 : x_scales[input];
         if (route_weighing_input) {
             scale *= share_at(route_weighing_input, pairs_per_input, input, output - input * pairs_per_input);
@@ -163,8 +188,8 @@ __global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
         }
         UNROLL
         for (int own = 0; own < kOwnRows; ++own) {
-            if ((is_gated && own >= 2) || row_at(own) >= rows) continue;
-            store_with_residual(out, int64_t{output} * rows + row_at(own), values[own], addend, factor);
+            if ((is_gated && own >= 2) || own_rows[own] >= rows) continue;
+            store_with_residual(out, int64_t{output} * rows + own_rows[own], values[own], addend, factor);
         }
     }
 }
