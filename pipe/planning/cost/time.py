@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, MATMUL_ROWS, USES_TO_COPY_AHEAD, bucket
+from pipe.backends.cuda.sizes import DECODE_ROWS, MATMUL_ROWS, MMA_TOKENS, USES_TO_COPY_AHEAD, long_bucket
 from pipe.planning.cost.hit_curve import PROFILED
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
@@ -96,7 +96,11 @@ class GpuSpeed:
 
     def routed_seconds(self, experts: ExpertWork, rows: int) -> float:
         if matmul := self._grouped(rows):
-            return matmul.seconds(experts.load(rows))
+            # Each expert's tokens are padded.
+            used = experts.share_used(rows)
+            tokens = rows * experts.uses_per_token / used if used else 1
+            padded = max(tokens + (MMA_TOKENS - 1) / 2, MMA_TOKENS)
+            return matmul.seconds(experts.load(rows).times(1, padded / tokens))
         return self.decode.seconds(experts.per_token.times(rows, rows))  # read anew for each token
 
     def expert_seconds(self, experts: ExpertWork, rows: int, streamed: bool = False) -> float:
@@ -117,7 +121,9 @@ class GpuSpeed:
 
 def _computed(rows: int) -> int:
     """Returns the rows that a dense matmul computes: one, or whole tiles."""
-    return rows if rows == 1 else round_up(bucket(rows, DECODE_ROWS), TOKEN_TILE)
+    if rows > DECODE_ROWS:
+        return long_bucket(rows, 2 * rows)
+    return rows if rows == 1 else round_up(rows, TOKEN_TILE)
 
 
 def upload_bandwidth(gpu: Gpu, pinned_share: float) -> float:

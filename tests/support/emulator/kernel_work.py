@@ -93,11 +93,11 @@ def _hits(pairs, route, used, table):
 
 
 def _grouped_matmul(weight_bytes, arguments):
-    """An expert's tiles find its weights in the GPU's cache. Tensor cores take eight tokens at a time."""
+    """An expert's tiles find its weights in the GPU's cache. Tensor cores take 16 tokens at a time."""
     (width, tokens, heads), tiles = arguments[2:5], arguments[23]
     weights = width * sum(arguments[14:23:4]) * heads
     counts = view(tiles, np.int32) if tiles else np.array([tokens])
-    computed = 8 * int(((counts + 7) // 8).sum())
+    computed = 16 * int(((counts + 15) // 16).sum())
     return Work(weights * weight_bytes * np.count_nonzero(counts), 2 * weights * computed, "matmul")
 
 

@@ -31,11 +31,9 @@ _ROWWISE = _Unit(
         *("quantize", "hadamard", "normalize"),
     ),
 )
-_PREFILL = _Unit(
-    "prefill.cu", ("fetch_words", "sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish")
-)
+_PREFILL = _Unit("prefill.cu", ("sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish"))
 _ROUTING = _Unit("routing.cu", ("route", "mask_route"))
-MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply"))
+MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply", "fetch_words"))
 _ON_TENSOR_CORES = ("matmul.cu", "flash_attention.cu")  # GPUs before Turing cannot build these
 _TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
 _VALUE_DIMS = (64, 128, 256, 512, 640)

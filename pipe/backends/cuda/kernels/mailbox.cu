@@ -49,3 +49,10 @@ __global__ void take_reply(float* out, int width, const volatile float* reply, c
     if (column < width)
         store_with_residual(out, index, missed[blockIdx.x] ? reply[index] : 0, addend, factor);
 }
+
+// Copies a pointer table from mapped host memory, where experts are streamed in place of asking.
+// Grid: (words).
+__global__ void fetch_words(uint32_t* target, const uint32_t* source, int count) {
+    const int index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index < count) target[index] = source[index];
+}

@@ -3,12 +3,6 @@
 #include "reduce.cuh"
 #include "routes.cuh"
 
-// Copies a pointer table from mapped host memory. Grid: (words).
-__global__ void fetch_words(uint32_t* target, const uint32_t* source, int count) {
-    const int index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index < count) target[index] = source[index];
-}
-
 // Lists the (token, expert) pairs by expert, and cuts each expert's into tiles. It leaves out experts that
 // the table lacks. The order differs from run to run, but no result depends on it. One block. Shared: an int
 // for each expert.

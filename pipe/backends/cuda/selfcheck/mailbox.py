@@ -37,7 +37,10 @@ def mailbox_error(driver: Driver, variant: Variant) -> float:
 
         results, missed = (header, sent_x, sent_route, out), on_gpu(np.zeros(rows, np.int32))
         *mailbox, taken = places = [on_gpu(each) for each in results]
-        table = on_gpu(np.repeat(np.array(_PRESENT, np.uint64), 3))
+        pointers = np.repeat(np.array(_PRESENT, np.uint64), 3)
+        table = on_gpu(np.zeros_like(pointers))
+        fetching = table, on_gpu(pointers), pointers.nbytes // 4
+        driver.launch(stream, kernels["fetch_words"], (1, 1, 1), (THREADS, 1, 1), fetching)
         asking: list[Argument] = [
             *mailbox,
             missed,

@@ -282,7 +282,12 @@ def test_the_verification_runs_each_kernel_that_a_program_does(emulator, last_la
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("miss ? expert : -1", "expert"), ("sent_rows == 0;", "1;"), ("missed[blockIdx.x] ?", "1 ?")],
+    [
+        ("miss ? expert : -1", "expert"),
+        ("sent_rows == 0;", "1;"),
+        ("missed[blockIdx.x] ?", "1 ?"),
+        ("source[index]", "0"),
+    ],
 )
 def test_a_broken_mailbox_kernel_is_caught(old, new):
     with edited("mailbox.cu", old, new) as broken:
@@ -311,15 +316,15 @@ def edited(file, old, new):
     [
         ("quants.cuh", "centred(block, nibbles(block), 8)", "centred(block, nibbles(block), 7)"),
         ("products.cu", "int part = 0; part < blockDim.y", "int part = 0; part < 1"),
-        ("prefill.cu", "* 0x1p-13f", "* 0x1p-23f"),  # float16 overflows
+        ("tiles.cuh", "lifted.y, 2 * m,", "lifted.z, 2 * m,"),
     ],
 )
 def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new):
     tensors = mlp_tensors(rng, ["Q4_0"] * 3, (), 32, 32)
     program = record(tensors, [32], lambda record, x: record.scale(record.linear(x, "up", 32), 2.0))
     with edited(file, old, new) as broken:
-        (found,) = disagreements(broken, program, CAPACITY, PLAIN)
-    assert found.startswith("Linear Q4_0")
+        found = disagreements(broken, program, CAPACITY, PLAIN)
+    assert found and all("Linear" in name and "Q4_0" in name for name in found)
 
 
 @pytest.mark.parametrize(

@@ -251,19 +251,22 @@ class TestTheCheckAtLoad:
         monkeypatch.setattr(at_load, "examine_in_child", examine)
         monkeypatch.setattr(local, "start_cache", lambda *given: order.append("cache") or start_cache(*given))
         with run_locally(plan_on(models["granitemoe"], [gpu], experts="pool")):
-            assert order == ["check", "cache"]
+            assert order == ["check"] * (1 if passes else 2) + ["cache"]  # the plain kernels get their turn
         assert (loading.FALLBACK in capsys.readouterr().err) != passes
 
 
-def test_loading_leaves_nothing_for_the_driver_to_take_at_the_first_token_or_prompt(
-    models, emulated, drivers
+def test_the_first_token_and_prompt_need_no_more_vram_than_loading_took(
+    models, emulated, drivers, monkeypatch, capsys
 ):
+    def full(*arguments):
+        raise MemoryError
+
     checkpoint = models["granitemoe"]
     with run_locally(plan_on(checkpoint, emulated[:1], speculation="off")) as coordinator:
-        loaded = drivers[0].calls.copy()
-        assert loaded["capture"]
-        distance(coordinator, checkpoint, [PROMPT[:CHUNK]])
-        assert drivers[0].calls["replay"] and drivers[0].calls["capture"] == loaded["capture"]
+        for name in ("capture", "allocate"):
+            monkeypatch.setattr(EmulatedDriver, name, full)
+        assert distance(coordinator, checkpoint, [PROMPT[:CHUNK]]) < TOLERANCE
+        assert drivers[0].calls["replay"] and "WARNING" not in capsys.readouterr().err
 
 
 def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emulated, monkeypatch):
@@ -271,6 +274,7 @@ def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emul
         raise MemoryError("cuBLAS: the card is out of memory")
 
     monkeypatch.setattr(EmulatedDriver, "matmul", full)
+    monkeypatch.setattr(at_load, "choose_variant", lambda trial, _: trial.variant._replace(cublas_rows=33))
     with pytest.raises(PipelineError, match="could not be loaded: cuBLAS"):
         run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
 

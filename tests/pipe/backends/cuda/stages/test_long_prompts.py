@@ -14,7 +14,6 @@ from pipe.backends.backend import NeedsPool, Storage, Streaming, forward
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device import pinning
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.launches import gemm
 from pipe.backends.cuda.slab_ring import SlabRing
 from pipe.backends.cuda.vram_cache import VramCache
 from pipe.backends.registry import open_backend
@@ -33,7 +32,7 @@ FRAMES, LAYERS, USED = 3, 4, 2
 CAPACITY = Capacity(36, head_rows=36, kv_blocks=2 * FRAMES, frames=FRAMES)
 RESIDENT = {0: (0, 1), 1: (4, 2), 2: (5,), 3: ()}
 SLOTS = 5
-EXPANDED, LONG, SHORT, DECODED = 36, 25, 9, 2  # rows. All but the last are streamed
+LONGEST, LONG, SHORT, DECODED = 36, 25, 9, 2  # rows. All but the last are streamed
 MOST_ERROR = 0.05  # of the largest logit
 
 
@@ -138,7 +137,7 @@ def copied(monkeypatch):
 @pytest.mark.every_seed
 def test_prompts_match_torch_in_borrowed_slots_beside_decoding(stage, gpus, request):
     with stage(gpus[0]) as own:
-        lengths = DECODED, EXPANDED, LONG, DECODED, SHORT
+        lengths = DECODED, LONGEST, LONG, DECODED, SHORT
         assert own.error(*lengths, seed=request.node.name) < MOST_ERROR
         assert sum(own.loans) == 2
         own.decode_until_full()
@@ -163,16 +162,15 @@ def test_only_a_long_prompt_copies_before_its_route_and_only_from_ram(stage, emu
         assert bool(own.ring.filled()) == ahead
 
 
-def test_each_missing_expert_is_copied_once_and_each_use_counts_once(stage, emulated, copied, monkeypatch):
-    monkeypatch.setattr(gemm, "_read_route", None)  # the back end has read it
+def test_each_missing_expert_is_copied_once_and_each_use_counts_once(stage, emulated, copied):
     with stage(emulated[0]) as own:
-        steps = own.backend.steps(0, chunks(EXPANDED), [])
+        steps = own.backend.steps(0, chunks(LONGEST), [])
         next(steps)
         in_vram = set(own.tables.slots)
         list(steps)
         assert len(in_vram) == SLOTS - 2
         assert copied == Counter({(layer, expert) for layer in RESIDENT for expert in range(6)} - in_vram)
-        assert [sum(uses) for uses in own.ram.uses().values()] == [EXPANDED * USED] * LAYERS
+        assert [sum(uses) for uses in own.ram.uses().values()] == [LONGEST * USED] * LAYERS
         stats, uses = own.ram.stats(), own.ram.uses()
         assert stats.vram_hits == sum(bool(uses[layer][expert]) for layer, expert in in_vram)
         assert stats.hits == sum(bool(uses[layer][expert]) for layer, expert in copied) and not stats.misses
@@ -214,5 +212,5 @@ def test_a_removed_wait_is_caught(stage, emulated, monkeypatch, method, caller):
     # With many of those buffers the host seldom waits, and so the streams can drift apart.
     monkeypatch.setattr(sizes, "SMALL_UPLOADS", 2 if caller == "send" else 64)
     with suppress(DriverError), stage(emulated[0]) as own:
-        error = own.error(EXPANDED)
+        error = own.error(LONGEST)
     assert (error < MOST_ERROR) == (caller is None)
