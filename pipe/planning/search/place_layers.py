@@ -28,7 +28,7 @@ _MIB = 1 << 20
 # One split must serve prompts and answers, so it is balanced for a typical request.
 _PROMPT_PER_ANSWER, _PROMPT_CHUNK = 4, 128
 # GPUs that hold everything decode one stream equally fast however they split it, so prompts decide.
-_PROMPT_PER_ANSWER_IN_VRAM = 64
+_PROMPT_PER_ANSWER_IN_VRAM = 256
 _LAST_RESORT = 1000  # how much dearer the time of a stage is that nobody asked for
 _BUFFER_SLACK = 1.125  # a range's frame may be a little wider than any one layer's
 

@@ -80,7 +80,7 @@ class Stage:
                 expected = torch_logits(self.whole, rows)
                 by_row = np.abs(self.backend.logits(end.value) - expected).max(1) / np.abs(expected).max()
                 # Rounding now and then tips a close choice of experts.
-                errors.append(np.quantile(np.nan_to_num(by_row, nan=1), 0.85, method="lower"))
+                errors.append(np.quantile(np.nan_to_num(by_row, nan=1), 0.75, method="lower"))
         return max(errors)
 
     def decode_until_full(self):

@@ -87,10 +87,9 @@ def test_streamed_prompts_overlap_on_two_gpus(emulate, monkeypatch, tmp_path):
 
 def test_borrowed_slots_keep_pcie_busy_during_attention(emulate, monkeypatch, tmp_path):
     widths = dict.fromkeys(("width", "hidden", "expert_hidden"), 1024)
-    monkeypatch.setattr(costs, "MISS_SECONDS", FLAG_SECONDS)
     shape = replace(TINY, layers=6, heads=16, context=2048, experts=16, used=1, **widths)
     write_shaped(model := tmp_path / "moe.gguf", shape.shape(), sparse=True)
-    emulate(CLOCKED._replace(rates=(900e9, 12e9, 4e9)))
+    emulate(CLOCKED._replace(rates=(900e9, 18e9, 4e9)))
     monkeypatch.setattr(sizes, "MOST_SLAB_BYTES", 1)  # as where experts are large
     settings = Settings(
         devices="cuda:0", context=2048, micro_batch=1000, parallel=1, speculation="off", runtime="local"
@@ -113,6 +112,7 @@ def test_the_planner_charges_what_a_shared_layer_does(emulate, monkeypatch, tmp_
     """Routes are even, and the pool is so quick that the hand-off shows."""
     for name in ("MICRO_BATCH_SECONDS", "HEAD_SECONDS"):
         monkeypatch.setattr(costs, name, 0)
+    monkeypatch.setattr(costs, "MISS_SECONDS", FLAG_SECONDS)
     shape = replace(TINY, layers=6, experts=8, used=2, expert_hidden=256).shape()
     write_shaped(model := tmp_path / "moe.gguf", shape)
     emulate(CLOCKED)
