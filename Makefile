@@ -8,6 +8,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(BYTECODE)
 READ_LIST := $(BIN)/python -c 'import sys, tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))[sys.argv[1]][sys.argv[2]], sep="\n")'
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
+CUTLASS := $(VENV)/cutlass-4.2
 NATIVE := $(wildcard pipe/native/*/*.cpp pipe/native/*/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -16,7 +17,7 @@ $(error pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` and cl
 On macOS, use a Linux virtual machine or container)
 endif
 
-.PHONY: run test pytest sanitize lint format install tools
+.PHONY: run test pytest test-builds sanitize lint format install tools
 
 run: install
 	$(BIN)/pipe run --devices cpu,cpu -n 256 -p "$$PROMPT"
@@ -27,9 +28,13 @@ test:
 	$(MAKE) --jobs --no-print-directory lint pytest BYTECODE=--no-compile
 
 # In CI, a test that lacks an oracle or a tool fails.
-pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) \
+pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ) $(CUTLASS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) PIPE_CUTLASS=$(abspath $(CUTLASS)) \
 		$(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The suite builds a sample of the CUDA kernels. This builds each for each architecture.
+test-builds: $(VENV)/.installed $(VENV)/.dev
+	PIPE_EVERY_BUILD=1 $(BIN)/python -m pytest --numprocesses auto tests/e2e/test_cuda_builds.py
 
 # The tests of the page and of several hosts need these. Only root can install them.
 tools:
@@ -80,6 +85,11 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.dependencies
 # Its checkpoints differ from the newest release's, so the tests need both.
 $(OLD_SDNQ): | $(VENV)/.dev
 	$(INSTALL) --no-deps --target $@ sdnq==0.1.9
+
+# Only the headers are used: CuTe's say which lane holds what on tensor cores.
+$(CUTLASS): | $(VENV)/.dev
+	$(INSTALL) --no-deps --target $@ 'nvidia-cutlass==4.2.*' 'nvidia-cuda-cccl==13.*' 'nvidia-cuda-crt==13.*' \
+		'nvidia-cuda-runtime==13.*'
 
 # The tests of the C++ code under AddressSanitizer and UBSan, for one instruction set. Needs GCC.
 ISA ?= avx2

@@ -1,22 +1,52 @@
-"""`pipe selftest` on all of the kernels. In a file of its own, since compiling them takes minutes."""
+"""What NVRTC makes of the kernels. These tests build a sample; `make test-builds` builds everything."""
 
 import json
+import os
 
 import pytest
 
 from launch.cli.main import main
-from pipe.backends.cuda.device.nvidia import builds
+from pipe.backends.cuda.device.driver import DriverError, Source
+from pipe.backends.cuda.device.nvidia import builds, compiler
+from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import PLAIN, source_files
 from tests.support.emulator.build import cache_folder
+from tests.support.gpu.machine_code import SHARED_BYTES, machine_code
 
-CLOSEST_TO_SPILLING = ("Q8_0", "Q3_K", "Q6_K", "IQ3_XXS", "Integers<7")
+ARCHITECTURES = tuple(SHARED_BYTES)
+EVERY_BUILD = bool(os.environ.get("PIPE_EVERY_BUILD"))
+# This gives the start of a kernel's name, and where its source is built: the usual types, and those that come
+# closest to spilling.
+SAMPLE = {
+    "project<Q8_0": (75, 120),
+    "project<Q3_K": (75, 86),
+    "project<Q6_K": (75, 90),
+    "project<IQ3_XXS": (75, 86),
+    "project<Integers<7": (75, 90),
+    "project<Q4_K": (120,),
+    "project<F16": (86,),
+    "attend<Q8Tiles": (75,),
+    "attend<F16Tiles, F16Tiles, 4, 512": (86,),
+    "matmul<Q4_K": (75,),
+    "matmul<Q6_K": (86,),
+    "matmul<F16": (90,),
+    "matmul<MXFP4": (120,),
+    "flash_attend<F16Tiles, F16Tiles, 128": (75, 120),
+    "flash_attend<Q8Tiles": (86,),
+    "flash_attend<F16Tiles, F16Tiles, 576": (90,),
+}
+SAMPLED_FILES = ("products.cu", "attention.cu", "matmul.cu", "flash_attention.cu")
+FLOAT_KERNELS = ("matmul<F32>", "matmul<F16>", "matmul<BF16>", "flash_attend<")
+
+
+@pytest.fixture(autouse=True)
+def lasting_cache(monkeypatch):
+    monkeypatch.setenv("PIPE_CACHE", str(cache_folder()))  # by content, so a second run is quick
 
 
 @pytest.fixture
-def selftest(monkeypatch, capsys):
-    monkeypatch.setenv("PIPE_CACHE", str(cache_folder()))  # by content, so a second run is quick
-
+def selftest(capsys):
     def run(*flags):
         main(["selftest", "--json", *flags])
         printed, errors = capsys.readouterr()
@@ -26,24 +56,83 @@ def selftest(monkeypatch, capsys):
     return run
 
 
-def is_wanted(source, architecture):
-    """All are built for sm_75, and by turns some for the newer two. The likeliest to spill get all four."""
-    if any(kind in source.kernels[0] for kind in CLOSEST_TO_SPILLING):
-        return True
-    plain = every_source(PLAIN)
-    return source in plain and architecture in (75, (86, 75, 75, 90, 75, 75)[plain.index(source) % 6])
+def built_for(source):
+    if EVERY_BUILD:
+        return ARCHITECTURES
+    if source.file not in SAMPLED_FILES:
+        return (75,)
+    named = [where for start, where in SAMPLE.items() if any(k.startswith(start) for k in source.kernels)]
+    return named[0] if named else ()
 
 
-def test_every_kernel_builds_and_no_decode_matmul_spills(selftest, monkeypatch):
-    build_one = builds._build
-    monkeypatch.setattr(builds, "_build", lambda *job: build_one(*job) if is_wanted(*job) else ({}, []))
-    found = selftest("--compile", "sm_75,sm_86,sm_90")["builds"]
+def uses_mma(source):
+    return "mma.cuh" in source_files(source.file, source.codebooks)
+
+
+def check_syntax(source):
+    """NVRTC instantiates the kernels, and makes no code. That takes a tenth of the time."""
+    files = source_files(source.file, source.codebooks)
+    options = ["--gpu-architecture=sm_75", "--std=c++17", "--fdevice-syntax-only"]
+    key = files, source.kernels, compiler.compiler_version()
+    return remembered("syntax", key, lambda: list(compiler._compile(files, source.kernels, options)[1]))
+
+
+def test_the_sample_names_real_kernels():
+    kernels = [kernel for source in every_source(PLAIN) for kernel in source.kernels]
+    assert [start for start in SAMPLE if not any(kernel.startswith(start) for kernel in kernels)] == []
+
+
+def test_the_kernels_build_and_no_decode_matmul_spills(selftest, monkeypatch):
+    build_one, plain = builds._build, every_source(PLAIN)
+
+    def build_sample(source, architecture):
+        is_wanted = source in plain or EVERY_BUILD or source.file == "products.cu"
+        is_wanted &= architecture in built_for(source)
+        return build_one(source, architecture) if is_wanted else ({}, [])
+
+    monkeypatch.setattr(builds, "_build", build_sample)
+    found = selftest("--compile", ",".join(f"sm_{each}" for each in ARCHITECTURES))["builds"]
     assert [failure for build in found for failure in build["failures"]] == []
-    assert [build["architecture"] for build in found] == ["sm_75", "sm_86", "sm_90", "sm_75"]
-    turing, ampere, hopper, throttled = (set(build["kernels"]) for build in found)
-    assert turing == {kernel for each in every_source(PLAIN) for kernel in each.kernels}
-    assert ampere - hopper and hopper - ampere
-    assert sum(kernel.startswith("mix_experts") for kernel in throttled) == len(CLOSEST_TO_SPILLING)
+    *others, throttled = found
+    for architecture, build in zip(ARCHITECTURES, others, strict=True):
+        wanted = {
+            kernel for source in plain if architecture in built_for(source) for kernel in source.kernels
+        }
+        assert (build["architecture"], set(build["kernels"])) == (f"sm_{architecture}", wanted)
+    assert throttled["architecture"] == "sm_75" and "mix_experts<Q8_0>" in throttled["kernels"]
+
+
+def test_nvrtc_accepts_the_kernels_outside_the_sample(tmp_path):
+    for source in every_source(PLAIN):
+        assert built_for(source) or check_syntax(source) == list(source.kernels)
+    (path := tmp_path / "kernel.cu").write_text("template <typename T> __global__ void f(T x) { x.y = 0; }")
+    with pytest.raises(DriverError, match="does not compile"):
+        check_syntax(Source(str(path), ("f<int>",)))
+
+
+@pytest.mark.parametrize(
+    ("source", "architecture"),
+    [
+        pytest.param(source, architecture, id=f"{source.kernels[0]}-sm_{architecture}")
+        for source in filter(uses_mma, every_source(PLAIN))
+        for architecture in built_for(source)
+    ],
+)
+def test_machine_code_uses_tensor_cores_without_spills_and_fits_twice(source, architecture):
+    code = machine_code(source, architecture)
+    products = {opcode for opcode in code.instructions if opcode.endswith("MMA")}
+    assert products == {"HMMA" if source.kernels[0].startswith(FLOAT_KERNELS) else "IMMA"}
+    assert code.instructions["LDSM"]
+    assert code.spilled_bytes == code.instructions["STL"] == 0
+    assert code.resident_blocks >= 2
+
+
+def test_nothing_for_gpus_before_turing_includes_mma(monkeypatch):
+    asked = []
+    monkeypatch.setattr(builds, "architectures", lambda: [61, 70])  # as NVRTC 12 has them
+    monkeypatch.setattr(builds, "_build", lambda source, _: asked.append(source) or ({}, []))
+    builds.build_all([61, 70])
+    assert asked and not any(map(uses_mma, asked))
 
 
 @pytest.mark.gpu

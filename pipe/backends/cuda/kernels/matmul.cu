@@ -5,13 +5,6 @@
 #include "routes.cuh"
 #include "tiles.cuh"
 
-#ifndef LEAST_BLOCKS
-#define LEAST_BLOCKS 2
-#endif
-#ifndef PREFETCH
-#define PREFETCH 0
-#endif
-
 // Adds the sums of all splits of the width, in a fixed order. Returns true in the block that has them, which
 // is the last to arrive. Each split has room for the sums of `room` tokens.
 DEVICE bool gather_splits(Sums& sums, int tokens, int split, int splits, int room, float4* partials,
@@ -69,17 +62,6 @@ DEVICE void load_step(StepOf<Type>& step, int number, int steps, const uint8_t* 
         start_copy(&step.tokens[token].at(token, run), x + index);
         if (Type::kQuantized) token_scales[turn] = load<float2>(x_scales + 2 * uint64_t{index});
     }
-#if PREFETCH
-    {
-        const int ahead = min(number + PREFETCH, steps - 1);
-        const uint8_t* own = step.lane() % 4 == 0   ? rows[0]
-                             : step.lane() % 4 == 1 ? rows[1]
-                             : step.lane() % 4 == 2 ? rows[2]
-                                                    : rows[3];
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(
-            own + (ahead + 1) * (step.kValues * Type::kBlockBytes / Type::kBlockValues) - 16));
-    }
-#endif
     step.load_weights(rows, number, width);
     if constexpr (Type::kQuantized) {
         UNROLL
@@ -97,7 +79,7 @@ DEVICE void load_step(StepOf<Type>& step, int number, int steps, const uint8_t* 
 // `x`. The matrices are then the experts', from number `part` on. The grid's first two axes change places, so
 // that blocks which run together share an expert's tokens.
 template <typename Type>
-__global__ void __launch_bounds__(kTileThreads, LEAST_BLOCKS)
+__global__ void __launch_bounds__(kTileThreads, 2)
     matmul(const uint4* x, const float* x_scales, int width, int tokens, int heads,  //
            float4* partials, int* arrivals, int activation, float limit, const float* addend, float factor,
            const uint8_t* weights, const float* bias, float* out, int rows,          //

@@ -6,16 +6,8 @@
 #include "activations.cuh"
 #include "mma.cuh"
 
-#ifndef TILE_TOKENS
-#define TILE_TOKENS 64
-#endif
-#ifndef PAIR_UNROLL
-#define PAIR_UNROLL 1
-#endif
-constexpr int kPairUnroll = PAIR_UNROLL;
-
 constexpr int kTileWarps = 4, kTileThreads = kTileWarps * WARP;
-constexpr int kWarpRows = 32, kTileRows = kTileWarps * kWarpRows, kTileTokens = TILE_TOKENS;
+constexpr int kWarpRows = 32, kTileRows = kTileWarps * kWarpRows, kTileTokens = 64;
 constexpr int kStepRuns = 8;  // of 16 bytes
 constexpr int kOwnRows = 4;   // that a lane loads and sums: lane / 4, and each 8 further
 
@@ -201,6 +193,6 @@ DEVICE void multiply_step(AnyStep& step, int tokens, Sums& sums) {
     if constexpr (kTokens > 16) {
         if (tokens <= kTokens - 16) return multiply_step<kTokens - 16>(step, tokens, sums);
     }
-#pragma unroll kPairUnroll
+#pragma unroll 1
     for (int run = 0; run < kStepRuns; run += 2) step.template multiply<kTokens>(run, sums);
 }

@@ -14,7 +14,7 @@ from pipe.program import ops
 from pipe.units import ceil_div, round_up
 
 _TILE_THREADS = 4 * WARP
-_BLOCKS_PER_MULTIPROCESSOR = 3  # with fewer in a launch, splitting the width pays
+_BLOCKS_PER_MULTIPROCESSOR = 2  # that fit at once. With fewer in a launch, splitting the width pays
 _OWN_COLUMNS = 4  # of a thread of round_rows or mix_pairs
 _GATE, _UP, _DOWN = range(3)  # in struct Expert
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from pipe.backends.cuda.device.autotune import LEAST_MMA_CAPABILITY
 from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
 from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
 from pipe.backends.cuda.jit.parallel import compiler_threads
-from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant
+from pipe.backends.cuda.jit.sources import THROTTLED, Variant
 from pipe.errors import InputError
 from pipe.progress import progress
 
@@ -31,7 +32,9 @@ def build_all(wanted: list[int]) -> list[Build]:
         raise InputError(
             "NVRTC {}.{} cannot compile for sm_{}. It knows {}".format(*compiler_version(), unknown[0], names)
         )
-    builds = [Build(architecture, PLAIN, {}, []) for architecture in wanted]
+    builds = [
+        Build(each, Variant(tensor_cores=divmod(each, 10) >= LEAST_MMA_CAPABILITY), {}, []) for each in wanted
+    ]
     builds += [Build(architecture, THROTTLED, {}, []) for architecture in sorted(wanted)[:1]]
     jobs = [(build, source) for build in builds for source in every_source(build.variant)]
     compilers = compiler_threads()

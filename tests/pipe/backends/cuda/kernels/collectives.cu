@@ -25,3 +25,32 @@ __global__ void multiply(uint32_t* out, const uint4* a, const uint4* b, int roun
     reinterpret_cast<uint2*>(out)[lane] = {sums.x, sums.y};
     reinterpret_cast<uint2*>(out)[WARP + lane] = {sums.z, sums.w};
 }
+
+// Each of these is one instruction, on registers that every lane loads and stores as they are.
+
+struct Operands {
+    uint32_t a[4], b[2];
+};
+
+#define ONE_MMA(shape, Sums, ...)                                                \
+    __global__ void shape(uint4* results, const Operands* operands) {            \
+        const int lane = blockIdx.x * WARP + threadIdx.x;                        \
+        const uint32_t *a = operands[lane].a, *b = operands[lane].b;             \
+        *reinterpret_cast<Sums*>(results + lane) = mma_##shape(__VA_ARGS__, {}); \
+    }
+
+ONE_MMA(m16n8k8_f16, float4, {a[0], a[1]}, b[0])
+ONE_MMA(m8n8k16_s8, int2, a[0], b[0])
+ONE_MMA(m16n8k16_f16, float4, {a[0], a[1], a[2], a[3]}, {b[0], b[1]})
+ONE_MMA(m16n8k16_s8, int4, {a[0], a[1]}, b[0])
+ONE_MMA(m16n8k32_s8, int4, {a[0], a[1], a[2], a[3]}, {b[0], b[1]})
+
+// Lane i names row i, whose eight elements hold their own numbers.
+template <bool kTransposed>
+__global__ void ldmatrix(uint4* results) {
+    alignas(16) __shared__ uint16_t rows[WARP][8];
+    for (int i = 0; i < 8; ++i) rows[threadIdx.x][i] = 8 * threadIdx.x + i;
+    __syncwarp();
+    results[threadIdx.x] =
+        kTransposed ? load_transposed(rows[threadIdx.x]) : load_fragments(rows[threadIdx.x]);
+}
