@@ -1,6 +1,7 @@
-"""This measures the cpu back end's and llama.cpp's mean KL divergence from the same file in float32."""
+"""This measures pipe's and llama.cpp's mean KL divergence from the same file in float32."""
 
 import argparse
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from bench.support import llama_cpp
-from bench.support.logits import Evaluator, exact_backend, kl_divergence
+from bench.support.logits import Evaluator, exact_backend, gpu_backend, kl_divergence
 from bench.support.report import note, print_table
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.formats.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.hardware.host import probe_host
 from pipe.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.emulator.machine import emulated_gpus
 
 CONTEXT = 512
 
@@ -28,25 +30,21 @@ def sample_texts(checkpoint: Checkpoint, count: int) -> list[list[int]]:
     return [tokenizer.encode(text, add_bos=True)[:CONTEXT] for text in longest]
 
 
-def compare(path: Path, binaries: Path, count: int) -> list[str]:
+def compare(path: Path, binaries: Path, count: int, device: str) -> list[str]:
     checkpoint = open_model(path)
     model, texts = load_model(checkpoint), sample_texts(checkpoint, count)
     scored = llama_cpp.scored_rows(CONTEXT)
     note(f"{path.name}: float32")
-    exact = Evaluator(model, exact_backend, CONTEXT)
-    references = [exact.logits(text, CONTEXT, scored) for text in texts]
+    in_float32 = Evaluator(model, exact_backend, CONTEXT)
+    references = [in_float32.logits(text, CONTEXT, scored) for text in texts]
 
     note(f"{path.name}: pipe")
-    kernels = Evaluator(model, partial(CpuBackend, threads=probe_host().cores), CONTEXT)
-    pairs = list(zip(references, texts, strict=True))
-    prefill, decode = (
-        float(
-            np.mean(
-                [kl_divergence(reference, kernels.logits(text, chunk, scored)) for reference, text in pairs]
-            )
-        )
-        for chunk in (CONTEXT, 1)
-    )
+    backend = partial(CpuBackend, threads=probe_host().cores) if device == "cpu" else gpu_backend
+    kernels, pairs = Evaluator(model, backend, CONTEXT), list(zip(references, texts, strict=True))
+    own = [
+        float(np.mean([kl_divergence(exact, kernels.logits(text, chunk, scored)) for exact, text in pairs]))
+        for chunk in _chunks(device).values()
+    ]
 
     note(f"{path.name}: llama.cpp")
     with tempfile.TemporaryDirectory() as folder:
@@ -55,9 +53,14 @@ def compare(path: Path, binaries: Path, count: int) -> list[str]:
     best = min(theirs.values())
     return [
         path.stem,
-        *(f"{value:.5f}" for value in (prefill, decode, best)),
-        f"{max(prefill, decode) / best:.2f}x",
+        *(f"{value:.5f}" for value in (*own, best)),
+        f"{max(own) / best:.2f}x",
     ]
+
+
+def _chunks(device: str) -> dict[str, int]:
+    """Returns the sizes of chunk that are measured. The emulator would take hours to decode."""
+    return {"pipe, prefill": CONTEXT} | ({} if device == "emulator" else {"pipe, decode": 1})
 
 
 def main() -> None:
@@ -67,11 +70,13 @@ def main() -> None:
         "--llama-cpp", required=True, type=Path, help="the folder that holds llama-perplexity"
     )
     parser.add_argument("--texts", type=int, default=6, choices=range(1, 21), metavar="1-20")
+    parser.add_argument("--device", choices=("cpu", "cuda:0", "emulator"), default="cpu")
     args = parser.parse_args()
-    rows = [compare(path, args.llama_cpp, args.texts) for path in args.models]
+    if args.device == "emulator":
+        os.environ |= emulated_gpus(16 << 30)
+    rows = [compare(path, args.llama_cpp, args.texts, args.device) for path in args.models]
     print_table(
-        ["file", "pipe, prefill", "pipe, decode", "llama.cpp, its best setting", "pipe's worse, over that"],
-        rows,
+        ["file", *_chunks(args.device), "llama.cpp, its best setting", "pipe's worse, over that"], rows
     )
 
 

@@ -34,7 +34,7 @@ from pipe.backends.cuda.device.discovery import with_watchdog
 from pipe.backends.cuda.device.driver import Buffer, Event, HostMemory, Stream
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.sizes import gpu_tensors
 from pipe.backends.cuda.upload import allocate_weights
 from pipe.backends.cuda.vram_cache import VramCache
@@ -137,7 +137,7 @@ def micro_batch(driver: _CountingDriver, flags: argparse.Namespace, open_: ExitS
     if program.shared_layers:
         storage = Storage(RESIDENT.reads, _FullCache(PageMap([whole], resident), pins), adaptive=True)
         driver.route_like_text(len(moe_layers(program, range(model.layer_count))), layers[0], rows)
-    backend = CudaBackend(watched, pins, program, capacity, PLAIN, storage, weights, note, not flags.cut)
+    backend = CudaBackend(watched, pins, program, capacity, STANDARD, storage, weights, note, not flags.cut)
     open_.callback(backend.close)
     if resident:
         backend.connect(open_.enter_context(unserved_client(size_mailboxes(layers[0], capacity)))[0])

@@ -29,7 +29,7 @@ from launch.output.cuda_report import software
 from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.native.loader import instruction_sets
 
 PIPE = (sys.executable, "-m", "launch")
@@ -77,7 +77,7 @@ def compile_kernels(setup: GpuSetup) -> Figures:
     """Compiles the kernels on all cores, since the later steps would compile one source at a time."""
     architecture, sources = (
         architecture_for(setup.gpus[0].capability),
-        every_source(PLAIN)[: setup.size(None, 3)],
+        every_source(STANDARD)[: setup.size(None, 3)],
     )
     with ThreadPoolExecutor(min(setup.cores, max(setup.ram_bytes // GIB, 1))) as compilers:
         built = list(compilers.map(partial(compile_source, architecture=architecture), sources))

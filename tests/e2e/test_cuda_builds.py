@@ -10,7 +10,7 @@ from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia import builds, compiler
 from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.sources import PLAIN, source_files
+from pipe.backends.cuda.jit.sources import STANDARD, source_files
 from tests.support.emulator.build import cache_folder
 from tests.support.gpu.machine_code import SHARED_BYTES, machine_code
 
@@ -78,15 +78,15 @@ def check_syntax(source):
 
 
 def test_the_sample_names_real_kernels():
-    kernels = [kernel for source in every_source(PLAIN) for kernel in source.kernels]
+    kernels = [kernel for source in every_source(STANDARD) for kernel in source.kernels]
     assert [start for start in SAMPLE if not any(kernel.startswith(start) for kernel in kernels)] == []
 
 
 def test_the_kernels_build_and_no_decode_matmul_spills(selftest, monkeypatch):
-    build_one, plain = builds._build, every_source(PLAIN)
+    build_one, standard = builds._build, every_source(STANDARD)
 
     def build_sample(source, architecture):
-        is_wanted = source in plain or EVERY_BUILD or source.file == "products.cu"
+        is_wanted = source in standard or EVERY_BUILD or source.file == "products.cu"
         is_wanted &= architecture in built_for(source)
         return build_one(source, architecture) if is_wanted else ({}, [])
 
@@ -96,14 +96,14 @@ def test_the_kernels_build_and_no_decode_matmul_spills(selftest, monkeypatch):
     *others, throttled = found
     for architecture, build in zip(ARCHITECTURES, others, strict=True):
         wanted = {
-            kernel for source in plain if architecture in built_for(source) for kernel in source.kernels
+            kernel for source in standard if architecture in built_for(source) for kernel in source.kernels
         }
         assert (build["architecture"], set(build["kernels"])) == (f"sm_{architecture}", wanted)
     assert throttled["architecture"] == "sm_75" and "mix_experts<Q8_0>" in throttled["kernels"]
 
 
 def test_nvrtc_accepts_the_kernels_outside_the_sample(tmp_path):
-    for source in every_source(PLAIN):
+    for source in every_source(STANDARD):
         assert built_for(source) or check_syntax(source) == list(source.kernels)
     (path := tmp_path / "kernel.cu").write_text("template <typename T> __global__ void f(T x) { x.y = 0; }")
     with pytest.raises(DriverError, match="does not compile"):
@@ -114,7 +114,7 @@ def test_nvrtc_accepts_the_kernels_outside_the_sample(tmp_path):
     ("source", "architecture"),
     [
         pytest.param(source, architecture, id=f"{source.kernels[0]}-sm_{architecture}")
-        for source in filter(uses_mma, every_source(PLAIN))
+        for source in filter(uses_mma, every_source(STANDARD))
         for architecture in built_for(source)
     ],
 )

@@ -22,7 +22,7 @@ from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.expert_tables import ExpertTables, Matrices, pointer_table
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.sources import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.launches import cublas, lowering
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.launches.mailbox import MappedMailbox, enqueue_body
@@ -124,7 +124,7 @@ class Executor:
         program: Program,
         capacity: Capacity,
         weights: Mapping[Tensor, Buffer],
-        variant: Variant = PLAIN,
+        variant: Variant = STANDARD,
         streamed: Sequence[ops.Experts] = (),
         warn: Warn = warnings.warn,
         tile_values: int = TILE_VALUES,

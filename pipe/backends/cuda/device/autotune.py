@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.driver import Driver, DriverError, Source
 from pipe.backends.cuda.device.measure import PROBES, Probe, probing
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant, source_files
+from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant, source_files
 
 MMA_PROBES = Source("probe_mma.cu", ("repeat_float_mma", "repeat_integer_mma"))
 LEAST_MMA_CAPABILITY = (7, 5)
@@ -113,13 +113,13 @@ def _enough_repeats(seconds: Callable[[int], float]) -> int:
 
 
 def _both_builds(probe: Probe, kernel: str, operations: int) -> tuple[_Rate, _Rate]:
-    """Returns timers for the plain instruction, and for the detour around it."""
-    plain, detour = (
-        probe.repeater(each.source(PROBES.file, PROBES.kernels), kernel) for each in (PLAIN, THROTTLED)
+    """Returns timers for the usual instruction, and for the detour around it."""
+    usual, detour = (
+        probe.repeater(each.source(PROBES.file, PROBES.kernels), kernel) for each in (STANDARD, THROTTLED)
     )
-    repeats = _enough_repeats(plain)
+    repeats = _enough_repeats(usual)
     work = operations * repeats * probe.steps_per_repeat
-    return lambda: work / plain(repeats), lambda: work / detour(repeats)
+    return lambda: work / usual(repeats), lambda: work / detour(repeats)
 
 
 def describe_variant(variant: Variant) -> str:

@@ -66,5 +66,5 @@ class Variant(NamedTuple):
         return Source(file, kernels, defines, self.fused_multiply_add, codebooks)
 
 
-PLAIN = Variant()
+STANDARD = Variant()
 THROTTLED = Variant(dp4a=False, fused_multiply_add=False)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.jit.kernel_names import named
-from pipe.backends.cuda.jit.sources import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_ROWS, TILE_TOKENS, TILE_VALUES, on_tensor_cores
 from pipe.backends.torch.dequantize import dequantize
@@ -105,7 +105,7 @@ class CheckCase(NamedTuple):
     batches: tuple[tuple[int, int], ...] = _PROMPT + _DECODING
 
 
-def cases_for(op: Op, capacity: Capacity, variant: Variant = PLAIN) -> Iterator[CheckCase]:
+def cases_for(op: Op, capacity: Capacity, variant: Variant = STANDARD) -> Iterator[CheckCase]:
     """Yields the cases for the kernels that an op takes in a variant, or only for cuBLAS if that has it."""
     cases = _cases(op, capacity)
     if variant.cublas_rows:

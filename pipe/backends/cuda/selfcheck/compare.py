@@ -18,7 +18,7 @@ from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE, sources
 from pipe.backends.cuda.jit.parallel import compile_all
-from pipe.backends.cuda.jit.sources import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, cases_for
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error
 from pipe.backends.cuda.sizes import TILE_VALUES
@@ -102,7 +102,7 @@ class Comparison:
         driver: Driver,
         program: Program,
         capacity: Capacity,
-        variant: Variant = PLAIN,
+        variant: Variant = STANDARD,
         device: str = "cpu",
         tile_values: int = TILE_VALUES,
     ) -> None:

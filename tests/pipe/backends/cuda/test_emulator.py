@@ -8,7 +8,7 @@ import pytest
 
 from pipe.backends.cuda.device import flags
 from pipe.backends.cuda.device.driver import Buffer, DriverError, Source, host_address
-from pipe.backends.cuda.jit.sources import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.program import ops
 from pipe.program.batch import Capacity
@@ -88,10 +88,10 @@ def test_an_index_off_by_one_is_caught_even_inside_an_allocation():
 def test_mistakes_put_into_the_products_own_norm_are_caught(file, old, new, fault):
     x, out = ops.Value(0, 256), ops.Value(1, 256)
     program = Program(Segment((x,), (ops.Norm(out, x, None, 1e-5, 256),), (out,)), None)
-    assert not disagreements(EmulatedDriver(), program, Capacity(1, 1, 1), PLAIN)
+    assert not disagreements(EmulatedDriver(), program, Capacity(1, 1, 1), STANDARD)
     broken = EmulatedDriver(edit=lambda name, text: text.replace(old, new) if name == file else text)
     with pytest.raises(DriverError, match=f"normalize.*{fault}"):
-        disagreements(broken, program, Capacity(1, 1, 1), PLAIN)
+        disagreements(broken, program, Capacity(1, 1, 1), STANDARD)
 
 
 def test_a_fault_fails_later_calls_but_not_other_gpus():

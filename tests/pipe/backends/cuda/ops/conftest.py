@@ -4,7 +4,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.selfcheck.compare import Comparison
 from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.program.batch import Capacity
@@ -38,7 +38,7 @@ def build(record, driver):
     """Gives that program on the GPU and on the torch back end. Keywords change the capacity."""
     with ExitStack() as stack:
 
-        def build(tensors, widths, body, variant=PLAIN, tile_values=TILE_VALUES, **changes):
+        def build(tensors, widths, body, variant=STANDARD, tile_values=TILE_VALUES, **changes):
             capacity = Capacity(**vars(CAPACITY) | changes)
             pair = Comparison(
                 driver, record(tensors, widths, body), capacity, variant, tile_values=tile_values

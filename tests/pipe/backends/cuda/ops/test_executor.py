@@ -15,7 +15,7 @@ from pipe.backends.cuda.batch import spans
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.executor import LEAST_FREE_BYTES, LONG_GRAPH_BYTES, Executor
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.sources import PLAIN, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error
 from pipe.backends.torch.backend import TorchBackend
@@ -197,7 +197,7 @@ def test_sizing_needs_neither_torch_nor_cuda():
 
 
 def test_only_the_types_in_use_are_compiled(last_layer):
-    sources = kernel_names.sources(sizes.all_ops(last_layer), CAPACITY, PLAIN)
+    sources = kernel_names.sources(sizes.all_ops(last_layer), CAPACITY, STANDARD)
     projections = {name for source in sources for name in source.kernels if name.startswith("expand<")}
     assert projections == {
         f"expand<{kind}>" for kind in ("F32", "F16", "Q8_0", "Q5_0", "Q3_K", "Q4_K", "Q6_K")
@@ -265,14 +265,14 @@ def test_streamed_experts_add_up_in_waves(emulator, record, rng, tokens, tensor_
 
 
 def test_every_kernel_passes_the_verification(driver):
-    assert [finding for finding in verify_all(driver, PLAIN) if not finding.passed] == []
+    assert [finding for finding in verify_all(driver, STANDARD) if not finding.passed] == []
     if isinstance(driver, EmulatedDriver):
-        every = {name for source in kernel_names.every_source(PLAIN) for name in source.kernels}
+        every = {name for source in kernel_names.every_source(STANDARD) for name in source.kernels}
         assert every - set(driver.kernels_run) == set()
 
 
 def test_the_verification_runs_each_kernel_that_a_program_does(emulator, last_layer, rng):
-    assert disagreements(emulator, last_layer, CAPACITY, PLAIN) == []
+    assert disagreements(emulator, last_layer, CAPACITY, STANDARD) == []
     verified = set(emulator.kernels_run)
     pair = Comparison(emulator, last_layer, CAPACITY)
     for rows in (1, 2, 33):
@@ -291,7 +291,7 @@ def test_the_verification_runs_each_kernel_that_a_program_does(emulator, last_la
 )
 def test_a_broken_mailbox_kernel_is_caught(old, new):
     with edited("mailbox.cu", old, new) as broken:
-        assert mailbox_error(broken, PLAIN) > 0
+        assert mailbox_error(broken, STANDARD) > 0
 
 
 def test_ops_that_differ_only_in_a_setting_are_verified_apart(record):
@@ -299,7 +299,7 @@ def test_ops_that_differ_only_in_a_setting_are_verified_apart(record):
         return [record.gate(x, x, activation) for activation in (ops.Activation.GELU, ops.Activation.SILU)]
 
     with edited("activations.cuh", "0.044715f", "0.05f") as broken:
-        (found,) = disagreements(broken, record({}, [64], body), CAPACITY, PLAIN)
+        (found,) = disagreements(broken, record({}, [64], body), CAPACITY, STANDARD)
     assert found.startswith("Gate") and "GELU" in found
 
 
@@ -323,7 +323,7 @@ def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new):
     tensors = mlp_tensors(rng, ["Q4_0"] * 3, (), 32, 32)
     program = record(tensors, [32], lambda record, x: record.scale(record.linear(x, "up", 32), 2.0))
     with edited(file, old, new) as broken:
-        found = disagreements(broken, program, CAPACITY, PLAIN)
+        found = disagreements(broken, program, CAPACITY, STANDARD)
     assert found and all("Linear" in name and "Q4_0" in name for name in found)
 
 
@@ -337,4 +337,4 @@ def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new):
 def test_the_emulator_catches_faults_in_the_real_kernels(record, file, old, new, fault):
     program = record({}, [70], lambda record, x: record.norm(x, None, 1e-5))
     with pytest.raises(DriverError, match=f"Norm of sizes.*({fault})"), edited(file, old, new) as broken:
-        disagreements(broken, program, CAPACITY, PLAIN)
+        disagreements(broken, program, CAPACITY, STANDARD)

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.selfcheck.cases import Builder
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements
 from pipe.formats.integers import pack
@@ -56,6 +56,6 @@ def test_an_mlp_whose_groups_are_whole_rows_is_verified_on_small_samples(driver,
         return stored(self, kind, shape, data)
 
     monkeypatch.setattr(Builder, "stored", noting)
-    assert disagreements(driver, program, CAPACITY, PLAIN) == []
+    assert disagreements(driver, program, CAPACITY, STANDARD) == []
     assert {(narrow.name, (64, 256)), (wide.name, (64, 1376))} <= sampled
     assert max(np.prod(shape) for _, shape in sampled) < 256 * 1376

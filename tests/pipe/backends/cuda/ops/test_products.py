@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import PLAIN, THROTTLED, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
 from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
@@ -44,7 +44,7 @@ def test_linear_equals_the_gguf_packages_weights(build, rng, kind):
             assert_close(stateless(pair, x)[0], expected, HALF_ROUNDING if narrowed else 2e-5)
 
 
-@pytest.mark.parametrize("variant", [PLAIN, TURING], ids=["ampere", "turing"])
+@pytest.mark.parametrize("variant", [STANDARD, TURING], ids=["ampere", "turing"])
 @pytest.mark.parametrize(
     ("kind", "rows", "width"), [("Q4_K", 131, 1280), ("Q6_K", 131, 256), ("F16", 513, 1031)]
 )
@@ -64,7 +64,7 @@ def test_the_variant_for_throttled_gpus(build, rng, kind):
     assert_close(*stateless(pair, exact_in_int8(rng, 3, 512)), 2e-5)
 
 
-@pytest.mark.parametrize("variant", [PLAIN, CUBLAS], ids=["mma", "cublas"])
+@pytest.mark.parametrize("variant", [STANDARD, CUBLAS], ids=["mma", "cublas"])
 @pytest.mark.parametrize("kinds", [("Q4_K",) * 4, ("F16", "Q6_K", "F16", "Q6_K")])
 def test_projections_of_one_input_and_residuals(build, rng, kinds, variant):
     heights = dict(zip("bdce", (517, 3, 70, 13), strict=True))

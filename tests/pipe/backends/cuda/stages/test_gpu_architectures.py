@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.engine.local import run_locally
 from pipe.formats.locate import open_model
@@ -59,4 +59,4 @@ def test_an_sdnq_folder_with_rotations_and_low_rank_parts(gpus, tmp_path):
 
 @pytest.mark.parametrize("case", ["qwen35moe", "gpt-oss", "gemma4-moe"])
 def test_the_check_at_load_passes(models, driver, case):
-    assert disagreements(driver, whole_program(models[case]), Capacity(1, 1, 1), PLAIN) == []
+    assert disagreements(driver, whole_program(models[case]), Capacity(1, 1, 1), STANDARD) == []

@@ -20,7 +20,7 @@ from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.device.pinning import Pins
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.selfcheck import at_load
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.registry import footprint, open_backend
@@ -197,7 +197,7 @@ class TestTheCheckAtLoad:
             raise DriverError("wrong")
 
         with closing(open_driver(gpu)) as driver:
-            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, STANDARD, ())
         monkeypatch.setattr(at_load, "examine_in_child", fail)
         with pytest.raises(DriverError):
             at_load.require_agreement(trial)
@@ -217,7 +217,7 @@ class TestTheCheckAtLoad:
 
     def test_a_gpu_that_shuts_the_child_out_is_checked_here(self, models, gpu, monkeypatch):
         with closing(open_driver(gpu)) as driver:
-            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, PLAIN, ())
+            trial = at_load.Trial(driver.identity, whole_program(models["llama"]), CAPACITY, STANDARD, ())
         examined = []
         monkeypatch.setattr(at_load, "examine", examined.append)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -238,7 +238,7 @@ class TestTheCheckAtLoad:
         (tmp_path / "torch.py").write_text(ending)
         monkeypatch.syspath_prepend(tmp_path)
         with closing(open_driver(gpu)) as driver, pytest.raises(kind, match=words):
-            at_load.examine_in_child(at_load.Trial(driver.identity, None, CAPACITY, PLAIN, ()))
+            at_load.examine_in_child(at_load.Trial(driver.identity, None, CAPACITY, STANDARD, ()))
 
     @pytest.mark.parametrize("passes", [True, False])
     def test_it_runs_once_and_before_the_cache_takes_the_ram(self, models, gpu, monkeypatch, capsys, passes):

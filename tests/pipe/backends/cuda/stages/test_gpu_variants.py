@@ -10,7 +10,7 @@ from pipe.backends.cuda.costs import CALL_SECONDS
 from pipe.backends.cuda.device import measure
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.jit.sources import PLAIN
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.selfcheck import at_load, compare, cublas_choice, speed
 from pipe.engine.local import run_locally
 from pipe.program import ops
@@ -105,7 +105,7 @@ def plain_is_slow(name):
 
 def chosen(gpu, program):
     with closing(open_driver(gpu)) as driver:
-        trial = at_load.Trial(driver.identity, program, Capacity(64, 1, 1), PLAIN, ())
+        trial = at_load.Trial(driver.identity, program, Capacity(64, 1, 1), STANDARD, ())
     return at_load.choose_variant(trial, pytest.fail)
 
 
@@ -141,7 +141,7 @@ def test_cublas_is_used_only_where_it_is_there_and_right_and_faster(
     opened = examined(seconds=lambda name: own.get(name) or plain_is_slow(name))
     if cublas in ("wrong", "missing"):
         monkeypatch.setattr(EmulatedDriver, "matmul", missing if cublas == "missing" else lambda *_: None)
-    assert chosen(gpu, feed_forward) == chosen(gpu, feed_forward) == PLAIN._replace(cublas_rows=rows)
+    assert chosen(gpu, feed_forward) == chosen(gpu, feed_forward) == STANDARD._replace(cublas_rows=rows)
     assert len(opened) == 1
 
 
