@@ -147,7 +147,9 @@ def flash_shape(cache: ops.KvCache) -> FlashShape:
     dims = cache_dim(cache)
     if dims <= 128:
         return FlashShape(2, 1, 32, 3 if dims == 128 else 0)
-    return FlashShape(2, 2, 16, 0) if dims <= 256 else FlashShape(2 if dims <= 576 else 1, 4, 16, 0)
+    if dims <= 256:
+        return FlashShape(2, 2, 16, 1 if dims == 256 else 0)
+    return FlashShape(2 if dims <= 576 else 1, 4, 16, 0)
 
 
 def flash_grid(op: ops.Attention, rows: int, capacity: Capacity) -> tuple[int, int, int]:

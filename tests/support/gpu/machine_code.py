@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.nvidia.compiler import compile_source
 from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.units import ceil_div, round_up
+from pipe.units import round_up
 
 # These are a multiprocessor's. From Ampere on, each block takes 1 KiB more than its kernel declares.
 REGISTERS = 64 << 10
@@ -28,10 +28,13 @@ class MachineCode(NamedTuple):
     shared_bytes: int  # static
 
     @property
-    def resident_blocks(self):
-        registers = round_up(self.registers, REGISTER_UNIT) * ceil_div(self.threads, WARP) * WARP
+    def blocks_by_registers(self):
+        return REGISTERS // (round_up(self.registers, REGISTER_UNIT) * round_up(self.threads, WARP))
+
+    @property
+    def blocks_by_shared_memory(self):
         shared = round_up(self.shared_bytes + RESERVED_BYTES * (self.architecture >= 80), SHARED_UNIT)
-        return min(REGISTERS // registers, SHARED_BYTES[self.architecture] // shared)
+        return SHARED_BYTES[self.architecture] // shared
 
 
 def machine_code(source, architecture):

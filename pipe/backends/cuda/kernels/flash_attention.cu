@@ -83,6 +83,13 @@ struct Slot {
     int partial;      // the number of its result, or -1
 };
 
+// This is the part of the KV cache that a block reads. It lies in shared memory, which spares registers.
+struct Context {
+    const int* table;
+    int key_head;
+    int first, last;  // the positions that any slot sees
+};
+
 DEVICE float& part(float4& sums, int lower, int next) {
     return lower ? (next ? sums.w : sums.z) : (next ? sums.y : sums.x);
 }
@@ -145,9 +152,9 @@ struct WarpAttention {
     }
 
     template <typename Keys>
-    DEVICE void score(const Keys& keys, Scores& scores) const {
-        const uint4* row =
-            keys.octets + keys.index(lane() / 16 * 8 + lane() % 8, first_dim(0) / kOctet + lane() / 8 % 2);
+    DEVICE void score(const Keys& keys, int token, Scores& scores) const {
+        const uint4* row = keys.octets + keys.index(token + lane() / 16 * 8 + lane() % 8,
+                                                    first_dim(0) / kOctet + lane() / 8 % 2);
         UNROLL
         for (int pass = 0; pass < kKeyPasses; ++pass) {
             if (is_beyond(pass, kDims)) break;
@@ -243,8 +250,9 @@ struct WarpAttention {
     }
 
     template <typename Values>
-    DEVICE void add(const Values& values, const Scores& weights) {
-        const uint4* row = values.octets + values.index(lane() % 16, first_dim(0) / kOctet + lane() / 16);
+    DEVICE void add(const Values& values, int token, const Scores& weights) {
+        const uint4* row =
+            values.octets + values.index(token + lane() % 16, first_dim(0) / kOctet + lane() / 16);
         UNROLL
         for (int n = 0; n < kTokens / 8; n += 2) {
             uint4 halves[kTiles];
@@ -295,7 +303,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                  int row_slots, int head_dim, const float* __restrict__ angles, int rotated_dims, int halves,
                  float scale, const uint8_t* __restrict__ key_tiles, const uint8_t* __restrict__ value_tiles,
                  int value_dim, const Row* __restrict__ rows, int row_count, int view, int key_heads) {
-    using Warp = WarpAttention<kTiles, kSlices, kTokens, kDims, kLatentDims ? kLatentDims : kDims, kParked>;
+    constexpr int kScored =
+        TURING ? kSide : kTokens;  // tokens at once. Turing's registers would spill with more
+    using Warp = WarpAttention<kTiles, kSlices, kScored, kDims, kLatentDims ? kLatentDims : kDims, kParked>;
     constexpr int kSlots = kWarps / kSlices * kTiles * kSide;
     using StagedKeys = Staged<true, kTokens, kDims>;
     using StagedValues = Staged<false, kTokens, kDims>;
@@ -304,6 +314,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     constexpr int kBuffers = TURING || kStepBytes > 19 * 1024 ? 1 : 2;
     __shared__ StagedKeys keys[kBuffers];
     __shared__ Slot slots[kSlots];
+    __shared__ Context context;
     auto* values = [] {
         if constexpr (kLatentDims > 0) {
             return keys;
@@ -330,8 +341,11 @@ __global__ void __launch_bounds__(kThreads, 2)
         }
     }
     if (chunk->left == 0) return;
-    const int first = chunk->views[view].first, last = rows[end_row - 1].position;
-    if (split > last / kBlockTokens) return;
+    if (split > rows[end_row - 1].position / kBlockTokens) return;
+    if (threadIdx.x == 0) {
+        context = {reinterpret_cast<const int*>(chunk) + chunk->views[view].table, key_head,
+                   chunk->views[view].first, rows[end_row - 1].position};
+    }
     if (threadIdx.x < kSlots) {
         const int slot = first_slot + threadIdx.x, row = min(slot / row_slots, end_row - 1);
         const int head = key_head * group + min(slot % row_slots, group - 1);
@@ -341,14 +355,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
 
-    const int table = chunk->views[view].table;
-    const auto block_of = [&](int start) { return block_at(chunk, table, min(start, last) / kBlockTokens); };
+    const int &first = context.first, &last = context.last;
     const auto after = [&](uint32_t start) -> int {
         return start + kTokens + ((start + kTokens) % kBlockTokens ? 0 : (splits - 1) * kBlockTokens);
     };
-    const auto fetch = [&](int buffer, int block, int start) {
-        const int64_t tile = static_cast<int64_t>(block) * key_heads + key_head;
-        const int base = start & -kBlockTokens;
+    const auto fetch = [&](int buffer, uint32_t start) {
+        const int64_t tile =
+            int64_t{load<int>(context.table + start / kBlockTokens)} * key_heads + context.key_head;
+        const int base = start / kBlockTokens * kBlockTokens;
         keys[buffer].template fetch<Keys>(key_tiles + tile * Keys::bytes(kDims), start - base, first - base,
                                           last - base);
         if constexpr (kLatentDims == 0) {
@@ -360,7 +374,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int first_number = first / kBlockTokens;
     const int number = first_number + (split + splits - first_number % splits) % splits;
     int start = max(number * kBlockTokens, first / kTokens * kTokens);
-    if (start <= last) fetch(0, block_of(start), start);
+    if (start <= last) fetch(0, start);
 
     Warp warp;
     // With the scale in the queries, a weight is 2 to the power of a score. They saturate as keys do.
@@ -371,26 +385,26 @@ __global__ void __launch_bounds__(kThreads, 2)
         return within(value * (dim < head_dim ? scale * kLog2E : 0), kLargestHalf);
     });
 
-    // The table is read a step before its entry is needed.
-    for (int buffer = 0, block = block_of(after(start)); start <= last; buffer ^= kBuffers - 1) {
+    for (int buffer = 0; start <= last; buffer ^= kBuffers - 1) {
         const int next = after(start);
         await_copies();
         __syncthreads();
-        if (kBuffers == 2 && next <= last) fetch(buffer ^ 1, block, next);
-        if (kBuffers == 2) block = block_of(after(next));
+        if (kBuffers == 2 && next <= last) fetch(buffer ^ 1, next);
 
-        typename Warp::Scores scores = {};
-        warp.score(keys[buffer], scores);
-        if constexpr (kSlices > 1) Warp::add_slices(scores);
-        if (start < slots[kSlots - 1].first || start + kTokens - 1 > slots[0].last)
-            Warp::mask(scores, start, slots);
-        warp.weigh(scores);
-        warp.add(values[buffer], scores);
+#pragma unroll 1
+        for (int token = 0; token < kTokens; token += kScored) {
+            typename Warp::Scores scores = {};
+            warp.score(keys[buffer], token, scores);
+            if constexpr (kSlices > 1) Warp::add_slices(scores);
+            if (start < slots[kSlots - 1].first || start + kTokens - 1 > slots[0].last)
+                Warp::mask(scores, start + token, slots);
+            warp.weigh(scores);
+            warp.add(values[buffer], token, scores);
+        }
 
         if (kBuffers == 1 && next <= last) {
             __syncthreads();
-            fetch(0, block, next);
-            block = block_of(after(next));
+            fetch(0, next);
         }
         start = next;
     }

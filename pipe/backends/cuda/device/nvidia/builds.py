@@ -7,7 +7,7 @@ from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
 from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
 from pipe.backends.cuda.jit.parallel import compiler_threads
-from pipe.backends.cuda.jit.sources import THROTTLED, Variant
+from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
 from pipe.errors import InputError
 from pipe.progress import progress
 
@@ -33,9 +33,10 @@ def build_all(wanted: list[int]) -> list[Build]:
             "NVRTC {}.{} cannot compile for sm_{}. It knows {}".format(*compiler_version(), unknown[0], names)
         )
     builds = [
-        Build(each, Variant(tensor_cores=divmod(each, 10) >= LEAST_MMA_CAPABILITY), {}, []) for each in wanted
+        Build(each, variant._replace(tensor_cores=divmod(each, 10) >= LEAST_MMA_CAPABILITY), {}, [])
+        for variant, own in ((STANDARD, wanted), (THROTTLED, sorted(wanted)[:1]))
+        for each in own
     ]
-    builds += [Build(architecture, THROTTLED, {}, []) for architecture in sorted(wanted)[:1]]
     jobs = [(build, source) for build in builds for source in every_source(build.variant)]
     compilers = compiler_threads()
     try:
