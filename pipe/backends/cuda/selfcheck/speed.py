@@ -95,9 +95,9 @@ def beside_plain(
             rows = max(min(_MOST_QUERY_VALUES // op.queries.width, 2 * ROWS), 2 * sizes.DECODE_ROWS)
             timed[attention_name(op, capacity)] = partial(_attention, op), capacity, rows
         elif sizes.on_tensor_cores(op, ROWS):
-            record, use = (_experts, "experts") if isinstance(op, ops.Experts) else (_linear, "dense")
+            matmul, use = (_experts, "experts") if isinstance(op, ops.Experts) else (_linear, "dense")
             for kind in (matrix.type for group in sizes.multiplied(op) for matrix in group):
-                timed[f"{named('matmul', kind)}, {use}"] = partial(record, kind), capacity, ROWS
+                timed[f"{named('matmul', kind)}, {use}"] = partial(matmul, kind), capacity, ROWS
     variants = variant, variant._replace(tensor_cores=False)
     with progress("Timing the kernels", len(timed)) as advance:
         for name, (record, capacity, rows) in timed.items():
@@ -198,10 +198,14 @@ def _dense(step: Sequence[ops.Linear | ops.FeedForward], build: Builder) -> list
     def unbiased(weight: Tensor) -> ops.Projection:
         return _matrix(weight.name, weight.type, *weight.shape)
 
+    def like(mlp: ops.Mlp) -> ops.Mlp:
+        gate, up, down = map(unbiased, mlp.weights)
+        return ops.Mlp(gate, up, down)
+
     x = build.input(step[0].x.width)
     return [
         build.op(ops.Linear, op.out.width, x, unbiased(op.projection.weight))
         if isinstance(op, ops.Linear)
-        else build.op(ops.FeedForward, op.out.width, x, ops.Mlp(*map(unbiased, op.mlp.weights)))
+        else build.op(ops.FeedForward, op.out.width, x, like(op.mlp))
         for op in step
     ]
