@@ -9,8 +9,10 @@ from launch.cli.main import main
 from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia import builds, compiler
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.kernel_names import every_source
+from pipe.backends.cuda.jit.kernel_names import every_source, flash_kernel
 from pipe.backends.cuda.jit.sources import STANDARD, source_files
+from pipe.program.batch import Capacity
+from pipe.program.ops import KvCache
 from tests.support.emulator.build import cache_folder
 from tests.support.gpu.machine_code import SHARED_BYTES, machine_code
 
@@ -33,9 +35,13 @@ SAMPLE = {
     "matmul<F16": (90,),
     "matmul<MXFP4": (120,),
     "flash_attend<F16Tiles, F16Tiles, 128": (75, 120),
-    "flash_attend<Q8Tiles": (86,),
+    "flash_attend<Q8Tiles, Q8Tiles": (86,),
     "flash_attend<F16Tiles, F16Tiles, 576": (90,),
 }
+MIXED_KV = [
+    STANDARD.source("flash_attention.cu", (flash_kernel(KvCache(0, 1, 128), Capacity(1, 1, 1, **types)),))
+    for types in ({"key_type": "q8_0"}, {"value_type": "q8_0"})
+]
 SAMPLED_FILES = ("products.cu", "attention.cu", "matmul.cu", "flash_attention.cu")
 FLOAT_KERNELS = ("matmul<F32>", "matmul<F16>", "matmul<BF16>", "flash_attend<")
 
@@ -114,7 +120,7 @@ def test_nvrtc_accepts_the_kernels_outside_the_sample(tmp_path):
     ("source", "architecture"),
     [
         pytest.param(source, architecture, id=f"{source.kernels[0]}-sm_{architecture}")
-        for source in filter(uses_mma, every_source(STANDARD))
+        for source in filter(uses_mma, [*every_source(STANDARD), *MIXED_KV])
         for architecture in built_for(source)
     ],
 )

@@ -351,7 +351,7 @@ class CudaBackend:
         self._driver.await_event(frame.landed)
         if misses := mailbox.route[:rows, : send.route.width // 2].max() >= 0:
             mailbox.submit(send.layer, rows)
-        if rows > DECODE_ROWS:  # without a graph, queueing them would keep the pool waiting
+        if rows > DECODE_ROWS:  # queueing them may take long, and would keep the pool waiting
             self._run(frame, meanwhile)
         out = self._executor.place(frame.number, receive.out)
         if not misses:

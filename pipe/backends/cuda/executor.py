@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pipe.backends.backend import Rows
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.batch import pack, spans
-from pipe.backends.cuda.device.driver import Buffer, Driver, Graph, PinError, Stream
+from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError, Graph, PinError, Stream
 from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.expert_tables import ExpertTables, Matrices, pointer_table
 from pipe.backends.cuda.fusion import is_quantized
@@ -142,7 +142,7 @@ class Executor:
         self._kernels = {name: kernel for source in sources for name, kernel in driver.load(source).items()}
         self._memory = Memory(driver, program, capacity, weights, streamed)
         self.buffers = [self._memory.whole]  # all that it took on the GPU
-        self._graphs, self._variant = Graphs(driver, warn), variant
+        self._graphs, self._variant, self._warn = Graphs(driver, warn), variant, warn
         self._pinned = np.zeros(sizes.host_bytes(program, capacity), np.uint8).reshape(capacity.frames, -1)
         self.is_pinned = False
         with suppress(PinError):  # the stage's larger buffers come next, and their refusal is reported
@@ -164,7 +164,11 @@ class Executor:
             enqueue = partial(self._enqueue, stream, _HEAD, 0, 1)
             self._graphs.prepare(stream, (_HEAD, 0, 1), enqueue, essential=True)
         launcher = self._launcher(stream, 0, self._capacity.micro_batch_tokens)
-        cublas.warm_up(launcher, filter(launcher.takes_cublas, self._program.body.ops))
+        try:
+            cublas.warm_up(launcher, filter(launcher.takes_cublas, self._program.body.ops))
+        except (DriverError, MemoryError) as error:
+            self._variant = self._variant._replace(cublas_rows=0)
+            self._warn(f"cuBLAS would be faster for prompts, but cannot be used: {error}")
         self._driver.await_stream(stream)
 
     def prepare_body(self, stream: Stream, frame: int, host: HostSide, part: int | None) -> None:
@@ -195,7 +199,7 @@ class Executor:
             is_full = batch.padded == self._capacity.micro_batch_tokens
             self._graphs.run_long(stream, (frame, subgraph, batch.spans), enqueue, is_full)
         else:
-            self._run(stream, frame, subgraph, batch.rows)
+            self._run(stream, frame, subgraph, batch.padded)
 
     def run_body(self, stream: Stream, frame: int, host: HostSide, part: int | None = None) -> None:
         """Queues a batch of at most DECODE_ROWS as one graph, or one part of it (see launches/mailbox.py).
@@ -265,11 +269,11 @@ class Executor:
         padded = sizes.long_bucket(batch.rows, self._capacity.micro_batch_tokens)
         batch.is_paced = pairs > self._most_pairs
         batch.recurs = max(counts) in (1, batch.rows) and not batch.is_paced
+        if batch.recurs:
+            batch.padded, counts = padded, [1] * padded if max(counts) == 1 else [padded]
         if batch.recurs and self._variant.cublas_rows:  # cuBLAS may allocate, which a capture forbids
             launcher = self._launcher(stream, frame, padded)
             batch.recurs = not any(map(launcher.takes_cublas, self._program.body.ops))
-        if batch.recurs:
-            batch.padded, counts = padded, [1] * padded if max(counts) == 1 else [padded]
         batch.spans = tuple(spans(counts))
 
     def _launcher(self, stream: Stream, frame: int, rows: int) -> Launcher:

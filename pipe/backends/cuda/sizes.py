@@ -14,7 +14,7 @@ from pipe.backends.cuda.device.driver import DRIVER_BYTES
 from pipe.backends.cuda.fusion import RUN, codes_of, is_quantized, schedule, stays_in_float32
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, block_bytes
-from pipe.formats.quants import quant_type
+from pipe.formats.quants import QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.ops import Experts
@@ -84,7 +84,16 @@ def on_tensor_cores(op: ops.Op, rows: int) -> bool:
 
 
 def suits_cublas(op: ops.Op, rows: int) -> bool:
-    return rows > DECODE_ROWS and isinstance(op, ops.Linear | ops.FeedForward) and on_tensor_cores(op, rows)
+    if rows <= DECODE_ROWS or not isinstance(op, ops.Linear | ops.FeedForward):
+        return False
+    return on_tensor_cores(op, rows) and all(
+        fits_float16(matrix.type) for group in multiplied(op) for matrix in group
+    )
+
+
+def fits_float16(kind: QuantType) -> bool:
+    """Tells whether weights of a type can be expanded to float16 without a scale."""
+    return kind.name not in ("F32", "BF16")
 
 
 def multiplied(op: ops.Op) -> list[tuple[Tensor, ...]]:
@@ -162,7 +171,7 @@ def flash_grid(op: ops.Attention, rows: int, capacity: Capacity) -> tuple[int, i
 
 
 def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
-    """Returns the bytes of an op's temporaries, by name."""
+    """Returns the bytes of an op's temporaries, by name. For a matmul, they are the plain kernels'."""
     match op:
         case ops.Attention():
             heads = op.queries.width // op.cache.head_dim
@@ -170,8 +179,6 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
             # Not rows * splits, which may be smaller for more rows.
             partials = max(min(max(_SPLIT_QUERIES, flash) // heads, rows * splits(op, 1, capacity)), rows)
             return {"partials": 4 * partials * op.out.width, "softmaxes": 8 * partials * heads}
-        case ops.Linear() | ops.HeadLinear() if on_tensor_cores(op, rows):
-            return _matmul_temporaries(op, rows)
         case ops.FeedForward() | ops.Experts():
             pairs = rows * (op.used if isinstance(op, ops.Experts) else 1)
             hidden = ops.Value(0, op.mlp.hidden_width)
@@ -184,20 +191,28 @@ def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
                 needs["x_codes"] = 4 * rows * codes_of(op.x).width  # no frame has them for streamed experts
             if isinstance(op, ops.FeedForward) or op.mlp.gate.weight.type != op.mlp.up.weight.type:
                 needs["gates"] = needs["hidden"]
-            return needs | _matmul_temporaries(op, rows) if on_tensor_cores(op, rows) else needs
+            return needs
     return {}
 
 
-def _matmul_temporaries(op: ops.Op, rows: int) -> dict[str, int]:
+def matmul_temporaries(op: ops.Op, rows: int) -> dict[str, int]:
+    """Returns the bytes of those that an op has instead, if it takes the grouped matmul."""
+    if not on_tensor_cores(op, rows):
+        return {}
     matrices = [matrix for group in multiplied(op) for matrix in group]
     inputs = [rows * (op.stack.shape[0] if isinstance(op, ops.HeadLinear) else 1)] * len(matrices)
     needs = {"arrivals": 4 * MOST_SPLIT_BLOCKS, "partials": 0}
     if isinstance(op, ops.Experts):
         inputs[-1] = pairs = rows * op.used
+        needs["table"] = _ENTRY_BYTES * op.count
         needs["order"], needs["tiles"] = 4 * pairs, _PAIR_TILE_BYTES * pair_tiles(op, rows)
         needs["products"] = 4 * pairs * op.out.width
     elif any(most_width_splits(matrix.shape[-1]) > 1 for matrix in matrices):
         needs["partials"] = 4 * MOST_SPLIT_BLOCKS * TILE_ROWS * min(round_up(rows, 8), TILE_TOKENS)
+    if isinstance(op, ops.FeedForward | ops.Experts):
+        needs["hidden"] = 4 * inputs[-1] * op.mlp.hidden_width
+        if op.mlp.gate.weight.type != op.mlp.up.weight.type:
+            needs["gates"] = needs["hidden"]
     rounded = max(
         count * padded_width(matrix) * (1 if is_quantized(matrix) else 2)
         for count, matrix in zip(inputs, matrices, strict=True)
@@ -291,7 +306,11 @@ def workspace_bytes(program: Program, capacity: Capacity, streamed: Sequence[ops
     return max(
         sum(map(aligned, needs.values()))
         for op, rows in work
-        for needs in (temporaries(op, rows, capacity), cublas_temporaries(op, rows))
+        for needs in (
+            temporaries(op, rows, capacity),
+            matmul_temporaries(op, rows),
+            cublas_temporaries(op, rows),
+        )
     )
 
 

@@ -19,7 +19,7 @@ from tests.support.models import llama4
 from tests.support.models.random_weights import random_tensor, write_gguf
 from tests.support.pipelines import PROMPT, answer_all
 
-CHUNK = 36  # longer than any graph, so a prompt of 45 takes both ways
+CHUNK = 36  # longer than a decoding graph, so a prompt of 45 takes both ways
 # Of log-probabilities, whose spread is about 1. Activations are rounded to int8 or float16 on the way.
 TOLERANCE = 0.05
 TOLERANCES = {"llama": TOLERANCE, "granitemoe": TOLERANCE, "bailingmoe3": 0.005, "llama4": 0.005}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Source
 from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
-from pipe.backends.cuda.sizes import cache_dim, flash_shape
+from pipe.backends.cuda.sizes import cache_dim, fits_float16, flash_shape
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import Capacity
@@ -139,7 +139,8 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
 
 def _matmuls(kind: QuantType) -> Iterator[_Unit]:
     projections = [named("project", kind, tokens) for tokens in (1, TOKEN_TILE)]
-    others = named("gate_and_up", kind, kind), named("mix_experts", kind), named("expand", kind)
+    others = [named("gate_and_up", kind, kind), named("mix_experts", kind)]
+    others += [named("expand", kind)] if fits_float16(kind) else []
     yield _Unit("products.cu", (*projections, *others), _codebooks(kind))
     yield _Unit("matmul.cu", (named("matmul", kind),), _codebooks(kind))
 

@@ -90,10 +90,6 @@ struct Context {
     int first, last;  // the positions that any slot sees
 };
 
-DEVICE float& part(float4& sums, int lower, int next) {
-    return lower ? (next ? sums.w : sums.z) : (next ? sums.y : sums.x);
-}
-
 // This is a warp's running attention for kTiles tiles of 16 slots, and for every kSlices-th 16 dimensions.
 // Of each 8 slots a lane has one, and of each 8 tokens or dimensions two: see mma.cuh.
 template <int kTiles, int kSlices, int kTokens, int kDims, int kValueDims, int kParked>
@@ -203,7 +199,7 @@ struct WarpAttention {
             UNROLL
             for (int i = 0; i < kTokens / 4; ++i) {
                 const int position = start + i / 2 * 8 + lane() % 4 * 2 + i % 2;
-                float& score = part(scores[own / 2][i / 2], own % 2, i % 2);
+                float& score = sum_at(scores[own / 2][i / 2], own % 2, i % 2);
                 score = position >= first && position <= last ? score : -infinity();
             }
         }
@@ -218,7 +214,7 @@ struct WarpAttention {
             highest[own] = peaks[own];
             UNROLL
             for (int i = 0; i < kTokens / 4; ++i) {
-                highest[own] = fmaxf(highest[own], part(scores[own / 2][i / 2], own % 2, i % 2));
+                highest[own] = fmaxf(highest[own], sum_at(scores[own / 2][i / 2], own % 2, i % 2));
             }
             lags |= highest[own] - peaks[own] > kLag;
         }
@@ -234,7 +230,7 @@ struct WarpAttention {
         for (int own = 0; own < kOwnSlots; ++own) {
             UNROLL
             for (int i = 0; i < kTokens / 4; ++i) {
-                float& score = part(scores[own / 2][i / 2], own % 2, i % 2);
+                float& score = sum_at(scores[own / 2][i / 2], own % 2, i % 2);
                 score = fast_exp2(score - peaks[own]);
                 totals[own] += score;
             }
@@ -246,7 +242,7 @@ struct WarpAttention {
         peaks[own] = peak;
         totals[own] *= fade;
         UNROLL
-        for (int i = 0; i < 4 * kValuePasses; ++i) part(sums[own / 2][i / 2], own % 2, i % 2) *= fade;
+        for (int i = 0; i < 4 * kValuePasses; ++i) sum_at(sums[own / 2][i / 2], own % 2, i % 2) *= fade;
     }
 
     template <typename Values>
@@ -280,8 +276,8 @@ struct WarpAttention {
         UNROLL
         for (int n = 0; n < 2 * kValuePasses; ++n) {
             const int dim = first_dim(n / 2) + n % 2 * 8 + lane() % 4 * 2;
-            const float2 pair = {part(sums[own / 2][n], own % 2, 0) * factor,
-                                 part(sums[own / 2][n], own % 2, 1) * factor};
+            const float2 pair = {sum_at(sums[own / 2][n], own % 2, 0) * factor,
+                                 sum_at(sums[own / 2][n], own % 2, 1) * factor};
             if (value_dim % 2 == 0) {
                 if (dim < value_dim) *reinterpret_cast<float2*>(out + dim) = pair;
             } else {
@@ -303,8 +299,8 @@ __global__ void __launch_bounds__(kThreads, 2)
                  int row_slots, int head_dim, const float* __restrict__ angles, int rotated_dims, int halves,
                  float scale, const uint8_t* __restrict__ key_tiles, const uint8_t* __restrict__ value_tiles,
                  int value_dim, const Row* __restrict__ rows, int row_count, int view, int key_heads) {
-    constexpr int kScored =
-        TURING ? kSide : kTokens;  // tokens at once. Turing's registers would spill with more
+    // So many tokens are scored at once. With more, registers would spill on Turing and with mixed types.
+    constexpr int kScored = TURING || !kSame<Keys, Values> ? kSide : kTokens;
     using Warp = WarpAttention<kTiles, kSlices, kScored, kDims, kLatentDims ? kLatentDims : kDims, kParked>;
     constexpr int kSlots = kWarps / kSlices * kTiles * kSide;
     using StagedKeys = Staged<true, kTokens, kDims>;

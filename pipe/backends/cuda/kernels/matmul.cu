@@ -50,24 +50,30 @@ struct Destination {
 // Fills shared memory with step `number` of `steps`, of the block's weights and its `tokens` tokens.
 template <typename Type>
 DEVICE void load_step(StepOf<Type>& step, int number, int steps, const uint8_t* const* rows, int width,
-                      const uint4* x, const float* x_scales, const int* inputs, int tokens) {
-    constexpr int kTogether = kTileThreads / kStepRuns;
+                      const uint4* x, const float* x_scales, const int* inputs, int tokens,
+                      RowScales& row_scales, Sums& sums) {
+    constexpr int kTogether = kTileThreads / kStepRuns, kTurns = kTileTokens / kTogether;
     const int run = threadIdx.x % kStepRuns;
-    float2 token_scales[kTileTokens / kTogether] = {};
+    uint4 held[kTurns] = {};  // Turing's copies pass through registers, and storing them at once would wait
+    float2 token_scales[kTurns] = {};
     UNROLL
-    for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
+    for (int turn = 0; turn < kTurns; ++turn) {
         if (turn * kTogether >= tokens) continue;
         const int token = turn * kTogether + threadIdx.x / kStepRuns;
         const uint32_t index = (inputs[token] * steps + number) * kStepRuns + run;
-        start_copy(&step.tokens[token].at(token, run), x + index);
+        start_copy(TURING ? &held[turn] : &step.tokens[token].at(token, run), x + index);
         if (Type::kQuantized) token_scales[turn] = load<float2>(x_scales + 2 * uint64_t{index});
     }
-    step.load_weights(rows, number, width);
     if constexpr (Type::kQuantized) {
-        UNROLL
-        for (int turn = 0; turn < kTileTokens / kTogether; ++turn) {
-            step.store_token_scales(turn * kTogether + threadIdx.x / kStepRuns, token_scales[turn]);
-        }
+        step.load_weights(rows, number, width);
+    } else {
+        step.load_weights(rows, number, width, row_scales, sums);
+    }
+    UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+        const int token = turn * kTogether + threadIdx.x / kStepRuns;
+        if (TURING) step.tokens[token].at(token, run) = held[turn];
+        if constexpr (Type::kQuantized) step.store_token_scales(token, token_scales[turn]);
     }
     await_copies();
 }
@@ -125,13 +131,16 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     const int steps = (width + step.kValues - 1) / step.kValues;
     const int end = (split + 1) * steps / splits;
     Sums sums = {};
+    RowScales row_scales;
 #pragma unroll 1
     for (int number = split * steps / splits; number < end; ++number) {
-        load_step<Type>(step, number, steps, starts, width, x, x_scales, to.inputs, tile.count);
+        load_step<Type>(step, number, steps, starts, width, x, x_scales, to.inputs, tile.count, row_scales,
+                        sums);
         __syncthreads();
         multiply_step(step, tile.count, sums);
         __syncthreads();
     }
+    if (!Type::kQuantized && !kSame<Type, F16>) row_scales.undo(sums);
     if (to.splits > 1) {
         const int number = (blockIdx.z / to.splits * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
         const int room = min((tokens + 7) / 8 * 8, kTileTokens);
@@ -160,9 +169,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
         float values[kOwnRows];
         UNROLL
         for (int own = 0; own < kOwnRows; ++own) {
-            const float4 four = sums[i / 2][own / 2];
-            const float sum = own % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x);
-            values[own] = scale * sum + biases[own];
+            values[own] = scale * sum_at(sums[i / 2][own / 2], own % 2, i % 2) + biases[own];
         }
         if (is_gated) {
             values[0] = activate(activation, values[0], values[2], limit);

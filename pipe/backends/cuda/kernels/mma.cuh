@@ -16,6 +16,11 @@
 #endif
 #endif
 
+// Returns a lane's sum for A's upper or `lower` row, and B's first or `next` one.
+DEVICE float& sum_at(float4& sums, int lower, int next) {
+    return lower ? (next ? sums.w : sums.z) : (next ? sums.y : sums.x);
+}
+
 #ifdef __CUDACC__
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -21,24 +21,31 @@ struct StepRow {
     DEVICE uint4& at(int row, int run) { return runs[run ^ (row & 6) ^ (row & 1) * 7]; }
 };
 
-// Returns eight weights of a float type as float16s, and zeros past the row's end.
-template <typename Type>
-DEVICE uint4 read_halves(const uint8_t* row, int first, int width) {
-    const auto* elements = reinterpret_cast<const typename Type::Element*>(row) + first;
-    Packed<typename Type::Element, 8> stored = {};
-    if (width % 8 == 0) {
-        if (first < width) stored = load_packed<8>(elements);
-    } else {
-        UNROLL
-        for (int i = 0; i < 8; ++i) stored.values[i] = first + i < width ? elements[i] : 0;
+// BF16 and F32 have a wider range than float16, so each of a lane's rows is scaled by a power of two. That
+// shrinks, and the row's sums with it, whenever a weight would overflow.
+struct RowScales {
+    float scales[kOwnRows] = {0x1p100f, 0x1p100f, 0x1p100f, 0x1p100f};
+
+    DEVICE float fitting(int own, float largest, Sums& sums) {
+        if (largest * scales[own] > 0x1p15f) {
+            change(own, 0x1p12f / __uint_as_float(__float_as_uint(largest) & 0x7f800000), sums);
+        }
+        return scales[own];
     }
-    const auto pair = [&](int i) {
-        if constexpr (kSame<Type, F16>) return stored.values[i] | uint32_t{stored.values[i + 1]} << 16;
-        return to_half(Type::widen(stored.values[i])).bits |
-               uint32_t{to_half(Type::widen(stored.values[i + 1])).bits} << 16;
-    };
-    return {pair(0), pair(2), pair(4), pair(6)};
-}
+
+    DEVICE void undo(Sums& sums) {
+        UNROLL
+        for (int own = 0; own < kOwnRows; ++own) change(own, 1, sums);
+    }
+
+  private:
+    DEVICE void change(int own, float scale, Sums& sums) {
+        const float factor = scale / scales[own];
+        scales[own] = scale;
+        UNROLL
+        for (int i = 0; i < kTileTokens / 4; ++i) sum_at(sums[i / 2][own / 2], own % 2, i % 2) *= factor;
+    }
+};
 
 // A Step is what all types have in shared memory.
 struct Step {
@@ -62,17 +69,18 @@ struct Step {
 template <typename Type>
 struct HalfStep : Step {
     static constexpr int kValues = 8 * kStepRuns;
+    static constexpr bool kIsScaled = !kSame<Type, F16>;
+    using Stored = Packed<typename Type::Element, 8>;  // of one run
 
-    DEVICE void load_weights(const uint8_t* const* rows, int step, int width) {
-        uint4 runs[kOwnRows][2];
+    DEVICE void load_weights(const uint8_t* const* rows, int step, int width, RowScales& scales, Sums& sums) {
+        Stored runs[kOwnRows][2] = {};
+        read(runs, rows, step * kValues + 8 * (lane() % 4), width);
         UNROLL
-        for (int i = 0; i < 2 * kOwnRows; ++i) {
-            runs[i / 2][i % 2] =
-                read_halves<Type>(rows[i / 2], step * kValues + 8 * (lane() % 4 + i % 2 * 4), width);
+        for (int own = 0; own < kOwnRows; ++own) {
+            const float scale = kIsScaled ? scales.fitting(own, largest_of(runs[own]), sums) : 1;
+            own_weights(own, lane() % 4) = halves_of(runs[own][0], scale);
+            own_weights(own, lane() % 4 + 4) = halves_of(runs[own][1], scale);
         }
-        UNROLL
-        for (int i = 0; i < 2 * kOwnRows; ++i)
-            own_weights(i / 2, lane() % 4 + i % 2 * 4) = runs[i / 2][i % 2];
     }
 
     template <int kTokens>
@@ -87,6 +95,41 @@ struct HalfStep : Step {
                 sums[n + 1][m] = mma_m16n8k16_f16(a[m], {b.z, b.w}, sums[n + 1][m]);
             }
         }
+    }
+
+  private:
+    // Reads nothing past a row's end. Nothing waits for a load before all are under way.
+    static DEVICE void read(Stored (*runs)[2], const uint8_t* const* rows, int first, int width) {
+        const auto at = [=](int own) { return reinterpret_cast<const typename Type::Element*>(rows[own]); };
+        if (width % 8 == 0) {
+            UNROLL
+            for (int i = 0; i < 2 * kOwnRows; ++i) {
+                const int own = i / 2, column = first + i % 2 * kValues / 2;
+                if (column < width) runs[own][i % 2] = load_packed<8>(at(own) + column);
+            }
+            return;
+        }
+        UNROLL
+        for (int i = 0; i < 16 * kOwnRows; ++i) {
+            const int own = i / 16, run = i / 8 % 2, column = first + run * kValues / 2 + i % 8;
+            if (column < width) runs[own][run].values[i % 8] = at(own)[column];
+        }
+    }
+
+    // Four neighbouring lanes share a row.
+    static DEVICE float largest_of(const Stored* runs) {
+        float largest = 0;
+        UNROLL
+        for (int i = 0; i < 16; ++i) largest = fmaxf(largest, fabsf(Type::widen(runs[i / 8].values[i % 8])));
+        return warp_max<4>(largest);
+    }
+
+    static DEVICE uint4 halves_of(const Stored& run, float scale) {
+        const auto pair = [&](int i) {
+            if constexpr (!kIsScaled) return run.values[i] | uint32_t{run.values[i + 1]} << 16;
+            return pack_halves(scale * Type::widen(run.values[i]), scale * Type::widen(run.values[i + 1]));
+        };
+        return {pair(0), pair(2), pair(4), pair(6)};
     }
 };
 

@@ -11,7 +11,14 @@ from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
 from pipe.backends.cuda.memory import GpuFrame, Memory
-from pipe.backends.cuda.sizes import aligned, on_tensor_cores, suits_cublas, temporaries
+from pipe.backends.cuda.sizes import (
+    MATMUL_ROWS,
+    aligned,
+    matmul_temporaries,
+    on_tensor_cores,
+    suits_cublas,
+    temporaries,
+)
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
 from pipe.units import ceil_div, round_up
@@ -66,6 +73,11 @@ class Launcher:
     variant: Variant
     tile_values: int  # that are expanded for cuBLAS: at most those that the workspace has room for
 
+    @property
+    def wants_codes(self) -> bool:
+        """Only the plain matmuls read a value's int8 copy. The grouped matmul rounds for itself."""
+        return not (self.variant.tensor_cores and self.rows >= MATMUL_ROWS)
+
     def on_tensor_cores(self, op: Op) -> bool:
         return self.variant.tensor_cores and on_tensor_cores(op, self.rows)
 
@@ -90,14 +102,13 @@ class Launcher:
 
     def activations(self, value: Value, rounded: bool = True) -> Activations:
         """Returns a value's buffers, with the int8 copy if the frame has one and it is wanted."""
-        plain = Activations(self[value])
-        return (
-            plain.with_rounded(self[codes_of(value)])
-            if rounded and value in self.frame.schedule.rounded
-            else plain
-        )
+        floats = Activations(self[value])
+        is_wanted = rounded and self.wants_codes and value in self.frame.schedule.rounded
+        return floats.with_rounded(self[codes_of(value)]) if is_wanted else floats
 
     def temporaries(self, op: Op) -> dict[str, Buffer]:
+        if self.on_tensor_cores(op):
+            return self.divide_workspace(matmul_temporaries(op, self.rows))
         return self.divide_workspace(temporaries(op, self.rows, self.capacity))
 
     def divide_workspace(self, sizes: Mapping[str, int]) -> dict[str, Buffer]:

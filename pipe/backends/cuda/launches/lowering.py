@@ -8,7 +8,6 @@ from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.launches import attention, cublas, gemv, matmul
 from pipe.backends.cuda.launches.launcher import MOST_THREADS, THREADS, Activations, Launcher, Result
-from pipe.backends.cuda.sizes import MATMUL_ROWS
 from pipe.program import ops
 from pipe.units import ceil_div, round_up
 
@@ -66,9 +65,7 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
         case ops.DeltaRule():
             _delta_rule(launcher, op)
         case Quantize():
-            if not (
-                launcher.variant.tensor_cores and launcher.rows >= MATMUL_ROWS
-            ):  # which round for themselves
+            if launcher.wants_codes:
                 quantize(launcher, launcher.activations(op.x), op.x.width)
         case _:
             _cell_by_cell(launcher, op)

@@ -1,6 +1,6 @@
 """This checks, as a stage loads, that the kernels it needs agree with the torch back end on its GPU.
 
-Those on tensor cores must also beat the plain ones, which otherwise take their place.
+Those on tensor cores must also be as fast on a prompt as the plain ones, which otherwise take their place.
 
 A child process finds out: a fault in a kernel spoils the GPU for its whole process, torch included.
 """
@@ -24,12 +24,15 @@ from pipe.backends.cuda.device.discovery import end_child, machine, open_driver,
 from pipe.backends.cuda.device.driver import Driver, DriverError, Identity
 from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.device.nvidia.compiler import compiler_version
+from pipe.backends.cuda.device.nvidia.libraries import torch_build
 from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.selfcheck.cublas_choice import Timings, cublas_rows, dense_steps
 from pipe.backends.cuda.selfcheck.traits import traits
+from pipe.backends.watchdog import run_unless_hung
+from pipe.errors import PipelineError
 from pipe.formats.checkpoint import Tensor
 from pipe.program.batch import Capacity
 from pipe.program.ops import Experts, Value, parts
@@ -40,7 +43,9 @@ PLAIN_FALLBACK = "its tensor cores are not used, so prompts run on the plain CUD
 _PACKAGE = Path(cuda.__file__).parent
 _SHUT_OUT = 75  # the child's status if it cannot open the GPU
 _NO_MEMORY = 76
-_checked_ahead: dict[str, DriverError | Timings] = {}  # by key, until the stage that asked has loaded
+# A pass has cuBLAS's timings, or None if something could not be timed. That is not remembered.
+_Pass = Timings | None
+_checked_ahead: dict[str, DriverError | _Pass] = {}  # by key, until the stage that asked has loaded
 
 
 class Trial(NamedTuple):
@@ -67,13 +72,13 @@ def choose_variant(trial: Trial, warn: Warn) -> Variant:
     return trial.variant._replace(cublas_rows=rows)
 
 
-def require_agreement(trial: Trial) -> Timings:
+def require_agreement(trial: Trial) -> _Pass:
     """Raises a DriverError that says what went wrong, unless the kernels pass.
 
-    Returns cuBLAS's timings, if it passes too. Only a pass is remembered, so a repair shows at once.
+    Only a pass is remembered, so a repair shows at once.
     """
     if (key := _key(trial)) not in _checked_ahead:
-        return remembered("verdicts", key, lambda: examine_in_child(trial))
+        return remembered("verdicts", key, lambda: examine_in_child(trial), lambda found: found is not None)
     if isinstance(outcome := _checked_ahead.pop(key), DriverError):
         raise outcome
     return outcome
@@ -90,7 +95,7 @@ def check_ahead(trial: Trial) -> None:
             check_ahead(_without_tensor_cores(trial))
 
 
-def examine(trial: Trial, on_pass: Callable[[], None] = lambda: None) -> Timings:
+def examine(trial: Trial, on_pass: Callable[[], None] = lambda: None) -> _Pass:
     """Does what `require_agreement` says, in this process. `on_pass` is called before cuBLAS is tried."""
     from pipe.backends.cuda.selfcheck import speed  # imports torch
 
@@ -99,19 +104,19 @@ def examine(trial: Trial, on_pass: Callable[[], None] = lambda: None) -> Timings
         if not trial.variant.tensor_cores or machine().simulation():  # whose timings mean nothing
             return {}
         work = [(op, trial.capacity) for op in sizes.all_ops(trial.program, trial.streamed)]
-        timings = speed.beside_plain(driver, work, trial.variant)
-        if failed := [f"{timing.name} {timing}" for timing in timings if not timing.passed]:
-            raise DriverError("; ".join(failed))
-        on_pass()
         try:
+            for timing in speed.beside_plain(driver, work, trial.variant):
+                if not timing.passed:
+                    raise DriverError(f"{timing.name} {timing}")
+            on_pass()
             return _examine_cublas(driver, trial)
-        except (DriverError, MemoryError) as error:  # a stage can do without it
-            print(f"cuBLAS is not used on {trial.gpu.name}: {error}", file=sys.stderr)
-    return {}
+        except MemoryError:
+            print(f"{trial.gpu.name} has too little free VRAM to time all kernels", file=sys.stderr)
+    return None
 
 
-def examine_in_child(trial: Trial) -> Timings:
-    print(f"compiling and checking the kernels on {trial.gpu.name}; this is done once", file=sys.stderr)
+def examine_in_child(trial: Trial) -> _Pass:
+    print(f"compiling and checking the kernels on {trial.gpu.name}; a pass is remembered", file=sys.stderr)
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -121,20 +126,23 @@ def examine_in_child(trial: Trial) -> Timings:
     assert child.stdin
     with os.fdopen(os.dup(child.stdin.fileno()), "wb"):  # the child leaves once this closes
         try:
-            lines = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0].splitlines()
-        except subprocess.TimeoutExpired:
-            raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s") from None
+            printed, is_late = child.communicate(pickle.dumps(trial), MOST_SECONDS)[0], False
+        except subprocess.TimeoutExpired as timeout:
+            printed, is_late = timeout.output or b"", True
         finally:
             end_child(child)
-    report = {name: value for line in lines for name, value in json.loads(line).items()}
+    report = {name: value for line in printed.splitlines() for name, value in json.loads(line).items()}
     if "passed" in report or not child.returncode:  # whatever cuBLAS then did to the child
         return report.get("passed", {})
+    if is_late:
+        raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s")
     if child.returncode == _SHUT_OUT:  # the GPU admits one process, or has no room for another context
         return examine(trial)
     if child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
         cause = report.get("error", "its process was killed")
         raise MemoryError(
-            f"checking the kernels ran out of memory ({cause}). It needs the RAM to load torch, once"
+            f"checking the kernels ran out of memory ({cause}). "
+            "It needs the RAM to compile them and to load torch, once"
         )
     if child.returncode < 0:
         raise DriverError(f"checking the kernels crashed: {signal.strsignal(-child.returncode)}")
@@ -155,10 +163,13 @@ def _compare(driver: Driver, trial: Trial) -> None:
 def _examine_cublas(driver: Driver, trial: Trial) -> Timings:
     from pipe.backends.cuda.selfcheck import compare, speed
 
-    if cublas_obstacle(driver):
-        return {}
-    _compare(driver, trial._replace(variant=compare.always_cublas(trial.variant)))
-    return speed.beside_cublas(driver, trial.program, trial.variant)
+    try:
+        if not cublas_obstacle(driver):
+            _compare(driver, trial._replace(variant=compare.always_cublas(trial.variant)))
+            return speed.beside_cublas(driver, trial.program, trial.variant)
+    except DriverError as error:  # a stage can do without it
+        print(f"cuBLAS is not used on {trial.gpu.name}: {error}", file=sys.stderr)
+    return {}
 
 
 def _key(trial: Trial) -> str:
@@ -174,7 +185,7 @@ def _key(trial: Trial) -> str:
     }
     kernels = kernel_names.sources(ops, trial.capacity, trial.variant)
     work = kernels, sorted(shapes), sorted(dict(dense_steps(trial.program)))
-    return ascii((trial.gpu, compiler_version(), _code_digest(), trial.variant, work))
+    return ascii((trial.gpu, compiler_version(), torch_build(), _code_digest(), trial.variant, work))
 
 
 def _code_digest() -> str:
@@ -196,13 +207,13 @@ def _be_the_child(report: Callable[..., None]) -> None:
     except (DriverError, MemoryError):
         sys.exit(_SHUT_OUT)
     try:
-        report(passed=examine(trial, lambda: report(passed={})))
+        report(passed=run_unless_hung("the check", lambda: examine(trial, lambda: report(passed={}))))
+    except PipelineError as error:
+        report(error=str(error))
+        os._exit(1)  # an orderly exit would wait for a GPU that hangs
     except MemoryError as error:
         report(error=str(error) or "no RAM is left")
         sys.exit(_NO_MEMORY)
-    except DriverError as error:
-        report(error=str(error))
-        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_ROWS, TILE_TOKENS, TILE_VALUES, on_tensor_cores
+from pipe.backends.cuda.sizes import (
+    MATMUL_ROWS,
+    TILE_ROWS,
+    TILE_TOKENS,
+    TILE_VALUES,
+    on_tensor_cores,
+    suits_cublas,
+)
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor
@@ -36,7 +43,9 @@ _LARGE_ROWS = 515  # smaller matrices of floats never reach the tensor cores
 
 # Each batch has the tokens of two sequences.
 _DECODING = ((1, 0), (1, 2))  # one row, and a padded graph
-_PROMPT, _TWO_TOKEN_TILES = ((37, 3),), ((TILE_TOKENS + 3, 3),)
+_PROMPT = ((37, 3),)
+_LONE_CHUNK = ((35, 0),)  # which is padded, and a graph
+_TWO_TOKEN_TILES = ((TILE_TOKENS + 3, 0),)
 
 
 class Builder:
@@ -102,14 +111,14 @@ class CheckCase(NamedTuple):
     tolerance: float
     record: Callable[[Builder], list[Value]]
     deep: bool = False  # it runs on one long sequence, and not on `batches`
-    batches: tuple[tuple[int, int], ...] = _PROMPT + _DECODING
+    batches: tuple[tuple[int, int], ...] = _PROMPT + _DECODING + _LONE_CHUNK
 
 
 def cases_for(op: Op, capacity: Capacity, variant: Variant = STANDARD) -> Iterator[CheckCase]:
     """Yields the cases for the kernels that an op takes in a variant, or only for cuBLAS if that has it."""
     cases = _cases(op, capacity)
     if variant.cublas_rows:
-        if isinstance(op, ops.Linear | ops.FeedForward) and on_tensor_cores(op, MATMUL_ROWS):
+        if suits_cublas(op, variant.cublas_rows):
             yield from (case._replace(name=f"{case.name}, by cuBLAS", batches=_PROMPT) for case in cases)
     elif variant.tensor_cores and on_tensor_cores(op, MATMUL_ROWS):
         yield from (case._replace(batches=_DECODING) for case in cases)

@@ -33,8 +33,8 @@ from pipe.progress import progress
 from pipe.settings import KV_TYPES
 from pipe.units import round_up
 
-_CAPACITY = Capacity(micro_batch_tokens=1, head_rows=1, kv_blocks=4, sequences=2, window_blocks=4)
-_TABLES = ({FULL: [3, 0], WINDOWED: [1, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
+_CAPACITY = Capacity(micro_batch_tokens=1, head_rows=1, kv_blocks=5, sequences=2, window_blocks=5)
+_TABLES = ({FULL: [3, 0, 4], WINDOWED: [1, 4, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
 _MAILBOX = "SendToPool and ReceiveFromPool"
 _FAR_POSITION = 20_000
 # The sequence goes over its first blocks again, so it has more blocks than splits, and more splits than the
@@ -184,7 +184,7 @@ def _error(driver: Driver, recorded: _Recorded, device: str) -> float:
         capacity = replace(capacity, micro_batch_tokens=_DEEP_TOKENS, kv_blocks=max(_DEEP_TABLE) + 1)
         batches = [[Chunk([0] * count, start, {FULL: _DEEP_TABLE})] for start, count in _DEEP_CHUNKS]
     else:
-        capacity = replace(capacity, micro_batch_tokens=round_up(max(map(sum, case.batches)), 8))
+        capacity = replace(capacity, micro_batch_tokens=round_up(max(map(sum, case.batches)), 16))
         batches = list(_short_batches(case, 0 if program.state_groups else _FAR_POSITION))
     with closing(Comparison(driver, program, capacity, variant, device, tile_values)) as comparison:
         for chunks in batches:

@@ -5,7 +5,7 @@ Weights are random. Outputs are compared too, since only a real GPU can afford a
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ from pipe.program.program import Program
 from pipe.progress import progress
 
 # Sound kernels should take a fraction of the plain ones' time, so noise cannot bridge this.
-MOST_SLOWDOWN = 1.25
+MOST_SLOWDOWN = 1.1
 ROWS, WIDTH, DEPTH = 512, 4096, 2048  # so large that launches count for little
 _EXPERTS, _USED = 16, 2
 _MOST_QUERY_VALUES = 1 << 22  # in a chunk
@@ -88,7 +88,7 @@ class _Runner:
 def beside_plain(
     driver: Driver, work: Iterable[tuple[ops.Op, Capacity]], variant: Variant
 ) -> Iterator[Timing]:
-    """Times each kernel on tensor cores that the ops use, unless VRAM is too short for that."""
+    """Times each kernel on tensor cores that the ops use. Raises MemoryError if VRAM is too short."""
     timed: dict[str, tuple[_Record, Capacity, int]] = {}
     for op, capacity in work:
         if isinstance(op, ops.Attention):
@@ -101,7 +101,7 @@ def beside_plain(
     variants = variant, variant._replace(tensor_cores=False)
     with progress("Timing the kernels", len(timed)) as advance:
         for name, (record, capacity, rows) in timed.items():
-            with suppress(MemoryError), _runners(driver, record, capacity, rows, variants) as (feed, runners):
+            with _runners(driver, record, capacity, rows, variants) as (feed, runners):
                 feed(rows)
                 got, expected = (runner.output() for runner in runners)
                 error = float(np.abs(got - expected).max() / np.abs(expected).max())

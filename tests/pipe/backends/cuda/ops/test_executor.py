@@ -184,9 +184,11 @@ def test_no_batch_needs_more_workspace_than_the_largest(last_layer):
     capacity = replace(CAPACITY, micro_batch_tokens=700, kv_blocks=1000)
     for op in last_layer.body.ops:
         largest = sizes.temporaries(op, capacity.micro_batch_tokens, capacity)
+        grouped = sizes.matmul_temporaries(op, capacity.micro_batch_tokens)
         for rows in range(1, capacity.micro_batch_tokens):
             needs = sizes.temporaries(op, rows, capacity)
             assert all(size <= largest[name] for name, size in needs.items())
+            assert all(size <= grouped[name] for name, size in sizes.matmul_temporaries(op, rows).items())
             if isinstance(op, ops.Attention):
                 assert 4 * rows * sizes.splits(op, rows, capacity) * op.out.width <= needs["partials"]
 
@@ -198,9 +200,9 @@ def test_sizing_needs_neither_torch_nor_cuda():
 
 def test_only_the_types_in_use_are_compiled(last_layer):
     sources = kernel_names.sources(sizes.all_ops(last_layer), CAPACITY, STANDARD)
-    projections = {name for source in sources for name in source.kernels if name.startswith("expand<")}
+    projections = {name for source in sources for name in source.kernels if name.startswith("matmul<")}
     assert projections == {
-        f"expand<{kind}>" for kind in ("F32", "F16", "Q8_0", "Q5_0", "Q3_K", "Q4_K", "Q6_K")
+        f"matmul<{kind}>" for kind in ("F32", "F16", "Q8_0", "Q5_0", "Q3_K", "Q4_K", "Q6_K")
     }
 
 

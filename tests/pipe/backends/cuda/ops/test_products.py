@@ -189,6 +189,21 @@ def test_huge_and_tiny_activations_survive_float16(build, rng, tokens):
         assert_close(own, wanted, 0.08)
 
 
+@pytest.mark.parametrize("kind", ["BF16", "F32"])
+@pytest.mark.parametrize("variant", [STANDARD, CUBLAS], ids=["grouped", "cublas"])
+def test_huge_and_tiny_weights_survive_float16(build, rng, kind, variant):
+    rows, width = 513, 1024  # whose width is split
+    weights = normal(rng, rows, width) * 10 ** rng.uniform(-20, 20, (rows, 1)).astype(np.float32)
+    weights[::2] *= np.logspace(-4, 4, width, dtype=np.float32)  # so their scales keep shrinking
+    weights[1::4] *= np.logspace(4, -4, width, dtype=np.float32)
+    weights[3] = 0
+    stored = gguf.quantize(weights, kind := gguf.GGMLQuantizationType[kind]), kind
+    pair = build({"w.weight": stored}, [width], lambda record, x: record.linear(x, "w", rows), variant)
+    x = normal(rng, 33, width)
+    got, expected = stateless(pair, x)[0], x @ gguf.dequantize(*stored).T
+    assert (np.abs(got - expected) <= HALF_ROUNDING * np.abs(expected).max(0)).all()
+
+
 @pytest.mark.parametrize("tokens", [9, 40])
 def test_a_nan_is_not_lost_and_stays_in_its_row(build, rng, tokens):
     def body(record, x, logits):

@@ -202,7 +202,7 @@ class TestTheCheckAtLoad:
         with pytest.raises(DriverError):
             at_load.require_agreement(trial)
         examined = []
-        monkeypatch.setattr(at_load, "examine_in_child", examined.append)
+        monkeypatch.setattr(at_load, "examine_in_child", lambda trial: examined.append(trial) or {})
         trials = [
             trial,
             trial._replace(gpu=trial.gpu._replace(uuid="GPU-other")),
@@ -269,14 +269,15 @@ def test_the_first_token_and_prompt_need_no_more_vram_than_loading_took(
         assert drivers[0].calls["replay"] and "WARNING" not in capsys.readouterr().err
 
 
-def test_no_room_for_cublas_fails_the_load_and_not_the_first_prompt(models, emulated, monkeypatch):
+def test_a_stage_without_room_for_cublas_does_without_it(models, emulated, monkeypatch, capsys):
     def full(*arguments):
         raise MemoryError("cuBLAS: the card is out of memory")
 
     monkeypatch.setattr(EmulatedDriver, "matmul", full)
     monkeypatch.setattr(at_load, "choose_variant", lambda trial, _: trial.variant._replace(cublas_rows=33))
-    with pytest.raises(PipelineError, match="could not be loaded: cuBLAS"):
-        run_locally(plan_on(models["llama"], emulated[:1])).__enter__()
+    with run_locally(plan_on(models["llama"], emulated[:1])) as coordinator:
+        assert "cannot be used: cuBLAS: the card is out of memory" in capsys.readouterr().err
+        assert distance(coordinator, models["llama"], [PROMPT[:CHUNK]], 1) < TOLERANCE
 
 
 def test_a_stage_without_tensor_cores_says_so(models, emulate, unchecked, capsys):

@@ -82,6 +82,7 @@ def run_plain(checkpoint, gpu, drivers, capsys):
     [
         ("matmul.cu", "blockIdx.x * kTileTokens;", "0;", "disagree with the torch back end: matmul<"),
         ("matmul.cu", "#include", "#error", "matmul<"),
+        ("flash_attention.cu", "min(block_rows, chunk->left)", "block_rows", "on tensor cores"),  # padding
     ],
 )
 def test_a_wrong_kernel_gives_way_to_the_plain_ones(
@@ -91,11 +92,11 @@ def test_a_wrong_kernel_gives_way_to_the_plain_ones(
     assert words in run_plain(models["llama"], gpu, drivers, capsys)
 
 
-@pytest.mark.parametrize(("kernel", "words"), [("matmul<", "dense takes")])
+@pytest.mark.parametrize(("kernel", "words"), [("matmul<", "dense takes"), ("flash_attend<", "Attention")])
 def test_a_slow_kernel_gives_way_to_the_plain_ones(
     models, gpu, drivers, examined, only_timed, capsys, kernel, words
 ):
-    examined(seconds=lambda name: 100 if name.startswith(kernel) else 1)
+    examined(seconds=lambda name: 100 if name.startswith(kernel) else plain_is_slow(name))
     assert words in run_plain(models["llama"], gpu, drivers, capsys)
 
 
@@ -103,10 +104,10 @@ def plain_is_slow(name):
     return 10 if name.startswith(("project<", "gate_and_up<", "attend<")) else 1e-3
 
 
-def chosen(gpu, program):
+def chosen(gpu, program, warn=pytest.fail):
     with closing(open_driver(gpu)) as driver:
         trial = at_load.Trial(driver.identity, program, Capacity(64, 1, 1), STANDARD, ())
-    return at_load.choose_variant(trial, pytest.fail)
+    return at_load.choose_variant(trial, warn)
 
 
 @pytest.fixture
@@ -128,6 +129,19 @@ def test_a_burst_of_other_work_does_not_cost_the_tensor_cores(models, gpu, exami
     examined(seconds=lambda name: 100 if name.startswith(tuple(burst)) else plain_is_slow(name))
     monkeypatch.setattr(speed, "time", SimpleNamespace(sleep=end_burst))
     assert chosen(gpu, whole_program(models["granitemoe"])).tensor_cores and not burst
+
+
+def test_a_pass_without_room_for_the_timings_is_not_remembered(
+    gpu, examined, only_timed, feed_forward, monkeypatch, capsys
+):
+    def full(*_):
+        raise MemoryError
+
+    examined(seconds=lambda name: 100 if name.startswith("matmul<") else 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(EmulatedDriver, "allocate", full)
+        assert chosen(gpu, feed_forward) == STANDARD and "too little free VRAM" in capsys.readouterr().err
+    assert not chosen(gpu, feed_forward, warn=print).tensor_cores
 
 
 @pytest.mark.parametrize(("cublas", "rows"), [("fast", 33), ("slow", 0), ("wrong", 0), ("missing", 0)])

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -9,19 +10,21 @@ import pytest
 from actors.caller.runtime import run_on_ray
 from launch.cli.main import main
 from pipe.backends import watchdog
-from pipe.backends.cuda.device.discovery import machine
+from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.driver import DriverError
+from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.backends.cuda.loading import FALLBACK
-from pipe.backends.cuda.selfcheck import selftest
+from pipe.backends.cuda.selfcheck import at_load, selftest
 from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watched
 from pipe.engine.local import run_locally
 from pipe.errors import InputError, PipelineError
 from pipe.planning.planner import make_plan
+from pipe.program.batch import Capacity
 from pipe.protocol.request import Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from tests.support.emulator.machine import CLOCKED, EmulatedGpu
-from tests.support.gpu.stages import plan_on
+from tests.support.gpu.stages import plan_on, whole_program
 from tests.support.pipelines import PROMPT, answer
 from tests.support.process_tree import wait_for
 
@@ -55,6 +58,14 @@ def test_a_hang_while_loading_ends_the_start(models, emulate, unchecked, switch)
     gpus = emulate(EmulatedGpu(hangs_in="await_stream", hang_switch=str(switch)))
     with pytest.raises(PipelineError, match=r"stage 0 .* hung"):
         run_locally(plan_on(models["llama"], gpus)).__enter__()
+
+
+def test_a_kernel_that_hangs_fails_the_check_at_load(models, emulate, switch):
+    switch.touch()
+    (gpu,) = emulate(EmulatedGpu(hangs_in="await_stream", hang_switch=str(switch)))
+    with closing(open_driver(gpu)) as driver, pytest.raises(DriverError, match="has not answered for 2 s"):
+        program = whole_program(models["llama"])
+        at_load.examine_in_child(at_load.Trial(driver.identity, program, Capacity(1, 1, 1), STANDARD, ()))
 
 
 def test_a_hang_while_opening_the_gpu_ends_the_start(models, emulated, switch, monkeypatch):
