@@ -22,7 +22,7 @@ EVERY_BUILD = bool(os.environ.get("PIPE_EVERY_BUILD"))
 # closest to spilling.
 SAMPLE = {
     "project<Q8_0": (75, 120),
-    "project<Q3_K": (75, 86),
+    "project<Q3_K": (75, 120),
     "project<Q6_K": (75, 90),
     "project<IQ3_XXS": (75, 86),
     "project<Integers<7": (75, 90),

@@ -120,13 +120,13 @@ __global__ void __launch_bounds__(kThreads, 2)
         const int expert = expert_at(route, used, token, rank, experts);
         const uint8_t* down = expert < 0 ? nullptr : table[expert].matrices[2];
         if (!down) continue;
-        const float share = weighs_input ? 1 : share_at(route, used, token, rank);
         const int64_t pair = token * used + rank;
         const Sweep sweep = {{hidden, codes, scales},      pair * width, width, 1,
                              static_cast<uint32_t>(width), threadIdx.x,  WARP};
         const uint8_t* starts[kRows];
         find_rows<Type, kRows>(starts, down, first_row, rows, width);
         const float product = multiply<Type, kRows, 1>(starts, sweep);
+        const float share = weighs_input ? 1 : share_at(route, used, token, rank);
         if (finishes) total += share * (product + bias_at(bias, expert * rows + row));
     }
     const int first_warp = threadIdx.z * blockDim.y;
