@@ -144,13 +144,13 @@ def test_nan_logits_fail_that_request_alone(tmp_path):
 
 
 def test_a_failing_stage_is_named_and_all_threads_end(moe, monkeypatch):
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with start(moe, stages=3) as coordinator:
         monkeypatch.setattr(CpuBackend, "steps", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(PipelineError, match=r"stage 0 \(cpu, layers 0-0\) failed: ZeroDivisionError"):
                 answer(coordinator, prompt=PROMPT)
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])

@@ -99,12 +99,12 @@ def slow_stages(monkeypatch):
 @pytest.mark.parametrize("kind", ["full", "windowed"])
 def test_a_model_drafts_for_itself_at_any_temperature(models, eager, slow_stages, kind):
     request = {"prompt": PROMPT[:3], "max_tokens": 40, "sampling": PENALIZED, "logprobs": 2}
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with start(models[kind], draft=str(models[kind].path), threads=1) as coordinator:
         plain = answer(coordinator, **request, speculate=False)
         assert answer(coordinator, **request) == plain
         assert coordinator.stats().accepted_tokens > 10
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("sampling", [SamplingParams(temperature=0), PENALIZED], ids=["greedy", "sampled"])
