@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.backends.cuda.sizes import (
@@ -123,7 +122,7 @@ def cases_for(op: Op, capacity: Capacity, variant: Variant = STANDARD) -> Iterat
     elif variant.tensor_cores and on_tensor_cores(op, MATMUL_ROWS):
         yield from (case._replace(batches=_DECODING) for case in cases)
         for name, record in _grouped_matmuls(op):
-            yield CheckCase(name, ROUNDED_ACTIVATIONS, record, batches=_TWO_TOKEN_TILES)
+            yield CheckCase(f"{name}, on tensor cores", ROUNDED_ACTIVATIONS, record, batches=_TWO_TOKEN_TILES)
     elif variant.tensor_cores and isinstance(op, ops.Attention):
         yield from (case._replace(name=f"{case.name}, on tensor cores") for case in cases)
     else:
@@ -141,13 +140,13 @@ def _grouped_matmuls(op: Op) -> Iterator[tuple[str, Callable[[Builder], list[Val
     if isinstance(op, ops.Linear):
         kind = op.projection.weight.type
         rows = _LARGE_ROWS if kind.block_size == 1 else _TWO_TILES
-        yield f"{named('matmul', kind)} in {title}", partial(_linear, kind, rows, _SPLIT_WIDTH)
+        yield f"{title} {kind.name}", partial(_linear, kind, rows, _SPLIT_WIDTH)
     elif isinstance(op, ops.HeadLinear):
-        yield f"{named('matmul', op.stack.type)} in {title}", partial(_heads, op.stack.type, _TWO_TILES)
+        yield f"{title} {op.stack.type.name}", partial(_heads, op.stack.type, _TWO_TILES)
     elif isinstance(op, ops.FeedForward | ops.Experts):
         for kinds in _mlp_types(op.mlp):
-            kernels = " ".join(named("matmul", kind) for kind in kinds)
-            yield ", ".join((f"{kernels} in {title}", *traits(op))), partial(_mlp, op, kinds, _TWO_TILES)
+            name = " ".join((title, *(kind.name for kind in kinds)))
+            yield ", ".join((name, *traits(op))), partial(_mlp, op, kinds, _TWO_TILES)
 
 
 def _cases(op: Op, capacity: Capacity) -> Iterator[CheckCase]:

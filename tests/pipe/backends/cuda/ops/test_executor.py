@@ -326,7 +326,7 @@ def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new):
     program = record(tensors, [32], lambda record, x: record.scale(record.linear(x, "up", 32), 2.0))
     with edited(file, old, new) as broken:
         found = disagreements(broken, program, CAPACITY, STANDARD)
-    assert found and all("Linear" in name and "Q4_0" in name for name in found)
+    assert found and all(name.startswith("Linear Q4_0") for name in found)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def run_plain(checkpoint, gpu, drivers, capsys):
 @pytest.mark.parametrize(
     ("file", "old", "new", "words"),
     [
-        ("matmul.cu", "blockIdx.x * kTileTokens;", "0;", "disagree with the torch back end: matmul<"),
+        ("matmul.cu", "blockIdx.x * kTileTokens;", "0;", "on tensor cores (off by"),
         ("matmul.cu", "#include", "#error", "matmul<"),
         ("flash_attention.cu", "min(block_rows, chunk->left)", "block_rows", "on tensor cores"),  # padding
     ],
