@@ -74,7 +74,7 @@ def describe(setup: GpuSetup) -> Figures:
 
 
 def compile_kernels(setup: GpuSetup) -> Figures:
-    """Compiles the kernels on all cores, since the later steps would compile one source at a time."""
+    """Compiles the kernels on all cores, so that the later steps find them in the cache."""
     architecture, sources = (
         architecture_for(setup.gpus[0].capability),
         every_source(STANDARD)[: setup.size(None, 3)],

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pipe.backends.backend import Backend, Rows, Storage, forward
+from pipe.backends.backend import RESIDENT, Backend, Rows, forward
 from pipe.backends.registry import open_backend
-from pipe.formats.io.direct import ReadPolicy
 from pipe.models.model import Model
 from pipe.planning.search.place_layers import LayerCosts, split_layers
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, blocks_for
@@ -61,7 +60,7 @@ def exact_backend(program: Program, capacity: Capacity) -> Backend:
 
 def gpu_backend(program: Program, capacity: Capacity) -> Backend:
     """Returns the cuda back end on cuda:0, loaded as a stage would be."""
-    return open_backend("cuda", program, capacity, "cuda:0", 1, lambda _: None, Storage(ReadPolicy()))
+    return open_backend("cuda", program, capacity, "cuda:0", 1, lambda _: None, RESIDENT)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

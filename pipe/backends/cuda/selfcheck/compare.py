@@ -13,7 +13,7 @@ import torch
 
 from pipe.backends.backend import Rows, forward
 from pipe.backends.cuda import sizes
-from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError
+from pipe.backends.cuda.device.driver import Buffer, Driver, DriverError, Stream
 from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE, sources
@@ -28,7 +28,7 @@ from pipe.formats.io.reads import read_into
 from pipe.formats.quants import quant_type
 from pipe.program import ops
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, Window
-from pipe.program.program import Program
+from pipe.program.program import Program, Segment
 from pipe.progress import progress
 from pipe.settings import KV_TYPES
 from pipe.units import round_up
@@ -94,6 +94,36 @@ def always_cublas(variant: Variant) -> Variant:
     return variant._replace(cublas_rows=sizes.DECODE_ROWS + 1)
 
 
+def relative_error(got: Rows, expected: Rows) -> float:
+    """Returns the largest error, as a share of the largest output."""
+    return float(np.abs(got - expected).max() / np.abs(expected).max())
+
+
+class ProgramRunner:
+    """A runner gives micro-batches to an executor whose program is one subgraph."""
+
+    def __init__(self, driver: Driver, stream: Stream, executor: Executor, body: Segment) -> None:
+        self._driver, self._stream, self._executor, self._body = driver, stream, executor, body
+
+    def feed(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> None:
+        self._executor.begin(self._stream, 0, chunks)
+        for value, rows in zip(self._body.inputs, inputs, strict=True):
+            self._driver.upload(self._stream, self._executor.place(0, value), rows)
+
+    def run(self) -> None:
+        self._executor.run(self._stream, 0, 0)
+
+    def outputs(self) -> list[Rows]:
+        """Waits for them."""
+        results = []
+        for value in self._body.outputs:
+            place = self._executor.place(0, value)
+            results.append(np.empty(place.size // 4, np.float32).reshape(-1, value.width))
+            self._driver.download(self._stream, results[-1], place)
+        self._driver.await_stream(self._stream)
+        return results
+
+
 class Comparison:
     """This runs a program of one subgraph on the executor and on the torch back end."""
 
@@ -113,16 +143,10 @@ class Comparison:
         self.executor = Executor(driver, program, capacity, self.weights, variant, tile_values=tile_values)
 
     def on_gpu(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> list[Rows]:
-        self.executor.begin(self.stream, 0, chunks)
-        for value, rows in zip(self._body.inputs, inputs, strict=True):
-            self._driver.upload(self.stream, self.executor.place(0, value), rows)
-        self.executor.run(self.stream, 0, 0)
-        count = sum(len(chunk.tokens) for chunk in chunks)
-        results = [np.empty((count, value.width), np.float32) for value in self._body.outputs]
-        for value, result in zip(self._body.outputs, results, strict=True):
-            self._driver.download(self.stream, result, self.executor.place(0, value))
-        self._driver.await_stream(self.stream)
-        return results
+        runner = ProgramRunner(self._driver, self.stream, self.executor, self._body)
+        runner.feed(chunks, inputs)
+        runner.run()
+        return runner.outputs()
 
     def both(self, chunks: Sequence[Chunk], inputs: Sequence[Rows]) -> tuple[Rows, Rows]:
         """Returns the GPU's outputs side by side, and torch's."""
@@ -192,7 +216,7 @@ def _error(driver: Driver, recorded: _Recorded, device: str) -> float:
             inputs = [random.standard_normal((rows, x.width), np.float32) for x in program.body.inputs]
             results.append(comparison.both(chunks, inputs))
     got, expected = (np.vstack(side) for side in zip(*results, strict=True))
-    return float(np.abs(got - expected).max() / np.abs(expected).max())
+    return relative_error(got, expected)
 
 
 def _short_batches(case: CheckCase, second_start: int) -> Iterator[list[Chunk]]:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipe.backends.backend import Rows
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.autotune import SECOND_TRY_SECONDS
 from pipe.backends.cuda.device.driver import Buffer, Driver
@@ -23,6 +22,7 @@ from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.selfcheck import cublas_choice
 from pipe.backends.cuda.selfcheck.cases import ROUNDED_ACTIVATIONS, Builder, attention_name, row_width
+from pipe.backends.cuda.selfcheck.compare import ProgramRunner, relative_error
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.quants import QuantType
 from pipe.program import ops
@@ -58,31 +58,36 @@ class Timing(NamedTuple):
         return times if self.error <= ROUNDED_ACTIVATIONS else f"is off by {self.error:.2g}"
 
 
-class _Runner:
-    """A runner repeats the last chunk of one sequence in one variant."""
+class _Race:
+    """A race runs one program with random weights in several variants, on the same random chunks."""
 
-    def __init__(self, probe: Probe, executor: Executor, program: Program) -> None:
-        self._probe, self._executor, self._body, self._rows = probe, executor, program.body, 0
+    def __init__(self, probe: Probe, program: Program, executors: Iterable[Executor]) -> None:
+        self._probe, self._program, self._random = probe, program, np.random.default_rng(0)
+        self.runners = [ProgramRunner(probe.driver, probe.stream, each, program.body) for each in executors]
 
-    def advance(self, start: int, inputs: Sequence[Rows]) -> None:
-        driver, stream, self._rows = self._probe.driver, self._probe.stream, len(inputs[0])
-        table = {FULL: list(range(blocks_for(start + self._rows)))}
-        self._executor.begin(stream, 0, [Chunk([0] * self._rows, start, table)])
-        for value, rows in zip(self._body.inputs, inputs, strict=True):
-            driver.upload(stream, self._executor.place(0, value), rows)
-        self._executor.run(stream, 0, 0)
-        driver.await_stream(stream)
+    def advance(self, rows: int) -> None:
+        """Runs chunks of so many rows, up to DEPTH if there is a KV cache. The last is the one to time."""
+        for start in range(0, DEPTH if self._program.caches else 1, rows):
+            chunk = Chunk([0] * rows, start, {FULL: list(range(blocks_for(start + rows)))})
+            inputs = [
+                self._random.standard_normal((rows, x.width), np.float32) for x in self._program.body.inputs
+            ]
+            for runner in self.runners:
+                runner.feed([chunk], inputs)
+                runner.run()
+                self._probe.driver.await_stream(self._probe.stream)
 
-    def output(self) -> Rows:
-        value, probe = self._body.outputs[0], self._probe
-        result = np.empty((self._rows, value.width), np.float32)
-        probe.driver.download(probe.stream, result, self._executor.place(0, value))
-        probe.driver.await_stream(probe.stream)
-        return result
+    def best_seconds(self) -> list[float]:
+        # In turns, so that a change of clocks or another program affects all.
+        rounds = [list(map(self._seconds, self.runners)) for _ in range(_ROUNDS)]
+        return [min(times) for times in zip(*rounds, strict=True)]
 
-    def seconds(self) -> float:
-        run = partial(self._executor.run, self._probe.stream, 0, 0)
-        return self._probe.seconds(lambda: [run() for _ in range(_RUNS)], 1) / _RUNS
+    def _seconds(self, runner: ProgramRunner) -> float:
+        def enqueue() -> None:
+            for _ in range(_RUNS):
+                runner.run()
+
+        return self._probe.seconds(enqueue, 1) / _RUNS
 
 
 def beside_plain(
@@ -101,14 +106,13 @@ def beside_plain(
     variants = variant, variant._replace(tensor_cores=False)
     with progress("Timing the kernels", len(timed)) as advance:
         for name, (record, capacity, rows) in timed.items():
-            with _runners(driver, record, capacity, rows, variants) as (feed, runners):
-                feed(rows)
-                got, expected = (runner.output() for runner in runners)
-                error = float(np.abs(got - expected).max() / np.abs(expected).max())
-                own, plain = _best_seconds(runners)
+            with _race(driver, record, capacity, rows, variants) as race:
+                race.advance(rows)
+                error = relative_error(*(runner.outputs()[0] for runner in race.runners))
+                own, plain = race.best_seconds()
                 if own > MOST_SLOWDOWN * plain:
                     time.sleep(SECOND_TRY_SECONDS)
-                    own, plain = map(min, (own, plain), _best_seconds(runners))
+                    own, plain = map(min, (own, plain), race.best_seconds())
                 yield Timing(name, own, plain, error)
             advance(1)
 
@@ -120,34 +124,28 @@ def beside_cublas(driver: Driver, program: Program, variant: Variant) -> cublas_
     steps, most = dict(cublas_choice.dense_steps(program)), max(cublas_choice.ROWS)
     with progress("Timing cuBLAS", len(steps)) as advance:
         for name, step in steps.items():
-            with _runners(driver, partial(_dense, step), Capacity(1, 1, 1), most, variants) as (
-                feed,
-                runners,
-            ):
+            with _race(driver, partial(_dense, step), Capacity(1, 1, 1), most, variants) as race:
                 timings[name] = []
                 for rows in cublas_choice.ROWS:
-                    feed(rows)
-                    timings[name].append(_best_seconds(runners))
+                    race.advance(rows)
+                    timings[name].append(race.best_seconds())
             advance(1)
     return timings
 
 
-def _best_seconds(runners: Sequence[_Runner]) -> list[float]:
-    # In turns, so that a change of clocks or another program affects all.
-    rounds = [[runner.seconds() for runner in runners] for _ in range(_ROUNDS)]
-    return [min(times) for times in zip(*rounds, strict=True)]
-
-
 @contextmanager
-def _runners(
+def _race(
     driver: Driver, record: _Record, capacity: Capacity, most_rows: int, variants: Sequence[Variant]
-) -> Iterator[tuple[Callable[[int], None], list[_Runner]]]:
-    """Yields a function that gives all runners the same random chunks of so many rows, and the runners."""
+) -> Iterator[_Race]:
     build = Builder(Path())  # the weights go straight to the GPU
     program = build.finish(record(build))
-    kinds = capacity.key_type, capacity.value_type
-    capacity = Capacity(most_rows, 1, blocks_for(DEPTH + most_rows), key_type=kinds[0], value_type=kinds[1])
-    random = np.random.default_rng(0)
+    capacity = Capacity(
+        most_rows,
+        1,
+        blocks_for(DEPTH + most_rows),
+        key_type=capacity.key_type,
+        value_type=capacity.value_type,
+    )
 
     def upload(tensor: Tensor) -> Buffer:
         buffer = probe.allocate(sizes.weight_bytes(tensor))
@@ -156,20 +154,13 @@ def _runners(
         driver.await_stream(probe.stream)
         return buffer
 
-    def feed(rows: int) -> None:
-        for start in range(0, DEPTH if program.caches else 1, rows):
-            inputs = [random.standard_normal((rows, x.width), np.float32) for x in program.body.inputs]
-            for runner in runners:
-                runner.advance(start, inputs)
-
     with probing(driver) as probe, ExitStack() as held:
         weights = {tensor: upload(tensor) for tensor in program.tensors}
         executors = (
             held.enter_context(closing(Executor(driver, program, capacity, weights, each)))
             for each in variants
         )
-        runners = [_Runner(probe, executor, program) for executor in executors]
-        yield feed, runners
+        yield _Race(probe, program, executors)
 
 
 def _matrix(name: str, kind: QuantType, *shape: int) -> ops.Projection:

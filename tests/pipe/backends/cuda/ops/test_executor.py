@@ -23,6 +23,7 @@ from pipe.models.registry import load_model
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.rewrites import with_pool
+from tests.support.emulator.build import replacing
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.arrays import from_gpu, on_gpu
 from tests.support.op_inputs import assert_close, mlp_tensors, normal
@@ -306,27 +307,33 @@ def test_ops_that_differ_only_in_a_setting_are_verified_apart(record):
 
 
 def edited(file, old, new):
-    def edit(name, text):
-        assert name != file or text.count(old) == 1
-        return text.replace(old, new) if name == file else text
+    return closing(EmulatedDriver(edit=replacing(file, old, new)))
 
-    return closing(EmulatedDriver(edit=edit))
+
+ON_FEW_ROWS, ON_TENSOR_CORES = "Linear Q4_0, 19 rows", "Linear Q4_0, on tensor cores"
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new"),
+    ("file", "old", "new", "cublas_rows", "names"),
     [
-        ("quants.cuh", "centred(block, nibbles(block), 8)", "centred(block, nibbles(block), 7)"),
-        ("products.cu", "int part = 0; part < blockDim.y", "int part = 0; part < 1"),
-        ("tiles.cuh", "lifted.y, 2 * m,", "lifted.z, 2 * m,"),
+        (
+            "quants.cuh",
+            "centred(block, nibbles(block), 8)",
+            "centred(block, nibbles(block), 7)",
+            0,
+            [ON_FEW_ROWS],
+        ),
+        ("products.cu", "int part = 0; part < blockDim.y", "int part = 0; part < 1", 0, [ON_FEW_ROWS]),
+        ("tiles.cuh", "lifted.y, 2 * m,", "lifted.z, 2 * m,", 0, [ON_TENSOR_CORES]),
+        ("prefill.cu", "* 0x1p-13f", "* 0x1p-23f", 33, [f"{ON_FEW_ROWS}, by cuBLAS"]),  # float16 overflows
     ],
 )
-def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new):
+def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new, cublas_rows, names):
     tensors = mlp_tensors(rng, ["Q4_0"] * 3, (), 32, 32)
     program = record(tensors, [32], lambda record, x: record.scale(record.linear(x, "up", 32), 2.0))
     with edited(file, old, new) as broken:
-        found = disagreements(broken, program, CAPACITY, STANDARD)
-    assert found and all(name.startswith("Linear Q4_0") for name in found)
+        found = disagreements(broken, program, CAPACITY, Variant(cublas_rows=cublas_rows))
+    assert [each.partition(" (off by")[0] for each in found] == names
 
 
 @pytest.mark.parametrize(

@@ -58,4 +58,4 @@ def test_an_mlp_whose_groups_are_whole_rows_is_verified_on_small_samples(driver,
     monkeypatch.setattr(Builder, "stored", noting)
     assert disagreements(driver, program, CAPACITY, STANDARD) == []
     assert {(narrow.name, (64, 256)), (wide.name, (64, 1376))} <= sampled
-    assert max(np.prod(shape) for _, shape in sampled) < 256 * 1376
+    assert max(np.prod(shape) for _, shape in sampled) == 160 * 1376

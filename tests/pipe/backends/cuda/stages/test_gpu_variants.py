@@ -15,6 +15,7 @@ from pipe.backends.cuda.selfcheck import at_load, compare, cublas_choice, speed
 from pipe.engine.local import run_locally
 from pipe.program import ops
 from pipe.program.batch import Capacity
+from tests.support.emulator.build import replacing
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.stages import TOLERANCE, distance, plan_on, whole_program
 from tests.support.pipelines import PROMPT
@@ -57,14 +58,6 @@ def only_timed(monkeypatch):
     monkeypatch.setattr(compare, "disagreements", lambda *_, **__: [])
 
 
-def replacing(file, old, new):
-    def edit(name, text):
-        assert name != file or old in text
-        return text.replace(old, new) if name == file else text
-
-    return edit
-
-
 def run_plain(checkpoint, gpu, drivers, capsys):
     """Returns the warning of a stage that gives right answers on the plain CUDA kernels."""
     with run_locally(plan_on(checkpoint, [gpu])) as coordinator:
@@ -81,7 +74,7 @@ def run_plain(checkpoint, gpu, drivers, capsys):
     ("file", "old", "new", "words"),
     [
         ("matmul.cu", "blockIdx.x * kTileTokens;", "0;", "on tensor cores (off by"),
-        ("matmul.cu", "#include", "#error", "matmul<"),
+        ("matmul.cu", '#include "routes.cuh"', "#error", "matmul<"),
         ("flash_attention.cu", "min(block_rows, chunk->left)", "block_rows", "on tensor cores"),  # padding
     ],
 )
