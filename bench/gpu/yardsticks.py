@@ -22,7 +22,8 @@ from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.device.measure import Probe, probing
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.sources import Variant
-from pipe.backends.cuda.sizes import MATMUL_ROWS, weight_bytes
+from pipe.backends.cuda.launches.shapes import MATMUL_ROWS
+from pipe.backends.cuda.sizes import weight_bytes
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.quants import quant_type
 from pipe.program import ops

@@ -24,7 +24,7 @@ from pipe.backends.cuda.executor import Executor, HostSide
 from pipe.backends.cuda.expert_streaming import ExpertStreamer
 from pipe.backends.cuda.jit.sources import Variant
 from pipe.backends.cuda.launches.mailbox import MappedMailbox
-from pipe.backends.cuda.sizes import DECODE_ROWS
+from pipe.backends.cuda.launches.shapes import DECODE_ROWS
 from pipe.backends.cuda.vram_cache import VramCache
 from pipe.backends.pool_client import PoolClient
 from pipe.experts.mailbox import Mailbox

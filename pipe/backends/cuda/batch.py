@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from pipe.backends.cuda.sizes import DECODE_ROWS, ROW_INTS
+from pipe.backends.cuda.launches.shapes import DECODE_ROWS
+from pipe.backends.cuda.sizes import ROW_INTS
 from pipe.program.batch import BLOCK_TOKENS, FULL, RECURRENT, WINDOWED, Capacity, Chunk, Window, blocks_for
 
 VIEWS = (FULL, WINDOWED)

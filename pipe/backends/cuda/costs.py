@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipe.backends.cuda.sizes import MATMUL_ROWS, multiplied, on_tensor_cores
+from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, multiplied, on_tensor_cores
 from pipe.program import ops
 
 # The share of each measured rate that the kernels are assumed to reach: of VRAM's bandwidth, of int8 dot

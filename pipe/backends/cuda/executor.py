@@ -23,12 +23,12 @@ from pipe.backends.cuda.expert_tables import ExpertTables, Matrices, pointer_tab
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
-from pipe.backends.cuda.launches import cublas, lowering
+from pipe.backends.cuda.launches import cublas, lowering, shapes
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.launches.mailbox import MappedMailbox, enqueue_body
+from pipe.backends.cuda.launches.shapes import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
 from pipe.backends.cuda.memory import GpuFrame, Memory
-from pipe.backends.cuda.sizes import DECODE_ROWS, TILE_VALUES, bucket
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk, StateCopy
@@ -266,7 +266,7 @@ class Executor:
         """Pads the two kinds of long micro-batch that recur: a lone chunk, and a row for each sequence."""
         batch, counts = self._batches[frame], [len(chunk.tokens) for chunk in chunks]
         pairs = sum(count * (chunk.start + count) for count, chunk in zip(counts, chunks, strict=True))
-        padded = sizes.long_bucket(batch.rows, self._capacity.micro_batch_tokens)
+        padded = shapes.long_bucket(batch.rows, self._capacity.micro_batch_tokens)
         batch.is_paced = pairs > self._most_pairs
         batch.recurs = max(counts) in (1, batch.rows) and not batch.is_paced
         if batch.recurs:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pipe.backends.cuda import costs
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
-from pipe.backends.cuda.sizes import DECODE_ROWS, MATMUL_ROWS, MMA_TOKENS, USES_TO_COPY_AHEAD, long_bucket
+from pipe.backends.cuda.launches.shapes import DECODE_ROWS, MATMUL_ROWS, MMA_TOKENS, long_bucket
+from pipe.backends.cuda.sizes import USES_TO_COPY_AHEAD
 from pipe.planning.cost.hit_curve import PROFILED
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up

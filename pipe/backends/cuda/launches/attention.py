@@ -6,15 +6,16 @@ from pipe.backends.cuda.fusion import FusedStep
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.launches.launcher import THREADS, Launcher
-from pipe.backends.cuda.sizes import (
+from pipe.backends.cuda.launches.shapes import (
     DECODE_ROWS,
     FLASH_WARPS,
-    ROW_INTS,
     cache_dim,
     flash_grid,
+    query_group,
     splits,
     suits_flash,
 )
+from pipe.backends.cuda.sizes import ROW_INTS
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS
 from pipe.units import ceil_div, round_up
@@ -39,7 +40,7 @@ def enqueue(launcher: Launcher, op: ops.Attention, step: FusedStep) -> None:
 
 def _attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, span: range) -> None:
     cache, rows, room = op.cache, len(span), launcher.temporaries(op)
-    group, shares = _group(op), splits(op, rows, launcher.capacity)
+    group, shares = query_group(op), splits(op, rows, launcher.capacity)
     # Rows of a prompt share warps. In a small batch they are mostly of different sequences, and do not.
     fewest, most = min(sizes := kernel_names.query_tiles(cache)), max(sizes)
     queries = fewest if rows <= DECODE_ROWS and group <= fewest else most
@@ -91,17 +92,13 @@ def _inputs(
     return (
         *(
             launcher[op.queries].part(4 * span.start * op.queries.width),
-            _group(op),
+            query_group(op),
             row_slots,
             cache.head_dim,
         ),
         *(*_rotation(launcher, rope, span.start), float(op.scale), *_tiles(launcher, cache), cache.value_dim),
         *(_rows(launcher, span), len(span), VIEWS.index(cache.group)),
     )
-
-
-def _group(op: ops.Attention) -> int:
-    return op.queries.width // op.cache.head_dim // op.cache.heads
 
 
 def _rows(launcher: Launcher, span: range) -> Buffer:

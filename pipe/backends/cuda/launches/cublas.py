@@ -6,7 +6,8 @@ from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.fusion import RUN
 from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.launches.launcher import THREADS, Launcher, Result
-from pipe.backends.cuda.sizes import cublas_temporaries, expanded_rows, multiplied
+from pipe.backends.cuda.launches.shapes import expanded_rows, multiplied
+from pipe.backends.cuda.sizes import cublas_temporaries
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.units import ceil_div

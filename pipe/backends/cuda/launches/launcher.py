@@ -9,16 +9,10 @@ from pipe.backends.cuda.expert_tables import ExpertTables
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
 from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, on_tensor_cores, suits_cublas
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
 from pipe.backends.cuda.memory import GpuFrame, Memory
-from pipe.backends.cuda.sizes import (
-    MATMUL_ROWS,
-    aligned,
-    matmul_temporaries,
-    on_tensor_cores,
-    suits_cublas,
-    temporaries,
-)
+from pipe.backends.cuda.sizes import aligned, matmul_temporaries, temporaries
 from pipe.program.batch import Capacity
 from pipe.program.ops import Op, Value
 from pipe.units import ceil_div, round_up

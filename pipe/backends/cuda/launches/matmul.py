@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Argument, Buffer
 from pipe.backends.cuda.fusion import SIBLINGS, is_quantized
 from pipe.backends.cuda.jit.kernel_names import WARP, named
+from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.launches.gemv import Routed
 from pipe.backends.cuda.launches.launcher import MOST_THREADS, THREADS, Launcher, Result
-from pipe.backends.cuda.sizes import MOST_SPLIT_BLOCKS, TILE_ROWS, TILE_TOKENS
+from pipe.backends.cuda.launches.shapes import MOST_SPLIT_BLOCKS, TILE_ROWS, TILE_TOKENS
 from pipe.program import ops
 from pipe.units import ceil_div, round_up
 
@@ -42,7 +42,7 @@ def feed_forward(launcher: Launcher, op: ops.FeedForward, result: Result) -> Non
 
 
 def experts(launcher: Launcher, op: ops.Experts, routed: Routed, result: Result) -> None:
-    room, pairs = launcher.temporaries(op), _Pairs(routed, sizes.pair_tiles(op, launcher.rows))
+    room, pairs = launcher.temporaries(op), _Pairs(routed, shapes.pair_tiles(op, launcher.rows))
     threads = min(round_up(launcher.rows * op.used, WARP), MOST_THREADS)
     launcher.launch(
         *("sort_pairs", (1, 1, 1), (threads, 1, 1), room["order"], room["tiles"], pairs.tiles, TILE_TOKENS),
@@ -98,11 +98,11 @@ def _multiply(
         token_tiles = ceil_div(launcher.rows, TILE_TOKENS)
         blocks = token_tiles * row_tiles * heads
         busy = _BLOCKS_PER_MULTIPROCESSOR * launcher.driver.identity.multiprocessors
-        splits = max(min(min(busy, MOST_SPLIT_BLOCKS) // blocks, sizes.most_width_splits(width)), 1)
+        splits = max(min(min(busy, MOST_SPLIT_BLOCKS) // blocks, shapes.most_width_splits(width)), 1)
         grid, counters = (token_tiles, row_tiles, heads * splits), blocks if splits > 1 else 0
         routing = None, None, 1, None, 0, None
 
-    inputs, padded = x.size // (4 * width), sizes.padded_width(first.weight)
+    inputs, padded = x.size // (4 * width), shapes.padded_width(first.weight)
     rounding = room["rounded"], room["scales"], x, width, padded, room["arrivals"], counters
     if is_quantized(first.weight):
         launcher.for_each_cell("round_rows", inputs, padded // _OWN_COLUMNS, *rounding)

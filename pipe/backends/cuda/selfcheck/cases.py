@@ -12,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
-from pipe.backends.cuda.selfcheck.traits import traits
-from pipe.backends.cuda.sizes import (
+from pipe.backends.cuda.launches.shapes import (
     MATMUL_ROWS,
     TILE_ROWS,
     TILE_TOKENS,
@@ -21,6 +20,7 @@ from pipe.backends.cuda.sizes import (
     on_tensor_cores,
     suits_cublas,
 )
+from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.backends.torch.dequantize import dequantize
 from pipe.formats import integers
 from pipe.formats.checkpoint import Tensor

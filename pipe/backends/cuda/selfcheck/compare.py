@@ -19,9 +19,10 @@ from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE, sources
 from pipe.backends.cuda.jit.parallel import compile_all
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.launches import shapes
+from pipe.backends.cuda.launches.shapes import TILE_VALUES
 from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, cases_for
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error
-from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.backends.torch.backend import TorchBackend
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.reads import read_into
@@ -91,7 +92,7 @@ def verify_all(driver: Driver, variant: Variant, device: str = "cpu", only: str 
 
 
 def always_cublas(variant: Variant) -> Variant:
-    return variant._replace(cublas_rows=sizes.DECODE_ROWS + 1)
+    return variant._replace(cublas_rows=shapes.DECODE_ROWS + 1)
 
 
 def relative_error(got: Rows, expected: Rows) -> float:

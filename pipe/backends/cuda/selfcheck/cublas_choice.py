@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipe.backends.cuda.costs import CALL_SECONDS
 from pipe.backends.cuda.fusion import schedule
-from pipe.backends.cuda.sizes import multiplied, suits_cublas
+from pipe.backends.cuda.launches.shapes import multiplied, suits_cublas
 from pipe.program import ops
 from pipe.program.program import Program
 

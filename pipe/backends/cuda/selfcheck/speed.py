@@ -20,6 +20,7 @@ from pipe.backends.cuda.device.measure import Probe, probing
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import named
 from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.selfcheck import cublas_choice
 from pipe.backends.cuda.selfcheck.cases import ROUNDED_ACTIVATIONS, Builder, attention_name, row_width
 from pipe.backends.cuda.selfcheck.compare import ProgramRunner, relative_error
@@ -97,11 +98,11 @@ def beside_plain(
     timed: dict[str, tuple[_Record, Capacity, int]] = {}
     for op, capacity in work:
         if isinstance(op, ops.Attention):
-            rows = max(min(_MOST_QUERY_VALUES // op.queries.width, 2 * ROWS), 2 * sizes.DECODE_ROWS)
+            rows = max(min(_MOST_QUERY_VALUES // op.queries.width, 2 * ROWS), 2 * shapes.DECODE_ROWS)
             timed[attention_name(op, capacity)] = partial(_attention, op), capacity, rows
-        elif sizes.on_tensor_cores(op, ROWS):
+        elif shapes.on_tensor_cores(op, ROWS):
             matmul, use = (_experts, "experts") if isinstance(op, ops.Experts) else (_linear, "dense")
-            for kind in (matrix.type for group in sizes.multiplied(op) for matrix in group):
+            for kind in (matrix.type for group in shapes.multiplied(op) for matrix in group):
                 timed[f"{named('matmul', kind)}, {use}"] = partial(matmul, kind), capacity, ROWS
     variants = variant, variant._replace(tensor_cores=False)
     with progress("Timing the kernels", len(timed)) as advance:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Source
+from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.selfcheck.cases import Builder
 from pipe.backends.cuda.selfcheck.compare import Comparison
 from pipe.formats.quants import quant_type
@@ -97,9 +97,9 @@ def loop_excess(shorter, longer):
 def test_the_matmuls_loop(tmp_path, kind, is_aligned, most_in_a_step):
     def count(width):
         build = Builder(tmp_path / "weights")
-        stack = build.tensor(quant_type(kind), 1, sizes.TILE_ROWS, width)
-        out = build.op(ops.HeadLinear, sizes.TILE_ROWS, build.input(width), stack)
-        return count_chunk("matmul.cu", build, out, sizes.TILE_TOKENS)
+        stack = build.tensor(quant_type(kind), 1, shapes.TILE_ROWS, width)
+        out = build.op(ops.HeadLinear, shapes.TILE_ROWS, build.input(width), stack)
+        return count_chunk("matmul.cu", build, out, shapes.TILE_TOKENS)
 
     excess = loop_excess(count(256), count(768))
     assert excess.wavefronts <= MOST and excess.step_sectors <= most_in_a_step
@@ -111,7 +111,7 @@ def test_the_matmuls_loop(tmp_path, kind, is_aligned, most_in_a_step):
     [((128,), "f16"), ((128,), "q8_0"), ((576, 512), "f16")],
 )
 def test_attentions_loop(tmp_path, monkeypatch, dims, kind):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", 1)
 
     def count(start):
         build, cache = Builder(tmp_path), ops.KvCache(0, 1, *dims)

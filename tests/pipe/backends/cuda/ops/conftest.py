@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.launches.shapes import TILE_VALUES
 from pipe.backends.cuda.selfcheck.compare import Comparison
-from pipe.backends.cuda.sizes import TILE_VALUES
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pipe.backends.cuda import sizes
 from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.launches import shapes
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, Chunk, StateCopy, Window
 from pipe.program.ops import KvCache
 from tests.support.models.random_weights import random_tensor
@@ -64,7 +64,7 @@ def test_scattered_blocks(build, rng, heads, shape):
 
 @pytest.mark.parametrize("most_splits", [1, 2])
 def test_a_warp_takes_several_blocks(build, rng, monkeypatch, most_splits):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", most_splits)
     widths, pair = attention(build, 2, cache := KvCache(0, 1, 16))
     converse(rng, pair, widths, cache, TABLES, BATCHES)
 
@@ -80,7 +80,7 @@ def test_many_splits_are_merged(build, rng):
 @pytest.mark.parametrize("most_splits", [1, 2, 256])
 @pytest.mark.parametrize("window", [Window(40, True), Window(32, True), Window(21, False), Window(1, False)])
 def test_windows_never_touch_dropped_blocks(build, rng, monkeypatch, window, most_splits):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", most_splits)
     widths, pair = attention(build, 3, cache := KvCache(0, 1, 16, window=window))
     converse(rng, pair, widths, cache, TABLES, BATCHES)
 
@@ -122,20 +122,20 @@ def test_tensor_cores(build, rng, heads, shape, types, variant):
 @pytest.mark.parametrize("most_splits", [1, 2, 256])
 @pytest.mark.parametrize("window", [None, Window(40, True), Window(21, False), Window(1, False)])
 def test_windows_and_splits_on_tensor_cores(build, rng, monkeypatch, window, most_splits):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", most_splits)
     widths, pair = attention(build, 5, cache := KvCache(0, 1, 16, window=window), AMPERE)
     converse(rng, pair, widths, cache, TABLES, ([61, 2], [2, 33], [60, 0]), IN_FLOAT16)
 
 
 def test_steps_of_half_a_block_follow_a_window(build, rng, monkeypatch):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", 2)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", 2)
     widths, pair = attention(build, 1, cache := KvCache(0, 1, 200, window=Window(43, False)), AMPERE)
     converse(rng, pair, widths, cache, TABLES, ([61, 0], [66, 0]), IN_FLOAT16)
 
 
 @pytest.mark.parametrize("slope", [0.05, 3, -3])
 def test_scores_that_keep_rising_or_falling(build, rng, monkeypatch, slope):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", 1)
     widths, pair = attention(build, 1, KvCache(0, 1, 16), AMPERE, micro_batch_tokens=128)
     queries, keys, values = (normal(rng, 128, width) for width in widths)
     queries[:, 0], keys[:, 0] = 2 * np.log(2), slope * np.arange(128)  # whole powers of two, once scaled
@@ -146,7 +146,7 @@ def test_scores_that_keep_rising_or_falling(build, rng, monkeypatch, slope):
 @pytest.mark.parametrize("most_splits", [1, 256])
 @pytest.mark.parametrize("window", [None, Window(21, False)])
 def test_sinks(build, rng, monkeypatch, window, most_splits):
-    monkeypatch.setattr(sizes, "_MOST_SPLITS", most_splits)
+    monkeypatch.setattr(shapes, "_MOST_SPLITS", most_splits)
 
     def body(record, *inputs):
         return record.attention(*inputs, cache, 0.5, record.vector("sinks", 4))

@@ -16,6 +16,7 @@ from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.executor import LEAST_FREE_BYTES, LONG_GRAPH_BYTES, Executor
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error
 from pipe.backends.torch.backend import TorchBackend
@@ -80,7 +81,7 @@ def test_long_graphs_do_what_launches_do_and_their_padding_writes_nothing(record
             rows = sum(len(chunk.tokens) for chunk in chunks)
             inputs = [normal(rng, rows, 64), normal(rng, rows, 5)]
             out, cache = run(replaying, chunks, inputs)
-            with patch.object(sizes, "long_bucket", lambda rows, most: rows):
+            with patch.object(shapes, "long_bucket", lambda rows, most: rows):
                 unpadded_out, unpadded_cache = run(launching, chunks, inputs)
             assert_close(out, unpadded_out, 1e-3)  # more rows may have fewer splits
             np.testing.assert_array_equal(cache, unpadded_cache)
@@ -191,7 +192,7 @@ def test_no_batch_needs_more_workspace_than_the_largest(last_layer):
             assert all(size <= largest[name] for name, size in needs.items())
             assert all(size <= grouped[name] for name, size in sizes.matmul_temporaries(op, rows).items())
             if isinstance(op, ops.Attention):
-                assert 4 * rows * sizes.splits(op, rows, capacity) * op.out.width <= needs["partials"]
+                assert 4 * rows * shapes.splits(op, rows, capacity) * op.out.width <= needs["partials"]
 
 
 def test_sizing_needs_neither_torch_nor_cuda():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
-from pipe.backends.cuda.sizes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
+from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
 from tests.support.models.random_weights import random_tensor
