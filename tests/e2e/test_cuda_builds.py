@@ -42,7 +42,7 @@ MIXED_KV = [
     STANDARD.source("flash_attention.cu", (flash_kernel(KvCache(0, 1, 128), Capacity(1, 1, 1, **types)),))
     for types in ({"key_type": "q8_0"}, {"value_type": "q8_0"})
 ]
-SAMPLED_FILES = ("products.cu", "attention.cu", "matmul.cu", "flash_attention.cu")
+SAMPLED_FILES = ("gemv.cu", "attention.cu", "matmul.cu", "flash_attention.cu")
 FLOAT_KERNELS = ("matmul<F32>", "matmul<F16>", "matmul<BF16>", "flash_attend<")
 
 
@@ -92,7 +92,7 @@ def test_the_kernels_build_and_no_decode_matmul_spills(selftest, monkeypatch):
     build_one, standard = builds._build, every_source(STANDARD)
 
     def build_sample(source, architecture):
-        is_wanted = source in standard or EVERY_BUILD or source.file == "products.cu"
+        is_wanted = source in standard or EVERY_BUILD or source.file == "gemv.cu"
         is_wanted &= architecture in built_for(source)
         return build_one(source, architecture) if is_wanted else ({}, [])
 

@@ -31,7 +31,9 @@ _ROWWISE = _Unit(
         *("quantize", "hadamard", "normalize"),
     ),
 )
-_PREFILL = _Unit("prefill.cu", ("sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish"))
+_MATMUL_SUPPORT = _Unit(
+    "matmul_support.cu", ("sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish")
+)
 _ROUTING = _Unit("routing.cu", ("route", "mask_route"))
 MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply", "fetch_words"))
 _ON_TENSOR_CORES = ("matmul.cu", "flash_attention.cu")  # GPUs before Turing cannot build these
@@ -97,7 +99,7 @@ def every_source(variant: Variant) -> list[Source]:
     """Returns sources for every kernel, every type of weights and of KV cache, and the usual head sizes."""
     units = [
         _ROWWISE,
-        _PREFILL,
+        _MATMUL_SUPPORT,
         _ROUTING,
         MAILBOX,
         *(unit for kind in EVERY_TYPE for unit in _matmuls(quant_type(kind))),
@@ -119,10 +121,10 @@ def _built(units: Iterable[_Unit], variant: Variant) -> list[Source]:
 
 def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
     for projection in ops.parts(op, ops.Projection):
-        yield from (_PREFILL, *_matmuls(projection.weight.type))
+        yield from (_MATMUL_SUPPORT, *_matmuls(projection.weight.type))
     match op:
         case ops.HeadLinear():
-            yield from (_PREFILL, *_matmuls(op.stack.type))
+            yield from (_MATMUL_SUPPORT, *_matmuls(op.stack.type))
         case ops.FeedForward() | ops.Experts() if op.mlp.gate.weight.type != op.mlp.up.weight.type:
             yield _gate_and_up(op.mlp.gate.weight.type, op.mlp.up.weight.type)
         case ops.Route() | ops.MaskRoute():
@@ -141,12 +143,12 @@ def _matmuls(kind: QuantType) -> Iterator[_Unit]:
     projections = [named("project", kind, tokens) for tokens in (1, TOKEN_TILE)]
     others = [named("gate_and_up", kind, kind), named("mix_experts", kind)]
     others += [named("expand", kind)] if fits_float16(kind) else []
-    yield _Unit("products.cu", (*projections, *others), _codebooks(kind))
+    yield _Unit("gemv.cu", (*projections, *others), _codebooks(kind))
     yield _Unit("matmul.cu", (named("matmul", kind),), _codebooks(kind))
 
 
 def _gate_and_up(gate: QuantType, up: QuantType) -> _Unit:
-    return _Unit("products.cu", (named("gate_and_up", gate, up),), _codebooks(gate, up))
+    return _Unit("gemv.cu", (named("gate_and_up", gate, up),), _codebooks(gate, up))
 
 
 def _codebooks(*kinds: QuantType) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
 // This is the grouped matmul on tensor cores, straight on the blocks of any weight type. One launch serves
-// all experts, and a dense matrix is the case of one. prefill.cu has the kernels that come before and after.
+// all experts, and a dense matrix is the case of one. matmul_support.cu has the kernels that come before and
+// after.
 #include "codebooks.cuh"
 #include "integers.cuh"
+#include "matmul_tiles.cuh"
 #include "routes.cuh"
-#include "tiles.cuh"
 
 // Adds the sums of all splits of the width, in a fixed order. Returns true in the block that has them, which
 // is the last to arrive. Each split has room for the sums of `room` tokens.
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
         multiply_step(step, tile.count, sums);
         __syncthreads();
     }
-    if (!Type::kQuantized && !kSame<Type, F16>) row_scales.undo(sums);
+    if (step.kIsScaled) row_scales.undo(sums);
     if (to.splits > 1) {
         const int number = (blockIdx.z / to.splits * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
         const int room = min((tokens + 7) / 8 * 8, kTileTokens);

@@ -10,7 +10,7 @@ from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.program import ops
 from pipe.units import ceil_div
 
-_MOST_WARPS = 8  # kWarps of kernels/products.cu
+_MOST_WARPS = 8  # kWarps of kernels/gemv.cu
 _WARP_ROWS = 4  # and its kRows
 _BUSY_WARPS = 2048  # with fewer in a launch, a large GPU's memory idles
 _MOST_BLOCKS = 65535  # along a grid's second axis

@@ -14,7 +14,7 @@ from pipe.units import ceil_div, round_up
 
 DECODE_ROWS = 32  # up to here, a micro-batch is padded, and is one graph that asks the pool itself
 MATMUL_ROWS = 9  # from here on, matmuls run on tensor cores
-TILE_ROWS, TILE_TOKENS, MMA_TOKENS, _STEP_BYTES = 128, 64, 16, 128  # as in kernels/tiles.cuh
+TILE_ROWS, TILE_TOKENS, MMA_TOKENS, _STEP_BYTES = 128, 64, 16, 128  # as in kernels/matmul_tiles.cuh
 MOST_SPLIT_BLOCKS = 512  # in a matmul whose width is split
 _MOST_WIDTH_SPLITS, _LEAST_SPLIT_WIDTH = 8, 512
 FLASH_WARPS = 4  # as in kernels/flash_attention.cu

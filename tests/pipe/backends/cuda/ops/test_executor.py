@@ -324,9 +324,15 @@ ON_FEW_ROWS, ON_TENSOR_CORES = "Linear Q4_0, 19 rows", "Linear Q4_0, on tensor c
             0,
             [ON_FEW_ROWS],
         ),
-        ("products.cu", "int part = 0; part < blockDim.y", "int part = 0; part < 1", 0, [ON_FEW_ROWS]),
-        ("tiles.cuh", "lifted.y, 2 * m,", "lifted.z, 2 * m,", 0, [ON_TENSOR_CORES]),
-        ("prefill.cu", "* 0x1p-13f", "* 0x1p-23f", 33, [f"{ON_FEW_ROWS}, by cuBLAS"]),  # float16 overflows
+        ("gemv.cu", "int part = 0; part < blockDim.y", "int part = 0; part < 1", 0, [ON_FEW_ROWS]),
+        ("matmul_tiles.cuh", "lifted.y, 2 * m,", "lifted.z, 2 * m,", 0, [ON_TENSOR_CORES]),
+        (
+            "matmul_support.cu",
+            "* 0x1p-13f",
+            "* 0x1p-23f",
+            33,
+            [f"{ON_FEW_ROWS}, by cuBLAS"],
+        ),  # float16 overflows
     ],
 )
 def test_the_verification_names_a_wrong_kernel(record, rng, file, old, new, cublas_rows, names):

@@ -19,7 +19,7 @@ print(at_load._code_digest())
 """
 
 
-@pytest.mark.parametrize("name", ["kernels/products.cu", "kernels/quants.cuh", "launches/gemv.py"])
+@pytest.mark.parametrize("name", ["kernels/gemv.cu", "kernels/quants.cuh", "launches/gemv.py"])
 def test_a_changed_kernel_or_launch_changes_the_digest(tmp_path, name):
     def digest():
         return subprocess.check_output([sys.executable, "-c", DIGEST, copy])

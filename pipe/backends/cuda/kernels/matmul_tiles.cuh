@@ -49,6 +49,8 @@ struct RowScales {
 
 // A Step is what all types have in shared memory.
 struct Step {
+    static constexpr bool kIsScaled = false;  // by RowScales
+
     StepRow weights[kTileWarps][kWarpRows], tokens[kTileTokens];
 
     static DEVICE int warp() { return threadIdx.x / WARP; }
