@@ -101,7 +101,6 @@ SANITIZED_TESTS ?= $(addprefix tests/pipe/,backends/test_kernels.py backends/tes
 
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
 sanitize: $(VENV)/.installed $(VENV)/.dev
-	$(INSTALL) cmake ninja 'nanobind>=2.4,<4'
 	cmake -G Ninja -S . -B $(SANITIZED) -DCMAKE_BUILD_TYPE=Debug \
 		-DCMAKE_CXX_FLAGS_DEBUG='$(SANITIZERS)' -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"

@@ -30,6 +30,10 @@ class Turn(NamedTuple):
     computed: int  # of the prompt's tokens
     tokens: list[Token]
 
+    @property
+    def answer(self) -> list[object]:
+        return [(token.id, token.top_logprobs) for token in self.tokens]
+
 
 def take_turn(coordinator: Coordinator, prompt: list[int], reuse: bool = True) -> Turn:
     greedy = SamplingParams(temperature=0)
@@ -60,26 +64,16 @@ def second_turns(coordinator: Coordinator, ids: list[int], dropped: int) -> tupl
     return take_turn(coordinator, prompt), take_turn(coordinator, prompt, reuse=False)
 
 
-def agreement(reused: Turn, fresh: Turn) -> str:
-    """Says how many tokens agree. Rounding can only change the text where the best two are close."""
-    for index, (one, other) in enumerate(zip(reused.tokens, fresh.tokens, strict=True)):
-        if one.id != other.id:
-            (_, best), (_, second) = other.top_logprobs
-            return f"{index} (then a lead of {best - second:.3f} nats)"
-    return "all"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--tokens", type=int, default=2000, help="in the first turn's prompt")
     parser.add_argument("--text", type=Path, help="take prompts from this file; default: random token ids")
-    parser.add_argument("--chunk", type=int, help="tokens per micro-batch; up to 3 all round alike")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    settings = Settings(devices=args.devices, context=args.tokens + 256, parallel=1, micro_batch=args.chunk)
+    settings = Settings(devices=args.devices, context=args.tokens + 256, parallel=1)
     checkpoint = open_model(args.model)
     text = load_tokenizer(checkpoint).encode(read_prompt(str(args.text))) if args.text else None
     rows = []
@@ -97,11 +91,10 @@ def main() -> None:
                 median_and_range(fresh),
                 f"{median(fresh) / median(reused):.1f}x",
             ]
-            rows.append(
-                [name, str(pairs[0][0].computed), *times, ", ".join(agreement(*pair) for pair in pairs)]
-            )
+            alike = sum(one.answer == other.answer for one, other in pairs)
+            rows.append([name, str(pairs[0][0].computed), *times, f"{alike} of {len(pairs)}"])
     columns = ["second turn", "tokens computed", "ms with reuse", "ms without", "gain"]
-    print_table([*columns, f"greedy tokens alike, of {ANSWER_TOKENS}"], rows)
+    print_table([*columns, "with the same log-probabilities"], rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from statistics import median
 
 from bench.support import contenders
 from bench.support.contenders import (
-    BATCH_DECODE,
+    BATCH_DECODES,
     DECODE,
     DEEP_DECODE,
     IK,
@@ -28,7 +28,7 @@ from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 
-WORKS = (DECODE, DEEP_DECODE, BATCH_DECODE, PREFILL, LONG_PREFILL)
+WORKS = (DECODE, DEEP_DECODE, *BATCH_DECODES.values(), PREFILL, LONG_PREFILL)
 COLUMNS = ["file", "work", PIPE, LLAMA, "ratio", IK, "ratio"]
 SHORT_FORMS = {LONG_PREFILL: PREFILL, DEEP_DECODE: DECODE}
 HOPELESS = 0.8  # a setting whose best round is below this share of another's median takes no more turns

@@ -14,7 +14,7 @@ SHORT_PROMPT, LONG_PROMPT, SEQUENCES = 512, 4096, 16
 STEPS, FEW_STEPS = 64, 16
 
 DECODE, DEEP_DECODE = "decode", f"decode at depth {LONG_PROMPT:,}"
-BATCH_DECODE = f"decode, {SEQUENCES} sequences"
+BATCH_DECODES = {count: f"decode, {count} sequences" for count in (4, SEQUENCES)}
 PREFILL, LONG_PREFILL = f"prefill {SHORT_PROMPT}", f"prefill {LONG_PROMPT:,}"
 PIPE, LLAMA, IK = "pipe", "llama.cpp", "ik_llama.cpp"
 
@@ -38,15 +38,16 @@ def of_pipe(coordinator: Coordinator) -> Iterator[Contender]:
         prefill = prefill_speed(coordinator, SHORT_PROMPT, seed=seed)
         return prefill, decode_speed(coordinator, STEPS, seed=seed)
 
-    def batch() -> tuple[float, ...]:
-        return (decode_speed(coordinator, FEW_STEPS, SEQUENCES, seed=next(seeds)),)
+    def batch(sequences: int) -> tuple[float, ...]:
+        return (decode_speed(coordinator, FEW_STEPS, sequences, seed=next(seeds)),)
 
     def long() -> tuple[float, ...]:
         run = timed_run(coordinator, LONG_PROMPT, FEW_STEPS, seed=next(seeds))
         return run.prefill_speed, run.decode_speed
 
     yield Contender(PIPE, (PREFILL, DECODE), short)
-    yield Contender(PIPE, (BATCH_DECODE,), batch)
+    for sequences, work in BATCH_DECODES.items():
+        yield Contender(PIPE, (work,), partial(batch, sequences))
     yield Contender(PIPE, (LONG_PREFILL, DEEP_DECODE), long)
 
 
@@ -64,11 +65,12 @@ def of_llama_cpp(folder: Path, model: Path, threads: int) -> Iterator[Contender]
         return tuple(llama_cpp.batched_bench(folder, model, f"{setting} {shape}"))[wanted]
 
     for repack, flash in llama_cpp.SETTINGS:
-        measures = {
+        measures: dict[tuple[str, ...], Callable[[], tuple[float, ...]]] = {
             (PREFILL, DECODE): partial(short, repack, flash),
-            (BATCH_DECODE,): partial(batched, repack, flash, DECODE_PROMPT, SEQUENCES, slice(1, 2)),
             (LONG_PREFILL, DEEP_DECODE): partial(batched, repack, flash, LONG_PROMPT, 1, slice(2)),
         }
+        for sequences, work in BATCH_DECODES.items():
+            measures[work,] = partial(batched, repack, flash, DECODE_PROMPT, sequences, slice(1, 2))
         for works, measure in measures.items():
             yield Contender(LLAMA, works, measure, llama_cpp.setting_name(repack, flash), repack)
 

@@ -31,7 +31,8 @@ class IntegerType(QuantType):
 
     Signed types have no offset.
 
-    `per_token` asks for one activation scale for each token. `pipe.formats.integers` has the layout.
+    `per_token` says that the sdnq package gives each token one activation scale; pipe's are always finer.
+    `pipe.formats.integers` has the layout.
     """
 
     bits: int

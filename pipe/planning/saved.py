@@ -246,7 +246,8 @@ def _merged(saved: SavedPlan, asked: Settings) -> Settings:
     open_names = [
         name for name in stored.keys() - asked.given if getattr(asked, name) == getattr(unset, name)
     ]
-    if asked.micro_batch and not asked.asks_for_drafts:  # later on, a saved -ub looks like a given one
+    # Later on, a saved -ub looks like a given one.
+    if "cuda" in saved.devices and asked.micro_batch and not asked.asks_for_drafts:
         asked = replace(asked, speculation="off")
     return replace(asked, **{name: stored[name] for name in open_names})
 

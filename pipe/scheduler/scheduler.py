@@ -23,9 +23,9 @@ from pipe.scheduler.prefix_cache import PrefixMatch
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.units import ceil_div
 
-# A prompt's tail is a chunk of its own, so that a repeat of the request resumes there and gets the same bits.
-# Recurrent state cannot be rewound, so its tail spans what a template may render otherwise in the next turn.
-TAIL_TOKENS, RECURRENT_TAIL_TOKENS = 1, 8
+# Recurrent state cannot be rewound, so a snapshot is taken this far before a prompt's end. That spans what a
+# template may render otherwise in the next turn.
+TAIL_TOKENS = 8
 _LEAST_BRANCH_GAIN = 2 * BLOCK_TOKENS  # the tokens that a snapshot where two prompts part must save
 _MOST_LEADERS = 2  # one to compute a shared start, and one to take a snapshot at its end
 _quick_chunk = partial(tuple.__new__, Chunk)  # a named tuple's own constructor is written in Python
@@ -69,7 +69,6 @@ class Scheduler:
         self._draft_chunks = DraftChunks(
             self.tables, limits.rows_with_drafts, limits.header_bytes, limits.spare_states
         )
-        self._tail_tokens = RECURRENT_TAIL_TOKENS if RECURRENT in limits.blocks else TAIL_TOKENS
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first
         self._prefilling: dict[Sequence, None] = {}  # those of them that do not decode yet
@@ -232,7 +231,7 @@ class Scheduler:
             if sequence.leader:
                 sequence.leaders_followed += 1
                 continue
-            sequence.cuts = self._cuts(sequence, match)
+            sequence.cuts, sequence.prefill_end = self._cuts(sequence, match), len(sequence.tokens)
             stop = _chunk_end(sequence, match.length, room - batch.prompt_tokens)
             if not self.tables.open(sequence, match, stop, batch):
                 break
@@ -259,12 +258,14 @@ class Scheduler:
         return None
 
     def _cuts(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
-        """Returns where chunks must end. If nothing is cached, that depends on the length alone."""
-        tail = len(sequence.tokens) - self._tail_tokens
-        if not sequence.caches or tail < BLOCK_TOKENS or tail <= match.length:
+        """Returns where chunks must end, for snapshots of recurrent state."""
+        tail = len(sequence.tokens) - TAIL_TOKENS
+        if RECURRENT not in self._limits.blocks or not sequence.caches:
             return ()
-        branches = match.length + _LEAST_BRANCH_GAIN <= match.known <= tail - self._tail_tokens
-        return (match.known, tail) if branches and RECURRENT in self._limits.blocks else (tail,)
+        if tail < BLOCK_TOKENS or tail <= match.length:
+            return ()
+        branches = match.length + _LEAST_BRANCH_GAIN <= match.known <= tail - TAIL_TOKENS
+        return (match.known, tail) if branches else (tail,)
 
     def _has_room(self, batch: Batch, room: int, sequence: Sequence) -> bool:
         fits = batch.header_bytes + _header_bytes(sequence) <= self._limits.header_bytes
@@ -323,6 +324,4 @@ def _header_bytes(sequence: Sequence) -> int:
 
 def _is_computing(leader: Sequence | None) -> bool:
     """Says whether it has yet to get through the tokens that it was admitted with."""
-    return bool(
-        leader and leader.running and leader.caches and leader.cuts and leader.done <= leader.cuts[-1]
-    )
+    return bool(leader and leader.running and leader.caches and leader.done < leader.prefill_end)

@@ -38,6 +38,7 @@ class Sequence:
     tables: dict[str, list[int]] = field(default_factory=dict)
     path: list[PrefixNode] = field(default_factory=list)  # its whole blocks in the prefix cache
     cuts: tuple[int, ...] = ()  # positions at which a chunk must end
+    prefill_end: int = 0  # how many tokens it was admitted with
     settle_at: int = 0  # its blocks need no attention until `done` gets here
     leader: "Sequence | None" = None  # computes the start of its prompt
     leaders_followed: int = 0

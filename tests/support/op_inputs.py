@@ -18,6 +18,13 @@ def exact_in_int8(rng, tokens, width):
     return scaled.reshape(tokens, -1)[:, :width].astype(np.float32)
 
 
+def rounded_to_int8(x, block):
+    """With a scale for each `block` values."""
+    blocks = x.reshape(-1, block).astype(float)
+    scales = abs(blocks).max(1, keepdims=True) / 127
+    return (np.round(blocks / scales) * scales).reshape(x.shape)
+
+
 def stateless(pair, *inputs):
     return pair.both([Chunk([0] * len(inputs[0]), 0, {})], inputs)
 

@@ -12,6 +12,7 @@ import numpy as np
 from pipe.backends.cpu.arena import Arena
 from pipe.formats.io.direct import DISK_BLOCK
 from pipe.native import loader
+from tests.support.intrinsics import build
 
 _libc, _take_from_arena = ctypes.CDLL(None), Arena.take
 
@@ -35,6 +36,7 @@ def _install(path):
     spec.loader.exec_module(module)
     loader.instruction_sets = lambda: [name.removeprefix("_kernels_")]
     Arena.take = _take_apart
+    build.EMULATED.clear()
 
 
 # Taken out, so that the processes that tests start run as usual.

@@ -82,9 +82,9 @@ class CpuBackend:
         bodies = [arena.take_zeros(body_bytes).view(np.float32) for _ in range(capacity.frames)]
         head = arena.take_zeros(head_bytes).view(np.float32)
         workspace = arena.take_zeros(sizes.workspace_bytes(program, capacity))
-        thread_pool = self._kernels.ThreadPool(threads)
+        self.thread_pool = self._kernels.ThreadPool(threads)
         *self._frames, self._head_frame = (
-            _CpuFrame(number, floats, self._kernels.Runner(thread_pool, floats, workspace))
+            _CpuFrame(number, floats, self._kernels.Runner(self.thread_pool, floats, workspace))
             for number, floats in enumerate([*bodies, head])
         )
         lowered = partial(_Lowered, lowering=self._lowering, kernels=self._kernels)

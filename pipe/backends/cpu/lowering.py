@@ -1,12 +1,14 @@
 """Lowering turns a segment's ops into calls of the C++ kernels."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from math import prod
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from pipe.backends.cpu.sizes import jobs
 from pipe.experts.cache import ExpertCache
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import Bytes
@@ -32,9 +34,17 @@ class Lowering:
 
     def lower(self, steps: Sequence[ops.Op], layout: FrameLayout) -> Any:
         native = self._kernels.Segment()
-        for op in steps:
-            values = ops.parts(op, ops.Value)
-            self._append(native, op, {value: self.place(value, layout) for value in values})
+        for job in jobs(steps):
+            at = {value: self.place(value, layout) for op in job for value in ops.parts(op, ops.Value)}
+            if linears := [op for op in job if isinstance(op, ops.Linear)]:
+                outs = sorted((layout.offsets[op.out], op.out.width) for op in linears)
+                assert all(sum(one) <= other[0] for one, other in pairwise(outs)), (
+                    "a matmul's result is unused"
+                )
+                matrices = [self._matrix(op.projection.weight, op.projection.bias) for op in linears]
+                native.linears([at[op.out] for op in linears], at[linears[0].x], matrices)
+            else:
+                self._append(native, job[0], at)
         return native
 
     def place(self, value: ops.Value, layout: FrameLayout) -> Any:
@@ -63,8 +73,6 @@ class Lowering:
                 native.norm(out, at[op.x], weight, op.epsilon)
             case ops.PositionScale():
                 native.position_scale(out, at[op.x], op.gain, op.step, op.offset)
-            case ops.Linear():
-                native.linear(out, at[op.x], self._matrix(op.projection.weight, op.projection.bias))
             case ops.HeadLinear():
                 native.head_linear(out, at[op.x], self._matrix(op.stack))
             case ops.Columns():

@@ -1,18 +1,20 @@
 """These are the sizes of the cpu back end's memory. The planner and the allocator both use them."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, block_bytes
-from pipe.formats.quants import IntegerType
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.kv_types import GROUP_DIMS, row_bytes, stored_types
 from pipe.program.program import Program
-from pipe.units import round_up
+from pipe.units import ceil_div, round_up
 
 ALIGN = 64
 # As in pipe/native/matmul/activations.h. The kernels refuse buffers that are too small.
-_SPAN_VALUES, _SPAN_BYTES = 256, 768
+_SPAN_VALUES, _SPAN_BYTES = 256, 352
 # As in pipe/native/ops/attention.cpp.
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
 
@@ -45,10 +47,15 @@ def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
     )
 
 
+def jobs(steps: Iterable[ops.Op]) -> list[list[ops.Op]]:
+    """Returns the ops in groups that run as one: neighbouring matmuls of one input, or else a single op."""
+    return [list(job) for _, job in groupby(steps, lambda op: op.x if isinstance(op, ops.Linear) else id(op))]
+
+
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
     """Returns room for the temporaries of whichever op needs most."""
     segments = ((program.body, capacity.micro_batch_tokens), (program.head, capacity.head_rows))
-    return max(_temporaries(op, rows) for segment, rows in segments if segment for op in segment.ops)
+    return max(_temporaries(job, rows) for segment, rows in segments if segment for job in jobs(segment.ops))
 
 
 def footprint(program: Program, capacity: Capacity) -> Footprint:
@@ -65,29 +72,30 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     )
 
 
-def _temporaries(op: ops.Op, rows: int) -> int:
-    match op:
+def _temporaries(job: Sequence[ops.Op], rows: int) -> int:
+    match op := job[0]:
         case ops.Linear():
-            return _quantized(rows, op.x.width)
+            weights = (each.projection.weight for each in job if isinstance(each, ops.Linear))
+            return _quantized(rows, op.x.width, *weights)
         case ops.HeadLinear():
-            return _quantized(rows * op.stack.shape[0], op.stack.shape[2])
+            return _quantized(rows * op.stack.shape[0], op.stack.shape[2], op.stack)
         case ops.Attention():
             parts = min(rows, _MOST_SPLIT_ROWS) * op.queries.width // op.cache.head_dim * _SPLITS
             return aligned(parts * _PART_BYTES) + aligned(4 * parts * op.cache.value_dim)
         case ops.FeedForward():
-            return _quantized(rows, op.x.width) + _hidden(rows, op.mlp)
+            return _in_mlp(rows, rows, op.x.width, op.mlp)
         case ops.Experts():
             pairs = rows * op.used
-            return _quantized(rows, op.x.width) + _hidden(pairs, op.mlp) + aligned(4 * pairs * op.out.width)
+            return _in_mlp(rows, pairs, op.x.width, op.mlp) + aligned(4 * pairs * op.out.width)
     return 0
 
 
-def _quantized(rows: int, width: int) -> int:
-    return rows * round_up(width, _SPAN_VALUES) // _SPAN_VALUES * _SPAN_BYTES
+def _quantized(rows: int, width: int, *weights: Tensor) -> int:
+    """Returns room for the int8 forms of an input. Each quantized type may want its own."""
+    forms = len({weight.type for weight in weights if weight.type.block_size > 1})
+    return forms * aligned(rows * ceil_div(width, _SPAN_VALUES) * _SPAN_BYTES)
 
 
-def _hidden(rows: int, mlp: ops.Mlp) -> int:
-    kind, floats = mlp.down.weight.type, aligned(4 * rows * mlp.hidden_width)
-    if kind.block_size == 1:
-        return floats
-    return _quantized(rows, mlp.hidden_width) + floats * (isinstance(kind, IntegerType) and kind.per_token)
+def _in_mlp(rows: int, pairs: int, width: int, mlp: ops.Mlp) -> int:
+    hidden = aligned(4 * pairs * mlp.hidden_width) + _quantized(pairs, mlp.hidden_width, mlp.down.weight)
+    return _quantized(rows, width, mlp.gate.weight, mlp.up.weight) + hidden

@@ -15,8 +15,8 @@
 #include "ops/sampling.h"
 #include "runtime/bandwidth.h"
 #include "runtime/segment.h"
-
 #include "runtime/spin.h"
+
 namespace nb = nanobind;
 
 namespace {
@@ -124,7 +124,9 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     module.def("read_through", read_array);
     module.def("spin_while_not_ready", spin_while_not_ready, nb::call_guard<nb::gil_scoped_release>());
     module.def("draw_token", draw_from);
-    nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+    nb::class_<ThreadPool>(module, "ThreadPool")
+        .def(nb::init<int>())
+        .def_prop_ro("barriers", &ThreadPool::barriers);
     nb::class_<Runner>(module, "Runner")
         .def("__init__", make_runner, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
@@ -146,7 +148,7 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("add", appends(add))
         .def("norm", appends(norm))
         .def("position_scale", appends(position_scale))
-        .def("linear", appends(linear))
+        .def("linears", appends(linears))
         .def("head_linear", appends(head_linear))
         .def("gate", appends(gate))
         .def("soft_cap", appends(soft_cap))

@@ -5,48 +5,41 @@
 
 #include "simd/simd.h"
 
-constexpr int kBlock = 32;  // activations that share a scale
+constexpr int kBlock = 32;  // the weights of a small block; quantized rows are whole ones
 constexpr int kSpan = 256;  // the kernels' step along a row: one K-quant block, or eight small ones
-constexpr int kBlocksPerSpan = kSpan / kBlock, kRunsPerSpan = kSpan / kRunBytes;
-// Up to this many tokens, a token's results do not depend on the others. Beyond it, tiles are faster.
-constexpr int kMostRowTokens = 8;
-constexpr int kRunWords = kRunBytes / 4;
+constexpr int kLeastGroup = 16;
 
-// Where matmuls keep each run of a span in a lane of its own: the 16 runs, transposed as a square.
-constexpr int lane_of_run(int run) { return run % 4 * 4 + run / 4; }
-constexpr int run_of_lane(int lane) { return lane_of_run(lane); }
+// A Rounding says how a type of weights wants its activations. Matrices with the same one can share them.
+struct Rounding {
+    int block = 0;         // the activations that share a scale: kBlock or kSpan; 0 leaves them floats
+    int group = 0;         // the weights that share a scale
+    int zero = 0;          // the code of a weight of 0, unless there are offsets
+    bool offsets = false;  // whether each group subtracts a multiple of its activations' sum
+    int largest = 0;       // code, where `block` is kSpan
 
-// A QuantizedSpan is one span of activations as int8, in a format that serves every weight type. Sums are of
-// the rounded values; they settle the weights' offsets. The last span of a row is filled up with zeros.
-struct alignas(kCacheLine) QuantizedSpan {
-    int8_t codes[kSpan];
-    float block_scales[kBlocksPerSpan], block_sums[kBlocksPerSpan];
-    float run_scales[kRunsPerSpan], run_sums[kRunsPerSpan];  // the same for each 16 values
-    int32_t lane_words[kRunWords][kRunsPerSpan];             // the codes again, with a run to each lane
-    float lane_scales[kRunsPerSpan];
-
-    template <int kGroup>
-    const float* scales() const {
-        return kGroup == kBlock ? block_scales : run_scales;
-    }
-    template <int kGroup>
-    const float* sums() const {
-        return kGroup == kBlock ? block_sums : run_sums;
-    }
+    bool operator==(const Rounding&) const = default;
 };
 
-// Activations are the input rows of a matmul. Only the forms that the weights need are filled in.
+// A QuantizedSpan is one span of activations as int8.
+struct alignas(32) QuantizedSpan {
+    int8_t codes[kSpan];
+    union {
+        int32_t starts[kSpan / kLeastGroup];     // of each group's dot product: what cancels the zero
+        int16_t code_sums[kSpan / kLeastGroup];  // of each group, for integer offsets
+        float sums[kSpan / kLeastGroup];         // and for float ones
+    };
+    float scales[kSpan / kBlock];
+};
+
+// Activations are the input rows of a matmul. Only the form that the weights need is filled in.
 struct Activations {
     int width = 0;
     const float* floats = nullptr;
     const QuantizedSpan* spans = nullptr;
-    bool token_scales = false;  // whether all blocks of a row have the same scale
 
     const float* float_row(int row) const { return floats + size_t(row) * width; }
     const QuantizedSpan* span_row(int row) const { return spans + size_t(row) * divide_up(width, kSpan); }
 };
 
-// Quantizes columns [first, first + count) of a row of `width`. All three are multiples of kBlock.
-void quantize(const float* values, int first, int count, int width, QuantizedSpan* row);
-// Quantizes a whole row under one scale.
-void quantize_token(const float* values, int width, QuantizedSpan* row);
+// Quantizes `count` values, a multiple of kBlock, from the start of a span on.
+void quantize(const float* values, int count, const Rounding& rounding, QuantizedSpan* spans);

@@ -1,171 +1,120 @@
 #include "matmul/gemm.h"
 
+#include <span>
+
 namespace {
 
-constexpr int kPanelSpans = 2, kPanelColumns = kPanelSpans * kSpan;
-constexpr int kTileTokens = kRegisters == 32 ? 6 : 4;
+constexpr int kTileTokens = 4;
+// Wide panels load and store the results less often. Narrow ones leave the cache to the rows that stream by.
+constexpr int kPanelSpans = 2, kMostTokensOfNarrowPanels = 32;
 
-// A PanelSpan is a PlainSpan for each row of the panel, transposed: every 32-bit word becomes a vector over
-// the rows.
-template <int kGroup>
-struct PanelSpan {
-    Bytes codes[kSpan / 4][kPanelVectors];
-    Floats scales[kSpan / kGroup][kPanelVectors], offsets[kSpan / kGroup][kPanelVectors];
-};
-
-// Products of signed codes are made from their magnitudes, with the activation's bits flipped where the code
-// is negative. Flipping gives -x - 1, so each group starts from what that leaves out. Unlike negating, it
-// takes no turn on the multiplying ports.
-template <class Kind>
-constexpr bool kFlips = Kind::kSigned && !Dot<Kind>::kRaised;
-
-template <int kGroup>
-struct FlippedSpan : PanelSpan<kGroup> {
-    Bytes flips[kSpan / 4][kPanelVectors];
-    Ints starts[kSpan / kGroup][kPanelVectors];
-};
-
-template <class Kind>
-using Panel = std::conditional_t<kFlips<Kind>, FlippedSpan<Kind::kGroup>, PanelSpan<Kind::kGroup>>;
-
-template <int kGroup>
-NOINLINE void part_signs(FlippedSpan<kGroup>& span, int vector) {
-    using SignedBytes = int8_t __attribute__((vector_size(kVectorBytes)));
-    for (int group = 0; group < kSpan / kGroup; ++group) {
-        Shorts left_out{};
-        FOR_UNROLLED (step, kGroup / 4) {
-            const int word = group * kGroup / 4 + step;
-            Bytes& codes = span.codes[word][vector];
-            const Bytes flips = span.flips[word][vector] = (Bytes)((SignedBytes)codes < 0);
-            codes = (codes ^ flips) - flips;
-            left_out -= multiply_pairs(codes, flips);
-        }
-        span.starts[group][vector] = add_pairs(left_out);
-    }
-}
-
-template <int kGroup>
-NOINLINE void interleave(const PlainSpan<kGroup> (&rows)[kLanes], PanelSpan<kGroup>& span, int vector) {
-    static_assert(sizeof span == kPanelRows * sizeof rows[0]);
-    for (size_t word = 0; word < sizeof rows[0] / 4; word += kLanes) {
-        Floats square[kLanes];
-        FOR_UNROLLED (row, kLanes)
-            square[row] = load<Floats>(reinterpret_cast<const float*>(&rows[row]) + word);
-        transpose(square);
-        FOR_UNROLLED (i, kLanes)
-            store(reinterpret_cast<Floats*>(&span) + (word + i) * kPanelVectors + vector, square[i]);
-    }
-}
-
-// The exact integer products of one group of a span with each token.
-template <class Kind, int kTokens>
-INLINE void dot_group(const Panel<Kind>& span, const QuantizedSpan* const (&inputs)[kTokens], size_t group,
-                      Ints (&dots)[kTokens][kPanelVectors]) {
-    using DotProduct = Dot<Kind>;
-    constexpr int kWords = Kind::kGroup / 4;
-    typename DotProduct::Partial partial[kTokens][kPanelVectors];
-    FOR_UNROLLED (step, kWords) {
-        const size_t word = group * kWords + step;
-        FOR_UNROLLED (t, kTokens) {
-            const Bytes input = (Bytes)splat<Ints>(load<int32_t>(inputs[t]->codes + 4 * word));
-            FOR_UNROLLED (v, kPanelVectors) {
-                if constexpr (kFlips<Kind>) {
-                    const Ints sum =
-                        add_pairs(multiply_pairs(span.codes[word][v], input ^ span.flips[word][v]));
-                    dots[t][v] = pinned((step ? dots[t][v] : span.starts[group][v]) + sum);
-                    continue;
-                }
-                if (step % DotProduct::kDepth == 0) partial[t][v] = typename DotProduct::Partial{};
-                partial[t][v] = pinned(DotProduct::add(partial[t][v], span.codes[word][v], input));
-                if ((step + 1) % DotProduct::kDepth == 0) {
-                    const Ints sum = DotProduct::finish(partial[t][v]);
-                    dots[t][v] = pinned(step < DotProduct::kDepth ? sum : dots[t][v] + sum);
-                }
-            }
-        }
-    }
-}
-
-// Adds the panel's products to `out`; the first panel of a row sets it instead.
-template <class Kind, int kTokens>
-NOINLINE void multiply_tile(const Panel<Kind>* panel, int rows, Range columns, const Activations& x,
-                            Tokens tokens, Output out) {
-    constexpr int kGroup = Kind::kGroup;
+// Adds the panel's products with some tokens to their results.
+template <class Arithmetic, int kTokens, int kVectors>
+NOINLINE void multiply_tile(const PanelSpan<Arithmetic>* panel, Range columns,
+                            const QuantizedSpan* const* rows, Floats* results, PanelPrefetcher& shared) {
+    PanelPrefetcher prefetcher = shared;
     const QuantizedSpan* inputs[kTokens];
-    FOR_UNROLLED (t, kTokens) inputs[t] = x.span_row(tokens[t]) + columns.first / kSpan;
-    Floats sums[kTokens][kPanelVectors] = {};
-
+    FOR_UNROLLED (t, kTokens) inputs[t] = rows[t] + unsigned(columns.first) / kSpan;
+    if (columns.first == 0)
+        FOR_UNROLLED (i, kTokens * kVectors) results[i] = Floats{};
     for (int left = columns.count; left > 0; left -= kSpan, ++panel) {
-        for (int group = 0; group < std::min(left, kSpan) / kGroup; ++group) {
-            Ints dots[kTokens][kPanelVectors];
-            dot_group<Kind>(*panel, inputs, group, dots);
-            FOR_UNROLLED (t, kTokens) {
-                const QuantizedSpan& input = *inputs[t];
-                const Floats input_scale = splat<Floats>(input.scales<kGroup>()[group]);
-                const Floats input_sum = splat<Floats>(input.sums<kGroup>()[group]);
-                FOR_UNROLLED (v, kPanelVectors) {
-                    Floats& sum = sums[t][v];
-                    sum = multiply_add(to_floats(dots[t][v]) * panel->scales[group][v], input_scale, sum);
-                    if (Dot<Kind>::kHasOffsets)
-                        sum = multiply_subtract(panel->offsets[group][v], input_sum, sum);
-                }
-            }
+        typename Arithmetic::template Sums<kTokens, kVectors> sums(inputs, results);
+        const int width = Arithmetic::kShared == kSpan ? kSpan : std::min(left, kSpan);
+        _Pragma("GCC unroll 1") for (int group = 0; group < width / Arithmetic::kGroup; ++group) {
+            prefetcher.step();
+            sums.add(group, panel->groups[group]);
         }
+        asm(""
+            : "+r"(sums.results));  // or the compiler keeps copies of them, for which there are no registers
+        sums.finish(panel->units);
         FOR_UNROLLED (t, kTokens) ++inputs[t];
     }
+    shared = prefetcher;
+}
 
-    FOR_UNROLLED (t, kTokens) {
-        FOR_UNROLLED (v, kPanelVectors) {
-            float* to = out[t] + v * kLanes;
-            const int count = rows - v * kLanes;
-            store_some(to, columns.first ? load_some(to, count) + sums[t][v] : sums[t][v], count);
+// Multiplies the kVectors tiles from number `first` on.
+template <class Arithmetic, int kVectors>
+void multiply_panels(Unpacker<Arithmetic> unpack, const RowTiles& tiles, int first,
+                     std::span<const QuantizedSpan* const> inputs, Output out) {
+    PanelSpan<Arithmetic> panel[kPanelSpans];
+    Floats results[kMostTokens * kVectors];
+    const Matrix& weights = tiles.weights;
+    const int tokens = inputs.size();
+    PanelPrefetcher prefetcher(
+        weights, {tiles.rows.first + tiles.rows_of(first + kVectors - 1).end(), kPanelRows},
+        weights.columns / Arithmetic::kGroup * (kVectors + divide_up(tokens, kTileTokens)));
+    const int spans = tokens > kMostTokensOfNarrowPanels ? kPanelSpans : 1;
+    for (int c = 0; c < divide_up(weights.columns, spans * kSpan); ++c) {
+        const Range columns = part_of(weights.columns, spans * kSpan, c);
+        for (int v = 0; v < kVectors; ++v) {
+            for (int s = 0; s < divide_up(columns.count, kSpan); ++s)
+                unpack(weights, tiles[first + v], c * spans + s, panel[s], v, prefetcher);
+        }
+        for (int t = 0, taken; t < tokens; t += taken) {
+            const int left = tokens - t;  // a last tile of one token would wait on its own latency
+            taken = left == kTileTokens + 1 ? kTileTokens - 1 : std::min(kTileTokens, left);
+            with_constant<kTileTokens>(taken, [&](auto count) {
+                multiply_tile<Arithmetic, count, kVectors>(panel, columns, &inputs[t], results + t * kVectors,
+                                                           prefetcher);
+                if (columns.end() < weights.columns) return;
+                FOR_UNROLLED (v, kVectors) {
+                    const Range own = tiles.rows_of(first + v);
+                    FOR_UNROLLED (i, count)
+                        store_some(out[t + i] + own.first, results[(t + i) * kVectors + v], own.count);
+                }
+            });
         }
     }
 }
 
 }  // namespace
 
-template <class Kind>
-void multiply_tiles(Unpacker<Kind::kGroup> unpack, const Matrix& weights, Range rows, const Activations& x,
-                    Tokens tokens, Output out) {
-    Panel<Kind> panel[kPanelSpans];
-    PlainSpan<Kind::kGroup> plain[kLanes] = {};
-    for (int p = 0; p < divide_up(rows.count, kPanelRows); ++p) {
-        const Range own = part_of(rows.count, kPanelRows, p);
-        for (int c = 0; c < divide_up(weights.columns, kPanelColumns); ++c) {
-            const Range columns = part_of(weights.columns, kPanelColumns, c);
-            for (int vector = 0; vector < kPanelVectors; ++vector) {
-                const Range lanes = part_of(own.count, kLanes, vector);  // spare lanes keep what they had
-                for (int s = 0; s < divide_up(columns.count, kSpan); ++s) {
-                    if (lanes.count > 0)
-                        unpack(weights, {rows.first + own.first + lanes.first, lanes.count},
-                               c * kPanelSpans + s, plain);
-                    interleave(plain, panel[s], vector);
-                    if constexpr (kFlips<Kind>) part_signs(panel[s], vector);
-                }
-            }
-            for (int t = 0; t < tokens.count; t += kTileTokens) {
-                const Tokens some = tokens.some(t, kTileTokens);
-                with_constant<kTileTokens>(some.count, [&](auto count) {
-                    multiply_tile<Kind, count>(panel, own.count, columns, x, some,
-                                               {out[t] + own.first, out.stride});
-                });
+template <class Arithmetic>
+void Panels<Arithmetic>::multiply(Unpacker<Arithmetic> unpack, const Matrix& weights, Range rows,
+                                  const Activations& x, Tokens tokens, Output out) {
+    const QuantizedSpan* inputs[kMostTokens];
+    for (int t = 0; t < tokens.count; ++t) inputs[t] = x.span_row(tokens[t]);
+    const RowTiles tiles{weights, rows};
+    for (int first = 0; first < tiles.count(); first += kPanelVectors) {
+        with_constant<kPanelVectors>(std::min(kPanelVectors, tiles.count() - first), [&](auto vectors) {
+            multiply_panels<Arithmetic, vectors>(unpack, tiles, first, {inputs, size_t(tokens.count)}, out);
+        });
+    }
+}
+
+template <class Arithmetic>
+void Panels<Arithmetic>::expand_row(Unpacker<Arithmetic> unpack, const Matrix& weights, int row, float* out) {
+    PanelSpan<Arithmetic> panel;
+    PanelPrefetcher nothing(weights, {0, 0}, 1);
+    const int zero = weights.rounding().zero;
+    for (int span = 0; span < divide_up(weights.columns, kSpan); ++span) {
+        unpack(weights, {weights.row(row), 0}, span, panel, 0, nothing);
+        for (int number = 0; number < part_of(weights.columns, kSpan, span).count / Arithmetic::kGroup;
+             ++number) {
+            const auto& group = panel.groups[number][0];
+            const auto [scale, offset] = Arithmetic::of_first_row(group, number, panel.units[0]);
+            FOR_UNROLLED (i, Arithmetic::kGroup) {
+                const uint8_t code = group.codes[i / 4][i % 4];
+                *out++ = scale * ((Arithmetic::kSigned ? int8_t(code) : code) - zero) - offset;
             }
         }
     }
 }
 
-#define INSTANTIATE(...)                                                                           \
-    template void multiply_tiles<__VA_ARGS__>(Unpacker<__VA_ARGS__::kGroup>, const Matrix&, Range, \
-                                              const Activations&, Tokens, Output)
-
-INSTANTIATE(Codes<16, 15>);
-INSTANTIATE(Codes<16, 63>);
-INSTANTIATE(Codes<16, 127>);
-INSTANTIATE(WideCodes<16>);
-INSTANTIATE(Codes<32, 15>);
-INSTANTIATE(Codes<32, 31>);
-INSTANTIATE(Codes<32, 63>);
-INSTANTIATE(Codes<32, 127>);
-INSTANTIATE(Codes<32, kSignedCodes>);
-INSTANTIATE(WideCodes<32>);
+template struct Panels<IntegerScales<16, false>>;
+template struct Panels<IntegerScales<16, true>>;
+template struct Panels<IntegerScales<32, false>>;
+template struct Panels<IntegerScales<32, true>>;
+#define INSTANTIATE(group, depth)                             \
+    template struct Panels<FloatScales<group, false, depth>>; \
+    template struct Panels<FloatScales<group, true, depth>>
+INSTANTIATE(16, 4);
+INSTANTIATE(32, 8);
+#ifndef __AVX512VNNI__
+INSTANTIATE(16, kSignedCodes);
+INSTANTIATE(16, 1);
+INSTANTIATE(32, kSignedCodes);
+INSTANTIATE(32, 4);
+INSTANTIATE(32, 2);
+INSTANTIATE(32, 1);
+#endif

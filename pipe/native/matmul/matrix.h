@@ -15,6 +15,8 @@ inline Range part_of(int total, int size, int index) {
     return {index * size, std::min(size, total - index * size)};
 }
 
+constexpr int kMostTokens = 256;  // of one matmul
+
 // Tokens says which rows of the activations take part: a range of them, or of a list of their numbers.
 struct Tokens : Range {
     const int* list = nullptr;
@@ -36,10 +38,8 @@ struct WeightType {
     int block_values, block_bytes;
     void (*multiply)(const Matrix&, Range rows, const Activations&, Tokens, Output);
     void (*expand_row)(const Matrix&, int row, float* out);
-    bool per_token = false;  // whether it asks for one activation scale for each token
+    Rounding rounding = {};
 };
-
-constexpr int kFewestRowsByToken = 32;  // SDNQ's own threshold
 
 const WeightType& weight_type(std::string_view name);
 
@@ -49,9 +49,9 @@ struct Matrix {
     const float* bias;  // may be null
     int rows, columns;
     size_t row_bytes;
+    const uint8_t* following = nullptr;  // the data of a matrix like it, which will probably be read next
 
-    bool quantized() const { return type->block_values > 1; }
-    bool scales_by_token(int batch_rows) const { return type->per_token && batch_rows >= kFewestRowsByToken; }
+    const Rounding& rounding() const { return type->rounding; }
     const uint8_t* row(int number) const { return data + number * row_bytes; }
 
     // Where experts are stacked, this matrix is the first of them.
@@ -66,5 +66,5 @@ struct Matrix {
     }
 };
 
-// A row's result depends on the number of tokens, in its rounding, but never on the range it is part of.
+// A result's bits depend on its row and its token alone.
 void multiply(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out);

@@ -4,24 +4,43 @@
 
 namespace {
 
-// A few rows alone would leave most threads idle, so their positions are dealt out to this many tasks. The
-// deal depends on the positions only, so a row's result is the same beside any other few rows.
+// Strides of positions are dealt out to this many splits, which are gathered apart and then merged in order.
+// So the result is the same whether one task takes all of a query's splits, or each has its own.
 constexpr int kSplits = 16;
+// Up to so many rows would leave threads idle without a task for each split.
+constexpr int kMostSplitRows = 8;
 
-// Writes the softmax's result, from the parts that a query has gathered and the score of its sink.
-void finish(const Gathered* parts, int count, float sink, int dim, float* out) {
-    float peak = sink, fades[kSplits], total = 0;
-    for (int i = 0; i < count; ++i) peak = std::max(peak, parts[i].peak);
-    const auto fade = [&](float score) { return exponential(splat<Floats>(score - peak))[0]; };
-    for (int i = 0; i < count; ++i) total += parts[i].total * (fades[i] = fade(parts[i].peak));
-    const float inverse = 1 / (total + fade(sink));
-    for (int d = 0; d < dim; d += kLanes) {
-        Floats sum{};
-        for (int i = 0; i < count; ++i)
-            sum = multiply_add(load_some(parts[i].mix + d, dim - d), splat<Floats>(fades[i]), sum);
-        store_some(out + d, sum * inverse, dim - d);
+// A Softmax merges a query's splits into its row of the output.
+class Softmax {
+  public:
+    Softmax() = default;
+    Softmax(float sink, float* out, int dim)
+        : peak_(sink * kLog2OfE), total_(sink > -INFINITY), out_(out), dim_(dim) {
+        std::fill_n(out, dim, 0.0f);
     }
-}
+
+    void merge(const Gathered& split) {
+        if (split.total == 0) return;  // the query sees none of its positions
+        const float peak = std::max(peak_, split.peak);
+        const Floats fades = power_of_two(Floats{peak_ - peak, split.peak - peak});
+        for (int d = 0; d < dim_; d += kLanes) {
+            store_some(out_ + d,
+                       multiply_add(load_some(split.mix + d, dim_ - d), splat<Floats>(fades[1]),
+                                    load_some(out_ + d, dim_ - d) * fades[0]),
+                       dim_ - d);
+        }
+        total_ = total_ * fades[0] + split.total * fades[1];
+        peak_ = peak;
+    }
+
+    void finish() const {
+        std::transform(out_, out_ + dim_, out_, [inverse = 1 / total_](float v) { return v * inverse; });
+    }
+
+  private:
+    float peak_, total_, *out_;
+    int dim_;
+};
 
 struct Piece {
     const Chunk* chunk;
@@ -50,23 +69,6 @@ void check_tables(const Batch& batch, const KvCache& cache) {
     }
 }
 
-void store_tokens(const Context& context, Value keys, Value values, const KvCache& cache) {
-    const std::vector<Piece> pieces = cut_chunks(context.batch, 1, kBlockTokens);
-    const int dim = cache.head_dim, heads_per_task = context.batch.rows <= kMostRowTokens ? cache.heads : 1;
-    context.pool.run(cache.heads / heads_per_task * pieces.size(), [&](int task) {
-        const auto [chunk, tokens] = pieces[task % pieces.size()];
-        const Range heads = part_of(cache.heads, heads_per_task, task / pieces.size());
-        for (int head = heads.first; head < heads.end(); ++head) {
-            for (int t = tokens.first; t < tokens.end(); ++t) {
-                const int position = chunk->start + t, row = chunk->rows.first + t;
-                store_token(cache, chunk->tables[cache.group][position / kBlockTokens],
-                            position % kBlockTokens, head, context.row(keys, row) + head * dim,
-                            context.row(values, row) + head * dim);
-            }
-        }
-    });
-}
-
 // The splits that hold any position of the batch are the first so many.
 int splits_in_use(const Batch& batch) {
     return std::min(*std::ranges::max_element(batch.positions) / kStride + 1, kSplits);
@@ -77,48 +79,70 @@ int splits_in_use(const Batch& batch) {
 void attention(Context context, Value out, Value queries, Value keys, Value values, const KvCache& cache,
                float scale, std::optional<Vector> sinks) {
     check_tables(context.batch, cache);
-    store_tokens(context, keys, values, cache);
-
     const int rows = context.batch.rows, heads = queries.width / cache.head_dim,
               sharing = heads / cache.heads;
-    const int splits = rows <= kMostRowTokens ? splits_in_use(context.batch) : 1, dim = cache.value_dim();
-    const size_t kept = splits > 1 ? rows * heads * splits : 0;
-    Gathered* parts = context.workspace.take<Gathered>(kept);
-    float* mixes = context.workspace.take<float>(kept * dim);
-    // Queries are numbered by row, then by head.
-    const auto write = [&](int query, const Gathered* own) {
-        finish(own, splits, sinks ? sinks->data[query % heads] : -INFINITY, dim,
-               context.row(out, 0) + size_t(query) * dim);
-    };
-
+    const int splits = splits_in_use(context.batch), dim = cache.value_dim();
     const std::vector<Piece> pieces = cut_chunks(context.batch, sharing, kTileQueries);
-    context.pool.run(cache.heads * pieces.size() * splits, [&](int task) {
-        const auto [chunk, range] = pieces[task / splits % pieces.size()];
-        const int split = task % splits, head = task / splits / pieces.size();
-        const auto number = [&](int q) {
-            return (chunk->rows.first + q / sharing) * heads + head * sharing + q % sharing;
-        };
-        Tile tile(cache, chunk->tables[cache.group], head);
-        for (int q = range.first; q < range.end(); ++q)
-            tile.add_query(context.row(queries, 0) + size_t(number(q)) * cache.head_dim,
-                           chunk->start + q / sharing, scale);
-        tile.attend(split, splits);
-        for (int q = range.first; q < range.end(); ++q) {
-            const Gathered own = tile.gathered(q - range.first);
-            if (splits == 1) {
-                write(number(q), &own);
-                continue;
-            }
-            const size_t place = number(q) * splits + split;
-            std::copy_n(own.mix, dim, mixes + place * dim);
-            parts[place] = {own.peak, own.total, mixes + place * dim};
+
+    const auto store = [&](const Chunk& chunk, int token, int head) {
+        const int position = chunk.start + token, row = chunk.rows.first + token,
+                  column = head * cache.head_dim;
+        store_token(cache, chunk.tables[cache.group][position / kBlockTokens], position % kBlockTokens, head,
+                    context.row(keys, row) + column, context.row(values, row) + column);
+    };
+    // Where each chunk is one tile, no two tasks read the same new token, so its reader stores it.
+    const bool readers_store = pieces.size() == context.batch.chunks.size();
+    if (!readers_store) {
+        const std::vector<Piece> blocks = cut_chunks(context.batch, 1, kBlockTokens);
+        context.pool.run(cache.heads * blocks.size(), [&](int task) {
+            const auto [chunk, tokens] = blocks[task % blocks.size()];
+            for (int t = tokens.first; t < tokens.end(); ++t) store(*chunk, t, task / blocks.size());
+        });
+    }
+
+    // Queries are numbered by row, then by head.
+    const auto softmax_of = [&](int query) {
+        return Softmax(sinks ? sinks->data[query % heads] : -INFINITY,
+                       context.row(out, 0) + size_t(query) * dim, dim);
+    };
+    const int tasks_per_tile = rows <= kMostSplitRows ? splits : 1;
+    const bool apart = tasks_per_tile > 1;
+    Gathered* parts = context.workspace.take<Gathered>(apart ? rows * heads * splits : 0);
+    float* mixes = context.workspace.take<float>(apart ? size_t(rows) * heads * splits * dim : 0);
+    std::vector<std::atomic<int>> done(apart ? cache.heads * pieces.size() : 0);
+    context.pool.run(cache.heads * pieces.size() * tasks_per_tile, [&](int task) {
+        const int tile_number = task / tasks_per_tile, own_split = task % tasks_per_tile,
+                  head = tile_number / pieces.size();
+        const auto [chunk, range] = pieces[tile_number % pieces.size()];
+        for (int t = 0; readers_store && t < chunk->rows.count; ++t) {
+            if (!apart || (chunk->start + t) / kStride % kSplits == own_split) store(*chunk, t, head);
         }
-    });
-    if (splits == 1) return;
-    constexpr int kTaskFloats = 8192;
-    const int size = divide_up(kTaskFloats, splits * dim);
-    context.pool.run(divide_up(rows * heads, size), [&](int task) {
-        const Range own = part_of(rows * heads, size, task);
-        for (int query = own.first; query < own.end(); ++query) write(query, parts + query * splits);
+        Tile tile(cache, chunk->tables[cache.group], head);
+        int numbers[kTileQueries];
+        for (int q = 0; q < range.count; ++q) {
+            const int token = (range.first + q) / sharing;
+            numbers[q] = (chunk->rows.first + token) * heads + head * sharing + (range.first + q) % sharing;
+            tile.add_query(context.row(queries, 0) + size_t(numbers[q]) * cache.head_dim,
+                           chunk->start + token, scale);
+        }
+        if (apart) {
+            tile.attend(own_split, kSplits);
+            for (int q = 0; q < range.count; ++q) {
+                const size_t place = numbers[q] * splits + own_split;
+                const Gathered own = tile.gathered(q);
+                std::copy_n(own.mix, dim, mixes + place * dim);
+                parts[place] = {own.peak, own.total, mixes + place * dim};
+            }
+            // The tile's last task merges, which takes no barrier.
+            if (done[tile_number].fetch_add(1, std::memory_order_acq_rel) + 1 < splits) return;
+        }
+        Softmax results[kTileQueries];
+        for (int q = 0; q < range.count; ++q) results[q] = softmax_of(numbers[q]);
+        for (int split = 0; split < splits; ++split) {
+            if (!apart) tile.attend(split, kSplits);
+            for (int q = 0; q < range.count; ++q)
+                results[q].merge(apart ? parts[numbers[q] * splits + split] : tile.gathered(q));
+        }
+        for (int q = 0; q < range.count; ++q) results[q].finish();
     });
 }

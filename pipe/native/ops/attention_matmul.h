@@ -33,41 +33,100 @@ struct ReadValueCodes {
     }
 };
 
-// An AttentionMatmul multiplies `left` by a KvMatrix, and adds to `out` if kAdd. `upcoming` is memory that is
-// needed soon; as much of it is prefetched as is read.
-template <int kLeftStride, int kOutStride, bool kAdd>
+// Calls body(reader) with the reader of the matrix's type.
+template <class Body>
+void read_keys(const KvMatrix& keys, const Body& body) {
+    keys.quantized ? body(ReadKeyCodes{keys.codes(), keys.scales()})
+                   : body(ReadHalves{keys.halves(), kBlockTokens});
+}
+
+template <class Body>
+void read_values(const KvMatrix& values, const Body& body) {
+    if (!values.quantized) return body(ReadHalves{values.halves(), size_t(values.dims)});
+    float scales[kMostHeadDim / kGroupDims * kBlockTokens];
+    for (int i = 0; i < values.groups() * kBlockTokens; i += kLanes)
+        store(scales + i, load_halves(values.scales() + i));
+    body(ReadValueCodes{values.codes(), size_t(values.dims), scales});
+}
+
+// A KvPanel is a square of keys or values from two pages, which is widened once for many queries.
+struct KvPanel {
+    static constexpr int kSide = 2 * kBlockTokens;
+    alignas(kCacheLine) float cells[kSide][kSide];
+
+    // Takes so many rows and columns of a page, from its `from_row` and `from_column` on.
+    template <class Read>
+    void fill(int row, int column, Read read, int from_row, int from_column, int rows, int columns) {
+        for (int r = 0; r < rows; ++r) {
+            for (int c = 0; c < columns; c += kLanes)
+                store(&cells[row + r][column + c], read(from_row + r, from_column + c));
+        }
+    }
+};
+
+struct ReadPanel {
+    const float* cells;
+
+    INLINE Floats operator()(size_t row, int column) const {
+        return load<Floats>(cells + row * KvPanel::kSide + column);
+    }
+};
+
+// An AttentionMatmul multiplies `left` by keys or values, and sets `out` or `adds` to it. Each sum runs in
+// the order of `depth`, whatever the kernel's shape.
+template <int kLeftStride, int kOutStride>
 struct AttentionMatmul {
     const float* left;
     float* out;
     int queries, depth, columns;
-    const uint8_t* upcoming;
+    bool adds;
 
+    // As much of `upcoming`, which is needed soon, is prefetched as is read.
     template <class Read>
-    void times(Read read) const {
-        for (int q = 0; q < queries; q += kKernelQueries) {
-            with_constant<kKernelQueries>(std::min(kKernelQueries, queries - q), [&](auto count) {
-                // Few queries take more columns at once, or their sums would wait on their own latency.
-                constexpr int kVectors = count <= 2 && 4 * kLanes <= kBlockTokens ? 4 : 2;
-                for (int column = 0; column < columns; column += kVectors * kLanes) {
-                    multiply_columns<count, kVectors>(left + q * kLeftStride, read, column,
-                                                      out + q * kOutStride + column);
-                }
-            });
-        }
+    void times(Read read, const uint8_t* upcoming) const {
+        constexpr size_t kCellBytes = sizeof *read.cells;
+        in_kernels<kRegisters == 32 ? 12 : 6>([&](int q, auto count) {
+            // Few queries take more columns at once, or their sums would wait on their own latency.
+            constexpr int kVectors = count <= 2 && 4 * kLanes <= kBlockTokens ? 4 : 2;
+            for (int column = 0; column < columns; column += kVectors * kLanes)
+                multiply_columns<count, kVectors>(q, read, column, upcoming + column * kCellBytes,
+                                                  read.stride * kCellBytes);
+        });
+    }
+
+    // Each call of upcoming() gives `depth` more cache lines to prefetch.
+    template <class Upcoming>
+    void times(const KvPanel& panel, Upcoming& upcoming) const {
+        constexpr int kVectors = kRegisters / 8;
+        const ReadPanel read{panel.cells[0]};
+        in_kernels<6>([&](int q, auto count) {
+            for (int column = 0; column < columns; column += kVectors * kLanes) {
+                if (kVectors * kLanes > kBlockTokens && columns - column <= kBlockTokens)
+                    return multiply_columns<count, 2>(q, read, column, upcoming(), kCacheLine);
+                multiply_columns<count, kVectors>(q, read, column, upcoming(), kCacheLine);
+            }
+        });
     }
 
   private:
-    static constexpr int kKernelQueries = kRegisters == 32 ? 12 : 6;
+    template <int kMost, class Body>
+    void in_kernels(const Body& body) const {
+        for (int q = 0; q < queries; q += kMost)
+            with_constant<kMost>(std::min(kMost, queries - q), [&](auto count) { body(q, count); });
+    }
 
     template <int kQueries, int kVectors, class Read>
-    NOINLINE void multiply_columns(const float* from, Read read, int column, float* to) const {
-        Floats sums[kQueries][kVectors];
-        FOR_UNROLLED (q, kQueries) {
-            FOR_UNROLLED (v, kVectors)
-                sums[q][v] = kAdd ? load<Floats>(to + q * kOutStride + v * kLanes) : Floats{};
+    NOINLINE void multiply_columns(int first, Read read, int column, const uint8_t* upcoming,
+                                   size_t step) const {
+        const float* from = left + first * kLeftStride;
+        float* to = out + first * kOutStride + column;
+        Floats sums[kQueries][kVectors] = {};
+        if (adds) {
+            FOR_UNROLLED (q, kQueries)
+                FOR_UNROLLED (v, kVectors) sums[q][v] = load<Floats>(to + q * kOutStride + v * kLanes);
         }
         for (int k = 0; k < depth; ++k) {
-            __builtin_prefetch(upcoming + (k * read.stride + column) * sizeof *read.cells, 0, 2);
+            __builtin_prefetch(upcoming + k * step, 0, 2);
             Floats cells[kVectors];
             FOR_UNROLLED (v, kVectors) cells[v] = read(k, column + v * kLanes);
             FOR_UNROLLED (q, kQueries) {
@@ -80,18 +139,3 @@ struct AttentionMatmul {
         }
     }
 };
-
-template <class Matmul>
-void multiply_keys(const Matmul& matmul, const KvMatrix& keys) {
-    if (keys.quantized) return matmul.times(ReadKeyCodes{keys.codes(), keys.scales()});
-    matmul.times(ReadHalves{keys.halves(), kBlockTokens});
-}
-
-template <class Matmul>
-void multiply_values(const Matmul& matmul, const KvMatrix& values) {
-    if (!values.quantized) return matmul.times(ReadHalves{values.halves(), size_t(values.dims)});
-    float scales[kMostHeadDim / kGroupDims * kBlockTokens];
-    for (int i = 0; i < values.groups() * kBlockTokens; i += kLanes)
-        store(scales + i, load_halves(values.scales() + i));
-    matmul.times(ReadValueCodes{values.codes(), size_t(values.dims), scales});
-}

@@ -1,18 +1,23 @@
 // This file computes the running softmax of some queries over the pages of one key head.
 #pragma once
 
+#include <array>
 #include <climits>
 #include <cmath>
+#include <numbers>
 #include <vector>
 
+#include "matmul/matrix.h"
 #include "ops/attention_matmul.h"
 
 // A query is one head of one token. All the queries of a key head share each read of its pages.
-constexpr int kTileQueries = 48;
+constexpr int kTileQueries = 96;
 // The softmax advances to each multiple of this many positions, which fixes the order of its sums.
 constexpr int kStride = 256;
 
-// Gathered is a query's partial result: its mix of values is weighed by e^(score - peak), and those weights
+constexpr float kLog2OfE = std::numbers::log2e_v<float>;  // scores are kept as powers of two
+
+// Gathered is a query's partial result: its mix of values is weighed by 2^(score - peak), and those weights
 // add up to `total`.
 struct Gathered {
     float peak, total;
@@ -27,42 +32,31 @@ class Tile {
 
     void add_query(const float* query, int position, float scale) {
         std::transform(query, query + cache_.head_dim, queries_[count_],
-                       [scale](float v) { return v * scale; });
-        std::fill_n(mixed_[count_], cache_.row_dims(), 0.0f);
+                       [factor = scale * kLog2OfE](float v) { return v * factor; });
         firsts_[count_] = cache_.window.first_visible(position);
         ends_[count_] = position + 1;
         first_ = std::min(first_, firsts_[count_]);
-        end_ = std::max(end_, ends_[count_]);
-        peaks_[count_] = -INFINITY;
-        totals_[count_++] = 0;
+        end_ = std::max(end_, ends_[count_++]);
     }
 
-    // Takes every stride whose number leaves the remainder `split`.
+    // Starts afresh, and takes every stride whose number leaves the remainder `split`.
     void attend(int split, int splits) {
+        std::fill_n(peaks_, count_, -INFINITY);
+        std::fill_n(totals_, count_, 0.0f);
         const int lowest = first_ / kStride, own = lowest + (split + splits - lowest % splits) % splits;
         for (int stride = own; stride * kStride < end_; stride += splits) {
             const int first = std::max(stride * kStride, first_ / kBlockTokens * kBlockTokens);
             const int count = std::min((stride + 1) * kStride, end_) - first;
             // After its last stride, this thread most likely takes the next split.
             const int next = ((stride + splits) * kStride < end_ ? stride + splits : own + 1) * kStride;
-            for (int i = 0; i < count; i += kBlockTokens) {
-                const int block = block_at(first + i);
-                const uint8_t* values = cache_.values(block, head_).data;
-                multiply_keys(
-                    Scores{queries_[0], scores_[0] + i, count_, cache_.head_dim, kBlockTokens, values},
-                    keys_of(block));
-            }
+            const bool in_panels = count_ > kMostQueriesWithoutPanels;
+            in_panels ? score_in_panels({first, count}) : score({first, count});
             for (int q = 0; q < count_; ++q) {
                 weigh(q, std::clamp(firsts_[q] - first, 0, count), std::clamp(ends_[q] - first, 0, count),
                       round_up(count, kLanes));
             }
-            for (int i = 0; i < count; i += kBlockTokens) {
-                const uint8_t* next_keys = cache_.keys(block_at(std::min(next + i, end_ - 1)), head_).data;
-                // Slots past the sequence's end hold leftovers, which even a weight of 0 may not cancel.
-                const int tokens = std::min(kBlockTokens, count - i);
-                multiply_values(Mix{scores_[0] + i, mixed_[0], count_, tokens, cache_.value_dim(), next_keys},
-                                cache_.values(block_at(first + i), head_));
-            }
+            in_panels ? mix_in_panels({first, count}, stride > own, next)
+                      : mix({first, count}, stride > own, next);
         }
     }
 
@@ -71,14 +65,79 @@ class Tile {
   private:
     // An odd number of cache lines per row keeps the rows of a kernel out of each other's cache sets.
     static constexpr int kQueryStride = kMostHeadDim + 16, kScoreStride = kStride + 16;
-    using Scores = AttentionMatmul<kQueryStride, kScoreStride, false>;
-    using Mix = AttentionMatmul<kScoreStride, kQueryStride, true>;
+    static constexpr int kMostQueriesWithoutPanels = 16, kSide = KvPanel::kSide;
+    using Scores = AttentionMatmul<kQueryStride, kScoreStride>;
+    using Mix = AttentionMatmul<kScoreStride, kQueryStride>;
 
-    int block_at(int position) const { return table_[position / kBlockTokens]; }
+    int block_at(int position) const { return table_[std::min(position, end_ - 1) / kBlockTokens]; }
+    KvMatrix values_at(int position) const { return cache_.values(block_at(position), head_); }
 
-    KvMatrix keys_of(int block) {
-        return cache_.latent_dim ? transposed(cache_.values(block, head_), transposed_)
-                                 : cache_.keys(block, head_);
+    KvMatrix stored_keys_at(int position) const {
+        return cache_.latent_dim ? values_at(position) : cache_.keys(block_at(position), head_);
+    }
+    KvMatrix keys_at(int position, int room = 0) {
+        return cache_.latent_dim ? transposed(values_at(position), transposed_[room])
+                                 : stored_keys_at(position);
+    }
+
+    void score(Range positions) {
+        for (int i = 0; i < positions.count; i += kBlockTokens) {
+            const Scores scores{queries_[0], scores_[0] + i, count_, cache_.head_dim, kBlockTokens, false};
+            read_keys(keys_at(positions.first + i),
+                      [&](auto read) { scores.times(read, values_at(positions.first + i).data); });
+        }
+    }
+
+    // Slots past the sequence's end hold leftovers, which even a weight of 0 may not cancel, so none is read.
+    void mix(Range positions, bool adds, int next) {
+        for (int i = 0; i < positions.count; i += kBlockTokens) {
+            const Mix mix{
+                scores_[0] + i,     mixed_[0],    count_, std::min(kBlockTokens, positions.count - i),
+                cache_.value_dim(), adds || i > 0};
+            read_values(values_at(positions.first + i),
+                        [&](auto read) { mix.times(read, stored_keys_at(next + i).data); });
+        }
+    }
+
+    // Gives the pieces of two pages in turn, for a panel's kernels to prefetch.
+    static auto pieces_of(const KvMatrix& one, const KvMatrix& other) {
+        return [pages = std::array{one.data, other.data}, bytes = one.bytes(), turn = size_t{0}]() mutable {
+            const size_t offset = turn / 2 * kSide * kCacheLine;
+            return pages[turn++ % 2] + (offset < bytes ? offset : 0);
+        };
+    }
+
+    void score_in_panels(Range positions) {
+        for (int i = 0; i < positions.count; i += kSide) {
+            const int first = positions.first + i, pages = positions.count - i > kBlockTokens ? 2 : 1;
+            const KvMatrix keys[] = {keys_at(first),
+                                     pages == 2 ? keys_at(first + kBlockTokens, 1) : KvMatrix{}};
+            auto upcoming = pieces_of(values_at(first), values_at(first + kBlockTokens));
+            for (int d = 0; d < cache_.head_dim; d += kSide) {
+                const int dims = std::min(kSide, cache_.head_dim - d);
+                for (int page = 0; page < pages; ++page)
+                    read_keys(keys[page], [&](auto read) {
+                        panel_.fill(0, page * kBlockTokens, read, d, 0, dims, kBlockTokens);
+                    });
+                Scores{queries_[0] + d, scores_[0] + i, count_, dims, pages * kBlockTokens, d > 0}.times(
+                    panel_, upcoming);
+            }
+        }
+    }
+
+    void mix_in_panels(Range positions, bool adds, int next) {
+        for (int i = 0; i < positions.count; i += kSide) {
+            const int tokens = std::min(kSide, positions.count - i);
+            auto upcoming = pieces_of(stored_keys_at(next + i), stored_keys_at(next + i + kBlockTokens));
+            for (int d = 0; d < cache_.value_dim(); d += kSide) {
+                const int dims = round_up(std::min(kSide, cache_.value_dim() - d), kGroupDims);
+                for (int t = 0; t < tokens; t += kBlockTokens)
+                    read_values(values_at(positions.first + i + t),
+                                [&](auto read) { panel_.fill(t, 0, read, 0, d, kBlockTokens, dims); });
+                Mix{scores_[0] + i, mixed_[0] + d, count_, tokens, dims, adds || i > 0}.times(panel_,
+                                                                                              upcoming);
+            }
+        }
     }
 
     // Turns a query's scores into weights, and rescales what it has gathered so far to match.
@@ -92,23 +151,24 @@ class Tile {
             most = load<Floats>(scores + i) > most ? load<Floats>(scores + i) : most;
         const float peak = max_lane(most);
         for (int i = 0; i < padded; i += kLanes) {
-            const Floats weights = exponential(load<Floats>(scores + i) - peak);
+            const Floats weights = power_of_two(load<Floats>(scores + i) - peak);
             store(scores + i, weights);
             total += weights;
         }
-        if (peak != peaks_[q]) {
-            const float fade = exponential(splat<Floats>(peaks_[q] - peak))[0];
+        if (peak != peaks_[q] && totals_[q] != 0) {
+            const float fade = power_of_two(splat<Floats>(peaks_[q] - peak))[0];
             for (int i = 0; i < cache_.value_dim(); i += kLanes)
                 store(mixed_[q] + i, load<Floats>(mixed_[q] + i) * fade);
             totals_[q] *= fade;
-            peaks_[q] = peak;
         }
+        peaks_[q] = peak;
         totals_[q] += sum_lanes(total);
     }
 
     alignas(kCacheLine) float queries_[kTileQueries][kQueryStride], mixed_[kTileQueries][kQueryStride];
     alignas(kCacheLine) float scores_[kTileQueries][kScoreStride];
-    alignas(kCacheLine) Half transposed_[kMostHeadDim * kBlockTokens];
+    alignas(kCacheLine) Half transposed_[2][kMostHeadDim * kBlockTokens];
+    KvPanel panel_;
     float peaks_[kTileQueries], totals_[kTileQueries];
     int firsts_[kTileQueries], ends_[kTileQueries];  // of the positions that each query sees
     int first_ = INT_MAX, end_ = 0;                  // of those that any sees

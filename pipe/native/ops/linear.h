@@ -1,7 +1,8 @@
-// This file declares the ops that are one matmul with weights. pipe/backends/torch/ops.py defines them.
+// This file declares the ops that are matmuls with weights. pipe/backends/torch/ops.py defines them.
 #pragma once
 
 #include "runtime/context.h"
 
-void linear(Context context, Value out, Value x, const Matrix& weights);
+// Multiplies one input by several matrices in one job, which saves barriers.
+void linears(Context context, const std::vector<Value>& outs, Value x, const std::vector<Matrix>& matrices);
 void head_linear(Context context, Value out, Value x, const Matrix& stack);

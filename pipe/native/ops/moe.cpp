@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr int kMostGateFloats = 64 * kMostGroupTokens;  // of one task
+constexpr int kMostGateFloats = 96 * kMostTokens;  // of one task
 
 constexpr int kNone = -1;
 
@@ -62,83 +62,85 @@ class MlpRun {
           stack_(stack),
           lease_(lease),
           input_factors_(input_factors),
-          input_(prepare(context, x, stack.gate.quantized() || stack.up.quantized(),
-                         stack.gate.scales_by_token(context.batch.rows) &&
-                             stack.up.scales_by_token(context.batch.rows))),
+          gate_input_(prepare(context, x, stack.gate.rounding())),
+          up_input_(stack.up.rounding() == stack.gate.rounding() ? gate_input_
+                                                                 : prepare(context, x, stack.up.rounding())),
           width_(stack.gate.rows),
           spans_per_row_(divide_up(width_, kSpan)),
-          by_token_(stack.down.scales_by_token(context.batch.rows)) {
-        if (stack.down.quantized()) spans_ = context.workspace.take<QuantizedSpan>(pairs * spans_per_row_);
-        if (!spans_ || by_token_) floats_ = context.workspace.take<float>(pairs * width_);
-    }
+          floats_(context.workspace.take<float>(pairs * width_)),
+          spans_(stack.down.rounding().block ? context.workspace.take<QuantizedSpan>(pairs * spans_per_row_)
+                                             : nullptr) {}
 
     void operator()(const std::vector<Group>& groups, float* results) const {
-        const int gate_rows = std::min(rows_per_task(context_, stack_.gate, groups, kBlock),
-                                       kMostGateFloats / most_tokens(groups) / kBlock * kBlock);
-        for_each_task(context_, groups, width_, gate_rows,
-                      [&](const Group& group, Range rows) { activate(group, rows); });
-        if (by_token_) quantize_tokens(groups);
+        const int gate_rows = std::min(rows_per_task(context_, stack_.gate, groups),
+                                       kMostGateFloats / most_tokens(groups) / kPanelRows * kPanelRows);
+        std::vector<std::atomic<int>> done(groups.size() * spans_per_row_);
+        for_each_task(context_, groups, width_, gate_rows, [&](const Group& group, Range rows) {
+            activate(groups, group, rows);
+            if (spans_)
+                quantize_complete_spans(group, rows, &done[(&group - groups.data()) * spans_per_row_]);
+        });
         const size_t stride = stack_.down.rows;
         for_each_task(context_, groups, stride, rows_per_task(context_, stack_.down, groups),
                       [&](const Group& group, Range rows) {
                           const Tokens pairs{Range{group.tokens}};
-                          multiply(matrix(stack_.down, 2, group), rows, {width_, floats_, spans_, by_token_},
+                          multiply(matrix(stack_.down, 2, groups, group), rows, {width_, floats_, spans_},
                                    pairs, {results + pairs.first * stride + rows.first, stride});
                       });
     }
 
   private:
-    Matrix matrix(const Matrix& stack, int part, const Group& group) const {
+    Matrix matrix(const Matrix& stack, int part, const std::vector<Group>& groups, const Group& group) const {
+        const auto data_of = [&](int expert) {
+            return lease_ ? lease_->weights(expert, part) : stack.expert(expert).data;
+        };
         Matrix own = stack.expert(group.expert);
-        if (lease_) own.data = lease_->weights(group.expert, part);
+        own.data = data_of(group.expert);
+        if (&group != &groups.back()) own.following = data_of((&group + 1)->expert);
         return own;
     }
 
-    // The hidden values, in the form that the down projection takes. The tiles never leave the cache.
-    void activate(const Group& group, Range rows) const {
+    // Makes some of a group's hidden values. The tiles never leave the cache.
+    void activate(const std::vector<Group>& groups, const Group& group, Range rows) const {
         alignas(kCacheLine) float gate_tile[kMostGateFloats], up_tile[kMostGateFloats];
-        const size_t stride = round_up(rows.count, kBlock);
+        const size_t stride = round_up(rows.count, kLanes);
         const Output gates{gate_tile, stride}, ups{up_tile, stride};
-        multiply(matrix(stack_.gate, 0, group), rows, input_, group.tokens, gates);
-        multiply(matrix(stack_.up, 1, group), rows, input_, group.tokens, ups);
-        for (int t = 0; t < group.tokens.count; ++t) {
-            const float factor = input_factors_ ? input_factors_[group.tokens.first + t] : 1;
-            for (int r = 0, left = rows.count; left > 0; r += kLanes, left -= kLanes) {
-                store(gates[t] + r, stack_.gating(load_some(gates[t] + r, left) * factor,
-                                                  load_some(ups[t] + r, left) * factor));
-            }
-        }
+        multiply(matrix(stack_.gate, 0, groups, group), rows, gate_input_, group.tokens, gates);
+        multiply(matrix(stack_.up, 1, groups, group), rows, up_input_, group.tokens, ups);
         for (int t = 0; t < group.tokens.count; ++t) {
             const size_t pair = group.tokens.first + t;
-            if (!floats_) {
-                quantize(gates[t], rows.first, rows.count, width_, spans_ + pair * spans_per_row_);
-            } else {
-                std::copy_n(gates[t], rows.count, floats_ + pair * width_ + rows.first);
+            const float factor = input_factors_ ? input_factors_[pair] : 1;
+            for (int r = 0, left = rows.count; left > 0; r += kLanes, left -= kLanes) {
+                store_some(floats_ + pair * width_ + rows.first + r,
+                           stack_.gating(load_some(gates[t] + r, left) * factor,
+                                         load_some(ups[t] + r, left) * factor),
+                           left);
             }
         }
     }
 
-    // A token's scale is known only when all of its hidden values are.
-    void quantize_tokens(const std::vector<Group>& groups) const {
-        constexpr int kPairsPerTask = 16;
-        for_each_task(context_, groups, most_tokens(groups), kPairsPerTask,
-                      [&](const Group& group, Range some) {
-                          for (int t = some.first; t < std::min(some.end(), group.tokens.count); ++t) {
-                              const size_t pair = group.tokens.first + t;
-                              quantize_token(floats_ + pair * width_, width_, spans_ + pair * spans_per_row_);
-                          }
-                      });
+    // A span's scale needs all of its values. The task that completes them quantizes it, which takes no
+    // barrier.
+    void quantize_complete_spans(const Group& group, Range rows, std::atomic<int>* done) const {
+        for (int span = rows.first / kSpan; span * kSpan < rows.end(); ++span) {
+            const Range all = part_of(width_, kSpan, span);
+            const int own = std::min(all.end(), rows.end()) - std::max(all.first, rows.first);
+            if (done[span].fetch_add(own, std::memory_order_acq_rel) + own < all.count) continue;
+            for (size_t pair = group.tokens.first; pair < size_t(group.tokens.end()); ++pair) {
+                quantize(floats_ + pair * width_ + all.first, all.count, stack_.down.rounding(),
+                         spans_ + pair * spans_per_row_ + span);
+            }
+        }
     }
 
     const Context& context_;
     const Mlp& stack_;
     const Lease* lease_;
     const float* input_factors_;
-    const Activations input_;
+    const Activations gate_input_, up_input_;
     const int width_, spans_per_row_;
-    const bool by_token_;
-    QuantizedSpan* spans_ = nullptr;  // the hidden values, in one or both of these forms
-    float* floats_ = nullptr;
+    float* const floats_;         // the hidden values
+    QuantizedSpan* const spans_;  // and their int8 form, if the down projection takes that
 };
 
 // While the disk sets the pace, one thread keeps up with it, and spinning would only take cores from the

@@ -1,12 +1,14 @@
 #include "ops/recurrent.h"
 
 #include <cmath>
+#include <functional>
+#include <span>
 
 namespace {
 
 constexpr int kMostTaps = 16, kTaskChannels = 256;
-constexpr int kMostHeadDim = 576;
-constexpr int kStripVectors = 4, kStripColumns = kStripVectors * kLanes;
+constexpr int kMostHeadDim = 576, kMostSteps = 32;
+constexpr int kStripVectors = kRegisters / 8, kStripColumns = kStripVectors * kLanes;
 
 // Calls body(chunk, part) for each of `parts` parts of every chunk.
 template <class Body>
@@ -22,7 +24,7 @@ void for_each_part(const Context& context, const RecurrentState& state, int part
 
 // A Step is one token's share of one head.
 struct Step {
-    float query[kMostHeadDim], key[kMostHeadDim], decay[kMostHeadDim];
+    float query[kMostHeadDim], key[kMostHeadDim], decay[kMostHeadDim], decayed_key[kMostHeadDim];
     const float* value;
     float strength;
     float* out;
@@ -35,38 +37,45 @@ void normalize(const float* from, int dim, float epsilon, float length, float* t
     std::transform(from, from + dim, to, [factor](float v) { return v * factor; });
 }
 
-// Columns of the state do not affect each other, so a strip of them takes both its passes while in cache.
-INLINE void advance_strip(float* state, int dim, int first, int count, const Step& step) {
-    Floats recalled[kStripVectors] = {}, change[kStripVectors], out[kStripVectors] = {};
+// Columns of the state do not affect each other. So it is kept as strips of `count` columns, and a strip
+// takes several steps while it is in the cache. The pass that writes it also makes what the next step
+// recalls.
+INLINE void advance_strip(float* strip, int dim, int first, int count, std::span<const Step> steps) {
+    Floats recalled[kStripVectors] = {};
+    const auto cells = [&](int k, int v) INLINE_LAMBDA {
+        return load_some(strip + k * count + v * kLanes, count - v * kLanes);
+    };
     for (int k = 0; k < dim; ++k) {
-        const Floats weight = splat<Floats>(step.key[k] * step.decay[k]);
+        FOR_UNROLLED (v, kStripVectors)
+            recalled[v] = multiply_add(cells(k, v), splat<Floats>(steps[0].decayed_key[k]), recalled[v]);
+    }
+    for (const Step& step : steps) {
+        const Step& next = &step == &steps.back() ? step : (&step)[1];
+        Floats change[kStripVectors], out[kStripVectors] = {};
         FOR_UNROLLED (v, kStripVectors) {
-            const Floats held = load_some(state + k * dim + first + v * kLanes, count - v * kLanes);
-            recalled[v] = multiply_add(held, weight, recalled[v]);
+            change[v] = (load_some(step.value + first + v * kLanes, count - v * kLanes) - recalled[v]) *
+                        step.strength;
+            recalled[v] = Floats{};
         }
-    }
-    FOR_UNROLLED (v, kStripVectors) {
-        change[v] =
-            (load_some(step.value + first + v * kLanes, count - v * kLanes) - recalled[v]) * step.strength;
-    }
-    for (int k = 0; k < dim; ++k) {
-        const Floats key = splat<Floats>(step.key[k]), query = splat<Floats>(step.query[k]),
-                     decay = splat<Floats>(step.decay[k]);
-        FOR_UNROLLED (v, kStripVectors) {
-            float* place = state + k * dim + first + v * kLanes;
-            const Floats held = multiply_add(load_some(place, count - v * kLanes), decay, key * change[v]);
-            store_some(place, held, count - v * kLanes);
-            out[v] = multiply_add(held, query, out[v]);
+        for (int k = 0; k < dim; ++k) {
+            const Floats key = splat<Floats>(step.key[k]), query = splat<Floats>(step.query[k]),
+                         decay = splat<Floats>(step.decay[k]), next_key = splat<Floats>(next.decayed_key[k]);
+            FOR_UNROLLED (v, kStripVectors) {
+                const Floats held = multiply_add(cells(k, v), decay, key * change[v]);
+                store_some(strip + k * count + v * kLanes, held, count - v * kLanes);
+                out[v] = multiply_add(held, query, out[v]);
+                recalled[v] = multiply_add(held, next_key, recalled[v]);
+            }
         }
+        FOR_UNROLLED (v, kStripVectors) store_some(step.out + first + v * kLanes, out[v], count - v * kLanes);
     }
-    FOR_UNROLLED (v, kStripVectors) store_some(step.out + first + v * kLanes, out[v], count - v * kLanes);
 }
 
-void advance(float* state, int dim, const Step& step) {
+void advance(float* state, int dim, std::span<const Step> steps) {
     const int whole = dim / kStripColumns * kStripColumns;
     for (int first = 0; first < whole; first += kStripColumns)
-        advance_strip(state, dim, first, kStripColumns, step);
-    if (whole < dim) advance_strip(state, dim, whole, dim - whole, step);
+        advance_strip(state + first * dim, dim, first, kStripColumns, steps);
+    if (whole < dim) advance_strip(state + whole * dim, dim, whole, dim - whole, steps);
 }
 
 }  // namespace
@@ -110,8 +119,10 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
     for_each_part(context, state, heads, [&](const Chunk& chunk, int head) {
         float* matrix = state.of(chunk) + size_t(head) * dim * dim;
         if (chunk.start == 0) std::fill_n(matrix, dim * dim, 0.0f);
-        Step step;
+        Step steps[kMostSteps];
+        size_t count = 0;
         for (int row = chunk.rows.first; row < chunk.rows.end(); ++row) {
+            Step& step = steps[count++];
             // Where a value has fewer heads, they are used in turn.
             const auto own = [&](Value value) { return context.row(value, row) + head * dim % value.width; };
             normalize(own(queries), dim, epsilon, 1 / std::sqrt(float(dim)), step.query);
@@ -130,7 +141,9 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
             step.value = own(values);
             step.strength = sigmoid(context.row(strengths, row)[head]);
             step.out = own(out);
-            advance(matrix, dim, step);
+            std::transform(step.key, step.key + dim, step.decay, step.decayed_key, std::multiplies{});
+            if (count == kMostSteps || row + 1 == chunk.rows.end())
+                advance(matrix, dim, {steps, std::exchange(count, 0)});
         }
     });
 }

@@ -20,7 +20,7 @@ struct Vector {
     int size;
 };
 
-// A Chunk is consecutive tokens of one sequence.
+// A Chunk is consecutive tokens of one sequence. It reads nothing that another chunk of its batch writes.
 struct Chunk {
     Range rows;
     int start;                             // the position of the first

@@ -27,6 +27,8 @@ struct Segment {
     void note(const Argument& argument) {
         if constexpr (std::is_same_v<Argument, Value>) {
             frame_width = std::max(frame_width, size_t(argument.offset) + argument.width);
+        } else if constexpr (std::is_same_v<Argument, std::vector<Value>>) {
+            for (const Value value : argument) note(value);
         }
     }
 

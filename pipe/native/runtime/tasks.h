@@ -1,19 +1,17 @@
 // This file cuts matmuls into tasks for the threads.
 #pragma once
 
+#include "matmul/gemm.h"
 #include "runtime/context.h"
 
-// A task multiplies some rows of one matrix by one group of tokens. Groups do not depend on the number of
-// threads, and a row's result does not depend on its task, so results never do.
-constexpr int kMostGroupTokens = 256;
-
+// A task multiplies some rows of one matrix by one group of tokens. How they are cut changes no result.
 struct Group {
     int expert;
     Tokens tokens;
 };
 
 inline void add_groups(std::vector<Group>& groups, int expert, Tokens tokens) {
-    const int parts = divide_up(tokens.count, kMostGroupTokens);
+    const int parts = divide_up(tokens.count, kMostTokens);
     for (int part = 0; part < parts; ++part) {
         const int first = tokens.count * part / parts, end = tokens.count * (part + 1) / parts;
         groups.push_back({expert, {{tokens.first + first, end - first}, tokens.list}});
@@ -32,17 +30,16 @@ inline int most_tokens(const std::vector<Group>& groups) {
     return most;
 }
 
-// A multiple of `unit`. Long tasks read memory fastest; short ones leave no thread without work.
-inline int rows_per_task(const Context& context, const Matrix& weights, const std::vector<Group>& groups,
-                         int unit = 8) {
-    constexpr size_t kLeastBytes = 8 << 10, kTileBytes = 32 << 10, kStreamBytes = 144 << 10;
-    constexpr int kTasksPerThread = 2, kTileRows = 32;
-    const bool tiled = most_tokens(groups) > kMostRowTokens;
+// Long tasks read memory fastest; short ones leave no thread without work.
+inline int rows_per_task(const Context& context, const Matrix& weights, const std::vector<Group>& groups) {
+    constexpr size_t kLeastBytes = 8 << 10, kMostBytes = 72 << 10;
+    constexpr int kTasksPerThread = 4, kFloatRows = 8;
     const size_t share =
         weights.rows * weights.row_bytes * groups.size() / kTasksPerThread / context.pool.threads();
-    const size_t bytes = std::clamp(share, kLeastBytes, tiled ? kTileBytes : kStreamBytes);
-    const int parts = divide_up(weights.rows, divide_up(bytes, weights.row_bytes));
-    return round_up(divide_up(weights.rows, parts), tiled ? kTileRows : unit);
+    const int parts =
+        divide_up(weights.rows, divide_up(std::clamp(share, kLeastBytes, kMostBytes), weights.row_bytes));
+    const int unit = !weights.rounding().block ? kFloatRows : most_tokens(groups) > 1 ? kPanelRows : kLanes;
+    return round_up(divide_up(weights.rows, parts), unit);
 }
 
 // Calls body(group, rows) for every task.
@@ -54,18 +51,16 @@ void for_each_task(const Context& context, const std::vector<Group>& groups, int
                      [&](int task) { body(groups[task / parts], part_of(rows, size, task % parts)); });
 }
 
-// Each head of a token becomes a row of its own.
-inline Activations prepare(Context& context, Value x, bool quantized, bool by_token, int heads = 1) {
+// The rows of `x` in the form that a type of weights takes. Each head of a token becomes a row of its own.
+inline Activations prepare(Context& context, Value x, const Rounding& rounding, int heads = 1) {
     const int width = x.width / heads;
-    if (!quantized) return {width, context.row(x, 0)};
+    if (!rounding.block) return {width, context.row(x, 0)};
     const size_t spans_per_row = divide_up(width, kSpan);
     auto* spans = context.workspace.take<QuantizedSpan>(context.batch.rows * spans_per_row * heads);
     context.for_each_row(x.width, [&](int row) {
-        for (int head = 0; head < heads; ++head) {
-            const float* values = context.row(x, row) + head * width;
-            QuantizedSpan* own = spans + (row * heads + head) * spans_per_row;
-            by_token ? quantize_token(values, width, own) : quantize(values, 0, width, width, own);
-        }
+        for (int head = 0; head < heads; ++head)
+            quantize(context.row(x, row) + head * width, width, rounding,
+                     spans + (row * heads + head) * spans_per_row);
     });
-    return {width, context.row(x, 0), spans, by_token};
+    return {width, nullptr, spans};
 }

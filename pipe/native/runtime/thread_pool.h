@@ -17,6 +17,8 @@ class ThreadPool {
     ~ThreadPool();
 
     int threads() const { return ranges_.size(); }
+    // How many jobs the threads have shared. Each ends in a barrier.
+    uint32_t barriers() const { return job_number_; }
 
     // Calls task(0) to task(count - 1), which must not throw.
     template <class Task>

@@ -1,55 +1,40 @@
 // This file computes integer dot products of weight and activation codes, four neighbouring bytes to a lane.
 #pragma once
 
-#include "quants/quants.h"
+#include "simd/simd.h"
 
 #ifdef __AVX512VNNI__
 
-template <class Kind>
-struct Dot {
-    using Partial = Ints;
-    static constexpr int kDepth = Kind::kGroup / 4;
-    // The instruction wants unsigned weights, so signed ones are raised by 128, and their offsets with them.
-    static constexpr bool kRaised = Kind::kSigned, kHasOffsets = true;
+constexpr bool kHasVnni = true;
+using Partial = Words;
 
-    static INLINE Partial add(Partial sum, Bytes weights, Bytes activations) {
-        return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)activations);
-    }
-    static INLINE Ints finish(Partial sum) { return sum; }
-};
+INLINE Partial add_products(Partial sum, Bytes weights, Bytes activations) {
+    return (Partial)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)activations);
+}
+INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+INLINE Ints widen(Partial sum) { return (Ints)sum; }
 
 #else
 
-template <class Kind>
-struct Dot {
-    using Partial = Shorts;
-    // How many products a partial sum can take before its 16 bits overflow.
-    static constexpr int kDepth =
-        Kind::kSigned ? 1 : std::min(Kind::kGroup / 4, 32767 / (2 * 127 * Kind::kLargestCode));
-    static constexpr bool kRaised = false, kHasOffsets = !Kind::kSigned;
+constexpr bool kHasVnni = false;
+// A Partial is a sum of products in each lane. Without VNNI, it is kept as two halves of 16 bits, which wrap.
+using Partial = Numbers;
 
-    static INLINE Partial add(Partial sum, Bytes weights, Bytes activations) {
-        return sum + (Kind::kSigned ? multiply_signed_pairs(weights, activations)
-                                    : multiply_pairs(weights, activations));
-    }
-    static INLINE Ints finish(Partial sum) { return add_pairs(sum); }
-};
+// The weights are unsigned, and below 128 unless there is VNNI.
+INLINE Partial add_products(Partial sum, Bytes weights, Bytes activations) {
+    return sum + (Partial)multiply_pairs(weights, activations);
+}
+INLINE Ints add_products(Ints sum, Shorts a, Shorts b) { return sum + multiply_pairs(a, b); }
+INLINE Ints widen(Partial sum) { return multiply_pairs((Shorts)sum, splat<Shorts>(int16_t{1})); }
 
 #endif
 
-// A span's codes and scales in the form that Dot takes.
-
-template <class Type, int kRun>
-INLINE Bytes dot_codes(const uint8_t* span) {
-    const Bytes codes = Type::template codes<kRun>(span);
-    return Dot<typename Type::Kind>::kRaised ? codes ^ 128 : codes;
-}
-
-template <class Type>
-INLINE typename Type::Scales dot_scales(const uint8_t* span) {
-    typename Type::Scales result = Type::scales(span);
-    if constexpr (Dot<typename Type::Kind>::kRaised) {
-        for (int i = 0; i < result.kEights; ++i) result.offsets[i] = result.scales[i] * 128;
-    }
-    return result;
+// Byte kByte of each lane, as the factor with which `add_products` scales a Partial that fits 16 bits.
+template <int kByte, class Byte = uint8_t>
+INLINE Shorts factor_of(Words bytes) {
+    constexpr int kAgain = kHasVnni ? -1 : kByte;
+    if constexpr (std::is_signed_v<Byte>) return (Shorts)pick_bytes<-1, kByte, -1, kAgain>(bytes) >> 8;
+    return (Shorts)pick_bytes<kByte, -1, kAgain, -1>(bytes);
 }

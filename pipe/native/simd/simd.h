@@ -45,6 +45,16 @@ INLINE Floats exponential(Floats x) {
     return x < -kLimit ? Floats{} : result;
 }
 
+// 2^x likewise, in fewer steps, for x up to 0.
+INLINE Floats power_of_two(Floats x) {
+    constexpr float kLowest = -92, kRounder = 0x1.8p23f + 127;
+    const Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
+    Floats series = splat<Floats>(0.00132647274f);
+    for (float term : {0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f})
+        series = multiply_add(series, rest, splat<Floats>(term));
+    return x < kLowest ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE float sigmoid(float x) { return sigmoid(splat<Floats>(x))[0]; }
 INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
@@ -56,11 +66,4 @@ inline float sum_of_squares(const float* values, int count) {
         sums = multiply_add(some, some, sums);
     }
     return sum_lanes(sums);
-}
-
-// Eight floats with the same total.
-INLINE Floats8 fold_to_eight(Floats values) {
-    Floats8 halves[2] = {};
-    store(halves, values);
-    return kLanes > 8 ? halves[0] + halves[1] : halves[0];
 }

@@ -3,6 +3,7 @@
 
 #include "simd/simd_x86.h"
 
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
 
 INLINE __m256i first_lanes(int count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
@@ -26,32 +27,56 @@ INLINE void store_rounded_bytes(int8_t* to, Floats values) {
     _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
 
-template <auto kOffset, int kFirst>
-INLINE Bytes load_runs(const uint8_t* block) {
-    return (Bytes)load_two_runs<kOffset, kFirst>(block);
+INLINE Floats halves_of(Words words) {
+    const __m256i packed = _mm256_packus_epi32((__m256i)words, (__m256i)words);
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
 }
 
-INLINE Bytes expand_bits(uint64_t bits, uint8_t value) {
-    const Bytes owner = tabulate<Bytes>([](int i) { return i / 8; });
-    const Bytes bit = tabulate<Bytes>([](int i) { return 1 << i % 8; });
-    const Bytes source = (Bytes)_mm256_shuffle_epi8(_mm256_set1_epi32(bits), (__m256i)owner);
-    return (Bytes)((source & bit) == bit) & value;
+INLINE Bytes look_up(Bytes table, Bytes places) {
+    return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
 }
 
-INLINE Bytes look_up(const int8_t (&table)[16], Bytes indices) {
-    return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+template <int... kFrom>
+INLINE Words pick_bytes(Words words) {
+    return (Words)look_up((Bytes)words, byte_places<kFrom...>());
 }
+
+template <int kFirst>
+INLINE Bytes spread_bits(Words bits) {
+    constexpr int kByte = kFirst / 8;
+    return (Bytes)pick_bytes<kByte, kByte, kByte, kByte>(bits) & four_bits<kFirst>();
+}
+
+template <int kFirst>
+INLINE Bytes add_where(Words bits, Bytes codes, uint8_t value) {
+    return codes + ((Bytes)(spread_bits<kFirst>(bits) == four_bits<kFirst>()) & value);
+}
+
+template <int kFirst>
+INLINE Bytes with_signs(Words negative, Bytes magnitudes, uint8_t zero) {
+    // Carries a set bit into the sign, and leaves no byte 0.
+    const Bytes lift = (128 - four_bits<kFirst>()) | 1;
+    return (Bytes)_mm256_sign_epi8((__m256i)magnitudes, (__m256i)(spread_bits<kFirst>(negative) + lift)) +
+           zero;
+}
+
+INLINE Bytes magnitudes_of(Bytes codes) { return (Bytes)_mm256_abs_epi8((__m256i)codes); }
 
 INLINE Shorts multiply_pairs(Bytes a, Bytes b) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 
 INLINE Shorts multiply_signed_pairs(Bytes a, Bytes b) {
-    return multiply_pairs((Bytes)_mm256_abs_epi8((__m256i)a),
-                          (Bytes)_mm256_sign_epi8((__m256i)b, (__m256i)a));
+    return multiply_pairs(magnitudes_of(a), (Bytes)_mm256_sign_epi8((__m256i)b, (__m256i)a));
 }
 
-INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+INLINE Ints multiply_pairs(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+INLINE float sum_lanes(Floats v) {
+    __m128 sum = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    sum += _mm_movehl_ps(sum, sum);
+    return sum[0] + sum[1];
+}
 
 template <class Vector>
 INLINE auto max_lane(Vector v) {
@@ -82,11 +107,23 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
     }
 }
 
-template <auto kSource>
-INLINE Floats pick(Floats8 low, Floats8 high) {
-#ifdef __clang__
-    return tabulate<Floats>([&](int lane) { return (kSource(lane) < 8 ? low : high)[kSource(lane) % 8]; });
-#else
-    return __builtin_shuffle(low, high, tabulate<Ints>(kSource));
-#endif
+template <class Lane>
+INLINE Words gather_words(const Lane& lane) {
+    return tabulate<Words>(lane);
+}
+
+template <int kFirst>
+INLINE Words every_other_word(Longs a, Longs b) {
+    return (Words)_mm256_shuffle_ps((__m256)a, (__m256)b, kFirst ? 0xdd : 0x88);
+}
+
+template <int kWords>
+INLINE void load_transposed(const uint8_t* first, size_t stride, Floats (&words)[kWords]) {
+    FOR_UNROLLED (quad, kWords / 4) {
+        FOR_UNROLLED (row, 4) {
+            const uint8_t* from = first + row * stride + 16 * quad;
+            words[4 * quad + row] = _mm256_set_m128(load<__m128>(from + 4 * stride), load<__m128>(from));
+        }
+        transpose_squares(words + 4 * quad);
+    }
 }

@@ -25,25 +25,37 @@ INLINE void store_rounded_bytes(int8_t* to, Floats values) {
     store(to, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(values)));
 }
 
-template <auto kOffset, int kFirst>
-INLINE Bytes load_runs(const uint8_t* block) {
-    constexpr int kStart = kOffset(kFirst), kThird = kOffset(kFirst + 2);
-    constexpr bool kPaired =
-        kOffset(kFirst + 1) == kStart + kRunBytes && kOffset(kFirst + 3) == kThird + kRunBytes;
-    if constexpr (kPaired && kThird == kStart + 2 * kRunBytes) return load<Bytes>(block + kStart);
-    if constexpr (kPaired && kThird == kStart)
-        return (Bytes)_mm512_broadcast_i64x4(load<__m256i>(block + kStart));
-    const __m512i low = _mm512_castsi256_si512(load_two_runs<kOffset, kFirst>(block));
-    return (Bytes)_mm512_inserti64x4(low, load_two_runs<kOffset, kFirst + 2>(block), 1);
+INLINE Floats halves_of(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)words)); }
+
+INLINE Bytes look_up(Bytes table, Bytes places) {
+    return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
 }
 
-INLINE Bytes expand_bits(uint64_t bits, uint8_t value) {
-    return (Bytes)_mm512_maskz_mov_epi8(bits, _mm512_set1_epi8(value));
+template <int... kFrom>
+INLINE Words pick_bytes(Words words) {
+    return (Words)look_up((Bytes)words, byte_places<kFrom...>());
 }
 
-INLINE Bytes look_up(const int8_t (&table)[16], Bytes indices) {
-    return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+template <int kFirst>
+INLINE __mmask64 test_bits(Words bits) {
+    constexpr int kByte = kFirst / 8;
+    return _mm512_test_epi8_mask((__m512i)pick_bytes<kByte, kByte, kByte, kByte>(bits),
+                                 (__m512i)four_bits<kFirst>());
 }
+
+template <int kFirst>
+INLINE Bytes add_where(Words bits, Bytes codes, uint8_t value) {
+    return (Bytes)_mm512_mask_add_epi8((__m512i)codes, test_bits<kFirst>(bits), (__m512i)codes,
+                                       (__m512i)splat<Bytes>(value));
+}
+
+template <int kFirst>
+INLINE Bytes with_signs(Words negative, Bytes magnitudes, uint8_t zero) {
+    return (Bytes)_mm512_mask_sub_epi8((__m512i)(magnitudes + zero), test_bits<kFirst>(negative),
+                                       (__m512i)splat<Bytes>(zero), (__m512i)magnitudes);
+}
+
+INLINE Bytes magnitudes_of(Bytes codes) { return (Bytes)_mm512_abs_epi8((__m512i)codes); }
 
 INLINE Shorts multiply_pairs(Bytes a, Bytes b) {
     return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
@@ -51,14 +63,17 @@ INLINE Shorts multiply_pairs(Bytes a, Bytes b) {
 
 INLINE Shorts multiply_signed_pairs(Bytes a, Bytes b) {
     const __mmask64 negative = _mm512_movepi8_mask((__m512i)a);
-    const __m512i flipped = _mm512_mask_sub_epi8((__m512i)b, negative, _mm512_setzero_si512(), (__m512i)b);
-    return multiply_pairs((Bytes)_mm512_abs_epi8((__m512i)a), (Bytes)flipped);
+    const __m512i flipped = _mm512_mask_sub_epi8((__m512i)b, negative, __m512i{}, (__m512i)b);
+    return multiply_pairs(magnitudes_of(a), (Bytes)flipped);
 }
 
-INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
+INLINE Ints multiply_pairs(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 INLINE float sum_lanes(Floats v) {
-    return sum_lanes(_mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1));
+    v += _mm512_shuffle_f32x4(v, v, 0x4e);
+    v += _mm512_shuffle_f32x4(v, v, 0xb1);
+    v += _mm512_shuffle_ps(v, v, 0x4e);
+    return v[0] + v[1];
 }
 INLINE float max_lane(Floats v) { return _mm512_reduce_max_ps(v); }
 INLINE int32_t max_lane(Ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
@@ -87,8 +102,47 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
     }
 }
 
-template <auto kSource>
-INLINE Floats pick(Floats8 low, Floats8 high) {
-    const Ints places = tabulate<Ints>([](int lane) { return kSource(lane) / 8 * 16 + kSource(lane) % 8; });
-    return _mm512_permutex2var_ps(_mm512_castps256_ps512(low), (__m512i)places, _mm512_castps256_ps512(high));
+// Masked broadcasts take no turn on the one port that shuffles. Four lanes at a time, the masks fit their
+// registers.
+template <class Lane>
+INLINE Words gather_words(const Lane& lane) {
+    const Words numbers = tabulate<Words>([](int i) { return i; });
+    Words result{};
+    FOR_UNROLLED (quad, 4) {
+        Words four = splat<Words>(lane(4 * quad));
+        FOR_UNROLLED (i, 3) four = numbers % 4 == i + 1 ? splat<Words>(lane(4 * quad + i + 1)) : four;
+        result = quad == 0 ? four : numbers / 4 == quad ? four : result;
+    }
+    return result;
+}
+
+template <int kFirst>
+INLINE Words every_other_word(Longs a, Longs b) {
+    return (Words)_mm512_shuffle_ps((__m512)a, (__m512)b, kFirst ? 0xdd : 0x88);
+}
+
+// Joining rows as they are loaded takes no turn on the one port that shuffles.
+INLINE void load_transposed(const uint8_t* first, size_t stride, Floats (&words)[4]) {
+    FOR_UNROLLED (row, 4) {
+        const auto quad = [&](int i) INLINE_LAMBDA { return load<__m128>(first + (4 * i + row) * stride); };
+        words[row] = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+        words[row] = _mm512_insertf32x4(_mm512_insertf32x4(words[row], quad(2), 2), quad(3), 3);
+    }
+    transpose_squares(words);
+}
+
+INLINE void load_transposed(const uint8_t* first, size_t stride, Floats (&words)[8]) {
+    Floats halves[2][4];
+    FOR_UNROLLED (half, 2) {
+        FOR_UNROLLED (row, 4) {
+            const uint8_t* from = first + (8 * half + row) * stride;
+            halves[half][row] = _mm512_insertf32x8(_mm512_castps256_ps512(load<__m256>(from)),
+                                                   load<__m256>(from + 4 * stride), 1);
+        }
+        transpose_squares(halves[half]);
+    }
+    FOR_UNROLLED (i, 4) {
+        words[i] = _mm512_shuffle_f32x4(halves[0][i], halves[1][i], 0x88);
+        words[i + 4] = _mm512_shuffle_f32x4(halves[0][i], halves[1][i], 0xdd);
+    }
 }

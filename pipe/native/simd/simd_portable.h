@@ -7,10 +7,7 @@
 #include "simd/vectors.h"
 
 // a * b + c, fused where the processor can.
-template <class Vector>
-INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
-    return a * b + c;
-}
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // c - a * b, likewise.
 INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return c - a * b; }
@@ -30,12 +27,12 @@ INLINE void store_first(float* to, Floats values, int count) {
     for (int lane = 0; lane < count; ++lane) to[lane] = values[lane];
 }
 
-template <class Result, class Bits>
-INLINE Result halves_to_floats(Bits bits) {
-    const Bits magnitude = bits & 0x7fff;
-    const Result finite = (Result)(magnitude << 13) * 0x1p112f;
-    const Bits special = (magnitude >= 0x7c00) & 0x7f800000;
-    return (Result)((Bits)finite | special | (bits & 0x8000) << 16);
+// Widens lanes that hold one float16 each, and zeros above it.
+INLINE Floats halves_of(Words words) {
+    const Ints magnitude = (Ints)words & 0x7fff;
+    const Floats finite = (Floats)(magnitude << 13) * 0x1p112f;
+    const Ints special = (magnitude >= 0x7c00) & 0x7f800000;
+    return (Floats)((Ints)finite | special | (Ints)((words & 0x8000) << 16));
 }
 
 INLINE Ints load_shorts(const void* from) {
@@ -47,7 +44,7 @@ INLINE Ints load_signed_bytes(const int8_t* from) {
     return tabulate<Ints>([&](int lane) { return from[lane]; });
 }
 
-INLINE Floats load_halves(const void* from) { return halves_to_floats<Floats>(load_shorts(from)); }
+INLINE Floats load_halves(const void* from) { return halves_of((Words)load_shorts(from)); }
 
 // Rounds to nearest. The values must lie within float16's range, or be NaN.
 INLINE void store_halves(Half* to, Floats values) {
@@ -61,45 +58,47 @@ INLINE void store_halves(Half* to, Floats values) {
     }
 }
 
-// Eight float16s that lie kStride bytes apart.
-template <int kStride>
-INLINE Floats8 gather_halves(const uint8_t* from) {
-    Floats parts[8 / kLanes];
-    for (Floats& part : parts) {
-        part =
-            halves_to_floats<Floats>(tabulate<Ints>([&](int i) { return load<Half>(from + i * kStride); }));
-        from += kLanes * kStride;
-    }
-    return load<Floats8>(parts);
-}
-
-// Eight bytes of the type Byte, widened.
-template <class Byte>
-INLINE Ints8 load_eight(const uint8_t* from) {
-    return tabulate<Ints8>([&](int i) { return static_cast<Byte>(from[i]); });
-}
-
 // Rounds to nearest. The values must lie within int8's range.
 INLINE void store_rounded_bytes(int8_t* to, Floats values) {
     const Ints rounded = (Ints)(values + 0x1.8p23f);  // the integer lands in the lowest bits
     for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(rounded[lane]);
 }
 
-// Runs kFirst, kFirst + 1, ... of a block, where run i lies at kOffset(i).
-template <auto kOffset, int kFirst>
-INLINE Bytes load_runs(const uint8_t* block) {
-    return load<Bytes>(block + kOffset(kFirst));
+// `table` holds the same sixteen bytes over and over.
+INLINE Bytes look_up(Bytes table, Bytes places) {
+    return tabulate<Bytes>([&](int i) { return table[places[i]]; });
 }
 
-// Byte i is `value` where bit i of `bits` is set, and otherwise 0.
-INLINE Bytes expand_bits(uint64_t bits, uint8_t value) {
-    const Bytes source = tabulate<Bytes>([&](int i) { return bits >> (i / 8 * 8); });
-    return (Bytes)((source & tabulate<Bytes>([](int i) { return 1 << i % 8; })) != 0) & value;
+// Byte i of each lane becomes its byte number kFrom[i], or 0 for a negative number.
+template <int... kFrom>
+INLINE Words pick_bytes(Words words) {
+    Words picked{};
+    int to = 0;
+    ((picked |= (kFrom < 0 ? Words{} : words >> 8 * (kFrom & 3) & 255) << 8 * to++), ...);
+    return picked;
 }
 
-INLINE Bytes look_up(const int8_t (&table)[16], Bytes indices) {
-    return tabulate<Bytes>([&](int i) { return table[indices[i]]; });
+// Byte i of each lane is all ones where the lane has bit kFirst + i.
+template <int kFirst>
+INLINE Bytes test_bits(Words bits) {
+    constexpr int kByte = kFirst / 8;
+    return (Bytes)((Bytes)(pick_bytes<kByte, kByte, kByte, kByte>(bits) & 0x08040201u << kFirst % 8) != 0);
 }
+
+// Adds `value` to byte i of each lane that has bit kFirst + i.
+template <int kFirst>
+INLINE Bytes add_where(Words bits, Bytes codes, uint8_t value) {
+    return codes + (test_bits<kFirst>(bits) & value);
+}
+
+// Likewise zero - magnitude where the bit is set, and otherwise zero + magnitude.
+template <int kFirst>
+INLINE Bytes with_signs(Words negative, Bytes magnitudes, uint8_t zero) {
+    const Bytes flip = test_bits<kFirst>(negative);
+    return (magnitudes ^ flip) - flip + zero;
+}
+
+INLINE Bytes magnitudes_of(Bytes codes) { return codes > 127 ? -codes : codes; }
 
 // The sum of each two neighbouring products of unsigned `a` and signed `b`. It must fit 16 bits.
 INLINE Shorts multiply_pairs(Bytes a, Bytes b) {
@@ -111,12 +110,12 @@ INLINE Shorts multiply_signed_pairs(Bytes a, Bytes b) {
     return ((Shorts)a << 8 >> 8) * ((Shorts)b << 8 >> 8) + ((Shorts)a >> 8) * ((Shorts)b >> 8);
 }
 
-INLINE Ints add_pairs(Shorts pairs) { return ((Ints)pairs << 16 >> 16) + ((Ints)pairs >> 16); }
+// The same for signed 16-bit numbers.
+INLINE Ints multiply_pairs(Shorts a, Shorts b) {
+    return ((Ints)a << 16 >> 16) * ((Ints)b << 16 >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
 
 INLINE float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
-INLINE float sum_lanes(Floats8 v) {
-    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
-}
 
 template <class Vector>
 INLINE auto max_lane(Vector v) {
@@ -130,16 +129,25 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
     FOR_UNROLLED (lane, kLanes) rows[lane] = tabulate<Floats>([&](int row) { return before[row][lane]; });
 }
 
-// Transposes the 4 x 4 squares of four rows, each square in its place.
-INLINE void transpose_squares(Floats* rows) { transpose(*reinterpret_cast<Floats(*)[kLanes]>(rows)); }
-
-// Lane i is number kSource(i) of the sixteen floats.
-template <auto kSource>
-INLINE Floats pick(Floats8 low, Floats8 high) {
-    return tabulate<Floats>([&](int lane) { return (kSource(lane) < 8 ? low : high)[kSource(lane) % 8]; });
+// Like `tabulate`, for values that are loaded one by one.
+template <class Lane>
+INLINE Words gather_words(const Lane& lane) {
+    return tabulate<Words>(lane);
 }
 
-// Lane i is the sum of eight[i], each added up in the same order.
-INLINE Floats8 sum_each(const Floats8 (&eight)[8]) {
-    return tabulate<Floats8>([&](int i) { return sum_lanes(eight[i]); });
+// In each 16 bytes, words kFirst and kFirst + 2 of `a`, and then those of `b`.
+template <int kFirst>
+INLINE Words every_other_word(Longs a, Longs b) {
+    return tabulate<Words>([&](int lane) { return (lane < 2 ? a : b)[lane % 2] >> 32 * kFirst; });
+}
+
+// Lane r of words[i] becomes word i of row r. There are 4 or 8 words, and rows lie `stride` bytes apart.
+template <int kWords>
+INLINE void load_transposed(const uint8_t* first, size_t stride, Floats (&words)[kWords]) {
+    FOR_UNROLLED (quad, kWords / 4) {
+        Floats square[kLanes];
+        FOR_UNROLLED (row, kLanes) square[row] = load<Floats>(first + row * stride + 16 * quad);
+        transpose(square);
+        FOR_UNROLLED (i, 4) words[4 * quad + i] = square[i];
+    }
 }

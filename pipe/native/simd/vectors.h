@@ -24,19 +24,13 @@ constexpr int kVectorBytes = 16, kRegisters = 16;
 constexpr int kLanes = kVectorBytes / 4;
 constexpr int kCacheLine = 64;
 
-// A run is 16 bytes: the unit in which block formats lay out their codes.
-constexpr int kRunBytes = 16;
-constexpr int kRunsPerVector = kVectorBytes / kRunBytes;
-
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Numbers = uint16_t __attribute__((vector_size(kVectorBytes)));
+using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
-
-// Scales come in eights, whatever the vector length.
-using Floats8 = float __attribute__((vector_size(32)));
-using Ints8 = int32_t __attribute__((vector_size(32)));
 
 using Half = uint16_t;  // the bits of an IEEE float16
 

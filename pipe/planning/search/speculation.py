@@ -8,9 +8,7 @@ from pipe.planning.hardware.machine import Machine, Site
 from pipe.planning.plan import SpeculationPlan
 from pipe.protocol.sizes import micro_batches_in_flight
 
-# On the cpu back end, a row has the same bits in any micro-batch of up to so many.
-ROWS_ROUNDED_ALIKE = 8
-_ROWS_ON_GPUS = 16  # as many as one call of the head takes
+_USUAL_ROWS = 16  # as many as one call of the head takes
 
 
 def plan_speculation(
@@ -27,12 +25,13 @@ def plan_speculation(
     Where memory is `tight`, copies of recurrent state are planned only on request.
     """
     settings, is_recurrent = machine.settings, bool(catalog.whole.states)
-    fixed = (settings.micro_batch and not settings.plan) or settings.backend == "torch"
+    # Drafts change the micro-batches, and only the cpu back end rounds alike in all of those.
+    on_gpu = any(site.gpu for site in sites)
+    fixed = (on_gpu and settings.micro_batch and not settings.plan) or settings.backend == "torch"
     if settings.forbids_drafts or (not settings.asks_for_drafts and (fixed or (tight and is_recurrent))):
         return None
     least = settings.draft_min or 1
-    usual = _ROWS_ON_GPUS if any(site.gpu for site in sites) else ROWS_ROUNDED_ALIKE
-    rows = min(settings.draft_max + 1 if settings.draft_max else max(usual, least + 1), chunk)
+    rows = min(settings.draft_max + 1 if settings.draft_max else max(_USUAL_ROWS, least + 1), chunk)
     if least > rows:
         raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")
     threads = settings.draft_threads or max(machine.cores(0) // 4, 1)

@@ -45,7 +45,7 @@ pathlib.Path.read_bytes = lambda path: read_bytes(
 
 @pytest.fixture(scope="module")
 def expected(moe):
-    with start(moe, 1, micro_batch=1) as coordinator:
+    with start(moe, 1) as coordinator:
         return answer(coordinator, **REQUEST)
 
 
@@ -67,7 +67,7 @@ def answer_with(coordinator, at_fifth_token=lambda: None, after_submitting=lambd
 
 
 def test_streams_and_the_profile_outlast_each_kind_of_actor(moe, expected, tree, caplog, tmp_path):
-    settings = Settings(devices="cpu,cpu", micro_batch=1, experts="pool", cache_prompt=False)
+    settings = Settings(devices="cpu,cpu", speculation="off", experts="pool", cache_prompt=False)
     plan, caches = make_plan(moe, replace(settings, save_profile=tmp_path / "profile.json")), []
     with run_on_ray(plan) as coordinator, reporting(coordinator):
         caches.append(coordinator.experts)
@@ -109,7 +109,7 @@ def test_a_kill_for_memory_leads_to_paging_and_a_second_to_an_error(
 ):
     # Its experts outweigh the process that paging adds.
     moe = open_gguf(write_tiny(tmp_path, experts=96, used=2, hidden=2048, expert_hidden=2048))
-    with start(moe, 1, micro_batch=1) as coordinator:
+    with start(moe, 1) as coordinator:
         expected = answer(coordinator, **REQUEST)
 
     def kill_for_memory(count):
@@ -121,7 +121,7 @@ def test_a_kill_for_memory_leads_to_paging_and_a_second_to_an_error(
     (tmp_path / "vmstat").write_text("pgfault 1\noom_kill 7\n")
     monkeypatch.setenv("VMSTAT", str(tmp_path / "vmstat"))
     in_every_python(COUNTER_IN_A_FILE)
-    settings = Settings(devices="cpu", runtime="ray", micro_batch=1, parallel=1, cache_prompt=False)
+    settings = Settings(devices="cpu", runtime="ray", speculation="off", parallel=1, cache_prompt=False)
     plan, announced = make_plan(moe, settings), []
     experts = sum(tensor.nbytes for name, tensor in moe.tensors.items() if "_exps" in name)
     less = replace(

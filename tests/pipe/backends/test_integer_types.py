@@ -15,7 +15,7 @@ from pipe.formats.quants import integer_type, lossless_type, quant_type
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
-from tests.support.op_inputs import assert_close, normal
+from tests.support.op_inputs import assert_close, normal, rounded_to_int8
 
 CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=1)
 # Groups of half a vector, of no whole number of vectors, of whole vectors, and across spans and panels.
@@ -54,15 +54,8 @@ def run(backend, *inputs):
     return forward(backend, [Chunk([0] * len(inputs[0]), 0, {})], inputs)[0].copy()
 
 
-def rounded(x, block):
-    """To int8, with a scale for each `block` values."""
-    blocks = x.reshape(-1, block).astype(float)
-    scales = abs(blocks).max(1, keepdims=True) / 127
-    return (np.round(blocks / scales) * scales).reshape(x.shape)
-
-
 def clear_of_ties(rng, tokens, width):
-    """Activations that int8 holds exactly, under one scale for each 32 or for each token."""
+    """Activations that int8 holds exactly, under one scale for each 32."""
     codes = rng.integers(-127, 128, (tokens, width))
     codes[:, ::32] = 127
     return (codes * 2.0 ** rng.integers(-9, -5, (tokens, 1))).astype(np.float32)
@@ -80,8 +73,10 @@ def test_products_and_embeddings(tmp_path, rng, isa, bits, signed):
         )
         for tokens in (1, 3, 6, 35):
             x = clear_of_ties(rng, tokens, width)
-            x[:, 32:64] *= 0.25 if tokens < 32 else 1
-            assert_close(run(linear, x), x @ weights.T, 3e-5)
+            x[:, 32:64] *= 0.25
+            together = run(linear, x)
+            assert_close(together, x @ weights.T, 3e-5)
+            assert run(linear, x[-1:]).tobytes() == together[-1].tobytes()
         embed = program_of(tmp_path, matrices, [], lambda r, width=width: r.embed("w", 19, width))
         for backend in (CpuBackend(embed, CAPACITY, threads=1), TorchBackend(embed, CAPACITY)):
             assert_close(forward(backend, [Chunk([18, 0, 7], 0, {})], ())[0], weights[[18, 0, 7]], 1e-6)
@@ -105,7 +100,7 @@ def test_the_largest_codes_do_not_overflow(tmp_path, rng, isa, name):
 
 
 @pytest.mark.parametrize("per_token", [True, False])
-def test_activations_take_one_scale_per_token_from_32_rows_if_asked(tmp_path, rng, isa, per_token):
+def test_activations_take_a_scale_for_each_32_in_any_batch(tmp_path, rng, isa, per_token):
     width, hidden = 128, 320
     shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     kinds = {name: integer_type(8, True, shape[1], per_token) for name, shape in shapes.items()}
@@ -115,11 +110,11 @@ def test_activations_take_one_scale_per_token_from_32_rows_if_asked(tmp_path, rn
         tmp_path, matrices, [width], lambda r, x: r.feed_forward(x, r.mlp("{}", width, hidden))
     )
     backend = CpuBackend(program, CAPACITY, threads=2)
-    for tokens in (31, 32):
-        x, whole = normal(rng, tokens, width), per_token and tokens >= 32
-        inputs = rounded(x, width if whole else 32)
+    for tokens in (1, 32):
+        x = normal(rng, tokens, width)
+        inputs = rounded_to_int8(x, 32)
         values = inputs @ gate.T / (1 + np.exp(-inputs @ gate.T)) * (inputs @ up.T)
-        expected = rounded(values, hidden if whole else 32) @ down.T
+        expected = rounded_to_int8(values, 32) @ down.T
         # The median, since a value at a tie may round either way.
         assert np.median(abs(run(backend, x) - expected)) < 1e-5 * expected.std()
 

@@ -1,6 +1,7 @@
 """Each kernel against the torch back end, on odd shapes and random weights."""
 
 from dataclasses import replace
+from functools import partial, reduce
 from itertools import pairwise, product
 
 import gguf
@@ -17,6 +18,7 @@ from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from pipe.settings import KV_TYPES
 from tests.support.models.random_weights import random_tensor, write_gguf
+from tests.support.op_inputs import rounded_to_int8
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
 CAPACITY = Capacity(micro_batch_tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)
@@ -54,13 +56,22 @@ def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def exact_in_int8(rng, tokens, width):
+def sharing_a_scale(kind):
+    """How many activations share a scale before weights of this type."""
+    return 256 if quant_type(kind).block_size == 256 and kind != "IQ4_XS" else 32
+
+
+def exact_in_int8(rng, tokens, width, *kinds):
     """Activations that rounding to int8 leaves as they are, so that no tolerance can hide a fault."""
     if width % 32:
         return normal(rng, tokens, width)
-    codes = rng.integers(-127, 128, (tokens, width // 32, 32))
-    codes[..., 5] = 127
-    return (codes * 2.0 ** rng.integers(-9, -5, (tokens, width // 32, 1))).reshape(tokens, width).astype("f4")
+    # Under one scale for 256, a group's magnitudes must not add up to too much.
+    shared = max(map(sharing_a_scale, kinds), default=32)
+    most = 127 if shared == 32 else 40
+    codes = rng.integers(-most, most + 1, (tokens, width // 32, 32))
+    codes[..., 5] = rng.choice([-127, 127], codes.shape[:2])
+    scales = 2.0 ** rng.integers(-9, -5, (tokens, width // shared, 1))
+    return (codes.reshape(tokens, -1, shared) * scales).reshape(tokens, width).astype("f4")
 
 
 def odd_widths(kind):
@@ -79,24 +90,36 @@ def test_dequantization_equals_the_gguf_package(build, rng, kind):
 
 @pytest.mark.parametrize("kind", RUNNABLE)
 def test_linear(build, rng, kind):
-    for rows, width in zip([1, 67, 37], odd_widths(kind)[::-1], strict=False):
+    for rows, width in zip([1, 115, 37], odd_widths(kind)[::-1], strict=False):
         tensors = {
             "w.weight": random_tensor(rng, kind, (rows, width)),
             "w.bias": random_tensor(rng, "F16", (rows,)),
         }
         backends = build(tensors, [width], lambda record, x, rows=rows: record.linear(x, "w", rows))
-        for tokens in (1, 2, 3, 4, 7, 9, 10, 11, 14, 23):
-            got, expected = run(backends, exact_in_int8(rng, tokens, width))
+        for tokens in (1, 2, 3, 4, 5, 7, 10, 23, 35):
+            got, expected = run(backends, exact_in_int8(rng, tokens, width, kind))
             np.testing.assert_allclose(got, expected, atol=3e-5)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_rounding_of_activations_is_small(build, rng, kind):
+def test_activations_are_rounded_to_the_nearest_of_255_steps(build, rng, kind):
     backends = build(
         {"w.weight": random_tensor(rng, kind, (33, 1280))}, [1280], lambda r, x: r.linear(x, "w", 33)
     )
     for tokens in (1, 10):
-        assert_close(*run(backends, normal(rng, tokens, 1280)), 0.03)
+        x = rng.standard_t(3, (tokens, 1280)).astype(np.float32)  # with outliers, as in real models
+        rounded = rounded_to_int8(x, sharing_a_scale(kind)).astype(np.float32)
+        assert_close(run(backends[:1], x)[0], run(backends[1:], rounded)[0], 1e-4)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_activations_that_follow_a_rows_signs_do_not_overflow(build, rng, kind):
+    """Such a token has the largest dot products that any can have with that row."""
+    weight = random_tensor(rng, kind, (9, 512))
+    backends = build({"w.weight": weight}, [512], lambda record, x: record.linear(x, "w", 9))
+    signs = np.where(gguf.dequantize(*weight) < 0, -1, 1).astype(np.float32)
+    for x in (signs[:2], signs, -signs):
+        assert_close(*run(backends, x), 1e-4)
 
 
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
@@ -127,7 +150,7 @@ MLPS = [
     (("F32", "F16", "BF16"), 45, 131, 2e-5),
     (("Q4_K", "Q8_0", "F16"), 256, 75, 1e-4),
     (("Q5_1", "F16", "Q4_0"), 96, 352, 0.08),  # the hidden values are rounded to int8
-    (("IQ4_NL", "Q4_1", "Q6_K"), 32, 256, 0.08),
+    (("IQ4_NL", "Q4_1", "Q6_K"), 32, 256, 0.15),  # under one scale for 256, which is coarser
 ]
 
 
@@ -138,7 +161,7 @@ def test_feed_forward(build, rng, kinds, width, hidden, tolerance):
         tensors, [width], lambda record, x: record.feed_forward(x, record.mlp("{}", width, hidden, limit=1.5))
     )
     for tokens in (1, 3, 13, 259):
-        got, expected = run(backends, exact_in_int8(rng, tokens, width))
+        got, expected = run(backends, exact_in_int8(rng, tokens, width, *kinds[:2]))
         assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
 
 
@@ -152,8 +175,25 @@ def test_experts(build, rng, kinds, width, hidden, tolerance, count, used):
         lambda r, x, logits: r.experts(x, r.route(logits, used), r.mlp("{}", width, hidden, count), 0),
     )
     for tokens in (1, 9, 259):
-        got, expected = run(backends, exact_in_int8(rng, tokens, width), normal(rng, tokens, count))
+        got, expected = run(
+            backends, exact_in_int8(rng, tokens, width, *kinds[:2]), normal(rng, tokens, count)
+        )
         assert_close(got, expected, tolerance * (2 if tokens > 100 else 1))
+
+
+def test_hidden_values_share_a_scale_for_each_256_whichever_tasks_make_them(build, rng):
+    tensors = mlp_tensors(rng, "{}", ("Q8_0", "Q4_0", "Q4_K"), (), 64, 768)
+    (cpu, _) = build(tensors, [64], lambda record, x: record.feed_forward(x, record.mlp("{}", 64, 768)))
+
+    def project(name, x):
+        return x @ gguf.dequantize(*tensors[f"{name}.weight"]).T.astype(float) + tensors[f"{name}.bias"][0]
+
+    for tokens in (1, 5, 259):
+        x = exact_in_int8(rng, tokens, 64)
+        gates = project("gate", x)
+        expected = project("down", rounded_to_int8(gates / (1 + np.exp(-gates)) * project("up", x), 256))
+        # The median, since a value at a tie may round either way.
+        assert np.median(abs(run([cpu], x)[0] - expected)) < 1e-5 * expected.std()
 
 
 @pytest.mark.parametrize("used", [1, 3])
@@ -325,14 +365,14 @@ def test_attention_over_scattered_blocks(build, rng, shape, types):
 
 
 @pytest.mark.parametrize("window", [None, Window(700, False)])
-def test_few_rows_far_into_a_text_attend_in_splits_and_alike_in_any_batch(build, rng, window):
+def test_attention_far_into_a_text_has_the_same_bits_in_splits_and_in_long_chunks(build, rng, window):
     cache, widths = KvCache(0, 2, 16, window=window), [64, 32, 32]
     sinks = (np.float32([-3, 2, 9, 200]), gguf.GGMLQuantizationType.F32)
 
     def body(record, *inputs):
         return record.attention(*inputs, cache, 0.5, record.vector("sinks", 4))
 
-    capacity = Capacity(micro_batch_tokens=900, head_rows=1, kv_blocks=140, window_blocks=140)
+    capacity = Capacity(micro_batch_tokens=1000, head_rows=1, kv_blocks=140, window_blocks=140)
     backends = build({"sinks": sinks}, widths, body, capacity)
     inputs, tables = (
         [normal(rng, 4400, each) for each in widths],
@@ -342,21 +382,50 @@ def test_few_rows_far_into_a_text_attend_in_splits_and_alike_in_any_batch(build,
     def feed(start, end, among=backends):
         return run(among, *(x[start:end] for x in inputs), chunks=[Chunk([0] * (end - start), start, tables)])
 
-    for start, end in pairwise([0, 252, 1100, 2000, 2900, 3500, 4348]):
-        np.testing.assert_allclose(*feed(start, end), atol=2e-5)
-        together, expected = feed(end, end + 8)
-        np.testing.assert_allclose(together, expected, atol=2e-5)
-        alone = [feed(position, position + 1, backends[:1])[0][0] for position in range(end, end + 8)]
-        np.testing.assert_array_equal(alone, together)
+    for start, end in pairwise([0, 260, 1100, 2000, 2900, 3500, 4358]):
+        whole, expected = feed(start, end)
+        np.testing.assert_allclose(whole, expected, atol=2e-5)
+        for first, last in pairwise([end - 20, end - 11, end - 3, end - 1, end]):
+            assert (
+                feed(first, last, backends[:1])[0].tobytes() == whole[first - start : last - start].tobytes()
+            )
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K", "Q6_K"])
-def test_a_product_of_up_to_eight_rows_gives_each_the_bits_it_has_alone(build, rng, kind):
-    weight, x = random_tensor(rng, kind, (77, 768)), normal(rng, 8, 768)
-    backends = build({"w.weight": weight}, [768], lambda record, x: record.linear(x, "w", 77))[:1]
+@pytest.mark.parametrize("shape", [(4, 2, 64), (7, 1, 100), (20, 1, 160, 96)])
+@pytest.mark.parametrize("kind", KV_TYPES)
+def test_attention_has_the_same_bits_in_any_chunks(build, rng, shape, kind):
+    widths, (cpu, _) = attention_backends(build, *shape, types=(kind, kind))
+    inputs, tables = [normal(rng, 290, width) for width in widths], {"full": rng.permutation(10).tolist()}
+
+    def in_chunks(*ends):
+        return b"".join(
+            run([cpu], *(x[a:b] for x in inputs), chunks=[Chunk([0] * (b - a), a, tables)])[0].tobytes()
+            for a, b in pairwise([0, *ends, 290])
+        )
+
+    assert in_chunks(1, 2, 35, 100, 250, 255, 256, 257, 259, 267, 289) == in_chunks()
+
+
+@pytest.mark.parametrize("kind", RUNNABLE)
+def test_a_token_has_the_bits_that_it_has_alone_among_any_others(build, rng, kind):
+    width = odd_widths(kind)[-1]
+    weight, x = random_tensor(rng, kind, (83, width)), normal(rng, 40, width)
+    backends = build({"w.weight": weight}, [width], lambda record, x: record.linear(x, "w", 83))[:1]
     alone = np.concatenate([run(backends, row[None])[0] for row in x])
-    for rows in range(2, 9):
-        np.testing.assert_array_equal(run(backends, x[:rows])[0], alone[:rows])
+    for rows in (2, 3, 4, 5, 6, 9, 32, 40):
+        assert run(backends, x[:rows])[0].tobytes() == alone[:rows].tobytes()
+
+
+def test_matrices_that_share_an_input_give_what_each_gives_by_itself(build, rng):
+    kinds = {"Q4_K": 70, "F16": 3, "Q6_K": 33, "Q5_K": 16, "Q8_0": 130}
+    tensors = {f"{kind}.weight": random_tensor(rng, kind, (rows, 512)) for kind, rows in kinds.items()}
+
+    def body(record, x):
+        return reduce(partial(record.join, heads=1), [record.linear(x, *each) for each in kinds.items()])
+
+    backends = build(tensors, [512], body)
+    for tokens in (1, 259):
+        np.testing.assert_allclose(*run(backends, exact_in_int8(rng, tokens, 512, *kinds)), atol=3e-5)
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 300])

@@ -8,21 +8,21 @@ import numpy as np
 import pytest
 
 from bench.support.logits import Evaluator, exact_backend, kl_divergence
+from pipe.backends.backend import forward
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.models.registry import load_model
 from pipe.native.loader import OVERRIDE, instruction_set
-from pipe.program.batch import Capacity
+from pipe.program.batch import Capacity, Chunk
 
 TOKENS = np.random.default_rng(0).integers(0, 101, 300).tolist()
 
 
-@pytest.mark.parametrize("chunk", [1, 37, 300])
-def test_logits_are_bit_identical_for_any_stages_and_threads(moe, isa, chunk):
-    model, tokens = load_model(moe), TOKENS[: 40 * chunk]
-    whole = Evaluator(model, CpuBackend, 300).logits(tokens, chunk)
-    for stages, threads in ((1, 2), (2, 1), (3, 5), (4, 16)):
-        split = Evaluator(model, partial(CpuBackend, threads=threads), 300, stages).logits(tokens, chunk)
+def test_logits_are_bit_identical_for_any_stages_threads_and_chunks(moe, isa):
+    model = load_model(moe)
+    whole = Evaluator(model, CpuBackend, 300).logits(TOKENS, 300)
+    for stages, threads, chunk in ((1, 2, 1), (2, 1, 3), (3, 5, 37), (4, 16, 300), (1, 16, 8)):
+        split = Evaluator(model, partial(CpuBackend, threads=threads), 300, stages).logits(TOKENS, chunk)
         assert split.tobytes() == whole.tobytes()
 
 
@@ -32,6 +32,14 @@ def test_a_whole_model_stays_near_its_float32_evaluation(moe, isa, chunk):
     exact = Evaluator(model, exact_backend, 300).logits(TOKENS, 300)
     divergence = kl_divergence(exact, Evaluator(model, CpuBackend, 300).logits(TOKENS, chunk))
     assert np.median(divergence) < 1e-3  # the median, since rounding now and then tips a route
+
+
+@pytest.mark.parametrize("position", [0, 600])
+def test_a_decoded_token_takes_five_barriers_in_each_layer(moe, position):
+    """They follow queries, keys and values; attention; its output; gate and up; and down."""
+    backend = CpuBackend(load_model(moe).record(range(4)), Capacity(8, 1, 20), threads=16)
+    forward(backend, [Chunk([1], position, {"full": list(range(20))})], ())
+    assert backend.thread_pool.barriers == 4 * 5
 
 
 def test_a_stage_reads_only_its_own_layers(moe):

@@ -141,12 +141,12 @@ def test_a_next_turn_may_render_the_end_of_the_last_prompt_otherwise(base, kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_repeated_request_gets_the_same_last_chunks(base, kind):
+def test_a_repeated_request_computes_only_the_end_of_its_prompt(base, kind):
     pipeline = modelled(base, **KINDS[kind])
     ask(pipeline, text(0, 100))
-    first, pipeline.sent = pipeline.sent, []
+    pipeline.sent = []
     ask(pipeline, text(0, 100))
-    assert shapes(pipeline.sent) == shapes(first)[-3:]
+    assert shapes(pipeline.sent) == [[(92, 8) if kind == "recurrent" else (99, 1)], [(100, 1)], [(101, 1)]]
 
 
 @pytest.mark.parametrize("kind", KINDS)

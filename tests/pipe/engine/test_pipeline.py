@@ -43,7 +43,6 @@ def test_the_torch_back_end_serves_too(moe):
 
 
 def test_concurrent_requests_get_their_own_answers_even_when_kv_runs_out(moe):
-    # Micro-batches of up to three tokens all take the same kernel, so batching cannot change the rounding.
     requests = [
         {
             "prompt": PROMPT[n : 8 * n + 1],
@@ -53,11 +52,9 @@ def test_concurrent_requests_get_their_own_answers_even_when_kv_runs_out(moe):
         }
         for n in range(7)
     ]
-    with start(moe, context=128, parallel=4, micro_batch=3) as coordinator:
+    with start(moe, context=128, parallel=4) as coordinator:
         alone = [answer(coordinator, **request) for request in requests]
-        assert [[token[0] for token in tokens] for tokens in answer_all(coordinator, requests)] == [
-            [token[0] for token in tokens] for tokens in alone
-        ]
+        assert answer_all(coordinator, requests) == alone
 
 
 def test_the_largest_messages_fit_their_slots(moe):
@@ -170,7 +167,7 @@ def test_the_prompt_is_rated_even_when_it_is_cached(moe, max_tokens):
 
 def test_timings_and_stats_count_the_same_work(moe):
     timings = []
-    with start(moe, micro_batch=32) as coordinator:
+    with start(moe, micro_batch=32, speculation="off") as coordinator:
         stop_watching = coordinator.watch(timings.append)
         answer(coordinator, prompt=PROMPT, max_tokens=3)
         stats = coordinator.stats()
@@ -179,8 +176,7 @@ def test_timings_and_stats_count_the_same_work(moe):
     assert [(timing.prompt_tokens, timing.decode_tokens) for timing in timings] == [
         (32, 0),
         (32, 0),
-        (5, 0),
-        (1, 0),
+        (6, 0),
         (0, 1),
         (0, 1),
     ]
@@ -188,7 +184,7 @@ def test_timings_and_stats_count_the_same_work(moe):
         timing.sent < timing.stages[0].started < timing.stages[1].ended < timing.returned
         for timing in timings
     )
-    assert (stats.prompt_tokens, stats.generated_tokens, stats.micro_batches) == (70, 3, 6)
+    assert (stats.prompt_tokens, stats.generated_tokens, stats.micro_batches) == (70, 3, 5)
     assert (stats.running, stats.waiting, stats.outstanding, stats.held_blocks, stats.cached_blocks) == (
         0,
         0,

@@ -40,7 +40,6 @@ def new_links(moe):
     with ExitStack() as running:
 
         def make(stages):
-            # Micro-batches of up to three tokens all take the same kernel, so a replay rounds alike.
             with mock.patch.object(local, "Coordinator", Links):
                 return running.enter_context(start(moe, stages, micro_batch=3, context=256)).arguments
 

@@ -86,25 +86,22 @@ def test_pages_come_from_all_shards(mixed, tmp_path):
 
 @pytest.mark.parametrize(("stages", "size"), [(1, 0), (4, 0), (2, 2)])
 def test_no_deadlock_under_random_read_delays(mixed, monkeypatch, stages, size):
-    """Each stage has a micro-batch in flight. Batches of up to three tokens all round alike."""
+    """Each stage has a micro-batch in flight."""
     requests = [REQUEST | {"prompt": PROMPT[n : 2 * n + 2], "max_tokens": 12} for n in range(8)]
-    with start(mixed, 1, micro_batch=3) as coordinator:
+    with start(mixed, 1) as coordinator:
         expected = answer_all(coordinator, requests)
     monkeypatch.setenv(READ_DELAY, "1500")
     with start(
         mixed, stages, micro_batch=3, expert_cache=cache_sizes(mixed)[size], prefetch="on"
     ) as coordinator:
-        got = answer_all(coordinator, requests)
-    assert [[token[0] for token in tokens] for tokens in got] == [
-        [token[0] for token in tokens] for tokens in expected
-    ]
+        assert answer_all(coordinator, requests) == expected
 
 
 def test_recurrent_state_belongs_to_one_sequence_at_a_time(bailing):
     requests = [REQUEST | {"prompt": PROMPT[n : 9 * n + 1], "max_tokens": 50} for n in range(6)]
-    with start(bailing, 2, context=128, parallel=3, micro_batch=3) as coordinator:
-        alone = [[token[0] for token in answer(coordinator, **each)] for each in requests]
-        assert [[token[0] for token in tokens] for tokens in answer_all(coordinator, requests)] == alone
+    with start(bailing, 2, context=128, parallel=3) as coordinator:
+        alone = [answer(coordinator, **each) for each in requests]
+        assert answer_all(coordinator, requests) == alone
 
 
 def test_a_chunk_reads_each_expert_once_and_a_whole_cache_never_again(mixed):

@@ -8,23 +8,23 @@ from pipe.errors import InputError
 from pipe.planning.hardware.host import Host
 from pipe.planning.planner import make_plan
 from pipe.planning.saved import save_plan
+from tests.support.hardware import host
 
 HOST = Host(cores=8, free_bytes=16 << 30, instruction_set="avx2")
 
 
-def plan(checkpoint, *flags):
-    return make_plan(checkpoint, settings_from(parse_arguments(["plan", *map(str, flags)])), [HOST])
+def plan(checkpoint, *flags, on=HOST):
+    return make_plan(checkpoint, settings_from(parse_arguments(["plan", *map(str, flags)])), [on])
 
 
 @pytest.mark.parametrize(
     ("flags", "rows"),
     [
-        ("", 8),
+        ("", 16),
         ("-b 2", 2),
         ("--draft-max 2", 3),
-        ("--spec-draft-n-min 9", 10),
-        ("-ub 64 --speculation on", 8),
-        ("-ub 64", None),
+        ("--spec-draft-n-min 19", 20),
+        ("-ub 64", 16),
         ("--backend torch", None),
         ("--speculation off", None),
         ("--draft-max 0", None),
@@ -60,13 +60,22 @@ def test_a_draft_model_takes_memory_and_cores(moe):
     assert not plan(moe, "-md", moe.path, "--ram", f"{plan(moe, '--ram', '1B').bytes_on('cpu')}B").fits
 
 
+def test_on_a_gpu_a_given_micro_batch_size_keeps_drafts_from_changing_the_rounding(moe, tmp_path):
+    on, path = host(8 << 30), tmp_path / "plan.json"
+    save_plan(path, plan(moe, "--devices", "cuda:0", on=on), moe)
+    for placement in (("--devices", "cuda:0"), ("--plan", path)):
+        assert plan(moe, *placement, on=on).speculation
+        assert not plan(moe, *placement, "-ub", 64, on=on).speculation
+        assert plan(moe, *placement, "-ub", 64, "--speculation", "on", on=on).speculation
+
+
 def test_recurrent_state_gets_spare_blocks_that_a_saved_plan_counts_once(shaped, tmp_path):
     ling, path = shaped("ling"), tmp_path / "plan.json"
     made = plan(ling)
     assert made.capacity.snapshots - made.snapshots == 2
     save_plan(path, made, ling)
     assert plan(ling, "--plan", path).capacity == made.capacity
-    assert not plan(ling, "--plan", path, "-ub", 64).speculation
+    assert plan(ling, "--plan", path, "-ub", 64).speculation
     assert not plan(ling, "--ram", "1GiB").speculation
     assert plan(ling, "--ram", "1GiB", "--speculation", "on").speculation
 
