@@ -19,10 +19,11 @@ FILES = {
     "f16": ("granite-f16.gguf", f"{{python}} -m launch convert {DEFAULT_MODEL} {{f16}} --outtype f16"),
     "q4": ("granite-Q4_K_M.gguf", "{llama}/llama-quantize {f16} {q4} Q4_K_M"),
     "ling": ("ling-shaped.gguf", "{python} -m bench.ling_shaped {ling}"),
+    "dense": ("8b-shaped.gguf", "{python} -m bench.shaped llama3-8b {dense}"),
 }
 # Modules of bench, with their arguments.
 BENCHMARKS = {
-    "speed": "{q4} {q8} {ling} --llama-cpp {llama} {ik} --plot {folder}/speed.png",
+    "speed": "{q4} {ling} {dense} --llama-cpp {llama} {ik} --plot {folder}/speed.png",
     "accuracy": "{smol} {q4} {q8} --llama-cpp {llama} --texts 2",
     "accuracy:ling": "{ling} --llama-cpp {llama} --texts 1",
     "parity": f"{SMALL_MODEL} {DEFAULT_MODEL}",
@@ -48,7 +49,7 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the model files (10 GB) and the results")
+    parser.add_argument("folder", type=Path, help="for the model files (15 GB) and the results")
     parser.add_argument("--llama-cpp", required=True, type=Path, help="the folder of its programs")
     parser.add_argument("--ik", type=Path, help="the folder that holds ik_llama.cpp's llama-bench")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))

@@ -22,6 +22,13 @@ void for_each_part(const Context& context, const RecurrentState& state, int part
     context.pool.run(chunks.size() * parts, [&](int task) { body(chunks[task / parts], task % parts); });
 }
 
+// A head is a short piece of each row, which the processor's own prefetcher does not follow.
+INLINE void prefetch_later_row(const float* piece, int count, Value value) {
+    constexpr int kRowsAhead = 4;
+    for (int i = 0; i < count; i += kCacheLine / 4)
+        __builtin_prefetch(piece + kRowsAhead * value.width + i, 0, 2);
+}
+
 // A Step is one token's share of one head.
 struct Step {
     float query[kMostHeadDim], key[kMostHeadDim], decay[kMostHeadDim], decayed_key[kMostHeadDim];
@@ -125,6 +132,10 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
             Step& step = steps[count++];
             // Where a value has fewer heads, they are used in turn.
             const auto own = [&](Value value) { return context.row(value, row) + head * dim % value.width; };
+            if (row + 1 < chunk.rows.end()) {
+                for (Value value : {queries, keys, values, out}) prefetch_later_row(own(value), dim, value);
+                if (lowest_log_decay) prefetch_later_row(own(decays), dim, decays);
+            }
             normalize(own(queries), dim, epsilon, 1 / std::sqrt(float(dim)), step.query);
             normalize(own(keys), dim, epsilon, 1, step.key);
             if (lowest_log_decay) {

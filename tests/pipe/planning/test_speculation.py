@@ -32,7 +32,8 @@ def plan(checkpoint, *flags, on=HOST):
 )
 def test_the_rows_of_a_micro_batch_with_drafts(moe, flags, rows):
     made = plan(moe, "-np", 1, *flags.split())
-    assert (made.speculation and made.speculation.rows, made.capacity.head_rows) == (rows, rows or 1)
+    assert (made.speculation and made.speculation.rows) == rows
+    assert made.capacity.head_rows == min(rows or 1, 16)
 
 
 @pytest.mark.parametrize(
