@@ -113,7 +113,7 @@ def main() -> None:
         for work, prompts in PROMPTS.items():
             note(work)
             requests = [model.chat([{"role": "user", "content": prompt}], options) for prompt in prompts]
-            # Every timed answer then finds its prompt in the cache, and so computes it alike.
+            # Every timed answer then finds its prompt in the cache.
             for prepared in requests:
                 answer(coordinator, replace(prepared, request=replace(prepared.request, max_tokens=2)), False)
             rows.append([work, *take_turns(coordinator, requests, args.rounds)])

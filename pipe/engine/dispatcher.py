@@ -131,6 +131,7 @@ def plan_limits(plan: Plan) -> Limits:
         plan.window,
         room,
         *drafts,
+        rounds_alike=all(stage.backend == "cpu" for stage in plan.stages),
     )
 
 

@@ -62,7 +62,7 @@ class IntegerType(QuantType):
 
 GROUP_STEP = 16  # an integer type's group is a multiple of this,
 ROW_STEP = 32  # and its row of this
-LARGEST_GROUP = 2**16  # the products of a group are summed in 32 bits
+LARGEST_GROUP = 2**16
 _INTEGER_NAME = re.compile(r"(U?)INT([2-8])_G([1-9][0-9]{0,8})(_T)?")
 
 KNOWN = (

@@ -247,7 +247,7 @@ def _merged(saved: SavedPlan, asked: Settings) -> Settings:
         name for name in stored.keys() - asked.given if getattr(asked, name) == getattr(unset, name)
     ]
     # Later on, a saved -ub looks like a given one.
-    if "cuda" in saved.devices and asked.micro_batch and not asked.asks_for_drafts:
+    if named_gpus(saved.devices) and asked.micro_batch and not asked.asks_for_drafts:
         asked = replace(asked, speculation="off")
     return replace(asked, **{name: stored[name] for name in open_names})
 

@@ -120,7 +120,7 @@ class PrefixCache:
                     yield start + len(key), snapshots[key]
 
     def _attach(self, node: PrefixNode, group: str, block: int) -> None:
-        """Stores a block in a node. The newest copy wins, since it is in use, and the older can be freed."""
+        """Stores a block in a node. The newest copy wins, so a repeat on a GPU meets its own rounding."""
         if node.blocks.get(group) == block:
             return
         if (group, block) in self._homes:  # stored before, when it held fewer tokens

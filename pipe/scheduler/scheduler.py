@@ -43,6 +43,7 @@ class Limits(NamedTuple):
     header_bytes: int = sys.maxsize  # for the tables and sample requests of one micro-batch
     rows_with_drafts: int = 0  # the most in a micro-batch that holds any
     spare_states: int = 0  # recurrent blocks that draft chunks may hold
+    rounds_alike: bool = True  # whether a row has the same bits in any micro-batch
 
 
 class Pace(NamedTuple):
@@ -258,14 +259,18 @@ class Scheduler:
         return None
 
     def _cuts(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
-        """Returns where chunks must end, for snapshots of recurrent state."""
-        tail = len(sequence.tokens) - TAIL_TOKENS
-        if RECURRENT not in self._limits.blocks or not sequence.caches:
+        """Returns where chunks must end, for snapshots of recurrent state.
+
+        Where rounding depends on the micro-batch, the last token also runs alone, as a cached repeat runs it.
+        """
+        recurrent = RECURRENT in self._limits.blocks
+        if not sequence.caches or (self._limits.rounds_alike and not recurrent):
             return ()
+        tail = len(sequence.tokens) - (TAIL_TOKENS if recurrent else 1)
         if tail < BLOCK_TOKENS or tail <= match.length:
             return ()
         branches = match.length + _LEAST_BRANCH_GAIN <= match.known <= tail - TAIL_TOKENS
-        return (match.known, tail) if branches else (tail,)
+        return (match.known, tail) if branches and recurrent else (tail,)
 
     def _has_room(self, batch: Batch, room: int, sequence: Sequence) -> bool:
         fits = batch.header_bytes + _header_bytes(sequence) <= self._limits.header_bytes

@@ -237,7 +237,7 @@ def test_two_jobs_share_no_gpu_and_a_stopped_one_leaves_nothing(cluster, tiny, m
 
 def test_a_stream_outlasts_a_cut_link_and_then_its_node(cluster, smol, tmp_path):
     alpha, beta = cluster.nodes
-    command = [sys.executable, "-m", "launch", "run", smol, *SMALL, *STORY, "-n", "200", "--draft-max", "0"]
+    command = [sys.executable, "-m", "launch", "run", smol, *SMALL, *STORY, "-n", "200"]
     expected = subprocess.run([*command, "--devices", "cpu"], capture_output=True, check=True).stdout
     spread = alpha.command([*command, "--devices", "alpha/cpu,beta/cpu", "--address", GCS_ADDRESS])
     log = tmp_path / "log"

@@ -54,7 +54,8 @@ def jobs(steps: Iterable[ops.Op]) -> list[list[ops.Op]]:
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:
     """Returns room for the temporaries of whichever op needs most."""
-    segments = ((program.body, capacity.micro_batch_tokens), (program.head, capacity.head_rows))
+    bodies = [(body, capacity.micro_batch_tokens) for body in (program.body, program.body_with_prefetch)]
+    segments = (*bodies, (program.head, capacity.head_rows))
     return max(_temporaries(job, rows) for segment, rows in segments if segment for job in jobs(segment.ops))
 
 

@@ -25,7 +25,7 @@ INLINE float round_to_codes(const float* values, float largest, int top, int8_t*
     const float inverse = largest > 1e-30f ? top / largest : 0;
     FOR_UNROLLED (v, kCount / kLanes)
         store_rounded_bytes(codes + v * kLanes, load<Floats>(values + v * kLanes) * inverse);
-    return largest / top;
+    return largest / top + 0 * largest;  // an infinity has no code, so it becomes a NaN
 }
 
 // GroupSums holds the sums of the codes of some groups, and of their magnitudes, with a group to each lane.
@@ -73,8 +73,9 @@ void quantize_blocks(const float* values, int count, const Rounding& rounding, Q
         span.sums[group] *= span.scales[group * kGroup / kBlock];
 }
 
-// Integer scales are applied to 16 bits, so each group's dot product must fit those. It does, unless nearly
-// all of the group's values are near the largest. Then there is precision to spare, and the scale grows.
+// Integer scales are applied to 16 bits, so each group's dot product must fit those. Where it might not, the
+// scale grows. That takes a span without outliers, which has precision to spare: for normal values, only the
+// IQ2 types lose any, under half a bit. Equal values before Q5_K lose the most, two bits.
 template <int kGroup>
 void quantize_span(const float* values, const Rounding& rounding, QuantizedSpan& span) {
     using Sums = GroupSums<kGroup>;

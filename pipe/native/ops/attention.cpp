@@ -91,7 +91,8 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
                     context.row(keys, row) + column, context.row(values, row) + column);
     };
     // Where each chunk is one tile, no two tasks read the same new token, so its reader stores it.
-    const bool readers_store = pieces.size() == context.batch.chunks.size();
+    const bool readers_store =
+        std::ranges::all_of(pieces, [](const Piece& piece) { return piece.range.first == 0; });
     if (!readers_store) {
         const std::vector<Piece> blocks = cut_chunks(context.batch, 1, kBlockTokens);
         context.pool.run(cache.heads * blocks.size(), [&](int task) {
@@ -130,7 +131,7 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
             for (int q = 0; q < range.count; ++q) {
                 const size_t place = numbers[q] * splits + own_split;
                 const Gathered own = tile.gathered(q);
-                std::copy_n(own.mix, dim, mixes + place * dim);
+                if (own.total != 0) std::copy_n(own.mix, dim, mixes + place * dim);
                 parts[place] = {own.peak, own.total, mixes + place * dim};
             }
             // The tile's last task merges, which takes no barrier.

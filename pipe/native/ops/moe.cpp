@@ -148,7 +148,7 @@ class MlpRun {
 void run_in_waves(const MlpRun& run, Lease& lease, ThreadPool& pool, const std::vector<Group>& groups,
                   float* results) {
     while (true) {
-        pool.rest(lease.awaits_disk());  // while the disk sets the pace, one thread is enough
+        pool.rest(lease.awaits_disk());
         std::vector<Group> ready;
         for (int expert : lease.next_wave()) {
             std::ranges::copy(std::ranges::equal_range(groups, expert, {}, &Group::expert),

@@ -1,7 +1,4 @@
-"""Real actors are killed under a small MoE with random weights.
-
-Micro-batches of one token make a replay round exactly as the first pass did, so every bit must stand.
-"""
+"""Real actors are killed under a small MoE with random weights. A replay must keep every bit."""
 
 import json
 import queue
@@ -67,7 +64,7 @@ def answer_with(coordinator, at_fifth_token=lambda: None, after_submitting=lambd
 
 
 def test_streams_and_the_profile_outlast_each_kind_of_actor(moe, expected, tree, caplog, tmp_path):
-    settings = Settings(devices="cpu,cpu", speculation="off", experts="pool", cache_prompt=False)
+    settings = Settings(devices="cpu,cpu", experts="pool", cache_prompt=False)
     plan, caches = make_plan(moe, replace(settings, save_profile=tmp_path / "profile.json")), []
     with run_on_ray(plan) as coordinator, reporting(coordinator):
         caches.append(coordinator.experts)

@@ -122,6 +122,16 @@ def test_activations_that_follow_a_rows_signs_do_not_overflow(build, rng, kind):
         assert_close(*run(backends, x), 1e-4)
 
 
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_activations_without_outliers_lose_little_to_a_grown_scale(build, rng, kind):
+    backends = build(
+        {"w.weight": random_tensor(rng, kind, (33, 1280))}, [1280], lambda r, x: r.linear(x, "w", 33)
+    )
+    for x in (normal(rng, 10, 1280), rng.random((10, 1280), np.float32)):
+        got, expected = run(backends, x)
+        assert np.linalg.norm(got - expected) < 0.013 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_the_largest_codes_do_not_overflow(build, rng, kind, fill):
@@ -182,18 +192,23 @@ def test_experts(build, rng, kinds, width, hidden, tolerance, count, used):
 
 
 def test_hidden_values_share_a_scale_for_each_256_whichever_tasks_make_them(build, rng):
-    tensors = mlp_tensors(rng, "{}", ("Q8_0", "Q4_0", "Q4_K"), (), 64, 768)
-    (cpu, _) = build(tensors, [64], lambda record, x: record.feed_forward(x, record.mlp("{}", 64, 768)))
+    tensors = mlp_tensors(rng, "{}", ("Q8_0", "Q4_0", "Q4_K"), (3,), 64, 768)
+    (cpu, _) = build(
+        tensors, [64, 3], lambda r, x, logits: r.experts(x, r.route(logits, 1), r.mlp("{}", 64, 768, 3), 0)
+    )
 
-    def project(name, x):
-        return x @ gguf.dequantize(*tensors[f"{name}.weight"]).T.astype(float) + tensors[f"{name}.bias"][0]
+    def project(name, x, chosen):
+        weights = gguf.dequantize(*tensors[f"{name}.weight"]).astype(float)
+        return (weights @ x.T)[chosen, :, range(len(x))] + tensors[f"{name}.bias"][0][chosen]
 
-    for tokens in (1, 5, 259):
-        x = exact_in_int8(rng, tokens, 64)
-        gates = project("gate", x)
-        expected = project("down", rounded_to_int8(gates / (1 + np.exp(-gates)) * project("up", x), 256))
-        # The median, since a value at a tie may round either way.
-        assert np.median(abs(run([cpu], x)[0] - expected)) < 1e-5 * expected.std()
+    for tokens in (1, 9, 299):
+        x, logits = exact_in_int8(rng, tokens, 64), normal(rng, tokens, 3) + np.float32([3, 0, 0])
+        gates, ups = (project(name, x, logits.argmax(1)) for name in ("gate", "up"))
+        expected = project("down", rounded_to_int8(gates / (1 + np.exp(-gates)) * ups, 256), logits.argmax(1))
+        errors = abs(run([cpu], x, logits)[0] - expected).max(1) / expected.std()
+        assert (
+            np.quantile(errors, 0.9) < 1e-4 and errors.max() < 0.03
+        )  # a value at a tie may round either way
 
 
 @pytest.mark.parametrize("used", [1, 3])
@@ -503,6 +518,18 @@ def test_a_nan_is_not_lost_and_stays_in_its_row(build, rng):
     x[3, 40] = logits[7, 3] = np.nan
     (got,) = run([cpu], x, logits)
     assert np.flatnonzero(np.isnan(got).any(1)).tolist() == [3, 7]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_1", "Q4_K", "Q6_K"])
+def test_an_infinite_activation_gives_nans_in_any_batch(build, rng, kind):
+    backends = build(
+        {"w.weight": random_tensor(rng, kind, (20, 256))}, [256], lambda r, x: r.linear(x, "w", 20)
+    )
+    for tokens, infinity in product((1, 5), (np.inf, -np.inf)):
+        x = normal(rng, tokens, 256)
+        x[0, 7] = infinity
+        (got,) = run(backends[:1], x)
+        assert np.isnan(got[0]).all() and np.isfinite(got[1:]).all()
 
 
 def test_indices_out_of_bounds_are_refused(build, rng):

@@ -41,7 +41,7 @@ def new_links(moe):
 
         def make(stages):
             with mock.patch.object(local, "Coordinator", Links):
-                return running.enter_context(start(moe, stages, micro_batch=3, context=256)).arguments
+                return running.enter_context(start(moe, stages, micro_batch=16, context=256)).arguments
 
         yield make
 

@@ -96,10 +96,10 @@ def test_files_from_pipes_converter(converted, case):
 @pytest.mark.parametrize("case", DISTINCT)
 def test_the_cpu_back_end_matches_and_no_cut_changes_a_bit(converted, isa, case):
     model = load_model(converted(case))
+    whole = cpu_logits(model, len(TOKENS))
+    # The KV cache is float16, and now and then that tips a route.
+    assert np.quantile(np.abs(whole - expected_logits(case)).max(1), 0.8) < 0.02
     for chunk in (1, 37):
-        whole = cpu_logits(model, chunk)
-        # The KV cache is float16, and now and then that tips a route.
-        assert np.quantile(np.abs(whole - expected_logits(case)).max(1), 0.8) < 0.02
         assert cpu_logits(model, chunk, model.layer_count, threads=2).tobytes() == whole.tobytes()
 
 
@@ -116,7 +116,7 @@ def test_quantized_pipelines_with_the_pool_and_the_cache(converted, case):
         "sampling": SamplingParams(temperature=0),
         "logprobs": 5,
     }
-    with start(checkpoint, 1, micro_batch=16) as alone:
+    with start(checkpoint, 1) as alone:
         tokens = answer(alone, **request)
     first, logprob, *_ = tokens[0]
     assert logprob == pytest.approx(log_softmax(exact[49])[first], abs=0.2)

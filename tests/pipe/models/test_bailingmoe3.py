@@ -95,9 +95,9 @@ def test_float32_logits_match_transformers_in_short_steps(build, chunk):
 @pytest.mark.parametrize("case", CASES)
 def test_cpu_logits_match_transformers_wherever_the_model_is_cut(build, isa, case):
     model, expected = build(case)
+    whole = Evaluator(model, CpuBackend, CONTEXT).logits(TOKENS, len(TOKENS))
+    assert_near(whole, expected)
     for chunk in CHUNKS:
-        whole = Evaluator(model, CpuBackend, CONTEXT).logits(TOKENS, chunk)
-        assert_near(whole, expected)
         cut = Evaluator(model, CpuBackend, CONTEXT, LAYERS).logits(TOKENS, chunk)
         np.testing.assert_array_equal(cut, whole)
 

@@ -97,7 +97,7 @@ def test_the_cpu_back_end_stays_near_transformers(pair, isa, kv_type):
 @pytest.mark.parametrize("chunk", [1, 37])
 def test_logits_are_bit_identical_for_any_stages_and_threads(pair, chunk):
     model, _ = pair
-    whole = Evaluator(model, CpuBackend, 100).logits(TOKENS[:74], chunk)
+    whole = Evaluator(model, CpuBackend, 100).logits(TOKENS[:74], 74)
     split = Evaluator(model, partial(CpuBackend, threads=3), 100, 3).logits(TOKENS[:74], chunk)
     assert split.tobytes() == whole.tobytes()
 

@@ -61,6 +61,13 @@ def test_a_draft_model_takes_memory_and_cores(moe):
     assert not plan(moe, "-md", moe.path, "--ram", f"{plan(moe, '--ram', '1B').bytes_on('cpu')}B").fits
 
 
+def test_drafts_give_way_where_nothing_else_would_fit(shaped):
+    model, flags = shaped("llama3-8b"), ("-np", 1, "-c", 256, "-ub", 16)
+    least = plan(model, *flags, "--speculation", "off", "--ram", "1GiB").bytes_on("cpu")
+    tight = plan(model, *flags, "--ram", f"{least // 1024 + 64}KiB")
+    assert tight.fits and not tight.speculation
+
+
 def test_on_a_gpu_a_given_micro_batch_size_keeps_drafts_from_changing_the_rounding(moe, tmp_path):
     on, path = host(8 << 30), tmp_path / "plan.json"
     save_plan(path, plan(moe, "--devices", "cuda:0", on=on), moe)

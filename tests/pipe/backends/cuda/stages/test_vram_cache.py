@@ -313,8 +313,8 @@ def test_a_frozen_set_repeats_its_bits_whatever_came_before(models, gpus):
         return answer_all(pipeline, [request])
 
     with run_locally(adaptive_plan(models["granitemoe"], gpus[:1], adaptive=False)) as pipeline:
-        first, _, again = map(answer, (PROMPT[:5], [7] * 12, PROMPT[:5]))
-        assert first == again
+        first, _, again = map(answer, (PROMPT[:34], [7] * 12, PROMPT[:34]))
+        assert first == again and pipeline.stats().cached_tokens == 33
         assert pipeline.experts.stats().vram_hits and not pipeline.experts.stats().vram_copies
 
 
