@@ -45,9 +45,7 @@ def _search(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host]) -
     search = Search(catalog, machine)
     placement, sizes, plan = search.best()
     if not fits(plan) and plan.speculation and not settings.asks_for_drafts:
-        without_drafts = _search(checkpoint, replace(settings, speculation="off"), machine.hosts)
-        if without_drafts.plan.fits:
-            return without_drafts
+        return _search(checkpoint, replace(settings, speculation="off"), machine.hosts)
     sizes, plan = grow_context(placement, Fit(sizes, plan))
     warnings = (*search.manual.warnings, *plan.warnings)
     shortfall = None if fits(plan) else refusal(plan, catalog, machine)

@@ -20,12 +20,13 @@ NOINLINE void multiply_tile(const PanelSpan<Arithmetic>* panel, Range columns,
     for (int left = columns.count; left > 0; left -= kSpan, ++panel) {
         typename Arithmetic::template Sums<kTokens, kVectors> sums(inputs, results);
         const int width = Arithmetic::kShared == kSpan ? kSpan : std::min(left, kSpan);
-        _Pragma("GCC unroll 1") for (int group = 0; group < width / Arithmetic::kGroup; ++group) {
+#pragma GCC unroll 1
+        for (int group = 0; group < width / Arithmetic::kGroup; ++group) {
             prefetcher.step();
             sums.add(group, panel->groups[group]);
         }
-        asm(""
-            : "+r"(sums.results));  // or the compiler keeps copies of them, for which there are no registers
+        // Or the compiler would keep copies of the results, for which there are no registers.
+        asm("" : "+r"(sums.results));
         sums.finish(panel->units);
         FOR_UNROLLED (t, kTokens) ++inputs[t];
     }

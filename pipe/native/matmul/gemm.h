@@ -6,8 +6,9 @@
 #include "matmul/streaming.h"
 
 constexpr int kPanelVectors = kRegisters == 32 ? 3 : 2, kPanelRows = kPanelVectors * kLanes;
-using PanelPrefetcher = Prefetcher<kSecondLevel>;  // the first is for the panel
+using PanelPrefetcher = Prefetcher<kSecondLevel>;  // the panel needs the first
 
+// A PanelSpan is one span of a few tiles of rows, unpacked.
 template <class Arithmetic>
 struct PanelSpan {
     typename Arithmetic::PanelGroup groups[Arithmetic::kGroups][kPanelVectors];

@@ -5,6 +5,7 @@
 #include "matmul/span_sums.h"
 #include "matmul/streaming.h"
 
+// StreamedSums takes each group as it is unpacked, and multiplies it at once.
 template <class Arithmetic, int kTokens>
 struct StreamedSums {
     typename Arithmetic::template Sums<kTokens, 1> sums;

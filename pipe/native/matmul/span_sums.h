@@ -43,6 +43,7 @@ struct IntegerScales {
                 kOffsets ? units.offset_unit[0] * units.offsets[number / 2][number % 2] : 0};
     }
 
+    // Sums takes the groups of a span for kVectors tiles of rows, and adds their products to the results.
     template <int kTokens, int kVectors>
     struct Sums {
         const QuantizedSpan* const* inputs;

@@ -98,6 +98,7 @@ INLINE Bytes with_signs(Words negative, Bytes magnitudes, uint8_t zero) {
     return (magnitudes ^ flip) - flip + zero;
 }
 
+// The bytes are signed, and their magnitudes unsigned.
 INLINE Bytes magnitudes_of(Bytes codes) { return codes > 127 ? -codes : codes; }
 
 // The sum of each two neighbouring products of unsigned `a` and signed `b`. It must fit 16 bits.
