@@ -18,13 +18,14 @@ FILES = {
     "q8": ("granite-Q8_0.gguf", f"{{python}} -m launch convert {DEFAULT_MODEL} {{q8}}"),
     "f16": ("granite-f16.gguf", f"{{python}} -m launch convert {DEFAULT_MODEL} {{f16}} --outtype f16"),
     "q4": ("granite-Q4_K_M.gguf", "{llama}/llama-quantize {f16} {q4} Q4_K_M"),
+    "q5": ("granite-Q5_K_M.gguf", "{llama}/llama-quantize {f16} {q5} Q5_K_M"),
     "ling": ("ling-shaped.gguf", "{python} -m bench.ling_shaped {ling}"),
     "dense": ("8b-shaped.gguf", "{python} -m bench.shaped llama3-8b {dense}"),
 }
 # Modules of bench, with their arguments.
 BENCHMARKS = {
     "speed": "{q4} {ling} {dense} --llama-cpp {llama} {ik} --plot {folder}/speed.png",
-    "accuracy": "{smol} {q4} {q8} --llama-cpp {llama} --texts 2",
+    "accuracy": "{smol} {q4} {q5} {q8} --llama-cpp {llama} --texts 2",
     "accuracy:ling": "{ling} --llama-cpp {llama} --texts 1",
     "parity": f"{SMALL_MODEL} {DEFAULT_MODEL}",
     "types": "--llama-cpp {llama}",

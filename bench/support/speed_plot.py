@@ -21,6 +21,7 @@ class Ratio(NamedTuple):
 
 def write_plot(ratios: Sequence[Ratio], path: Path) -> None:
     files = list(dict.fromkeys(ratio.file for ratio in ratios))
+    works = list(dict.fromkeys(ratio.work for ratio in ratios))
     figure = Figure(figsize=(2 + 3 * len(files), 3.6), layout="constrained")
     figure.suptitle(f"pipe's tokens/s over a peer's best setting, on {cpu_name()}", parse_math=False)
     panels = figure.subplots(1, len(files), squeeze=False, sharex=True, sharey=True)[0]
@@ -28,12 +29,12 @@ def write_plot(ratios: Sequence[Ratio], path: Path) -> None:
         own = [ratio for ratio in ratios if ratio.file == file]
         peers = {LLAMA: [ratio.over_llama for ratio in own], IK: [ratio.over_ik or 0 for ratio in own]}
         for shift, (peer, widths) in zip((-0.2, 0.2), peers.items(), strict=True):
-            bars = axes.barh([row + shift for row in range(len(own))], widths, 0.38, label=peer)
+            bars = axes.barh([works.index(ratio.work) + shift for ratio in own], widths, 0.38, label=peer)
             axes.bar_label(
                 bars, [f"{width:.2f}" if width else "" for width in widths], padding=-24, color="w"
             )
         axes.axvline(1, color="k", linewidth=0.6)
-        axes.set_yticks(range(len(own)), [ratio.work for ratio in own])
+        axes.set_yticks(range(len(works)), works)
         axes.set_title(file, parse_math=False)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
