@@ -70,10 +70,11 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--tokens", type=int, default=2000, help="in the first turn's prompt")
     parser.add_argument("--text", type=Path, help="take prompts from this file; default: random token ids")
+    parser.add_argument("--chunk", type=int, help="tokens per micro-batch")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    settings = Settings(devices=args.devices, context=args.tokens + 256, parallel=1)
+    settings = Settings(devices=args.devices, context=args.tokens + 256, parallel=1, micro_batch=args.chunk)
     checkpoint = open_model(args.model)
     text = load_tokenizer(checkpoint).encode(read_prompt(str(args.text))) if args.text else None
     rows = []
