@@ -15,7 +15,7 @@ from pipe.units import ceil_div, round_up
 ALIGN = 64
 # As in pipe/native/matmul/activations.h. The kernels refuse buffers that are too small.
 _SPAN_VALUES, _SPAN_BYTES = 256, 352
-# As in pipe/native/ops/attention.cpp.
+# As in pipe/native/ops/attention.cpp and attention_tile.h.
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
 
 

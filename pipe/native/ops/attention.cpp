@@ -4,9 +4,6 @@
 
 namespace {
 
-// Strides of positions are dealt out to this many splits, which are gathered apart and then merged in order.
-// So the result is the same whether one task takes all of a query's splits, or each has its own.
-constexpr int kSplits = 16;
 // Up to so many rows would leave threads idle without a task for each split.
 constexpr int kMostSplitRows = 8;
 
@@ -127,7 +124,7 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
                            chunk->start + token, scale);
         }
         if (apart) {
-            tile.attend(own_split, kSplits);
+            tile.attend(own_split);
             for (int q = 0; q < range.count; ++q) {
                 const size_t place = numbers[q] * splits + own_split;
                 const Gathered own = tile.gathered(q);
@@ -140,7 +137,7 @@ void attention(Context context, Value out, Value queries, Value keys, Value valu
         Softmax results[kTileQueries];
         for (int q = 0; q < range.count; ++q) results[q] = softmax_of(numbers[q]);
         for (int split = 0; split < splits; ++split) {
-            if (!apart) tile.attend(split, kSplits);
+            if (!apart) tile.attend(split);
             for (int q = 0; q < range.count; ++q)
                 results[q].merge(apart ? parts[numbers[q] * splits + split] : tile.gathered(q));
         }

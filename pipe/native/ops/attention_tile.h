@@ -14,6 +14,9 @@
 constexpr int kTileQueries = 96;
 // The softmax advances to each multiple of this many positions, which fixes the order of its sums.
 constexpr int kStride = 256;
+// Strides are dealt out to this many splits, which are gathered apart and then merged in order. So the result
+// is the same whether one task takes all of a query's splits, or each has its own.
+constexpr int kSplits = 16;
 
 constexpr float kLog2OfE = std::numbers::log2e_v<float>;  // scores are kept as powers of two
 
@@ -40,15 +43,15 @@ class Tile {
     }
 
     // Starts afresh, and takes every stride whose number leaves the remainder `split`.
-    void attend(int split, int splits) {
+    void attend(int split) {
         std::fill_n(peaks_, count_, -INFINITY);
         std::fill_n(totals_, count_, 0.0f);
-        const int lowest = first_ / kStride, own = lowest + (split + splits - lowest % splits) % splits;
-        for (int stride = own; stride * kStride < end_; stride += splits) {
+        const int lowest = first_ / kStride, own = lowest + (split + kSplits - lowest % kSplits) % kSplits;
+        for (int stride = own; stride * kStride < end_; stride += kSplits) {
             const int first = std::max(stride * kStride, first_ / kBlockTokens * kBlockTokens);
             const int count = std::min((stride + 1) * kStride, end_) - first;
             // After its last stride, this thread most likely takes the next split.
-            const int next = ((stride + splits) * kStride < end_ ? stride + splits : own + 1) * kStride;
+            const int next = ((stride + kSplits) * kStride < end_ ? stride + kSplits : own + 1) * kStride;
             const bool in_panels = count_ > kMostQueriesWithoutPanels;
             in_panels ? score_in_panels({first, count}) : score({first, count});
             for (int q = 0; q < count_; ++q) {

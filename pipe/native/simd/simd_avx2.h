@@ -36,11 +36,6 @@ INLINE Bytes look_up(Bytes table, Bytes places) {
     return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
 }
 
-template <int... kFrom>
-INLINE Words pick_bytes(Words words) {
-    return (Words)look_up((Bytes)words, byte_places<kFrom...>());
-}
-
 template <int kFirst>
 INLINE Bytes spread_bits(Words bits) {
     constexpr int kByte = kFirst / 8;

@@ -31,11 +31,6 @@ INLINE Bytes look_up(Bytes table, Bytes places) {
     return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
 }
 
-template <int... kFrom>
-INLINE Words pick_bytes(Words words) {
-    return (Words)look_up((Bytes)words, byte_places<kFrom...>());
-}
-
 template <int kFirst>
 INLINE __mmask64 test_bits(Words bits) {
     constexpr int kByte = kFirst / 8;

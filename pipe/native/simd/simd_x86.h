@@ -20,12 +20,14 @@ INLINE Vector pinned(Vector sum) {
     return sum;
 }
 
-// What makes the shuffle instruction do `pick_bytes`.
+INLINE Bytes look_up(Bytes table, Bytes places);
+
+// The shuffle instruction behind `look_up` works within each 16 bytes, and gives 0 for a place of 0x80.
 template <int... kFrom>
-INLINE Bytes byte_places() {
+INLINE Words pick_bytes(Words words) {
     constexpr int kPlaces[] = {kFrom...};
-    return tabulate<Bytes>(
-        [&](int i) { return kPlaces[i % 4] < 0 ? 0x80 : i % 16 / 4 * 4 + kPlaces[i % 4]; });
+    const auto place = [&](int i) { return kPlaces[i % 4] < 0 ? 0x80 : i % 16 / 4 * 4 + kPlaces[i % 4]; };
+    return (Words)look_up((Bytes)words, tabulate<Bytes>(place));
 }
 
 // Byte i of each lane has bit kFirst + i, as it lies within its byte.

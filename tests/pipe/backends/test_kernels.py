@@ -18,7 +18,7 @@ from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from pipe.settings import KV_TYPES
 from tests.support.models.random_weights import random_tensor, write_gguf
-from tests.support.op_inputs import rounded_to_int8
+from tests.support.op_inputs import assert_close, normal, rounded_to_int8
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
 CAPACITY = Capacity(micro_batch_tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)
@@ -44,16 +44,6 @@ def build(tmp_path, isa):
 def run(backends, *inputs, chunks=None):
     chunks = chunks or [Chunk([0] * len(inputs[0]), 0, {})]
     return [forward(backend, chunks, inputs)[0].copy() for backend in backends]
-
-
-def assert_close(got, expected, tolerance):
-    """Every value, to a share of the typical size."""
-    assert np.isfinite(expected).all()
-    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.sqrt(np.mean(expected**2)))
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def sharing_a_scale(kind):
