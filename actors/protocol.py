@@ -5,19 +5,20 @@ All three processes import this module, so it needs no Ray.
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import pipe
 from actors.procfs import Process
-from pipe.errors import PipelineError
-from pipe.planning.hardware.host import Host
+from pipe.errors import InputError, PipelineError
+from pipe.formats.io.direct import FileStamp
+from pipe.planning.hardware.host import Host, ModelFiles
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 
-Show = Callable[[str], None]  # takes the progress and warnings that workers print
+Show = Callable[[str], None]  # takes what workers print, and an empty text as a sign of life
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,13 @@ class SurveyRequest(NamedTuple):
     """This says which nodes to survey, and which model they must have."""
 
     own_model: str  # the caller's file
-    model: str  # its name on other nodes
+    model: str  # its name on other nodes; empty if they are to fetch it from the hub after planning
     nodes: tuple[str, ...] | None  # names or addresses, beside the caller's node; None is all
     gpus: bool
-    lenient: bool  # nodes that are gone or unfit are left out, not refused
+    lenient: bool = False  # nodes that are gone or unfit are left out, not refused
+    earlier: Sequence[Host] = ()  # what the last survey found
+    in_use: Collection[str] = ()  # the nodes with running workers, for which that still counts
+    stamps: Mapping[str, Sequence[FileStamp]] = {}  # with which the nodes of these names first ran the model
 
 
 class ClusterSurvey(NamedTuple):
@@ -55,6 +59,28 @@ class ClusterSurvey(NamedTuple):
 
     hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
     inventory: str  # all nodes, in words
+
+
+class FetchRequest(NamedTuple):
+    """This says which shards of a hub model one node needs."""
+
+    model: str
+    shards: Sequence[int]
+    stamps: Sequence[FileStamp]  # with which it first ran them
+
+
+class Fetched(NamedTuple):
+    """This describes a node's copy of a hub model, which may lack some shards."""
+
+    path: str
+    files: ModelFiles
+    digest: str
+
+
+def differing_copy(node: str, model: str, home: str) -> InputError:
+    return InputError(
+        f"node {node}: its copy of {model} differs from the one on {home}. Copy the same file to every node"
+    )
 
 
 class Loaded(NamedTuple):
@@ -78,8 +104,16 @@ class HostGone(WorkerFailure):
     """
 
 
-class ResourcesUnavailable(PipelineError):
-    """The cluster did not grant what the plan needs. Another plan may fit what is left."""
+class RayLost(WorkerFailure):
+    """One of Ray's servers was lost, or the supervisor's process. The next call starts or joins Ray anew."""
+
+
+class ResourcesUnavailable(InputError):
+    """What the plan needs is not to be had now. Another plan may fit, or the same one later."""
+
+    def __init__(self, message: str, awaited: str = "the cluster's resources") -> None:
+        super().__init__(message)
+        self.awaited = awaited
 
 
 class Supervision(Protocol):
@@ -90,14 +124,20 @@ class Supervision(Protocol):
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey: ...
 
+    def nodes(self, names: Collection[str] | None, trusted: Collection[str]) -> frozenset[str]:
+        """Returns the ids of the living nodes with these names, if they are `trusted` or answer now."""
+
+    def fetch(self, plan: Plan, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        """Serves a request on each of the plan's hosts but the caller's."""
+
     def load(self, plan: Plan, network: Network) -> Loaded:
         """Reserves what the plan needs, and starts its workers."""
 
     def link(self, results_address: str) -> None:
         """Returns once every stage serves. The coordinator must have connected to the first."""
 
-    def watch(self) -> WorkerFailure:
-        """Blocks until the first sign of a failure, and returns it."""
+    def watch(self, seconds: float) -> None:
+        """Raises WorkerFailure at the first sign of one. So do `survey` and `fetch`, while workers serve."""
 
     def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         """Kills all workers and waits for their end. Returns what is known by then of the cause."""

@@ -6,7 +6,6 @@ import random
 import socket
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -14,16 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from bench.support.process_memory import allocated_bytes, mapped_file_bytes, tree
+from bench.support.process_memory import sampling
 from bench.support.report import median_and_range, note, print_table
 from pipe.formats.io.direct import cached_bytes, forget
 from pipe.formats.locate import open_model
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 
 PROMPT_TOKENS, NEW_TOKENS = 2000, 256
-_SAMPLE_SECONDS, _SAMPLES_PER_FILE_COUNT = 0.05, 10
 _LONGEST_WAIT = 1800
 
 
@@ -31,26 +27,12 @@ _LONGEST_WAIT = 1800
 def watched(model: Path, words: list[str], peaks: list[int]) -> Iterator[subprocess.Popen[bytes]]:
     """Runs pipe from a cold file. `peaks` gets samples of the memory of all of its processes."""
     forget(model)
-    done = threading.Event()
     with subprocess.Popen([sys.executable, "-m", "launch", *words], stdout=subprocess.PIPE) as process:
-
-        def sample() -> None:
-            files = turn = 0
-            while not done.wait(_SAMPLE_SECONDS):
-                with suppress(psutil.Error, OSError):  # a process has just ended
-                    processes = tree(process.pid)
-                    files = (
-                        files
-                        if (turn := turn + 1) % _SAMPLES_PER_FILE_COUNT
-                        else mapped_file_bytes(processes)
-                    )
-                    peaks.append(files + allocated_bytes(processes))
-
-        threading.Thread(target=sample, daemon=True).start()
         try:
-            yield process
+            with sampling(process.pid) as samples:
+                yield process
+            peaks += samples
         finally:
-            done.set()
             process.terminate()
 
 

@@ -81,7 +81,11 @@ def main() -> None:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
         closing(Processor(args.model, settings)) as model,
         listen("127.0.0.1", 0) as listener,
-        serving(make_app(service := Service(model, "bench", GenerationOptions()), Access()), listener),
+        serving(
+            make_app(service := Service(model, "bench", GenerationOptions()), Access()),
+            listener,
+            service.most_connections,
+        ),
         run_plan(model.plan, model.checkpoint) as coordinator,
     ):
         service.coordinator = coordinator

@@ -18,7 +18,7 @@ import psutil
 
 from bench.support.http_client import Json, events_of, fetch, request
 from bench.support.report import note, print_table
-from launch.server.heap import IDLE_SECONDS
+from launch.server.memory import IDLE_SECONDS
 
 MOST_GROWTH = 0.02
 PATIENCE_SECONDS = 600

@@ -1,17 +1,18 @@
-"""Recovery restarts the workers after each failure, for as long as that may help.
+"""Recovery restarts the workers after each failure, for as long as that may help, and for a better plan.
 
 It runs on a thread of the caller's process.
 """
 
 import logging
+import math
 import mmap
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from actors.caller.replanning import plan_after_failure
-from actors.protocol import ResourcesUnavailable, Supervision, WorkerFailure
+from actors.caller.replanning import Replanner
+from actors.protocol import HostGone, RayLost, ResourcesUnavailable, Supervision, WorkerFailure
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import DraftModel
 from pipe.errors import InputError, PipelineError
@@ -27,6 +28,8 @@ MAX_ATTEMPTS = 3  # at one recovery
 MAX_IDLE_FAILURES = 5  # in a row, each soon after the start and with no request to blame
 SOON_SECONDS = 10.0
 MEMORY_SECONDS = 600.0  # a second out-of-memory kill within this time is the last
+POLL_SECONDS = 1.0  # for nodes that come, and for an idle moment
+_RETRY_SECONDS = 5.0  # while no node comes
 
 log = logging.getLogger("pipe")
 
@@ -85,18 +88,15 @@ class Recovery:
     def __init__(
         self,
         supervision: Supervision,
+        replanner: Replanner,
         network: Network,
         workers: LinkedWorkers,
         announce: Callable[[Plan], None],
         draft: DraftModel | None = None,
     ) -> None:
-        self._supervision, self._network, self._workers, self._announce = (
-            supervision,
-            network,
-            workers,
-            announce,
-        )
-        self._idle_failures = 0
+        self._supervision, self._replanner, self._network = supervision, replanner, network
+        self._workers, self._announce = workers, announce
+        self._idle_failures, self._cause = 0, ""
         self._ended_caches = workers.experts.ended if workers.experts else {}
         self._out_of_memory_at: float | None = None
         # The supervisor hears of a break from the workers, since closing the links stops them.
@@ -114,64 +114,117 @@ class Recovery:
         coordinator = self.coordinator
         try:
             while not coordinator.failure:
-                self._recover_from_next_failure()
+                started, served = time.monotonic(), coordinator.stats().micro_batches
+                try:
+                    better = self._serve_until_a_better_plan()
+                except WorkerFailure as failure:
+                    self._recover(failure, is_soon=time.monotonic() < started + SOON_SECONDS, served=served)
+                else:
+                    self._move_to(better)
         except (InputError, PipelineError) as error:
-            outage = coordinator.outage
-            coordinator.fail(
-                f"{outage}, and the pipeline could not be restarted: {error}" if outage else str(error)
-            )
+            cause = f"{self._cause}, and the pipeline could not be restarted: " if coordinator.outage else ""
+            coordinator.fail(f"{cause}{error}")
         except Exception as error:
             if not coordinator.failure:
                 coordinator.fail(f"the supervisor failed: {type(error).__name__}: {error}")
                 raise
 
-    def _recover_from_next_failure(self) -> None:
+    def _serve_until_a_better_plan(self) -> Plan:
+        """Returns at the first idle moment at which there is one."""
+        plan, better = self._workers.plan, None
+        while True:
+            self._supervision.watch(POLL_SECONDS if plan.address else math.inf)
+            if not better and (better := self._replanner.improved(plan)):
+                log.info("a node has come that gives a better plan, which starts at the next idle moment")
+            if better and not self.coordinator.longest_request():
+                return better
+
+    def _move_to(self, plan: Plan) -> None:
+        self._cause = "the pipeline is moving to a better plan"
+        self.coordinator.interrupt(self._cause)
+        self._dismiss(WorkerFailure(self._cause))
+        self._restart(plan, out_of_memory=False)
+
+    def _recover(self, failure: WorkerFailure, is_soon: bool, served: int) -> None:
         coordinator = self.coordinator
-        started, served = time.monotonic(), coordinator.stats().micro_batches
-        failure = self._supervision.watch()
-        broke, heard = time.monotonic(), coordinator.outage
         if coordinator.failure:
             return
-        if failure.unexplained and heard:
+        if failure.unexplained and (heard := coordinator.outage):
             failure.args = (
                 heard.removesuffix(" died") + " lost a link" if heard.endswith(" died") else heard,
             )
         coordinator.interrupt(str(failure))
-        coordinator.outage = str(failure)
+        coordinator.outage = self._cause = str(failure)
+        failure = self._dismiss(failure)
+        coordinator.outage = self._cause = described(failure)
+        if isinstance(failure, HostGone | RayLost):
+            coordinator.acquit()
+        stats = coordinator.stats()
+        idle = stats.micro_batches == served and not (stats.running or stats.waiting)
+        is_futile = idle and is_soon and not isinstance(failure, HostGone)
+        self._idle_failures = self._idle_failures + 1 if is_futile else 0
+        if self._idle_failures == MAX_IDLE_FAILURES:
+            raise PipelineError(f"it broke down {MAX_IDLE_FAILURES} times in a row while idle")
+        self._note(failure)
+        self._restart(self._workers.plan, failure.out_of_memory)
+
+    def _dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         failure = self._supervision.dismiss(failure)
         if experts := self._workers.experts:
             self._ended_caches[experts.epoch] = CacheRecord(experts.stats(), experts.uses())
         self._workers.free_expert_cache()
-        coordinator.outage = described(failure)
-        stats = coordinator.stats()
-        idle = stats.micro_batches == served and not (stats.running or stats.waiting)
-        self._idle_failures = self._idle_failures + 1 if idle and broke - started < SOON_SECONDS else 0
-        if self._idle_failures == MAX_IDLE_FAILURES:
-            raise PipelineError(f"it broke down {MAX_IDLE_FAILURES} times in a row while idle")
-        self._restart(failure)
-        if not coordinator.failure:
-            log.info("the pipeline is back, after %.1f s", time.monotonic() - broke)
+        return failure
 
-    def _restart(self, failure: WorkerFailure) -> None:
-        for _ in range(MAX_ATTEMPTS):
-            if failure.out_of_memory:
-                self._count_out_of_memory()
-            log.warning("%s; restarting the workers", described(failure))
+    def _restart(self, plan: Plan, out_of_memory: bool) -> None:
+        """Starts workers for the plan, or for another if need be, and waits for what that lacks."""
+        coordinator, began, attempts = self.coordinator, time.monotonic(), 0
+        deadline = began + plan.settings.recovery_timeout
+        while not coordinator.failure:
+            is_last_try = time.monotonic() >= deadline
+            least_context = 0 if is_last_try else coordinator.longest_request() + 1
             try:
-                plan = plan_after_failure(self._supervision, self._workers.plan, anew=failure.out_of_memory)
-                if plan is not self._workers.plan:
-                    self._announce(plan)
-                self._workers = workers = LinkedWorkers(self._supervision, plan, self._network)
+                self._start(self._replanner.after_failure(plan, out_of_memory, least_context))
             except WorkerFailure as again:
                 failure = self._supervision.dismiss(again)
-            except ResourcesUnavailable as refusal:
-                failure = WorkerFailure(str(refusal))
+                out_of_memory |= failure.out_of_memory
+                attempts += is_last_try or not isinstance(failure, HostGone)
+                if attempts == MAX_ATTEMPTS:
+                    raise PipelineError(f"at the last of {attempts} attempts, {described(failure)}") from None
+                self._note(failure)
+            except ResourcesUnavailable as lack:
+                if is_last_try:
+                    waited = f"after a wait of {plan.settings.recovery_timeout} s for {lack.awaited}"
+                    raise PipelineError(f"{waited} (--recovery-timeout), {lack}") from None
+                self._wait(lack, deadline)
             else:
-                if workers.experts:
-                    workers.experts.epoch, workers.experts.ended = len(self._ended_caches), self._ended_caches
-                self.coordinator.relink(plan, workers.first_stage, workers.last_stage, workers.experts)
+                log.info("the pipeline is back, after %.1f s", time.monotonic() - began)
                 return
-        raise PipelineError(f"at the last of {MAX_ATTEMPTS} attempts, {described(failure)}")
+
+    def _start(self, plan: Plan) -> None:
+        if plan is not self._workers.plan:
+            self._announce(plan)
+        self._workers = workers = LinkedWorkers(self._supervision, plan, self._network)
+        if workers.experts:
+            workers.experts.epoch, workers.experts.ended = len(self._ended_caches), self._ended_caches
+        self.coordinator.relink(plan, workers.first_stage, workers.last_stage, workers.experts)
+
+    def _wait(self, lack: ResourcesUnavailable, deadline: float) -> None:
+        """Returns once another try may succeed."""
+        outage = f"{self._cause}; waiting for {lack.awaited}"
+        if outage != self.coordinator.outage:
+            self.coordinator.outage = outage
+            log.warning("waiting up to %.0f s for %s: %s", deadline - time.monotonic(), lack.awaited, lack)
+        end = min(time.monotonic() + _RETRY_SECONDS, deadline)
+        while time.monotonic() < end and not self.coordinator.failure:
+            time.sleep(POLL_SECONDS)
+            with suppress(RayLost, ResourcesUnavailable):  # the next try says so
+                if self._replanner.nodes_have_changed():
+                    return
+
+    def _note(self, failure: WorkerFailure) -> None:
+        if failure.out_of_memory:
+            self._count_out_of_memory()
+        log.warning("%s; restarting the workers", described(failure))
 
     def _count_out_of_memory(self) -> None:
         before, self._out_of_memory_at = self._out_of_memory_at, time.monotonic()

@@ -1,27 +1,39 @@
-"""These functions plan for the hosts that are there: at first on a cluster, and again after a failure.
+"""This plans for the hosts that are there: at first on a cluster, and again when they change.
 
-They run in the caller's process.
+It runs in the caller's process.
 """
 
+import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from actors.caller.fetching import expected_stamps, is_on_hub, with_shards
 from actors.cluster.address import answers_to
-from actors.protocol import ClusterSurvey, Supervision, SurveyRequest
+from actors.protocol import ClusterSurvey, ResourcesUnavailable, Supervision, SurveyRequest
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.io.direct import FileStamp
 from pipe.formats.locate import open_model
+from pipe.planning.cost.estimate import estimate
 from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
-from pipe.planning.hardware.host import Host, probe_host
-from pipe.planning.plan import Plan
+from pipe.planning.hardware.host import Host, probe_files, probe_host
+from pipe.planning.plan import HostPlan, Plan
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from pipe.settings.manual import Manual
+
+_WORTH_A_RESTART = 1.1  # in the estimated speed
+# A node that has just joined may not offer all that it has yet. The pause doubles after each survey.
+_FIRST_PAUSE_SECONDS, _SETTLED_SECONDS, _LONGEST_PAUSE_SECONDS = 4.0, 16.0, 300.0
+
+log = logging.getLogger("pipe")
 
 
 def cluster_planner(
@@ -31,63 +43,164 @@ def cluster_planner(
 
     `model` is the model's name on the other nodes.
     """
-    found = supervision.survey(_survey_request(str(checkpoint.path), model, settings, lenient=False))
+    found = supervision.survey(_survey_request(str(checkpoint.path), model, settings))
     return lambda asked: _plan(checkpoint, model, replace(asked, address=settings.address), found)
 
 
-def plan_around_others(supervision: Supervision, plan: Plan) -> Plan:
-    """Returns a new plan, for when another job has taken a part of what was free at planning."""
-    checkpoint, settings = open_model(Path(plan.home.model)), _with_same_context(plan)
-    return _fitting(cluster_planner(supervision, checkpoint, plan.model_name, settings), settings, plan)
+class Replanner:
+    """This makes all plans that follow a launch's first, each with that one's settings, context and files."""
 
+    def __init__(self, supervision: Supervision, planned: Plan) -> None:
+        self._supervision, self._first = supervision, planned
+        # Requests were accepted against the context.
+        self._settings = replace(planned.settings, context=planned.context, runtime="ray")
+        self._request = _survey_request(planned.home.model, planned.model_name, self._settings)
+        self._hosts = planned.surveyed
+        self._stamps: dict[str, tuple[FileStamp, ...]] = {}
+        self._nodes = frozenset(host.node for host in planned.surveyed)
+        self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, math.inf
 
-def plan_after_failure(supervision: Supervision, plan: Plan, anew: bool) -> Plan:
-    """Returns the same plan if it still fits and `anew` is false, or else a new one.
+    def at_first(self) -> Plan:
+        return self._fetched(self._first)
 
-    No worker may be running.
-    """
-    settings = replace(_with_same_context(plan), plan=None)
-    if plan.address:
-        found = supervision.survey(_survey_request(plan.home.model, plan.model_name, settings, lenient=True))
-    else:
-        found = ClusterSurvey([_this_host(plan)], "")
-    if not anew and _still_fits(plan, found.hosts):
+    def around_others(self) -> Plan:
+        """Returns a new first plan, for when another job has taken a part of what was free at planning."""
+        self._first = self._fitting(self._open(), self._settings, self._survey(lenient=False))
+        return self.at_first()
+
+    def after_failure(self, plan: Plan, anew: bool, least_context: int) -> Plan:
+        """Returns the same plan, unless it no longer fits, a better one does, or `anew` is true.
+
+        No worker may be running. ResourcesUnavailable says what to wait for.
+        """
+        found = self._survey() if plan.address else ClusterSurvey([_this_host(plan)], "")
+        is_usable = not anew and _still_fits(plan, found.hosts)
+        if is_usable and len(found.hosts) == len(plan.hosts):
+            return plan
+        checkpoint = self._open()
+        try:
+            fresh = self._fitting(checkpoint, self._on_what_remains(found.hosts), found)
+            if fresh.context < least_context:
+                raise InputError(f"only a context of {fresh.context} fits, which an open request exceeds")
+        except InputError as error:
+            if is_usable:
+                return plan
+            lost = " and ".join(f"node {host}" for host in self._lost(found.hosts))
+            raise ResourcesUnavailable(str(error), lost or "free memory") from None
+        if is_usable and not self._is_better(fresh, plan):
+            return plan
+        self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, time.monotonic() + _FIRST_PAUSE_SECONDS
+        return self._fetched(fresh)
+
+    def nodes_have_changed(self) -> bool:
+        before = self._nodes
+        if self._first.address:
+            self._nodes = self._supervision.nodes(self._request.nodes, before)
+        return self._nodes != before
+
+    def improved(self, plan: Plan) -> Plan | None:
+        """Returns a better plan than the running one, if a node has come or become free."""
+        if self.nodes_have_changed():
+            self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, 0
+        in_use = frozenset(host.node for host in plan.hosts)
+        if time.monotonic() < self._next_survey or self._nodes <= in_use:
+            return None
+        goes_on = self._pause <= _SETTLED_SECONDS or self._is_better(self._first, plan)
+        self._next_survey = time.monotonic() + self._pause if goes_on else math.inf
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        try:
+            found = self._survey(in_use=in_use)
+            fresh = self._fitting(self._open(), self._on_what_remains(found.hosts), found)
+            return self._fetched(fresh) if self._is_better(fresh, plan) else None
+        except InputError as error:
+            log.warning("the plan stays as it is: %s", error)
+            return None
+
+    def _open(self) -> Checkpoint:
+        return open_model(Path(self._first.home.model)).overridden(self._first.overrides)
+
+    def _survey(self, lenient: bool = True, in_use: frozenset[str] = frozenset()) -> ClusterSurvey:
+        history: dict[str, Any] = {"earlier": self._hosts, "in_use": in_use, "stamps": self._stamps}
+        found = self._supervision.survey(self._request._replace(lenient=lenient, **history))
+        known = {host.node for host in self._hosts}
+        self._hosts = tuple(
+            replace(host, files=host.files.as_before(self._stamps.get(host.name, ())))
+            if host.files and host.node in known
+            else host
+            for host in found.hosts
+        )
+        if not in_use:
+            self._nodes = frozenset(host.node for host in found.hosts)
+        return found._replace(hosts=list(self._hosts))
+
+    def _fitting(self, checkpoint: Checkpoint, settings: Settings, found: ClusterSurvey) -> Plan:
+        """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink."""
+        first = self._first
+        plan = _plan(checkpoint, first.model_name, settings, found)
+        if not plan.fits and first.settings.context is None:
+            plan = _plan(checkpoint, first.model_name, replace(settings, context=None), found)
+        plan.require_fit()
+        return replace(plan, settings=first.settings)
+
+    def _fetched(self, plan: Plan) -> Plan:
+        plan = with_shards(self._supervision, plan, self._stamps)
+        self._stamps |= {host.name: host.reads.stamps for host in plan.hosts}
         return plan
-    settings = _on_what_remains(settings, plan, found.hosts)
-    checkpoint = open_model(Path(plan.home.model))
-    fresh = _fitting(partial(_plan, checkpoint, plan.model_name, found=found), settings, plan)
-    return replace(fresh, settings=plan.settings)  # a node that comes back can then be used again
+
+    def _on_what_remains(self, hosts: Sequence[Host]) -> Settings:
+        """Returns the settings without lost nodes' devices, or a manual placement that counted on them."""
+        settings = replace(self._settings, plan=None)
+        devices = _remaining_devices(settings.devices, hosts)
+        if not self._lost(hosts) and len(parse_devices(devices)) == len(parse_devices(settings.devices)):
+            return settings
+        return replace(settings, devices=devices, manual=Manual(), fit_target=settings.fit_target[:1])
+
+    def _lost(self, hosts: Sequence[Host]) -> list[HostPlan]:
+        """Returns the first plan's hosts that are not there. One that has come back has only its old name."""
+        return [own for own in self._first.hosts if own.name not in {host.name for host in hosts}]
+
+    def _is_better(self, fresh: Plan, plan: Plan) -> bool:
+        if fresh.context != plan.context:
+            return fresh.context > plan.context
+        if parse_devices(self._settings.devices):  # what was asked for is best
+            return len(fresh.stages) > len(plan.stages) or _nodes_in(fresh) > _nodes_in(plan)
+        new, old = estimate(fresh), estimate(plan)
+        return (
+            new.decode_tokens_per_second > _WORTH_A_RESTART * old.decode_tokens_per_second
+            or new.prefill_tokens_per_second > _WORTH_A_RESTART * old.prefill_tokens_per_second
+        )
 
 
-def _fitting(planner: Callable[[Settings], Plan], settings: Settings, before: Plan) -> Plan:
-    """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink now."""
-    plan = planner(settings)
-    if not plan.fits and before.settings.context is None:
-        plan = planner(replace(settings, context=None))
-    plan.require_fit()
-    return plan
+def _nodes_in(plan: Plan) -> set[str]:
+    return {host.name for host in plan.hosts}
 
 
 def _plan(checkpoint: Checkpoint, model: str, settings: Settings, found: ClusterSurvey) -> Plan:
     context = f"\nAsked for: --devices {settings.devices}. {found.inventory}" if found.inventory else ""
+    hosts = found.hosts
+    if is_on_hub(model):
+        stamps = expected_stamps(checkpoint)
+        hosts = [replace(host, files=host.files and replace(host.files, stamps=stamps)) for host in hosts]
     try:
-        plan = make_plan(checkpoint, settings, found.hosts)
+        plan = make_plan(checkpoint, settings, hosts)
     except InputError as error:
         raise InputError(f"{error}{context}") from None
-    return replace(plan, model_name=model, shortfall=plan.shortfall and plan.shortfall + context)
+    shortfall = plan.shortfall and plan.shortfall + context
+    return replace(plan, model_name=model, shortfall=shortfall, surveyed=tuple(found.hosts))
 
 
-def _survey_request(own_model: str, model: str, settings: Settings, lenient: bool) -> SurveyRequest:
+def _survey_request(own_model: str, model: str, settings: Settings) -> SurveyRequest:
     devices = parse_devices(settings.devices)
     nodes = tuple(device.node for device in devices if device.node) if devices else None
-    return SurveyRequest(own_model, model, nodes, wants_gpus(settings.devices), lenient)
+    return SurveyRequest(own_model, "" if is_on_hub(model) else model, nodes, wants_gpus(settings.devices))
 
 
 def _this_host(plan: Plan) -> Host:
     """Probes this host. The memory of Ray's running processes counts as free, since a plan includes them."""
-    shards = [Path(stamp.path) for stamp in plan.home.reads.stamps]
+    stamps = plan.home.reads.stamps
+    files = probe_files([Path(stamp.path) for stamp in stamps]).as_before(stamps)
     gpus = named_gpus(plan.settings.devices) if any(stage.gpu_uuid for stage in plan.stages) else ()
-    host, in_use = probe_host(shards, gpus), 0
+    host, in_use = replace(probe_host(gpus=gpus), files=files), 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             memory = process.memory_info()
@@ -97,31 +210,19 @@ def _this_host(plan: Plan) -> Host:
     )
 
 
-def _with_same_context(plan: Plan) -> Settings:
-    """Returns the plan's settings with its context fixed, since requests were accepted against it."""
-    return replace(plan.settings, context=plan.context, runtime="ray")
-
-
 def _still_fits(plan: Plan, hosts: Sequence[Host]) -> bool:
     present = {host.node: host for host in hosts}
     for number, own in enumerate(plan.hosts):
         host = present.get(own.node)
-        if not host or plan.bytes_on("cpu", number) > host.free_bytes:
+        if not host or plan.bytes_on("cpu", number) > (
+            host.most_bytes if plan.settings.ram else host.free_bytes
+        ):
             return False
         free = {gpu.uuid: gpu.free_bytes for gpu in host.survey.gpus}
         on_gpus = [stage for stage in plan.stages if stage.host == number and stage.gpu_uuid]
         if any(plan.bytes_on(stage.device, number) > free.get(stage.gpu_uuid, 0) for stage in on_gpus):
             return False
     return True
-
-
-def _on_what_remains(settings: Settings, plan: Plan, hosts: Sequence[Host]) -> Settings:
-    """Returns the settings without lost nodes' devices, or a manual placement that counted on them."""
-    devices = _remaining_devices(settings.devices, hosts)
-    lost = {own.node for own in plan.hosts} - {host.node for host in hosts}
-    if not lost and len(parse_devices(devices)) == len(parse_devices(settings.devices)):
-        return settings
-    return replace(settings, devices=devices, manual=Manual(), fit_target=settings.fit_target[:1])
 
 
 def _remaining_devices(devices: str, hosts: Sequence[Host]) -> str:

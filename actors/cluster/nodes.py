@@ -3,15 +3,15 @@
 import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 Result = TypeVar("Result")
 
-REACH_SECONDS = 1.5  # enough for TCP's second try
+_REACH_SECONDS = 1.5  # enough for TCP's second try
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Node:
     name: str
     address: str
     port: int  # its raylet's
-    resources: Mapping[str, float]
+    resources: Mapping[str, float] = field(compare=False)
     is_home: bool  # this process runs there
 
     def __str__(self) -> str:
@@ -32,17 +32,20 @@ class Node:
     def affinity(self) -> NodeAffinitySchedulingStrategy:
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
-    def is_reachable(self, seconds: float = REACH_SECONDS) -> bool:
-        """Returns whether its raylet's port takes a connection.
+    def is_reachable(self) -> bool:
+        return self.knock() == "answered"
+
+    def knock(self) -> Literal["answered", "refused", "silent"]:
+        """Returns what becomes of a connection to its raylet's port.
 
         Ray itself is slow to give a node up. The kernel answers this, however busy the node is.
         """
         if not self.is_home:
             try:
-                socket.create_connection((self.address, self.port), seconds).close()
-            except OSError:
-                return False
-        return True
+                socket.create_connection((self.address, self.port), _REACH_SECONDS).close()
+            except OSError as error:
+                return "refused" if isinstance(error, ConnectionRefusedError) else "silent"
+        return "answered"
 
     def run(self, function: Callable[..., Result], *arguments: object) -> Future[Result]:
         if self.is_home:

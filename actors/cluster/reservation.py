@@ -4,24 +4,31 @@ A host's cores and RAM are one group. Each GPU is a group of its own, because Ra
 gets: a certain one is had by taking GPUs until it comes, and giving the others back.
 """
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ray
-from ray._private import state
 from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import (
+    PlacementGroup,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from actors.cluster.nodes import Node
+from actors.cluster.nodes import Node, living_nodes
 from actors.protocol import ResourcesUnavailable
 from pipe.planning.plan import Plan
 from pipe.units import format_size
 
 _GRANT_SECONDS = 4.0
 _NAMING_SECONDS = 60.0  # a worker may have to start first
+# Without this, some versions of Ray hide all GPUs from a task that has asked for none.
+_SEES_ALL_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
 
 
 class _Held(NamedTuple):
@@ -32,31 +39,34 @@ class _Held(NamedTuple):
 class Reservation:
     """A reservation is the cores, RAM and GPUs that one launch holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, still_busy: Callable[[], None]) -> None:
+        self._still_busy = still_busy
         self._held: dict[tuple[str, str], _Held] = {}  # by node and device
+        self._gpu_names: dict[str, list[str]] = {}  # by node
 
     def free(self) -> dict[str, Counter[str]]:
         """Returns each node's resources that no other job holds."""
         free: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for node, available in state.available_resources_per_node().items():
+        for node, available in _available().items():
             free[node].update(available)
         for (node, _), held in self._held.items():
             free[node].update(held.bundle)
         return free
 
-    def free_gpus(self, node: Node, count: int) -> list[int]:
-        """Returns the indices of a node's free GPUs.
+    def free_gpus(self, node: Node, count: int) -> dict[int, str]:
+        """Returns the indices of a node's free GPUs, each with its name in CUDA_VISIBLE_DEVICES.
 
         Ray tells only how many are free, so unless all are, they are taken for a moment.
         """
-        if count == node.resources.get("GPU", 0):
-            return list(range(count))
+        names = self._names(node) if count else []
+        if count in (0, len(names)) or not names:
+            return dict(enumerate(names))
         before = self._gpus(node)
         while len(self._gpus(node)) < count and self._take_a_gpu(node):
             pass
         found = self._gpus(node)
         self._release([(node.id, gpu) for gpu in found - before])
-        return sorted(int(gpu.removeprefix("cuda:")) for gpu in found)
+        return {index: name for index, name in enumerate(names) if f"cuda:{index}" in found}
 
     def take(self, plan: Plan, nodes: Sequence[Node]) -> None:
         """Reserves what the plan needs, keeping what is held already. `nodes` go with the plan's hosts."""
@@ -91,29 +101,52 @@ class Reservation:
         self._held[node.id, "cpu"] = _Held(group, bundle)
 
     def _take_a_gpu(self, node: Node) -> bool:
-        if not (group := _ask(node, bundle := {"GPU": 1.0})):
+        names = self._names(node)
+        if not (names and (group := _ask(node, bundle := {"GPU": 1.0}))):
             return False
-
-        def granted() -> int:  # nested, so that it travels by value
-            # ray.get_gpu_ids() would translate this position among the node's visible GPUs.
-            worker: Any = ray._private.worker.global_worker
-            slots = worker.core_worker.resource_ids()
-            return next(own[0][0] for name, own in slots.items() if name.startswith("GPU"))
-
-        remote: Any = ray.remote
         strategy = PlacementGroupSchedulingStrategy(group)
-        task = remote(num_cpus=0, num_gpus=1, max_calls=0, scheduling_strategy=strategy)(granted)
+        granted = self._run(lambda: ray.get_gpu_ids(), num_gpus=1, max_calls=0, scheduling_strategy=strategy)
+        if granted:
+            self._held[node.id, f"cuda:{names.index(str(granted[0]))}"] = _Held(group, bundle)
+        else:
+            remove_placement_group(group)
+        return bool(granted)
+
+    def _names(self, node: Node) -> list[str]:
+        """Returns what CUDA calls each GPU that the node offers, or nothing if the node does not tell."""
+        if node.id not in self._gpu_names:
+            options = {"runtime_env": _SEES_ALL_GPUS, "scheduling_strategy": node.affinity}
+            if (visible := self._run(lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), **options)) is None:
+                return []
+            count = int(node.resources.get("GPU", 0))
+            self._gpu_names[node.id] = visible.split(",")[:count] if visible else list(map(str, range(count)))
+        return self._gpu_names[node.id]
+
+    def _run(self, function: Callable[[], Any], **options: Any) -> Any:
+        """Returns what a task returns, or None if it fails. A lambda travels by value, and needs no pipe."""
+        self._still_busy()
+        remote: Any = ray.remote
         with suppress(RayError):
-            self._held[node.id, f"cuda:{ray.get(task.remote(), timeout=_NAMING_SECONDS)}"] = _Held(
-                group, bundle
-            )
-            return True
-        remove_placement_group(group)
-        return False
+            return ray.get(remote(num_cpus=0, **options)(function).remote(), timeout=_NAMING_SECONDS)
+        return None
 
     def _release(self, keys: Collection[tuple[str, str]]) -> None:
         for key in keys:
             remove_placement_group(self._held.pop(key).group)
+
+
+def _available() -> Mapping[str, Mapping[str, float]]:
+    """Returns what each node has left. Ray's public API tells only of placement groups, not of tasks."""
+    with suppress(ImportError):
+        from ray._private.state import available_resources_per_node
+
+        return available_resources_per_node()
+    left = {node.id: Counter(node.resources) for node in living_nodes()}
+    for group in placement_group_table().values():
+        for index, node in group["bundles_to_node_id"].items():
+            if group["state"] == "CREATED" and node in left:
+                left[node] -= Counter(group["bundles"][index])
+    return left
 
 
 def _bundle(plan: Plan, host: int, node: Node) -> dict[str, float]:

@@ -1,57 +1,68 @@
-"""A survey finds what each node has free, and checks that it has the same pipe and the same model.
+"""A survey finds what each node has free and how fast its links are, and checks its pipe and its model.
 
 It runs in the supervisor's process, and starts a short-lived actor on each node.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 from actors.cluster.address import answers_to
 from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
-from actors.protocol import ClusterSurvey, SurveyRequest
-from actors.supervisor.actor_group import ActorGroup
-from actors.worker import actor, runner
+from actors.protocol import ClusterSurvey, Fetched, FetchRequest, SurveyRequest, differing_copy
+from actors.supervisor.actor_group import ActorGroup, Member
+from actors.worker import actor, scout
 from pipe.errors import InputError
 from pipe.planning.hardware.host import Host
+from pipe.transport.network import Network
+from pipe.transport.speed import LinkSpeed
 from pipe.units import format_size
 
+_FULLY_MEASURED_NODES = 8  # each further one measures only its link to the caller's
 
-def survey(
-    request: SurveyRequest, group: ActorGroup, reservation: Reservation, gone: set[str]
-) -> ClusterSurvey:
-    everyone, free = [node for node in living_nodes() if node.id not in gone], reservation.free()
+
+def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) -> ClusterSurvey:
+    everyone, free = living_nodes(), reservation.free()
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
-    members = [
-        group.add(
-            actor.ScoutActor,
-            f"the survey of node {node}",
-            node,
-            node.affinity,
-            gpu=None,
-            optional=request.lenient and not node.is_home,
-        )
-        for node in nodes
-    ]
+    members = [_scout(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
+    earlier, secret = {host.node: host for host in request.earlier}, Network().secret
     for node, member in zip(nodes, members, strict=True):
-        gpus = reservation.free_gpus(node, int(free[node.id]["GPU"])) if request.gpus else []
-        model = request.own_model if node.is_home else request.model
-        group.load(member, runner.survey_node, model, gpus, len(nodes) > 1)
+        has_gpus = request.gpus and node.id not in request.in_use
+        gpus = reservation.free_gpus(node, int(free[node.id]["GPU"])) if has_gpus else {}
+        model = request.model and (request.own_model if node.is_home else request.model)
+        peers = (node.address, secret) if len(nodes) > 1 else None
+        group.load(member, scout.survey_node, model, request.stamps.get(node.name, ()), gpus, peers)
     group.until(lambda: all(member.result or member.failure for member in members))
-    hosts = {}
-    for node, member in zip(nodes, members, strict=True):
-        host, digest = member.result or (None, None)
-        if host and digest == members[0].result[1]:
-            hosts[node.id] = _what_is_free(node, host, free[node.id])
+    found: dict[Member, scout.Findings] = {}
+    for member in members:
+        if member.result and member.result.digest == members[0].result.digest:
+            found[member] = member.result
         elif not request.lenient:
-            raise InputError(
-                f"node {node}: its copy of {request.model} differs from the one on {nodes[0]}. "
-                "Copy the same file to every node"
-            )
+            raise differing_copy(str(member.node), request.model, str(nodes[0]))
+    hosts = {}
+    for member, links in _measure_links(group, found, earlier, secret).items():
+        node = member.node
+        host = _what_is_free(node, found[member].host, free[node.id])
+        hosts[node.id] = replace(earlier[node.id] if node.id in request.in_use else host, links=links)
     return ClusterSurvey(list(hosts.values()), inventory(everyone, free, hosts))
+
+
+def fetch(requests: Mapping[Node, FetchRequest], group: ActorGroup) -> list[Fetched]:
+    members = [_scout(group, "the download", node, optional=False) for node in requests]
+    for member, request in zip(members, requests.values(), strict=True):
+        group.load(member, scout.fetch_here, request)
+    group.until(lambda: all(member.result for member in members))
+    return [member.result for member in members]
+
+
+def answering_nodes(names: Collection[str] | None, trusted: Collection[str]) -> frozenset[str]:
+    nodes = _named(living_nodes(), names)
+    doubted = [node for node in nodes if node.id not in trusted]
+    return frozenset(node.id for node in {*nodes} - {*doubted} | {*_reachable(doubted)})
 
 
 def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[str, Host]) -> str:
@@ -67,23 +78,61 @@ def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[
     return "\n".join(lines)
 
 
+def _scout(group: ActorGroup, task: str, node: Node, optional: bool) -> Member:
+    return group.add(actor.ScoutActor, f"{task} on node {node}", node, node.affinity, None, optional)
+
+
+def _measure_links(
+    group: ActorGroup, found: Mapping[Member, scout.Findings], earlier: Mapping[str, Host], secret: bytes
+) -> dict[Member, dict[str, LinkSpeed]]:
+    """Returns each node's links to those before it. One node measures at a time, and no link twice."""
+    links, members = {}, list(found)
+    for number, member in enumerate(members):
+        known = dict(earlier[member.node.id].links) if member.node.id in earlier else {}
+        peers = members[: number if number < _FULLY_MEASURED_NODES else 1]
+        if addresses := {peer.node.id: found[peer].address for peer in peers if peer.node.id not in known}:
+            group.load(member, scout.measure_links, addresses, secret)
+            known |= _result(group, member) or {}
+        if not member.failure:
+            links[member] = known
+    return links
+
+
+def _result(group: ActorGroup, member: Member) -> Any:
+    group.until(lambda: member.result is not None or member.failure)
+    return member.result
+
+
 def _chosen(request: SurveyRequest, nodes: list[Node], listing: str) -> list[Node]:
-    if (names := request.nodes) is not None:
-        unknown = [name for name in names if not any(answers_to(name, node) for node in nodes)]
-        if unknown and not request.lenient:
-            raise InputError(f"--devices names the node {unknown[0][:80]!r}, which is not there. {listing}")
-        nodes = [node for node in nodes if node.is_home or any(answers_to(name, node) for name in names)]
-    # Ray goes on listing a lost node for a while.
-    with ThreadPoolExecutor(len(nodes)) as threads:
-        reachable = list(threads.map(Node.is_reachable, nodes))
-    if names and not (request.lenient or all(reachable)):
-        raise InputError(f"node {nodes[reachable.index(False)]} does not answer. {listing}")
-    return list(compress(nodes, reachable))
+    names = request.nodes
+    unknown = [name for name in names or () if not any(answers_to(name, node) for node in nodes)]
+    if unknown and not request.lenient:
+        raise InputError(f"--devices names the node {unknown[0][:80]!r}, which is not there. {listing}")
+    reachable = _reachable(nodes := _named(nodes, names))
+    for name in () if request.lenient else names or ():
+        if not any(answers_to(name, node) for node in reachable):
+            silent = next(node for node in nodes if answers_to(name, node))
+            raise InputError(f"node {silent} does not answer. {listing}")
+    return reachable
+
+
+def _named(nodes: list[Node], names: Collection[str] | None) -> list[Node]:
+    return [
+        node
+        for node in nodes
+        if names is None or node.is_home or any(answers_to(name, node) for name in names)
+    ]
+
+
+def _reachable(nodes: list[Node]) -> list[Node]:
+    """Returns those that answer. Ray goes on listing a lost node for a while."""
+    with ThreadPoolExecutor(len(nodes) or 1) as threads:
+        return list(compress(nodes, threads.map(Node.is_reachable, nodes)))
 
 
 def _what_is_free(node: Node, host: Host, free: Counter[str]) -> Host:
     """Returns the host with the lesser of what the node itself sees and what Ray has left."""
     cores, free_bytes = min(host.cores, int(free["CPU"])), min(host.free_bytes, int(free["memory"]))
-    return replace(
-        host, name=node.name, address=node.address, node=node.id, cores=cores, free_bytes=free_bytes
-    )
+    hidden = min(host.most_bytes, int(free["memory"])) - free_bytes
+    named = replace(host, name=node.name, address=node.address, node=node.id)
+    return replace(named, cores=cores, free_bytes=free_bytes, hidden_bytes=hidden)

@@ -20,7 +20,7 @@ from ray import cloudpickle
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from actors import procfs
-from actors.cluster.nodes import REACH_SECONDS, Node
+from actors.cluster.nodes import Node
 from actors.procfs import Activity
 from actors.protocol import Heartbeat, HostGone, Show, SupervisorConfig, WorkerFailure
 from actors.worker import actor
@@ -30,26 +30,30 @@ from pipe.errors import InputError, PipelineError
 LATE_SECONDS = HEARTBEAT_SECONDS + 0.25  # then the worker's host is checked
 SILENT_SECONDS = 3.0  # then, and as often, its process is looked at
 STILL_SECONDS = 60.0  # one wait for a disk shows no progress either
+STILL_LOADING_SECONDS = 600.0
+GONE_SECONDS = 10.0  # a node that is back sooner keeps its workers, since TCP resumes by itself
+# On a cluster, Ray may first have to install the job's runtime environment, for which it allows ten minutes.
+START_SECONDS, START_SECONDS_ON_A_CLUSTER = 60.0, 660.0
 
 _TICK_SECONDS = 0.25
 _LOOK_SECONDS = 10.0
 _END_SECONDS = 40.0
-_LOADING_REACH_SECONDS = 6.0  # a download may be filling the node's line
 _REMINDER_SECONDS = 15.0
 
 
 class HangDetector:
     """This judges from one worker's heartbeats whether it has hung."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, start_seconds: float = START_SECONDS) -> None:
         self.latest: Heartbeat | None = None
+        self._start_seconds = start_seconds
         self._heard = self._looked = self._moved = now
 
     def hear(self, heartbeat: Heartbeat, now: float) -> None:
         before, self.latest = self.latest, heartbeat
         self._heard = self._looked = now
         same = before and (before.progress, before.cpu_seconds) == (heartbeat.progress, heartbeat.cpu_seconds)
-        if not (same and heartbeat.progress and heartbeat.progress.computing):
+        if not (same and (heartbeat.progress.computing if heartbeat.progress else heartbeat.result is None)):
             self._moved = now
 
     def is_late(self, now: float) -> bool:
@@ -60,18 +64,20 @@ class HangDetector:
 
         A long call that holds the GIL silences a worker too, so silence alone proves nothing.
         """
-        if not self.latest:  # Ray has yet to start it
-            return None
+        if not self.latest:
+            is_overdue = now - self._heard > self._start_seconds
+            return f"was not started by Ray within {self._start_seconds:.0f} s" if is_overdue else None
         if self.latest.gpu_trouble:
             return self.latest.gpu_trouble
         if now - self._looked > SILENT_SECONDS:
             self._looked, seen = now, look()
             if seen == "stopped":
                 return "hung: its process is stopped"
-            if seen == "busy" or not self.latest.progress:
+            if seen == "busy":
                 self._moved = now
-        if now - self._moved > STILL_SECONDS:
-            return f"hung: it has made no progress for {STILL_SECONDS:.0f} s"
+        limit = STILL_SECONDS if self.latest.progress else STILL_LOADING_SECONDS
+        if now - self._moved > limit:
+            return f"hung: it has made no progress for {limit:.0f} s"
         return None
 
 
@@ -85,15 +91,15 @@ class Member:
     name: str
     node: Node
     actor: Any
-    hang_detector: HangDetector
     optional: bool  # its failure is only noted
+    hang_detector: HangDetector | None = None  # from its first call on
     result: Any = None
     next_call: tuple[Any, ...] = ("heartbeat",)
     failure: Exception | None = None
 
     @property
     def heartbeat(self) -> Heartbeat | None:
-        return self.hang_detector.latest
+        return self.hang_detector.latest if self.hang_detector else None
 
 
 class ActorGroup:
@@ -103,11 +109,12 @@ class ActorGroup:
         self, config: SupervisorConfig, installation: str, show: Show, closed: threading.Event
     ) -> None:
         self.members: list[Member] = []
-        self.gone: set[str] = set()  # the nodes that were lost under dismissed members
+        self.meanwhile: Callable[[], None] = lambda: None  # is called for as long as `until` waits
         self.now = 0.0  # leaves out the time for which this process did not listen
         self._config, self._installation, self._show, self._closed = config, installation, show, closed
         self._answers: queue.SimpleQueue[tuple[Member, Future[Heartbeat]]] = queue.SimpleQueue()
         self._next_reminder = _REMINDER_SECONDS
+        self._silent_since: dict[str, float] = {}  # by node
 
     def add(
         self, kind: type, name: str, node: Node, strategy: object, gpu: str | None, optional: bool = False
@@ -122,9 +129,7 @@ class ActorGroup:
             environment["CUDA_VISIBLE_DEVICES"] = gpu
         remote: Any = ray.remote
         actor_class = remote(num_cpus=0, scheduling_strategy=strategy, enable_task_events=False)(kind)
-        member = Member(
-            name, node, actor_class.remote(search_path, environment), HangDetector(self.now), optional
-        )
+        member = Member(name, node, actor_class.remote(search_path, environment), optional)
         self.members.append(member)
         return member
 
@@ -135,6 +140,8 @@ class ActorGroup:
         if member.heartbeat:
             member.next_call, member.result = call, None
         else:
+            seconds = START_SECONDS_ON_A_CLUSTER if self._config.address else START_SECONDS
+            member.hang_detector = HangDetector(self.now, seconds)
             self._call(member, *call)
 
     def until(self, condition: Callable[[], object]) -> None:
@@ -151,20 +158,22 @@ class ActorGroup:
                 self._hear(*answered)
             if self._answers.empty():
                 self._check()
+                self.meanwhile()
 
     def late(self) -> list[Member]:
-        return [each for each in self.members if not each.failure and each.hang_detector.is_late(self.now)]
+        present = (member for member in self.members if not member.failure)
+        return [each for each in present if each.hang_detector and each.hang_detector.is_late(self.now)]
 
     def dismiss(self, wait: bool = True) -> bool:
         """Kills all members. Returns whether the kernel, short of memory, had killed one before."""
         members, self.members = self.members, []
         if not ray.is_initialized():  # any call after a program's ray.shutdown() would start Ray anew
             return False
-        self.gone |= {member.node.id for member in members if isinstance(member.failure, HostGone)}
+        gone = {member.node.id for member in members if isinstance(member.failure, HostGone)}
         by_node: dict[str, list[tuple[Member, Heartbeat]]] = {}
         for member in sorted(members, key=lambda member: member.node.is_home):  # its turn blocks
             ray.kill(member.actor)
-            if wait and member.heartbeat and member.node.id not in self.gone:
+            if wait and member.heartbeat and member.node.id not in gone:
                 by_node.setdefault(member.node.id, []).append((member, member.heartbeat))
         # Ray only asks a worker to end, and tells nobody when it has.
         ends = []
@@ -190,7 +199,9 @@ class ActorGroup:
         except RayError as error:
             self._fail(member, _explain(member, error))
             return
+        assert member.hang_detector
         member.hang_detector.hear(heartbeat, self.now)
+        self._silent_since.pop(member.node.id, None)
         if heartbeat.printed:
             self._show(heartbeat.printed)
         if member.result is None and member.next_call[0] != "load":
@@ -199,18 +210,27 @@ class ActorGroup:
         self._call(member, *call)
 
     def _check(self) -> None:
-        present = [member for member in self.members if not member.failure]
         for member in {member.node.id: member for member in self.late()}.values():
-            serving = member.heartbeat and member.heartbeat.progress
-            if not member.node.is_reachable(REACH_SECONDS if serving else _LOADING_REACH_SECONDS):
+            if self._is_gone(member.node):
                 self._fail(member, _host_gone(member))
-        for member in present:
-            if trouble := member.hang_detector.trouble(self.now, partial(self._look, member)):
+        present = {
+            each: each.hang_detector for each in self.members if each.hang_detector and not each.failure
+        }
+        for member, detector in present.items():
+            if trouble := detector.trouble(self.now, partial(self._look, member)):
                 self._fail(member, WorkerFailure(f"{member.name} {trouble}"))
         if self.now > self._next_reminder:
             self._next_reminder = self.now + _REMINDER_SECONDS
-            if unheard := [member.name for member in present if not member.heartbeat]:
-                self._show(f"waiting for {', '.join(unheard)} to start\n")
+            unheard = [member.name for member in self.late() if not member.heartbeat]
+            self._show(f"waiting for {', '.join(unheard)} to start\n" if unheard else "")
+
+    def _is_gone(self, node: Node) -> bool:
+        since = self._silent_since.pop(node.id, time.monotonic())
+        self._show("")
+        if (outcome := node.knock()) == "silent":
+            self._silent_since[node.id] = since
+            return time.monotonic() - since > GONE_SECONDS
+        return outcome == "refused"
 
     def _fail(self, member: Member, failure: Exception) -> None:
         member.failure = failure
@@ -222,12 +242,12 @@ class ActorGroup:
         seen = member.node.run(procfs.activity, member.heartbeat.process)
         return self._await(member.node, seen, _LOOK_SECONDS) or "busy"
 
-    @staticmethod
-    def _await(node: Node, answer: Future[Any], seconds: float) -> Any:
+    def _await(self, node: Node, answer: Future[Any], seconds: float) -> Any:
         """Returns the answer, or None if the node does not give it in time."""
         deadline = time.monotonic() + seconds
         with suppress(RayError):
             while time.monotonic() < deadline and (answer.done() or node.is_reachable()):
+                self._show("")
                 with suppress(TimeoutError):
                     return answer.result(1.0)
         return None

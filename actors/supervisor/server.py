@@ -7,8 +7,8 @@ import pickle
 import socket
 import threading
 
-from actors.supervisor.private_ray import join, start_ray
-from actors.supervisor.supervisor import Supervisor
+from actors.protocol import RayLost, ResourcesUnavailable
+from actors.supervisor.version import require_ray
 from pipe.errors import InputError, PipelineError
 
 
@@ -22,10 +22,19 @@ def serve(descriptor: int) -> None:
             channel.sendall(pickle.dumps((kind, value)))
 
     config = pickle.load(calls)
-    if config.address:
-        join(config.address, lambda error: send("raised", error))
-    else:
-        start_ray(config.workers, lambda server: send("raised", PipelineError(f"Ray's {server} died")))
+    try:
+        require_ray()
+        from actors.supervisor.joining import join
+        from actors.supervisor.private_ray import start_ray
+        from actors.supervisor.supervisor import Supervisor
+
+        if config.address:
+            join(config.address, lambda why: send("raised", ResourcesUnavailable(why, "the cluster")))
+        else:
+            start_ray(config.workers, lambda server: send("raised", RayLost(f"Ray's {server} died")))
+    except InputError as error:
+        send("raised", error)
+        threading.Event().wait()
     supervisor = Supervisor(config, lambda text: send("printed", text))
     while True:
         method, arguments = pickle.load(calls)

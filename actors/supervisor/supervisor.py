@@ -3,18 +3,20 @@
 It runs in the process that is connected to Ray: a process of its own, or a caller that has initialised Ray.
 """
 
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import ray
-import ray.util.client
 
 from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
-from actors.cluster.survey import inventory, survey
+from actors.cluster.survey import answering_nodes, fetch, inventory, survey
 from actors.protocol import (
     ClusterSurvey,
+    Fetched,
+    FetchRequest,
     Loaded,
     ResourcesUnavailable,
     Show,
@@ -23,6 +25,7 @@ from actors.protocol import (
     WorkerFailure,
 )
 from actors.supervisor.actor_group import ActorGroup, Member
+from actors.supervisor.version import require_ray
 from actors.worker import actor, runner
 from actors.worker.actor import installation
 from pipe.errors import InputError, PipelineError
@@ -93,12 +96,9 @@ class PlanActors:
             lambda: all(each.heartbeat and each.heartbeat.progress for each in self._group.members)
         )
 
-    def watch(self) -> WorkerFailure:
-        try:
-            self._serve_until(lambda: False)
-        except WorkerFailure as failure:
-            return failure
-        raise AssertionError("only a failure ends the watch")
+    def watch(self, seconds: float) -> None:
+        end = self._group.now + seconds
+        self._serve_until(lambda: self._group.now > end)
 
     def _load_host(self, host: int, network: Network) -> None:
         plan, cache_address = self._plan, self._cache_address(host)
@@ -139,25 +139,30 @@ class Supervisor:
     """The supervisor implements `Supervision`. It owns the reservation and the current actors."""
 
     def __init__(self, config: SupervisorConfig, show: Show) -> None:
-        if ray.util.client.ray.is_connected():
+        client = getattr(sys.modules.get("ray.util.client"), "ray", None)
+        if client and client.is_connected():
             raise InputError(
                 "this program is a Ray Client (ray://), and pipe must run on a node of the cluster. "
                 "Use --runtime local, or run the program there"
             )
+        require_ray()
         self._config, self._show = config, show
         self._installation = installation() if config.address else ""
         self._closed, self._busy = threading.Event(), threading.Lock()
-        self._reservation = Reservation()
+        self._reservation = Reservation(lambda: show(""))
         self._group = self._new_group()
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey:
+        with self._scouts() as scouts:
+            return survey(request, scouts, self._reservation)
+
+    def nodes(self, names: Collection[str] | None, trusted: Collection[str]) -> frozenset[str]:
         with self._working():
-            surveyors, gone = self._new_group(), self._group.gone
-            self._group.gone = set()  # a later attempt tries those nodes again
-            try:
-                return survey(request, surveyors, self._reservation, gone)
-            finally:
-                surveyors.dismiss(wait=False)
+            return answering_nodes(names, trusted)
+
+    def fetch(self, plan: Plan, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        with self._scouts() as scouts:
+            return fetch(dict(zip(_nodes_of(plan)[1:], requests, strict=True)), scouts)
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         with self._working():
@@ -173,9 +178,9 @@ class Supervisor:
         with self._working():
             self._actors.link(results_address)
 
-    def watch(self) -> WorkerFailure:
+    def watch(self, seconds: float) -> None:
         with self._working():
-            return self._actors.watch()
+            self._actors.watch(seconds)
 
     def dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         with self._working():
@@ -201,6 +206,17 @@ class Supervisor:
         return ActorGroup(self._config, self._installation, self._show, self._closed)
 
     @contextmanager
+    def _scouts(self) -> Iterator[ActorGroup]:
+        with self._working():
+            scouts = self._new_group()
+            if self._group.members:
+                scouts.meanwhile = lambda: self._actors.watch(0)
+            try:
+                yield scouts
+            finally:
+                scouts.dismiss(wait=False)
+
+    @contextmanager
     def _working(self) -> Iterator[None]:
         with self._busy:
             if self._closed.is_set() or not ray.is_initialized():
@@ -213,5 +229,5 @@ def _nodes_of(plan: Plan) -> list[Node]:
     by_id = {node.id: node for node in others}
     for host in plan.hosts[1:]:
         if host.node not in by_id:
-            raise ResourcesUnavailable(f"node {host.name} ({host.address}) has left the cluster")
+            raise ResourcesUnavailable(f"node {host} has left the cluster", f"node {host}")
     return [home, *(by_id[host.node] for host in plan.hosts[1:])]

@@ -6,21 +6,16 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from actors.procfs import Process, oom_kills
 from actors.protocol import Heartbeat, Progress
 from pipe.backends.cpu.pooled import PooledExperts
-from pipe.backends.cuda.device.discovery import GpuSurvey
 from pipe.backends.watchdog import Watchdog
 from pipe.experts.cache import ExpertCache
-from pipe.formats.fingerprint import sampled_digest
-from pipe.formats.locate import open_model
-from pipe.planning.hardware.host import probe_host
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 from pipe.worker.interleaver import Interleaver
@@ -134,21 +129,6 @@ def load_cache(plan: Plan, host: int) -> Role:
     return Role(
         owner.address, threading.Event().wait, lambda: Progress(0, False, owner.cache.stats().bytes_read)
     )
-
-
-def survey_node(model: str, gpus: Sequence[int], compare: bool) -> Role:
-    """Surveys a node for the planner. It opens only the given GPUs, since others may be using the rest."""
-    checkpoint, visible = open_model(model), os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [visible.split(",")[index] if visible else str(index) for index in gpus]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-    host = probe_host(checkpoint.shards, range(len(gpus)))
-    found = host.survey
-    numbered = GpuSurvey(
-        [replace(gpu, index=gpus[gpu.index]) for gpu in found.gpus],
-        {gpus[index]: why for index, why in found.obstacles.items()},
-        found.absence if gpus and not (found.gpus or found.obstacles) else "Ray has no such card free",
-    )
-    return Role((replace(host, survey=numbered), sampled_digest(checkpoint) if compare else ""))
 
 
 def _progress(worker: Interleaver | PooledExperts | None, cache: ExpertCache | None) -> Progress | None:

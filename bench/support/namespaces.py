@@ -6,8 +6,10 @@ of it ends with the node's first process, which ends with this program.
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,8 +26,11 @@ _FIRST_PROCESS = """
 import signal, socket, sys
 socket.sethostname(sys.argv[1])
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-print(flush=True)
-sys.stdin.read()
+channel = socket.socket(fileno=0)
+channel.send(b"!")
+while channel.recv(1):
+    with socket.socket() as new:
+        socket.send_fds(channel, [b"!"], [new.fileno()])
 """
 # Ray learns its own address by aiming a socket at a public one. This tells it instead.
 _SITECUSTOMIZE = """
@@ -63,11 +68,11 @@ class NamespaceNode:
         # Only within one user namespace may two nodes be wired together.
         user = [*head.enter("--user"), "unshare"] if head else ["unshare", "--user", "--map-root-user"]
         command = [*user, *_OWN_SPACES, sys.executable, "-S", "-c", _FIRST_PROCESS, name]
-        self._holder = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_environment()
-        )
-        assert self._holder.stdout
-        if not self._holder.stdout.readline():
+        self._channel, theirs = socket.socketpair()
+        self._asking, self.ray_start = threading.Lock(), list[str]()
+        with theirs:
+            self._holder = subprocess.Popen(command, stdin=theirs, env=_environment())
+        if not self._channel.recv(1):
             raise RuntimeError(f"the namespaces of {name} could not be made")
         self.pid: int = psutil.Process(self._holder.pid).children()[0].pid
         self._space = Path(f"/proc/{self.pid}/ns/pid").readlink()
@@ -104,22 +109,45 @@ class NamespaceNode:
                     found.append(process)
         return found
 
+    def new_socket(self) -> socket.socket:
+        """Returns a TCP socket in the node's network."""
+        with self._asking:
+            self._channel.send(b"?")
+            return socket.socket(fileno=socket.recv_fds(self._channel, 1, 1)[1][0])
+
+    def start_ray(self) -> None:
+        self.shell('"$@" > /mnt/start.log 2>&1 || { cat /mnt/start.log; false; }', *self.ray_start)
+
+    @property
+    def raylets(self) -> list[psutil.Process]:
+        return [each for each in self.processes() if _name(each) == "raylet"]
+
+    def set_cable(self, plugged: bool) -> None:
+        self.shell(f"ip link set wire {'up' if plugged else 'down'}")
+
     def unplug(self) -> None:
         """Ends the node as a power cut would: the other nodes are told nothing."""
-        self.shell("ip link set wire down")
+        self.set_cable(False)
         self.close()
 
     def close(self) -> None:
-        if self._holder.returncode is None:
-            self._holder.communicate()  # the kernel kills the rest once the first process ends
+        self._channel.close()
+        self._holder.wait()  # the kernel kills the rest once the first process ends
 
 
 class Cluster:
     """A cluster is a set of such nodes on one bridge. Token authentication is on, as by default."""
 
-    def __init__(self, folder: Path, environment: Mapping[str, str] = {}, site: str = "") -> None:
-        """Writes the nodes' shared files. `site` is code that runs at the start of each Python process."""
+    def __init__(
+        self, folder: Path, environment: Mapping[str, str] = {}, site: str = "", packages: Sequence[Path] = ()
+    ) -> None:
+        """Writes the nodes' shared files.
+
+        `site` is code that runs at the start of each Python process. `packages` are folders that come before
+        the installed ones, as for another version of Ray.
+        """
         self._folder, self.nodes = folder, list[NamespaceNode]()
+        self._delay_lines: list[subprocess.Popen[bytes]] = []
         for name in ("site", "home", "ray"):
             (folder / name).mkdir()
         (folder / "site" / "sitecustomize.py").write_text(_SITECUSTOMIZE + site)
@@ -128,7 +156,8 @@ class Cluster:
         (folder / "home" / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         self._environment = _environment() | {
             "HOME": str(folder / "home"),
-            "PYTHONPATH": str(folder / "site"),
+            "PYTHONPATH": os.pathsep.join(map(str, [folder / "site", *packages])),
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_raylet_start_wait_time_s": "300",
@@ -143,14 +172,16 @@ class Cluster:
     def head(self) -> NamespaceNode:
         return self.nodes[0]
 
-    def add(self, name: str, gpus: int = 0, **environment: str) -> NamespaceNode:
-        """Starts a node with a /mnt of its own. The first is Ray's head node."""
+    def add(self, name: str, gpus: int = 0, round_trip: float = 0, **environment: str) -> NamespaceNode:
+        """Starts a node with a /mnt of its own, `round_trip` seconds away. The first is Ray's head node."""
         number, head = len(self.nodes) + 1, self.head if self.nodes else None
         node = NamespaceNode(name, f"10.77.0.{number}", self._environment | environment, head)
         self.nodes.append(node)
         if head:
             pair = f"ip link add to{number} master wire up type veth peer name wire netns {node.pid}"
             subprocess.run([*head.enter("--user", "--net"), *pair.split()], check=True, env=_environment())
+            if round_trip:
+                self._delay(number, round_trip / 2)
         else:
             node.shell("ip link add wire address 02:00:00:00:00:01 type bridge")
         (own := self._folder / "ray" / str(number)).mkdir()
@@ -164,13 +195,35 @@ class Cluster:
         role = ["--address", GCS_ADDRESS] if head else ["--head", "--dashboard-host", "127.0.0.1"]
         sizes = ["--num-cpus", "2", "--num-gpus", str(gpus), "--object-store-memory", str(80 << 20)]
         others = ["--resources", '{"TPU": 0}', "--plasma-directory", "/mnt", "--disable-usage-stats"]
-        start = [*RAY, "start", *role, "--node-ip-address", node.address, *sizes, *others]
-        node.shell('"$@" > /mnt/start.log 2>&1 || { cat /mnt/start.log; false; }', *start)
+        node.ray_start = [*RAY, "start", *role, "--node-ip-address", node.address, *sizes, *others]
+        node.start_ray()
         return node
 
     def close(self) -> None:
         for node in reversed(self.nodes):
             node.close()
+        for line in self._delay_lines:
+            line.communicate()
+
+    def _delay(self, number: int, seconds: float) -> None:
+        """Puts a delay line between a node's cable and the bridge."""
+        pair = f"ip link add near{number} master wire up type veth peer name far{number}"
+        self.head.shell(f"ip link set to{number} nomaster; {pair}; ip link set far{number} up")
+        script = Path(__file__).with_name("delay_line.py")
+        command = self.head.command(
+            [sys.executable, "-I", script, f"to{number}", f"far{number}", str(seconds)]
+        )
+        self._delay_lines.append(
+            line := subprocess.Popen(command, stdout=subprocess.PIPE, env=_environment())
+        )
+        assert line.stdout
+        line.stdout.readline()
+
+
+def _name(process: psutil.Process) -> str:
+    with suppress(psutil.Error):
+        return process.name()
+    return ""
 
 
 def _environment() -> dict[str, str]:

@@ -4,10 +4,35 @@ A plain proportional set size shrinks when other programs map the same libraries
 count by it, but each mapped file counts once, at the most that any process of the tree has of it.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+_SAMPLE_SECONDS, _SAMPLES_PER_FILE_COUNT = 0.02, 25
+
+
+@contextmanager
+def sampling(pid: int) -> Iterator[list[int]]:
+    """Yields a list that gets samples of the memory of a process and all below it."""
+    samples, done = list[int](), threading.Event()
+
+    def sample() -> None:
+        files = 0
+        while not done.wait(_SAMPLE_SECONDS):
+            with suppress(psutil.Error, OSError):  # a process has just ended
+                processes = tree(pid)
+                files = files if len(samples) % _SAMPLES_PER_FILE_COUNT else mapped_file_bytes(processes)
+                samples.append(files + allocated_bytes(processes))
+
+    (thread := threading.Thread(target=sample, daemon=True)).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
 
 
 def tree(pid: int) -> list[psutil.Process]:

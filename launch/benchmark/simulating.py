@@ -8,7 +8,7 @@ from launch.benchmark.sweep import Case, Setup, Sweep, check_micro_batches
 from launch.benchmark.throughput import Run
 from launch.benchmark.trace import Trace
 from pipe.errors import InputError
-from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
+from pipe.planning.cost.estimate import link_seconds
 from pipe.planning.plan import Plan
 from pipe.protocol.sizes import micro_batches_in_flight
 from pipe.scheduler.simulation import Arrival, BatchLoad, simulate
@@ -49,7 +49,7 @@ def simulated_sample(plan: Plan, stages: int, micro_batch_tokens: int, case: Cas
             whole_seconds[load] = sum(each.cost.seconds(*shape) for each in plan.stages)
         return whole_seconds[load] / stages
 
-    link = NETWORK_SECONDS if len(plan.hosts) > 1 else RING_SECONDS
+    link = max(link_seconds(plan, number, 1) for number in range(len(plan.links)))
     workload = [Arrival(case.prompt, case.steps + 1)] * case.sequences
     outcome = simulate(
         stages, stage_seconds, workload, lambda *_: link, micro_batch_tokens, case.micro_batches

@@ -1,14 +1,15 @@
 """This compiles what a request asks of its answer into the grammar that holds the model to it."""
 
+import logging
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
 from launch.frontend.options import GenerationOptions
+from launch.frontend.room import Room, compiling_bytes
 from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
-from pipe.planning.plan import Plan
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
 from pipe.text.parsing.tools import Tool
 from pipe.text.tokenizer.tokenizer import Tokenizer
@@ -31,8 +32,8 @@ class CannotContinue(InputError):
 class Grammars:
     """This compiles grammars for one model. It imports llguidance at first use. Threads may share one."""
 
-    def __init__(self, tokenizer: Tokenizer, plan: Plan) -> None:
-        self._tokenizer, self._plan = tokenizer, plan
+    def __init__(self, tokenizer: Tokenizer, room: Room) -> None:
+        self._tokenizer, self._room = tokenizer, room
         self._lock = threading.Lock()
         self._indexed: GrammarCompiler | None = None
         self._last: tuple[str, Matcher] | None = None
@@ -40,8 +41,7 @@ class Grammars:
     @property
     def lack_of_room(self) -> str | None:
         """Returns why the plan leaves too little RAM for grammars, or None if it leaves enough."""
-        needed = grammar_bytes(self._tokenizer.size)
-        spare = self._plan.home.ram_bytes - self._plan.bytes_on("cpu")
+        needed, spare = grammar_bytes(self._tokenizer.size), self._room.spare
         if needed <= spare:
             return None
         return (
@@ -62,9 +62,12 @@ class Grammars:
         from pipe.text.grammar.gbnf import lark_from_gbnf
         from pipe.text.grammar.grammars import answer_grammar
 
-        if options.gbnf is not None:
-            return compiler.compile(lark_from_gbnf(options.gbnf, self._tokenizer))
-        return compiler.compile(answer_grammar(options.schema))
+        def compile_it() -> "Matcher":
+            if options.gbnf is not None:
+                return compiler.compile(lark_from_gbnf(options.gbnf, self._tokenizer))
+            return compiler.compile(answer_grammar(options.schema))
+
+        return self._compiled(options, repr((options.gbnf, options.schema)), compile_it)
 
     def chat(
         self, options: GenerationOptions, reasoning: ReasoningFormat | None, form: ToolFormat, begun: str
@@ -84,6 +87,9 @@ class Grammars:
         is_promised = allowed != tools or any(tool.strict for tool in tools)
         if is_free and not is_promised and (not tools or self._is_impossible):
             return None
+        if is_free and not is_promised and (problem := self._lack_of_room_for(options)):
+            logging.getLogger("pipe").warning("a request's tool calls go unchecked: %s", problem)
+            return None
         compiler = self._compiler()
         from pipe.text.grammar.grammars import AllowedCalls, compile_answer
 
@@ -91,14 +97,31 @@ class Grammars:
             AllowedCalls(form, allowed, options.requires_call, options.parallel_calls) if allowed else None
         )
         compile_lark = partial(compiler.compile, free_text=is_free, lenient=is_free and not is_promised)
-        # An agent sends the same tools with every request.
-        key, last = repr((options.schema, calls, is_promised)), self._last
-        if last is None or last[0] != key:
-            self._last = last = key, compile_answer(compile_lark, options.schema, calls, reasoning)
-        matcher = last[1].copy()
+        compile_it = partial(compile_answer, compile_lark, options.schema, calls, reasoning)
+        matcher = self._compiled(options, repr((options.schema, calls, is_promised)), compile_it)
         if begun and (not matcher.take(compiler.encode(begun)) or matcher.finished):
             raise CannotContinue
         return matcher
+
+    def _compiled(
+        self, options: GenerationOptions, key: str, compile_it: Callable[[], "Matcher"]
+    ) -> "Matcher":
+        """Returns a new matcher. The last grammar is kept, since an agent always sends the same tools."""
+        if (last := self._last) is None or last[0] != key:
+            if problem := self._lack_of_room_for(options):
+                raise InputError(problem)
+            self._last = last = None
+            self._last = last = key, compile_it()
+        return last[1].copy()
+
+    def _lack_of_room_for(self, options: GenerationOptions) -> str | None:
+        needed, most = compiling_bytes(options), self._room.most_for_a_grammar
+        if needed <= most:
+            return None
+        return (
+            f"this schema, grammar or list of tools may take {format_size(needed)} of RAM, and the plan "
+            f"leaves {format_size(most)} for one. Raise --ram, or lower -c or --expert-cache"
+        )
 
     @property
     def _is_impossible(self) -> bool:
@@ -110,5 +133,5 @@ class Grammars:
         from pipe.text.grammar.matcher import GrammarCompiler
 
         with self._lock:
-            self._indexed = self._indexed or GrammarCompiler(self._tokenizer)
+            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.is_exceeded)
             return self._indexed

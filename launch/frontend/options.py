@@ -53,6 +53,7 @@ class PreparedRequest:
     new_stream: Callable[[], TextStream]
     known_tokens: int  # a model may have more rows than its tokenizer has tokens; those spell nothing
     constraint: Constraint | None = None
+    grammar: tuple[int, int] | None = None  # which compiled grammar that holds on to, and its bytes
     new_parser: "Callable[[], AnswerParser] | None" = None
 
     def variant(self, number: int) -> Self:

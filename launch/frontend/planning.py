@@ -9,7 +9,7 @@ from pathlib import Path
 from actors.cluster.address import cluster_address
 from launch.frontend.overrides import check_overrides
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.hub.store import pin
+from pipe.formats.hub.store import is_partial, pin
 from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.plan import Plan
@@ -22,10 +22,12 @@ ModelName = str | os.PathLike[str] | None
 Planner = Callable[[Settings], Plan]
 
 
-def open_or_default(model: ModelName, overrides: Overrides = ()) -> Checkpoint:
+def open_or_default(model: ModelName, overrides: Overrides = (), whole: bool = True) -> Checkpoint:
     """Opens the model as its file has it. A hub model is fetched only if it can run with the `overrides`."""
     name = DEFAULT_MODEL if model is None else model
-    return open_model(name, lambda header: check_runnable(header.overridden(overrides)))
+    return open_model(
+        name, lambda header: check_runnable(header.overridden(overrides)), None if whole else ()
+    )
 
 
 def plan_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
@@ -44,10 +46,13 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
         from pipe.planning.saved import planned_model, with_saved_overrides  # pydantic is slow to import
 
         if model is None:
-            model = planned_model(settings.plan)
-            pin(model)
+            model = path = planned_model(settings.plan)
+            if (name := pin(path)) and (address or is_partial(path)):  # each node has a cache of its own
+                model = name
         settings = with_saved_overrides(settings.plan, settings)
-    checkpoint = open_or_default(model, settings.overrides)
+    # On a cluster, this host too fetches its shards after planning, unless it reads other hosts' tensors.
+    reads_all = settings.check_tensors or settings.profile or settings.save_profile
+    checkpoint = open_or_default(model, settings.overrides, whole=bool(reads_all or not address))
     check_overrides(checkpoint, settings)
     checkpoint = checkpoint.overridden(settings.overrides)
     if not address:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from launch.frontend.grammars import CannotContinue, Grammars
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
+from launch.frontend.room import Room, compiling_bytes
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
@@ -19,6 +21,9 @@ from pipe.text.parsing.tools import Tool
 from pipe.text.tokenizer.detokenizer import TextStream, checked_stops
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.tokenizer import TooManyTokens, load_tokenizer
+
+if TYPE_CHECKING:
+    from pipe.text.grammar.matcher import Matcher
 
 
 class Processor:
@@ -35,16 +40,20 @@ class Processor:
         self.plan.require_fit()
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.sampling = SamplingParams.from_metadata(self.checkpoint.metadata)
-        self.grammars = Grammars(self.tokenizer, self.plan)
+        self.room = Room(self.plan)
+        self.grammars = Grammars(self.tokenizer, self.room)
         self._template: ChatTemplate | None = None
+        self._load_template = partial(
+            load_chat_template, self.checkpoint, self.tokenizer, most_bytes=self.room.bytes
+        )
         if chat_template is not None or jinja is not None:
-            self._template = load_chat_template(self.checkpoint, self.tokenizer, chat_template, jinja=jinja)
+            self._template = self._load_template(chat_template, jinja=jinja)
 
     @property
     def template(self) -> ChatTemplate:
         """Returns the chat template. It loads late, since only a chat should hear that the file has none."""
         if self._template is None:
-            self._template = load_chat_template(self.checkpoint, self.tokenizer)
+            self._template = self._load_template()
         return self._template
 
     def completion(self, prompt: str | Sequence[int | str], options: GenerationOptions) -> PreparedRequest:
@@ -58,7 +67,8 @@ class Processor:
             else:
                 tokens.append(part)
         stops, matcher = checked_stops(options.stop), self.grammars.plain(options)
-        return self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
+        prepared = self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
+        return replace(prepared, grammar=_held_by(matcher, options))
 
     def chat(self, messages: Messages, options: GenerationOptions) -> PreparedRequest:
         """Prepares the answer to a conversation, which is parsed into reasoning, content and tool calls."""
@@ -151,7 +161,7 @@ class Processor:
             limits = options.reasoning_budget, options.reasoning_budget_message
             constraint = ReasoningBudget(self.tokenizer, reasoning, form, matcher, begun, *limits)
         prepared = self._prepare(tokens, options, constraint, early, shown, opens=not prompt.continued)
-        return replace(prepared, new_parser=new_parser)
+        return replace(prepared, new_parser=new_parser, grammar=_held_by(matcher, options))
 
     def _encode(
         self, encode: Callable[..., list[int]], *, before: int = 0, is_last: bool = True
@@ -173,3 +183,7 @@ class Processor:
     @cached_property
     def _control(self) -> SpecialTokens:
         return SpecialTokens(self.tokenizer.control)
+
+
+def _held_by(matcher: "Matcher | None", options: GenerationOptions) -> tuple[int, int] | None:
+    return (matcher.grammar, compiling_bytes(options) // 2) if matcher else None

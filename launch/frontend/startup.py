@@ -1,6 +1,6 @@
 """This starts a plan on the runtime that it names, and says what is starting."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -17,8 +17,13 @@ from pipe.planning.plan import Plan
 
 
 @contextmanager
-def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coordinator]:
-    """Loads the model as planned and yields its coordinator. The workers end with the block."""
+def run_plan(
+    plan: Plan, checkpoint: Checkpoint | None = None, replanned: Callable[[Plan], None] = lambda plan: None
+) -> Iterator[Coordinator]:
+    """Loads the model as planned and yields its coordinator. The workers end with the block.
+
+    `replanned` gets each plan that takes this one's place.
+    """
     plan.require_fit()
     timeout_seconds()  # refuses a bad value before any worker starts
     announce(plan)
@@ -26,13 +31,19 @@ def run_plan(plan: Plan, checkpoint: Checkpoint | None = None) -> Iterator[Coord
         prepare_experts(checkpoint)  # here, where its progress shows
     if plan.check_tensors:
         check_tensors(open_model(Path(plan.home.model)), plan.home.reads)
-    with _start(plan, checkpoint) as coordinator, reporting(coordinator):
+    with _start(plan, checkpoint, replanned) as coordinator, reporting(coordinator):
         yield coordinator
 
 
-def _start(plan: Plan, checkpoint: Checkpoint | None) -> AbstractContextManager[Coordinator]:
+def _start(
+    plan: Plan, checkpoint: Checkpoint | None, replanned: Callable[[Plan], None]
+) -> AbstractContextManager[Coordinator]:
     if plan.runtime == "local":
         return run_locally(plan, checkpoint)
     from actors.caller.runtime import run_on_ray  # slow to import
 
-    return run_on_ray(plan, announce)
+    def follow(fresh: Plan) -> None:
+        announce(fresh)
+        replanned(fresh)
+
+    return run_on_ray(plan, follow)

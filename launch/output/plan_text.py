@@ -36,7 +36,7 @@ def announce(plan: Plan) -> None:
         log.info(
             "%s: %s, %s back end, %d thread(s)", plan.stage_name(index), size, stage.backend, stage.threads
         )
-    for line in _experts(plan) if plan.caches else ():
+    for line in (*_links(plan), *(_experts(plan) if plan.caches else ())):
         log.info("%s", line)
     for name, shares, limit in memories(plan):
         log.info("%s: %s", name, _usage(shares, limit))
@@ -56,7 +56,7 @@ def describe(plan: Plan) -> str:
     paragraphs = [
         f"{_summary(plan)}\n{plan.context_note}".strip(),
         table(rows),
-        printable("\n".join(_experts(plan)), keep="\n"),
+        printable("\n".join([*_links(plan), *_experts(plan)]), keep="\n"),
         f"{table(bars)}\n{legend}",
         printable(_speed(plan), keep="\n"),
     ]
@@ -81,6 +81,14 @@ def _drafts(plan: Plan) -> str:
         if plan.draft
         else "drafts from the context"
     )
+
+
+def _links(plan: Plan) -> Iterator[str]:
+    ends = pairwise(plan.hosts[host].name for host in (0, *(stage.host for stage in plan.stages), 0))
+    speeds = {tuple(sorted(pair)): speed for pair, speed in zip(ends, plan.link_speeds, strict=True) if speed}
+    for (one, other), speed in speeds.items():
+        latency, rate = _rate(2000 * speed.latency_seconds), _rate(8e-6 * speed.bytes_per_second)
+        yield f"link between {one} and {other}: {latency} ms round trip, {rate} Mbit/s"
 
 
 def _experts(plan: Plan) -> Iterator[str]:

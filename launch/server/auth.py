@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -47,6 +48,13 @@ def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
 def key_number(scope: Scope) -> int:
     """Returns which of the keys a request came with, once it has passed the checks."""
     return scope.get(_KEY_NUMBER, 0)
+
+
+def is_trusted(access: Access, headers: Headers) -> bool:
+    """Says whether a request to a public path would be let in elsewhere too."""
+    with suppress(HTTPException):
+        return not access.keys or _find_key(access, headers) >= 0
+    return False
 
 
 def _check_host(access: Access, headers: Headers) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
+from launch.frontend.room import compiling_bytes
 from launch.server.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
 from launch.server.wire import Json
 from pipe.errors import InputError
@@ -125,6 +126,13 @@ class Body(Strict):
         """Returns the fields that were ignored because neither OpenAI nor llama-server has them here."""
         return self._unknown
 
+    def grammar_bytes(self, defaults: GenerationOptions) -> int:
+        """Returns the most RAM that `prepare` takes to compile a grammar."""
+        schema = (
+            (self.response_format and self.response_format.wanted()) or self.json_schema or defaults.schema
+        )
+        return compiling_bytes(replace(defaults, schema=schema, gbnf=self.grammar or defaults.gbnf))
+
     def prepare(self, model: Processor, defaults: GenerationOptions) -> list[PreparedRequest]:
         """Returns a prepared request for each choice: `n` for the first prompt, then `n` for the next."""
         prompts = self._prepare(model, self._options(model, defaults))
@@ -205,6 +213,7 @@ class PromptBody(Body):
             index: replace(
                 model.completion(prompts[index], plain),
                 constraint=first.constraint,
+                grammar=first.grammar,
                 new_stream=first.new_stream,
             )
             for index in others

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
+from launch.frontend.room import count_values
 from launch.server.bodies import Body, Strict, TopLogprobs
-from launch.server.wire import Json, count_values, count_written_values, parse_object
+from launch.server.wire import Json, count_written_values, parse_object
 from pipe.errors import InputError
 from pipe.text.chat.template import THINKING_SWITCHES, is_continued
 
@@ -276,6 +277,9 @@ class ChatBody(Body, ThinkingFields):
                 f"the request and its calls' arguments hold more values than the limit of {MAX_VALUES:,}"
             )
         return super().parse(given)
+
+    def grammar_bytes(self, defaults: GenerationOptions) -> int:
+        return super().grammar_bytes(replace(defaults, tools=[tool.for_template() for tool in self.tools]))
 
     def prompt_text(self, model: Processor, defaults: GenerationOptions) -> str:
         return model.prompt(self._conversation(), self._chat_options(defaults)).text

@@ -15,9 +15,10 @@ from launch.server.auth import key_number
 from launch.server.bodies import Body
 from launch.server.choices import Choice, ChoiceDelta
 from launch.server.errors import describe
+from launch.server.memory import GROWTH_TOKENS, Share
 from launch.server.replies import Reply
 from launch.server.service import Service
-from launch.server.wire import event, json_response, parse_object, read_body
+from launch.server.wire import event, json_response, most_items, parse_object, read_body, send_whole
 from pipe.errors import PipelineError
 
 PING_SECONDS = 15.0  # proxies drop a stream that stays silent, as it does during a long prompt
@@ -64,15 +65,17 @@ class AnswerHandler:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop, news = self.service, asyncio.get_running_loop(), asyncio.Event()
         coordinator = service.ready_coordinator()
-        with service.admitted(), suppress(ClientDisconnect), ExitStack() as cleanup:
-            content = await read_body(Request(scope, receive))
-            body, requests = await asyncio.to_thread(self._prepare, content, key_number(scope))
-            del content  # up to megabytes, for as long as the answer takes
-            cleanup.enter_context(service.admitted(len(requests) - 1))
+        with service.admitted() as share, suppress(ClientDisconnect), ExitStack() as cleanup:
+            body, requests = await self._prepare(Request(scope, receive), share)
+            cleanup.enter_context(service.counted(len(requests) - 1))
+            share.hold_requests(requests)
 
             def changed(generation: Generation) -> None:
                 if body.stream or generation.ended:
                     self.doorbell.ring(loop, news)
+                if not (generation.ended or len(generation.tokens) % GROWTH_TOKENS):
+                    with suppress(RuntimeError):  # the loop has closed
+                        loop.call_soon_threadsafe(share.count_tokens, generation)
 
             choices = []
             for index, prepared in enumerate(requests):
@@ -87,16 +90,27 @@ class AnswerHandler:
             steps = await _gather(choices, news)
             if not watcher.done():
                 response = await asyncio.to_thread(lambda: json_response(reply.whole(steps)))
-                await response(scope, receive, send)
+                await send_whole(response, send)
 
-    def _prepare(self, content: bytes, key: int) -> tuple[Body, list[PreparedRequest]]:
-        body = self.body_type.parse(parse_object(content))
-        self.service.unknown_fields.note(body.unknown_fields)
-        return body, body.prepare(self.service.model, replace(self.service.defaults, cache_scope=str(key)))
+    async def _prepare(self, request: Request, share: Share) -> tuple[Body, list[PreparedRequest]]:
+        service, content = self.service, await read_body(request, share)
+        model, size, items = service.model, len(content), most_items(content)
+        defaults = replace(service.defaults, cache_scope=str(key_number(request.scope)))
+
+        def parse() -> tuple[Body, int]:
+            body = self.body_type.parse(parse_object(content))
+            service.unknown_fields.note(body.unknown_fields)
+            return body, min(body.grammar_bytes(defaults), model.room.most_for_a_grammar)
+
+        body, grammar = await share.parse(size, items, parse)
+        content = b""
+        return body, await share.prepare(size, items, grammar, lambda: body.prepare(model, defaults))
 
     def _retire(self, generation: Generation) -> None:
         generation.cancel()
         self.service.tally.record(generation)
+        if generation.error and self.service.health:
+            self.service.health.after(generation)
 
 
 async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[ChoiceDelta]:

@@ -1,21 +1,29 @@
 """This holds the state that all routes share."""
 
 import logging
+import resource
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
 
+from launch.frontend.health import HealthCheck
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.server.fields import UnknownFields
-from launch.server.heap import Trimmer
+from launch.server.memory import RequestMemory, Share
 from launch.server.metrics import Tally
 from pipe.engine.coordinator import Coordinator
+from pipe.errors import InputError
+from pipe.planning.plan import Plan
 
 MAX_WAITING = 256  # answers beyond those that the plan runs at once
 
+_IDLE_CONNECTIONS = 256
+_CONNECTIONS_FOR_HEALTH = 8  # that no answer may take
+# The pipeline's links, the model's files, and what a recovery opens beside them.
+_OWN_DESCRIPTORS, _DESCRIPTORS_PER_SHARD, _DESCRIPTORS_PER_THREADED_WORKER = 40, 4, 8
 _DRAIN_POLL_SECONDS = 0.02
 
 
@@ -33,7 +41,11 @@ class Service:
         self.unknown_fields = UnknownFields()
         self.open_answers = 0
         self._draining = False
-        self._trimmer = Trimmer(lambda: not self.open_answers)
+        self.health: HealthCheck | None = None
+        self.memory = RequestMemory(model.room, _most_connections(model.plan))
+
+    def most_connections(self) -> int:
+        return self.memory.most_connections
 
     def ready_coordinator(self) -> Coordinator:
         if self._draining:
@@ -45,7 +57,15 @@ class Service:
         return self.coordinator
 
     @contextmanager
-    def admitted(self, answers: int = 1) -> Iterator[None]:
+    def admitted(self) -> Iterator[Share]:
+        if len(self.memory.shares) >= (most := self.most_connections() - _CONNECTIONS_FOR_HEALTH):
+            message = f"{most} requests are open, which is all that --ram and `ulimit -n` allow"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        with self.counted(1), self.memory.share() as share:
+            yield share
+
+    @contextmanager
+    def counted(self, answers: int) -> Iterator[None]:
         if self.open_answers + answers > self.model.plan.parallel + MAX_WAITING:
             raise HTTPException(
                 429, f"the queue is full; its limit is {MAX_WAITING} answers", {"Retry-After": "1"}
@@ -55,8 +75,6 @@ class Service:
             yield
         finally:
             self.open_answers -= answers
-            if not self.open_answers:
-                self._trimmer.trim_later()
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and waits for the open ones."""
@@ -74,3 +92,13 @@ class Service:
     def spell(self, tokens: Sequence[int]) -> str:
         tokenizer = self.model.tokenizer
         return tokenizer.decode((token for token in tokens if token < tokenizer.size), special=True)
+
+
+def _most_connections(plan: Plan) -> int:
+    own, limit = _OWN_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if plan.runtime == "local":
+        own += _DESCRIPTORS_PER_SHARD * len(plan.home.reads.stamps)
+        own += _DESCRIPTORS_PER_THREADED_WORKER * (plan.workers - 1)
+    if limit < (least := own + 2 * _CONNECTIONS_FOR_HEALTH):
+        raise InputError(f"the server needs {least} open files, and `ulimit -n` allows {limit}; raise it")
+    return min(limit - own - (limit - least) // 8, plan.parallel + MAX_WAITING + _IDLE_CONNECTIONS)

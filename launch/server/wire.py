@@ -11,7 +11,10 @@ import pydantic_core
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Send
 
+from launch.frontend.room import containers_in
+from launch.server.memory import Share
 from pipe.errors import InputError
 from pipe.units import format_size
 
@@ -21,6 +24,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_BODY_SECONDS = 30
 MAX_JSON_DEPTH = 32
 MAX_JSON_ITEMS = 100_000  # strings, keys, lists and objects; each costs microseconds at every later step
+_PIECE_BYTES = 16 << 10
 
 # Half of a UTF-16 pair is what JavaScript leaves where it cuts a text within an emoji.
 _HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
@@ -31,13 +35,14 @@ _RAW_HALF = re.compile(
 )
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, share: Share) -> bytes:
     # Clients that can shorten a conversation look for the first words.
     too_large = HTTPException(
         413, f"the prompt is too long: the body is larger than the limit of {format_size(MAX_BODY_BYTES)}"
     )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    if (held := int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
         raise too_large
+    share.hold_body(held)
     content = bytearray()
     try:
         async with asyncio.timeout(MAX_BODY_SECONDS):
@@ -45,9 +50,18 @@ async def read_body(request: Request) -> bytes:
                 content += chunk
                 if len(content) > MAX_BODY_BYTES:
                     raise too_large
+                if len(content) > held:  # it comes in chunks, with no length
+                    share.hold_body(len(content) - held)
+                    held = len(content)
     except TimeoutError:
         raise HTTPException(408, f"the body took longer than {MAX_BODY_SECONDS} s to arrive") from None
     return bytes(content)
+
+
+def most_items(content: bytes) -> int:
+    """Returns quickly no fewer than the strings, keys, lists and objects that `parse_object` would build."""
+    quotes = content.count(b'"') - content.count(b'\\"') + content.count(b'\\\\"')
+    return min(quotes // 2 + content.count(b"[") + content.count(b"{"), MAX_JSON_ITEMS)
 
 
 def parse_object(content: bytes) -> Json:
@@ -65,17 +79,9 @@ def parse_object(content: bytes) -> Json:
         raise InputError("the body must be a JSON object")
     level: list[Any] = [parsed]
     for _ in range(MAX_JSON_DEPTH):
-        if not (level := _containers_in(level)):
+        if not (level := containers_in(level)):
             return parsed
     raise InputError(f"the body is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-
-
-def count_values(parsed: Any, limit: int) -> int:
-    """Counts the values in all lists and objects, but no further than is needed to pass the limit."""
-    level, count = [parsed], 0
-    while level and (count := count + sum(map(len, level))) <= limit:
-        level = _containers_in(level)
-    return count
 
 
 def count_written_values(content: bytes) -> int:
@@ -93,11 +99,6 @@ def _without_half_pairs(content: bytes) -> bytes:
         if found[1]:
             mended[found.start() : found.end()] = rb"\ufffd"
     return _RAW_HALF.sub("\ufffd".encode(), mended) if b"\xed" in mended else bytes(mended)
-
-
-def _containers_in(level: list[Any]) -> list[Any]:
-    children = (node.values() if isinstance(node, dict) else node for node in level)
-    return [child for group in children for child in group if isinstance(child, (dict, list))]
 
 
 def _items(content: bytes) -> int:
@@ -118,6 +119,18 @@ def _outside_strings(content: bytes) -> tuple[bytes, int]:
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # As ASCII, since a file's name in a message need not be valid Unicode.
     return Response(json.dumps(payload), status, headers, "application/json")
+
+
+async def send_whole(response: Response, send: Send) -> None:
+    """Sends a response in pieces, so that it counts against the request for as long as it takes memory."""
+    await send(
+        {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+    )
+    body = memoryview(response.body)
+    for start in range(0, len(body), _PIECE_BYTES):
+        is_last = start + _PIECE_BYTES >= len(body)
+        piece = bytes(body[start : start + _PIECE_BYTES])
+        await send({"type": "http.response.body", "body": piece, "more_body": not is_last})
 
 
 def event(payload: Json) -> str:

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -48,6 +48,7 @@ class Coordinator:
         draft: DraftModel | None = None,
     ) -> None:
         self.failure: PipelineError | None = None  # once set, no request can be served
+        self.failed: Future[None] = Future()  # done once that is set
         self.outage: str | None = None  # why requests are waiting for new links
         self.epoch = 0
         self._on_break = on_break
@@ -114,6 +115,11 @@ class Coordinator:
         with self._lock:
             return self._dispatcher.stats()
 
+    def longest_request(self) -> int:
+        """Returns the most tokens that an open request has so far, or 0 if there is none."""
+        with self._lock:
+            return max((len(state.tokens) for state in self._dispatcher.states), default=0)
+
     def watch(self, callback: Callable[[BatchTiming], None]) -> Callable[[], None]:
         """Reports each micro-batch that returns, before its tokens. Returns a function to end that."""
         with self._lock:
@@ -128,6 +134,11 @@ class Coordinator:
     def interrupt(self, cause: str) -> None:
         """Treats the pipeline as broken. Only the first cause of an outage is kept."""
         self._break(self.epoch, cause)
+
+    def acquit(self) -> None:
+        """Clears the open requests of the blame for a break that no request can have caused."""
+        with self._lock:
+            self._dispatcher.acquit()
 
     def relink(
         self, plan: Plan, first_stage: Sender, last_stage: Receiver, experts: ExpertCache | None
@@ -158,6 +169,7 @@ class Coordinator:
         if self._drafter:
             self._drafter.stop()
         self._deliver()
+        self.failed.set_result(None)
 
     def close(self) -> None:
         self.fail("the pipeline was closed")

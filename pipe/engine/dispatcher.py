@@ -28,7 +28,7 @@ from pipe.protocol.messages import (
     Sample,
     StageTimes,
 )
-from pipe.protocol.request import Prefill, Token
+from pipe.protocol.request import Prefill, Token, UnreadableWeights
 from pipe.protocol.sizes import room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.scheduler import Limits, Scheduler
@@ -161,15 +161,15 @@ class Dispatcher:
             self.masks_due.append((state, None))
         self._offer(state)
 
-    def end(self, state: RequestState, cause: str | None = None) -> None:
-        """Ends a request. With a cause, its listener gets that as an error."""
+    def end(self, state: RequestState, cause: str | None = None, kind: type = PipelineError) -> None:
+        """Ends a request. With a cause, its listener gets that as an error of this kind."""
         if state in self.states:
             del self.states[state]
             self._withdraw(state)
             if self._isolator.forget(state):
                 self._offer_all()
             if cause:
-                self.outbox.append(partial(state.listener, PipelineError(cause)))
+                self.outbox.append(partial(state.listener, kind(cause)))
 
     def end_all(self, cause: str) -> None:
         self.outbox.extend(partial(state.listener, PipelineError(cause)) for state in self.states)
@@ -191,7 +191,7 @@ class Dispatcher:
         batch, overlapped = sent.batch, sent.overlapped or bool(self._in_flight)
         self._counts["micro_batches"] += 1
         if isinstance(result, BatchFailed):
-            self._retire(batch, batch.sequences, result.cause)
+            self._retire(batch, batch.sequences, result.cause, UnreadableWeights)
             return
         timing = self._time(sent, list(result.times))
         self.outbox.extend(partial(watcher, timing) for watcher in watchers)
@@ -226,6 +226,9 @@ class Dispatcher:
                 self.end(state, error)
         self._counts["breaks"] += 1
         self.replay(self.plan)
+
+    def acquit(self) -> None:
+        self._isolator = FaultIsolator()
 
     def replay(self, plan: Plan) -> None:
         """Starts every request again from its tokens, on stages that hold no state."""
@@ -365,11 +368,11 @@ class Dispatcher:
                     self._answer(state, sample, verifies=True)
         return following
 
-    def _retire(self, batch: Batch, broken: list[Sequence], cause: str) -> None:
+    def _retire(self, batch: Batch, broken: list[Sequence], cause: str, kind: type = PipelineError) -> None:
         self._scheduler.retire(batch, broken)
         for sequence in broken:
             if state := self._scheduled.get(sequence):
-                self.end(state, cause)
+                self.end(state, cause, kind)
 
     def _answer(self, state: RequestState, sample: Sample | None, *, verifies: bool) -> None:
         """Takes the sample that follows a request's last row, or None if the request asked for no token."""

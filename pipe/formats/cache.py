@@ -11,19 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
-from pipe.errors import InputError
+from pipe.formats.io.files import cache_folder, create_folder
 from pipe.formats.sources import MAIN, HubRepo, list_folder
 
 # Raise this whenever the converter would write another file from the same source.
 CONVERT_VERSION = 1
 
 _SOURCE_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PIPE_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "pipe"
 
 
 def cached_file(
@@ -75,15 +69,6 @@ def source_fingerprint(source: Path | HubRepo) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
-
-
-def create_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot create the cache: {error.strerror}; set PIPE_CACHE to a writable folder"
-        ) from None
 
 
 @contextmanager

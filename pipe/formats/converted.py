@@ -4,11 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.cache import CONVERT_VERSION, create_folder, entry_folder, locked, source_fingerprint
+from pipe.formats.cache import CONVERT_VERSION, entry_folder, locked, source_fingerprint
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store
 from pipe.formats.io.atomic import write_atomically
+from pipe.formats.io.files import create_folder
 from pipe.formats.sources import MAIN, HubRepo
 
 DEFAULT_QUANT = "Q8_0"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.hub import store
 from pipe.formats.hub.choice import Check as Check
 from pipe.formats.hub.choice import evident_choice
+from pipe.formats.hub.headers import open_partial
 from pipe.formats.hub.store import SAFETENSORS
 from pipe.formats.sources import CONVERTIBLE, HUB_SCHEME, HubRepo, convertible_type, list_folder, parse_source
 
@@ -35,14 +37,19 @@ MAX_SUBFOLDERS = 1024
 log = logging.getLogger("pipe")
 
 
-def open_model(model: str | os.PathLike[str], check: Check | None = None) -> Checkpoint:
+def open_model(
+    model: str | os.PathLike[str], check: Check | None = None, shards: Collection[int] | None = None
+) -> Checkpoint:
     """Opens a GGUF file, shard, folder or hub model, or a safetensors folder or hub model.
 
-    `check` may refuse a hub's GGUF model by its header, before the weights are fetched.
+    `check` may refuse a hub's GGUF model by its header, before the weights are fetched. Of such a model,
+    only the given `shards` are fetched, and the checkpoint's path opens that partial copy again.
     """
+    if isinstance(model, Path) and store.is_partial(model):
+        return open_partial(model)
     source, quant = parse_source(model)
     if isinstance(source, HubRepo):
-        return _open_on_hub(source, quant, check)
+        return _open_on_hub(source, quant, check, shards)
     if source.is_dir():
         named_safetensors = os.fspath(model).endswith(".safetensors")
         gguf_file = None if named_safetensors else _gguf_in(source, quant)
@@ -90,28 +97,44 @@ def pinned_name(model: str, checkpoint: Checkpoint) -> str:
     return model
 
 
-def _open_on_hub(repo: HubRepo, choice: str | None, check: Check | None) -> Checkpoint:
+def _open_on_hub(
+    repo: HubRepo, choice: str | None, check: Check | None, shards: Collection[int] | None
+) -> Checkpoint:
     """Opens a hub model. Only a name that stands for nothing cached asks the hub."""
+
+    def copy_of(model: str) -> store.HubSnapshot | None:
+        return store.cached_copy(repo, model) or (None if shards is None else store.partial_copy(repo, model))
+
     file = _known_model(repo, choice)
-    if not file or (file != SAFETENSORS and not store.cached_copy(repo, file)):
+    if not file or (file != SAFETENSORS and not copy_of(file)):
         from pipe.formats.hub.gguf import fetch_model  # slow to import
 
-        file = fetch_model(repo, choice, file, check)
+        file = fetch_model(repo, choice, file, check, whole=shards is None)
     if file == SAFETENSORS:
         checkpoint = open_safetensors(repo, choice)
         if (copy := store.cached_copy(repo, file)) and store.is_kept(copy, file):
             store.keep(copy, file)  # a pinned name may have got the branch's conversion
     else:
-        if not (copy := store.cached_copy(repo, file)):
+        if not (copy := copy_of(file)):
             raise InputError(f"{repo}: {file} has just been removed from the cache; run this again")
         store.keep(copy, file)
         if not (choice or matching([Candidate.of(file)], None)):
             log.warning(
                 "%s: no type is named, and this runs %s, not %s", repo, file, " or ".join(DEFAULT_QUANTS)
             )
-        checkpoint = open_gguf(copy.folder / file)
+        checkpoint = _open_copy(copy, file, shards or ())
     store.remember(repo, choice, file)
     return checkpoint
+
+
+def _open_copy(copy: store.HubSnapshot, model: str, shards: Collection[int]) -> Checkpoint:
+    names = Candidate.of(model).files
+    if absent := [names[number] for number in shards if not (copy.folder / names[number]).is_file()]:
+        from pipe.formats.hub.gguf import fetch_shards  # slow to import
+
+        fetch_shards(copy, absent)
+    first = copy.folder / model
+    return open_partial(first) if store.is_partial(first) else open_gguf(first)
 
 
 def _known_model(repo: HubRepo, choice: str | None) -> str | None:

@@ -9,7 +9,7 @@ from pipe.backends.cuda.device.pinning import NOT_PINNED
 from pipe.errors import InputError
 from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.devices import parse_devices
-from pipe.planning.hardware.host import FAST_DISK
+from pipe.planning.hardware.disk import FAST_DISK
 from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, Machine
 from pipe.planning.plan import Plan
 from pipe.planning.search.choose_devices import Search
@@ -152,11 +152,14 @@ def _on_processor(plan: Plan, number: int, placement: Placement, host: int) -> I
 def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iterator[str]:
     cache, machine = plan.cache_on(number), placement.machine
     settings, files, free = machine.settings, machine.files[host], machine.hosts[host].free_bytes
-    if settings.ram is not None and settings.ram > free:
+    most = machine.hosts[host].most_bytes
+    if (budget := machine.budget(host)) > free and budget <= most:
+        yield f"only {format_size(free)} is free, so the budget counts on ZFS to shrink its cache"
+    if settings.ram is not None and settings.ram > most:
         outcome = "so this plan is for another machine" if settings.imagine else "so that is the budget"
         if machine.is_elsewhere(host) and not settings.threads:
             outcome += f", with this one's {machine.cores(host)} core(s) unless -t gives its own"
-        yield f"--ram is more than the {format_size(free)} free, {outcome}"
+        yield f"--ram is more than the {format_size(most)} free, {outcome}"
     if settings.direct_io and files.direct_refusal:
         yield f"the file system refuses direct reads ({files.direct_refusal}), so buffered reads are used"
     if not cache:
@@ -194,7 +197,7 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
         return False
 
     if needed := _budget_that_fits(nearest, catalog, machine):
-        free = machine.hosts[0].free_bytes
+        free = machine.hosts[0].most_bytes
         is_here = machine.budget(0) <= free
         lacking = f", but only {format_size(free)} is free" if is_here and needed > free else ""
         yield f"The smallest budget that works is --ram {flag_size(needed)}{lacking}."

@@ -1,7 +1,7 @@
 """A plan is plain data, from which everything that runs is built."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -9,12 +9,14 @@ from pipe.backends.backend import Footprint
 from pipe.errors import InputError
 from pipe.formats.io.direct import ReadPolicy
 from pipe.planning.cost.time import StageCost
+from pipe.planning.hardware.host import Host
 from pipe.program.batch import Capacity, Window
 from pipe.protocol.sizes import MailboxSize
 from pipe.settings import Settings
 from pipe.settings.overrides import Overrides
 from pipe.settings.rope import RopeOverrides
 from pipe.transport.link import LinkSize
+from pipe.transport.speed import LinkSpeed
 
 FORMAT_VERSION = 1
 
@@ -161,6 +163,9 @@ class HostPlan:
     node: str = ""  # the cluster's own handle
     gpus: tuple[GpuPlan, ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address})"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -189,6 +194,9 @@ class Plan:
     speculation: SpeculationPlan | None = None
     estimate: Estimate | None = None
     model_name: str = ""  # as the user typed it
+    link_speeds: tuple[LinkSpeed | None, ...] = ()  # of each link; None within a host
+    row_bytes: int = 0  # of a token's hidden states
+    surveyed: tuple[Host, ...] = field(default=(), repr=False)  # the nodes that it was chosen from
     warnings: tuple[str, ...] = ()
     context_note: str = ""  # what a longer context would cost, if the model is trained for one
     shortfall: str | None = None  # why it does not fit, and what would
@@ -274,8 +282,9 @@ class Plan:
         return f"stage {index} ({self.device_name(stage.device, stage.host)}, layers {first}-{last})"
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        del data["settings"], data["model_name"], data["moe_layers"]
+        data = asdict(replace(self, surveyed=()))
+        del data["settings"], data["model_name"], data["moe_layers"], data["surveyed"], data["row_bytes"]
+        data["link_speeds"] = [speed and speed._asdict() for speed in self.link_speeds]
         data["experts"] = self.experts
         for entry, stage in zip(data["stages"], self.stages, strict=True):
             del entry["cost"]

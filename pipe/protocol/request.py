@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from pipe.errors import InputError
+from pipe.errors import InputError, PipelineError
 from pipe.protocol.sizes import MAX_BANNED_TOKENS, MAX_BIASES, MAX_PROMPT_LOGPROBS, MAX_TOP_LOGPROBS
 from pipe.settings.sampling import SamplingParams
 
@@ -14,6 +14,10 @@ _LARGEST_COUNT = 2**31 - 1
 _LARGEST_BIAS = 1e9
 
 Finish = Literal["stop", "length", "complete"]  # the last means that the constraint is finished
+
+
+class UnreadableWeights(PipelineError):
+    """A read of the model's file failed, or gave other bytes than at first. No request is to blame."""
 
 
 class PromptTooLong(InputError):

@@ -33,6 +33,7 @@ MAX_PARALLEL = 1024
 MAX_MICRO_BATCH = 8192
 MAX_SNAPSHOTS = 1024
 MAX_DRAFTS = 63
+MAX_RECOVERY_SECONDS = 7 * 86400
 
 BACKENDS = ("auto", "torch")
 RUNTIMES = ("auto", "ray", "local")
@@ -112,6 +113,14 @@ class Settings:
         saved=True,
     )
     address: str | None = setting(PLACEMENT, "--address HOST:PORT", "run on this Ray cluster")
+    recovery_timeout: int = setting(
+        PLACEMENT,
+        "--recovery-timeout SECONDS",
+        "how long requests wait for a lost node that the model needs (default: 300)",
+        default=300,
+        parse=int,
+        allowed=whole_numbers(0, MAX_RECOVERY_SECONDS),
+    )
     backend: str = setting(
         PLACEMENT,
         "--backend",
@@ -220,7 +229,7 @@ class Settings:
     ram: int | None = setting(  # bytes, for all of a host's processes together
         MEMORY,
         "--ram SIZE",
-        "what the plan may use of each host, as in 1GiB (default: all free)",
+        "the most that pipe uses of each host, as in 1GiB (default: all free)",
         convert=byte_size,
         saved=True,
     )

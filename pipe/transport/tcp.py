@@ -24,7 +24,7 @@ from pipe.transport.link import CONNECT_SECONDS, LinkClosed, LinkSize, Malformed
 from pipe.transport.slots import Place, Slots, read_message, ring_bytes
 
 SCHEME = "tcp://"
-CUT_SECONDS = 8  # without an acknowledgement. The kernels send those, so a slow process does not matter
+CUT_SECONDS = 15  # without an acknowledgement. The kernels send those, so a slow process does not matter
 _DIAL_SECONDS = 15.0
 _LENGTHS = struct.Struct("<QQ")  # of the payload and of the header, which follow
 

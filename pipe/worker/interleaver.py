@@ -51,6 +51,7 @@ class Interleaver:
         self, frames: int, downstream: Sender, pool: PoolClient | None, stalled: Callable[[], float]
     ) -> None:
         self.turns = 0  # grows for as long as the stage makes progress
+        self.last_turn = 0.0
         self.computing = False  # within a turn
         self._free_frames = list(reversed(range(frames)))
         self._downstream, self._pool, self._stalled = downstream, pool, stalled
@@ -140,7 +141,7 @@ class Interleaver:
 
     def _take_turn(self, active: ActiveBatch) -> None:
         self.turns += 1
-        began = time.monotonic()
+        self.last_turn = began = time.monotonic()
         if not active.work:
             assert active.begin
             active.frame = self._free_frames.pop()

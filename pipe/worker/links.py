@@ -1,5 +1,6 @@
 """Both runtimes load their stages and pools here, and join them and the coordinator into a loop of links."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -7,6 +8,8 @@ from dataclasses import replace
 from pipe.backends.backend import Storage
 from pipe.backends.cpu.pooled import PooledExperts
 from pipe.experts.cache import ExpertCache
+from pipe.formats.io.checksums import record_at_load, recording
+from pipe.formats.io.direct import ReadPolicy
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
 from pipe.program.rewrites import moe_layers, pool_program
@@ -15,6 +18,8 @@ from pipe.transport.network import Network
 from pipe.transport.ring import RingListener
 from pipe.worker.loading import named_failures
 from pipe.worker.stage import Stage
+
+_IDLE_SECONDS = 1.0
 
 
 class LinkedStage:
@@ -25,18 +30,29 @@ class LinkedStage:
     ) -> None:
         self._plan, self._index, self._network = plan, index, network
         self.stage = Stage(plan, index, model, cache)
+        host = plan.stages[index].host
+        is_first_here = all(stage.host != host for stage in plan.stages[:index])
+        self._checksummed = plan.hosts[host].reads if is_first_here else ReadPolicy()
+        record_at_load(self._checksummed)
         self._listener = listen(plan, index, network)
         self.address = self._listener.address
 
     def serve(self, downstream_address: str, pool_address: str | None = None) -> None:
         """Opens its links and works until a neighbour goes. Closing them then ends the other neighbours."""
         with ExitStack() as links, suppress(LinkClosed):
+            links.enter_context(recording(self._checksummed, self._is_busy))
             links.callback(self._listener.close)
             size = self._plan.links[self._index + 1]
             downstream = links.enter_context(closing(self._network.connect(downstream_address, size)))
             if pool_address:
                 links.enter_context(closing(self.stage.join_pool(pool_address)))
             self.stage.serve(links.enter_context(closing(self._listener.accept())), downstream)
+
+    def _is_busy(self) -> bool:
+        interleaver = self.stage.interleaver
+        if not interleaver:
+            return False
+        return interleaver.computing or time.monotonic() < interleaver.last_turn + _IDLE_SECONDS
 
 
 class LinkedPool:

@@ -14,7 +14,8 @@ from pipe.experts.cache import CacheOwner, ExpertCache
 from pipe.experts.page_map import PageMap
 from pipe.experts.profile import load_profile, warm
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.io.direct import FileStamp, forget
+from pipe.formats.io.checksums import require_same_start
+from pipe.formats.io.direct import forget
 from pipe.formats.locate import open_model
 from pipe.models.model import Model
 from pipe.models.registry import load_model
@@ -52,12 +53,16 @@ def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0
         lock_memory()
     checkpoint = checkpoint or open_model(Path(own.model))
     for stamp in own.reads.stamps:
-        if FileStamp.of(path := Path(stamp.path)) != stamp:
-            raise InputError(f"{path} has changed since it was opened; is it still being written?")
+        path = Path(stamp.path)
+        # Each read of a tensor checks itself. In a file that is repacked, none lies as it is read.
+        first = min(
+            (each.offset for each in checkpoint.tensors.values() if each.path == path), default=stamp.size
+        )
+        try:
+            require_same_start(stamp, first, own.reads)
+        except OSError as error:
+            raise InputError(str(error)) from None
         if own.reads.tight:
-            first = min(
-                (each.offset for each in checkpoint.tensors.values() if each.path == path), default=stamp.size
-            )
             forget(path, first + _READ_AHEAD_BYTES)
     return load_model(checkpoint.overridden(plan.overrides), plan.rope)
 

@@ -9,8 +9,10 @@ import pytest
 
 from actors import procfs
 from actors.caller import recovery
+from actors.caller.replanning import Replanner
 from actors.cluster.address import cluster_address
 from actors.protocol import Heartbeat, Progress, WorkerFailure
+from actors.supervisor import actor_group
 from actors.supervisor.actor_group import STILL_SECONDS, HangDetector
 from actors.worker.runner import Role, Runner
 from launch.frontend.planning import _name_for_other_nodes
@@ -47,7 +49,6 @@ def first_trouble(pulse_at, seen="asleep"):
         pytest.param(lambda now: heartbeat(Progress(5, True, now // 30)), "asleep", id="slow disk"),
         pytest.param(lambda now: heartbeat(None), "asleep", id="loading"),
         pytest.param(lambda now: now == 1 and heartbeat(None), "asleep", id="loading in silence"),
-        pytest.param(lambda now: None, "asleep", id="not started"),
         pytest.param(lambda now: now == 1 and heartbeat(Progress(5, True, 0)), "busy", id="holding the GIL"),
     ],
 )
@@ -59,6 +60,14 @@ def test_a_turn_that_stands_still_is_hung_with_or_without_pulses():
     hung = (62, "hung: it has made no progress for 60 s")
     assert first_trouble(lambda now: heartbeat(Progress(5, True, 0))) == hung
     assert first_trouble(lambda now: now == 1 and heartbeat(Progress(5, True, 0))) == hung
+
+
+def test_a_start_and_a_load_that_stand_still_have_bounds(monkeypatch):
+    assert first_trouble(lambda now: None) == (61, "was not started by Ray within 60 s")
+    monkeypatch.setattr(actor_group, "STILL_LOADING_SECONDS", 100)
+    assert first_trouble(lambda now: heartbeat(None)) == (102, "hung: it has made no progress for 100 s")
+    assert first_trouble(lambda now: heartbeat(None, now / 1000)) is None
+    assert first_trouble(lambda now: heartbeat(None)._replace(result="loaded")) is None
 
 
 def test_a_stopped_process_is_found_soon_even_while_loading():
@@ -99,10 +108,12 @@ def failure_after(plan, monkeypatch, restarts):
         )
 
     monkeypatch.setattr(recovery, "LinkedWorkers", epoch)
-    supervision = SimpleNamespace(
-        watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda failure: failure
-    )
-    reaper = recovery.Recovery(supervision, Network(), epoch(), print)
+
+    def watch(seconds):
+        raise WorkerFailure("stage 0 died")
+
+    supervision = SimpleNamespace(watch=watch, dismiss=lambda failure: failure)
+    reaper = recovery.Recovery(supervision, Replanner(supervision, plan), Network(), epoch(), print)
     reaper.run()
     return str(reaper.coordinator.failure), len(starts)
 

@@ -39,9 +39,13 @@ def test_counts_add_up_over_plans_with_other_layers_or_no_cache(moe, tmp_path, m
         )
 
     monkeypatch.setattr(recovery, "LinkedWorkers", epoch)
-    monkeypatch.setattr(recovery, "plan_after_failure", lambda *_, anew: plan)
-    supervision = SimpleNamespace(watch=lambda: WorkerFailure("stage 0 died"), dismiss=lambda cause: cause)
-    reaper = recovery.Recovery(supervision, Network(), epoch(), print)
+
+    def watch(seconds):
+        raise WorkerFailure("stage 0 died")
+
+    supervision = SimpleNamespace(watch=watch, dismiss=lambda cause: cause)
+    replanner = SimpleNamespace(after_failure=lambda *_: plan)
+    reaper = recovery.Recovery(supervision, replanner, Network(), epoch(), print)
     with owners, reporting(reaper.coordinator):
         reaper.run()  # until it gives up, after five epochs
     uses = json.loads((tmp_path / "p.json").read_text())["uses"]

@@ -76,7 +76,8 @@ def served(service, access=None):
         connections[-1].request(method, path, json.dumps(body) if isinstance(body, dict) else body, **options)
         return connections[-1]
 
-    with listen("127.0.0.1", 0) as listener, serving(make_app(service, access or Access()), listener):
+    app = make_app(service, access or Access())
+    with listen("127.0.0.1", 0) as listener, serving(app, listener, service.most_connections):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)  # quick to fill
         send.port = listener.getsockname()[1]
         try:

@@ -9,12 +9,15 @@ from contextlib import closing, suppress
 from launch.cli.commands.access import access_from
 from launch.cli.commands.common import model_from, options_from
 from launch.cli.flags.settings import settings_from
+from launch.frontend.health import HealthCheck
 from launch.frontend.startup import run_plan
+from launch.output.repeats import RepeatFilter
 from launch.platforms import in_ray_job
 from launch.server.app import make_app
-from launch.server.heap import share_one_arena
 from launch.server.hosting import is_loopback, listen, serving, url_of
+from launch.server.memory import share_one_arena
 from launch.server.service import Service
+from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
 from pipe.formats.locate import DEFAULT_MODEL
 from pipe.formats.sources import parse_source
@@ -49,14 +52,24 @@ def execute(arguments: Namespace) -> None:
             service = Service(model, arguments.alias or _public_name(arguments.model), defaults)
             # The pipeline closes first, which ends any open streams, so the server need not wait for them.
             with (
-                serving(make_app(service, access), listener),
-                run_plan(model.plan, model.checkpoint) as service.coordinator,
+                serving(make_app(service, access), listener, service.most_connections),
+                run_plan(model.plan, model.checkpoint, model.room.follow) as coordinator,
                 suppress(SystemExit),  # a second SIGTERM cuts the draining short
             ):
+                service.coordinator, service.health = coordinator, HealthCheck(coordinator)
+                _limit_repeats()
                 with suppress(SystemExit):  # SIGTERM is how a server is meant to end
                     _announce(listener)
-                    _sleep_until_signal()
+                    _sleep_until_signal_or_failure(coordinator)
+                if coordinator.failure:  # it ends, so that a restart policy can act
+                    raise coordinator.failure
                 service.drain(drain_seconds)
+
+
+def _limit_repeats() -> None:
+    """Applies to pipe's log, and to what asyncio and uvicorn write through Python's last resort."""
+    for handler in filter(None, (*log.handlers, logging.lastResort)):
+        handler.addFilter(RepeatFilter())
 
 
 def _announce(listener: socket.socket) -> None:
@@ -80,14 +93,20 @@ def _drain_seconds(arguments: Namespace) -> float:
     return arguments.drain_timeout
 
 
-def _sleep_until_signal() -> None:
-    """Sleeps until a signal's handler raises. Unlike signal.pause(), it wakes if another thread gets it."""
+def _sleep_until_signal_or_failure(coordinator: Coordinator) -> None:
+    """Sleeps until a failure, or until a signal's handler raises, whichever thread gets the signal."""
     reader, writer = socket.socketpair()
+
+    def wake(_: object) -> None:
+        with suppress(OSError):  # closing the pipeline also counts as its failure
+            writer.send(b"\0")
+
     with reader, writer:
         writer.setblocking(False)
         previous = signal.set_wakeup_fd(writer.fileno())
+        coordinator.failed.add_done_callback(wake)
         try:
-            while True:
+            while not coordinator.failed.done():
                 reader.recv(1)
         finally:
             signal.set_wakeup_fd(previous)

@@ -8,9 +8,11 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.choice import Candidate, listing
 from pipe.formats.gguf.header import parse_header
 from pipe.formats.gguf.reader import from_shards, one_shard, open_gguf
+from pipe.formats.hub import store
 from pipe.formats.hub.choice import Check, best_of, cached_models, choose
 from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
+from pipe.formats.hub.headers import keep_headers
 from pipe.formats.hub.listing import latest_snapshot
 from pipe.formats.hub.store import SAFETENSORS, HubSnapshot
 from pipe.formats.sources import HubRepo
@@ -18,8 +20,11 @@ from pipe.formats.sources import HubRepo
 FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what has been read
 
 
-def fetch_model(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
-    """Returns the model that the name stands for, which is now cached unless it is SAFETENSORS.
+def fetch_model(
+    repo: HubRepo, choice: str | None, known: str | None, check: Check | None, whole: bool
+) -> str:
+    """Returns the model that the name stands for. Unless it is SAFETENSORS, it is now cached: `whole`, or
+    else at least its headers.
 
     `known` is what it stood for before. No other cached model takes the place of that one.
     """
@@ -37,7 +42,7 @@ def fetch_model(repo: HubRepo, choice: str | None, known: str | None, check: Che
             raise
         return stand_in
     if model != SAFETENSORS and model not in cached:
-        _fetch(latest, model, check)
+        _fetch(latest, model, check, whole)
     return model
 
 
@@ -54,7 +59,12 @@ def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Che
     return model
 
 
-def _fetch(snapshot: HubSnapshot, model: str, check: Check | None) -> None:
+def fetch_shards(snapshot: HubSnapshot, names: Sequence[str]) -> None:
+    with explained_failures(snapshot.repo):
+        download_weights(snapshot, [locate(snapshot, name) for name in names])
+
+
+def _fetch(snapshot: HubSnapshot, model: str, check: Check | None, whole: bool = True) -> None:
     files = Candidate.of(model).files
     if missing := [name for name in files if name not in snapshot.names]:
         raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")
@@ -64,24 +74,35 @@ def _fetch(snapshot: HubSnapshot, model: str, check: Check | None) -> None:
     else:
         with explained_failures(snapshot.repo):
             blobs = [locate(snapshot, name) for name in files]
-            headers = _open_headers(snapshot.repo, blobs)
+            headers, contents = _open_headers(snapshot.repo, blobs)
         if check:
             check(headers)
+        if not whole:
+            store.start_records(snapshot.repo)
+            keep_headers(snapshot.folder, {blob.name: (blob.size, contents[blob]) for blob in blobs})
+            store.keep(snapshot, model)
+            return
         with explained_failures(snapshot.repo):
             download_weights(snapshot, blobs)
     publish(snapshot, model)
 
 
-def _open_headers(repo: HubRepo, blobs: Sequence[Blob]) -> Checkpoint:
-    """Returns the model, from range requests. Its paths only name the files, so no tensor can be read."""
+def _open_headers(repo: HubRepo, blobs: Sequence[Blob]) -> tuple[Checkpoint, dict[Blob, bytes]]:
+    """Returns the model, from range requests, and the bytes that those brought.
+
+    Its paths only name the files, so no tensor can be read.
+    """
+    contents = dict.fromkeys(blobs, b"")
     by_path = {Path(repo.name, blob.name): blob for blob in blobs}
 
     def open_file(path: Path) -> Checkpoint:
         blob = by_path[path]
 
         def read_from(start: int) -> bytes:
-            return b"".join(chunks(blob, start, min(max(2 * start, FIRST_RANGE_BYTES), blob.size)))
+            more = b"".join(chunks(blob, start, min(max(2 * start, FIRST_RANGE_BYTES), blob.size)))
+            contents[blob] = contents[blob][:start] + more
+            return more
 
         return one_shard(path, parse_header(path, blob.size, read_from), blob.size)
 
-    return from_shards(next(iter(by_path)), open_file, by_path.__contains__)
+    return from_shards(next(iter(by_path)), open_file, by_path.__contains__), contents

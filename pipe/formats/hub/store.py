@@ -6,6 +6,7 @@ repository's folder:
     refs/pipe/REVISION/FILE    the commit of the copy that runs, where FILE is a model's first file
     pipe/REVISION/QUANT        the FILE that this type stood for; QUANT is `default` if none was named
     pipe/.inherited            the FILEs that were there, with no ref at all, when pipe first looked
+    pipe/headers/COMMIT/SHARD  a shard's size in 8 bytes and its header, where a node needs only some shards
 
 A cache that cannot be written still serves.
 """
@@ -21,7 +22,7 @@ from pipe.errors import InputError
 from pipe.formats.gguf.choice import Candidate
 from pipe.formats.io.atomic import write_atomically
 from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
-from pipe.formats.sources import MAIN, HubRepo, names_a_file
+from pipe.formats.sources import HUB_SCHEME, MAIN, HubRepo, names_a_file
 
 SAFETENSORS = SINGLE_FILE  # as a FILE, it also stands for a sharded checkpoint
 
@@ -53,10 +54,34 @@ class HubSnapshot:
         return set(filter(self.holds, {*firsts, SAFETENSORS}))
 
 
-def storage_folder(repo: HubRepo) -> Path:
+def cache_root() -> Path:
     from huggingface_hub import constants  # it reads the environment, which flags may yet change
 
-    return Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo.name.split("/")])
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+def storage_folder(repo: HubRepo) -> Path:
+    return cache_root() / "--".join(["models", *repo.name.split("/")])
+
+
+def header_file(shard: Path) -> Path | None:
+    """Returns where a shard's header is kept for as long as the shard is not, if it lies in a snapshot."""
+    found = re.fullmatch(r"(.*/models--[^/]+)/snapshots/(.+)", str(shard))
+    return Path(found[1], "pipe/headers", found[2]) if found else None
+
+
+def is_partial(first: Path) -> bool:
+    """Says whether some shards of the model with this first file are there only as headers."""
+    header = header_file(first)
+    return bool(header and os.access(header, os.R_OK)) and not all(
+        first.with_name(name).is_file() for name in Candidate.of(first.name).files
+    )
+
+
+def partial_copy(repo: HubRepo, model: str) -> HubSnapshot | None:
+    commit = _refs(repo).get(_own_ref(repo, model), repo.revision)
+    copy = HubSnapshot(repo, commit, frozenset(Candidate.of(model).files))
+    return copy if is_partial(copy.folder / model) else None
 
 
 def cached_snapshots(repo: HubRepo) -> list[HubSnapshot]:
@@ -109,14 +134,16 @@ def keep(snapshot: HubSnapshot, model: str) -> None:
         point_client_to(snapshot)
 
 
-def pin(file: Path) -> None:
-    """Keeps a GGUF model through updates, if this path to it lies in the cache."""
+def pin(file: Path) -> str | None:
+    """Keeps a GGUF model through updates, if this path to it lies in the cache. Returns its hub name."""
     found = re.fullmatch(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]+)/(.+)", str(file.absolute()))
-    if found and names_a_file(found[4]) and os.path.isfile(file):  # noqa: PTH113  (Path's own may raise)
+    if found and names_a_file(found[4]) and (os.path.isfile(file) or is_partial(file)):  # noqa: PTH113
         snapshot = HubSnapshot(HubRepo(f"{found[1]}/{found[2]}", found[3]), found[3], frozenset())
         if file.absolute().is_relative_to(snapshot.folder):
             repair(snapshot.repo)  # first, since it passes over a snapshot that has a ref
             keep(snapshot, Candidate.of(found[4]).files[0])
+            return f"{HUB_SCHEME}{snapshot.repo}:{found[4]}"
+    return None
 
 
 def client_snapshot(repo: HubRepo) -> HubSnapshot | None:

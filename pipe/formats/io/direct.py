@@ -1,6 +1,7 @@
 """This module reads files around the page cache, straight into the memory that will hold them."""
 
 import ctypes
+import hashlib
 import mmap
 import os
 import weakref
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipe.errors import InputError
-from pipe.formats.io.files import open_regular
+from pipe.formats.io.files import cache_folder, open_regular
 from pipe.formats.io.virtual import virtual_file
 from pipe.native.loader import load_kernels
 from pipe.units import ceil_div, round_up
@@ -30,18 +31,24 @@ _CACHED_SHARE = 0.9
 
 
 class FileStamp(NamedTuple):
-    """A stamp tells a file from a changed or replaced one."""
+    """A stamp tells a file from one that may have been changed or replaced."""
 
     path: str
     inode: int
     size: int
     modified_ns: int
+    changed_ns: int
 
     @classmethod
     def of(cls, path: Path) -> "FileStamp":
         with open_regular(path) as descriptor:
             now = os.fstat(descriptor)
-        return cls(str(path.absolute()), now.st_ino, now.st_size, now.st_mtime_ns)
+        return cls(str(path.absolute()), now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+
+    @property
+    def checksums(self) -> Path:
+        """Returns where this host keeps the checksums of the content that had this stamp."""
+        return cache_folder() / "checksums-v1" / hashlib.sha256(ascii(tuple(self)).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,7 @@ def forget(path: Path, size: int = 0) -> None:
 class OpenFile:
     """This is a model file that is open for direct reads.
 
-    Reads raise OSError, also once the file has been changed or replaced. Threads may share one.
+    Reads raise OSError, also for bytes that differ from the planned ones. Threads may share one.
     """
 
     def __init__(self, path: Path, policy: ReadPolicy) -> None:
@@ -141,7 +148,7 @@ class OpenFile:
             return self.read(offset, size, blocks)
         cached = False
         if self._asks_page_cache:
-            with suppress(ValueError):  # past the end of the file, which the read will report
+            with suppress(ValueError):  # past the end of the file, or its name is gone
                 cached = cached_bytes(self._path, offset, size) >= _CACHED_SHARE * size
         (self._buffered if cached else self._preferred).read(offset, size, blocks)
         return blocks[offset % DISK_BLOCK :][:size]
@@ -161,7 +168,8 @@ class OpenFile:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # what is read ahead would stay behind
         path, *identity = self._stamp
         options = (direct, self._policy.tight, _read_delay())
-        return load_kernels().ModelFile(descriptor, os.fsencode(path), *identity, *options)
+        checksums = os.fsencode(self._stamp.checksums)
+        return load_kernels().ModelFile(descriptor, os.fsencode(path), *identity, checksums, *options)
 
 
 def _read_delay() -> int:

@@ -12,6 +12,21 @@ from pipe.errors import InputError
 SNIFF_BYTES = 512
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PIPE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "pipe"
+
+
+def create_folder(folder: Path, variable: str = "PIPE_CACHE") -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot create the cache: {error.strerror}; set {variable} to a writable folder"
+        ) from None
+
+
 @contextmanager
 def open_regular(path: Path) -> Iterator[int]:
     """Yields a descriptor for reading. Any OSError, also from the body, becomes an InputError."""

@@ -12,7 +12,8 @@ import numpy as np
 from pipe.errors import InputError
 from pipe.formats.cache import cached_file
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.direct import Bytes, FileStamp, block_bytes, forget
+from pipe.formats.io.checksums import require_same_start
+from pipe.formats.io.direct import Bytes, FileStamp, ReadPolicy, block_bytes, forget
 from pipe.formats.sdnq.forms import Form
 from pipe.formats.sdnq.grids import STEP_VALUES
 from pipe.progress import progress
@@ -61,8 +62,8 @@ class Image:
                 files |= self._forms[index].files
                 index += 1
             for path in files:
-                if FileStamp.of(path) != self._stamps[path]:
-                    raise OSError(f"{path} has changed since it was opened")
+                stamp = self._stamps[path]
+                self._stamps[path] = require_same_start(stamp, stamp.size, ReadPolicy(False, tight))
                 if tight:
                     forget(path)
         except InputError as error:

@@ -28,6 +28,15 @@ void read_blocks(const ModelFile& file, uint64_t offset, uint64_t bytes, Memory 
     file.read(offset, bytes, blocks.data());
 }
 
+nb::bytes checksums(Memory bytes) {
+    std::vector<uint64_t> sums;
+    for (const nb::gil_scoped_release unlocked; sums.size() * kChecksumBytes < bytes.size();) {
+        const uint64_t start = sums.size() * kChecksumBytes;
+        sums.push_back(checksum(bytes.data() + start, std::min(kChecksumBytes, bytes.size() - start)));
+    }
+    return nb::bytes(sums.data(), sums.size() * sizeof sums[0]);
+}
+
 void count_arrays(PageTable& table, Integers<1> layers, Integers<2> uses, int tokens) {
     if (uses.shape(0) != layers.size()) throw std::length_error("each layer needs one row of uses");
     const nb::gil_scoped_release unlocked;
@@ -92,11 +101,15 @@ void bind_paging(nb::module_& module) {
     nb::class_<ModelFile>(module, "ModelFile")
         .def("__init__",
              [](ModelFile* self, int descriptor, nb::bytes path, uint64_t inode, uint64_t size,
-                int64_t modified_ns, bool direct, bool forget, int delay) {
+                int64_t modified_ns, int64_t changed_ns, nb::bytes checksums, bool direct, bool forget,
+                int delay) {
+                 const FileStamp stamp = {inode, size, modified_ns, changed_ns};
                  new (self)
-                     ModelFile{descriptor, path.c_str(), inode, size, modified_ns, direct, forget, delay};
+                     ModelFile{descriptor, path.c_str(), stamp, checksums.c_str(), direct, forget, delay};
              })
         .def("read", read_blocks);
+    module.attr("CHECKSUM_BYTES") = kChecksumBytes;
+    module.def("checksums", checksums);
     nb::class_<Part>(module, "Part")
         .def(nb::init<int, uint64_t, uint64_t, uint64_t>())
         .def_rw("apart", &Part::apart);

@@ -4,28 +4,74 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <memory>
 #include <random>
+#include <string_view>
 #include <system_error>
+#include <thread>
+#include <vector>
 
 namespace {
 
-bool unchanged(const ModelFile& file) {
-    struct stat now;
-    return stat(file.path.c_str(), &now) == 0 && now.st_ino == file.inode &&
-           uint64_t(now.st_size) == file.size &&
-           now.st_mtim.tv_sec * 1'000'000'000LL + now.st_mtim.tv_nsec == file.modified_ns;
+using namespace std::chrono_literals;
+
+// `cp` empties a file before it fills it. A read waits for a writer, but not so long as to seem hung.
+constexpr auto kWriterPause = 500ms;
+constexpr int kMostWriterPauses = 90;
+
+struct alignas(kDiskBlock) CheckedBytes {
+    uint8_t data[4 * kChecksumBytes];
+};
+
+FileStamp stamp_of(int descriptor) {
+    struct stat now = {};
+    fstat(descriptor, &now);
+    const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000LL + time.tv_nsec; };
+    return {now.st_ino, uint64_t(now.st_size), nanoseconds(now.st_mtim), nanoseconds(now.st_ctim)};
 }
 
 uint64_t align_down(uint64_t position) { return position / kDiskBlock * kDiskBlock; }
 
 }  // namespace
 
+uint64_t checksum(const uint8_t* data, uint64_t bytes) {
+    return std::hash<std::string_view>()({reinterpret_cast<const char*>(data), bytes});
+}
+
 void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
     if (most_delay_microseconds) {
         thread_local std::minstd_rand random(gettid());
         usleep(random() % most_delay_microseconds);
     }
+    FileStamp now = stamp_of(descriptor);
+    if (now == planned) {
+        const int error = read_unchecked(offset, bytes, blocks);
+        // Writers stamp a file before they change it, so checking afterwards catches a write during the read.
+        if ((now = stamp_of(descriptor)) == planned) return require(error);
+    }
+    const uint64_t first = offset / kChecksumBytes;
+    std::vector<uint64_t> sums((offset + bytes + kChecksumBytes - 1) / kChecksumBytes - first);
+    if (!read_checksums(first, sums.size(), sums.data())) {
+        const int error = read_unchecked(offset, bytes, blocks);
+        now = stamp_of(descriptor);
+        now.changed_ns = planned.changed_ns;  // that alone moves with a file's name, mode or links
+        if (now == planned) return require(error);
+        throw ReadError(path + " was changed or touched before its checksums were recorded; restart pipe");
+    }
+    for (int pause = 0; pause < kMostWriterPauses; ++pause) {
+        if (read_checked(offset, bytes, blocks, sums.data())) return;
+        std::this_thread::sleep_for(kWriterPause);
+        const FileStamp before = now;
+        if ((now = stamp_of(descriptor)) == before) break;
+    }
+    throw ReadError(path + " was changed while in use; restart pipe");
+}
+
+int ModelFile::read_unchecked(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
     const uint64_t first = align_down(offset), end = align_down(offset + bytes + kDiskBlock - 1);
     int error = 0;
     for (uint64_t reached = first; reached < offset + bytes && !error;) {
@@ -40,8 +86,37 @@ void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
         }
     }
     if (forget && !direct) posix_fadvise(descriptor, first, end - first, POSIX_FADV_DONTNEED);
-    // Writers stamp a file before they change it, so checking afterwards catches a write during the read.
-    if (!unchanged(*this))
-        throw ReadError(path + " was changed, replaced or removed while in use; restart pipe");
+    return error;
+}
+
+bool ModelFile::read_checksums(uint64_t first, uint64_t count, uint64_t* sums) const {
+    const int table = open(checksums_path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (table < 0) return false;
+    const ssize_t bytes = pread(table, sums, count * sizeof *sums, first * sizeof *sums);
+    close(table);
+    return bytes == ssize_t(count * sizeof *sums);
+}
+
+// Reads all that the range's checksums cover, and copies the range out if they match.
+bool ModelFile::read_checked(uint64_t offset, uint64_t bytes, uint8_t* blocks, const uint64_t* sums) const {
+    const uint64_t end = offset + bytes;
+    if (end > planned.size) require(ENODATA);
+    const uint64_t covered =
+        std::min((end + kChecksumBytes - 1) / kChecksumBytes * kChecksumBytes, planned.size);
+    const std::unique_ptr<CheckedBytes> buffer(new CheckedBytes);
+    for (uint64_t start = offset - offset % kChecksumBytes; start < end; start += sizeof *buffer) {
+        const uint64_t length = std::min<uint64_t>(sizeof *buffer, covered - start);
+        const int error = read_unchecked(start, length, buffer->data);
+        if (error == ENODATA) return false;
+        require(error);
+        for (uint64_t at = 0; at < length; at += kChecksumBytes)
+            if (checksum(buffer->data + at, std::min(kChecksumBytes, length - at)) != *sums++) return false;
+        const uint64_t from = std::max(start, offset), to = std::min(start + length, end);
+        std::memcpy(blocks + (from - align_down(offset)), buffer->data + (from - start), to - from);
+    }
+    return true;
+}
+
+void ModelFile::require(int error) const {
     if (error) throw ReadError(path + " could not be read: " + std::generic_category().message(error));
 }

@@ -1,9 +1,8 @@
 """This estimates a plan's speed for one sequence, and what holds it back."""
 
 from collections import defaultdict
-from itertools import pairwise
 
-from pipe.planning.cost.time import NETWORK_SECONDS, RING_SECONDS
+from pipe.planning.cost.time import RING_SECONDS
 from pipe.planning.plan import Estimate, Hits, Plan
 
 TYPICAL_CONTEXT = 1024
@@ -17,10 +16,15 @@ def estimate(plan: Plan) -> Estimate:
     """
     context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.micro_batch_tokens
     decode, prefill = _busy_seconds(plan, 1, context), _busy_seconds(plan, chunk, context)
-    hosts = [0, *(stage.host for stage in plan.stages), 0]
-    decode["the links"] = sum(
-        RING_SECONDS if one == other else NETWORK_SECONDS for one, other in pairwise(hosts)
-    )
+    decode["the links"] = sum(link_seconds(plan, link, 1) for link in range(len(plan.links)))
+    for link, speed in enumerate(plan.link_speeds[1:-1], 1):
+        if speed:
+            name = f"the link to {plan.hosts[plan.stages[link].host].name}"
+            prefill[name] += chunk * plan.row_bytes / speed.bytes_per_second
+    if any(plan.link_speeds):  # only so many chunks are under way at once
+        on_links = sum(link_seconds(plan, link, chunk) for link in range(len(plan.links)))
+        on_stages = sum(stage.cost.seconds(chunk, 1, context) for stage in plan.stages)
+        prefill["the links"] = (on_links + on_stages) / plan.links[0].slots
     overlap = sum(stage.cost.times(1, 1, context).overlap for stage in plan.stages)
     return Estimate(
         prefill_tokens_per_second=chunk / max(prefill.values()),
@@ -29,6 +33,12 @@ def estimate(plan: Plan) -> Estimate:
         decode_bottleneck=max(decode, key=decode.__getitem__),
         hits=_hits(plan) if plan.moe_layers else None,
     )
+
+
+def link_seconds(plan: Plan, link: int, rows: int) -> float:
+    """Returns the time of a micro-batch on a link. The first and the last carry no hidden states."""
+    speed, size = plan.link_speeds[link], rows * plan.row_bytes if 0 < link < len(plan.stages) else 0
+    return RING_SECONDS + (speed.seconds(size) if speed else 0)
 
 
 def _hits(plan: Plan) -> Hits:

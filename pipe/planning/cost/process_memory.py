@@ -14,6 +14,10 @@ _GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 9 * _MIB, 170
 _SDNQ_BYTES, _SDNQ_BYTES_PER_TOKEN = 32 * _MIB, 1100
 # The prefix cache's tree and the block pools. Those of the first tokens are part of the figures above.
 _BYTES_PER_CACHED_TOKEN, _TOKENS_INCLUDED = 80, 8192
+# The least for requests: enough to prepare a prompt that fills the context, or to hold an answer that does.
+_REQUEST_BYTES, _REQUEST_BYTES_PER_TOKEN = 4 * _MIB, 512
+QUEUE_BYTES = 32 * _MIB  # beyond that, for a full queue and an agent's tools, where a plan can spare it
+SANDBOX_BYTES = 16 * _MIB  # of the coordinator's
 _LIBRARY_BYTES = {"cpu": 0, "torch": 250 * _MIB, "cuda": 500 * _MIB}  # assumed
 
 
@@ -36,6 +40,10 @@ def coordinator_bytes(vocab_size: int, merges: int, runtime: str, on_cluster: bo
 def prefix_cache_bytes(context: int) -> int:
     """Returns what the coordinator holds besides, once a long context is full."""
     return _BYTES_PER_CACHED_TOKEN * max(context - _TOKENS_INCLUDED, 0)
+
+
+def request_bytes(context: int) -> int:
+    return _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * context
 
 
 def grammar_bytes(vocab_size: int) -> int:

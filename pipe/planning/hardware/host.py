@@ -1,29 +1,17 @@
-"""These functions find the cores, RAM and GPUs left to this process, and the kind of the model's disk."""
+"""These functions find the cores, RAM and GPUs left to this process, and how it can read the model."""
 
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipe.backends.cuda.device.discovery import GpuSurvey, survey_gpus
 from pipe.formats.io.direct import FileStamp, direct_refusal
 from pipe.native.loader import instruction_set
-
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "ceph", "fuse.sshfs", "fuse.rclone")
-# Assumed rates for scattered reads of about a megabyte.
-DISK_BYTES_PER_SECOND = {
-    "an SSD": 2e9,
-    "a SATA SSD": 5e8,
-    "a USB disk": 3e8,
-    "a network or shared folder": 1e8,
-    "a spinning disk": 8e7,
-    "a memory card": 6e7,
-}
-FAST_DISK = "an SSD"  # also whatever cannot be told
-
+from pipe.planning.hardware.disk import FAST_DISK, disk_kind
+from pipe.transport.speed import LinkSpeed
 
 _HEADROOM_BYTES = 32 << 20
 _MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
@@ -38,32 +26,15 @@ class ModelFiles:
     direct_refusal: str | None = None  # why they cannot be read around the page cache
     disk: str = FAST_DISK
 
+    def as_before(self, stamps: Iterable[FileStamp]) -> "ModelFiles":
+        """Returns the files with their earlier stamps, so that a new plan accepts no new content."""
+        earlier = {stamp.path: stamp for stamp in stamps}
+        return replace(self, stamps=tuple(earlier.get(stamp.path, stamp) for stamp in self.stamps))
+
 
 def probe_files(shards: Sequence[Path], root: Path = Path("/")) -> ModelFiles:
     stamps = tuple(FileStamp.of(path) for path in shards)
-    return ModelFiles(stamps, direct_refusal(shards), _disk_kind(shards[0].stat().st_dev, root))
-
-
-def _disk_kind(device: int, root: Path) -> str:
-    number = f"{os.major(device)}:{os.minor(device)}"
-    with suppress(OSError):
-        for mount in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if mount.split()[2] == number and mount.partition(" - ")[2].startswith(_NETWORK_FILE_SYSTEMS):
-                return "a network or shared folder"
-    with suppress(OSError):
-        disk = (root / "sys/dev/block" / number).resolve(strict=True)
-        disk = disk.parent if (disk / "partition").exists() else disk
-        buses = {part.rstrip("0123456789") for part in disk.parts}
-        # Virtual disks call themselves rotational whatever lies beneath, so only these buses are believed.
-        if "usb" in buses:
-            return "a USB disk"
-        if "mmcblk" in buses:
-            return "a memory card"
-        if "ata" in buses:
-            return (
-                "a spinning disk" if (disk / "queue/rotational").read_text().strip() == "1" else "a SATA SSD"
-            )
-    return FAST_DISK
+    return ModelFiles(stamps, direct_refusal(shards), disk_kind(shards[0], root))
 
 
 @dataclass(frozen=True)
@@ -83,6 +54,13 @@ class Host:
     name: str = ""
     address: str = ""
     node: str = ""
+    links: Mapping[str, LinkSpeed] = field(default_factory=dict)  # to other nodes, as measured from here
+    hidden_bytes: int = 0  # in ZFS's cache, which gives way although Linux counts it as used
+
+    @property
+    def most_bytes(self) -> int:
+        """Returns the most that --ram may ask for."""
+        return self.free_bytes + self.hidden_bytes
 
     @property
     def default_budget(self) -> int:
@@ -91,7 +69,8 @@ class Host:
         Ray kills workers once 95% of memory is in use, so it stops short of that. On a host that is nearly
         there, it is half of what is free.
         """
-        return max(self.free_bytes - self.total_bytes // 20 - _HEADROOM_BYTES, self.free_bytes // 2)
+        free = self.free_bytes + self.hidden_bytes // 2  # ZFS is slow to give way
+        return max(free - self.total_bytes // 20 - _HEADROOM_BYTES, free // 2)
 
 
 def probe_host(
@@ -101,14 +80,16 @@ def probe_host(
 
     It opens only the given `gpus`, or with None all.
     """
-    free, total = map(min, zip(*_memory(root), strict=True))
+    levels = list(_memory(root))
+    free, total = map(min, zip(*levels, strict=True))
+    hidden = min([levels[0][0] + _zfs_cache_bytes(root), *(left for left, _ in levels[1:])]) - free
     # A plan counts its own interpreter, which is already running.
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
     free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
     cores = min(_physical_cores(root), *_quota_cores(root))
     files = probe_files(shards, root) if shards else None
     survey = survey_gpus(gpus, free) if gpus is None or gpus else _NO_GPUS
-    return Host(cores, free, instruction_set(), total, files, survey)
+    return Host(cores, free, instruction_set(), total, files, survey, hidden_bytes=hidden)
 
 
 def _physical_cores(root: Path) -> int:
@@ -127,18 +108,26 @@ def _quota_cores(root: Path) -> Iterator[int]:
 
 def _memory(root: Path) -> Iterator[tuple[int, int]]:
     """Yields the free and total bytes at each level that has a limit."""
-    machine = _counters(root / "proc/meminfo")
+    machine = _counters((root / "proc/meminfo").read_text())
     yield 1024 * machine["MemAvailable:"], 1024 * machine["MemTotal:"]
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        # Beyond memory.high nothing is killed, but the kernel throttles the group and swaps it out.
+        limits = (_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        limit = min(filter(str.isdigit, limits), key=int, default="")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
-            counters = _counters(group / "memory.stat")
+            counters = _counters(_read(group / "memory.stat"))
             # The page cache counts as used, but gives way.
             cache = sum(
                 counters.get(f"total_{key}", counters.get(key, 0)) for key in ("active_file", "inactive_file")
             )
             yield max(int(limit) - int(used) + cache, 0), int(limit)
+
+
+def _zfs_cache_bytes(root: Path) -> int:
+    rows = map(str.split, _read(root / "proc/spl/kstat/zfs/arcstats").splitlines())
+    sizes = {words[0]: int(words[-1]) for words in rows if words[0] in ("size", "c_min")}
+    return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
@@ -150,8 +139,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
 
 
-def _counters(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}
+def _counters(text: str) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, text.splitlines())}
 
 
 def _read(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from pipe.backends.cuda.device.discovery import Gpu
@@ -10,10 +11,12 @@ from pipe.planning.cost.time import Speed
 from pipe.planning.hardware.devices import Device
 from pipe.planning.hardware.host import Host, ModelFiles, probe_files
 from pipe.settings import Settings
+from pipe.transport.speed import LinkSpeed
 
 IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_STAGED_BANDWIDTH = 500e9, 12e9, 6e9
 _IMAGINED_MATMUL_FLOPS, _IMAGINED_DOT_OPS, _IMAGINED_FLOAT_FLOPS = 50e12, 50e12, 25e12
 _IMAGINED_CONTEXT_BYTES = 400 << 20
+_ASSUMED_LINK = LinkSpeed(2.5e-4, 1e8)  # gigabit Ethernet, for a link that could not be measured
 _MARGIN_BYTES, _MOST_MARGIN_SHARE = 512 << 20, 1 / 16
 
 
@@ -60,7 +63,7 @@ class Machine:
         ram, own = self.settings.ram, self.hosts[host]
         if ram is None:
             return own.default_budget
-        return ram if self.settings.imagine else min(ram, own.free_bytes)
+        return ram if self.settings.imagine else min(ram, own.most_bytes)
 
     def is_elsewhere(self, host: int) -> bool:
         return self.settings.imagine and self.budget(host) > self.hosts[host].total_bytes
@@ -71,6 +74,21 @@ class Machine:
 
     def cpu_speed(self, host: int, threads: int) -> Speed:
         return Speed.of_cpu(threads, self.cores(host), self.hosts[host].instruction_set)
+
+    def link(self, one: int, other: int) -> LinkSpeed | None:
+        """Returns the speed between two hosts, or None if they are the same."""
+        if one == other:
+            return None
+        ends = self.hosts[one], self.hosts[other]
+        if measured := ends[0].links.get(ends[1].node) or ends[1].links.get(ends[0].node):
+            return measured
+        if not (one and other):
+            return _ASSUMED_LINK
+        legs = [leg for host in (one, other) if (leg := self.link(0, host))]
+        return LinkSpeed(max(leg.latency_seconds for leg in legs), min(leg.bytes_per_second for leg in legs))
+
+    def link_speeds(self, sites: Sequence[Site]) -> tuple[LinkSpeed | None, ...]:
+        return tuple(self.link(*ends) for ends in pairwise([0, *(site.host for site in sites), 0]))
 
     def gpus(self) -> list[Device]:
         return [

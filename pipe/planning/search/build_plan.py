@@ -11,9 +11,11 @@ from pipe.backends.cuda.sizes import SLABS, slab_bytes
 from pipe.formats.io.direct import ReadPolicy
 from pipe.planning.cost.model import Catalog, Outside, Shape
 from pipe.planning.cost.process_memory import (
+    QUEUE_BYTES,
     coordinator_bytes,
     grammar_bytes,
     prefix_cache_bytes,
+    request_bytes,
     sdnq_bytes,
     worker_bytes,
 )
@@ -25,7 +27,7 @@ from pipe.planning.cost.time import (
     upload_bandwidth,
 )
 from pipe.planning.cost.work import ExpertWork
-from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, ExpertPlacement, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.limits import spare_ram
@@ -36,7 +38,7 @@ from pipe.transport.link import LinkSize
 from pipe.transport.ring import ring_bytes
 
 HEAD_ROWS = 16
-_MOST_FOR_GRAMMARS = 1 / 4  # of what could be cache on the coordinator's host
+_MOST_FOR_GRAMMARS, _MOST_FOR_QUEUE = 1 / 4, 1 / 24  # of what could be cache on the coordinator's host
 _PINNED_FOR_WEIGHTS_AND_LOGITS = 64 << 20  # at most, by a GPU's stage
 _PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the requests to the pool, and its replies
 
@@ -91,7 +93,7 @@ class Assembly:
         )
         self._draft = self._speculation.draft if self._speculation else None
         self._scored_rows = max(sizes.parallel, self._speculation.rows if self._speculation else 1)
-        self.capacity = self._capacity()
+        self.capacity, self._row_bytes = self._capacity(), 4 * sum(catalog.model.stream_widths)
         self._links = size_links(
             len(sites) + len(pools),
             len(sites),
@@ -161,7 +163,7 @@ class Assembly:
         }
         for_grammars = grammar_bytes(self.catalog.model.vocab_size)
         if _MOST_FOR_GRAMMARS * spare.get(0, 0) >= for_grammars:
-            spare[0] -= for_grammars
+            spare[0] -= for_grammars + min(QUEUE_BYTES, int(_MOST_FOR_QUEUE * spare[0]))
         if grown := {host: caches[host] + more for host, more in spare.items() if more > 0}:
             plan = self._plan(parts, caches := caches | grown, {})
         if inclusive and (copies := self._room_for_copies(plan)):
@@ -233,12 +235,7 @@ class Assembly:
         if not site.gpu or site.gpu.pin_bytes is None:
             return None
         own = [number for number, other in enumerate(self.sites) if other.gpu and other.host == site.host]
-        rows_bytes = (
-            4
-            * self.capacity.frames
-            * self.capacity.micro_batch_tokens
-            * sum(self.catalog.model.stream_widths)
-        )
+        rows_bytes = self.capacity.frames * self.capacity.micro_batch_tokens * self._row_bytes
         buffers = _PINNED_FOR_WEIGHTS_AND_LOGITS + _PINNED_COPIES_OF_A_FRAME * rows_bytes
         rings = sum(ring_bytes(link) for number in own for link in self._links[number : number + 2])
         return max((site.gpu.pin_bytes - rings) // len(own) - buffers, 0)
@@ -293,6 +290,8 @@ class Assembly:
             hosts=tuple(self._host(host, stages, host in caches, pools.get(host)) for host in self.hosts),
             stages=stages,
             links=self._links,
+            link_speeds=self.machine.link_speeds(self.sites),
+            row_bytes=self._row_bytes,
             moe_layers=tuple(catalog.moe_layers),
             caches=tuple(caches.values()),
             pools=tuple(pools.values()),
@@ -445,7 +444,7 @@ class Assembly:
             merges = model.checkpoint.metadata.get("tokenizer.ggml.merges")
             count = len(merges) if isinstance(merges, Sized) else 0
             total += coordinator_bytes(model.vocab_size, count, self.runtime, self.machine.is_cluster)
-            total += prefix_cache_bytes(self.sizes.context)
+            total += prefix_cache_bytes(self.sizes.context) + request_bytes(self.sizes.context)
         return total + sum(map(ring_bytes, self._links_on(host)))
 
     def _links_on(self, host: int) -> list[LinkSize]:

@@ -19,6 +19,7 @@ from pipe.planning.search.place_layers import Placement
 _WORTH_A_DEVICE_LESS = (
     1.1  # in the speed of one sequence: more stages serve prefill and concurrent requests better
 )
+_NEAR_SECONDS = 2e-4  # for a token's hidden states, one way
 
 
 class Found(NamedTuple):
@@ -48,7 +49,7 @@ class Search:
         """Returns the best plan that fits, or else the one that comes nearest."""
         for ranking in self._rankings():
             if found := self._best_leaders(ranking):
-                return found
+                return self._without_far_hosts(ranking, found) if self._is_free_to_choose else found
         return self.nearest()
 
     def nearest(self) -> Found:
@@ -105,6 +106,20 @@ class Search:
                 best = fewer
             elif self._is_like_the_best(ranking, count - 1) or not fewer:
                 break
+        return best
+
+    def _without_far_hosts(self, ranking: Sequence[Device], best: Found) -> Found:
+        """Drops the hosts behind the slowest links where that helps, however good their devices are."""
+        links = (self.machine.link(0, site.host) for site in self.machine.sites(ranking))
+        # Links within a factor of two of each other are alike.
+        distances = [
+            int(link.seconds(best.plan.row_bytes) / _NEAR_SECONDS).bit_length() if link else 0
+            for link in links
+        ]
+        for reach in sorted(set(distances), reverse=True)[1:]:
+            near = [device for device, far in zip(ranking, distances, strict=True) if far <= reach]
+            if (found := self._best_leaders(near)) and self._is_better(found.plan, best.plan):
+                best = found
         return best
 
     def _is_better(self, fewer: Plan, more: Plan) -> bool:

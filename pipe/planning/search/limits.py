@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pipe.planning.cost.process_memory import grammar_bytes
+from pipe.planning.cost.process_memory import QUEUE_BYTES, grammar_bytes
 from pipe.planning.plan import Plan
 from pipe.units import format_size
 
@@ -44,7 +44,9 @@ def ram_excess(plan: Plan) -> int:
 def spare_ram(plan: Plan, host: int) -> int:
     """Returns the bytes of a host's budget that what the plan could do without may still take."""
     budget = plan.hosts[host].ram_bytes
-    spare = budget - plan.bytes_on("cpu", host) - (0 if host else grammar_bytes(plan.vocab_size))
+    spare = (
+        budget - plan.bytes_on("cpu", host) - (0 if host else grammar_bytes(plan.vocab_size) + QUEUE_BYTES)
+    )
     return int(max(spare, 0) * (1 if budget == plan.settings.ram else _MOST_OF_FREE_RAM))
 
 

@@ -12,7 +12,7 @@ from pipe.planning.cost.hit_curve import ARBITRARY, HitCurve
 from pipe.planning.cost.model import Catalog
 from pipe.planning.cost.time import Pooling, StageCost
 from pipe.planning.cost.work import NO_EXPERTS
-from pipe.planning.hardware.host import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Assembly, Sizes, StageShare

@@ -104,6 +104,7 @@ def main() -> None:
     for request in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, settings["seconds"])
         print(answer(request, settings), flush=True)
+        del request
 
 
 if __name__ == "__main__":

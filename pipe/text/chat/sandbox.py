@@ -7,6 +7,7 @@ run in a small child process, and the kernel enforces the limits.
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ MAX_TEMPLATE_CHARACTERS = 1 << 18
 MAX_INPUT_BYTES = 16 << 20
 MAX_OUTPUT_CHARACTERS = 8 << 20
 MAX_MEMORY_BYTES = 256 << 20
+_LEAST_MEMORY_BYTES = 32 << 20  # to import Jinja and compile a large template
 # The largest real templates take about 2 s to compile on a slow core.
 MAX_CPU_SECONDS = 5.0
 
@@ -37,8 +39,8 @@ class SandboxedTemplate:
     Threads may share one. Its process starts at the first rendering, and again after a kill.
     """
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, most_bytes: int = MAX_MEMORY_BYTES) -> None:
+        self._source, self._most_bytes = source, min(max(most_bytes, _LEAST_MEMORY_BYTES), MAX_MEMORY_BYTES)
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
 
@@ -51,9 +53,10 @@ class SandboxedTemplate:
             )
         request = _serialize(variables)
         with self._lock:
-            if self._worker is None or not self._worker.is_running():
-                self._worker = _Worker(self._source)
-            reply = self._worker.ask(request)
+            try:
+                reply = self._ask(request)
+            except PipelineError:  # something else has killed the process
+                reply = self._ask(request)
         if "error" in reply:
             kind = TemplateFault if reply["error"].startswith("failed:") else InputError
             raise kind(f"the chat template {reply['error']}")
@@ -64,6 +67,11 @@ class SandboxedTemplate:
             if self._worker is not None:
                 self._worker.stop()
 
+    def _ask(self, request: bytes) -> dict[str, str]:
+        if self._worker is None or not self._worker.is_running():
+            self._worker = _Worker(self._source, self._most_bytes)
+        return self._worker.ask(request)
+
 
 def check_template(source: str) -> None:
     with contextlib.closing(SandboxedTemplate(source)) as template:
@@ -71,12 +79,12 @@ def check_template(source: str) -> None:
 
 
 class _Worker:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, most_bytes: int) -> None:
         settings = {
             "source": source,
             "path": [str(folder) for folder in sys.path],
             "characters": MAX_OUTPUT_CHARACTERS,
-            "memory": MAX_MEMORY_BYTES,
+            "memory": most_bytes,
             "seconds": MAX_CPU_SECONDS,
         }
         self._unsent = json.dumps(settings).encode() + b"\n"
@@ -86,6 +94,8 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env=os.environ
+            | {"MALLOC_MMAP_THRESHOLD_": "131072"},  # or glibc keeps the longest prompt's memory
             start_new_session=True,
         )
         self.stop = weakref.finalize(self, _stop, self._process)

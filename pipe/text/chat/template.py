@@ -22,7 +22,7 @@ from pipe.text.chat.history import (
     keeps_every_system_message,
     with_one_system_message,
 )
-from pipe.text.chat.sandbox import SandboxedTemplate, TemplateFault
+from pipe.text.chat.sandbox import MAX_MEMORY_BYTES, SandboxedTemplate, TemplateFault
 from pipe.text.chat.shield import Shield
 from pipe.text.parsing.answer_formats import (
     HERMES,
@@ -297,9 +297,9 @@ class ChatTemplate(ABC):
 
 
 class _FileTemplate(ChatTemplate):
-    def __init__(self, tokenizer: Tokenizer, source: object) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: object, most_bytes: int) -> None:
         super().__init__(tokenizer, source if isinstance(source, str) else "")
-        self._template = SandboxedTemplate(source) if isinstance(source, str) else None
+        self._template = SandboxedTemplate(source, most_bytes) if isinstance(source, str) else None
 
     def close(self) -> None:
         super().close()
@@ -346,22 +346,27 @@ class _NamedTemplate(ChatTemplate):
 
 
 def load_chat_template(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, name: str | None = None, *, jinja: str | None = None
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    name: str | None = None,
+    *,
+    jinja: str | None = None,
+    most_bytes: int = MAX_MEMORY_BYTES,
 ) -> ChatTemplate:
     """Returns the given template, the built-in one of that name, or else the file's own.
 
-    Faults show once it is used.
+    Faults show once it is used. One in Jinja renders within `most_bytes` of memory.
     """
     if jinja is not None:
-        return _FileTemplate(tokenizer, jinja)
+        return _FileTemplate(tokenizer, jinja, most_bytes)
     if name is None:
-        return _own_template(checkpoint, tokenizer)
+        return _own_template(checkpoint, tokenizer, most_bytes)
     if name not in BUILTIN_TEMPLATES:
         raise InputError(f"there is no chat template {name[:80]!r}; built in: {', '.join(BUILTIN_TEMPLATES)}")
     return _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
 
 
-def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
+def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer, most_bytes: int) -> ChatTemplate:
     """Returns the file's own template.
 
     Some files hold only the name of a format, and some a second template for chats with tools.
@@ -369,14 +374,14 @@ def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
     source, for_tools = (checkpoint.metadata.get(_TEMPLATE_KEY + end, "") for end in ("", ".tool_use"))
     name = source.strip() if isinstance(source, str) else None
     if name == "" and for_tools:
-        return _FileTemplate(tokenizer, for_tools)
+        return _FileTemplate(tokenizer, for_tools, most_bytes)
     if name == "" and (usual := usual_template(tokenizer)):
         logging.getLogger("pipe").warning(
             "%s has no chat template, so chats use pipe's own for %s; --chat-template-file gives the model's",
             checkpoint.path,
             usual[0],
         )
-        return _FileTemplate(tokenizer, usual[1])
+        return _FileTemplate(tokenizer, usual[1], most_bytes)
     if name == "":
         logging.getLogger("pipe").warning(
             "%s has no chat template, so chats use %s; --chat-template picks one of %s.",
@@ -388,10 +393,10 @@ def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
     template = (
         _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
         if name in BUILTIN_TEMPLATES
-        else _FileTemplate(tokenizer, source)
+        else _FileTemplate(tokenizer, source, most_bytes)
     )
     if for_tools:
-        template.use_for_tools(_FileTemplate(tokenizer, for_tools))
+        template.use_for_tools(_FileTemplate(tokenizer, for_tools, most_bytes))
     return template
 
 

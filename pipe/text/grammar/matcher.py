@@ -1,7 +1,9 @@
 """This module holds an answer to a grammar, with llguidance. Import this late: the library is large."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import llguidance
 
@@ -21,33 +23,54 @@ _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=10_000,
     verbose_errors=False,
 )
+_SUSPECT_SECONDS = 0.05  # for masks, in which a lexer cannot have grown by more than a few MB
+
+
+class _Start(NamedTuple):
+    """This is a compiled grammar, which all its matchers share."""
+
+    matcher: llguidance.LLMatcher
+    mask: bytes
+    silent: int  # has a bit for each token that may pass unseen wherever the answer could end
+    unconstrained: bytes  # if not empty, the mask once the library has reached one of its limits
+    is_out_of_memory: Callable[[], bool]
 
 
 class Matcher:
-    """A matcher is one answer's place in its grammar: a `Constraint` for the engine."""
+    """A matcher is one answer's place in its grammar: a `Constraint` for the engine.
 
-    def __init__(self, matcher: llguidance.LLMatcher, silent: int = 0, unconstrained: bytes = b"") -> None:
-        """Wraps llguidance's matcher.
+    Until it takes a token, it shares the compiled grammar, so a request in the queue costs nothing.
+    """
 
-        `silent` has a bit for each token that may pass unseen wherever the answer could end.
+    def __init__(self, start: "_Start", matcher: llguidance.LLMatcher | None = None) -> None:
+        self._start, self._own = start, matcher
+        self._silent, self._unconstrained = start.silent, start.unconstrained
+        self._seconds, self._is_abandoned = 0.0, False
 
-        Where the library reaches one of its limits, the `unconstrained` mask holds from then on, if given.
-        """
-        self._matcher, self._silent, self._unconstrained = matcher, silent, unconstrained
+    @property
+    def grammar(self) -> int:
+        """Returns a number that is the same for all living matchers of one compilation."""
+        return id(self._start)
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._silent, self._unconstrained)
+        copy = Matcher(self._start, self._own and self._own.deep_copy())
+        copy._is_abandoned = self._is_abandoned
+        return copy
 
     def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        if self._own is None:
+            return self._unconstrained if self._is_abandoned else self._start.mask
+        began = time.thread_time()
+        mask = self._own.compute_bitmask()
+        self._watch_growth(time.thread_time() - began)
         if self._has_given_up():
             return self._unconstrained
-        if self._silent and self._matcher.is_accepting():
+        if self._silent and self._own.is_accepting():
             return (int.from_bytes(mask, "little") | self._silent).to_bytes(len(mask), "little")
         return mask
 
     def advance(self, token: int) -> None:
-        if not self._silent >> token & 1:
+        if not (self._is_abandoned or self._silent >> token & 1):
             self._matcher.consume_token(token)
             self._has_given_up()
 
@@ -60,9 +83,24 @@ class Matcher:
 
     @property
     def finished(self) -> bool:
-        return self._matcher.is_stopped() and not self._matcher.is_error()
+        return not self._is_abandoned and self._matcher.is_stopped() and not self._matcher.is_error()
+
+    @property
+    def _matcher(self) -> llguidance.LLMatcher:
+        self._own = self._own or self._start.matcher.deep_copy()
+        return self._own
+
+    def _watch_growth(self, seconds: float) -> None:
+        """Gives up if RAM has run out, and this may be why. A lexer's states last as long as the answer."""
+        self._seconds += seconds
+        if self._seconds > _SUSPECT_SECONDS and self._start.is_out_of_memory():
+            self._own, self._is_abandoned = None, True
+            if not self._unconstrained:
+                raise InputError("the schema or grammar needs more RAM than --ram leaves")
 
     def _has_given_up(self) -> bool:
+        if self._is_abandoned:
+            return True
         if self._matcher.is_error() and not self._unconstrained:
             cause = cause_in(self._matcher.get_error())
             raise InputError(f"the schema or grammar cannot be enforced: {cause}")
@@ -76,7 +114,8 @@ class GrammarCompiler:
     difference whether a model writes a tag as one token, or spells it out.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, is_out_of_memory: Callable[[], bool] = lambda: False) -> None:
+        self._is_out_of_memory = is_out_of_memory
         if not tokenizer.stop_tokens:
             raise InputError("this model has no token that ends an answer, so it cannot follow a grammar")
         control = {
@@ -102,9 +141,13 @@ class GrammarCompiler:
         A `lenient` matcher lets the answer go on where another would fail it.
         """
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
-        Matcher(matcher).mask()  # a fault that shows at the first step is still the request's
+        start = _Start(matcher, b"", self._silent * free_text, b"", lambda: False)
         return Matcher(
-            matcher, self._silent * free_text, b"\xff" * ceil_div(self._tokenizer.size, 8) * lenient
+            start._replace(
+                mask=Matcher(start, matcher).mask(),  # a fault that shows now is still the request's
+                unconstrained=b"\xff" * ceil_div(self._tokenizer.size, 8) * lenient,
+                is_out_of_memory=self._is_out_of_memory,
+            )
         )
 
     def encode(self, text: str) -> list[int]:

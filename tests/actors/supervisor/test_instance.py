@@ -90,6 +90,7 @@ def test_the_instance_keeps_to_itself(plan_for, tree, in_every_python, tmp_path,
     settings = {
         "NOTES": tmp_path / "notes",
         "HOME": home,
+        "PIPE_CACHE": tmp_path / "cache",
         "no_proxy": "*",  # a proxy on this machine would hide a call's real target
         "PIPE_CPU_ISA": "portable",
         "CUDA_VISIBLE_DEVICES": "1,0",

@@ -11,7 +11,8 @@ import safetensors
 from tokenizers import Tokenizer
 
 from pipe.errors import InputError
-from pipe.formats.cache import CONVERT_VERSION, cache_folder
+from pipe.formats.cache import CONVERT_VERSION
+from pipe.formats.io.files import cache_folder
 from pipe.formats.io.reads import read_into
 from pipe.formats.locate import open_model
 from tests.support.hub import mock_hub

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from pipe.errors import InputError
-from pipe.formats.cache import cache_folder
 from pipe.formats.io.atomic import write_atomically
+from pipe.formats.io.files import cache_folder
 
 _DIGEST_BYTES = 32
 
