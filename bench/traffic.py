@@ -46,14 +46,14 @@ def bursts() -> Iterator[tuple[str, str, list[Json]]]:
         return words.encode()[:size].decode(errors="ignore") + "🌍"
 
     tools = [
-        {"type": "function", "function": {"name": f"t{n}", "parameters": _schema("p", 6)}} for n in range(20)
+        {"type": "function", "function": {"name": f"t{n}", "parameters": _schema("p", 6)}} for n in range(8)
     ]
     exploding = {"type": "string", "pattern": r"^(\w{1,50}\s?){150,200}$"}
     yield "6 chats of 2 kB", _CHAT, [_chat(f"{n} {text(2000)}", max_tokens=32) for n in range(6)]
     yield "250 chats", _CHAT, [_chat(f"Count to {n}") for n in range(250)]
     yield "250 with one schema", _CHAT, [_chat(f"Count to {n}", json_schema=_schema("a")) for n in range(250)]
     yield "250 with a schema each", _CHAT, [_chat("Count", json_schema=_schema(f"a{n}")) for n in range(250)]
-    yield "8 with 20 tools", _CHAT, [_chat("Count", tools=tools)] * 8
+    yield "8 with 8 tools", _CHAT, [_chat("Count", tools=tools)] * 8
     yield "16 bodies of 3 MB", _CHAT, [_chat(text(3_000_000))] * 16
     yield "64 bodies of 1 MB", _CHAT, [_chat(text(1_000_000))] * 64
     yield "250 bodies of 200 kB", _CHAT, [_chat(text(200_000))] * 250
@@ -79,7 +79,8 @@ def main() -> None:
 
         def send(path: str, body: Json) -> int:
             status, text = server.ask(path, body)
-            return 400 if status == 500 and "than --ram leaves" in text else status
+            # A grammar that outgrows its RAM can only fail once its answer has begun.
+            return 400 if status == 500 and "constraint failed" in text else status
 
         for name, path, bodies in bursts():
             with sampling(server.child.pid) as peaks, ThreadPoolExecutor(len(bodies)) as clients:

@@ -1,4 +1,4 @@
-"""This program joins two network devices by a simulated gigabit line with a delay. Not all kernels have netem.
+"""This program joins two network devices by a simulated gigabit line, since not all kernels have netem.
 
 python delay_line.py DEVICE DEVICE SECONDS_ONE_WAY
 """

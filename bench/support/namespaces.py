@@ -71,7 +71,7 @@ class NamespaceNode:
         self._channel, theirs = socket.socketpair()
         self._asking, self.ray_start = threading.Lock(), list[str]()
         with theirs:
-            self._holder = subprocess.Popen(command, stdin=theirs, env=_environment())
+            self._holder = subprocess.Popen(command, stdin=theirs.fileno(), env=_environment())
         if not self._channel.recv(1):
             raise RuntimeError(f"the namespaces of {name} could not be made")
         self.pid: int = psutil.Process(self._holder.pid).children()[0].pid

@@ -117,7 +117,7 @@ class Load:
     def __init__(self, server: Server, prompts: Sequence[str], tokens: int, pause: float = 0) -> None:
         self.exact = self.tokens = 0
         self.wrong: list[str] = []
-        self.longest_pause = 0.0  # between two tokens
+        self._open: set[str] = set()
         self._server, self._count, self._pause = server, tokens, pause
         self._expected = {prompt: list(server.stream(prompt, tokens)) for prompt in prompts}
         self._stopped, self._resting = threading.Event(), threading.Lock()
@@ -139,6 +139,10 @@ class Load:
         with self._resting:
             yield
 
+    def await_rest(self) -> None:
+        while self._open:
+            time.sleep(0.02)
+
     def close(self) -> None:
         self._stopped.set()
         for thread in self._threads:
@@ -147,12 +151,12 @@ class Load:
     def _repeat(self, prompt: str) -> None:
         while not self._stopped.wait(self._pause) and self._server.child.poll() is None:
             with self._resting:
-                got, heard = [], time.monotonic()
+                got = []
+                self._open.add(prompt)
             try:
                 for token in self._server.stream(prompt, self._count):
                     got.append(token)
-                    self.longest_pause = max(self.longest_pause, time.monotonic() - heard)
-                    self.tokens, heard = self.tokens + 1, time.monotonic()
+                    self.tokens += 1
             except (OSError, RuntimeError, http.client.HTTPException) as error:
                 if not (isinstance(error, Refused) and error.args[0] == 429):  # which asks for another try
                     self.wrong.append(repr(error))
@@ -160,3 +164,4 @@ class Load:
             else:
                 self.exact += got == self._expected[prompt]
                 self.wrong += [] if got == self._expected[prompt] else [f"other tokens for {prompt!r}"]
+            self._open.remove(prompt)

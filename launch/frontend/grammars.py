@@ -133,5 +133,5 @@ class Grammars:
         from pipe.text.grammar.matcher import GrammarCompiler
 
         with self._lock:
-            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.is_exceeded)
+            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.free_bytes)
             return self._indexed

@@ -1,6 +1,5 @@
 """This says how much RAM a plan leaves for requests, and whether the process has outgrown its part."""
 
-import math
 import mmap
 import sys
 from pathlib import Path
@@ -38,16 +37,17 @@ class Room:
     def most_for_a_grammar(self) -> int:
         return self.bytes // 2
 
-    def is_exceeded(self) -> bool:
-        return resident_bytes() > self._most_resident
+    def free_bytes(self) -> int:
+        """Returns by how much this process may still grow, as measured and not as counted."""
+        return self._most_resident - resident_bytes()
 
-    def _own_part(self, plan: Plan) -> float:
+    def _own_part(self, plan: Plan) -> int:
         """Returns this process's part of the budget. A larger program that it belongs to adds its own."""
         growth = _SERVER_BYTES + prefix_cache_bytes(plan.context) + request_bytes(plan.context) + self.spare
         if plan.runtime == "ray":
             return self._at_start + growth + plan.draft_bytes(0)
         if any(stage.backend != "cpu" for stage in plan.stages):
-            return math.inf  # what CUDA's and torch's libraries take is only assumed
+            return sys.maxsize  # what CUDA's and torch's libraries take is only assumed
         model = plan.bytes_on("cpu") - plan.home.process_bytes
         return max(plan.home.ram_bytes - SANDBOX_BYTES, self._at_start + growth + model)
 

@@ -35,7 +35,7 @@ _MOST_BYTES_PER_TOKEN = 32
 _LOOKED_UP = 100
 _BYTES_PER_ITEM, _BYTES_PER_PARSED_ITEM = 450, 256
 _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_NEW_TOKEN, _BYTES_PER_LOGPROB = 56, 400, 800
-_BYTES_PER_MATCHER = 1 << 20  # that is running; `Room.is_exceeded` stops one that grows beyond all bounds
+_BYTES_PER_MATCHER = 1 << 20  # that is running; one that grows far beyond that watches the RAM itself
 _MOST_FOR_QUEUE = 1 / 2  # the rest is for preparing requests, and for answers to grow into
 _WORTH_TRIMMING = 4 << 20
 _M_ARENA_MAX = -8
@@ -149,7 +149,7 @@ class Share:
         most = (
             memory.limit if is_alone else min(_MOST_FOR_QUEUE * memory.limit, memory.limit - memory.in_work)
         )
-        if memory.used > most or (not is_alone and memory.room.is_exceeded()):
+        if memory.used > most or (not is_alone and memory.room.free_bytes() < 0):
             raise memory.refusal(self._held)
 
     def hold_body(self, size: int) -> None:

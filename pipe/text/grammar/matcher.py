@@ -1,6 +1,6 @@
 """This module holds an answer to a grammar, with llguidance. Import this late: the library is large."""
 
-import time
+import sys
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=10_000,
     verbose_errors=False,
 )
-_SUSPECT_SECONDS = 0.05  # for masks, in which a lexer cannot have grown by more than a few MB
+_USUAL_GROWTH_BYTES = 2 << 20  # of a matcher, over a long answer
 
 
 class _Start(NamedTuple):
@@ -33,7 +33,7 @@ class _Start(NamedTuple):
     mask: bytes
     silent: int  # has a bit for each token that may pass unseen wherever the answer could end
     unconstrained: bytes  # if not empty, the mask once the library has reached one of its limits
-    is_out_of_memory: Callable[[], bool]
+    free_bytes: Callable[[], int]
 
 
 class Matcher:
@@ -45,7 +45,7 @@ class Matcher:
     def __init__(self, start: "_Start", matcher: llguidance.LLMatcher | None = None) -> None:
         self._start, self._own = start, matcher
         self._silent, self._unconstrained = start.silent, start.unconstrained
-        self._seconds, self._is_abandoned = 0.0, False
+        self._grown_bytes, self._is_abandoned = 0, False
 
     @property
     def grammar(self) -> int:
@@ -54,15 +54,15 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         copy = Matcher(self._start, self._own and self._own.deep_copy())
-        copy._is_abandoned = self._is_abandoned
+        copy._grown_bytes, copy._is_abandoned = self._grown_bytes, self._is_abandoned
         return copy
 
     def mask(self) -> bytes:
         if self._own is None:
             return self._unconstrained if self._is_abandoned else self._start.mask
-        began = time.thread_time()
+        free = self._start.free_bytes()
         mask = self._own.compute_bitmask()
-        self._watch_growth(time.thread_time() - began)
+        self._watch_growth(free)
         if self._has_given_up():
             return self._unconstrained
         if self._silent and self._own.is_accepting():
@@ -90,10 +90,11 @@ class Matcher:
         self._own = self._own or self._start.matcher.deep_copy()
         return self._own
 
-    def _watch_growth(self, seconds: float) -> None:
-        """Gives up if RAM has run out, and this may be why. A lexer's states last as long as the answer."""
-        self._seconds += seconds
-        if self._seconds > _SUSPECT_SECONDS and self._start.is_out_of_memory():
+    def _watch_growth(self, free_before: int) -> None:
+        """Gives up once it could not double, as a table or a copy would make it. A lexer never shrinks."""
+        free = self._start.free_bytes()
+        self._grown_bytes += free_before - free
+        if self._grown_bytes > max(free, _USUAL_GROWTH_BYTES):
             self._own, self._is_abandoned = None, True
             if not self._unconstrained:
                 raise InputError("the schema or grammar needs more RAM than --ram leaves")
@@ -114,8 +115,9 @@ class GrammarCompiler:
     difference whether a model writes a tag as one token, or spells it out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, is_out_of_memory: Callable[[], bool] = lambda: False) -> None:
-        self._is_out_of_memory = is_out_of_memory
+    def __init__(self, tokenizer: Tokenizer, free_bytes: Callable[[], int] = lambda: sys.maxsize) -> None:
+        """Indexes the vocabulary. `free_bytes` tells by how much the process may still grow."""
+        self._free_bytes = free_bytes
         if not tokenizer.stop_tokens:
             raise InputError("this model has no token that ends an answer, so it cannot follow a grammar")
         control = {
@@ -141,12 +143,11 @@ class GrammarCompiler:
         A `lenient` matcher lets the answer go on where another would fail it.
         """
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
-        start = _Start(matcher, b"", self._silent * free_text, b"", lambda: False)
+        start = _Start(matcher, b"", self._silent * free_text, b"", self._free_bytes)
         return Matcher(
             start._replace(
                 mask=Matcher(start, matcher).mask(),  # a fault that shows now is still the request's
                 unconstrained=b"\xff" * ceil_div(self._tokenizer.size, 8) * lenient,
-                is_out_of_memory=self._is_out_of_memory,
             )
         )
 
