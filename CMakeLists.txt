@@ -70,3 +70,7 @@ endif()
 foreach(name IN LISTS instruction_sets)
   add_kernels(${name} ${${name}})
 endforeach()
+
+if(SKBUILD_STATE STREQUAL "wheel")
+  install(FILES actors/cluster/shipped_site.py DESTINATION ${SKBUILD_DATA_DIR} RENAME sitecustomize.py)
+endif()

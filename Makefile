@@ -8,6 +8,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt $(BYTECODE)
 READ_LIST := $(BIN)/python -c 'import sys, tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))[sys.argv[1]][sys.argv[2]], sep="\n")'
 OLD_SDNQ := $(VENV)/sdnq-0.1.9
+OLD_RAY := $(VENV)/ray-2.53
 CUTLASS := $(VENV)/cutlass-4.2
 NATIVE := $(wildcard pipe/native/*/*.cpp pipe/native/*/*.h)
 CLANG_FORMATTED := $(shell find pipe tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -28,9 +29,9 @@ test:
 	$(MAKE) --jobs --no-print-directory lint pytest BYTECODE=--no-compile
 
 # In CI, a test that lacks an oracle or a tool fails.
-pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ) $(CUTLASS)
+pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ) $(OLD_RAY) $(CUTLASS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) PIPE_CUTLASS=$(abspath $(CUTLASS)) \
-		$(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 2 --dist loadfile --no-loadscope-reorder
+		PIPE_RAY_OLD=$(abspath $(OLD_RAY)) $(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The suite builds a sample of the CUDA kernels. This builds each for each architecture.
 test-builds: $(VENV)/.installed $(VENV)/.dev
@@ -85,6 +86,10 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.dependencies
 # Its checkpoints differ from the newest release's, so the tests need both.
 $(OLD_SDNQ): | $(VENV)/.dev
 	$(INSTALL) --no-deps --target $@ sdnq==0.1.9
+
+# The oldest that pipe runs on.
+$(OLD_RAY): | $(VENV)/.dev
+	$(INSTALL) --no-deps --target $@ ray==2.53.0
 
 # Only the headers are used: CuTe's say which lane holds what on tensor cores.
 $(CUTLASS): | $(VENV)/.dev

@@ -59,6 +59,7 @@ class ClusterSurvey(NamedTuple):
 
     hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
     inventory: str  # all nodes, in words
+    listed: Collection[str] = ()  # the names of those that Ray takes for alive
 
 
 class FetchRequest(NamedTuple):

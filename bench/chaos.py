@@ -21,9 +21,9 @@ from functools import partial
 from pathlib import Path
 
 from bench.support import namespaces
-from bench.support.faults import BACK, Faults
 from bench.support.report import note, print_table
-from bench.support.server import Load, Server
+from bench.support.serving.faults import BACK, Faults
+from bench.support.serving.server import Load, Server
 from launch.server.memory import IDLE_SECONDS
 
 SHARES = {"machine": 0.7, "needs-both": 0.22, "spare-node": 0.08}  # of the faults

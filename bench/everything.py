@@ -44,6 +44,11 @@ BENCHMARKS = {
     "reuse": "{q8} --text docs/architecture.md --rounds 1",
     "reuse:ling": "{ling} --rounds 1",
     "recovery": "{q8} --kills 9 --lost-nodes 0",
+    "chaos": "{q4}",
+    "traffic": "{q4} --ram 450MiB",
+    "traffic:ling": "{ling} --ram 1GiB",
+    "traffic:ray": "{q4} --ram 900MiB --devices cpu,cpu",
+    "two_hosts": "{q4} --llama-cpp {llama}",
     "startup": "{smol}",
 }
 

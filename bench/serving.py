@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from statistics import median
 
-from bench.support.http_client import Json, events_of, fetch
 from bench.support.report import median_and_range, note, print_table
+from bench.support.serving.http_client import Json, events_of, fetch
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan

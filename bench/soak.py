@@ -16,8 +16,8 @@ from contextlib import suppress
 
 import psutil
 
-from bench.support.http_client import Json, events_of, fetch, request
 from bench.support.report import note, print_table
+from bench.support.serving.http_client import Json, events_of, fetch, request
 from launch.server.memory import IDLE_SECONDS
 
 MOST_GROWTH = 0.02

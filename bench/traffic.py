@@ -19,7 +19,7 @@ from typing import Any
 
 from bench.support.process_memory import sampling
 from bench.support.report import note, print_table
-from bench.support.server import Server
+from bench.support.serving.server import Server
 from pipe.units import parse_size
 
 Json = dict[str, Any]

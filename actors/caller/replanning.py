@@ -29,6 +29,7 @@ from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from pipe.settings.manual import Manual
 
+_GIVEN_UP = ", which Ray has given up and which needs a new `ray start`"
 _WORTH_A_RESTART = 1.1  # in the estimated speed
 # A node that has just joined may not offer all that it has yet. The pause doubles after each survey.
 _FIRST_PAUSE_SECONDS, _SETTLED_SECONDS, _LONGEST_PAUSE_SECONDS = 4.0, 16.0, 300.0
@@ -85,7 +86,10 @@ class Replanner:
         except InputError as error:
             if is_usable:
                 return plan
-            lost = " and ".join(f"node {host}" for host in self._lost(found.hosts))
+            lost = " and ".join(
+                f"node {host}{'' if host.name in found.listed else _GIVEN_UP}"
+                for host in self._lost(found.hosts)
+            )
             raise ResourcesUnavailable(str(error), lost or "free memory") from None
         if is_usable and not self._is_better(fresh, plan):
             return plan

@@ -1,4 +1,4 @@
 """These modules find, survey and reserve the nodes of a Ray cluster.
 
-All but `address` run in the supervisor's process.
+All but `address` and `shipped_site` run in the supervisor's process.
 """

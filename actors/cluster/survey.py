@@ -48,7 +48,9 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
         node = member.node
         host = _what_is_free(node, found[member].host, free[node.id])
         hosts[node.id] = replace(earlier[node.id] if node.id in request.in_use else host, links=links)
-    return ClusterSurvey(list(hosts.values()), inventory(everyone, free, hosts))
+    return ClusterSurvey(
+        list(hosts.values()), inventory(everyone, free, hosts), {node.name for node in everyone}
+    )
 
 
 def fetch(requests: Mapping[Node, FetchRequest], group: ActorGroup) -> list[Fetched]:

@@ -23,7 +23,7 @@ from xml.etree import ElementTree
 from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, GreedyAnswer, compare_with_cpu
 from bench.gpu.setup import GIB, SHORT_MOE, GpuSetup
 from bench.gpu.steps import ROOT, Figures, Outcomes, Step, StepFailed, rounded
-from bench.support.http_client import fetch
+from bench.support.serving.http_client import fetch
 from launch.benchmark.results import cpu_name
 from launch.output.cuda_report import software
 from pipe.backends.cuda.device.discovery import machine, open_driver

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from launch.frontend.options import GenerationOptions
-from launch.frontend.room import Room, compiling_bytes
+from launch.frontend.room import RequestRoom, compiling_bytes
 from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
@@ -32,7 +32,7 @@ class CannotContinue(InputError):
 class Grammars:
     """This compiles grammars for one model. It imports llguidance at first use. Threads may share one."""
 
-    def __init__(self, tokenizer: Tokenizer, room: Room) -> None:
+    def __init__(self, tokenizer: Tokenizer, room: RequestRoom) -> None:
         self._tokenizer, self._room = tokenizer, room
         self._lock = threading.Lock()
         self._indexed: GrammarCompiler | None = None

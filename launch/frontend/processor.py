@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from launch.frontend.grammars import CannotContinue, Grammars
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
-from launch.frontend.room import Room, compiling_bytes
+from launch.frontend.room import RequestRoom, compiling_bytes
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
@@ -40,7 +40,7 @@ class Processor:
         self.plan.require_fit()
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.sampling = SamplingParams.from_metadata(self.checkpoint.metadata)
-        self.room = Room(self.plan)
+        self.room = RequestRoom(self.plan)
         self.grammars = Grammars(self.tokenizer, self.room)
         self._template: ChatTemplate | None = None
         self._load_template = partial(

@@ -18,7 +18,7 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
-class Room:
+class RequestRoom:
     """The room is the RAM for request bodies, queued prompts, grammars and the chat template's work."""
 
     def __init__(self, plan: Plan) -> None:

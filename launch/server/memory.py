@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from launch.frontend.generation import Generation
 from launch.frontend.options import PreparedRequest
-from launch.frontend.room import Room
+from launch.frontend.room import RequestRoom
 from pipe.protocol.request import Request
 from pipe.units import format_size
 
@@ -61,7 +61,7 @@ def _trim_heap() -> None:
 class RequestMemory:
     """This adds up what all open requests take. Only the server's thread uses it."""
 
-    def __init__(self, room: Room, most_connections: int) -> None:
+    def __init__(self, room: RequestRoom, most_connections: int) -> None:
         self.room, self._most_connections = room, most_connections
         self.shares: set[Share] = set()
         self.held = 0  # by the shares, for as long as they are open

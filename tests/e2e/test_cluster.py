@@ -10,22 +10,20 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from contextlib import closing
 
 import pytest
 
-from bench.support import namespaces
-from bench.support.namespaces import DASHBOARD, GCS_ADDRESS, RAY
+from bench.support.namespaces import GCS_ADDRESS
 from pipe.formats.cache import CONVERT_VERSION
 from pipe.formats.locate import open_model
 from pipe.settings.sampling import SamplingParams
+from tests.support.clusters import job, new_cluster
 from tests.support.emulator.build import cache_folder
 from tests.support.emulator.machine import EmulatedGpu, emulated_gpus, read_log, uuid_of
 from tests.support.models.random_weights import random_moe
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for
-from tests.support.skips import skip_on_this_machine
 from tests.support.wheel import ROOT, zip_wheel
 
 SMALL = ("-t", "1", "-c", "256")
@@ -84,14 +82,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(folder):
-    if refusal := namespaces.refusal():
-        forbidden = re.search("not permitted|Permission denied|No space left", refusal)  # by the kernel
-        (skip_on_this_machine if forbidden else pytest.skip)(f"network namespaces cannot be made: {refusal}")
     gpus = emulated_gpus(*[EmulatedGpu(is_checked=False)] * 2, log=folder / "cards.log")
     del gpus["PYTHONPATH"]
     settings = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "RAY_ADDRESS": GCS_ADDRESS}
     settings |= {"HF_HUB_OFFLINE": "1", "PIPE_CACHE": "/mnt/cache"}
-    with closing(namespaces.Cluster(folder, settings, UNINSTALLED)) as cluster:
+    with new_cluster(folder, settings, UNINSTALLED) as cluster:
         cluster.add("alpha")
         cluster.add("beta", gpus=2, **gpus).shell('ln -s "$1" /mnt/pipe-emulator-0', cache_folder())
         yield cluster
@@ -116,12 +111,6 @@ def attempts(cluster, *cases):
     done = cluster.head.run(sys.executable, "-c", PROGRAM, GCS_ADDRESS, json.dumps(cases, default=str))
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def job(cluster, verb, *arguments):
-    done = cluster.head.run(*RAY, "job", verb, "--address", DASHBOARD, *arguments, RAY_ADDRESS="")
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def actors(cluster):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -126,13 +127,28 @@ def prune():
 
 
 @contextmanager
+def serving_hub(hub, listeners):
+    """Serves on two listening sockets: one for the hub, and one for its storage."""
+    servers = [ThreadingHTTPServer(None, _Handler, bind_and_activate=False) for _ in range(2)]
+    for server, listener in zip(servers, listeners, strict=True):
+        server.socket.close()
+        server.socket = listener
+    for server in servers:
+        server.hub, server.storage_url = hub, f"http://localhost:{servers[1].socket.getsockname()[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield
+    finally:
+        for server in servers:
+            server.shutdown()
+            server.server_close()
+
+
+@contextmanager
 def mock_hub(home, monkeypatch):
     """Points this process and its children at the mock, with an empty cache in `home`."""
-    servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
-    hub = Hub(f"http://127.0.0.1:{servers[0].server_port}")
-    for server in servers:
-        server.hub, server.storage_url = hub, f"http://localhost:{servers[1].server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+    hub = Hub(f"http://127.0.0.1:{listeners[0].getsockname()[1]}")
     settings = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_TOKEN_PATH": home / "token"}
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
@@ -147,9 +163,5 @@ def mock_hub(home, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
     monkeypatch.setattr(failures, "PAUSES_SECONDS", (0, 0))
-    try:
+    with serving_hub(hub, listeners):
         yield hub
-    finally:
-        for server in servers:
-            server.shutdown()
-            server.server_close()

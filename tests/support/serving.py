@@ -37,6 +37,9 @@ class MockEngine:
         self._jobs.put(job := MockJob(request, listener, on_prefill))
         return job.cancelled.set
 
+    def has_job(self):
+        return not self._jobs.empty()
+
     def next_job(self):
         return self._jobs.get(timeout=PATIENCE)
 

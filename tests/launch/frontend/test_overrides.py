@@ -148,6 +148,7 @@ def test_a_plan_without_them_has_no_field_for_them(pipe, moe, tmp_path):
 def test_the_plan_after_a_breakdown_has_them(moe, monkeypatch):
     monkeypatch.setattr(replanning, "_this_host", lambda plan: host())
     settings = Settings.from_keywords(override_kv=f"{ONE_EXPERT},llama.context_length=int:4096", context=4096)
-    fresh = replanning.plan_after_failure(None, plan_model(moe, settings)[1], anew=True)
+    plan = plan_model(moe, settings)[1]
+    fresh = replanning.Replanner(None, plan).after_failure(plan, anew=True, least_context=0)
     assert not any("trained length" in warning for warning in fresh.warnings)
     assert open_planned(fresh).mlp.used == 1

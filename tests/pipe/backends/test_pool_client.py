@@ -129,12 +129,12 @@ def test_a_failed_read_is_remembered_until_it_is_checked_and_only_in_its_mailbox
         mailbox, other = client.mailboxes
         fill(mailbox), fill(other)
         expected = asked(mailbox)
-        checkpoint.path.unlink()
+        checkpoint.path.write_bytes(b"")
         assert not asked(mailbox, layer=1).any()
         np.testing.assert_array_equal(asked(other), expected)
         other.check()
         asked(mailbox)  # as a graph goes on to its next layer
-        with pytest.raises(OSError, match=r"model\.gguf was changed, replaced or removed"):
+        with pytest.raises(OSError, match=r"model\.gguf was changed"):
             mailbox.check()
         np.testing.assert_array_equal(asked(mailbox), expected)
         mailbox.check()

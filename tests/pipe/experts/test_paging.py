@@ -4,14 +4,22 @@ import errno
 import fcntl
 import os
 import shutil
+import threading
+import time
+from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 
+from pipe.engine.local import run_locally
 from pipe.errors import InputError, PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import READ_DELAY, cached_bytes, forget
 from pipe.models.registry import load_model
+from pipe.planning.planner import make_plan
+from pipe.protocol.request import UnreadableWeights
+from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from pipe.worker.loading import page_map
 from tests.support.models.bailing import random_bailing, write_bailing
@@ -137,29 +145,69 @@ def replace_by_a_copy(path):
     path.with_suffix(".new").replace(path)
 
 
-@pytest.mark.parametrize("damage", [truncate, overwrite, replace_by_a_copy, os.unlink])
-def test_a_file_that_changes_mid_run_fails_requests_and_not_the_pipeline(tmp_path, damage):
+def flip_a_bit(path):
+    """In each expert of one layer, and the time stamp is put back."""
+    before, stack = path.stat(), open_gguf(path).tensors["blk.1.ffn_down_exps.weight"]
+    content = np.memmap(path, mode="r+")
+    content[stack.offset + 5 : stack.offset + stack.nbytes : stack.nbytes // stack.shape[0]] ^= 1
+    content.flush()
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace_by_another(path):
+    flip_a_bit(shutil.copy2(path, path.with_suffix(".new")))
+    path.with_suffix(".new").replace(path)
+
+
+def rewrite_slowly(path):
+    """As `cp` does, while the request runs."""
+    content, file = path.read_bytes(), path.open("wb")
+
+    def write():
+        with file:
+            time.sleep(0.2)
+            file.write(content)
+
+    threading.Thread(target=write).start()
+
+
+@pytest.mark.parametrize("damage", [truncate, overwrite, flip_a_bit])
+def test_a_file_that_changes_mid_run_fails_requests_until_it_is_put_back(tmp_path, damage):
     checkpoint = random_mixed_moe(tmp_path / "model.gguf")
-    with start(checkpoint, 2, experts="ssd") as coordinator:
+    expected, content = resident_answer(checkpoint), checkpoint.path.read_bytes()
+    with start(checkpoint, 2, micro_batch=32, experts="ssd") as coordinator:
         short = {"prompt": [5], "max_tokens": 1, "sampling": SamplingParams(temperature=0), "logprobs": 5}
         before = answer(coordinator, **short)
         damage(checkpoint.path)
-        for _ in range(2):
-            with pytest.raises(PipelineError, match=r"model\.gguf was changed, replaced or removed"):
-                answer(coordinator, **REQUEST)
+        with pytest.raises(UnreadableWeights, match=r"model\.gguf was changed while in use"):
+            answer(coordinator, **REQUEST)
         assert answer(coordinator, **short) == before  # its experts were read before
+        checkpoint.path.write_bytes(content)
+        assert answer(coordinator, **REQUEST) == expected
 
 
-def test_requests_work_again_once_a_read_error_has_passed(tmp_path):
+@pytest.mark.parametrize(
+    "change", [Path.touch, replace_by_a_copy, replace_by_another, rewrite_slowly, os.unlink]
+)
+def test_what_leaves_the_open_file_s_content_alone_harms_nothing(tmp_path, change):
     checkpoint = random_mixed_moe(tmp_path / "model.gguf")
     expected = resident_answer(checkpoint)
     with start(checkpoint, 2, micro_batch=32, expert_cache=cache_sizes(checkpoint)[0]) as coordinator:
-        answer(coordinator, prompt=[1], max_tokens=1)
-        away = checkpoint.path.rename(tmp_path / "away")
-        with pytest.raises(PipelineError):
-            answer(coordinator, **REQUEST)
-        away.rename(checkpoint.path)
+        change(checkpoint.path)
         assert answer(coordinator, **REQUEST) == expected
+
+
+def test_a_plan_starts_again_on_a_copy_of_its_file_but_not_on_another(tmp_path):
+    checkpoint = random_mixed_moe(tmp_path / "model.gguf")
+    plan = make_plan(checkpoint, Settings(micro_batch=32))
+    with run_locally(plan) as coordinator:
+        expected = answer(coordinator, **REQUEST)
+    replace_by_a_copy(checkpoint.path)
+    with run_locally(plan) as coordinator:
+        assert answer(coordinator, **REQUEST) == expected
+    replace_by_another(checkpoint.path)
+    with pytest.raises((InputError, PipelineError), match="was changed while in use"), run_locally(plan):
+        pass
 
 
 def test_a_file_cut_after_planning_is_refused_at_start_up(tmp_path):

@@ -48,9 +48,10 @@ def test_every_larger_budget_fits_and_is_kept(model, more, experts):
         )  # the cache takes what is left, to within a slot of each size
 
 
-def test_a_paging_cache_leaves_room_for_grammars(shaped):
+def test_a_paging_cache_leaves_room_for_grammars_and_a_queue(shaped):
     chosen = plan(shaped("ling"), ram=GIB)
-    assert 0 <= GIB - chosen.bytes_on("cpu") - grammar_bytes(chosen.vocab_size) < 4 << 20
+    for_requests = GIB - chosen.bytes_on("cpu") - grammar_bytes(chosen.vocab_size)
+    assert 1 / 30 < for_requests / chosen.cache_on(0).bytes < 1 / 16
 
 
 def test_the_embedding_table_and_then_sequences_give_way_before_experts_are_paged(model):

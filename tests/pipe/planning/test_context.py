@@ -8,7 +8,7 @@ from bench.support.models.random_files import write_shaped
 from bench.support.models.shaped import MODELS
 from launch.output.plan_text import describe
 from pipe.formats.gguf.reader import open_gguf
-from pipe.planning.cost.process_memory import grammar_bytes
+from pipe.planning.cost.process_memory import QUEUE_BYTES, grammar_bytes
 from pipe.planning.planner import make_plan
 from pipe.planning.saved import save_plan
 from pipe.settings import Settings
@@ -65,9 +65,9 @@ def test_on_cpus_it_takes_the_spare_budget_and_nothing_else_gives_way(model, opt
     assert grammar_bytes(found.vocab_size) <= 8 * GIB - found.bytes_on("cpu") < 0.4 * GIB
 
 
-def test_it_leaves_room_for_grammars_even_where_one_more_step_would_fit(model):
+def test_it_leaves_room_for_grammars_and_a_queue_even_where_one_more_step_would_fit(model):
     given = plan(model, host(), context=65536)
-    exact, room = given.bytes_on("cpu"), grammar_bytes(given.vocab_size)
+    exact, room = given.bytes_on("cpu"), grammar_bytes(given.vocab_size) + QUEUE_BYTES
     assert [plan(model, host(), ram=exact + more).context for more in (room - 1, room)] == [61440, 65536]
 
 
@@ -83,7 +83,7 @@ def test_under_paging_the_expert_cache_keeps_all_of_its_memory(shaped, model):
     found = plan(model, host(), ram=4 * GIB)
     assert found.cache_on(0).share < 1
     assert found.cache_on(0) == plan(model, host(), ram=4 * GIB, context=8192).cache_on(0)
-    assert "-c 16384 takes 192." in found.context_note
+    assert "-c 16384 takes 196." in found.context_note
     assert "more RAM, out of the expert cache" in found.context_note
 
 
@@ -141,5 +141,5 @@ def test_no_layer_leaves_a_small_gpu_for_it(model):
 def test_the_text_says_that_it_is_shared_and_what_more_would_cost(model):
     text = describe(plan(model, host(ram=9 * GIB), context=65536))
     assert "context 65536, shared by up to 16 sequences" in text
-    assert "trained length is 262144: -c 131072 takes 1.51 GiB more RAM, which is free; " in text
-    assert "-c 262144 takes 4.52 GiB more RAM, which is not free" in text
+    assert "trained length is 262144: -c 131072 takes 1.54 GiB more RAM, which is free; " in text
+    assert "-c 262144 takes 4.61 GiB more RAM, which is not free" in text

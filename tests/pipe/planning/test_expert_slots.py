@@ -95,7 +95,7 @@ def test_copies_of_the_experts_in_vram_take_only_ram_that_is_left_over(plan):
     needed = frozen.bytes_on("cpu")
     assert not frozen.cache_on(0).copy_bytes
     copied = []
-    for more in (60 * MIB, 200 * MIB, 4 * GIB):
+    for more in (120 * MIB, 260 * MIB, 4 * GIB):
         found = plan(3 * GIB, ram=needed + more, **sizes)
         cache = found.cache_on(0)
         assert (found.capacity, found.context, cache.filled) == (frozen.capacity, frozen.context, True)

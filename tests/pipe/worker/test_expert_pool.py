@@ -54,10 +54,11 @@ def test_a_read_that_fails_in_the_pool_fails_only_its_request(tmp_path):
     checkpoint = random_moe(tmp_path / "model.gguf")
     with start(checkpoint, 2, micro_batch=8, experts="pool", expert_cache=300 << 10) as pooled:
         expected = answer(pooled, prompt=PROMPT, **GREEDY)
-        away = checkpoint.path.rename(tmp_path / "away")
-        with pytest.raises(PipelineError, match=r"model\.gguf was changed, replaced or removed"):
+        content = checkpoint.path.read_bytes()
+        checkpoint.path.write_bytes(b"")
+        with pytest.raises(PipelineError, match=r"model\.gguf was changed while in use"):
             answer(pooled, prompt=PROMPT[1:], **GREEDY)
-        away.rename(checkpoint.path)
+        checkpoint.path.write_bytes(content)
         assert [token[0] for token in answer(pooled, prompt=PROMPT, **GREEDY)] == [t[0] for t in expected]
 
 

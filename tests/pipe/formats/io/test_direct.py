@@ -7,9 +7,19 @@ import pytest
 
 from pipe.errors import InputError
 from pipe.formats.check import check_tensors
-from pipe.formats.io.direct import OpenFile, ReadPolicy, aligned_bytes, block_bytes, cached_bytes, forget
+from pipe.formats.io import checksums
+from pipe.formats.io.direct import (
+    FileStamp,
+    OpenFile,
+    ReadPolicy,
+    aligned_bytes,
+    block_bytes,
+    cached_bytes,
+    forget,
+)
 from pipe.formats.quants import RUNNABLE
 from tests.support.models.random_weights import random_tensor, write_gguf
+from tests.support.process_tree import wait_for
 from tests.support.skips import skip_on_this_machine
 
 CONTENT = np.random.default_rng(0).bytes(100_003)
@@ -34,6 +44,43 @@ def test_any_range_reads_whole_up_to_the_last_byte(path, direct):
         )
     with pytest.raises(OSError, match="name could not be read"):
         file.read(99_000, 1004, aligned_bytes(8192))
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_once_touched_a_file_gives_its_first_bytes_or_an_error(tmp_path, monkeypatch, direct):
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path / "cache"))
+    dice, path = np.random.default_rng(1), tmp_path / "model"
+    path.write_bytes(content := dice.bytes(1_500_007))
+    policy = ReadPolicy(direct, stamps=(FileStamp.of(path),))
+    monkeypatch.setattr(checksums, "SECONDS_AT_LOAD", 0)  # one piece now, and the rest later
+    checksums.record_at_load(policy)
+    table = policy.stamps[0].checksums
+    assert table.stat().st_size == 8 * 16
+    with checksums.recording(policy, is_busy=lambda: True):
+        wait_for(lambda: table.stat().st_size == 8 * 23, "the checksums")
+    file = OpenFile(path, policy)
+    with path.open("r+b") as changed:
+        changed.seek(65536)
+        changed.write(bytes([content[65536] ^ 1]))
+
+    def read(offset, size):
+        return file.read(offset, size, aligned_bytes(block_bytes(offset, size))).tobytes()
+
+    ranges = [sorted(dice.integers(2 * 65536, len(content), 2).tolist()) for _ in range(100)]
+    for start, end in (*ranges, (0, 65536), (len(content) - 1, len(content))):
+        assert read(start, end - start) == content[start:end]
+    with pytest.raises(OSError, match="model was changed while in use"):
+        read(65535, 2)
+
+
+def test_without_checksums_only_a_new_name_or_mode_passes(path):
+    file = OpenFile(path, ReadPolicy())
+    path = path.rename(path.with_name("other"))
+    path.chmod(0o400)
+    assert file.read(0, 9, aligned_bytes(4096)).tobytes() == CONTENT[:9]
+    os.utime(path, (1, 1))
+    with pytest.raises(OSError, match="before its checksums were recorded"):
+        file.read(0, 9, aligned_bytes(4096))
 
 
 def bytes_from_disk():

@@ -92,7 +92,7 @@ def test_placement_changes_nothing_and_only_the_expert_cache_writes(moe, cache, 
 
     expected = run("cpu")
     assert run("cpu,cpu") == expected
-    assert not cache.exists()
+    assert not (cache / "folders").exists()
     assert run("cpu,cpu", experts="pool") == expected
     assert run("cpu,cpu", experts="ssd", expert_cache=100_000) == expected
     (laid_out,) = cache.glob("folders/*/*")
@@ -117,12 +117,28 @@ def test_any_experts_can_be_resident(moe):
     np.testing.assert_allclose(both, expected, atol=1e-5 * np.abs(expected).max())
 
 
+def test_a_touched_folder_serves_on_and_a_changed_one_does_not(moe, tmp_path, cache):
+    folder = shutil.copytree(moe[0], tmp_path / "copy")
+    checkpoint, weights = open_model(folder), folder / "model.safetensors"
+    plan = make_plan(checkpoint, Settings())
+    expected = contents(tensor := checkpoint.tensors["blk.0.attn_q.weight"])
+    with run_locally(plan):
+        for moment in (1, 2):
+            os.utime(weights, (moment, moment))
+            np.testing.assert_array_equal(contents(tensor), expected)
+    with run_locally(plan), weights.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"else")
+    with pytest.raises(OSError, match="was changed while in use"):
+        contents(tensor)
+
+
 def test_laid_out_experts_follow_their_source(moe, tmp_path, cache, monkeypatch):
     folder = shutil.copytree(moe[0], tmp_path / "copy")
     prepare_experts(before := open_model(folder))
     (first,) = cache.glob("folders/*/*")
     os.utime(folder / "model.safetensors", (1, 1))
-    with pytest.raises(OSError, match="has changed since it was opened"):
+    with pytest.raises(OSError, match="touched before its checksums were recorded"):
         contents(before.tensors["blk.0.attn_q.weight"])
     with monkeypatch.context() as patch, pytest.raises(InputError, match="not enough disk space"):
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from bench.support.namespaces import NamespaceNode
-from bench.support.server import PATIENCE_SECONDS, Server
+from bench.support.serving.server import PATIENCE_SECONDS, Server
 
 BACK = "the pipeline is back"
 _IDLE_CONNECTIONS = 400
