@@ -73,9 +73,8 @@ def compare(model: Path, llama: Path, round_trip: float, rounds: int) -> list[li
             )
     server.wait()
     link, estimate = plan["link_speeds"][1], plan["estimate"]
-    note(
-        f"the survey found {2000 * link['latency_seconds']:.2f} ms and {8e-6 * link['bytes_per_second']:.0f} Mbit/s"
-    )
+    latency, rate = 2000 * link["latency_seconds"], 8e-6 * link["bytes_per_second"]
+    note(f"the survey found {latency:.2f} ms and {rate:.0f} Mbit/s")
     estimates = [f"{estimate[f'{kind}_tokens_per_second']:.1f}" for kind in ("prefill", "decode")]
     rows = []
     for number, (work, estimated) in enumerate(zip(WORKS, [*estimates, ""], strict=True)):

@@ -129,9 +129,12 @@ def kill(command, victim):
 @pytest.mark.parametrize("victim", ["reaper", "raylet"])
 def test_a_process_is_killed_while_streaming(victim, endless):
     endless.until(lambda: endless.out, "the first token")
+    before = set(endless.tree.living())
     kill(endless, victim)
-    assert endless.ends_cleanly() == 1
-    assert "died" in endless.err
+    endless.until(lambda: "the pipeline is back" in endless.err, "the recovery")
+    assert "died" in endless.err and not before & set(endless.tree.living())
+    endless.process.terminate()
+    assert endless.ends_cleanly() == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("victim", ["head", "gcs_server"])
