@@ -52,6 +52,8 @@ class SurveyRequest(NamedTuple):
     earlier: Sequence[Host] = ()  # what the last survey found
     in_use: Collection[str] = ()  # the nodes with running workers, for which that still counts
     stamps: Mapping[str, Sequence[FileStamp]] = {}  # with which the nodes of these names first ran the model
+    digest: str = ""  # of the model at the first survey
+    banned: Mapping[str, str] = {}  # why these nodes are to be left out
 
 
 class ClusterSurvey(NamedTuple):
@@ -60,6 +62,7 @@ class ClusterSurvey(NamedTuple):
     hosts: list[Host]  # the caller's first; each with only what is free, or held by this launch
     inventory: str  # all nodes, in words
     listed: Collection[str] = ()  # the names of those that Ray takes for alive
+    left_out: Mapping[str, str] = {}  # by name, why one that answers is not among the hosts
 
 
 class FetchRequest(NamedTuple):
@@ -75,7 +78,6 @@ class Fetched(NamedTuple):
 
     path: str
     files: ModelFiles
-    digest: str
 
 
 def differing_copy(node: str, model: str, home: str) -> InputError:
@@ -103,6 +105,10 @@ class HostGone(WorkerFailure):
 
     The class is here so that the caller can unpickle it without importing Ray.
     """
+
+
+class NewcomerFailed(WorkerFailure):
+    """A plan did not start, and a node of it has never served. One without that node may."""
 
 
 class RayLost(WorkerFailure):

@@ -3,7 +3,7 @@
 This runs in the caller's process.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -34,8 +34,13 @@ def expected_stamps(checkpoint: Checkpoint) -> tuple[FileStamp, ...]:
     return tuple(FileStamp(str(path), 0, size, 0, 0) for path, size in ends.items())
 
 
-def with_shards(supervision: Supervision, plan: Plan, stamps: Stamps) -> Plan:
-    """Returns the plan with each host's own files. Those that it had before keep their `stamps`."""
+def with_shards(
+    supervision: Supervision, plan: Plan, stamps: Stamps, wait: Callable[[], None] | None
+) -> Plan:
+    """Returns the plan with each host's own files. Those that it had before keep their `stamps`.
+
+    `wait` is called again and again while only this host is downloading.
+    """
     if not is_on_hub(plan.model_name):
         return plan
     model = load_model(open_model(Path(plan.home.model)).overridden(plan.overrides), plan.rope)
@@ -47,9 +52,11 @@ def with_shards(supervision: Supervision, plan: Plan, stamps: Stamps) -> Plan:
     here: Future[Fetched] = Future()
     Thread(target=_fetch_into, args=(own, here), name="pipe-download", daemon=True).start()
     elsewhere = supervision.fetch(plan, others) if others else []
+    while wait and not here.done():
+        wait()
     copies = [here.result(), *elsewhere]
     for host, copy in zip(plan.hosts, copies, strict=True):
-        if copy.digest != copies[0].digest:
+        if copy.files.digest != copies[0].files.digest:
             raise differing_copy(str(host), plan.model_name, str(plan.home))
     return replace(plan, hosts=tuple(map(_with_copy, plan.hosts, copies)))
 

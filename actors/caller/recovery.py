@@ -12,7 +12,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from actors.caller.replanning import Replanner
-from actors.protocol import HostGone, RayLost, ResourcesUnavailable, Supervision, WorkerFailure
+from actors.protocol import (
+    HostGone,
+    NewcomerFailed,
+    RayLost,
+    ResourcesUnavailable,
+    Supervision,
+    WorkerFailure,
+)
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import DraftModel
 from pipe.errors import InputError, PipelineError
@@ -30,6 +37,7 @@ SOON_SECONDS = 10.0
 MEMORY_SECONDS = 600.0  # a second out-of-memory kill within this time is the last
 POLL_SECONDS = 1.0  # for nodes that come, and for an idle moment
 _RETRY_SECONDS = 5.0  # while no node comes
+_FREEING_SECONDS = 15.0  # for which memory that was ours is waited for
 
 log = logging.getLogger("pipe")
 
@@ -97,6 +105,7 @@ class Recovery:
         self._supervision, self._replanner, self._network = supervision, replanner, network
         self._workers, self._announce = workers, announce
         self._idle_failures, self._cause = 0, ""
+        self._better: Plan | None = None  # for the next restart
         self._ended_caches = workers.experts.ended if workers.experts else {}
         self._out_of_memory_at: float | None = None
         # The supervisor hears of a break from the workers, since closing the links stops them.
@@ -116,11 +125,14 @@ class Recovery:
             while not coordinator.failure:
                 started, served = time.monotonic(), coordinator.stats().micro_batches
                 try:
-                    better = self._serve_until_a_better_plan()
+                    self._serve_until_idle_with_a_better_plan()
                 except WorkerFailure as failure:
                     self._recover(failure, is_soon=time.monotonic() < started + SOON_SECONDS, served=served)
                 else:
-                    self._move_to(better)
+                    self._cause = "the pipeline is moving to a better plan"
+                    coordinator.interrupt(self._cause)
+                    self._dismiss(WorkerFailure(self._cause))
+                    self._restart(out_of_memory=False)
         except (InputError, PipelineError) as error:
             cause = f"{self._cause}, and the pipeline could not be restarted: " if coordinator.outage else ""
             coordinator.fail(f"{cause}{error}")
@@ -129,21 +141,14 @@ class Recovery:
                 coordinator.fail(f"the supervisor failed: {type(error).__name__}: {error}")
                 raise
 
-    def _serve_until_a_better_plan(self) -> Plan:
-        """Returns at the first idle moment at which there is one."""
-        plan, better = self._workers.plan, None
-        while True:
+    def _serve_until_idle_with_a_better_plan(self) -> None:
+        plan = self._workers.plan
+        self._replanner.nodes.note_serving(plan)
+        while not self._better or self.coordinator.longest_request():
             self._supervision.watch(POLL_SECONDS if plan.address else math.inf)
-            if not better and (better := self._replanner.improved(plan)):
+            if not self._better and (better := self._replanner.improved(plan)):
                 log.info("a node has come that gives a better plan, which starts at the next idle moment")
-            if better and not self.coordinator.longest_request():
-                return better
-
-    def _move_to(self, plan: Plan) -> None:
-        self._cause = "the pipeline is moving to a better plan"
-        self.coordinator.interrupt(self._cause)
-        self._dismiss(WorkerFailure(self._cause))
-        self._restart(plan, out_of_memory=False)
+                self._better = better
 
     def _recover(self, failure: WorkerFailure, is_soon: bool, served: int) -> None:
         coordinator = self.coordinator
@@ -166,7 +171,7 @@ class Recovery:
         if self._idle_failures == MAX_IDLE_FAILURES:
             raise PipelineError(f"it broke down {MAX_IDLE_FAILURES} times in a row while idle")
         self._note(failure)
-        self._restart(self._workers.plan, failure.out_of_memory)
+        self._restart(failure.out_of_memory)
 
     def _dismiss(self, failure: WorkerFailure) -> WorkerFailure:
         failure = self._supervision.dismiss(failure)
@@ -175,27 +180,30 @@ class Recovery:
         self._workers.free_expert_cache()
         return failure
 
-    def _restart(self, plan: Plan, out_of_memory: bool) -> None:
-        """Starts workers for the plan, or for another if need be, and waits for what that lacks."""
+    def _restart(self, out_of_memory: bool) -> None:
+        """Starts workers for the same plan, or for another if need be, and waits for what that lacks."""
         coordinator, began, attempts = self.coordinator, time.monotonic(), 0
-        deadline = began + plan.settings.recovery_timeout
+        timeout = self._workers.plan.settings.recovery_timeout
         while not coordinator.failure:
-            is_last_try = time.monotonic() >= deadline
+            waited = time.monotonic() - began
+            is_last_try, settles = waited >= timeout, waited >= min(timeout, _FREEING_SECONDS)
             least_context = 0 if is_last_try else coordinator.longest_request() + 1
+            plan, self._better = self._better or self._workers.plan, None
             try:
-                self._start(self._replanner.after_failure(plan, out_of_memory, least_context))
+                self._start(self._replanner.after_failure(plan, out_of_memory, least_context, settles))
             except WorkerFailure as again:
                 failure = self._supervision.dismiss(again)
                 out_of_memory |= failure.out_of_memory
-                attempts += is_last_try or not isinstance(failure, HostGone)
+                attempts += is_last_try or not isinstance(failure, HostGone | NewcomerFailed)
                 if attempts == MAX_ATTEMPTS:
                     raise PipelineError(f"at the last of {attempts} attempts, {described(failure)}") from None
                 self._note(failure)
             except ResourcesUnavailable as lack:
                 if is_last_try:
-                    waited = f"after a wait of {plan.settings.recovery_timeout} s for {lack.awaited}"
-                    raise PipelineError(f"{waited} (--recovery-timeout), {lack}") from None
-                self._wait(lack, deadline)
+                    raise PipelineError(
+                        f"after a wait of {timeout} s for {lack.awaited} (--recovery-timeout), {lack}"
+                    ) from None
+                self._wait(lack, began + timeout)
             else:
                 log.info("the pipeline is back, after %.1f s", time.monotonic() - began)
                 return
@@ -203,7 +211,12 @@ class Recovery:
     def _start(self, plan: Plan) -> None:
         if plan is not self._workers.plan:
             self._announce(plan)
-        self._workers = workers = LinkedWorkers(self._supervision, plan, self._network)
+        try:
+            self._workers = workers = LinkedWorkers(self._supervision, plan, self._network)
+        except (InputError, PipelineError) as error:
+            if self.coordinator.failure or not self._replanner.nodes.ban_newcomers(plan, str(error)):
+                raise
+            raise (error if isinstance(error, HostGone) else NewcomerFailed(str(error))) from None
         if workers.experts:
             workers.experts.epoch, workers.experts.ended = len(self._ended_caches), self._ended_caches
         self.coordinator.relink(plan, workers.first_stage, workers.last_stage, workers.experts)
@@ -218,7 +231,7 @@ class Recovery:
         while time.monotonic() < end and not self.coordinator.failure:
             time.sleep(POLL_SECONDS)
             with suppress(RayLost, ResourcesUnavailable):  # the next try says so
-                if self._replanner.nodes_have_changed():
+                if self._workers.plan.address and self._replanner.nodes.have_changed():
                     return
 
     def _note(self, failure: WorkerFailure) -> None:

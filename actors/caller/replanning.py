@@ -9,17 +9,17 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from actors.caller.fetching import expected_stamps, is_on_hub, with_shards
+from actors.caller.fetching import expected_stamps, is_on_hub
+from actors.caller.known_nodes import KnownNodes
 from actors.cluster.address import answers_to
 from actors.protocol import ClusterSurvey, ResourcesUnavailable, Supervision, SurveyRequest
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
-from pipe.formats.io.direct import FileStamp
 from pipe.formats.locate import open_model
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
@@ -29,7 +29,7 @@ from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 from pipe.settings.manual import Manual
 
-_GIVEN_UP = ", which Ray has given up and which needs a new `ray start`"
+_REMEMBERED_WARNINGS = 64
 _WORTH_A_RESTART = 1.1  # in the estimated speed
 # A node that has just joined may not offer all that it has yet. The pause doubles after each survey.
 _FIRST_PAUSE_SECONDS, _SETTLED_SECONDS, _LONGEST_PAUSE_SECONDS = 4.0, 16.0, 300.0
@@ -55,87 +55,80 @@ class Replanner:
         self._supervision, self._first = supervision, planned
         # Requests were accepted against the context.
         self._settings = replace(planned.settings, context=planned.context, runtime="ray")
-        self._request = _survey_request(planned.home.model, planned.model_name, self._settings)
-        self._hosts = planned.surveyed
-        self._stamps: dict[str, tuple[FileStamp, ...]] = {}
-        self._nodes = frozenset(host.node for host in planned.surveyed)
+        request = _survey_request(planned.home.model, planned.model_name, self._settings)
+        self.nodes = KnownNodes(supervision, request, planned)
         self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, math.inf
+        self._warned: list[str] = []
 
     def at_first(self) -> Plan:
-        return self._fetched(self._first)
+        return self.nodes.with_files(self._first)
 
     def around_others(self) -> Plan:
         """Returns a new first plan, for when another job has taken a part of what was free at planning."""
-        self._first = self._fitting(self._open(), self._settings, self._survey(lenient=False))
+        self._first = self._fitting(self._open(), self._settings, self.nodes.survey(lenient=False))
         return self.at_first()
 
-    def after_failure(self, plan: Plan, anew: bool, least_context: int) -> Plan:
-        """Returns the same plan, unless it no longer fits, a better one does, or `anew` is true.
+    def after_failure(self, plan: Plan, anew: bool, least_context: int, settles_for_less: bool) -> Plan:
+        """Returns the same plan if it still fits and `anew` is false, or else a new one.
 
-        No worker may be running. ResourcesUnavailable says what to wait for.
+        No worker may be running. ResourcesUnavailable says what to wait for. Dead workers are slow to free
+        their memory, so with all nodes there, a worse plan is returned only if it `settles_for_less`.
         """
-        found = self._survey() if plan.address else ClusterSurvey([_this_host(plan)], "")
-        is_usable = not anew and _still_fits(plan, found.hosts)
-        if is_usable and len(found.hosts) == len(plan.hosts):
+        self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, time.monotonic() + _FIRST_PAUSE_SECONDS
+        if not anew and self._still_fits(plan):
             return plan
-        checkpoint = self._open()
+        found = self.nodes.survey() if plan.address else ClusterSurvey([_this_host(plan)], "")
+        checkpoint, lost = self._open(), self._lost(found.hosts)
         try:
             fresh = self._fitting(checkpoint, self._on_what_remains(found.hosts), found)
             if fresh.context < least_context:
                 raise InputError(f"only a context of {fresh.context} fits, which an open request exceeds")
+            if not (anew or lost or settles_for_less) and self._is_better(plan, fresh):
+                raise InputError("less is free than before")
         except InputError as error:
-            if is_usable:
-                return plan
-            lost = " and ".join(
-                f"node {host}{'' if host.name in found.listed else _GIVEN_UP}"
-                for host in self._lost(found.hosts)
-            )
-            raise ResourcesUnavailable(str(error), lost or "free memory") from None
-        if is_usable and not self._is_better(fresh, plan):
-            return plan
-        self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, time.monotonic() + _FIRST_PAUSE_SECONDS
-        return self._fetched(fresh)
-
-    def nodes_have_changed(self) -> bool:
-        before = self._nodes
-        if self._first.address:
-            self._nodes = self._supervision.nodes(self._request.nodes, before)
-        return self._nodes != before
+            awaited = " and ".join(f"node {host}{_why_absent(host, found)}" for host in lost)
+            raise ResourcesUnavailable(str(error), awaited or "free memory") from None
+        try:
+            return self._fetched(fresh)
+        except InputError as error:  # the hub too may come back
+            raise ResourcesUnavailable(str(error), "the model's shards") from None
 
     def improved(self, plan: Plan) -> Plan | None:
         """Returns a better plan than the running one, if a node has come or become free."""
-        if self.nodes_have_changed():
+        if self.nodes.have_changed():
             self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, 0
         in_use = frozenset(host.node for host in plan.hosts)
-        if time.monotonic() < self._next_survey or self._nodes <= in_use:
+        if time.monotonic() < self._next_survey or self.nodes.present <= in_use:
             return None
         goes_on = self._pause <= _SETTLED_SECONDS or self._is_better(self._first, plan)
         self._next_survey = time.monotonic() + self._pause if goes_on else math.inf
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         try:
-            found = self._survey(in_use=in_use)
+            found = self.nodes.survey(in_use=in_use)
+            for name, why in found.left_out.items():
+                self._warn_once(f"node {name} is left out: {why}")
             fresh = self._fitting(self._open(), self._on_what_remains(found.hosts), found)
-            return self._fetched(fresh) if self._is_better(fresh, plan) else None
+            if self._is_better(fresh, plan):
+                return self._fetched(fresh, wait=partial(self._supervision.watch, 1.0))
         except InputError as error:
-            log.warning("the plan stays as it is: %s", error)
-            return None
+            self._warn_once(f"the plan stays as it is: {error}")
+        return None
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            log.warning("%s", warning)
+        self._warned = [*self._warned, warning][-_REMEMBERED_WARNINGS:]
+
+    def _still_fits(self, plan: Plan) -> bool:
+        """Looks only at the plan's own hosts, so that no other node holds a recovery up."""
+        if not plan.address:
+            return _fits_on(plan, [_this_host(plan)])
+        addresses = [host.address for host in plan.hosts]
+        are_there = self._supervision.nodes(addresses, ()).issuperset(host.node for host in plan.hosts)
+        return are_there and _fits_on(plan, self.nodes.survey(only=addresses).hosts)
 
     def _open(self) -> Checkpoint:
         return open_model(Path(self._first.home.model)).overridden(self._first.overrides)
-
-    def _survey(self, lenient: bool = True, in_use: frozenset[str] = frozenset()) -> ClusterSurvey:
-        history: dict[str, Any] = {"earlier": self._hosts, "in_use": in_use, "stamps": self._stamps}
-        found = self._supervision.survey(self._request._replace(lenient=lenient, **history))
-        known = {host.node for host in self._hosts}
-        self._hosts = tuple(
-            replace(host, files=host.files.as_before(self._stamps.get(host.name, ())))
-            if host.files and host.node in known
-            else host
-            for host in found.hosts
-        )
-        if not in_use:
-            self._nodes = frozenset(host.node for host in found.hosts)
-        return found._replace(hosts=list(self._hosts))
 
     def _fitting(self, checkpoint: Checkpoint, settings: Settings, found: ClusterSurvey) -> Plan:
         """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink."""
@@ -146,10 +139,12 @@ class Replanner:
         plan.require_fit()
         return replace(plan, settings=first.settings)
 
-    def _fetched(self, plan: Plan) -> Plan:
-        plan = with_shards(self._supervision, plan, self._stamps)
-        self._stamps |= {host.name: host.reads.stamps for host in plan.hosts}
-        return plan
+    def _fetched(self, plan: Plan, wait: Callable[[], None] | None = None) -> Plan:
+        try:
+            return self.nodes.with_files(plan, wait)
+        except InputError as error:
+            self.nodes.ban_newcomers(plan, str(error))
+            raise
 
     def _on_what_remains(self, hosts: Sequence[Host]) -> Settings:
         """Returns the settings without lost nodes' devices, or a manual placement that counted on them."""
@@ -173,6 +168,12 @@ class Replanner:
             new.decode_tokens_per_second > _WORTH_A_RESTART * old.decode_tokens_per_second
             or new.prefill_tokens_per_second > _WORTH_A_RESTART * old.prefill_tokens_per_second
         )
+
+
+def _why_absent(host: HostPlan, found: ClusterSurvey) -> str:
+    if why := found.left_out.get(host.name):
+        return f", which is left out ({why})"
+    return "" if host.name in found.listed else ", which Ray has given up and which needs a new `ray start`"
 
 
 def _nodes_in(plan: Plan) -> set[str]:
@@ -214,7 +215,7 @@ def _this_host(plan: Plan) -> Host:
     )
 
 
-def _still_fits(plan: Plan, hosts: Sequence[Host]) -> bool:
+def _fits_on(plan: Plan, hosts: Sequence[Host]) -> bool:
     present = {host.node: host for host in hosts}
     for number, own in enumerate(plan.hosts):
         host = present.get(own.node)

@@ -5,6 +5,7 @@ gets: a certain one is had by taking GPUs until it comes, and giving the others 
 """
 
 import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -22,11 +23,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.cluster.nodes import Node, living_nodes
 from actors.protocol import ResourcesUnavailable
+from actors.supervisor.actor_group import START_SECONDS_ON_A_CLUSTER
 from pipe.planning.plan import Plan
 from pipe.units import format_size
 
 _GRANT_SECONDS = 4.0
-_NAMING_SECONDS = 60.0  # a worker may have to start first
 # Without this, some versions of Ray hide all GPUs from a task that has asked for none.
 _SEES_ALL_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
 
@@ -105,7 +106,9 @@ class Reservation:
         if not (names and (group := _ask(node, bundle := {"GPU": 1.0}))):
             return False
         strategy = PlacementGroupSchedulingStrategy(group)
-        granted = self._run(lambda: ray.get_gpu_ids(), num_gpus=1, max_calls=0, scheduling_strategy=strategy)
+        granted = self._run(
+            node, lambda: ray.get_gpu_ids(), num_gpus=1, max_calls=0, scheduling_strategy=strategy
+        )
         if granted:
             self._held[node.id, f"cuda:{names.index(str(granted[0]))}"] = _Held(group, bundle)
         else:
@@ -116,18 +119,25 @@ class Reservation:
         """Returns what CUDA calls each GPU that the node offers, or nothing if the node does not tell."""
         if node.id not in self._gpu_names:
             options = {"runtime_env": _SEES_ALL_GPUS, "scheduling_strategy": node.affinity}
-            if (visible := self._run(lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), **options)) is None:
+            if (
+                visible := self._run(node, lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), **options)
+            ) is None:
                 return []
             count = int(node.resources.get("GPU", 0))
             self._gpu_names[node.id] = visible.split(",")[:count] if visible else list(map(str, range(count)))
         return self._gpu_names[node.id]
 
-    def _run(self, function: Callable[[], Any], **options: Any) -> Any:
+    def _run(self, node: Node, function: Callable[[], Any], **options: Any) -> Any:
         """Returns what a task returns, or None if it fails. A lambda travels by value, and needs no pipe."""
-        self._still_busy()
         remote: Any = ray.remote
-        with suppress(RayError):
-            return ray.get(remote(num_cpus=0, **options)(function).remote(), timeout=_NAMING_SECONDS)
+        task = remote(num_cpus=0, max_retries=0, **options)(function).remote()
+        deadline = time.monotonic() + START_SECONDS_ON_A_CLUSTER
+        while not ray.wait([task], timeout=1)[0]:
+            self._still_busy()
+            if time.monotonic() > deadline:
+                raise ResourcesUnavailable(f"Ray started no task on node {node} in time", f"node {node}")
+        with suppress(RayError):  # the node has left
+            return ray.get(task)
         return None
 
     def _release(self, keys: Collection[tuple[str, str]]) -> None:

@@ -28,6 +28,8 @@ _FULLY_MEASURED_NODES = 8  # each further one measures only its link to the call
 def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) -> ClusterSurvey:
     everyone, free = living_nodes(), reservation.free()
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
+    left_out = {node.name: request.banned[node.id] for node in nodes if node.id in request.banned}
+    nodes = [node for node in nodes if node.id not in request.banned]
     members = [_scout(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
     earlier, secret = {host.node: host for host in request.earlier}, Network().secret
     for node, member in zip(nodes, members, strict=True):
@@ -37,20 +39,16 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
         peers = (node.address, secret) if len(nodes) > 1 else None
         group.load(member, scout.survey_node, model, request.stamps.get(node.name, ()), gpus, peers)
     group.until(lambda: all(member.result or member.failure for member in members))
-    found: dict[Member, scout.Findings] = {}
-    for member in members:
-        if member.result and member.result.digest == members[0].result.digest:
-            found[member] = member.result
-        elif not request.lenient:
-            raise differing_copy(str(member.node), request.model, str(nodes[0]))
+    found = _with_the_same_model(members, request)
+    for member in set(members) - found.keys():
+        left_out[member.node.name] = str(member.failure or "its copy of the model differs")
     hosts = {}
     for member, links in _measure_links(group, found, earlier, secret).items():
         node = member.node
         host = _what_is_free(node, found[member].host, free[node.id])
         hosts[node.id] = replace(earlier[node.id] if node.id in request.in_use else host, links=links)
-    return ClusterSurvey(
-        list(hosts.values()), inventory(everyone, free, hosts), {node.name for node in everyone}
-    )
+    listed = {node.name for node in everyone}
+    return ClusterSurvey(list(hosts.values()), inventory(everyone, free, hosts), listed, left_out)
 
 
 def fetch(requests: Mapping[Node, FetchRequest], group: ActorGroup) -> list[Fetched]:
@@ -82,6 +80,18 @@ def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[
 
 def _scout(group: ActorGroup, task: str, node: Node, optional: bool) -> Member:
     return group.add(actor.ScoutActor, f"{task} on node {node}", node, node.affinity, None, optional)
+
+
+def _with_the_same_model(members: Sequence[Member], request: SurveyRequest) -> dict[Member, scout.Findings]:
+    home, found = members[0], {}
+    if (digest := home.result.host.files.digest) != (request.digest or digest):
+        raise InputError(f"{request.own_model} was changed while in use; restart pipe")
+    for member in members:
+        if member.result and member.result.host.files.digest == digest:
+            found[member] = member.result
+        elif not request.lenient:
+            raise differing_copy(str(member.node), request.model, str(home.node))
+    return found
 
 
 def _measure_links(

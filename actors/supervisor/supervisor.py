@@ -149,8 +149,8 @@ class Supervisor:
         self._config, self._show = config, show
         self._installation = installation() if config.address else ""
         self._closed, self._busy = threading.Event(), threading.Lock()
-        self._reservation = Reservation(lambda: show(""))
-        self._group = self._new_group()
+        self._reservation = Reservation(self._keep_watch)
+        self._group, self._is_scouting = self._new_group(), False
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey:
         with self._scouts() as scouts:
@@ -209,12 +209,24 @@ class Supervisor:
     def _scouts(self) -> Iterator[ActorGroup]:
         with self._working():
             scouts = self._new_group()
-            if self._group.members:
-                scouts.meanwhile = lambda: self._actors.watch(0)
+            scouts.meanwhile, self._is_scouting = self._keep_watch, True
             try:
                 yield scouts
+            except PipelineError as error:
+                if self._group.members and any(error is member.failure for member in scouts.members):
+                    raise InputError(str(error)) from None  # no reason to restart the workers
+                raise
             finally:
+                self._is_scouting = False
                 scouts.dismiss(wait=False)
+
+    def _keep_watch(self) -> None:
+        """Gives a sign of life during other work, and raises the failure of any worker that serves."""
+        if self._closed.is_set():
+            raise PipelineError("the pipeline was closed")
+        self._show("")
+        if self._is_scouting and self._group.members:
+            self._actors.watch(0)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -22,7 +22,6 @@ class Findings(NamedTuple):
     """This is what a scout found on its node."""
 
     host: Host
-    digest: str  # of the model, if there are copies to compare
     address: tuple[str, int] | None  # against which other scouts measure their links
 
 
@@ -38,9 +37,9 @@ def survey_node(
     if model:
         checkpoint = open_model(model)
         files = probe_files(checkpoint.shards).as_before(_checksummed(stamps))
-        digest = sampled_digest(checkpoint) if peers else ""
+        files = replace(files, digest=sampled_digest(checkpoint))
     else:
-        files, digest = ModelFiles((), disk=disk_kind(cache_root())), ""
+        files = ModelFiles((), disk=disk_kind(cache_root()))
     host = probe_host(gpus=range(len(gpus)))
     found = host.survey
     numbered = GpuSurvey(
@@ -49,7 +48,7 @@ def survey_node(
         found.absence if gpus and not (found.gpus or found.obstacles) else "Ray has no such card free",
     )
     address = answer_measurements(*peers) if peers else None
-    return Role(Findings(replace(host, files=files, survey=numbered), digest, address))
+    return Role(Findings(replace(host, files=files, survey=numbered), address))
 
 
 def measure_links(addresses: Mapping[str, tuple[str, int]], secret: bytes) -> Role:
@@ -72,7 +71,9 @@ def fetch(request: FetchRequest) -> Fetched:
     files = probe_files(present).as_before(_checksummed(request.stamps)) if present else ModelFiles(())
     # A download is checked against the hub's hash, but each node makes its own conversion.
     is_converted = not checkpoint.path.is_relative_to(cache_root())
-    return Fetched(str(checkpoint.path), files, sampled_digest(checkpoint) if is_converted else "")
+    return Fetched(
+        str(checkpoint.path), replace(files, digest=sampled_digest(checkpoint) if is_converted else "")
+    )
 
 
 def _checksummed(stamps: Sequence[FileStamp]) -> list[FileStamp]:

@@ -97,11 +97,14 @@ class Grammars:
             AllowedCalls(form, allowed, options.requires_call, options.parallel_calls) if allowed else None
         )
         compile_lark = partial(compiler.compile, free_text=is_free, lenient=is_free and not is_promised)
-        compile_it = partial(compile_answer, compile_lark, options.schema, calls, reasoning)
-        matcher = self._compiled(options, repr((options.schema, calls, is_promised)), compile_it)
-        if begun and (not matcher.take(compiler.encode(begun)) or matcher.finished):
-            raise CannotContinue
-        return matcher
+
+        def compile_it() -> "Matcher":
+            matcher = compile_answer(compile_lark, options.schema, calls, reasoning)
+            if begun and (not matcher.take(compiler.encode(begun)) or matcher.finished):
+                raise CannotContinue
+            return matcher.shared() if begun else matcher
+
+        return self._compiled(options, repr((options.schema, calls, is_promised, begun)), compile_it)
 
     def _compiled(
         self, options: GenerationOptions, key: str, compile_it: Callable[[], "Matcher"]
@@ -112,6 +115,7 @@ class Grammars:
                 raise InputError(problem)
             self._last = last = None
             self._last = last = key, compile_it()
+            self._room.kept_grammar = held_by(last[1], options)
         return last[1].copy()
 
     def _lack_of_room_for(self, options: GenerationOptions) -> str | None:
@@ -133,5 +137,10 @@ class Grammars:
         from pipe.text.grammar.matcher import GrammarCompiler
 
         with self._lock:
-            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.free_bytes)
+            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.measure)
             return self._indexed
+
+
+def held_by(matcher: "Matcher | None", options: GenerationOptions) -> tuple[int, int] | None:
+    """Returns which compiled grammar a matcher holds on to, and its bytes."""
+    return (matcher.grammar, compiling_bytes(options) // 2) if matcher else None

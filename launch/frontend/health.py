@@ -2,15 +2,15 @@
 
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from launch.frontend.generation import Generation
 from pipe.engine.coordinator import Coordinator
-from pipe.errors import PipelineError
+from pipe.errors import InputError, PipelineError
 from pipe.protocol.request import Request, UnreadableWeights
 
-PATIENCE_SECONDS = 10.0
-_PAUSE_SECONDS = 1.0
+MOST_FAILURES, _PAUSE_SECONDS = 5, 2.0
 _PROBE_TOKENS = 64  # enough to use most experts
 
 
@@ -21,11 +21,14 @@ class HealthCheck:
         self.trouble: str | None = None  # why requests fail, until one has passed
         self._coordinator, self._checking = coordinator, threading.Lock()
 
-    def after(self, failed: Generation) -> None:
-        if not self._coordinator.failure and self._checking.acquire(blocking=False):
-            if isinstance(failed.error, UnreadableWeights):
-                self.trouble = str(failed.error)
-            threading.Thread(target=self._check, args=(self._probe(failed),), daemon=True).start()
+    def after(self, answer: Generation) -> None:
+        if answer.finish_reason in ("stop", "length", "tool_calls"):
+            self.trouble = None
+        elif answer.error and not self._coordinator.failure:
+            if isinstance(answer.error, UnreadableWeights):
+                self.trouble = str(answer.error)
+            if self._checking.acquire(blocking=False):
+                threading.Thread(target=self._check, args=(answer,), name="pipe-health", daemon=True).start()
 
     def _probe(self, failed: Generation) -> Request:
         """Returns the same tokens after a failed read. Otherwise those may be to blame, and others run."""
@@ -40,17 +43,17 @@ class HealthCheck:
         tokens = [plan.vocab_size * number // (2 * count) for number in range(count)]
         return Request(prompt=tokens or [0], max_tokens=1, cache_prompt=False)
 
-    def _check(self, probe: Request) -> None:
-        coordinator, deadline = self._coordinator, time.monotonic() + PATIENCE_SECONDS
-        while not coordinator.failure:
-            try:
-                list(coordinator.generate(probe))
-            except PipelineError as error:
-                self.trouble = str(error)
-                if time.monotonic() > deadline:
-                    coordinator.fail(f"requests keep failing: {error}")
-                time.sleep(_PAUSE_SECONDS)
-            else:
-                self.trouble = None
-                self._checking.release()
-                return
+    def _check(self, failed: Generation) -> None:
+        coordinator, failures = self._coordinator, 0
+        with suppress(InputError):  # a recovery has just shrunk the context
+            while not coordinator.failure:
+                try:
+                    list(coordinator.generate(self._probe(failed)))
+                    break
+                except PipelineError as error:
+                    self.trouble, failures = str(error), failures + 1
+                    if failures == MOST_FAILURES:
+                        coordinator.fail(f"requests keep failing: {error}")
+                    time.sleep(_PAUSE_SECONDS)
+        self.trouble = None
+        self._checking.release()

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
-from launch.frontend.grammars import CannotContinue, Grammars
+from launch.frontend.grammars import CannotContinue, Grammars, held_by
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
-from launch.frontend.room import RequestRoom, compiling_bytes
+from launch.frontend.room import RequestRoom
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
@@ -21,9 +20,6 @@ from pipe.text.parsing.tools import Tool
 from pipe.text.tokenizer.detokenizer import TextStream, checked_stops
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.tokenizer import TooManyTokens, load_tokenizer
-
-if TYPE_CHECKING:
-    from pipe.text.grammar.matcher import Matcher
 
 
 class Processor:
@@ -68,7 +64,7 @@ class Processor:
                 tokens.append(part)
         stops, matcher = checked_stops(options.stop), self.grammars.plain(options)
         prepared = self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
-        return replace(prepared, grammar=_held_by(matcher, options))
+        return replace(prepared, grammar=held_by(matcher, options))
 
     def chat(self, messages: Messages, options: GenerationOptions) -> PreparedRequest:
         """Prepares the answer to a conversation, which is parsed into reasoning, content and tool calls."""
@@ -161,7 +157,7 @@ class Processor:
             limits = options.reasoning_budget, options.reasoning_budget_message
             constraint = ReasoningBudget(self.tokenizer, reasoning, form, matcher, begun, *limits)
         prepared = self._prepare(tokens, options, constraint, early, shown, opens=not prompt.continued)
-        return replace(prepared, new_parser=new_parser, grammar=_held_by(matcher, options))
+        return replace(prepared, new_parser=new_parser, grammar=held_by(matcher, options))
 
     def _encode(
         self, encode: Callable[..., list[int]], *, before: int = 0, is_last: bool = True
@@ -183,7 +179,3 @@ class Processor:
     @cached_property
     def _control(self) -> SpecialTokens:
         return SpecialTokens(self.tokenizer.control)
-
-
-def _held_by(matcher: "Matcher | None", options: GenerationOptions) -> tuple[int, int] | None:
-    return (matcher.grammar, compiling_bytes(options) // 2) if matcher else None

@@ -14,15 +14,18 @@ _SERVER_BYTES = 8 << 20  # that the process adds once it has planned: modules, t
 _BEYOND_A_DEFAULT_BUDGET = 32 << 20
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+def process_bytes() -> tuple[int, int]:
+    """Returns this process's resident memory, and its allocated memory, touched or not."""
+    pages = Path("/proc/self/statm").read_bytes().split()
+    return int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE
 
 
 class RequestRoom:
     """The room is the RAM for request bodies, queued prompts, grammars and the chat template's work."""
 
     def __init__(self, plan: Plan) -> None:
-        self._at_start = resident_bytes()
+        self._at_start, _ = process_bytes()
+        self.kept_grammar: tuple[int, int] | None = None  # which one, and its bytes
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -37,9 +40,10 @@ class RequestRoom:
     def most_for_a_grammar(self) -> int:
         return self.bytes // 2
 
-    def free_bytes(self) -> int:
-        """Returns by how much this process may still grow, as measured and not as counted."""
-        return self._most_resident - resident_bytes()
+    def measure(self) -> tuple[int, int]:
+        """Returns by how much this process may still grow, and its allocated memory."""
+        resident, allocated = process_bytes()
+        return self._most_resident - resident, allocated
 
     def _own_part(self, plan: Plan) -> int:
         """Returns this process's part of the budget. A larger program that it belongs to adds its own."""

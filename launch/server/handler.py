@@ -100,7 +100,8 @@ class AnswerHandler:
         def parse() -> tuple[Body, int]:
             body = self.body_type.parse(parse_object(content))
             service.unknown_fields.note(body.unknown_fields)
-            return body, min(body.grammar_bytes(defaults), model.room.most_for_a_grammar)
+            grammar = body.grammar_bytes(defaults)
+            return body, grammar if grammar <= model.room.most_for_a_grammar else 0  # then none is compiled
 
         body, grammar = await share.parse(size, items, parse)
         content = b""
@@ -109,7 +110,7 @@ class AnswerHandler:
     def _retire(self, generation: Generation) -> None:
         generation.cancel()
         self.service.tally.record(generation)
-        if generation.error and self.service.health:
+        if self.service.health:
             self.service.health.after(generation)
 
 

@@ -35,9 +35,11 @@ _MOST_BYTES_PER_TOKEN = 32
 _LOOKED_UP = 100
 _BYTES_PER_ITEM, _BYTES_PER_PARSED_ITEM = 450, 256
 _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_NEW_TOKEN, _BYTES_PER_LOGPROB = 56, 400, 800
+_FIRST_SCORED_TOKENS = 128  # whose log-probabilities count from the start
 _BYTES_PER_MATCHER = 1 << 20  # that is running; one that grows far beyond that watches the RAM itself
 _MOST_FOR_QUEUE = 1 / 2  # the rest is for preparing requests, and for answers to grow into
 _WORTH_TRIMMING = 4 << 20
+_ADVICE = "raise --ram, or lower -c or --expert-cache"
 _M_ARENA_MAX = -8
 
 log = logging.getLogger("pipe")
@@ -68,7 +70,7 @@ class RequestMemory:
         self.in_work = 0  # by those that are being prepared
         self.grammars: Counter[tuple[Hashable, int]] = Counter()  # the answers of each, by its key and bytes
         self._working = 0
-        self._work_done = asyncio.Event()
+        self._next_in_line, self._work_done = asyncio.Lock(), asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -83,7 +85,9 @@ class RequestMemory:
     def used(self) -> int:
         """Returns what is held, with each grammar once, and a matcher for each answer that may run."""
         running = min(self.grammars.total(), self.room.plan.parallel)
-        return self.held + sum(size for _, size in self.grammars) + running * _BYTES_PER_MATCHER
+        # The last one is kept for the next request. One that is alone gets its place if need be.
+        kept = [self.room.kept_grammar] if self.room.kept_grammar and len(self.shares) > 1 else []
+        return self.held + sum(size for _, size in {*self.grammars, *kept}) + running * _BYTES_PER_MATCHER
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
@@ -100,11 +104,12 @@ class RequestMemory:
 
     async def work(self, size: int, function: Callable[[], Result]) -> Result:
         """Runs a function that takes `size` bytes on a thread, once other such work has left room."""
-        while self.used + self.in_work + size > self.limit:
-            if not self._working:
-                raise self.refusal(size)
-            self._work_done.clear()
-            await self._work_done.wait()
+        async with self._next_in_line:  # or small work would keep large work waiting
+            while self.used + self.in_work + size > self.limit:
+                if not self._working:
+                    raise self.refusal(size)
+                self._work_done.clear()
+                await self._work_done.wait()
         self._working, self.in_work = self._working + 1, self.in_work + size
         try:
             return await asyncio.to_thread(function)
@@ -118,13 +123,13 @@ class RequestMemory:
         """Returns a 429 if `size` bytes could be had at another time, and else a 413."""
         limit = format_size(self.limit)
         if size <= self.limit and len(self.shares) > 1:
-            message = f"open requests fill the {limit} of RAM that the plan leaves for them; see --ram"
+            message = f"open requests fill the {limit} of RAM that the plan leaves for them; {_ADVICE}"
             return HTTPException(429, message, {"Retry-After": "1"})
         # Clients that can shorten a conversation look for the first words.
         return HTTPException(
             413,
             f"the prompt is too long: this request takes more than the {limit} of RAM that the plan leaves "
-            "for requests. Send less, or raise --ram",
+            f"for requests. Send less, or {_ADVICE}",
         )
 
     def _trim_if_idle(self) -> None:
@@ -149,7 +154,7 @@ class Share:
         most = (
             memory.limit if is_alone else min(_MOST_FOR_QUEUE * memory.limit, memory.limit - memory.in_work)
         )
-        if memory.used > most or (not is_alone and memory.room.free_bytes() < 0):
+        if memory.used > most or (not is_alone and memory.room.measure()[0] < 0):
             raise memory.refusal(self._held)
 
     def hold_body(self, size: int) -> None:
@@ -165,8 +170,9 @@ class Share:
 
     async def prepare(self, size: int, items: int, grammar: int, function: Callable[[], Result]) -> Result:
         merged = min(size, _MOST_BYTES_PER_TOKEN * self._memory.room.plan.context)
-        cost = (_TEMPLATED - _PARSED) * size + _MERGED * merged + _BYTES_PER_PARSED_ITEM * items
-        return await self._memory.work(cost + grammar, function)
+        text = (_TEMPLATED - _PARSED) * size + _BYTES_PER_PARSED_ITEM * items
+        # The prompt is tokenized before the grammar is compiled.
+        return await self._memory.work(text + max(_MERGED * merged, grammar), function)
 
     async def look_up(self, size: int, items: int, function: Callable[[], Result]) -> Result:
         return await self._memory.work(_LOOKED_UP * size + _BYTES_PER_ITEM * items, function)
@@ -179,9 +185,8 @@ class Share:
     def count_tokens(self, generation: Generation) -> None:
         """Counts an answer as it grows, and ends it if RAM has run out."""
         request = generation.request
-        size = len(generation.tokens) * (
-            _BYTES_PER_NEW_TOKEN + _logprob_bytes(request) * (not request.max_tokens)
-        )
+        tokens = len(generation.tokens)
+        size = tokens * _BYTES_PER_NEW_TOKEN + max(tokens - _FIRST_SCORED_TOKENS, 0) * _logprob_bytes(request)
         if self in self._memory.shares and not generation.ended:
             self._add(size - self._counted.get(generation, 0))
             self._counted[generation] = size
@@ -200,8 +205,11 @@ class Share:
 
 
 def _bytes_at_start(request: Request) -> int:
-    """Returns what an answer takes before it grows. Any log-probabilities that it is sure of count now."""
-    scored = (request.max_tokens or 0) + (0 if request.prompt_logprobs is None else len(request.prompt))
+    """Returns what an answer takes before it grows."""
+    scored = (
+        _FIRST_SCORED_TOKENS if request.max_tokens is None else min(request.max_tokens, _FIRST_SCORED_TOKENS)
+    )
+    scored += 0 if request.prompt_logprobs is None else len(request.prompt)
     biases = _BYTES_PER_PARSED_ITEM * len(request.logit_bias)
     prompt = _BYTES_PER_PROMPT_TOKEN * len(request.prompt)
     return _CHOICE_BYTES + prompt + biases + scored * _logprob_bytes(request)

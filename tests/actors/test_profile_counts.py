@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from actors.caller import recovery
+from actors.caller.replanning import Replanner
 from actors.protocol import WorkerFailure
 from launch.output.paging_report import reporting
 from pipe.experts.cache import CacheOwner
@@ -44,7 +45,7 @@ def test_counts_add_up_over_plans_with_other_layers_or_no_cache(moe, tmp_path, m
         raise WorkerFailure("stage 0 died")
 
     supervision = SimpleNamespace(watch=watch, dismiss=lambda cause: cause)
-    replanner = SimpleNamespace(after_failure=lambda *_: plan)
+    replanner = Replanner(supervision, plan)
     reaper = recovery.Recovery(supervision, replanner, Network(), epoch(), print)
     with owners, reporting(reaper.coordinator):
         reaper.run()  # until it gives up, after five epochs

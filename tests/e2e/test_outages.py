@@ -23,6 +23,17 @@ from tests.support.process_tree import wait_for
 HUB_PORTS = (8001, 8002)  # on each node's own loopback
 PROMPTS = ("Once upon a time", "Twice")
 
+# While the file exists that this variable names, a node passes the survey, but no stage loads on it.
+CANNOT_LOAD = """
+def refuse(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".gguf") and os.path.exists(os.environ["BROKEN_WHILE"]):
+        if sys._getframe(1).f_code.co_qualname == "OpenFile._open":
+            raise OSError("a made-up fault")
+
+if "BROKEN_WHILE" in os.environ:
+    sys.addaudithook(refuse)
+"""
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -36,7 +47,7 @@ def cluster(tmp_path_factory):
         "HF_HOME": "/mnt/hf",
         "PIPE_CACHE": "/mnt/cache",
     }
-    with new_cluster(tmp_path_factory.mktemp("cluster"), hub) as cluster:
+    with new_cluster(tmp_path_factory.mktemp("cluster"), hub, CANNOT_LOAD) as cluster:
         cluster.add("alpha")
         cluster.add("beta")
         yield cluster
@@ -152,13 +163,19 @@ def test_a_model_that_needs_both_hosts_outlasts_drops_of_3_and_60_seconds(cluste
         assert "after a wait of 2 s for node beta (10.77.0.2)" in server.log.split("error: ")[1]
 
 
-def test_under_auto_a_new_node_is_used_if_less_is_paged_with_it(cluster, serve, tmp_path):
+def test_under_auto_a_new_node_is_used_once_it_can_serve(cluster, serve, tmp_path):
     model = write_tiny(tmp_path, layers=4, experts=96, used=2, hidden=2048, expert_hidden=2048)
-    wait_for(lambda: not cluster.nodes[1].raylets, "beta to have left")
+    for raylet in cluster.nodes[1].raylets:
+        raylet.kill()
     with serve(model, "auto", "--ram", "380MiB") as server:
         assert "experts of 4 layer(s) paged from disk" in server.log
         expected, logged = list(server.stream("Once", 20)), len(server.log)
-        gamma = cluster.add("gamma")
+        (tmp_path.parent / "gamma is broken").touch()
+        gamma = cluster.add("gamma", BROKEN_WHILE=str(tmp_path.parent / "gamma is broken"))
+        server.await_log(f"(?s)gamma/cpu.*a made-up fault.*{BACK}", logged)
+        assert list(server.stream("Once", 20)) == expected and not gamma.processes("ray::StageActor")
+        logged = len(server.log)
+        (tmp_path.parent / "gamma is broken").unlink()
         server.await_log(f"(?s)gamma/cpu.*{BACK}", logged)
         assert gamma.processes("ray::StageActor") and "4 layer(s) paged" not in server.log[logged:]
         assert list(server.stream("Once", 20)) == expected

@@ -3,6 +3,7 @@
 They are recorded once for each file, in the cache. Nothing reads them while the file keeps its stamp.
 """
 
+import logging
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from pipe.formats.io.direct import FileStamp, OpenFile, ReadPolicy, aligned_byte
 from pipe.native.loader import load_kernels
 
 SECONDS_AT_LOAD = 2.0  # the rest is recorded while the model serves
-_SHARE_WHILE_BUSY = 1 / 50  # of the time
+_SHARE_WHILE_BUSY = 1 / 20  # of the time
 _PIECE_BYTES = 1 << 20
 _SUM_BYTES = 8
 _MOST_TABLES = 1024
@@ -23,10 +24,14 @@ _MOST_TABLES = 1024
 
 def record_at_load(policy: ReadPolicy) -> None:
     deadline = time.monotonic() + SECONDS_AT_LOAD
-    with closing(_record(policy)) as pieces:
-        for _ in pieces:
-            if time.monotonic() > deadline:
-                return
+    try:
+        with closing(_record(policy)) as pieces:
+            any(time.monotonic() > deadline for _ in pieces)
+    except (OSError, InputError) as error:
+        logging.getLogger("pipe").warning(
+            "the model's checksums cannot be recorded, so touching its file will count as changing it: %s",
+            error,
+        )
 
 
 @contextmanager
@@ -35,7 +40,7 @@ def recording(policy: ReadPolicy, is_busy: Callable[[], bool]) -> Iterator[None]
     stopped = threading.Event()
 
     def work() -> None:
-        with closing(_record(policy)) as pieces:
+        with suppress(OSError, InputError), closing(_record(policy)) as pieces:
             for seconds in pieces:
                 if stopped.wait(seconds / _SHARE_WHILE_BUSY if is_busy() else 0):
                     return
@@ -68,10 +73,9 @@ def require_same_start(stamp: FileStamp, size: int, policy: ReadPolicy) -> FileS
 
 
 def _record(policy: ReadPolicy) -> Generator[float, None, None]:
-    """Yields the seconds that each piece took. Without a cache that can be written, it does nothing."""
+    """Yields the seconds that each piece took."""
     for stamp in policy.stamps:
-        with suppress(OSError, InputError):
-            yield from _record_file(stamp, policy)
+        yield from _record_file(stamp, policy)
 
 
 def _record_file(stamp: FileStamp, policy: ReadPolicy) -> Iterator[float]:

@@ -25,6 +25,7 @@ class ModelFiles:
     stamps: tuple[FileStamp, ...]  # of each shard, in order
     direct_refusal: str | None = None  # why they cannot be read around the page cache
     disk: str = FAST_DISK
+    digest: str = ""  # of samples, where nodes compare their copies
 
     def as_before(self, stamps: Iterable[FileStamp]) -> "ModelFiles":
         """Returns the files with their earlier stamps, so that a new plan accepts no new content."""

@@ -11,10 +11,10 @@ from pipe.backends.cuda.sizes import SLABS, slab_bytes
 from pipe.formats.io.direct import ReadPolicy
 from pipe.planning.cost.model import Catalog, Outside, Shape
 from pipe.planning.cost.process_memory import (
-    QUEUE_BYTES,
     coordinator_bytes,
     grammar_bytes,
     prefix_cache_bytes,
+    queue_bytes,
     request_bytes,
     sdnq_bytes,
     worker_bytes,
@@ -38,7 +38,7 @@ from pipe.transport.link import LinkSize
 from pipe.transport.ring import ring_bytes
 
 HEAD_ROWS = 16
-_MOST_FOR_GRAMMARS, _MOST_FOR_QUEUE = 1 / 4, 1 / 24  # of what could be cache on the coordinator's host
+_MOST_FOR_GRAMMARS = 1 / 4  # of what could be cache on the coordinator's host
 _PINNED_FOR_WEIGHTS_AND_LOGITS = 64 << 20  # at most, by a GPU's stage
 _PINNED_COPIES_OF_A_FRAME = 3  # the embedded rows, the requests to the pool, and its replies
 
@@ -163,7 +163,7 @@ class Assembly:
         }
         for_grammars = grammar_bytes(self.catalog.model.vocab_size)
         if _MOST_FOR_GRAMMARS * spare.get(0, 0) >= for_grammars:
-            spare[0] -= for_grammars + min(QUEUE_BYTES, int(_MOST_FOR_QUEUE * spare[0]))
+            spare[0] -= for_grammars + queue_bytes(spare[0])
         if grown := {host: caches[host] + more for host, more in spare.items() if more > 0}:
             plan = self._plan(parts, caches := caches | grown, {})
         if inclusive and (copies := self._room_for_copies(plan)):

@@ -1,5 +1,6 @@
 """This module holds an answer to a grammar, with llguidance. Import this late: the library is large."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -25,6 +26,8 @@ _LIMITS = llguidance.LLParserLimits(
 )
 _USUAL_GROWTH_BYTES = 2 << 20  # of a matcher, over a long answer
 
+MeasureMemory = Callable[[], tuple[int, int]]  # the process's free bytes, and its allocated ones
+
 
 class _Start(NamedTuple):
     """This is a compiled grammar, which all its matchers share."""
@@ -33,7 +36,7 @@ class _Start(NamedTuple):
     mask: bytes
     silent: int  # has a bit for each token that may pass unseen wherever the answer could end
     unconstrained: bytes  # if not empty, the mask once the library has reached one of its limits
-    free_bytes: Callable[[], int]
+    measure: MeasureMemory
 
 
 class Matcher:
@@ -57,12 +60,16 @@ class Matcher:
         copy._grown_bytes, copy._is_abandoned = self._grown_bytes, self._is_abandoned
         return copy
 
+    def shared(self) -> "Matcher":
+        """Returns a matcher at the same place, whose copies cost nothing until they take a token."""
+        return Matcher(self._start._replace(mask=self.mask(), matcher=self._matcher))
+
     def mask(self) -> bytes:
         if self._own is None:
             return self._unconstrained if self._is_abandoned else self._start.mask
-        free = self._start.free_bytes()
+        before = self._start.measure()
         mask = self._own.compute_bitmask()
-        self._watch_growth(free)
+        self._watch_growth(*before)
         if self._has_given_up():
             return self._unconstrained
         if self._silent and self._own.is_accepting():
@@ -90,14 +97,16 @@ class Matcher:
         self._own = self._own or self._start.matcher.deep_copy()
         return self._own
 
-    def _watch_growth(self, free_before: int) -> None:
+    def _watch_growth(self, free_before: int, allocated_before: int) -> None:
         """Gives up once it could not double, as a table or a copy would make it. A lexer never shrinks."""
-        free = self._start.free_bytes()
-        self._grown_bytes += free_before - free
+        free, allocated = self._start.measure()
+        # Other threads move only one of these: a stage touches its KV, or a new stack is allocated.
+        self._grown_bytes += min(free_before - free, allocated - allocated_before, key=abs)
         if self._grown_bytes > max(free, _USUAL_GROWTH_BYTES):
             self._own, self._is_abandoned = None, True
             if not self._unconstrained:
                 raise InputError("the schema or grammar needs more RAM than --ram leaves")
+            logging.getLogger("pipe").warning("an answer's tool calls go unchecked, since RAM has run out")
 
     def _has_given_up(self) -> bool:
         if self._is_abandoned:
@@ -115,9 +124,8 @@ class GrammarCompiler:
     difference whether a model writes a tag as one token, or spells it out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, free_bytes: Callable[[], int] = lambda: sys.maxsize) -> None:
-        """Indexes the vocabulary. `free_bytes` tells by how much the process may still grow."""
-        self._free_bytes = free_bytes
+    def __init__(self, tokenizer: Tokenizer, measure: MeasureMemory = lambda: (sys.maxsize, 0)) -> None:
+        self._measure = measure
         if not tokenizer.stop_tokens:
             raise InputError("this model has no token that ends an answer, so it cannot follow a grammar")
         control = {
@@ -143,7 +151,7 @@ class GrammarCompiler:
         A `lenient` matcher lets the answer go on where another would fail it.
         """
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
-        start = _Start(matcher, b"", self._silent * free_text, b"", self._free_bytes)
+        start = _Start(matcher, b"", self._silent * free_text, b"", self._measure)
         return Matcher(
             start._replace(
                 mask=Matcher(start, matcher).mask(),  # a fault that shows now is still the request's

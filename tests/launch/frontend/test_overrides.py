@@ -149,6 +149,6 @@ def test_the_plan_after_a_breakdown_has_them(moe, monkeypatch):
     monkeypatch.setattr(replanning, "_this_host", lambda plan: host())
     settings = Settings.from_keywords(override_kv=f"{ONE_EXPERT},llama.context_length=int:4096", context=4096)
     plan = plan_model(moe, settings)[1]
-    fresh = replanning.Replanner(None, plan).after_failure(plan, anew=True, least_context=0)
+    fresh = replanning.Replanner(None, plan).after_failure(plan, True, 0, True)
     assert not any("trained length" in warning for warning in fresh.warnings)
     assert open_planned(fresh).mlp.used == 1

@@ -18,6 +18,7 @@ from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.protocol.request import Token
 from pipe.settings import Settings
+from pipe.text.grammar.matcher import GrammarCompiler
 from tests.support.process_tree import wait_for
 from tests.support.serving import PATIENCE, MockEngine, served
 
@@ -37,7 +38,7 @@ def service(model, monkeypatch):
     plan = model.plan
     home = replace(plan.home, ram_bytes=plan.bytes_on("cpu") + grammar_bytes(plan.vocab_size) + 2 * MIB)
     model.room.follow(replace(plan, hosts=(home,)))
-    monkeypatch.setattr("launch.frontend.room.resident_bytes", lambda: 0)
+    monkeypatch.setattr("launch.frontend.room.process_bytes", lambda: (0, 0))
     service = Service(model, "smol", GenerationOptions())
     service.coordinator = MockEngine()
     assert model.room.bytes == 8 * MIB
@@ -85,7 +86,7 @@ def queued_until_refused(service, send, body_of):
 def test_queued_prompts_count(service, send):
     count, refusal = queued_until_refused(service, send, lambda _: {"prompt": [1000] * 4000})
     assert 4 < count < 16 and (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
-    assert "see --ram" in refusal.read().decode()
+    assert "raise --ram" in refusal.read().decode()
 
 
 @pytest.mark.parametrize(("same", "counts"), [(True, range(12, 60)), (False, range(2, 8))])
@@ -101,7 +102,7 @@ def test_a_grammar_counts_once_for_all_who_share_it(service, send, same, counts)
     [
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "word " * 600_000}]}),
         ("/v1/chat/completions", {"messages": HELLO * 4000}),
-        ("/v1/completions", {"prompt": "Hi", "logprobs": 20, "max_tokens": 4000}),
+        ("/v1/completions", {"prompt": [9] * 4000, "logprobs": 20, "echo": True}),
         ("/tokenize", {"content": "1" * 100_000}),
     ],
 )
@@ -130,28 +131,32 @@ def test_a_huge_schema_is_refused_and_as_many_tools_go_unchecked(service, send):
     assert service.coordinator.next_job().request.constraint is None
 
 
-def test_a_matcher_gives_up_once_it_has_grown_by_more_than_is_free(model):
-    from pipe.text.grammar.matcher import GrammarCompiler
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize("allocates", [False, True])
+def test_a_matcher_gives_up_once_it_has_grown_by_more_than_is_free(model, lenient, allocates):
+    """Memory that is touched but not allocated meanwhile is a stage's."""
+    readings = (((20 - step) * MIB, step * MIB * allocates) for step in range(20))
+    compiler = GrammarCompiler(model.tokenizer, lambda: next(readings))
+    matcher, (letter,) = compiler.compile("start: /a+/", lenient=lenient), compiler.encode("a")
 
-    free = iter(range(20 * MIB, 0, -MIB))
-    compiler = GrammarCompiler(model.tokenizer, lambda: next(free))
-    for lenient in (False, True):
-        free = iter(range(20 * MIB, 0, -MIB))
-        matcher, (letter,) = compiler.compile("start: /a+/", lenient=lenient), compiler.encode("a")
+    def is_free_after(count):
+        return set([(matcher.advance(letter), matcher.mask())[1] for _ in range(count)][-1]) == {0xFF}
 
-        def masks(count, matcher=matcher, letter=letter):
-            return [(matcher.advance(letter), matcher.mask())[1] for _ in range(count)]
+    assert not is_free_after(5)
+    if allocates and not lenient:
+        with pytest.raises(InputError, match="more RAM than --ram leaves"):
+            is_free_after(3)
+    else:
+        assert is_free_after(3) == allocates and not matcher.finished
 
-        assert b"\xff" not in masks(5)[-1]
-        if lenient:
-            assert set(masks(3)[-1]) == {0xFF} and not matcher.finished
-        else:
-            with pytest.raises(InputError, match="more RAM than --ram leaves"):
-                masks(3)
+
+def test_log_probabilities_without_a_limit_are_not_counted_before_they_come(service, send):
+    send("POST", "/v1/completions", {"prompt": "Hi", "n": 2, "logprobs": 1})
+    assert [service.coordinator.next_job().request.logprobs for _ in range(2)] == [1, 1]
 
 
 def test_a_process_beyond_its_budget_serves_one_request_at_a_time(service, send, monkeypatch):
-    monkeypatch.setattr("launch.frontend.room.resident_bytes", lambda: 1 << 50)
+    monkeypatch.setattr("launch.frontend.room.process_bytes", lambda: (1 << 50, 0))
     count, refusal = queued_until_refused(service, send, lambda _: {"prompt": "Hi"})
     assert (count, refusal.status) == (1, 429)
 
