@@ -90,7 +90,6 @@ def main() -> None:
             counts = ", ".join(f"{count} x {status}" for status, count in sorted(statuses.items()))
             rows.append([name, counts, f"{max(peaks) / 2**20:.0f}"])
             note(": ".join(rows[-1]))
-        note(server.log)
     print_table(["burst", "statuses", "peak, MiB"], rows)
     sys.exit(not passed)
 

@@ -38,7 +38,7 @@ if os.environ.get("PIPE_IS_NOT_INSTALLED"):
 
 # For each case, prints all log-probabilities of an answer, or why there is none.
 PROGRAM = """
-import json, sys, ray
+import json, os, sys, ray
 from launch.frontend.planning import plan_model
 from launch.frontend.startup import run_plan
 from pipe.settings.sampling import SamplingParams
@@ -58,6 +58,8 @@ def attempt(model, settings, rival=None):
         return str(error)
 
 ray.init(sys.argv[1], logging_level="ERROR")
+if "ONLY_PUBLIC_API" in os.environ:
+    del ray._private.state.available_resources_per_node
 print(json.dumps([attempt(*case) for case in json.loads(sys.argv[2])]))
 """
 
@@ -107,8 +109,10 @@ def moe(folder):
     return random_moe(folder / "moe.gguf", vocab=128)
 
 
-def attempts(cluster, *cases):
-    done = cluster.head.run(sys.executable, "-c", PROGRAM, GCS_ADDRESS, json.dumps(cases, default=str))
+def attempts(cluster, *cases, **environment):
+    done = cluster.head.run(
+        sys.executable, "-c", PROGRAM, GCS_ADDRESS, json.dumps(cases, default=str), **environment
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -216,7 +220,9 @@ def test_two_jobs_share_no_gpu_and_a_stopped_one_leaves_nothing(cluster, tiny, m
         assert {(each["uuid"], each["visible"]) for each in launches} == {(uuid_of(1), uuid_of(1))}
 
         other_gpu = {"devices": "beta/cuda:0", "experts": "pool", "micro_batch": 16, "context": 256}
-        taken, beside = attempts(cluster, (tiny, {"devices": "beta/cuda:1"}), (moe.path, other_gpu))
+        taken, beside = attempts(
+            cluster, (tiny, {"devices": "beta/cuda:1"}), (moe.path, other_gpu), ONLY_PUBLIC_API="1"
+        )
         assert "--devices beta/cuda:1" in taken and "1 of 2 cards (cuda:0" in taken
         assert len(beside) == 6
     finally:

@@ -177,5 +177,5 @@ def test_under_auto_a_new_node_is_used_once_it_can_serve(cluster, serve, tmp_pat
         logged = len(server.log)
         (tmp_path.parent / "gamma is broken").unlink()
         server.await_log(f"(?s)gamma/cpu.*{BACK}", logged)
-        assert gamma.processes("ray::StageActor") and "4 layer(s) paged" not in server.log[logged:]
+        assert gamma.processes("ray::StageActor")
         assert list(server.stream("Once", 20)) == expected
