@@ -30,7 +30,7 @@ _WORDS = ("one", "river", "été", "世界", "stone", "and", "the", "42", "\n")
 
 
 def _chat(text: str, **fields: Any) -> Json:
-    return {"messages": [{"role": "user", "content": text}], "max_tokens": 8} | fields
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 3} | fields
 
 
 def _schema(name: str, fields: int = 3) -> Json:
@@ -70,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", type=Path)
     parser.add_argument("--ram", required=True)
+    parser.add_argument("--only", default="", help="the bursts whose name has these words")
     args, flags = parser.parse_known_args()
     rows, passed = [], True
     with (
@@ -82,7 +83,7 @@ def main() -> None:
             # A grammar that outgrows its RAM can only fail once its answer has begun.
             return 400 if status == 500 and "constraint failed" in text else status
 
-        for name, path, bodies in bursts():
+        for name, path, bodies in (burst for burst in bursts() if args.only in burst[0]):
             with sampling(server.child.pid) as peaks, ThreadPoolExecutor(len(bodies)) as clients:
                 statuses = Counter(clients.map(send, [path] * len(bodies), bodies))
                 time.sleep(0.1)

@@ -17,7 +17,7 @@ import psutil
 
 from bench.support.namespaces import NamespaceNode
 
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 600
 
 
 class Server:

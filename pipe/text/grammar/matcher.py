@@ -48,7 +48,8 @@ class Matcher:
     def __init__(self, start: "_Start", matcher: llguidance.LLMatcher | None = None) -> None:
         self._start, self._own = start, matcher
         self._silent, self._unconstrained = start.silent, start.unconstrained
-        self._grown_bytes, self._is_abandoned = 0, False
+        self._touched = self._allocated = 0  # bytes, during its masks
+        self._is_abandoned = False
 
     @property
     def grammar(self) -> int:
@@ -57,7 +58,8 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         copy = Matcher(self._start, self._own and self._own.deep_copy())
-        copy._grown_bytes, copy._is_abandoned = self._grown_bytes, self._is_abandoned
+        copy._touched, copy._allocated = self._touched, self._allocated
+        copy._is_abandoned = self._is_abandoned
         return copy
 
     def shared(self) -> "Matcher":
@@ -100,9 +102,10 @@ class Matcher:
     def _watch_growth(self, free_before: int, allocated_before: int) -> None:
         """Gives up once it could not double, as a table or a copy would make it. A lexer never shrinks."""
         free, allocated = self._start.measure()
-        # Other threads move only one of these: a stage touches its KV, or a new stack is allocated.
-        self._grown_bytes += min(free_before - free, allocated - allocated_before, key=abs)
-        if self._grown_bytes > max(free, _USUAL_GROWTH_BYTES):
+        self._touched += max(free_before - free, 0)
+        self._allocated += max(allocated - allocated_before, 0)
+        # Other threads mostly move only one of these: a stage touches its KV, or a new stack is allocated.
+        if min(self._touched, self._allocated) > max(free, _USUAL_GROWTH_BYTES):
             self._own, self._is_abandoned = None, True
             if not self._unconstrained:
                 raise InputError("the schema or grammar needs more RAM than --ram leaves")
