@@ -1,5 +1,6 @@
 """This says how much RAM a plan leaves for requests, and whether the process has outgrown its part."""
 
+import ctypes
 import mmap
 import sys
 from pathlib import Path
@@ -10,14 +11,20 @@ from pipe.planning.cost.process_memory import SANDBOX_BYTES, grammar_bytes, pref
 from pipe.planning.plan import Plan
 
 _BYTES_PER_SCHEMA_VALUE, _BYTES_PER_GBNF_CHARACTER = 8 << 10, 256  # while they are compiled
-_SERVER_BYTES = 8 << 20  # that the process adds once it has planned: modules, threads and rings
+_SERVER_BYTES = 4 << 20  # that the process adds once it has planned: modules, threads and rings
 _BEYOND_A_DEFAULT_BUDGET = 32 << 20
+_TRIM_WITHIN_BYTES = 4 << 20
 
 
 def process_bytes() -> tuple[int, int]:
     """Returns this process's resident memory, and its allocated memory, touched or not."""
     pages = Path("/proc/self/statm").read_bytes().split()
     return int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE
+
+
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl has none
+        trim(0)
 
 
 class RequestRoom:
@@ -43,6 +50,9 @@ class RequestRoom:
     def measure(self) -> tuple[int, int]:
         """Returns by how much this process may still grow, and its allocated memory."""
         resident, allocated = process_bytes()
+        if resident > self._most_resident - _TRIM_WITHIN_BYTES:  # some of it may have been freed
+            trim_heap()
+            resident, allocated = process_bytes()
         return self._most_resident - resident, allocated
 
     def _own_part(self, plan: Plan) -> int:

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from launch.frontend.generation import Generation
 from launch.frontend.options import PreparedRequest
-from launch.frontend.room import RequestRoom
+from launch.frontend.room import RequestRoom, trim_heap
 from pipe.protocol.request import Request
 from pipe.units import format_size
 
@@ -53,11 +53,6 @@ def share_one_arena() -> None:
     """
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_ARENA_MAX, 1)
-
-
-def _trim_heap() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # musl has none
-        trim(0)
 
 
 class RequestMemory:
@@ -117,7 +112,7 @@ class RequestMemory:
             self._working, self.in_work = self._working - 1, self.in_work - size
             self._work_done.set()
             if size > _WORTH_TRIMMING:
-                asyncio.get_running_loop().call_soon(_trim_heap)
+                asyncio.get_running_loop().call_soon(trim_heap)
 
     def refusal(self, size: int) -> HTTPException:
         """Returns a 429 if `size` bytes could be had at another time, and else a 413."""
@@ -136,7 +131,7 @@ class RequestMemory:
         """Trims the heap. glibc keeps freed memory, of which grammars and large bodies leave megabytes."""
         if not self.shares:
             gc.collect()  # asyncio leaves each closed connection in a cycle
-            _trim_heap()
+            trim_heap()
 
 
 class Share:

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstring>
-#include <memory>
+#include <functional>
 #include <random>
 #include <string_view>
 #include <system_error>
@@ -22,6 +22,7 @@ using namespace std::chrono_literals;
 // `cp` empties a file before it fills it. A read waits for a writer, but not so long as to seem hung.
 constexpr auto kWriterPause = 500ms;
 constexpr int kMostWriterPauses = 90;
+constexpr auto kSettling = 2s;  // file systems' clocks are coarse, so a younger stamp may hide a later write
 
 struct alignas(kDiskBlock) CheckedBytes {
     uint8_t data[4 * kChecksumBytes];
@@ -42,20 +43,37 @@ uint64_t checksum(const uint8_t* data, uint64_t bytes) {
     return std::hash<std::string_view>()({reinterpret_cast<const char*>(data), bytes});
 }
 
+bool CheckedParts::has(const FileStamp& stamp, uint64_t first, uint64_t count) {
+    const std::lock_guard lock(mutex_);
+    if (stamp != stamp_ || first + count > parts_.size()) return false;
+    return std::all_of(parts_.begin() + first, parts_.begin() + first + count, std::identity());
+}
+
+void CheckedParts::add(const FileStamp& stamp, uint64_t first, uint64_t count) {
+    const auto now = std::chrono::system_clock::now().time_since_epoch();
+    if (now - std::chrono::nanoseconds(stamp.changed_ns) < kSettling) return;
+    const std::lock_guard lock(mutex_);
+    if (stamp != stamp_) parts_.clear();
+    stamp_ = stamp;
+    parts_.resize(std::max<uint64_t>(parts_.size(), first + count));
+    std::fill_n(parts_.begin() + first, count, true);
+}
+
 void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
     if (most_delay_microseconds) {
         thread_local std::minstd_rand random(gettid());
         usleep(random() % most_delay_microseconds);
     }
+    const uint64_t first = offset / kChecksumBytes;
+    const uint64_t count = (offset + bytes + kChecksumBytes - 1) / kChecksumBytes - first;
     FileStamp now = stamp_of(descriptor);
-    if (now == planned) {
+    if (const FileStamp before = now; now == planned || checked->has(now, first, count)) {
         const int error = read_unchecked(offset, bytes, blocks);
         // Writers stamp a file before they change it, so checking afterwards catches a write during the read.
-        if ((now = stamp_of(descriptor)) == planned) return require(error);
+        if ((now = stamp_of(descriptor)) == before) return require(error);
     }
-    const uint64_t first = offset / kChecksumBytes;
-    std::vector<uint64_t> sums((offset + bytes + kChecksumBytes - 1) / kChecksumBytes - first);
-    if (!read_checksums(first, sums.size(), sums.data())) {
+    std::vector<uint64_t> sums(count);
+    if (!read_checksums(first, count, sums.data())) {
         const int error = read_unchecked(offset, bytes, blocks);
         now = stamp_of(descriptor);
         now.changed_ns = planned.changed_ns;  // that alone moves with a file's name, mode or links
@@ -63,7 +81,7 @@ void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
         throw ReadError(path + " was changed or touched before its checksums were recorded; restart pipe");
     }
     for (int pause = 0; pause < kMostWriterPauses; ++pause) {
-        if (read_checked(offset, bytes, blocks, sums.data())) return;
+        if (read_checked(offset, bytes, blocks, sums.data())) return checked->add(now, first, count);
         std::this_thread::sleep_for(kWriterPause);
         const FileStamp before = now;
         if ((now = stamp_of(descriptor)) == before) break;

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 constexpr uint64_t kDiskBlock = 4096;  // direct reads need addresses, offsets and lengths aligned to this
 constexpr uint64_t kChecksumBytes = 64 << 10;  // of a file, for each checksum
@@ -20,6 +23,18 @@ struct FileStamp {
     bool operator==(const FileStamp&) const = default;
 };
 
+// This remembers which parts of a file have matched their checksums under its present stamp.
+class CheckedParts {
+  public:
+    bool has(const FileStamp& stamp, uint64_t first, uint64_t count);
+    void add(const FileStamp& stamp, uint64_t first, uint64_t count);
+
+  private:
+    std::mutex mutex_;
+    FileStamp stamp_ = {};
+    std::vector<bool> parts_;
+};
+
 struct ModelFile {
     int descriptor;  // stays its opener's to close
     std::string path;
@@ -28,6 +43,7 @@ struct ModelFile {
     bool direct;
     bool forget;                  // drop what a buffered read leaves in the page cache
     int most_delay_microseconds;  // simulates a slow and uneven disk
+    std::shared_ptr<CheckedParts> checked = std::make_shared<CheckedParts>();
 
     // Reads a range into the aligned `blocks`, which have room for the whole disk blocks around it: the bytes
     // start at `blocks + offset % kDiskBlock`. Throws unless they are those of the file that was planned.

@@ -25,6 +25,7 @@ _LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,
 )
 _USUAL_GROWTH_BYTES = 2 << 20  # of a matcher, over a long answer
+_NEARLY_FULL_BYTES = 16 << 20
 
 MeasureMemory = Callable[[], tuple[int, int]]  # the process's free bytes, and its allocated ones
 
@@ -105,7 +106,9 @@ class Matcher:
         self._touched += max(free_before - free, 0)
         self._allocated += max(allocated - allocated_before, 0)
         # Other threads mostly move only one of these: a stage touches its KV, or a new stack is allocated.
-        if min(self._touched, self._allocated) > max(free, _USUAL_GROWTH_BYTES):
+        # But filling the heap's holes allocates nothing either, so near the limit touching is enough.
+        grown = self._touched if free < _NEARLY_FULL_BYTES else min(self._touched, self._allocated)
+        if grown > max(free, _USUAL_GROWTH_BYTES):
             self._own, self._is_abandoned = None, True
             if not self._unconstrained:
                 raise InputError("the schema or grammar needs more RAM than --ram leaves")

@@ -135,7 +135,7 @@ def test_a_huge_schema_is_refused_and_as_many_tools_go_unchecked(service, send):
 @pytest.mark.parametrize("allocates", [False, True])
 def test_a_matcher_gives_up_once_it_has_grown_by_more_than_is_free(model, lenient, allocates):
     """Memory that is touched but not allocated meanwhile is a stage's."""
-    readings = (((20 - step) * MIB, step * MIB * allocates) for step in range(20))
+    readings = (((200 - step) * MIB, step * MIB * allocates) for step in range(0, 200, 10))
     compiler = GrammarCompiler(model.tokenizer, lambda: next(readings))
     matcher, (letter,) = compiler.compile("start: /a+/", lenient=lenient), compiler.encode("a")
 

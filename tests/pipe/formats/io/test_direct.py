@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import gguf
@@ -71,6 +72,26 @@ def test_once_touched_a_file_gives_its_first_bytes_or_an_error(tmp_path, monkeyp
         assert read(start, end - start) == content[start:end]
     with pytest.raises(OSError, match="model was changed while in use"):
         read(65535, 2)
+
+
+def test_what_has_matched_is_not_checked_again_until_the_next_change(path, monkeypatch, tmp_path):
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path / "cache"))
+    checksums.record_at_load(policy := ReadPolicy(stamps=(FileStamp.of(path),)))
+    file, table = OpenFile(path, policy), policy.stamps[0].checksums
+
+    def read(offset):
+        return file.read(offset, 9, aligned_bytes(8192)).tobytes()
+
+    os.utime(path, (1, 1))
+    time.sleep(2.1)  # until the stamp can be trusted
+    read(0)
+    table.unlink()
+    assert read(5000) == CONTENT[5000:5009]
+    with pytest.raises(OSError, match="before its checksums"):
+        read(70_000)
+    os.utime(path, (2, 2))
+    with pytest.raises(OSError, match="before its checksums"):
+        read(0)
 
 
 def test_without_checksums_only_a_new_name_or_mode_passes(path):
