@@ -9,6 +9,7 @@ import pickle
 import re
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -40,7 +41,7 @@ from pipe.units import format_size
 
 SILENT_SECONDS = 90.0  # a supervisor that is at work gives signs of life
 _LAST_WORDS_BYTES = 500
-_PYTHON_ERROR = re.compile(r"^[\w.]+(?:Error|Exception): .*", re.MULTILINE)
+_PYTHON_ERROR = re.compile(r"^(?:[\w.]+(?:Error|Exception):|\[Errno \d+\]) .*", re.MULTILINE)
 _FULL_BYTES = 4 << 20  # with less free on its disk, Ray cannot be blamed for a failure
 _NO_UV_RUN = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray would start each worker through `uv run`
 _RAY_SETTINGS = {
@@ -215,7 +216,8 @@ class _SupervisorProcess:
             with self._answers, self._socket, self._log:
                 self._socket.shutdown(socket.SHUT_RDWR)  # reaches the reaper even if a fork holds a copy
             # Until the reaper is reaped, no other process can be given its id.
-            with suppress(ChildProcessError):
+            with suppress(ChildProcessError, ProcessLookupError):
+                os.kill(self._reaper.pid, signal.SIGCONT)  # a stopped one would never end
                 os.waitid(os.P_PID, self._reaper.pid, os.WEXITED | os.WNOWAIT)
             clear(self._reaper.pid, self._directory)
             self._reaper.wait()

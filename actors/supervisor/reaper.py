@@ -56,7 +56,7 @@ def _run(channel: int, directory: Path) -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     supervisor_gone, held_by_supervisor = os.pipe()
-    directory.mkdir(mode=0o700)
+    directory.mkdir(mode=0o700, parents=True)
     try:
         os.chdir(directory)
         if os.fork() == 0:

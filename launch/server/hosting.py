@@ -97,7 +97,9 @@ class _Connection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return self.cycle is None or self.cycle.response_complete
+        return (
+            self.cycle is None or self.cycle.response_complete
+        ) and not self.transport.get_write_buffer_size()
 
     def _await_request(self) -> None:
         if self._closing:
