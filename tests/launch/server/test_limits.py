@@ -198,3 +198,11 @@ def test_a_repeated_warning_is_logged_a_few_times_a_minute():
         record("request 1 failed", 1, logging.INFO)
     )
     assert repeats.filter(record("request 1 failed", WINDOW_SECONDS + 1))
+
+
+def test_in_a_job_a_taken_port_8080_is_blamed_on_kuberay(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(hosting, "_KUBERAY_METRICS_PORT", port := taken.getsockname()[1])
+        monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+        with pytest.raises(InputError, match=r"KubeRay serves Ray's metrics there.*another --port"):
+            hosting.listen("127.0.0.1", port)
