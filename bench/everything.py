@@ -48,6 +48,7 @@ BENCHMARKS = {
     "traffic": "{q4} --ram 450MiB",
     "traffic:ling": "{ling} --ram 1GiB",
     "traffic:ray": "{q4} --ram 900MiB --devices cpu,cpu",
+    "traffic:roomy": "{q4} --ram 1280MiB -c 4096",
     "two_hosts": "{q4} --llama-cpp {llama}",
     "startup": "{smol}",
 }

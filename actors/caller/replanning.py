@@ -51,8 +51,9 @@ def cluster_planner(
 class Replanner:
     """This makes all plans that follow a launch's first, each with that one's settings, context and files."""
 
-    def __init__(self, supervision: Supervision, planned: Plan) -> None:
-        self._supervision, self._first = supervision, planned
+    def __init__(self, supervision: Supervision, planned: Plan, checkpoint: Checkpoint | None = None) -> None:
+        """Takes the planned `checkpoint` if the caller holds it anyway, since a header is megabytes."""
+        self._supervision, self._first, self._checkpoint = supervision, planned, checkpoint
         # Requests were accepted against the context.
         self._settings = replace(planned.settings, context=planned.context, runtime="ray")
         request = _survey_request(planned.home.model, planned.model_name, self._settings)
@@ -128,7 +129,7 @@ class Replanner:
         return are_there and _fits_on(plan, self.nodes.survey(only=addresses).hosts)
 
     def _open(self) -> Checkpoint:
-        return open_model(Path(self._first.home.model)).overridden(self._first.overrides)
+        return self._checkpoint or open_model(Path(self._first.home.model)).overridden(self._first.overrides)
 
     def _fitting(self, checkpoint: Checkpoint, settings: Settings, found: ClusterSurvey) -> Plan:
         """Returns a plan that fits, or raises. A default context took what was spare, so it may shrink."""

@@ -16,6 +16,7 @@ from actors.protocol import ResourcesUnavailable, Supervision, SupervisorConfig,
 from pipe.engine.coordinator import Coordinator
 from pipe.engine.speculation.draft_model import load_draft
 from pipe.errors import InputError, PipelineError
+from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.plan import Plan
 from pipe.transport.network import Network
 
@@ -23,12 +24,14 @@ _LEAST_DESCRIPTORS = 64
 
 
 @contextmanager
-def run_on_ray(plan: Plan, announce: Callable[[Plan], None] = lambda plan: None) -> Iterator[Coordinator]:
+def run_on_ray(
+    plan: Plan, announce: Callable[[Plan], None] = lambda plan: None, checkpoint: Checkpoint | None = None
+) -> Iterator[Coordinator]:
     """Starts the workers, and yields their coordinator. `announce` gets each plan that replaces this one."""
     plan.require_fit()
     network, draft = Network(), load_draft(plan)
     with supervise(plan.address, plan.workers + bool(plan.cache_on(0))) as supervision:
-        replanner = Replanner(supervision, plan)
+        replanner = Replanner(supervision, plan, checkpoint)
         try:
             workers = _start_workers(supervision, replanner, network, announce)
         except WorkerFailure as failure:

@@ -46,4 +46,4 @@ def _start(
         announce(fresh)
         replanned(fresh)
 
-    return run_on_ray(plan, follow)
+    return run_on_ray(plan, follow, checkpoint)
