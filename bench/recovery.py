@@ -23,6 +23,7 @@ import psutil
 from actors.caller.runtime import run_on_ray
 from bench.support import namespaces
 from bench.support.report import median_and_range, note, print_table
+from bench.support.serving.faults import titled
 from launch.frontend.planning import plan_model
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.protocol.request import Request, Token
@@ -89,7 +90,7 @@ def kill_actors(model: str, kills: int) -> list[list[str]]:
         undisturbed = disturb(coordinator, None, "idle").answers
         for number, (moment, kind) in zip(range(kills), itertools.cycle(itertools.product(MOMENTS, KINDS))):
             below = psutil.Process().children(recursive=True)
-            victim = random.Random(number).choice([each for each in below if _is_actor(each, kind)])
+            victim = random.Random(number).choice(titled(below, f"ray::{kind}Actor"))
             outcomes.setdefault((kind, moment), []).append(disturb(coordinator, victim, moment))
             note(f"kill {number + 1} of {kills}")
     rows = []
@@ -126,13 +127,6 @@ def lose_a_node(model: Path) -> float:
         if run.returncode:
             raise RuntimeError("the stream did not outlast the node")
     return max(later - earlier for earlier, later in itertools.pairwise(heard))
-
-
-def _is_actor(process: psutil.Process, kind: str) -> bool:
-    try:
-        return " ".join(process.cmdline()).startswith(f"ray::{kind}Actor")
-    except psutil.NoSuchProcess:
-        return False
 
 
 def main() -> None:

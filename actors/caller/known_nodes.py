@@ -71,7 +71,7 @@ class KnownNodes:
             stamps = self._as_first_run(ModelFiles(host.reads.stamps), host.node, host.name).stamps
             hosts.append(replace(host, reads=replace(host.reads, stamps=stamps)))
             self._stamps[host.name] = stamps
-        return plan if tuple(hosts) == plan.hosts else replace(plan, hosts=tuple(hosts))
+        return replace(plan, hosts=tuple(hosts))
 
     def note_serving(self, plan: Plan) -> None:
         self._proven.update(host.node for host in plan.hosts)

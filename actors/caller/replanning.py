@@ -76,9 +76,10 @@ class Replanner:
         their memory, so with all nodes there, a worse plan is returned only if it `settles_for_less`.
         """
         self._pause, self._next_survey = _FIRST_PAUSE_SECONDS, time.monotonic() + _FIRST_PAUSE_SECONDS
-        if not anew and self._still_fits(plan):
+        here = [] if plan.address else [_this_host(plan)]
+        if not anew and _fits_on(plan, here or self._own_hosts(plan)):
             return plan
-        found = self.nodes.survey() if plan.address else ClusterSurvey([_this_host(plan)], "")
+        found = ClusterSurvey(here, "") if here else self.nodes.survey()
         checkpoint, lost = self._open(), self._lost(found.hosts)
         try:
             fresh = self._fitting(checkpoint, self._on_what_remains(found.hosts), found)
@@ -120,13 +121,11 @@ class Replanner:
             log.warning("%s", warning)
         self._warned = [*self._warned, warning][-_REMEMBERED_WARNINGS:]
 
-    def _still_fits(self, plan: Plan) -> bool:
-        """Looks only at the plan's own hosts, so that no other node holds a recovery up."""
-        if not plan.address:
-            return _fits_on(plan, [_this_host(plan)])
+    def _own_hosts(self, plan: Plan) -> list[Host]:
+        """Surveys only the plan's own nodes, if all are there, so that no other holds a recovery up."""
         addresses = [host.address for host in plan.hosts]
         are_there = self._supervision.nodes(addresses, ()).issuperset(host.node for host in plan.hosts)
-        return are_there and _fits_on(plan, self.nodes.survey(only=addresses).hosts)
+        return self.nodes.survey(only=addresses).hosts if are_there else []
 
     def _open(self) -> Checkpoint:
         return self._checkpoint or open_model(Path(self._first.home.model)).overridden(self._first.overrides)

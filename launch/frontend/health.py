@@ -3,7 +3,6 @@
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from launch.frontend.generation import Generation
 from pipe.engine.coordinator import Coordinator
@@ -34,11 +33,9 @@ class HealthCheck:
         """Returns the same tokens after a failed read. Otherwise those may be to blame, and others run."""
         plan = self._coordinator.plan
         if isinstance(failed.error, UnreadableWeights):
-            tokens = [*failed.prompt, *(token.id for token in failed.tokens)]
-            probe = Request(prompt=tokens[: plan.context - 1], max_tokens=1)
-            return replace(
-                probe, cache_prompt=failed.request.cache_prompt, cache_scope=failed.request.cache_scope
-            )
+            tokens = [*failed.prompt, *(token.id for token in failed.tokens)][: plan.context - 1]
+            caches, scope = failed.request.cache_prompt, failed.request.cache_scope
+            return Request(prompt=tokens, max_tokens=1, cache_prompt=caches, cache_scope=scope)
         count = min(_PROBE_TOKENS, plan.context - 1)
         tokens = [plan.vocab_size * number // (2 * count) for number in range(count)]
         return Request(prompt=tokens or [0], max_tokens=1, cache_prompt=False)

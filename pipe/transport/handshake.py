@@ -27,6 +27,13 @@ def greet(connection: socket.socket, key: bytes) -> None:
         raise ConnectionError("the other end does not know the link's secret")
 
 
+def open_port(host: str) -> socket.socket:
+    """Returns a listener for `admit`, on any free port."""
+    port = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port.setblocking(False)
+    return port
+
+
 def admit(port: socket.socket, key: bytes) -> socket.socket:
     """Returns the first connection to a listener that knows the key. Raises OSError once the port is shut."""
     strangers: dict[int, _Stranger] = {}

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from pipe.transport.handshake import admit, greet
+from pipe.transport.handshake import admit, greet, open_port
 
 _PINGS = 5
 _FIRST_BYTES, _MOST_BYTES = 64 << 10, 16 << 20
@@ -27,8 +27,7 @@ class LinkSpeed(NamedTuple):
 
 def answer_measurements(host: str, secret: bytes) -> tuple[str, int]:
     """Returns an address for `measure`. It is served until this process ends, to peers with the secret."""
-    port = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port.setblocking(False)
+    port = open_port(host)
     threading.Thread(target=_acknowledge, args=(port, secret), name="pipe-link", daemon=True).start()
     return host, port.getsockname()[1]
 

@@ -19,7 +19,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from pipe.errors import PipelineError
-from pipe.transport.handshake import admit, greet
+from pipe.transport.handshake import admit, greet, open_port
 from pipe.transport.link import CONNECT_SECONDS, LinkClosed, LinkSize, MalformedMessage, Matrix
 from pipe.transport.slots import Place, Slots, read_message, ring_bytes
 
@@ -35,12 +35,9 @@ class TcpListener:
     def __init__(self, host: str, size: LinkSize, secret: bytes) -> None:
         self._size = size
         try:
-            self._port = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            self._port = open_port(host)
         except OSError as error:
             raise PipelineError(f"could not listen for a link on {host}: {error}") from error
-        self._port.setblocking(False)
         bracketed = f"[{host}]" if ":" in host else host
         self.address = f"{SCHEME}{bracketed}:{self._port.getsockname()[1]}/{secrets.token_hex(8)}"
         self._sender: Future[socket.socket] = Future()

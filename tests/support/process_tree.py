@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import psutil
 
+from bench.support.serving.faults import titled
+
 DEADLINE_SECONDS = 120
 
 
@@ -42,14 +44,7 @@ class Tree:
         return found
 
     def named(self, words):
-        """Those whose program or title holds the words, oldest first."""
-        found = []
-        for process in self.living():
-            with suppress(psutil.NoSuchProcess):
-                command = process.cmdline()
-                if words in " ".join(command[:4] if command and "python" in command[0] else command[:1]):
-                    found.append(process)
-        return found
+        return titled(self.living(), words)
 
     def shared_memory_files(self):
         paths = set()
