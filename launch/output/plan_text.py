@@ -21,6 +21,7 @@ _MARKS = {
     "buffers": "+",
     "expert cache": "%",
     "draft model": "*",
+    "parked state": "~",
     "processes": ":",
     "CUDA": ":",
 }
@@ -36,7 +37,7 @@ def announce(plan: Plan) -> None:
         log.info(
             "%s: %s, %s back end, %d thread(s)", plan.stage_name(index), size, stage.backend, stage.threads
         )
-    for line in (*_links(plan), *(_experts(plan) if plan.caches else ())):
+    for line in (*_links(plan), *_parking(plan), *(_experts(plan) if plan.caches else ())):
         log.info("%s", line)
     for name, shares, limit in memories(plan):
         log.info("%s: %s", name, _usage(shares, limit))
@@ -56,7 +57,7 @@ def describe(plan: Plan) -> str:
     paragraphs = [
         f"{_summary(plan)}\n{plan.context_note}".strip(),
         table(rows),
-        printable("\n".join([*_links(plan), *_experts(plan)]), keep="\n"),
+        printable("\n".join([*_links(plan), *_parking(plan), *_experts(plan)]), keep="\n"),
         f"{table(bars)}\n{legend}",
         printable(_speed(plan), keep="\n"),
     ]
@@ -89,6 +90,11 @@ def _links(plan: Plan) -> Iterator[str]:
     for (one, other), speed in speeds.items():
         latency, rate = _rate(2000 * speed.latency_seconds), _rate(8e-6 * speed.bytes_per_second)
         yield f"link between {one} and {other}: {latency} ms round trip, {rate} Mbit/s"
+
+
+def _parking(plan: Plan) -> Iterator[str]:
+    if (parking := plan.parking) and parking.folder:
+        yield f"conversations are saved in {parking.folder}, up to {format_size(parking.folder_bytes)}"
 
 
 def _experts(plan: Plan) -> Iterator[str]:
@@ -153,6 +159,7 @@ def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
             shares["weights" if cache.filled else "expert cache"] += cache.bytes - cache.copy_bytes
             shares["expert cache"] += cache.copy_bytes
         shares["draft model"] = plan.draft_bytes(number)
+        shares["parked state"] = host.parking_bytes
         shares["processes"] = host.process_bytes
         yield plan.device_name("RAM", number), shares, host.ram_bytes
 

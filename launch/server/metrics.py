@@ -28,6 +28,7 @@ _GAUGES = {
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens computed, replays included",
     "cached_tokens": "Prompt tokens reused",
+    "restored_tokens": "Prompt tokens brought back from RAM or disk",
     "generated_tokens": "Tokens generated",
     "drafted_tokens": "Drafts sent to be checked",
     "accepted_tokens": "Drafts that were right",

@@ -1,7 +1,8 @@
 """This is the interface between a stage and its back end."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from pipe.backends.pool_client import PoolClient
 from pipe.experts.cache import ExpertCache, Uses
 from pipe.experts.mailbox import Mailbox
-from pipe.formats.io.direct import ReadPolicy
+from pipe.formats.io.direct import Bytes, ReadPolicy
 from pipe.program.batch import Chunk, StateCopy
 from pipe.program.ops import Experts
 from pipe.program.program import ALL_LAYERS
@@ -105,10 +106,24 @@ class Backend(Protocol):
     def copy_state(self, copy: StateCopy) -> None:
         """Copies a block, between micro-batches. The group may be one that this stage has no layer of."""
 
+    def block_bytes(self, group: str) -> int:
+        """Returns the size of one block in all of this stage's layers of a state group."""
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        """Copies a block out, between micro-batches. Each back end has a layout of its own."""
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        """Copies into a block what `read_state` gave."""
+
     def expect_traffic(self, memory: memoryview) -> None:
         """Announces memory that streams or outputs will lie in. It stays mapped until `close`."""
 
     def close(self) -> None: ...
+
+
+def split_block(content: Bytes, sizes: Sequence[int]) -> Iterator[Bytes]:
+    """Yields the consecutive parts of a block's bytes that have these sizes."""
+    return (content[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True))
 
 
 def forward(backend: Backend, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:

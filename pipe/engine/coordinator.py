@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,7 @@ from functools import partial
 
 from pipe.engine.dispatcher import Dispatcher, Stats
 from pipe.engine.request_state import Event as Event
-from pipe.engine.request_state import Listener, OnPrefill, RequestState
+from pipe.engine.request_state import Listener, OnPrefill, OnProgress, RequestState
 from pipe.engine.speculation.draft_model import Drafter, DraftModel
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
@@ -30,6 +31,8 @@ from pipe.protocol.request import Prefill, Request, Token
 from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 
 _CONSTRAINT_THREADS = 32  # started on demand; so many slow constraints would delay the other constrained ones
+
+MOST_SAVING_SECONDS, _SAVING_POLL_SECONDS = 10.0, 0.01  # at closing, for --cache-dir
 
 
 class Coordinator:
@@ -71,16 +74,20 @@ class Coordinator:
         return self._dispatcher.busy_seconds
 
     def submit(
-        self, request: Request, listener: Listener, on_prefill: OnPrefill | None = None
+        self,
+        request: Request,
+        listener: Listener,
+        on_prefill: OnPrefill | None = None,
+        on_progress: OnProgress | None = None,
     ) -> Callable[[], None]:
         """Queues a request, and returns a function that cancels it.
 
-        The listener gets each token up to one with a `finish`, or else an error. It and `on_prefill` are
+        The listener gets each token up to one with a `finish`, or else an error. It and the others are
         called in order on the coordinator's threads, never within this call, and must not block.
         """
         plan = self.plan
         request.check(plan.context, plan.vocab_size)
-        state = RequestState(request, listener, on_prefill)
+        state = RequestState(request, listener, on_prefill, on_progress)
         with self._lock:
             if self.failure:
                 raise PipelineError(str(self.failure))
@@ -172,7 +179,12 @@ class Coordinator:
         self.failed.set_result(None)
 
     def close(self) -> None:
-        self.fail("the pipeline was closed")
+        deadline = time.monotonic() + MOST_SAVING_SECONDS
+        try:
+            while self._links and self._dispatcher.is_saving and time.monotonic() < deadline:
+                time.sleep(_SAVING_POLL_SECONDS)
+        finally:
+            self.fail("the pipeline was closed")
         for thread in (*self._threads, *([self._drafter.thread] if self._drafter else ())):
             if thread is not threading.current_thread():
                 thread.join()

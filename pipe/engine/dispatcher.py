@@ -1,5 +1,6 @@
 """The dispatcher turns requests into micro-batches, and results into tokens. It has no link or thread."""
 
+import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible
@@ -28,9 +29,11 @@ from pipe.protocol.messages import (
     Sample,
     StageTimes,
 )
-from pipe.protocol.request import Prefill, Token, UnreadableWeights
+from pipe.protocol.parking import TransferReport
+from pipe.protocol.request import Prefill, PromptProgress, Token, UnreadableWeights
 from pipe.protocol.sizes import room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
+from pipe.scheduler.parking import ParkingLimits
 from pipe.scheduler.scheduler import Limits, Scheduler
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.scheduler.tuner import Tuner
@@ -79,7 +82,8 @@ def _make_micro_batch(
                 samples.append(state.sample_request(rows - 1))
                 sent.sampled.append(sequence)
     hints = _discard_hints(batch, in_flight) if sent.overlapped else (False, 0)
-    return MicroBatch(batch.chunks, batch.copies, samples + draft_samples, prompt_logprobs, *hints)
+    samples += draft_samples
+    return MicroBatch(batch.chunks, batch.copies, samples, prompt_logprobs, *hints, False, batch.transfers)
 
 
 def _discard_hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> tuple[bool, int]:
@@ -106,6 +110,7 @@ class Stats(NamedTuple):
     # The rest only grow, across recoveries too.
     prompt_tokens: int  # computed, replays included
     cached_tokens: int
+    restored_tokens: int  # that were parked in RAM or on disk
     generated_tokens: int
     drafted_tokens: int
     accepted_tokens: int  # of those
@@ -122,6 +127,7 @@ def plan_limits(plan: Plan) -> Limits:
     blocks = {group: capacity.blocks(group) for group in (FULL, *plan.state_groups)}
     room = room_for_sequences(link, capacity)
     drafts = (plan.speculation.rows, plan.speculation.spare_states) if plan.speculation else (0, 0)
+    on_cpus, parking = all(stage.backend == "cpu" for stage in plan.stages), plan.parking
     return Limits(
         plan.workers,
         link.slots,
@@ -131,7 +137,10 @@ def plan_limits(plan: Plan) -> Limits:
         plan.window,
         room,
         *drafts,
-        rounds_alike=all(stage.backend == "cpu" for stage in plan.stages),
+        rounds_alike=on_cpus,
+        # A lone CPU's chunks take so long that a queued one would only keep a short request waiting.
+        queues_prefill=plan.workers > 1 or not on_cpus,
+        parking=ParkingLimits(parking.block_bytes, parking.keys, parking.saved_blocks) if parking else None,
     )
 
 
@@ -153,6 +162,11 @@ class Dispatcher:
         self._isolator = FaultIsolator()
         self._fixed_micro_batches: int | None = None
         self._reset(plan)
+
+    @property
+    def is_saving(self) -> bool:
+        """Says whether some state has yet to reach the disk."""
+        return bool((parking := self._scheduler.parking) and parking.is_saving)
 
     def add(self, state: RequestState) -> None:
         self.states[state] = None
@@ -189,14 +203,19 @@ class Dispatcher:
         """Takes the result of the oldest micro-batch in flight."""
         sent = self._in_flight.popleft()
         batch, overlapped = sent.batch, sent.overlapped or bool(self._in_flight)
-        self._counts["micro_batches"] += 1
+        self._counts["micro_batches"] += bool(batch.chunks)
         if isinstance(result, BatchFailed):
             self._retire(batch, batch.sequences, result.cause, UnreadableWeights)
+            return
+        if result.report and result.report.warning:
+            self.outbox.append(partial(logging.getLogger("pipe").warning, "%s", result.report.warning))
+        if not batch.chunks:
+            self._scheduler.retire(batch, report=result.report)
             return
         timing = self._time(sent, list(result.times))
         self.outbox.extend(partial(watcher, timing) for watcher in watchers)
         if isinstance(result, BatchSkipped):
-            self._scheduler.retire(batch)
+            self._scheduler.retire(batch, report=result.report)
             return
         self._hand_out(sent, result)
         if self._speculator:
@@ -220,6 +239,7 @@ class Dispatcher:
     def lose_state(self, cause: str) -> None:
         """Counts a break against the requests in flight, and starts all requests again."""
         sequences = {sequence: None for sent in self._in_flight for sequence in sent.batch.sequences}
+        sequences |= {each: None for sent in self._in_flight if (each := sent.batch.restoring)}
         blamed = [self._scheduled[sequence] for sequence in sequences if sequence in self._scheduled]
         for state in blamed:
             if error := self._isolator.blame(state, cause, alone=len(sequences) == 1):
@@ -233,6 +253,7 @@ class Dispatcher:
     def replay(self, plan: Plan) -> None:
         """Starts every request again from its tokens, on stages that hold no state."""
         self._counts["preemptions"] += self._scheduler.preemptions
+        self._counts["restored_tokens"] += self._scheduler.restored_tokens
         for state in self.states:
             state.sequence = None
         self._reset(plan)
@@ -261,6 +282,7 @@ class Dispatcher:
             held_blocks=sum(pool.count - pool.available for pool in pools.values()),
             prompt_tokens=counts["prompt_tokens"],
             cached_tokens=counts["cached_tokens"],
+            restored_tokens=counts["restored_tokens"] + scheduler.restored_tokens,
             generated_tokens=counts["generated_tokens"],
             drafted_tokens=counts["drafted_tokens"],
             accepted_tokens=counts["accepted_tokens"],
@@ -339,7 +361,9 @@ class Dispatcher:
         broken = [sequence for sequence in non_finite if sequence not in batch.draft_chunks]
         broken += [sequence for sequence, sample in samples.items() if sample is None]
         broken += [sequence for sequence, scored in logprobs.items() if None in scored]
-        self._retire(batch, broken, _NOT_NUMBERS)
+        self._retire(batch, broken, _NOT_NUMBERS, report=result.report)
+        for sequence in batch.sequences[batch.decodes :]:
+            self._report_progress(sequence)
         for sequence, scored in logprobs.items():
             if state := self._scheduled.get(sequence):
                 state.add_prompt_logprobs([each for each in scored if each])
@@ -368,8 +392,22 @@ class Dispatcher:
                     self._answer(state, sample, verifies=True)
         return following
 
-    def _retire(self, batch: Batch, broken: list[Sequence], cause: str, kind: type = PipelineError) -> None:
-        self._scheduler.retire(batch, broken)
+    def _report_progress(self, sequence: Sequence) -> None:
+        if (state := self._scheduled.get(sequence)) and state.on_progress and not state.prefilled:
+            processed, seconds = sequence.done, time.perf_counter() - (state.began or 0.0)
+            progress = PromptProgress(len(state.tokens), state.cached_tokens, processed, seconds)
+            if sequence.running:
+                self.outbox.append(partial(state.on_progress, progress))
+
+    def _retire(
+        self,
+        batch: Batch,
+        broken: list[Sequence],
+        cause: str,
+        kind: type = PipelineError,
+        report: TransferReport | None = None,
+    ) -> None:
+        self._scheduler.retire(batch, broken, report)
         for sequence in broken:
             if state := self._scheduled.get(sequence):
                 self.end(state, cause, kind)

@@ -12,13 +12,14 @@ from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
 from pipe.protocol.messages import PromptLogprobRequest, SampleRequest, pack_sampling
-from pipe.protocol.request import Prefill, PromptToken, Request, Token
+from pipe.protocol.request import Prefill, PromptProgress, PromptToken, Request, Token
 from pipe.protocol.sizes import mask_bytes, sample_request_bytes
 from pipe.scheduler.sequence import Sequence
 
 Event = Token | PipelineError
 Listener = Callable[[Event], None]
 OnPrefill = Callable[[Prefill], None]
+OnProgress = Callable[[PromptProgress], None]
 
 # A named tuple's own constructor is written in Python.
 _quick_sample_request = partial(tuple.__new__, SampleRequest)
@@ -27,8 +28,15 @@ _quick_sample_request = partial(tuple.__new__, SampleRequest)
 class RequestState:
     """This holds what a request has got so far, and makes what the last stage is asked about it."""
 
-    def __init__(self, request: Request, listener: Listener, on_prefill: OnPrefill | None) -> None:
-        self.request, self.listener, self.on_prefill = request, listener, on_prefill
+    def __init__(
+        self,
+        request: Request,
+        listener: Listener,
+        on_prefill: OnPrefill | None,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        self.request, self.listener = request, listener
+        self.on_prefill, self.on_progress = on_prefill, on_progress
         self.tokens = list(request.prompt)
         self.sequence: Sequence | None = None  # while the scheduler has it
         self.admitted_tokens = 0  # that this sequence began with

@@ -130,6 +130,18 @@ class SpeculationPlan:
 
 
 @dataclass(frozen=True)
+class ParkingPlan:
+    """This says where state goes that leaves the KV cache, and how much of it."""
+
+    block_bytes: dict[str, int]  # per state group, in all stages together
+    ram_bytes: tuple[int, ...]  # for each stage
+    keys: int  # the most that the coordinator remembers
+    folder: str | None = None
+    folder_bytes: int = 0  # on each host
+    saved_blocks: int = 0  # of one sequence, that fit there
+
+
+@dataclass(frozen=True)
 class Hits:
     """These are the shares of decoded tokens' routed experts that are found in each place."""
 
@@ -162,6 +174,7 @@ class HostPlan:
     address: str = ""
     node: str = ""  # the cluster's own handle
     gpus: tuple[GpuPlan, ...] = ()
+    parking_bytes: int = 0  # for parked state, and for moving it to and from the disk
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"
@@ -192,6 +205,7 @@ class Plan:
     cache_prompt: bool = True  # requests may reuse the prefixes of earlier ones
     mlock: bool = False
     speculation: SpeculationPlan | None = None
+    parking: ParkingPlan | None = None
     estimate: Estimate | None = None
     model_name: str = ""  # as the user typed it
     link_speeds: tuple[LinkSpeed | None, ...] = ()  # of each link; None within a host
@@ -265,7 +279,8 @@ class Plan:
         total = sum(stage.bytes for stage in stages if stage.device == device)
         if device != "cpu":
             return total
-        total += own.process_bytes + self.draft_bytes(host) + sum(stage.memory.on_host for stage in stages)
+        total += own.process_bytes + own.parking_bytes + self.draft_bytes(host)
+        total += sum(stage.memory.on_host for stage in stages)
         total += sum(cache.bytes for cache in self.caches if cache.host == host)
         return total + sum(pool.memory.total for pool in self.pools if pool.host == host)
 

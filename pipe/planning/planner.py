@@ -15,6 +15,7 @@ from pipe.planning.search.choose_devices import Found, Search
 from pipe.planning.search.choose_sizes import Fit
 from pipe.planning.search.grow_context import cost_of_more, grow_context
 from pipe.planning.search.limits import fits
+from pipe.planning.search.parking import with_parking
 from pipe.settings import Settings
 
 
@@ -36,6 +37,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     if any(stage.adaptive for stage in plan.stages):
         plan = placement.again(sizes, plan, inclusive=True)
     warnings = (*warnings, *remarks(plan, placement))
+    plan = with_parking(plan, placement.catalog.whole)
     return replace(plan, estimate=estimate(plan), warnings=warnings, context_note=note)
 
 

@@ -8,7 +8,7 @@ from pipe.units import ceil_div
 BLOCK_TOKENS = 32  # positions in one block of the paged KV cache
 
 # The state groups. A sequence has a block table in each that its model uses.
-FULL, WINDOWED, RECURRENT = "full", "windowed", "recurrent"
+FULL, WINDOWED, RECURRENT = STATE_GROUPS = "full", "windowed", "recurrent"
 DROPPED = -1  # in a windowed table, a block that no token can see any more
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from pipe.errors import InputError
 from pipe.program.batch import Chunk, StateCopy
+from pipe.protocol.parking import TransferReport, Transfers
 from pipe.protocol.request import PromptToken
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import MalformedMessage, Matrix, Receiver, Sender
@@ -86,6 +87,8 @@ class MicroBatch(NamedTuple):
     follows: bool = False  # this and the one before it hold one chunk each, and this goes on from that
     rejected_before: int = 0  # so many micro-batches just before this one hold only rejected drafts
     skipped: bool = False  # a stage found that its drafts are rejected, so only its copies are made
+    transfers: Transfers | None = None  # made before the copies, and perhaps all that there is to do
+    report: TransferReport | None = None  # of the stages so far
     times: Sequence[StageTimes] = ()  # of the stages so far
     streams: Sequence[Matrix] = ()  # the hidden states from the stage before
 
@@ -97,12 +100,14 @@ class BatchResult(NamedTuple):
     prompt_logprobs: Sequence[Sequence[PromptToken | None]] = ()
     non_finite_chunks: Sequence[int] = ()  # whose hidden states are not numbers
     times: Sequence[StageTimes] = ()
+    report: TransferReport | None = None
 
 
 class BatchSkipped(NamedTuple):
-    """This takes the place of the result of a micro-batch whose drafts were rejected on its way."""
+    """This stands for the result of a micro-batch that has no chunk, or whose drafts were rejected."""
 
     times: Sequence[StageTimes]
+    report: TransferReport | None = None
 
 
 class BatchFailed(NamedTuple):

@@ -61,7 +61,7 @@ class Request:
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     constraint: Constraint | None = None
     cache_prompt: bool = True  # False neither uses the state of other requests nor leaves any
-    cache_scope: str = ""  # only requests of the same scope share state
+    cache_scope: str = ""  # only requests of one scope share state; up to any colon, it names their owner
     speculate: bool = True  # False never sends drafts, as for measuring plain decoding
 
     def check(self, context: int, vocab_size: int) -> None:
@@ -111,6 +111,15 @@ class Prefill(NamedTuple):
     began: float  # time.perf_counter() when its first chunk was sent
     ended: float
     logprobs: list[PromptToken]  # if asked for: from the second token on
+
+
+class PromptProgress(NamedTuple):
+    """This says how far a request's prefill has come."""
+
+    total: int
+    cached: int
+    processed: int  # the cached tokens too
+    seconds: float  # since its first chunk was sent
 
 
 def _check(name: str, value: Any, kind: type, least: float, most: float) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.ops import Experts
+from pipe.protocol.parking import MAX_KEY_BYTES, MAX_LISTED, MAX_PARKS, MAX_RESTORES, MAX_SAVES
 from pipe.settings.sampling import MAX_PENALTY_WINDOW
 from pipe.transport.link import LinkSize
 from pipe.units import ceil_div, round_up
@@ -20,6 +21,10 @@ _FIXED_BYTES = 8192  # the framing, each stage's timing, or a report of failure
 _SEQUENCE_BYTES = 512  # a chunk's framing, its copies of state and its sampling settings
 _PAIR = 1 + _INTEGER + _FLOAT  # a token with its bias or log-probability
 TABLE_BYTES_PER_BLOCK = 2 * _INTEGER  # in the full and the windowed group
+_TRANSFER = 3 + MAX_KEY_BYTES + _INTEGER
+_WARNING_BYTES = 4096
+_TRANSFERS_BYTES = (MAX_PARKS + MAX_SAVES + 3 * MAX_RESTORES) * _TRANSFER + _WARNING_BYTES
+_REPORT_BYTES = (MAX_LISTED + MAX_RESTORES) * _TRANSFER + _WARNING_BYTES
 _MAILBOX_HEADER_BYTES, _MATRIX_ALIGNMENT = 1280, 256
 
 # A header has room for the largest sequence and for many usual ones. The scheduler fills it no further.
@@ -43,7 +48,7 @@ def room_for_sequences(link: LinkSize, capacity: Capacity) -> int:
 
 def _common_bytes(capacity: Capacity) -> int:
     """Returns the fixed part of a header, with each row's token and the next one to be scored."""
-    return _FIXED_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
+    return _FIXED_BYTES + _TRANSFERS_BYTES + 2 * capacity.micro_batch_tokens * _INTEGER
 
 
 def micro_batches_in_flight(workers: int) -> int:
@@ -71,7 +76,7 @@ def size_links(
         + min(sequences, _LARGE_SEQUENCES) * large
     )
     pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.micro_batch_tokens * (MAX_PROMPT_LOGPROBS + 1)
-    results = _FIXED_BYTES + pairs * _PAIR
+    results = _FIXED_BYTES + _REPORT_BYTES + pairs * _PAIR
     between = LinkSize(slots, work, 4 * capacity.micro_batch_tokens * sum(stream_widths))
     return (LinkSize(slots, work, 0), *[between] * (stages - 1), LinkSize(slots, results, 0))
 

@@ -7,24 +7,26 @@ from collections.abc import Mapping
 
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, FULL, RECURRENT, WINDOWED, StateCopy, Window, blocks_for
 from pipe.scheduler.block_pool import BlockPool
+from pipe.scheduler.parking import Parking
 from pipe.scheduler.prefix_cache import PrefixCache, PrefixMatch
+from pipe.scheduler.restoring import Restorer
 from pipe.scheduler.sequence import Batch, Sequence, Snapshot
 
 
 class StateTables:
     """This changes the tables: what a sequence shares, takes, drops and leaves for prefix caching."""
 
-    def __init__(self, blocks: Mapping[str, int], window: Window | None) -> None:
+    def __init__(self, blocks: Mapping[str, int], window: Window | None, parking: Parking | None) -> None:
         self.pools = {group: BlockPool(count) for group, count in blocks.items()}
         self._window = window
-        self._cache = PrefixCache(self.pools, window)
+        self._cache = PrefixCache(self.pools, window, parking)
+        self.restorer = Restorer(parking, self._cache, self.pools, window) if parking else None
         self._paged_groups = [group for group in blocks if group != RECURRENT]
 
     def match(self, sequence: Sequence) -> PrefixMatch:
         if not sequence.caches:
             return PrefixMatch()
-        limit = min(len(sequence.tokens) - 1, sequence.reusable)
-        return self._cache.match(sequence.tokens, limit, sequence.scope)
+        return self._cache.match(sequence.tokens, sequence.most_reused, sequence.scope)
 
     def open(self, sequence: Sequence, match: PrefixMatch, stop: int, batch: Batch) -> bool:
         """Gives a sequence the matched state, and room for a first chunk of `batch` up to `stop`.
@@ -107,6 +109,9 @@ class StateTables:
         """Offers what has come back for reuse, and drops the windowed blocks that no later row can see."""
         self._store(sequence)
         if self._window:
+            while sequence.windows and sequence.windows[0] <= sequence.done:
+                self._cache.keep_window(sequence.path, sequence.windows[0])
+                sequence.windows = sequence.windows[1:]
             table = sequence.tables[WINDOWED]
             unseen = self._window.first_visible(sequence.done) // BLOCK_TOKENS
             if unseen and table[unseen - 1] != DROPPED:
@@ -118,6 +123,10 @@ class StateTables:
         self._store(sequence)
         if RECURRENT in self.pools:
             self.keep_snapshot(Snapshot(sequence, sequence.done, sequence.tables[RECURRENT][0]))
+        for length in (*sequence.windows, sequence.done):  # it may end before it has settled
+            if length <= sequence.done:
+                self._cache.keep_window(sequence.path, length - length % BLOCK_TOKENS)
+        self._cache.renew(sequence.path)
         for group in self._paged_groups:
             self._release(group, sequence.tables[group][::-1])  # so that it is evicted from its end
         sequence.tables, sequence.path, sequence.fed, sequence.done = {}, [], 0, 0

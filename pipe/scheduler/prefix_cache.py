@@ -4,14 +4,17 @@ Nodes are keyed by the tokens themselves, not by a hash, so no prompt can be giv
 scope has a tree of its own, since a hit tells that somebody has sent those tokens before.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, FULL, RECURRENT, WINDOWED, Window, blocks_for
+from pipe.protocol.parking import digest_after, root_digest, state_key
 from pipe.scheduler.block_pool import BlockPool
+from pipe.scheduler.parking import Parking
 
 Key = tuple[int, ...]
+Offer = Callable[[bytes, int], None]  # takes the key of some state, and its block
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +26,8 @@ class PrefixNode:
     children: dict[Key, "PrefixNode"] = field(default_factory=dict)
     blocks: dict[str, int] = field(default_factory=dict)  # its KV, per group; the windowed one may be gone
     snapshots: dict[Key, int] = field(default_factory=dict)  # recurrent state after some further tokens
+    digest: bytes = b""  # of its scope and all tokens up to its end, if it is whole and state is parked
+    parks_window: bool = False  # its windowed KV is near a place where a later prompt is likely to resume
 
 
 class PrefixMatch(NamedTuple):
@@ -37,8 +42,10 @@ class PrefixMatch(NamedTuple):
 class PrefixCache:
     """This stores and finds prefixes. It also hands out blocks, since that may mean evicting one."""
 
-    def __init__(self, pools: Mapping[str, BlockPool], window: Window | None) -> None:
-        self._pools, self._window = pools, window
+    def __init__(
+        self, pools: Mapping[str, BlockPool], window: Window | None, parking: Parking | None
+    ) -> None:
+        self._pools, self._window, self._parking = pools, window, parking
         self._roots: dict[str, PrefixNode] = {}  # by scope, while it has any blocks
         self._scopes: dict[PrefixNode, str] = {}  # of each root
         self._homes: dict[tuple[str, int], tuple[PrefixNode, Key]] = {}  # of each kept block
@@ -46,19 +53,27 @@ class PrefixCache:
     def take(self, group: str) -> int:
         pool = self._pools[group]
         if not pool.free:
-            self._evict(group, next(iter(pool.idle)))
+            block = next(iter(pool.idle))
+            if self._parking:
+                self._offer_evicted(group, block, self._parking.park)
+            self._evict(group, block)
         return pool.take_free()
+
+    def whole_blocks(self, tokens: list[int], limit: int, scope: str) -> list[PrefixNode]:
+        """Returns the nodes of the blocks with which tokens[:limit] begin."""
+        path: list[PrefixNode] = []
+        node = self._roots.get(scope)
+        for start in range(0, limit - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            if not (node := node and node.children.get(tuple(tokens[start : start + BLOCK_TOKENS]))):
+                break
+            path.append(node)
+        return path
 
     def match(self, tokens: list[int], limit: int, scope: str = "") -> PrefixMatch:
         """Returns the longest prefix of tokens[:limit] with state in all groups, if it fills a block."""
-        path: list[PrefixNode] = []
-        node, known = self._roots.get(scope) or PrefixNode(None, ()), 0
-        while known + BLOCK_TOKENS <= limit:
-            if not (child := node.children.get(tuple(tokens[known : known + BLOCK_TOKENS]))):
-                break
-            path.append(node := child)
-            known += BLOCK_TOKENS
-        if path and node.children:
+        path = self.whole_blocks(tokens, limit, scope)
+        known = len(path) * BLOCK_TOKENS
+        if path and (node := path[-1]).children:
             rest = tokens[known : min(known + BLOCK_TOKENS, limit)]
             closest = max(reversed(node.children), key=lambda key: _common_length(key, rest))
             path.append(node.children[closest])
@@ -89,6 +104,22 @@ class PrefixCache:
                     self._attach(node, group, table[index])
             if len(key) == BLOCK_TOKENS:
                 path.append(node)
+                if parking := self._parking:
+                    node.digest = node.digest or digest_after(parent.digest, key)
+                    self._save(path[index:] if index < parking.limits.saved_blocks else [], FULL)
+
+    def keep_window(self, path: list[PrefixNode], length: int) -> None:
+        """Has the windowed KV that a sequence needs to resume at `length` parked, unlike the rest of it."""
+        if self._window and self._parking:
+            nodes = path[self._window.first_visible(length) // BLOCK_TOKENS : length // BLOCK_TOKENS]
+            for node in nodes:
+                node.parks_window = True
+            self._save(nodes, WINDOWED)
+
+    def renew(self, path: list[PrefixNode]) -> None:
+        """Counts a sequence as used on disk. Its start comes last, since the rest is useless without that."""
+        if self._parking:
+            self._save(path[: self._parking.limits.saved_blocks][::-1], FULL)
 
     def store_snapshot(self, path: list[PrefixNode], tokens: list[int], length: int, block: int) -> None:
         """Keeps the recurrent state after tokens[:length], whose KV has just been stored."""
@@ -98,10 +129,36 @@ class PrefixCache:
             self._forget(RECURRENT, node.snapshots[key])
         node.snapshots[key] = block
         self._keep(RECURRENT, block, node, key)
+        if self._parking:
+            _offer_snapshot(node, key, self._parking.save)
+
+    def _save(self, nodes: list[PrefixNode], group: str) -> None:
+        assert self._parking
+        for node in nodes:
+            if node.parent and group in node.blocks:
+                self._parking.save(state_key(group, node.digest), node.blocks[group])
+
+    def _offer_evicted(self, group: str, block: int, offer: Offer) -> None:
+        """Offers all the state that goes, or cannot be resumed from, once this block is evicted."""
+        node, key = self._homes[group, block]
+        if group == RECURRENT:
+            _offer_snapshot(node, key, offer)
+            return
+        assert node.parent
+        for tail in node.parent.snapshots:
+            if tail and node.key[: len(tail)] == tail:
+                _offer_snapshot(node.parent, tail, offer)
+        for lost in reversed(_branch(node)) if group == FULL else [node]:
+            if lost.parks_window and WINDOWED in lost.blocks:
+                offer(state_key(WINDOWED, lost.digest), lost.blocks[WINDOWED])
+            if group == FULL and lost.digest:
+                for tail in lost.snapshots:
+                    _offer_snapshot(lost, tail, offer)
+                offer(state_key(FULL, lost.digest), lost.blocks[FULL])
 
     def _root(self, scope: str) -> PrefixNode:
         if scope not in self._roots:
-            root = self._roots[scope] = PrefixNode(None, ())
+            root = self._roots[scope] = PrefixNode(None, (), digest=root_digest(scope))
             self._scopes[root] = scope
         return self._roots[scope]
 
@@ -144,10 +201,7 @@ class PrefixCache:
         del branch.parent.children[branch.key]
         if not branch.parent.children and branch.parent in self._scopes:
             del self._roots[self._scopes.pop(branch.parent)]
-        nodes = [branch]
-        while nodes:
-            node = nodes.pop()
-            nodes += node.children.values()
+        for node in _branch(branch):
             node.parent = None
             for group, block in node.blocks.items():
                 self._forget(group, block)
@@ -161,6 +215,25 @@ class PrefixCache:
     def _forget(self, group: str, block: int) -> None:
         del self._homes[group, block]
         self._pools[group].forget(block)
+
+
+def _branch(first: PrefixNode) -> list[PrefixNode]:
+    """Returns a node and all below it, each before its children."""
+    nodes = [first]
+    for node in nodes:
+        nodes += node.children.values()
+    return nodes
+
+
+def _offer_snapshot(node: PrefixNode, tail: Key, offer: Offer) -> None:
+    """Offers a snapshot, with the KV of the tokens that it has beyond the node."""
+    if tail:
+        holder = next((child for key, child in node.children.items() if key[: len(tail)] == tail), None)
+        if not holder:
+            return
+        for group, block in holder.blocks.items():
+            offer(state_key(group, node.digest, tail), block)
+    offer(state_key(RECURRENT, node.digest, tail), node.snapshots[tail])
 
 
 def _common_length(key: Key, tokens: list[int]) -> int:

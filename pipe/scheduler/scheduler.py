@@ -16,18 +16,19 @@ from pipe.program.batch import (
     blocks_for,
     window_blocks,
 )
+from pipe.protocol.parking import TransferReport
 from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.draft_chunks import DraftChunks, Drafts
+from pipe.scheduler.parking import Parking, ParkingLimits
 from pipe.scheduler.prefix_cache import PrefixMatch
+from pipe.scheduler.resume_points import chunk_cuts, window_points
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.units import ceil_div
 
-# Recurrent state cannot be rewound, so a snapshot is taken this far before a prompt's end. That spans what a
-# template may render otherwise in the next turn.
-TAIL_TOKENS = 8
-_LEAST_BRANCH_GAIN = 2 * BLOCK_TOKENS  # the tokens that a snapshot where two prompts part must save
 _MOST_LEADERS = 2  # one to compute a shared start, and one to take a snapshot at its end
+_MOST_OVERTAKES = 16  # by younger requests, before one that waits holds them all back
+_SHORTEST = 2 * BLOCK_TOKENS  # prompts of fewer tokens count as this long
 _quick_chunk = partial(tuple.__new__, Chunk)  # a named tuple's own constructor is written in Python
 
 
@@ -44,6 +45,8 @@ class Limits(NamedTuple):
     rows_with_drafts: int = 0  # the most in a micro-batch that holds any
     spare_states: int = 0  # recurrent blocks that draft chunks may hold
     rounds_alike: bool = True  # whether a row has the same bits in any micro-batch
+    queues_prefill: bool = True  # whether one more micro-batch than there are workers is worth sending
+    parking: ParkingLimits | None = None
 
 
 class Pace(NamedTuple):
@@ -64,7 +67,9 @@ class Scheduler:
             least = window_blocks(limits.window, limits.blocks[FULL], 1, limits.micro_batch_tokens)
             assert limits.blocks[WINDOWED] >= least, "a lone sequence would wait for ever"
         self.pace = Pace(limits.workers, limits.micro_batch_tokens)
-        self.tables = StateTables(limits.blocks, limits.window)
+        self.parking = Parking(limits.parking) if limits.parking else None
+        self.tables = StateTables(limits.blocks, limits.window, self.parking)
+        self._restorer = self.tables.restorer
         self.preemptions = 0
         self._limits = limits
         self._draft_chunks = DraftChunks(
@@ -78,6 +83,7 @@ class Scheduler:
         self._in_flight = 0
         self._may_admit = False  # something has changed since the queue was last looked at
         self._prefill_is_due = False  # the last micro-batch's decodes left them little or no room
+        self._tokens_out_of_turn = 0  # of prompts, since a micro-batch last took them oldest first
 
     @property
     def running(self) -> int:
@@ -86,6 +92,10 @@ class Scheduler:
     @property
     def decoding(self) -> int:
         return len(self._running) - len(self._prefilling)
+
+    @property
+    def restored_tokens(self) -> int:
+        return self._restorer.restored_tokens if self._restorer else 0
 
     @property
     def takes_drafts(self) -> bool:
@@ -120,6 +130,8 @@ class Scheduler:
             self._stop(sequence)
         else:
             self._waiting.remove(sequence)
+            if self._restorer and self._restorer.sequence is sequence:
+                self._restorer.end()
         self._may_admit = True
 
     def next_batch(self, drafts: Drafts | None = None) -> Batch | None:
@@ -128,10 +140,17 @@ class Scheduler:
             return None
         share = min(ceil_div(self.decoding, self.pace.micro_batches), self._limits.micro_batch_tokens)
         batch = (self._fill(0) if self._prefill_is_due else None) or self._fill(share, drafts)
+        if restorer := self._restorer:
+            if not batch and restorer.has_work and not self._in_flight:
+                batch = Batch()
+            if batch:
+                restorer.add_transfers(batch, waits=not (batch.chunks or self.decoding))
         self._in_flight += bool(batch)
         return batch
 
-    def retire(self, batch: Batch, broken: Iterable[Sequence] = ()) -> None:
+    def retire(
+        self, batch: Batch, broken: Iterable[Sequence] = (), report: TransferReport | None = None
+    ) -> None:
         """Takes a micro-batch back. The state of `broken` sequences is wrong, and the caller removes them."""
         self._in_flight -= 1
         for sequence in broken:
@@ -146,11 +165,15 @@ class Scheduler:
             if sequence.done >= sequence.settle_at:
                 self._settle(sequence)
         self._may_admit |= bool(batch.prompt_tokens)
+        if self._restorer and batch.transfers:
+            self._may_admit |= self._restorer.absorb(batch, report)
 
     def _has_slot(self) -> bool:
         limits = self._limits
         # A queued micro-batch keeps the first stage busy during prefill, but would only delay decodes.
-        most = self.pace.micro_batches if len(self._running) > len(self._prefilling) else limits.slots
+        most = limits.slots if limits.queues_prefill else limits.workers
+        if len(self._running) > len(self._prefilling):
+            most = self.pace.micro_batches
         if self._prefilling or (self._waiting and self._may_admit):
             most = max(most, limits.workers)
         return self._in_flight < min(most + self._draft_chunks.rejected, limits.slots)
@@ -170,8 +193,8 @@ class Scheduler:
         all_grew = self._add_decodes(batch, share)
         allowed = min(micro_batch_tokens, self.pace.prompt_tokens) if self.decoding else micro_batch_tokens
         room = min(allowed, micro_batch_tokens - batch.decode_rows)
-        if self._add_prefills(batch, room) and all_grew and self._may_admit:
-            self._admit(batch, room)
+        if self._prefilling or self._may_admit:
+            self._add_prompts(batch, room, admits=all_grew and self._may_admit)
         crowded = all_grew and (2 * room < allowed or not batch.prompt_tokens)
         self._prefill_is_due = crowded and self._has_prompt_tokens()
         if drafts and all_grew and not batch.prompt_tokens:
@@ -208,38 +231,92 @@ class Scheduler:
         batch.decodes, batch.decode_rows, batch.header_bytes = len(chunks), rows, header_bytes
         return not stuck
 
-    def _add_prefills(self, batch: Batch, room: int) -> bool:
-        """Adds chunks of prefill, oldest first, and returns whether each sequence has had its turn."""
-        for sequence in [each for each in self._prefilling if each.fed < len(each.tokens)]:
-            if not sequence.running:  # preempted by an older one just now
-                return False
-            stop = _chunk_end(sequence, sequence.fed, room - batch.prompt_tokens)
-            if not self._has_room(batch, room, sequence) or not self._grow(sequence, stop, batch):
-                return False
-            self._add_chunk(batch, sequence, stop)
-        return True
+    def _add_prompts(self, batch: Batch, room: int, *, admits: bool) -> None:
+        """Adds chunks of prefill, of the running sequences and of those that can be admitted.
 
-    def _admit(self, batch: Batch, room: int) -> None:
-        for sequence in list(self._waiting) if self.running < self._limits.parallel else ():
+        A prompt that ends ahead of its turn shares the micro-batch with none that does not end in it.
+        """
+        begun = dict.fromkeys(each for each in self._prefilling if each.fed < len(each.tokens))
+        is_open = self.running < self._limits.parallel and not (self.parking and self.parking.is_listing)
+        by_age = [*begun, *(self._waiting if admits and is_open else ())]
+        is_in_turn = len(by_age) < 2 or self._tokens_out_of_turn >= self._limits.micro_batch_tokens
+        longest = sys.maxsize  # that may still be admitted
+        has_overtaken = has_seen_all = False
+        for sequence in by_age if is_in_turn else sorted(by_age, key=self._rank):
             if not self._has_room(batch, room, sequence):
-                return
-            if self.running == self._limits.parallel or sequence.in_flight:
                 break
-            if sequence.lacks_token or _is_computing(sequence.leader):
-                continue
-            match = self.tables.match(sequence)
-            sequence.leader = self._find_leader(sequence, match)
-            if sequence.leader:
-                sequence.leaders_followed += 1
-                continue
-            sequence.cuts, sequence.prefill_end = self._cuts(sequence, match), len(sequence.tokens)
-            stop = _chunk_end(sequence, match.length, room - batch.prompt_tokens)
-            if not self.tables.open(sequence, match, stop, batch):
+            ends_only = has_overtaken or bool(self._restorer and self._restorer.goes_first)
+            if ends_only and self._left(sequence) > room - batch.prompt_tokens:
                 break
-            self._waiting.remove(sequence)
-            sequence.running, self._running[sequence], self._prefilling[sequence] = True, None, None
-            self._add_chunk(batch, sequence, stop)
-        self._may_admit = False
+            before = batch.prompt_tokens
+            if sequence in begun:
+                stop = _chunk_end(sequence, sequence.fed, room - before)
+                if sequence.running and self._grow(sequence, stop, batch):  # or it has just been preempted
+                    self._add_chunk(batch, sequence, stop)
+                else:
+                    admits, longest = False, 0
+            elif len(sequence.tokens) <= longest and not self._admit(batch, room, sequence):
+                longest = 0 if sequence.overtaken >= _MOST_OVERTAKES else len(sequence.tokens) // 2
+            if batch.prompt_tokens > before:
+                older = by_age[: by_age.index(sequence)]
+                if not is_in_turn and any(each not in batch.sequences for each in older):
+                    has_overtaken = True
+                    self._tokens_out_of_turn += batch.prompt_tokens - before
+                for each in older if sequence not in begun else ():
+                    each.overtaken += not each.running
+        else:
+            has_seen_all = True
+        if is_in_turn and batch.prompt_tokens:
+            self._tokens_out_of_turn = 0
+        if admits and (has_seen_all or not is_open):
+            self._may_admit = False
+
+    def _rank(self, sequence: Sequence) -> int:
+        """Puts short prompts first. Those within about a factor of two keep their order."""
+        if not sequence.running and sequence.overtaken >= _MOST_OVERTAKES:
+            return 0
+        return max(self._left(sequence), _SHORTEST).bit_length()
+
+    def _left(self, sequence: Sequence) -> int:
+        """Returns how many tokens of its prompt have yet to be sent. For one that waits, that may change."""
+        if sequence.running:
+            return len(sequence.tokens) - sequence.fed
+        if sequence.uncached is None:
+            cached = self.tables.match(sequence).length
+            parked = self._restorer.find(sequence, cached) if self._restorer else None
+            sequence.uncached = len(sequence.tokens) - (parked.length if parked else cached)
+        return sequence.uncached
+
+    def _admit(self, batch: Batch, room: int, sequence: Sequence) -> bool:
+        """Starts a waiting sequence, or what it waits for. Returns False if there is no room for it."""
+        restorer = self._restorer
+        if self.running == self._limits.parallel or sequence.in_flight:
+            return False
+        if sequence.lacks_token or _is_computing(sequence.leader):
+            return True
+        if restorer and restorer.sequence is sequence:
+            return False  # so that long ones do not take the rest of its blocks
+        match = self.tables.match(sequence)
+        if restorer and (parked := restorer.find(sequence, match.length)):
+            if not restorer.sequence:
+                restorer.begin(sequence, parked, match.length)
+            return False
+        sequence.leader = self._find_leader(sequence, match)
+        if sequence.leader:
+            sequence.leaders_followed += 1
+            return True
+        limits, parks = self._limits, restorer is not None
+        sequence.cuts = chunk_cuts(sequence, match, RECURRENT in limits.blocks, limits.rounds_alike, parks)
+        sequence.windows = window_points(sequence, match) if limits.window and parks else ()
+        sequence.prefill_end = len(sequence.tokens)
+        stop = _chunk_end(sequence, match.length, room - batch.prompt_tokens)
+        if not self.tables.open(sequence, match, stop, batch):
+            return False
+        self._waiting.remove(sequence)
+        sequence.running, self._running[sequence], self._prefilling[sequence] = True, None, None
+        sequence.uncached, sequence.restores = None, 0
+        self._add_chunk(batch, sequence, stop)
+        return True
 
     def _find_leader(self, sequence: Sequence, match: PrefixMatch) -> Sequence | None:
         """Returns a sequence that will soon leave at least a block more of this one's state in the cache."""
@@ -257,20 +334,6 @@ class Scheduler:
             ):
                 return other
         return None
-
-    def _cuts(self, sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
-        """Returns where chunks must end, for snapshots of recurrent state.
-
-        Where rounding depends on the micro-batch, the last token also runs alone, as a cached repeat runs it.
-        """
-        recurrent = RECURRENT in self._limits.blocks
-        if not sequence.caches or (self._limits.rounds_alike and not recurrent):
-            return ()
-        tail = len(sequence.tokens) - (TAIL_TOKENS if recurrent else 1)
-        if tail < BLOCK_TOKENS or tail <= match.length:
-            return ()
-        branches = match.length + _LEAST_BRANCH_GAIN <= match.known <= tail - TAIL_TOKENS
-        return (match.known, tail) if branches and recurrent else (tail,)
 
     def _has_room(self, batch: Batch, room: int, sequence: Sequence) -> bool:
         fits = batch.header_bytes + _header_bytes(sequence) <= self._limits.header_bytes
@@ -290,6 +353,10 @@ class Scheduler:
     def _grow(self, sequence: Sequence, stop: int, batch: Batch) -> bool:
         """Takes blocks up to `stop`, preempting the youngest sequences. Returns False if it must wait."""
         while group := self.tables.short_group(sequence, stop):
+            if self._restorer and self._restorer.sequence:
+                self._restorer.end()
+                self._may_admit = True
+                continue
             youngest = next(reversed(self._running))
             blocks_may_return = self._leaving or (group == WINDOWED and (self._in_flight or batch.chunks))
             if blocks_may_return or self._draft_chunks.rejected or youngest is sequence:
@@ -298,6 +365,7 @@ class Scheduler:
             youngest.lacks_token = youngest.fed == len(youngest.tokens)
             self._stop(youngest)
             self._waiting.appendleft(youngest)
+            youngest.overtaken = _MOST_OVERTAKES  # newcomers would only be preempted in their turn
             self.preemptions += 1
         self.tables.grow(sequence, stop)
         return True

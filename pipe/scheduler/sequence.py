@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipe.program.batch import Chunk, StateCopy
+from pipe.protocol.parking import Transfers
 from pipe.scheduler.prefix_cache import PrefixNode
 
 
@@ -42,6 +43,16 @@ class Sequence:
     settle_at: int = 0  # its blocks need no attention until `done` gets here
     leader: "Sequence | None" = None  # computes the start of its prompt
     leaders_followed: int = 0
+    windows: tuple[int, ...] = ()  # positions ahead whose windowed KV is worth parking
+    # These three count while it waits.
+    uncached: int | None = None  # the tokens that it seemed to need computed
+    overtaken: int = 0  # by younger ones
+    restores: int = 0
+
+    @property
+    def most_reused(self) -> int:
+        """Returns how many of its tokens need not be computed, if their state is found."""
+        return min(len(self.tokens) - 1, self.reusable)
 
     @property
     def in_flight(self) -> bool:
@@ -69,3 +80,5 @@ class Batch:
     header_bytes: int = 0
     copies: list[StateCopy] = field(default_factory=list)  # to be made first, in this order
     snapshots: list[Snapshot] = field(default_factory=list)  # that some of those copies make
+    transfers: Transfers | None = None
+    restoring: Sequence | None = None  # whose state those bring back

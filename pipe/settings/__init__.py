@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from pipe.errors import InputError
 from pipe.settings.declaration import (
+    Allowed,
     Flag,
     check_ranges,
     declarations,
@@ -23,7 +24,7 @@ from pipe.settings.declaration import (
 )
 from pipe.settings.manual import Manual
 from pipe.settings.overrides import Overrides, parse_overrides
-from pipe.settings.parsers import byte_size, count_or_auto, file_path, token_count
+from pipe.settings.parsers import byte_size, count_or_auto, file_path, size_or_auto, token_count
 from pipe.settings.rope import RopeOverrides
 from pipe.units import parse_margins
 
@@ -178,6 +179,28 @@ class Settings:
         env="CTX_CHECKPOINTS",
         label="--ctx-checkpoints",
     )
+    cache_ram: int | None = setting(  # bytes
+        STATE,
+        "-cram --cache-ram SIZE",
+        "RAM on each host for conversations that leave the KV cache (default: half of what is spare)",
+        convert=size_or_auto,
+        env="CACHE_RAM",
+        label="--cache-ram",
+    )
+    cache_dir: Path | None = setting(
+        STATE,
+        "--cache-dir DIR",
+        "keep conversations on disk too, across restarts; the files give their text away",
+        convert=file_path,
+    )
+    cache_dir_size: int = setting(  # bytes
+        STATE,
+        "--cache-dir-size SIZE",
+        "the most that they take there, on each host (default: 16GiB)",
+        default=16 << 30,
+        convert=byte_size,
+        allowed=Allowed("from 16MiB to 4TiB", lambda size: 16 << 20 <= size <= 4 << 40),
+    )
 
     speculation: str = setting(
         SPECULATION,
@@ -301,6 +324,8 @@ class Settings:
             )
         if self.draft is not None and self.forbids_drafts:
             raise InputError("--draft names a model, which --speculation off and --draft-max 0 leave unused")
+        if self.cache_dir is not None and not self.cache_prompt:
+            raise InputError("--cache-dir keeps prompts for reuse, which --no-cache-prompt turns off")
         if self.address is not None and self.runtime == "local":
             raise InputError("--address names a Ray cluster, which --runtime local does not use")
 

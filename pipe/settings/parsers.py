@@ -42,6 +42,13 @@ def byte_size(size: str | int, flag: str) -> int:
     return parse_size(f"{size}B" if type(size) is int else str(size), flag)
 
 
+def size_or_auto(size: str | int, flag: str) -> int | None:
+    """Reads a size. As in llama.cpp, a text without a unit counts MiB, and -1 leaves the choice open."""
+    if (text := str(size).strip().lower()) in ("-1", "auto"):
+        return None
+    return byte_size(f"{text}MiB" if isinstance(size, str) and text.isdigit() else size, flag)
+
+
 def file_path(name: str | os.PathLike[str], flag: str) -> Path:
     """Returns the path with ~ expanded, and refuses an empty name."""
     if not os.fspath(name):

@@ -58,7 +58,7 @@ class Interleaver:
         self._active: deque[ActiveBatch] = deque()  # in order of arrival, which is also how they leave
 
     def add(self, batch: MicroBatch, begin: Callable[[int], Work]) -> None:
-        self._active.append(ActiveBatch(begin, bool(batch.copies)))
+        self._active.append(ActiveBatch(begin, bool(batch.copies or batch.transfers)))
 
     def pass_on(self, failure: BatchFailed) -> None:
         """Sends an earlier stage's failure downstream, in its turn."""

@@ -139,7 +139,9 @@ def sample_batch(
         ]
         for each in batch.prompt_logprob_requests
     ]
-    return BatchResult(samples, prompt_logprobs, _chunks_not_finite(batch, streams), batch.times)
+    return BatchResult(
+        samples, prompt_logprobs, _chunks_not_finite(batch, streams), batch.times, batch.report
+    )
 
 
 def _chunks_not_finite(batch: MicroBatch, streams: list[Rows]) -> list[int]:

@@ -13,6 +13,7 @@ from pipe.experts.mailbox import PoolGone
 from pipe.experts.profile import load_profile
 from pipe.models.model import Model
 from pipe.planning.plan import Plan
+from pipe.program.batch import STATE_GROUPS
 from pipe.program.ops import Experts
 from pipe.program.program import Program
 from pipe.program.rewrites import moe_layers, stage_program
@@ -31,7 +32,9 @@ from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 from pipe.worker.discards import DiscardMark, Discards
 from pipe.worker.interleaver import Interleaver, Work
 from pipe.worker.loading import named_failures
+from pipe.worker.parked_state import ParkedState
 from pipe.worker.sampler import sample_batch
+from pipe.worker.state_files import open_state_files, prepare_folder
 
 
 def check_stage(plan: Plan, index: int, model: Model) -> None:
@@ -69,6 +72,7 @@ class Stage:
             profile = load_profile(Path(planned.profile), model.checkpoint, cache.pages)
         prefetch = planned.prefetch if planned else "off"
         storage = Storage(host.reads, cache, prefetch, streaming, adaptive=own.adaptive, profile=profile)
+        prepare_folder(plan)  # a wrong --cache-dir is refused before the weights are read
         with (
             named_failures(name),
             progress(f"loading {name}", sum(each.nbytes for each in program.tensors)) as advance,
@@ -76,6 +80,12 @@ class Stage:
             self._backend = open_backend(
                 own.backend, program, plan.capacity, own.device, own.threads, advance, storage, own.gpu_uuid
             )
+        sizes = {group: self._backend.block_bytes(group) for group in STATE_GROUPS}
+        ram_bytes, files = (
+            plan.parking.ram_bytes[index] if plan.parking else 0,
+            open_state_files(plan, index, sizes),
+        )
+        self._parked = ParkedState(self._backend, sizes, ram_bytes, files, lists=self._is_last)
 
     def join_pool(self, address: str) -> PoolClient:
         """Connects to its host's pool. The caller closes the client once the stage has stopped serving."""
@@ -93,6 +103,7 @@ class Stage:
 
     def close(self) -> None:
         """Lets go of its device. This waits for the whole GPU, so no stage of the process may be working."""
+        self._parked.close()
         self._backend.close()
         for mailbox in self._pool.mailboxes if self._pool else ():
             mailbox.unwatch()  # no GPU waits any more, so the client's guard can end
@@ -133,7 +144,7 @@ class Stage:
             case MicroBatch():
                 rows = sum(len(chunk.tokens) for chunk in message.chunks)
                 outputs = downstream.reserve(
-                    [] if self._is_last else [(rows, width) for width in self._widths]
+                    [] if self._is_last or not rows else [(rows, width) for width in self._widths]
                 )
                 interleaver.add(
                     message, partial(self._steps, message, self._discards.admit(message), outputs)
@@ -149,10 +160,13 @@ class Stage:
         return None
 
     def _steps(self, batch: MicroBatch, mark: DiscardMark, outputs: Sequence[Rows], frame: int) -> Work:
+        if batch.transfers:
+            batch = batch._replace(report=self._parked.transfer(batch.transfers, batch.report))
         for copy in batch.copies:
             self._backend.copy_state(copy)
-        if mark.skipped:
-            return BatchSkipped(batch.times) if self._is_last else batch._replace(skipped=True, streams=())
+        if mark.skipped or not batch.chunks:
+            skipped = batch._replace(skipped=True, streams=())
+            return BatchSkipped(batch.times, batch.report) if self._is_last else skipped
         streams = yield from self._backend.steps(frame, batch.chunks, batch.streams, outputs)
         if not self._is_last:
             return batch._replace(skipped=mark.skipped, streams=streams)

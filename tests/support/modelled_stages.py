@@ -5,12 +5,15 @@ A row's result is a hash of all the state that it sees, so any wrong state chang
 
 import random
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import RequestState
 from pipe.errors import PipelineError
-from pipe.planning.plan import SpeculationPlan
+from pipe.planning.plan import ParkingPlan, SpeculationPlan
 from pipe.program.batch import (
     BLOCK_TOKENS,
     DROPPED,
@@ -32,12 +35,15 @@ from pipe.protocol.messages import (
     decode,
     encode,
 )
+from pipe.protocol.parking import RESTORE_BYTES
 from pipe.protocol.request import PromptToken, Request
 from pipe.protocol.sizes import size_links
 from pipe.worker.discards import DiscardMark, Discards
+from pipe.worker.parked_state import ParkedState
 
 VOCABULARY = 5
 GARBAGE = -7
+BLOCK_BYTES = dict.fromkeys((FULL, WINDOWED, RECURRENT), 8 * BLOCK_TOKENS)
 
 
 KINDS = {
@@ -48,8 +54,27 @@ KINDS = {
 }
 
 
-def modelled_plan(plan, *, stages=2, context=256, parallel=4, chunk=16, window=None, snapshots=None, rows=0):
-    """Returns a small plan. `snapshots` adds recurrent state; `rows` allows drafts, so many to a batch."""
+def modelled_plan(
+    plan,
+    *,
+    stages=2,
+    context=256,
+    parallel=4,
+    chunk=16,
+    window=None,
+    snapshots=None,
+    rows=0,
+    parked=0,
+    disk=False,
+):
+    """Returns a small plan. `snapshots` adds recurrent state; `rows` allows drafts, so many to a batch.
+
+    RAM holds so many `parked` blocks, and they are restored two at a time.
+    """
+    sizes, ram = (
+        dict.fromkeys(BLOCK_BYTES, RESTORE_BYTES // 2),
+        (parked * (BLOCK_BYTES[FULL] + 1024),) * stages,
+    )
     spare = stages + 1 if rows and snapshots is not None else 0
     kv_blocks = blocks_for(context)
     windowed = window_blocks(window, kv_blocks, parallel, chunk) if window else 0
@@ -65,6 +90,7 @@ def modelled_plan(plan, *, stages=2, context=256, parallel=4, chunk=16, window=N
         stages=plan.stages[:1] * stages,
         links=size_links(stages, stages, [1], capacity, max(parallel, rows), plan.vocab_size),
         speculation=SpeculationPlan(min(rows, chunk), spare_states=spare) if rows else None,
+        parking=ParkingPlan(sizes, ram, 1000, saved_blocks=1000 * disk) if parked or disk else None,
     )
 
 
@@ -123,9 +149,46 @@ class QueuedBatch:
         return self.message.chunks if isinstance(self.message, MicroBatch) else ()
 
 
+class ModelledFiles:
+    """This is a stage's disk. With so much `trouble` it is slow, has a full queue, or loses a file."""
+
+    writes = ()
+
+    def __init__(self, files, rng=None, trouble=0.0):
+        self.files, self.reads, self.hangs = files, [], False
+        self._unlisted, self._rng, self._trouble = list(files), rng or random.Random(0), trouble
+
+    def has_room(self, urgent):
+        return self._rng.random() >= self._trouble
+
+    def save(self, key, read):
+        if key not in self.files:
+            self.files[key] = read()
+
+    def load(self, key):
+        if self._rng.random() < self._trouble / 10:
+            self.files.pop(key, None)
+        self.reads.append((read := Future(), self.files.get(key)))
+        return read
+
+    def deliver(self):
+        while self.reads and not self.hangs and self._rng.random() >= self._trouble:
+            read, content = self.reads.pop(0)
+            read.set_result(content)
+
+    def more_keys(self):
+        listed, self._unlisted = self._unlisted[:5], self._unlisted[5:]
+        return listed
+
+    def take_warning(self):
+        return ""
+
+
 class ModelledStage:
-    def __init__(self, plan):
+    def __init__(self, plan, index, files):
         self.plan, self.queue, self.discards = plan, deque(), Discards(plan.links[0].slots)
+        ram, self.files = plan.parking.ram_bytes[index] if plan.parking else 0, files
+        self._parked = ParkedState(self, BLOCK_BYTES, ram, files, lists=index == len(plan.stages) - 1)
         self.blocks = {
             group: [[GARBAGE] * BLOCK_TOKENS for _ in range(plan.capacity.blocks(group))]
             for group in plan.state_groups
@@ -133,6 +196,19 @@ class ModelledStage:
 
     def receive(self, message, results=None, damaged=()):
         self.queue.append(QueuedBatch(message, self.discards.admit(message), results, damaged))
+
+    def read_state(self, group, block, out):
+        out.view(np.int64)[:] = self.blocks[group][block]
+
+    def write_state(self, group, block, content):
+        self.blocks[group][block] = content.view(np.int64).tolist()
+
+    def transfer(self, batch):
+        if self.files:
+            self.files.deliver()
+        return batch._replace(
+            report=self._parked.transfer(batch.transfers._replace(waits=False), batch.report)
+        )
 
     def run(self, batch, damaged=()):
         """Returns each chunk's results. Those whose numbers are in `damaged` write garbage."""
@@ -170,9 +246,12 @@ class ModelledStage:
 class ModelledPipeline:
     """A token is its row's result modulo VOCABULARY, and its log-probability is the result itself."""
 
-    def __init__(self, dispatcher):
-        self.dispatcher, self.plan = dispatcher, dispatcher.plan
-        self.stages = [ModelledStage(self.plan) for _ in self.plan.stages]
+    def __init__(self, dispatcher, disk=None, **trouble):
+        """Takes the `disk` of an earlier pipeline. Each split has files of its own there."""
+        self.dispatcher, self.plan, self.disk = dispatcher, dispatcher.plan, {} if disk is None else disk
+        count, saves = len(self.plan.stages), self.plan.parking and self.plan.parking.saved_blocks
+        files = [ModelledFiles(self.disk.setdefault((count, index), {}), **trouble) for index in range(count)]
+        self.stages = [ModelledStage(self.plan, n, own if saves else None) for n, own in enumerate(files)]
         self.sent, self.skipped = [], 0
 
     @property
@@ -193,7 +272,9 @@ class ModelledPipeline:
         """Has one stage take one micro-batch. A fault is "read", or "nan" in the batch's last chunk."""
         queued = self.stages[index].queue.popleft()
         message = queued.message
-        if isinstance(message, MicroBatch) and queued.mark.skipped:
+        if isinstance(message, MicroBatch) and message.transfers:
+            message = over_link(self.stages[index].transfer(message), self.plan.links[0])
+        if isinstance(message, MicroBatch) and (queued.mark.skipped or not message.chunks):
             self.stages[index].run(message := message._replace(skipped=True))
             self.skipped += 1
         elif isinstance(message, MicroBatch):
@@ -215,8 +296,11 @@ class ModelledPipeline:
 
     def drain(self):
         self.feed()
-        while self.occupied:
+        for _ in range(100_000):
+            if not self.occupied:
+                return
             self.step(self.occupied[-1])
+        raise AssertionError("livelock")
 
     def _check_blocks_in_flight(self):
         """Checks that whatever a row in flight can see is still held."""
@@ -233,7 +317,7 @@ class ModelledPipeline:
             return batch
         times = [StageTimes(0.0, 0.0, 0.001, 0.001, 0.0, 0.0)] * len(self.stages)
         if batch.skipped:
-            return BatchSkipped(times)
+            return BatchSkipped(times, batch.report)
         rows = [result for chunk in queued.results for result in chunk]
         positions = [chunk.start + n for chunk in batch.chunks for n in range(len(chunk.tokens))]
         assert all(each.position == positions[each.row] + 1 for each in batch.sample_requests)
@@ -243,7 +327,7 @@ class ModelledPipeline:
             [PromptToken(rows[each.first_row + n], []) for n in range(len(each.tokens))]
             for each in batch.prompt_logprob_requests
         ]
-        return BatchResult(samples, rated, queued.damaged, times)
+        return BatchResult(samples, rated, queued.damaged, times, batch.report)
 
 
 class Client:
@@ -274,8 +358,8 @@ class Client:
             assert [each.logprob for each in self.prefills[0].logprobs] == results[: len(self.prompt) - 1]
 
 
-def modelled(base, **sizes):
-    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes)))
+def modelled(base, files=None, **sizes):
+    return ModelledPipeline(Dispatcher(modelled_plan(base, **sizes)), files)
 
 
 def ask(pipeline, prompt, max_tokens=3, **request):

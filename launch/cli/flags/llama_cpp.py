@@ -24,8 +24,8 @@ _IGNORED = {
         -Crb|--cpu-range-batch= --cpu-strict-batch= --prio-batch= --poll-batch=""",
     "requests are always batched continuously, in one paged KV cache": """-cb|--cont-batching
         -nocb|--no-cont-batching -kvu|--kv-unified -no-kvu|--no-kv-unified -dt|--defrag-thold=""",
-    "prefixes are reused within the planned KV cache, and nowhere else": """--swa-full --cache-reuse=
-        -cram|--cache-ram= --cache-idle-slots --no-cache-idle-slots -cms|--checkpoint-min-step=
+    "pipe decides which prefixes to keep; see --cache-ram and --cache-dir": """--swa-full --cache-reuse=
+        --slot-save-path= --cache-idle-slots --no-cache-idle-slots -cms|--checkpoint-min-step=
         -sps|--slot-prompt-similarity=""",
     "the context is never shifted": "--no-context-shift --keep=",
     "the last stage always samples": "-bs|--backend-sampling",
@@ -62,7 +62,7 @@ _IGNORED = {
         --no-mmproj-offload -mmdev|--mmproj-device= --image-min-tokens= --image-max-tokens=
         --mtmd-batch-max-tokens= --video-fps= --video-timestamp-interval= --video-ffmpeg-dir= --media-path=
         --media-allow-private-urls --tts-lang= --tts-voice=""",
-    "the server has no route that it affects": """--slots --no-slots --slot-save-path= --props --pooling=
+    "the server has no route that it affects": """--slots --no-slots --props --pooling=
         --embd-normalize= --spm-infill --lora-init-without-apply --tags=""",
     "the server always has its own page at /, which holds no data and needs any key to call the API": """
         --ui|--webui --no-ui|--no-webui --ui-config|--webui-config= --ui-config-file|--webui-config-file=

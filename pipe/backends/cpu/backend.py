@@ -1,20 +1,31 @@
 """The cpu back end runs a stage's layers in the C++ executor, and takes the GIL only to give up its turn."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipe.backends.backend import RESIDENT, NeedsPool, OnLoaded, Pause, Rows, Steps, Storage, finish
+from pipe.backends.backend import (
+    RESIDENT,
+    NeedsPool,
+    OnLoaded,
+    Pause,
+    Rows,
+    Steps,
+    Storage,
+    finish,
+    split_block,
+)
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.backends.cpu.lowering import Lowering
 from pipe.backends.cpu.weights import EmbeddingRows, load_weights
 from pipe.backends.pool_client import PoolClient
 from pipe.experts.prefetch import PrefetchChoice
+from pipe.formats.io.direct import Bytes
 from pipe.native.loader import load_kernels
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.kv_types import stored_types
@@ -127,11 +138,28 @@ class CpuBackend:
         for blocks in self._blocks.get(copy.group, ()):
             blocks[copy.target] = blocks[copy.source]
 
+    def block_bytes(self, group: str) -> int:
+        return sum(blocks[0].nbytes for blocks in self._blocks.get(group, ()))
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        for own, part in self._beside(group, block, out):
+            part[...] = own
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        for own, part in self._beside(group, block, content):
+            own[...] = part
+
     def expect_traffic(self, memory: memoryview) -> None:
         pass
 
     def close(self) -> None:
         pass
+
+    def _beside(self, group: str, block: int, content: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
+        """Yields each layer's share of a block, with its place in `content`."""
+        layers = [blocks[block].view(np.uint8) for blocks in self._blocks.get(group, ())]
+        for own, part in zip(layers, split_block(content, [own.size for own in layers]), strict=True):
+            yield own, part.reshape(own.shape)
 
     def _make_state(
         self, program: Program, capacity: Capacity, kv_arena: Arena, arena: Arena

@@ -7,14 +7,14 @@ leave on two more, while another frame computes.
 """
 
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from pipe.backends.backend import FINISHED, NeedsGpu, NeedsPool, Pause, Rows, Steps, Storage
+from pipe.backends.backend import FINISHED, NeedsGpu, NeedsPool, Pause, Rows, Steps, Storage, split_block
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.batch import share_state
 from pipe.backends.cuda.device.driver import Buffer, Driver, Event, PinError, Stream
@@ -29,6 +29,7 @@ from pipe.backends.cuda.vram_cache import VramCache
 from pipe.backends.pool_client import PoolClient
 from pipe.experts.mailbox import Mailbox
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.direct import Bytes
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import ReceiveFromPool, SendToPool, Value
 from pipe.program.program import ALL_LAYERS, Program
@@ -182,6 +183,19 @@ class CudaBackend:
         self._executor.copy_state(self._compute, copy)
         self._note_compute_work()
 
+    def block_bytes(self, group: str) -> int:
+        return sum(own.size for own in self._executor.state_block(group, 0))
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        for own, part in self._beside(group, block, out):
+            self._driver.download(self._compute, part, own)
+        self._driver.await_stream(self._compute)
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        for own, part in self._beside(group, block, content):
+            self._driver.upload(self._compute, own, part)
+        self._driver.await_stream(self._compute)
+
     def expect_traffic(self, memory: memoryview) -> None:
         self._pins.hold(np.frombuffer(memory, np.uint8))
 
@@ -191,6 +205,10 @@ class CudaBackend:
                 part.close()
         self._close_driver()
         self._pins.drop()
+
+    def _beside(self, group: str, block: int, content: Bytes) -> Iterator[tuple[Buffer, Bytes]]:
+        buffers = self._executor.state_block(group, block)
+        return zip(buffers, split_block(content, [own.size for own in buffers]), strict=True)
 
     def _floats(self, count: int) -> Rows:
         return self._pins.take(4 * count).view(np.float32)

@@ -9,7 +9,7 @@ from pipe.backends.backend import Backend, OnLoaded, Rows, Steps, Storage, forwa
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.backends.pool_client import PoolClient
-from pipe.formats.io.direct import aligned_bytes
+from pipe.formats.io.direct import Bytes, aligned_bytes
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import Embed
 from pipe.program.program import Program, Segment
@@ -68,6 +68,15 @@ class HostEmbedding:
 
     def copy_state(self, copy: StateCopy) -> None:
         self._rest.copy_state(copy)
+
+    def block_bytes(self, group: str) -> int:
+        return self._rest.block_bytes(group)
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        self._rest.read_state(group, block, out)
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        self._rest.write_state(group, block, content)
 
     def expect_traffic(self, memory: memoryview) -> None:
         self._rest.expect_traffic(memory)

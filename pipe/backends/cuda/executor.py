@@ -236,13 +236,20 @@ class Executor:
         launcher.upload(room["table"], pointer_table(experts, op.count))
         lowering.experts(launcher, op, x, room["table"], Result(out, out if add else None))
 
+    def state_block(self, group: str, block: int) -> list[Buffer]:
+        """Returns the parts of one block of a state group: each layer's keys, values or recurrent state."""
+        return [
+            buffer.part(0, size * count).part(block * size, size)
+            for state, buffers in self._memory.pools.items()
+            if state.group == group
+            for buffer, (size, count) in zip(buffers, sizes.pools(state, self._capacity), strict=True)
+        ]
+
     def copy_state(self, stream: Stream, copy: StateCopy) -> None:
-        for state, buffers in self._memory.pools.items():
-            if state.group != copy.group or copy.source == copy.target:
-                continue
-            for buffer, (size, count) in zip(buffers, sizes.pools(state, self._capacity), strict=True):
-                block = buffer.part(0, size * count).part
-                self._driver.copy(stream, block(copy.target * size, size), block(copy.source * size, size))
+        if copy.source != copy.target:
+            targets, sources = (self.state_block(copy.group, block) for block in (copy.target, copy.source))
+            for target, source in zip(targets, sources, strict=True):
+                self._driver.copy(stream, target, source)
 
     def close(self) -> None:
         """Frees its memory. Closing the driver does this too."""

@@ -1,17 +1,28 @@
 """The torch back end runs a program op by op in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 
-from pipe.backends.backend import RESIDENT, NeedsPool, OnLoaded, Pause, Rows, Steps, Storage, finish
+from pipe.backends.backend import (
+    RESIDENT,
+    NeedsPool,
+    OnLoaded,
+    Pause,
+    Rows,
+    Steps,
+    Storage,
+    finish,
+    split_block,
+)
 from pipe.backends.pool_client import PoolClient
 from pipe.backends.torch.kv import KvMemory
 from pipe.backends.torch.ops import TorchFrame, compute
 from pipe.backends.torch.weights import Weights
 from pipe.backends.watchdog import watched
 from pipe.experts.mailbox import Mailbox
+from pipe.formats.io.direct import Bytes
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.ops import ReceiveFromPool, SendToPool
 from pipe.program.program import Program, Segment, last_uses
@@ -62,18 +73,38 @@ class TorchBackend:
         return finish(self._run(self._program.head, (), streams))[0]
 
     def copy_state(self, copy: StateCopy) -> None:
-        for cache, memory in self._caches.items():
-            if cache.group == copy.group:
-                memory.copy_block(copy.source, copy.target)
-        for state, blocks in self._states.items():
-            if state.group == copy.group:
-                blocks[copy.target] = blocks[copy.source]
+        for blocks in self._blocks(copy.group):
+            blocks[copy.target] = blocks[copy.source]
+
+    def block_bytes(self, group: str) -> int:
+        return sum(blocks[0].nbytes for blocks in self._blocks(group))
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        for own, part in self._beside(group, block, out):
+            part.copy_(own)
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        for own, part in self._beside(group, block, content):
+            own.copy_(part)
 
     def expect_traffic(self, memory: memoryview) -> None:
         pass
 
     def close(self) -> None:
         pass
+
+    def _blocks(self, group: str) -> list[torch.Tensor]:
+        """Returns the state of a group, as arrays whose first axis is the block."""
+        kv = [
+            each for cache, memory in self._caches.items() if cache.group == group for each in memory.blocks
+        ]
+        return kv + [blocks for state, blocks in self._states.items() if state.group == group]
+
+    def _beside(self, group: str, block: int, content: Bytes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields each array's share of a block, with its place in `content`."""
+        arrays = [blocks[block].view(torch.uint8).view(-1) for blocks in self._blocks(group)]
+        parts = split_block(content, [len(own) for own in arrays])
+        return zip(arrays, map(torch.from_numpy, parts), strict=True)
 
     def _run(
         self,

@@ -68,7 +68,8 @@ class KvMemory:
         self.keys = make(key_type)
         self.values = self.keys if cache.latent_dim else make(value_type)
 
-    def copy_block(self, source: int, target: int) -> None:
-        for array in self.keys.arrays + self.values.arrays:
-            blocks = array.unflatten(0, (-1, BLOCK_TOKENS))
-            blocks[target] = blocks[source]
+    @property
+    def blocks(self) -> list[Tensor]:
+        """Returns all that it holds, as arrays whose first axis is the block."""
+        arrays = self.keys.arrays + ([] if self.values is self.keys else self.values.arrays)
+        return [array.unflatten(0, (-1, BLOCK_TOKENS)) for array in arrays]

@@ -17,7 +17,7 @@ _BYTES_PER_CACHED_TOKEN, _TOKENS_INCLUDED = 80, 8192
 # The least for requests: enough to prepare a prompt that fills the context, or to hold an answer that does.
 _REQUEST_BYTES, _REQUEST_BYTES_PER_TOKEN = 4 * _MIB, 512
 # Beyond that, a plan leaves some of what it could spare to a full queue and agents' tools.
-QUEUE_BYTES, _MOST_QUEUE_BYTES, _QUEUE_SHARE = 32 * _MIB, 256 * _MIB, 1 / 24
+QUEUE_BYTES, MOST_QUEUE_BYTES, _QUEUE_SHARE = 32 * _MIB, 256 * _MIB, 1 / 24
 SANDBOX_BYTES = 16 * _MIB  # of the coordinator's
 _LIBRARY_BYTES = {"cpu": 0, "torch": 250 * _MIB, "cuda": 500 * _MIB}  # assumed
 
@@ -48,7 +48,7 @@ def request_bytes(context: int) -> int:
 
 
 def queue_bytes(spare: int) -> int:
-    return min(int(_QUEUE_SHARE * spare), _MOST_QUEUE_BYTES)
+    return min(int(_QUEUE_SHARE * spare), MOST_QUEUE_BYTES)
 
 
 def grammar_bytes(vocab_size: int) -> int:

@@ -31,6 +31,7 @@ from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, ExpertPlacement, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.limits import spare_ram
+from pipe.planning.search.parking import reserved_for_parking
 from pipe.planning.search.speculation import plan_speculation
 from pipe.program.batch import Capacity, blocks_for, window_blocks
 from pipe.protocol.sizes import micro_batches_in_flight, size_links, size_mailboxes
@@ -137,6 +138,7 @@ class Assembly:
         """Returns the bytes for a stage's footprint, if all on its device take their shares."""
         site = self.sites[index]
         device = site.device_bytes - (0 if site.gpu else self._process_bytes(site.host, helpers=0))
+        device -= 0 if site.gpu else self._parking_bytes(site.host)
         if self._draft and not (site.gpu or site.host):
             device -= self._draft.memory.total
         claimed = sum(other.limit_bytes for other in self.sites if other.place == site.place)
@@ -418,7 +420,12 @@ class Assembly:
             address=own.address,
             node=own.node,
             gpus=self._gpus(host),
+            parking_bytes=self._parking_bytes(host),
         )
+
+    def _parking_bytes(self, host: int) -> int:
+        stages = sum(site.host == host for site in self.sites)
+        return reserved_for_parking(self.settings, self.catalog.whole, self.capacity, stages)
 
     def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:
         mailboxes = size_mailboxes(self.catalog.moe_layers[layers[0]], self.capacity)

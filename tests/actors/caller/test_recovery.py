@@ -63,6 +63,17 @@ def answer_with(coordinator, at_fifth_token=lambda: None, after_submitting=lambd
     raise event
 
 
+def test_a_replay_takes_its_prompt_from_the_cache_folder(moe, expected, tree, tmp_path):
+    with run_on_ray(make_plan(moe, Settings(devices="cpu,cpu", cache_dir=tmp_path / "kv"))) as coordinator:
+        assert answer_with(coordinator) == expected
+        wait_for(lambda: not coordinator._dispatcher.is_saving, "the files")
+        before = coordinator.stats()
+        assert answer_with(coordinator, at_fifth_token=tree.named("ray::StageActor")[0].kill) == expected
+        after = coordinator.stats()
+    assert (after.breaks, after.restored_tokens) == (1, 64)
+    assert after.prompt_tokens - before.prompt_tokens < 32
+
+
 def test_streams_and_the_profile_outlast_each_kind_of_actor(moe, expected, tree, caplog, tmp_path):
     settings = Settings(devices="cpu,cpu", experts="pool", cache_prompt=False)
     plan, caches = make_plan(moe, replace(settings, save_profile=tmp_path / "profile.json")), []

@@ -60,16 +60,19 @@ def random_client(dispatcher, rng, earlier):
     return client
 
 
-def live_a_random_life(base, seed):
+def live_a_random_life(base, seed, parks):
     rng = random.Random(seed)
     kind = {
         "window": rng.choice([None, None, Window(rng.choice([1, 20, 32, 40, 64]), rng.random() < 0.5)]),
         "snapshots": rng.choice([None, None, None, 0, 1, 4]),
     }
+    if parks:
+        kind |= {"parked": rng.choice([0, 3, 12, 100]), "disk": rng.random() < 0.6}
     clients, cancelled = [], set()
     dispatcher = Dispatcher(random_plan(base, rng, kind))
     constraining = dispatcher.masks_due
-    pipeline, faults = ModelledPipeline(dispatcher), rng.choice([0, 0.005, 0.03])
+    disk = {"disk": {}, "rng": rng, "trouble": rng.choice([0, 0.3]) if parks else 0}
+    pipeline, faults = ModelledPipeline(dispatcher, **disk), rng.choice([0, 0.005, 0.03])
     for _ in range(100_000):
         if len(clients) < 14 and (not dispatcher.states or rng.random() < 0.05):
             clients += [random_client(dispatcher, rng, clients) for _ in range(rng.choice([1, 1, 3]))]
@@ -82,7 +85,7 @@ def live_a_random_life(base, seed):
         if rng.random() < faults / 4:
             dispatcher.lose_state("a stage died")
             dispatcher.replay(random_plan(base, rng, kind))
-            pipeline = ModelledPipeline(dispatcher)
+            pipeline = ModelledPipeline(dispatcher, **disk)
         pipeline.feed()
         if pipeline.occupied:
             fault = rng.choice(["read", "nan"]) if rng.random() < faults / 2 else None
@@ -103,6 +106,7 @@ def live_a_random_life(base, seed):
     errors = sum(bool(client.error) for client in clients)
     return Counter(
         cached=stats.cached_tokens,
+        restored=stats.restored_tokens,
         preempted=stats.preemptions,
         breaks=stats.breaks,
         errors=errors,
@@ -112,16 +116,18 @@ def live_a_random_life(base, seed):
     )
 
 
-def test_every_row_sees_its_own_tokens_and_nothing_leaks_or_hangs(base):
+@pytest.mark.parametrize("parks", [False, True])
+def test_every_row_sees_its_own_tokens_and_nothing_leaks_or_hangs(base, parks):
     totals = Counter()
     for seed in range(50):
         try:
-            totals += live_a_random_life(base, seed)
+            totals += live_a_random_life(base, seed, parks)
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise
     assert min(totals[name] for name in ("cached", "preempted", "breaks", "errors")) > 25
     assert min(totals[name] for name in ("accepted", "rejected", "skipped")) > 100
+    assert totals["restored"] > 1000 if parks else not totals["restored"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

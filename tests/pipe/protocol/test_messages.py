@@ -8,7 +8,7 @@ import pytest
 from msgspec import msgpack
 
 from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, StateCopy
-from pipe.protocol import sizes
+from pipe.protocol import parking, sizes
 from pipe.protocol.messages import (
     BatchFailed,
     BatchResult,
@@ -26,6 +26,7 @@ from pipe.protocol.messages import (
     pack_sampling,
     unpack_sampling,
 )
+from pipe.protocol.parking import BlockTransfer, TransferReport, Transfers
 from pipe.protocol.request import PromptToken
 from pipe.settings.sampling import SamplingParams
 from pipe.transport.link import MalformedMessage
@@ -35,6 +36,21 @@ TIMES = StageTimes(0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 LARGE = 2**31 - 1
 PAIR = (LARGE, -0.1)
 SAMPLING = pack_sampling(SamplingParams(top_k=LARGE, repeat_last_n=-1, seed=2**64 - 1))
+KEY = bytes(parking.MAX_KEY_BYTES)
+MOVE = BlockTransfer(KEY, LARGE)
+MOST_TRANSFERS = Transfers(
+    [MOVE] * parking.MAX_PARKS,
+    [MOVE] * parking.MAX_SAVES,
+    *[[each] * parking.MAX_RESTORES for each in (MOVE, KEY)],
+)
+LONGEST_REPORT = TransferReport(
+    LARGE,
+    LARGE,
+    [KEY] * parking.MAX_RESTORES,
+    True,
+    [KEY] * parking.MAX_LISTED,
+    fit_cause("\U0001f600" * 1000),
+)
 EXAMPLES = [
     MicroBatch(
         [Chunk([1, 2], 3, {FULL: [4], WINDOWED: [-1, 5]}), Chunk([6], 0, {FULL: [7]})],
@@ -47,6 +63,8 @@ EXAMPLES = [
         True,
         2,
         False,
+        Transfers([MOVE], [MOVE], [MOVE], [KEY], True, False),
+        TransferReport(1, 2, [KEY], True, [KEY], "full"),
         [TIMES],
         [ROWS, -ROWS],
     ),
@@ -166,6 +184,8 @@ def test_a_micro_batch_is_no_larger_than_the_scheduler_counts(seed):
         [SampleRequest(LARGE, LARGE, SAMPLING, recent, banned, LARGE, biases, mask)] * count,
         [PromptLogprobRequest(LARGE, tokens, LARGE)] * count,
         rejected_before=LARGE,
+        transfers=MOST_TRANSFERS,
+        report=LONGEST_REPORT._replace(listed=[]),
         times=[TIMES] * stages,
     )
     each = sizes.sample_request_bytes(len(recent) + len(banned), len(biases), len(mask))
@@ -184,6 +204,7 @@ def test_the_largest_result_fits_its_link(seed):
         * count,
         list(range(count)),
         [TIMES] * stages,
+        LONGEST_REPORT,
     )
     assert 0.9 * links[-1].header_bytes - 8192 < len(encode(result)[0]) <= links[-1].header_bytes
 

@@ -85,3 +85,60 @@ def test_the_youngest_gives_way_when_blocks_run_out():
     for _ in range(2):
         answer(scheduler, scheduler.next_batch())
     assert (scheduler.next_batch().sequences, scheduler.preemptions) == ([old], 1)
+
+
+def prompt(length, token=0):
+    return Sequence([token] * length, caches=False)
+
+
+def run_one(scheduler):
+    """Returns the next micro-batch's prompts, and removes those that it ends."""
+    batch = scheduler.next_batch()
+    scheduler.retire(batch)
+    for sequence in batch.sequences:
+        if sequence.done == len(sequence.tokens):
+            scheduler.remove(sequence)
+    return batch.sequences
+
+
+def test_a_short_prompt_has_the_next_micro_batch_to_itself():
+    scheduler = make(stages=1, chunk=128, blocks=200)
+    scheduler.add(long := prompt(4000))
+    run_one(scheduler)
+    scheduler.add(short := prompt(11))
+    assert [run_one(scheduler) for _ in range(2)] == [[short], [long]]
+
+
+def test_prompts_of_about_one_length_keep_their_order():
+    scheduler = make(stages=1, chunk=300)
+    for sequence in (prompts := [prompt(length) for length in (250, 200, 150)]):
+        scheduler.add(sequence)
+    assert [run_one(scheduler) for _ in range(2)] == [prompts[:2], prompts[1:]]
+
+
+def test_a_flood_of_short_prompts_leaves_a_long_one_half_of_the_work():
+    scheduler = make(stages=1, chunk=128, blocks=200)
+    scheduler.add(long := prompt(4000))
+    run_one(scheduler)
+    for _ in range(100):
+        scheduler.add(prompt(64))
+    for _ in range(20):
+        run_one(scheduler)
+    assert long.done == 11 * 128
+
+
+def test_short_prompts_pass_one_that_waits_for_room_but_not_for_ever():
+    scheduler = make(stages=1, chunk=64, blocks=200)
+    scheduler.add(running := prompt(4000))
+    run_one(scheduler)
+    scheduler.add(waiting := prompt(4000))
+    passed = []
+    for _ in range(40):
+        scheduler.add(short := prompt(11))
+        passed.append(short in run_one(scheduler) + run_one(scheduler))
+        if not passed[-1]:
+            break
+    assert passed == [True] * 16 + [False]
+    while running.running:
+        run_one(scheduler)
+    assert waiting in run_one(scheduler)

@@ -88,6 +88,16 @@ def test_a_long_prompt_stalls_a_stream_only_briefly(seconds_per_token, share):
     )
 
 
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("at", [0.01, 0.3, 1.0])
+def test_a_short_request_behind_a_long_prompt_waits_for_at_most_two_chunks(stages, at):
+    def seconds(stage, load):
+        return 0.0005 * load.tokens
+
+    outcome = simulate(stages, seconds, [Arrival(4000, 1), Arrival(11, 1, at)])
+    assert outcome.token_times[1][0] - at <= stages * 0.0005 * (2 * 512 + 11)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

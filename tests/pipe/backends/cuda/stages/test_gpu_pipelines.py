@@ -13,10 +13,11 @@ from pipe.errors import PipelineError
 from pipe.experts.mailbox import ROWS, Mailbox
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
+from pipe.settings.sampling import SamplingParams
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.emulator.machine import EmulatedGpu
 from tests.support.gpu.stages import TOLERANCE, TOLERANCES, distance, paged, plan_on
-from tests.support.pipelines import PROMPT
+from tests.support.pipelines import PROMPT, answer
 
 MOE_MODELS = ("granitemoe", "bailingmoe3", "llama4")
 
@@ -54,6 +55,19 @@ def test_prompts_stream_from_the_ssd_cache_and_decodes_ask_the_pool(models, gpus
         assert distance(coordinator, checkpoint) < TOLERANCES[name]
         assert coordinator.experts.stats().misses > sum(coordinator.experts.slots.values())
     assert 0 < max(pool_rows) < 5
+
+
+@pytest.mark.parametrize("name", MOE_MODELS)
+def test_state_goes_from_vram_to_disk_and_back(models, gpus, name, tmp_path):
+    """Both runs end a chunk at 32 tokens, so they round alike."""
+    answers, prompt = [], PROMPT[: 40 if name == "bailingmoe3" else 33]
+    for restored in (0, 32):
+        with run_locally(plan_on(models[name], gpus, cache_dir=tmp_path)) as coordinator:
+            answers.append(
+                answer(coordinator, prompt=prompt, max_tokens=2, logprobs=3, sampling=SamplingParams(seed=1))
+            )
+            assert coordinator.stats().restored_tokens == restored
+    assert answers[0] == answers[1]
 
 
 def test_without_streaming_the_pool_computes_prompts_too(models, gpus, pool_rows):
