@@ -15,9 +15,9 @@ from bench.support.serving.http_client import Json, events_of, fetch
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
+from launch.server.api.bodies import TextBody
 from launch.server.app import make_app
 from launch.server.auth import Access
-from launch.server.bodies import TextBody
 from launch.server.hosting import listen, serving
 from launch.server.service import Service
 from pipe.engine.coordinator import Coordinator, Event

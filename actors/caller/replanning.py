@@ -219,9 +219,7 @@ def _fits_on(plan: Plan, hosts: Sequence[Host]) -> bool:
     present = {host.node: host for host in hosts}
     for number, own in enumerate(plan.hosts):
         host = present.get(own.node)
-        if not host or plan.bytes_on("cpu", number) > (
-            host.most_bytes if plan.settings.ram else host.free_bytes
-        ):
+        if not host or plan.most_ram(number) > (host.most_bytes if plan.settings.ram else host.free_bytes):
             return False
         free = {gpu.uuid: gpu.free_bytes for gpu in host.survey.gpus}
         on_gpus = [stage for stage in plan.stages if stage.host == number and stage.gpu_uuid]

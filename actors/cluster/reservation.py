@@ -162,7 +162,7 @@ def _available() -> Mapping[str, Mapping[str, float]]:
 def _bundle(plan: Plan, host: int, node: Node) -> dict[str, float]:
     threads = sum(stage.threads for stage in plan.stages if (stage.host, stage.device) == (host, "cpu"))
     threads += pool.threads if (pool := plan.pool_on(host)) else 0
-    return {"CPU": min(threads, node.resources.get("CPU", 0)), "memory": plan.bytes_on("cpu", host)}
+    return {"CPU": min(threads, node.resources.get("CPU", 0)), "memory": plan.most_ram(host)}
 
 
 def _ask(node: Node, bundle: dict[str, float]) -> PlacementGroup | None:

@@ -9,8 +9,10 @@ from launch.frontend.generation import BlockingGeneration, Generation
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
+from launch.output.logs import STAMPED
 from launch.output.terminal import printable
 from pipe.errors import InputError
+from pipe.progress import progress
 from pipe.text.tokenizer.tokenizer import TooManyTokens
 
 Message = dict[str, str]
@@ -20,10 +22,21 @@ _DIM = "\x1b[2m{}\x1b[22m"
 log = logging.getLogger("pipe")
 
 
+def show_prefill(generation: BlockingGeneration) -> None:
+    """Shows the progress through a long prompt, and returns at its end."""
+    with progress("reading the prompt", len(generation.prompt)) as advance:
+        shown = 0
+        for processed in generation.prefilled_tokens():
+            log.debug("prompt %d of %d", processed, len(generation.prompt), extra=STAMPED)
+            advance(processed - shown)
+            shown = processed
+
+
 def show(generation: BlockingGeneration) -> None:
     """Prints an answer as it comes. Reasoning goes to standard error, so that only the answer is piped on."""
     thinking = False
     try:
+        show_prefill(generation)
         for kind, text in generation:
             if thinking and kind != "reasoning":
                 print("\n", file=sys.stderr, flush=True)

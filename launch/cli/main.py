@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from launch.cli.parser import parse_arguments
-from launch.output.terminal import printable
+from launch.output.logs import add_log_file, start_log
 from launch.platforms import in_ray_job, require_linux
 from pipe.errors import InputError, PipelineError
+from pipe.settings.parsers import file_path
 
 log = logging.getLogger("pipe")
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
         require_linux()
+        _widen_log(arguments)
         _warn_of_logged_secrets(arguments)
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -81,17 +83,15 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return label + printable(super().format(record), keep="\n")  # messages quote untrusted files
-
-
 def _prepare_output() -> None:
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115  (`>&-` leaves Python without one)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
+    start_log()
+
+
+def _widen_log(arguments: Namespace) -> None:
+    if getattr(arguments, "verbose", False):
+        log.setLevel(logging.DEBUG)
+    if (name := getattr(arguments, "log_file", None)) is not None:
+        add_log_file(file_path(name, "--log-file"))

@@ -37,7 +37,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, add_flags, summary in (
         ("run", _run, "answer a prompt, or chat in the terminal"),
-        ("launch", _launch, "serve the OpenAI API"),
+        ("launch", _launch, "serve the OpenAI and Anthropic APIs"),
         ("plan", _plan, "show the placement, without loading the model"),
         ("bench", _bench, "measure speed, and what another device buys"),
         ("inspect", _inspect, "show a model's metadata and tensors"),
@@ -109,6 +109,7 @@ def _run(parser: Parser) -> None:
     _json(parser)
     add_generation(parser)
     add_settings(parser)
+    _log(parser)
 
 
 def _launch(parser: Parser) -> None:
@@ -116,6 +117,7 @@ def _launch(parser: Parser) -> None:
     add_server(parser)
     add_generation(parser)
     add_settings(parser)
+    _log(parser)
 
 
 def _plan(parser: Parser) -> None:
@@ -123,6 +125,7 @@ def _plan(parser: Parser) -> None:
     add_plan(parser)
     _json(parser)
     add_settings(parser)
+    _log(parser)
 
 
 def _bench(parser: Parser) -> None:
@@ -130,6 +133,7 @@ def _bench(parser: Parser) -> None:
     _json(parser)
     parser.conflict_handler = "resolve"
     add_settings(parser)
+    _log(parser)
     add_bench(parser)
 
 
@@ -185,6 +189,18 @@ def _text(parser: Parser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
     source.add_argument("-f", "--file", help="a file that holds it; with neither, standard input")
+
+
+def _log(parser: Parser) -> None:
+    add = parser.add_argument_group("the log").add_argument
+    add("--log-file", metavar="FILE", help="append the log to this file too, with the time on each line")
+    add(
+        "-v",
+        "--verbose",
+        "--log-verbose",
+        action="store_true",
+        help="log arrivals, polls and every chunk too",
+    )
 
 
 def _json(parser: Parser) -> None:

@@ -10,7 +10,7 @@ from typing import Literal, Self
 from launch.frontend.options import PreparedRequest
 from pipe.engine.coordinator import Coordinator, Event
 from pipe.errors import PipelineError
-from pipe.protocol.request import Prefill, Token
+from pipe.protocol.request import Prefill, PromptProgress, Token
 from pipe.text.parsing.answers import Part
 
 # "tool_calls" is a stop after whole calls.
@@ -30,7 +30,9 @@ class Generation:
         self.request = prepared.request
         self.prompt = prepared.request.prompt
         self.prefill: Prefill | None = None
+        self.progress: PromptProgress | None = None
         self.tokens: list[Token] = []
+        self.reasoning_tokens = 0  # up to the last that gave any reasoning
         self.parts: list[Part] = []
         self.finish_reason: FinishReason | None = None
         self.error: PipelineError | None = None
@@ -44,7 +46,7 @@ class Generation:
         request = prepared.request
         if prepared.constraint:
             request = replace(request, constraint=prepared.constraint.copy())
-        self._withdraw = coordinator.submit(request, self._listen, self._listen)
+        self._withdraw = coordinator.submit(request, self._listen, self._listen, self._listen)
         self._let_go()
 
     @property
@@ -66,7 +68,7 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        return self.prefill.cached_tokens if self.prefill else 0
+        return self.prefill.cached_tokens if self.prefill else self.progress.cached if self.progress else 0
 
     @property
     def draft_counts(self) -> dict[str, int]:
@@ -98,12 +100,14 @@ class Generation:
     def cancel(self) -> None:
         self._listen(None)
 
-    def _listen(self, event: Event | Prefill | None) -> None:
+    def _listen(self, event: Event | Prefill | PromptProgress | None) -> None:
         with self._lock:
             if self.ended:
                 return
             if isinstance(event, Token):
                 self._take(event)
+            elif isinstance(event, PromptProgress):
+                self.progress = event
             elif isinstance(event, Prefill):
                 self.prefill = event
                 self.finish_reason = "length" if self.request.max_tokens == 0 else None
@@ -126,8 +130,11 @@ class Generation:
         piece = self._stream.push(token.id) if spelled else ""
         if token.finish:
             piece += self._stream.flush()
+        before = len(self.parts)
         self._split(piece, last=bool(token.finish or self._stream.stopped))
         self.tokens.append(token)
+        if any(part.kind == "reasoning" for part in self.parts[before:]):
+            self.reasoning_tokens = len(self.tokens)
         parser = self._parser
         if self._stream.stopped or (parser and parser.finished) or token.finish in ("stop", "complete"):
             self.finish_reason = "tool_calls" if parser and parser.made_calls else "stop"
@@ -159,6 +166,18 @@ class BlockingGeneration(Generation):
             yield self.parts[index]
         if self.error:
             raise self.error
+
+    def prefilled_tokens(self) -> Iterator[int]:
+        """Yields how many tokens of the prompt have been read, each time that grows, until all have."""
+        seen = None
+        while True:
+            with self._news:
+                while self.progress is seen and not (self.prefill or self.ended):
+                    self._news.wait()
+            if not (progress := self.progress) or progress is seen:
+                return
+            seen = progress
+            yield progress.processed
 
     def wait(self) -> Self:
         for _ in self:

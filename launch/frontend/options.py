@@ -9,6 +9,7 @@ from pipe.text.parsing.tools import Json
 from pipe.text.tokenizer.detokenizer import TextStream
 
 if TYPE_CHECKING:
+    from launch.frontend.infill import LineLimits
     from pipe.text.parsing.answers import AnswerParser
 
 
@@ -54,7 +55,7 @@ class PreparedRequest:
     known_tokens: int  # a model may have more rows than its tokenizer has tokens; those spell nothing
     constraint: Constraint | None = None
     grammar: tuple[int, int] | None = None  # which compiled grammar that holds on to, and its bytes
-    new_parser: "Callable[[], AnswerParser] | None" = None
+    new_parser: "Callable[[], AnswerParser | LineLimits] | None" = None
 
     def variant(self, number: int) -> Self:
         """Returns the request for choice `number`, which has another seed."""

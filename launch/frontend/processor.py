@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from launch.frontend.grammars import CannotContinue, Grammars, held_by
+from launch.frontend.infill import Gap, infill_prompt
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
 from launch.frontend.room import RequestRoom
@@ -65,6 +66,14 @@ class Processor:
         stops, matcher = checked_stops(options.stop), self.grammars.plain(options)
         prepared = self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
         return replace(prepared, grammar=held_by(matcher, options))
+
+    def infill_prompt(self, gap: Gap) -> list[int]:
+        def encode(text: str, before: int) -> list[int]:
+            return self._encode(
+                partial(self.tokenizer.encode, text, continues=True), before=before, is_last=False
+            )
+
+        return infill_prompt(self.tokenizer, gap, encode)
 
     def chat(self, messages: Messages, options: GenerationOptions) -> PreparedRequest:
         """Prepares the answer to a conversation, which is parsed into reasoning, content and tool calls."""

@@ -38,7 +38,7 @@ class RequestRoom:
     def follow(self, plan: Plan) -> None:
         """Takes the plan that now runs, which a recovery may have changed."""
         self.plan = plan
-        self.spare = plan.home.ram_bytes - plan.bytes_on("cpu")
+        self.spare = plan.home.ram_bytes - plan.most_ram()
         index = grammar_bytes(plan.vocab_size)
         self.bytes = request_bytes(plan.context) + self.spare - (index if index <= self.spare else 0)
         self._most_resident = self._own_part(plan) + (0 if plan.settings.ram else _BEYOND_A_DEFAULT_BUDGET)
@@ -62,7 +62,7 @@ class RequestRoom:
             return self._at_start + growth + plan.draft_bytes(0)
         if any(stage.backend != "cpu" for stage in plan.stages):
             return sys.maxsize  # what CUDA's and torch's libraries take is only assumed
-        model = plan.bytes_on("cpu") - plan.home.process_bytes
+        model = plan.most_ram() - plan.home.process_bytes
         return max(plan.home.ram_bytes - SANDBOX_BYTES, self._at_start + growth + model)
 
 

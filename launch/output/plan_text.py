@@ -159,7 +159,7 @@ def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
             shares["weights" if cache.filled else "expert cache"] += cache.bytes - cache.copy_bytes
             shares["expert cache"] += cache.copy_bytes
         shares["draft model"] = plan.draft_bytes(number)
-        shares["parked state"] = host.parking_bytes
+        shares["parked state"] = host.parking_bytes + host.spare_parking_bytes
         shares["processes"] = host.process_bytes
         yield plan.device_name("RAM", number), shares, host.ram_bytes
 

@@ -1,5 +1,6 @@
 """This decides who may use the server, by the Host header, the calling page's origin, and the API key."""
 
+import hashlib
 import ipaddress
 import secrets
 from collections.abc import Collection, Sequence
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launch.server.errors import error_response
 
-_KEY_NUMBER = "pipe.key_number"
+_OWNER = "pipe.owner"
 
 
 @dataclass(frozen=True)
@@ -34,26 +35,26 @@ def guarded(app: ASGIApp, access: Access, public: Collection[str]) -> ASGIApp:
             _check_host(access, headers)
             _check_origin(access, headers)
             if access.keys and scope["path"] not in public:
-                scope[_KEY_NUMBER] = _find_key(access, headers)
+                scope[_OWNER] = hashlib.sha256(_find_key(access, headers).encode()).hexdigest()
         except HTTPException as refusal:
-            await error_response(refusal)(scope, receive, send)
+            await error_response(refusal, scope["path"])(scope, receive, send)
         else:
             await app(scope, receive, send)
 
     if not access.origins:
         return guard
-    return CORSMiddleware(guard, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return CORSMiddleware(guard, access.origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"])
 
 
-def key_number(scope: Scope) -> int:
-    """Returns which of the keys a request came with, once it has passed the checks."""
-    return scope.get(_KEY_NUMBER, 0)
+def owner(scope: Scope) -> str:
+    """Returns a name for a request's key, once it has passed the checks. It is the same in every run."""
+    return scope.get(_OWNER, "")
 
 
 def is_trusted(access: Access, headers: Headers) -> bool:
     """Says whether a request to a public path would be let in elsewhere too."""
     with suppress(HTTPException):
-        return not access.keys or _find_key(access, headers) >= 0
+        return not access.keys or bool(_find_key(access, headers))
     return False
 
 
@@ -88,11 +89,11 @@ def _check_origin(access: Access, headers: Headers) -> None:
         raise HTTPException(403, f"pages from {origin[:80]!r} may not call; --cors-origins would admit them")
 
 
-def _find_key(access: Access, headers: Headers) -> int:
+def _find_key(access: Access, headers: Headers) -> str:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip().encode()
-    for number, key in enumerate(access.keys):
+    for key in access.keys:
         if secrets.compare_digest(given, key.encode()):
-            return number
+            return key
     problem = "the API key is wrong" if given else "send an API key, as `Authorization: Bearer KEY`"
     raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})

@@ -11,14 +11,14 @@ from starlette.types import Receive, Scope, Send
 
 from launch.frontend.generation import Generation
 from launch.frontend.options import PreparedRequest
-from launch.server.auth import key_number
-from launch.server.bodies import Body
-from launch.server.choices import Choice, ChoiceDelta
-from launch.server.errors import describe
+from launch.server.api.bodies import Body
+from launch.server.api.choices import Choice, ChoiceDelta
+from launch.server.api.replies import Reply
+from launch.server.auth import owner
 from launch.server.memory import GROWTH_TOKENS, Share
-from launch.server.replies import Reply
+from launch.server.request_log import entry_of
 from launch.server.service import Service
-from launch.server.wire import event, json_response, most_items, parse_object, read_body, send_whole
+from launch.server.wire import json_response, most_items, parse_object, read_body, send_whole
 from pipe.errors import PipelineError
 
 PING_SECONDS = 15.0  # proxies drop a stream that stays silent, as it does during a long prompt
@@ -69,8 +69,12 @@ class AnswerHandler:
             body, requests = await self._prepare(Request(scope, receive), share)
             cleanup.enter_context(service.counted(len(requests) - 1))
             share.hold_requests(requests)
+            entry = entry_of(scope)
 
             def changed(generation: Generation) -> None:
+                if not (generation.prefill or generation.ended):
+                    with suppress(RuntimeError):  # the loop has closed
+                        loop.call_soon_threadsafe(entry.note_progress, generation)
                 if body.stream or generation.ended:
                     self.doorbell.ring(loop, news)
                 if not (generation.ended or len(generation.tokens) % GROWTH_TOKENS):
@@ -81,11 +85,12 @@ class AnswerHandler:
             for index, prepared in enumerate(requests):
                 choices.append(Choice(index, Generation(coordinator, prepared, changed)))
                 cleanup.callback(self._retire, choices[-1].generation)
+            entry.generations, entry.prompts = [each.generation for each in choices], len(choices) // body.n
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, choices))
             cleanup.callback(watcher.cancel)
             reply = self.reply_type(service, body, choices)
             if body.stream:
-                await _stream(reply, choices, news, send)
+                await _stream(reply, choices, news, send, tells_progress=body.return_progress)
                 return
             steps = await _gather(choices, news)
             if not watcher.done():
@@ -95,16 +100,18 @@ class AnswerHandler:
     async def _prepare(self, request: Request, share: Share) -> tuple[Body, list[PreparedRequest]]:
         service, content = self.service, await read_body(request, share)
         model, size, items = service.model, len(content), most_items(content)
-        defaults = replace(service.defaults, cache_scope=str(key_number(request.scope)))
+        defaults = replace(service.defaults, cache_scope=owner(request.scope))
+        store = service.responses[owner(request.scope)]
 
         def parse() -> tuple[Body, int]:
-            body = self.body_type.parse(parse_object(content))
+            body = self.body_type.read(parse_object(content), store)
             service.unknown_fields.note(body.unknown_fields)
             grammar = body.grammar_bytes(defaults)
             return body, grammar if grammar <= model.room.most_for_a_grammar else 0  # then none is compiled
 
         body, grammar = await share.parse(size, items, parse)
-        content = b""
+        content, size = b"", size + body.recalled_bytes
+        share.hold_recalled(body.recalled_bytes)
         return body, await share.prepare(size, items, grammar, lambda: body.prepare(model, defaults))
 
     def _retire(self, generation: Generation) -> None:
@@ -129,17 +136,19 @@ async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[Choice
     return joined
 
 
-async def _stream(reply: Reply, choices: Sequence[Choice], news: asyncio.Event, send: Send) -> None:
+async def _stream(
+    reply: Reply, choices: Sequence[Choice], news: asyncio.Event, send: Send, *, tells_progress: bool
+) -> None:
     """Sends the choices as server-sent events, with a ping during a long silence."""
     loop = asyncio.get_running_loop()
-    pending: list[str] = []
+    pending = [reply.opening()]
     written = loop.time()
 
     async def ping() -> None:
         while True:
             await asyncio.sleep(PING_SECONDS)
-            if loop.time() - written >= PING_SECONDS and not pending:
-                pending.append(":\n\n")
+            if loop.time() - written >= PING_SECONDS and not any(pending):
+                pending.append(reply.ping())
                 news.set()
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -153,11 +162,13 @@ async def _stream(reply: Reply, choices: Sequence[Choice], news: asyncio.Event, 
             await news.wait()
             news.clear()
             for choice in choices:
+                if tells_progress and (progress := choice.new_progress()):
+                    pending.append(reply.progress(choice, progress))
                 if step := choice.step():
                     pending += reply.events(choice, step)
         pending.append(reply.closing())
     except PipelineError as error:
-        pending.append(event(describe(error)[1]))
+        pending.append(reply.failure(error))
     finally:
         pinger.cancel()
     await send({"type": "http.response.body", "body": "".join(pending).encode()})

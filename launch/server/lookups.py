@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from launch.server.bodies import Strict
-from launch.server.chat_body import ChatBody
-from launch.server.replies import generation_settings
+from launch.server.api.bodies import Strict
+from launch.server.api.chat_body import ChatBody
+from launch.server.api.messages import CountedBody
+from launch.server.api.replies import generation_settings
 from launch.server.service import Service
 from launch.server.wire import Json
 from pipe.errors import InputError
@@ -17,8 +18,9 @@ MAX_TOKENS = 1 << 18
 
 
 class _Text(Strict):
-    content: str
-    add_special: bool = False
+    # The second names are vLLM's, which lm-eval sends.
+    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
     with_pieces: bool = False
 
@@ -41,13 +43,29 @@ def tokenize(service: Service, given: Json) -> Json:
 
 
 def detokenize(service: Service, given: Json) -> Json:
-    return {"content": service.model.tokenizer.decode(_Tokens.parse(given).tokens, special=True)}
+    text = service.model.tokenizer.decode(_Tokens.parse(given).tokens, special=True)
+    return {"content": text, "prompt": text}
 
 
 def apply_template(service: Service, given: Json) -> Json:
     body = ChatBody.parse(given)
     service.unknown_fields.note(body.unknown_fields)
-    return {"prompt": body.prompt_text(service.model, service.defaults)}
+    return {"prompt": body.rendered(service.model, service.defaults).text}
+
+
+def count_tokens(service: Service, given: Json) -> Json:
+    body, model = CountedBody.parse(given), service.model
+    service.unknown_fields.note(body.unknown_fields)
+    most = max(MAX_TOKENS, model.plan.context)
+    return {"input_tokens": len(model.template.encode(body.rendered(model, service.defaults), at_most=most))}
+
+
+def tokenizer_info(service: Service) -> Json:
+    """Returns what lm-eval asks of a remote tokenizer."""
+    return _ends(service, absent=None) | {
+        "pad_token": None,
+        "chat_template": service.model.template.source or None,
+    }
 
 
 def model_card(service: Service) -> Json:
@@ -65,7 +83,6 @@ def model_card(service: Service) -> Json:
 def properties(service: Service) -> Json:
     model = service.model
     settings = generation_settings(model.completion([0], service.defaults).request)
-    ends = {"bos_token": model.tokenizer.bos, "eos_token": model.tokenizer.eos}
     return {
         "default_generation_settings": {"n_ctx": model.plan.context, "params": settings},
         "total_slots": model.plan.parallel,
@@ -74,8 +91,13 @@ def properties(service: Service) -> Json:
         "chat_template": model.template.source,
         "tool_format": model.template.tool_format.name,
         "modalities": {"vision": False, "audio": False},
-        **{name: "" if token is None else service.spell([token]) for name, token in ends.items()},
+        **_ends(service, absent=""),
     }
+
+
+def _ends(service: Service, absent: str | None) -> Json:
+    ends = {"bos_token": service.model.tokenizer.bos, "eos_token": service.model.tokenizer.eos}
+    return {name: absent if token is None else service.spell([token]) for name, token in ends.items()}
 
 
 def _piece(piece: bytes) -> str | list[int]:

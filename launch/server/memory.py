@@ -58,8 +58,9 @@ def share_one_arena() -> None:
 class RequestMemory:
     """This adds up what all open requests take. Only the server's thread uses it."""
 
-    def __init__(self, room: RequestRoom, most_connections: int) -> None:
-        self.room, self._most_connections = room, most_connections
+    def __init__(self, room: RequestRoom, most_connections: int, stored: Callable[[], int]) -> None:
+        """Takes a function that returns the bytes of the stored responses."""
+        self.room, self._most_connections, self._stored = room, most_connections, stored
         self.shares: set[Share] = set()
         self.held = 0  # by the shares, for as long as they are open
         self.in_work = 0  # by those that are being prepared
@@ -82,7 +83,8 @@ class RequestMemory:
         running = min(self.grammars.total(), self.room.plan.parallel)
         # The last one is kept for the next request. One that is alone gets its place if need be.
         kept = [self.room.kept_grammar] if self.room.kept_grammar and len(self.shares) > 1 else []
-        return self.held + sum(size for _, size in {*self.grammars, *kept}) + running * _BYTES_PER_MATCHER
+        grammars = sum(size for _, size in {*self.grammars, *kept}) + running * _BYTES_PER_MATCHER
+        return self.held + self._stored() + grammars
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
@@ -157,6 +159,10 @@ class Share:
         if _TEMPLATED * size > self._memory.limit:
             raise self._memory.refusal(_TEMPLATED * size)
         self.hold(_RECEIVED * size)
+
+    def hold_recalled(self, size: int) -> None:
+        """Counts the history that a request has taken from the store, as if its body had held it."""
+        self.hold(_PARSED * size)
 
     async def parse(self, size: int, items: int, function: Callable[[], Result]) -> Result:
         parsed = await self._memory.work(_TEMPLATED // 2 * size + _BYTES_PER_ITEM * items, function)

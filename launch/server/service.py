@@ -3,6 +3,7 @@
 import logging
 import resource
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +12,8 @@ from starlette.exceptions import HTTPException
 from launch.frontend.health import HealthCheck
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
-from launch.server.fields import UnknownFields
+from launch.server.api.fields import UnknownFields
+from launch.server.api.response_store import MOST_BYTES, MOST_OF_THE_ROOM, ResponseStore
 from launch.server.memory import RequestMemory, Share
 from launch.server.metrics import Tally
 from pipe.engine.coordinator import Coordinator
@@ -33,7 +35,7 @@ class Service:
     `coordinator` is set once the model is loaded. Only `drain` is for another thread than the server's.
     """
 
-    def __init__(self, model: Processor, name: str, defaults: GenerationOptions) -> None:
+    def __init__(self, model: Processor, name: str, defaults: GenerationOptions, keys: int = 0) -> None:
         self.model, self.name, self.defaults = model, name, defaults
         self.coordinator: Coordinator | None = None
         self.started = int(time.time())
@@ -42,7 +44,9 @@ class Service:
         self.open_answers = 0
         self._draining = False
         self.health: HealthCheck | None = None
-        self.memory = RequestMemory(model.room, _most_connections(model.plan))
+        each = int(min(MOST_BYTES, MOST_OF_THE_ROOM * model.room.bytes)) // max(keys, 1)
+        self.responses: dict[str, ResponseStore] = defaultdict(lambda: ResponseStore(each))  # by owner
+        self.memory = RequestMemory(model.room, _most_connections(model.plan), self._stored_bytes)
 
     def most_connections(self) -> int:
         return self.memory.most_connections
@@ -88,6 +92,9 @@ class Service:
             time.sleep(_DRAIN_POLL_SECONDS)
         if self.open_answers:
             log.warning("%d answer(s) end with an error, since --drain-timeout has passed", self.open_answers)
+
+    def _stored_bytes(self) -> int:
+        return sum(store.bytes for store in self.responses.values())
 
     def spell(self, tokens: Sequence[int]) -> str:
         tokenizer = self.model.tokenizer

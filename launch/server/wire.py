@@ -35,13 +35,16 @@ _RAW_HALF = re.compile(
 )
 
 
-async def read_body(request: Request, share: Share) -> bytes:
+def body_too_large() -> HTTPException:
     # Clients that can shorten a conversation look for the first words.
-    too_large = HTTPException(
+    return HTTPException(
         413, f"the prompt is too long: the body is larger than the limit of {format_size(MAX_BODY_BYTES)}"
     )
+
+
+async def read_body(request: Request, share: Share) -> bytes:
     if (held := int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
-        raise too_large
+        raise body_too_large()
     share.hold_body(held)
     content = bytearray()
     try:
@@ -49,7 +52,7 @@ async def read_body(request: Request, share: Share) -> bytes:
             async for chunk in request.stream():
                 content += chunk
                 if len(content) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise body_too_large()
                 if len(content) > held:  # it comes in chunks, with no length
                     share.hold_body(len(content) - held)
                     held = len(content)
@@ -133,6 +136,7 @@ async def send_whole(response: Response, send: Send) -> None:
         await send({"type": "http.response.body", "body": piece, "more_body": not is_last})
 
 
-def event(payload: Json) -> str:
+def event(payload: Json, name: str = "") -> str:
     # As ASCII, since some clients split lines at U+2028 and its kind.
-    return f"data: {json.dumps(payload)}\n\n"
+    data = f"data: {json.dumps(payload)}\n\n"
+    return f"event: {name}\n{data}" if name else data

@@ -174,7 +174,8 @@ class HostPlan:
     address: str = ""
     node: str = ""  # the cluster's own handle
     gpus: tuple[GpuPlan, ...] = ()
-    parking_bytes: int = 0  # for parked state, and for moving it to and from the disk
+    parking_bytes: int = 0  # that --cache-ram and --cache-dir ask for
+    spare_parking_bytes: int = 0  # without --cache-ram, what parked state may take of the RAM that is left
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"
@@ -283,6 +284,10 @@ class Plan:
         total += sum(stage.memory.on_host for stage in stages)
         total += sum(cache.bytes for cache in self.caches if cache.host == host)
         return total + sum(pool.memory.total for pool in self.pools if pool.host == host)
+
+    def most_ram(self, host: int = 0) -> int:
+        """Returns what it needs of a host's RAM, and what it may take besides."""
+        return self.bytes_on("cpu", host) + self.hosts[host].spare_parking_bytes
 
     def require_fit(self) -> None:
         if self.shortfall:

@@ -12,7 +12,7 @@ import openai
 from launch.server.app import make_app
 from launch.server.auth import Access
 from launch.server.hosting import listen, serving
-from pipe.protocol.request import Prefill, Token
+from pipe.protocol.request import Prefill, Token, is_allowed
 
 PATIENCE = 60
 
@@ -22,8 +22,8 @@ class MockJob:
         self.request, self.send, self._on_prefill = request, listener, on_prefill
         self.cancelled = threading.Event()
 
-    def answer(self, tokens, finish="length"):
-        self._on_prefill(Prefill(0, 0.0, 1.0, []))
+    def answer(self, tokens, finish="length", cached=0):
+        self._on_prefill(Prefill(cached, 0.0, 1.0, []))
         for number, token in enumerate(tokens, 1):
             self.send(Token(token, -1.0, [], finish if number == len(tokens) else None, float(number)))
 
@@ -33,7 +33,7 @@ class MockEngine:
         self.failure = self.outage = None
         self._jobs = queue.SimpleQueue()
 
-    def submit(self, request, listener, on_prefill):
+    def submit(self, request, listener, on_prefill, on_progress):
         self._jobs.put(job := MockJob(request, listener, on_prefill))
         return job.cancelled.set
 
@@ -55,10 +55,36 @@ class ScriptedEngine:
     def prompt(self):
         return self._tokenizer.decode(self.request.prompt, special=True)
 
-    def submit(self, request, listener, on_prefill):
+    def submit(self, request, listener, on_prefill, on_progress):
         self.request = request
         tokens = [*self._tokenizer.encode(self.text), self._tokenizer.eos]
         MockJob(request, listener, on_prefill).answer(tokens, "stop")
+        return lambda: None
+
+
+class Script:
+    """Writes its texts, turning to the next where a token is banned. It takes any token that is forced."""
+
+    failure = outage = None
+
+    def __init__(self, tokenizer):
+        self.texts, self._tokenizer = [], tokenizer
+        self.request = None
+
+    def submit(self, request, listener, on_prefill, on_progress):
+        self.request = request
+        tokens, constraint, eos = [], request.constraint, self._tokenizer.eos
+        for text in self.texts:
+            for token in [*self._tokenizer.encode(text, parse_special=True), eos]:
+                if constraint and not is_allowed(constraint.mask(), token):
+                    while (bits := int.from_bytes(constraint.mask(), "little")).bit_count() == 1:
+                        tokens.append(bits.bit_length() - 1)
+                        constraint.advance(tokens[-1])
+                    break
+                tokens.append(token)
+                if constraint and token != eos:
+                    constraint.advance(token)
+        MockJob(request, listener, on_prefill).answer(tokens, "stop" if tokens[-1] == eos else "length")
         return lambda: None
 
 

@@ -1,4 +1,4 @@
-"""`pipe launch` serves the OpenAI API."""
+"""`pipe launch` serves the OpenAI and Anthropic APIs."""
 
 import logging
 import signal
@@ -11,6 +11,7 @@ from launch.cli.commands.common import model_from, options_from
 from launch.cli.flags.settings import settings_from
 from launch.frontend.health import HealthCheck
 from launch.frontend.startup import run_plan
+from launch.output.logs import stderr_has_room
 from launch.output.repeats import RepeatFilter
 from launch.platforms import in_ray_job
 from launch.server.app import make_app
@@ -49,7 +50,9 @@ def execute(arguments: Namespace) -> None:
                 log.warning(
                     "tool calls go unchecked, and requests that insist on a format are refused: %s", problem
                 )
-            service = Service(model, arguments.alias or _public_name(arguments.model), defaults)
+            service = Service(
+                model, arguments.alias or _public_name(arguments.model), defaults, len(set(access.keys))
+            )
             # The pipeline closes first, which ends any open streams, so the server need not wait for them.
             with (
                 serving(make_app(service, access), listener, service.most_connections),
@@ -57,7 +60,7 @@ def execute(arguments: Namespace) -> None:
                 suppress(SystemExit),  # a second SIGTERM cuts the draining short
             ):
                 service.coordinator, service.health = coordinator, HealthCheck(coordinator)
-                _limit_repeats()
+                _limit_log()
                 with suppress(SystemExit):  # SIGTERM is how a server is meant to end
                     _announce(listener)
                     _sleep_until_signal_or_failure(coordinator)
@@ -66,10 +69,12 @@ def execute(arguments: Namespace) -> None:
                 service.drain(drain_seconds)
 
 
-def _limit_repeats() -> None:
+def _limit_log() -> None:
     """Applies to pipe's log, and to what asyncio and uvicorn write through Python's last resort."""
     for handler in filter(None, (*log.handlers, logging.lastResort)):
         handler.addFilter(RepeatFilter())
+        if not isinstance(handler, logging.FileHandler):
+            handler.addFilter(stderr_has_room)
 
 
 def _announce(listener: socket.socket) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from launch.cli.commands.common import model_from, options_from
-from launch.cli.console import chat, report_speed, show
+from launch.cli.console import chat, report_speed, show, show_prefill
 from launch.cli.flags.settings import settings_from
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
@@ -37,6 +37,7 @@ def execute(arguments: Namespace) -> None:
             load_seconds = time.perf_counter() - started
             generation = BlockingGeneration(coordinator, prepared)
             if arguments.json:
+                show_prefill(generation)
                 print(
                     json.dumps(_report(generation.wait(), load_seconds) | _experts(coordinator)),
                     flush=True,

@@ -52,9 +52,9 @@ _IGNORED = {
         -Cbd|--spec-draft-cpu-mask-batch|--cpu-mask-batch-draft= --spec-draft-cpu-strict|--cpu-strict-draft=
         --spec-draft-cpu-strict-batch|--cpu-strict-batch-draft= --spec-draft-poll|--poll-draft=
         --spec-draft-prio-batch|--prio-batch-draft= --spec-draft-poll-batch|--poll-batch-draft=""",
-    "pipe has one log, on stderr, with no prompts in it": """-v|--verbose|--log-verbose --log-disable
-        -lv|--verbosity|--log-verbosity= --log-file= --log-jsonl --no-log-jsonl --log-colors? --log-prefix
-        --no-log-prefix --log-timestamps --no-log-timestamps --log-prompts-dir= --verbose-prompt""",
+    "the log has one form and no prompts in it; see -v and --log-file": """--log-disable --log-colors?
+        -lv|--verbosity|--log-verbosity= --log-jsonl --no-log-jsonl --log-prefix --no-log-prefix
+        --log-timestamps --no-log-timestamps --log-prompts-dir= --verbose-prompt""",
     "speed is always reported": "--perf --no-perf --show-timings --no-show-timings",
     "pipe run prints the answer alone": "--display-prompt --no-display-prompt -co|--color? --simple-io",
     "pipe run answers a prompt once": "-st|--single-turn",

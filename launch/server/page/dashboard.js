@@ -11,6 +11,7 @@ const PARTS = {
   "KV and state": "green",
   buffers: "violet",
   "expert cache": "orange",
+  "parked state": "line",
   processes: "grey",
   CUDA: "grey",
 };

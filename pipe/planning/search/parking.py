@@ -36,7 +36,7 @@ def with_parking(plan: Plan, whole: Program) -> Plan:
         own = {index: stage.memory.kv for index, stage in enumerate(plan.stages) if stage.host == number}
         if (room := settings.cache_ram) is None:
             room = int(_SHARE_OF_SPARE_RAM * max(spare_ram(plan, number) - MOST_QUEUE_BYTES, 0))
-            hosts[number] = replace(hosts[number], parking_bytes=hosts[number].parking_bytes + room)
+            hosts[number] = replace(hosts[number], spare_parking_bytes=room)
         for index, kv in own.items():
             ram_bytes[index] = room * kv // max(sum(own.values()), 1)
         block = max(sizes[FULL] * sum(own.values()) // all_kv, len(own) * LEAST_FILE_BYTES)

@@ -56,6 +56,7 @@ class Tokenizer:
         self.eos: int | None = vocabulary.eos
         self.stop_tokens: frozenset[int] = vocabulary.stop_tokens
         self.suppressed: list[int] = vocabulary.suppressed
+        self.infill: dict[str, int] = vocabulary.infill
         self.adds_bos: bool = adds_bos
         self.adds_space_prefix: bool = adds_space_prefix
         self._vocabulary = vocabulary

@@ -82,6 +82,7 @@ class Vocabulary:
 
         self.bos = self._declared("bos", default_bos)
         self.eos = self._declared("eos", default_eos)
+        self.infill: dict[str, int] = {}  # the markers that it has, by roles such as fim_pre
         self.stop_tokens = self._assign_roles()
         self.suppressed = self._listed("suppress_tokens")  # never generated: the placeholders of images
 
@@ -134,9 +135,10 @@ class Vocabulary:
 
     def _infill_marker(self, roles: tuple[str, ...], spellings: str) -> list[int]:
         declared = [token for role in roles if (token := self._declared(role)) is not None]
-        return declared or self._mark(
-            Kind.CONTROL, [text for text in spellings.split() if text in self.ids][:1]
-        )
+        spelled = [text for text in spellings.split() if text in self.ids]
+        if tokens := declared or self._mark(Kind.CONTROL, spelled[:1]):
+            self.infill[roles[0]] = tokens[0]
+        return tokens
 
     def _assign_roles(self) -> frozenset[int]:
         """Corrects the kinds of well-known markers, and returns the tokens that end generation."""

@@ -13,7 +13,7 @@ from launch.cli.flags.parser import Parser
 from launch.cli.flags.settings import settings_from
 from launch.cli.flags.variables import FLAGS, PREFIX
 from launch.cli.parser import _launch, parse_arguments
-from launch.server.bodies import TextBody
+from launch.server.api.bodies import TextBody
 from pipe.errors import InputError
 from pipe.settings import Settings
 from pipe.settings.manual import CpuMoe
@@ -126,7 +126,7 @@ def test_what_would_change_an_answer_or_guard_something_is_refused(flags, cause)
 
 def test_a_pasted_command_line_is_planned_with_notes(pipe, smol):
     pasted = (
-        "--no-webui -cb --fit on -tb 8 --cache-ram -1 --log-colors -ctk q4_0 -ctv BF16 -c 2k --mirostat 0"
+        "--no-webui -cb --fit on -tb 8 --cache-reuse 256 --log-colors -ctk q4_0 -ctv BF16 -c 2k --mirostat 0"
     )
     status, out, err = pipe("plan", *pasted.split(), smol)
     assert status == 0 and "context 2048" in out.replace(",", "")

@@ -285,7 +285,7 @@ def test_a_grammar_needs_room_in_the_budget(service, send, monkeypatch, fields):
     plan = service.model.plan
 
     def leave(spare):
-        home = replace(plan.home, ram_bytes=plan.bytes_on("cpu") + spare)
+        home = replace(plan.home, ram_bytes=plan.most_ram() + spare)
         monkeypatch.setattr(service.model.grammars, "_room", RequestRoom(replace(plan, hosts=(home,))))
 
     leave(grammar_bytes(plan.vocab_size) - 1)
@@ -350,7 +350,7 @@ def test_the_body_has_limits(send, monkeypatch):
         ({"mirostat": 2}, "mirostat is not supported; leave it out, or set it to 0"),
         ({"samplers": ["temperature", "top_p"]}, "order is fixed"),
         ({"tools": TOOLS * 2}, "listed twice"),
-        ({"tools": [{"type": "custom"}]}, "tools.0.type"),
+        ({"tools": [{"type": "custom"}]}, "tools.0: tool of type 'custom' is not supported"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tool_choice": TOOLS[0]}, "not in tools"),
         ({"tool_choice": "any"}, "tool_choice: should be"),

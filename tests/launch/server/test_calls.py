@@ -9,37 +9,12 @@ import pytest
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.server.service import Service
-from pipe.protocol.request import is_allowed
 from pipe.settings import Settings
-from tests.support.serving import MockJob, openai_client, served
+from tests.support.serving import Script, openai_client, served
 
 QUESTION = {"role": "user", "content": "?"}
 TWO = {"properties": {"a": {"enum": ["3.9", "3.10"]}, "b": {"type": "integer"}}, "required": ["a"]}
 BY_REFERENCE = {"$ref": "#/$defs/A", "$defs": {"A": TWO}}
-
-
-class Script:
-    """Writes its texts, turning to the next where a token is banned. It takes any token that is forced."""
-
-    failure = outage = None
-
-    def __init__(self, tokenizer):
-        self.texts, self._tokenizer = [], tokenizer
-
-    def submit(self, request, listener, on_prefill):
-        tokens, constraint, eos = [], request.constraint, self._tokenizer.eos
-        for text in self.texts:
-            for token in [*self._tokenizer.encode(text, parse_special=True), eos]:
-                if constraint and not is_allowed(constraint.mask(), token):
-                    while (bits := int.from_bytes(constraint.mask(), "little")).bit_count() == 1:
-                        tokens.append(bits.bit_length() - 1)
-                        constraint.advance(tokens[-1])
-                    break
-                tokens.append(token)
-                if constraint and token != eos:
-                    constraint.advance(token)
-        MockJob(request, listener, on_prefill).answer(tokens, "stop" if tokens[-1] == eos else "length")
-        return lambda: None
 
 
 class Server:

@@ -12,9 +12,10 @@ import pytest
 from launch import api
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
-from launch.server import fields, handler, wire
-from launch.server.bodies import TextBody
-from launch.server.chat_body import ChatBody
+from launch.server import handler, wire
+from launch.server.api import fields
+from launch.server.api.bodies import TextBody
+from launch.server.api.chat_body import ChatBody
 from launch.server.service import Service
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams

@@ -36,7 +36,7 @@ def model(smol):
 def service(model, monkeypatch):
     """Its plan leaves 8 MiB for requests. What this process really holds is not looked at."""
     plan = model.plan
-    home = replace(plan.home, ram_bytes=plan.bytes_on("cpu") + grammar_bytes(plan.vocab_size) + 2 * MIB)
+    home = replace(plan.home, ram_bytes=plan.most_ram() + grammar_bytes(plan.vocab_size) + 2 * MIB)
     model.room.follow(replace(plan, hosts=(home,)))
     monkeypatch.setattr("launch.frontend.room.process_bytes", lambda: (0, 0))
     service = Service(model, "smol", GenerationOptions())

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import fields, replace
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from launch.frontend.infill import Gap, LineLimits
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.room import compiling_bytes
-from launch.server.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
+from launch.server.api.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
+from launch.server.api.response_store import ResponseStore
 from launch.server.wire import Json
 from pipe.errors import InputError
 from pipe.protocol.request import MAX_BIASES
@@ -91,6 +94,7 @@ class Body(Strict):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     timings_per_token: bool = False
+    return_progress: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_completion_tokens: Any = None
     stop: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_listed)] = []
@@ -105,6 +109,12 @@ class Body(Strict):
     _sampling: Json
     _samplers: list[str] | None
     _unknown: list[str]
+    _recalled_bytes: int = 0
+
+    @classmethod
+    def read(cls, given: Json, store: ResponseStore) -> Self:
+        """Parses a request, which on one route may name what is in its key's `store`."""
+        return cls.parse(given)
 
     @classmethod
     def parse(cls, given: Json) -> Self:
@@ -125,6 +135,11 @@ class Body(Strict):
     def unknown_fields(self) -> list[str]:
         """Returns the fields that were ignored because neither OpenAI nor llama-server has them here."""
         return self._unknown
+
+    @property
+    def recalled_bytes(self) -> int:
+        """Returns the size of what it has taken from the store."""
+        return self._recalled_bytes
 
     def grammar_bytes(self, defaults: GenerationOptions) -> int:
         """Returns the most RAM that `prepare` takes to compile a grammar."""
@@ -200,9 +215,9 @@ class PromptBody(Body):
         return prompt if several else [prompt]
 
     def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
-        prompts = self.prompts
-        if (count := len(prompts) * self.n) > MAX_CHOICES:
+        if (count := len(self.prompts) * self.n) > MAX_CHOICES:
             raise InputError(f"the request asks for {count:,} choices; the limit is {MAX_CHOICES}")
+        prompts = self._completed(model)
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise InputError("prompt: should be a string or a list of token ids, or a list of those")
         # The longest come first, so that one that is too long is refused before the others are encoded.
@@ -220,6 +235,10 @@ class PromptBody(Body):
         }
         return [requests.get(index, first) for index in range(len(prompts))]
 
+    def _completed(self, model: Processor) -> list[Any]:
+        """Returns the prompts as the model reads them."""
+        return self.prompts
+
 
 class TextBody(PromptBody):
     """This is the body of /v1/completions."""
@@ -227,6 +246,7 @@ class TextBody(PromptBody):
     echo: bool = False
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_count)] = None
     best_of: int | None = None
+    suffix: str = ""
 
     @property
     def top(self) -> int | None:
@@ -239,6 +259,13 @@ class TextBody(PromptBody):
         scored, top = self.top is not None, self.top or 0
         options = replace(options, logprobs=scored, prompt_logprobs=scored and self.echo, top_logprobs=top)
         return super()._prepare(model, options)
+
+    def _completed(self, model: Processor) -> list[Any]:
+        if not self.suffix:
+            return self.prompts
+        if self.echo or not all(isinstance(prompt, str) for prompt in self.prompts):
+            raise InputError("suffix needs a prompt of text, and cannot go with echo")
+        return [model.infill_prompt(Gap(prompt, self.suffix)) for prompt in self.prompts]
 
 
 class NativeBody(PromptBody):
@@ -255,6 +282,30 @@ class NativeBody(PromptBody):
 
     def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
         return super()._prepare(model, replace(options, logprobs=self.top > 0, top_logprobs=self.top))
+
+
+class _OtherFile(Strict):
+    filename: str = "file"
+    text: str
+
+
+class InfillBody(NativeBody):
+    """This is the body of llama-server's /infill."""
+
+    prompt: str = ""
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[_OtherFile], Field(fail_fast=True)] = []
+    n_indent: Annotated[int, Field(ge=0)] = 0
+    t_max_predict_ms: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+
+    def _prepare(self, model: Processor, options: GenerationOptions) -> list[PreparedRequest]:
+        limits = partial(LineLimits, self.n_indent, max(self.t_max_predict_ms, 0) / 1000)
+        return [replace(prepared, new_parser=limits) for prepared in super()._prepare(model, options)]
+
+    def _completed(self, model: Processor) -> list[Any]:
+        others = [(each.filename, each.text) for each in self.input_extra]
+        return [model.infill_prompt(Gap(self.input_prefix, self.input_suffix, self.prompt, others))]
 
 
 def _require_within_window(prepared: PreparedRequest) -> None:

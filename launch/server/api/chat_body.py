@@ -1,5 +1,6 @@
 """These classes validate what only a chat request has: messages, tools, and how much to think."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -9,15 +10,19 @@ from pydantic import BeforeValidator, Field
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.room import count_values
-from launch.server.bodies import Body, Strict, TopLogprobs
+from launch.server.api.bodies import Body, Strict, TopLogprobs
+from launch.server.api.translation import only
 from launch.server.wire import Json, count_written_values, parse_object
 from pipe.errors import InputError
-from pipe.text.chat.template import THINKING_SWITCHES, is_continued
+from pipe.text.chat.template import THINKING_SWITCHES, Prompt, is_continued
 
 _WORDS = dict.fromkeys(("true", "on", "enabled"), True) | dict.fromkeys(("false", "off", "disabled"), False)
 
 _Budget = Annotated[int, Field(ge=-1, lt=2**31)]
 _Effort = Annotated[str, Field(max_length=64)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+# Claude Code starts its system prompt with this, and changes it with each request.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\s]*;?)*\s*", re.IGNORECASE)
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -123,7 +128,9 @@ def _as_text(content: Any) -> Any:
         for part in content
     ]
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+        other = next((kind for part in content if (kind := _type_of(part)) not in _TEXT_PARTS), "")
+        named = f", not {other[:80]!r}" if other else ""
+        raise ValueError(f'only parts like {{"type": "text", "text": "..."}} are supported{named}')
     return "\n".join(map(str, texts))
 
 
@@ -150,7 +157,7 @@ def _as_message(given: Any) -> Any:
     return given
 
 
-def _as_object(arguments: Any) -> Any:
+def as_object(arguments: Any) -> Any:
     """Parses a call's arguments, since templates take an object where clients send its JSON.
 
     A model may write arguments that are cut short or malformed. Refusing those would end the conversation.
@@ -165,7 +172,7 @@ def _as_object(arguments: Any) -> Any:
 
 class _Called(Strict):
     name: str
-    arguments: Annotated[Json, BeforeValidator(_as_object)] = Field(default_factory=dict)
+    arguments: Annotated[Json, BeforeValidator(as_object)] = Field(default_factory=dict)
 
 
 class _Call(Strict):
@@ -199,7 +206,7 @@ class _Message(Strict):
 
 
 class _Function(Strict):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -226,7 +233,10 @@ class _Tool(Strict):
         }
 
 
-Tools = Annotated[list[_Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+Tools = Annotated[
+    list[Annotated[_Tool, only("function", default="function", what="tool")]],
+    Field(max_length=MAX_TOOLS, fail_fast=True),
+]
 
 
 def _as_allowed(choice: Any) -> Any:
@@ -281,8 +291,8 @@ class ChatBody(Body, ThinkingFields):
     def grammar_bytes(self, defaults: GenerationOptions) -> int:
         return super().grammar_bytes(replace(defaults, tools=[tool.for_template() for tool in self.tools]))
 
-    def prompt_text(self, model: Processor, defaults: GenerationOptions) -> str:
-        return model.prompt(self._conversation(), self._chat_options(defaults)).text
+    def rendered(self, model: Processor, defaults: GenerationOptions) -> Prompt:
+        return model.prompt(self._conversation(), self._chat_options(defaults))
 
     def echoed(self, defaults: GenerationOptions) -> tuple[str, str]:
         """Returns the reasoning and the content of a continued message, if the reply is to repeat them."""
@@ -304,6 +314,9 @@ class ChatBody(Body, ThinkingFields):
             if message.content is None and message.role not in ("assistant", "tool", "function"):
                 raise InputError(f"messages.{index}.content: Field required")
         turns = [message.for_template() for message in self.messages]
+        if turns and turns[0]["role"] == "system" and (line := _BILLING_LINE.match(turns[0]["content"])):
+            turns[0]["content"] = turns[0]["content"][line.end() :]
+            del turns[: not turns[0]["content"]]
         if turns and (prefix := self._prefix()) is not None:
             turns[-1] |= {"prefix": prefix} | ({"content": ""} if prefix == "reasoning_content" else {})
         return turns

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from launch.frontend.generation import FinishReason, Generation
 from launch.server.wire import Json
-from pipe.protocol.request import Token
+from pipe.protocol.request import PromptProgress, Token
 from pipe.text.parsing.answers import Part
 
 
@@ -28,6 +28,15 @@ class Choice:
         self.finished = False
         self._parts = self._tokens = 0
         self._begun = False
+        self._progress: PromptProgress | None = None
+
+    def new_progress(self) -> Json | None:
+        """Returns how far the prompt has been read, as llama-server says it, if that has changed."""
+        if (progress := self.generation.progress) is self._progress or not progress or self._begun:
+            return None
+        self._progress = total, cached, processed, seconds = progress
+        counts = {"total": total, "cache": cached, "processed": processed}
+        return {"prompt_progress": counts | {"time_ms": round(1000 * seconds)}}
 
     def step(self) -> ChoiceDelta | None:
         """Returns what is new, or None while there is nothing to tell. Raises the generation's error."""

@@ -5,11 +5,12 @@ import secrets
 import string
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from launch.server.bodies import Body, NativeBody, TextBody
-from launch.server.chat_body import ChatBody
-from launch.server.choices import Choice, ChoiceDelta
+from launch.server.api.bodies import Body, NativeBody, TextBody
+from launch.server.api.chat_body import ChatBody
+from launch.server.api.choices import Choice, ChoiceDelta
+from launch.server.errors import describe
 from launch.server.service import Service
 from launch.server.wire import Json, event
 from pipe.protocol.request import Prefill, Request, Token
@@ -90,7 +91,8 @@ def _name(piece: bytes) -> str:
 class Reply:
     """A reply turns one request's choices into one route's JSON.
 
-    `whole` takes each choice's only step. A stream is `events` for each step, and then `closing`.
+    `whole` takes each choice's only step. A stream is `opening`, `events` for each step, and then `closing`
+    or `failure`.
     """
 
     def __init__(self, service: Service, body: Any, choices: Sequence[Choice]) -> None:
@@ -104,14 +106,27 @@ class Reply:
     def events(self, choice: Choice, step: ChoiceDelta) -> Iterator[str]:
         raise NotImplementedError
 
+    def opening(self) -> str:
+        return ""
+
+    def progress(self, choice: Choice, progress: Json) -> str:
+        raise NotImplementedError
+
+    def ping(self) -> str:
+        return ":\n\n"
+
     def closing(self) -> str:
         return ""
+
+    def failure(self, error: Exception) -> str:
+        return event(describe(error)[1])
 
 
 class _OpenAiReply(Reply):
     _ID_PREFIX: str
     _WHOLE: str
     _CHUNK: str
+    _NOTHING: ClassVar[Json]  # the content of a chunk without news
 
     def __init__(self, service: Service, body: Body, choices: Sequence[Choice]) -> None:
         super().__init__(service, body, choices)
@@ -124,6 +139,9 @@ class _OpenAiReply(Reply):
             "model": service.name,
         }
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+
+    def progress(self, choice: Choice, progress: Json) -> str:
+        return event(self._envelope | {"choices": [_choice(choice, self._NOTHING, None, None)]} | progress)
 
     def closing(self) -> str:
         usage = event(self._envelope | {"choices": []} | self._totals()) if self._streams_usage else ""
@@ -160,6 +178,7 @@ class TextReply(_OpenAiReply):
     """This is the reply of /v1/completions."""
 
     _ID_PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+    _NOTHING: ClassVar[Json] = {"text": ""}
     _body: TextBody
 
     def __init__(self, service: Service, body: TextBody, choices: Sequence[Choice]) -> None:
@@ -193,6 +212,7 @@ class ChatReply(_OpenAiReply):
     """This is the reply of /v1/chat/completions."""
 
     _ID_PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _NOTHING: ClassVar[Json] = {"delta": {}}
     _body: ChatBody
 
     def __init__(self, service: Service, body: ChatBody, choices: Sequence[Choice]) -> None:
@@ -227,7 +247,7 @@ class ChatReply(_OpenAiReply):
         calls: list[Json] = []
         for kind, text in [*self._echoed, *step.parts] if step.first else step.parts:
             if kind == "call":
-                call = {"index": self._calls[choice.index], "id": _call_id(), "type": "function"}
+                call = {"index": self._calls[choice.index], "id": call_id(), "type": "function"}
                 calls.append(call | {"function": {"name": text, "arguments": ""}})
                 self._calls[choice.index] += 1
             elif kind == "arguments":
@@ -261,6 +281,9 @@ class NativeReply(Reply):
             yield event(self._news(choice, step) | timings)
         if step.finish:
             yield event(self._news(choice, ChoiceDelta(False, [], [], None)) | self._summary(choice))
+
+    def progress(self, choice: Choice, progress: Json) -> str:
+        return event(self._news(choice, ChoiceDelta(False, [], [], None)) | progress)
 
     def _chosen(self, result: Json) -> Json:
         """Keeps only the `response_fields`, if there are any. `a/b` names a field within another."""
@@ -312,6 +335,6 @@ def _choice(choice: Choice, content: Json, logprobs: Json | None, finish: str | 
     return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": finish}
 
 
-def _call_id() -> str:
+def call_id() -> str:
     """Returns nine random letters or digits, since Mistral's templates take no other id back."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -48,7 +48,7 @@ _IGNORED = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("id_slot", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose", "grammar_type"),
-    *("return_progress", "sse_ping_interval", "reasoning_control"),
+    *("t_max_prompt_ms", "sse_ping_interval", "reasoning_control"),
     # These only tune something that has to be off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
