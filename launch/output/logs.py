@@ -57,6 +57,8 @@ def add_log_file(path: Path) -> None:
         raise InputError(f"--log-file: {path} cannot be written: {error.strerror}") from None
     handler.setFormatter(_Formatter(stamps_all=True))
     log.addHandler(handler)
+    for library in map(logging.getLogger, ("uvicorn.error", "asyncio")):  # they report the cause of a 500
+        library.handlers = log.handlers
 
 
 def stderr_has_room(record: logging.LogRecord) -> bool:

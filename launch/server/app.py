@@ -23,7 +23,7 @@ from launch.server.handler import AnswerHandler, Doorbell
 from launch.server.metrics import metrics_response
 from launch.server.page.document import page_response
 from launch.server.page.status import status
-from launch.server.request_log import logged
+from launch.server.request_log import entry_of, logged
 from launch.server.service import Service
 from launch.server.wire import Json, json_response, most_items, parse_object, read_body, send_whole
 from pipe.errors import InputError, PipelineError
@@ -35,7 +35,11 @@ _LACKING = {
     "/v1/rerank /v1/reranking /rerank /reranking /v1/moderations": "pipe generates text, and scores none",
     "/v1/audio /v1/images /v1/realtime": "pipe reads and writes text alone",
     "/v1/files /v1/batches /v1/messages/batches /v1/conversations": "pipe hosts no files, batches or threads",
-    "/v1/responses/compact /v1/responses/input_tokens": "of the Responses API, pipe only answers",
+    "/v1/responses/compact /v1/responses/{id}/cancel /v1/responses/{id}/input_items": (
+        "pipe makes, returns and deletes responses, and does no more with them"
+    ),
+    "/v1/responses/input_tokens /v1/chat/completions/input_tokens": "use /v1/messages/count_tokens",
+    "/v1/complete": "use /v1/messages, or /v1/completions",
     "/slots": "pipe keeps conversations by itself; see --cache-ram and --cache-dir",
     "/lora-adapters": "pipe applies no adapters; merge them into the model",
     "/api": "pipe lacks Ollama's API; use OpenAI's, under /v1",
@@ -90,7 +94,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
             for path in paths.split()
             for below in ("", "/{rest:path}")
         ),
-        Route("/v1/responses/{name}", stored, methods=["GET", "DELETE"]),
+        *(Route(f"{base}/responses/{{name}}", stored, methods=["GET", "DELETE"]) for base in ("", "/v1")),
     ]
     failures = (HTTPException, InputError, PipelineError, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse))
@@ -151,4 +155,5 @@ class _Lacking:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    entry_of(request.scope).refusal = error
     return error_response(error, request.scope["path"])

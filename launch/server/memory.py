@@ -8,9 +8,9 @@ import ctypes
 import gc
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from starlette.exceptions import HTTPException
 
@@ -55,12 +55,19 @@ def share_one_arena() -> None:
         set_option(_M_ARENA_MAX, 1)
 
 
+class Store(Protocol):
+    """A store holds what earlier requests have left, and gives it up if a later one needs the RAM."""
+
+    bytes: int
+
+    def drop_oldest(self) -> None: ...
+
+
 class RequestMemory:
     """This adds up what all open requests take. Only the server's thread uses it."""
 
-    def __init__(self, room: RequestRoom, most_connections: int, stored: Callable[[], int]) -> None:
-        """Takes a function that returns the bytes of the stored responses."""
-        self.room, self._most_connections, self._stored = room, most_connections, stored
+    def __init__(self, room: RequestRoom, most_connections: int, stores: Collection[Store]) -> None:
+        self.room, self._most_connections, self._stores = room, most_connections, stores
         self.shares: set[Share] = set()
         self.held = 0  # by the shares, for as long as they are open
         self.in_work = 0  # by those that are being prepared
@@ -84,7 +91,7 @@ class RequestMemory:
         # The last one is kept for the next request. One that is alone gets its place if need be.
         kept = [self.room.kept_grammar] if self.room.kept_grammar and len(self.shares) > 1 else []
         grammars = sum(size for _, size in {*self.grammars, *kept}) + running * _BYTES_PER_MATCHER
-        return self.held + self._stored() + grammars
+        return self.held + sum(store.bytes for store in self._stores) + grammars
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
@@ -102,6 +109,7 @@ class RequestMemory:
     async def work(self, size: int, function: Callable[[], Result]) -> Result:
         """Runs a function that takes `size` bytes on a thread, once other such work has left room."""
         async with self._next_in_line:  # or small work would keep large work waiting
+            self.make_room(size)
             while self.used + self.in_work + size > self.limit:
                 if not self._working:
                     raise self.refusal(size)
@@ -115,6 +123,13 @@ class RequestMemory:
             self._work_done.set()
             if size > _WORTH_TRIMMING:
                 asyncio.get_running_loop().call_soon(trim_heap)
+
+    def make_room(self, size: int) -> None:
+        """Shrinks the largest stores for a lone request that only they keep out: no retry would help it."""
+        excess, stores = self.used + size - self.limit, self._stores
+        if len(self.shares) == 1 and 0 < excess <= sum(store.bytes for store in stores):
+            while self.used + size > self.limit:
+                max(stores, key=lambda store: store.bytes).drop_oldest()
 
     def refusal(self, size: int) -> HTTPException:
         """Returns a 429 if `size` bytes could be had at another time, and else a 413."""
@@ -147,6 +162,7 @@ class Share:
     def hold(self, size: int) -> None:
         memory = self._memory
         self._add(size)
+        memory.make_room(0)
         is_alone = len(memory.shares) == 1
         most = (
             memory.limit if is_alone else min(_MOST_FOR_QUEUE * memory.limit, memory.limit - memory.in_work)

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from launch.frontend.generation import Generation
 from launch.output.logs import STAMPED
+from pipe.protocol.request import PromptTooLong
 
 PROGRESS_SECONDS = 5.0
 
@@ -25,6 +26,7 @@ class LogEntry:
     def __init__(self, number: int, scope: Scope) -> None:
         path = scope["raw_path"][:80].decode("ascii", "backslashreplace")
         self.status: int | None = None
+        self.refusal: Exception | None = None
         self.generations: list[Generation] = []
         self.prompts = 1  # that those answer
         self._name, self._is_polled = f"#{number} {scope['method'][:16]} {path}", scope["path"] in _POLLED
@@ -61,6 +63,8 @@ class LogEntry:
         )
 
     def _answers(self) -> list[str]:
+        if isinstance(error := self.refusal, PromptTooLong):  # other refusals may quote the request
+            return [f"prompt {error.tokens} exceeds the context of {error.context}"]
         if not (answers := self.generations):
             return []
         firsts = answers[:: len(answers) // self.prompts]

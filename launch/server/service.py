@@ -46,7 +46,7 @@ class Service:
         self.health: HealthCheck | None = None
         each = int(min(MOST_BYTES, MOST_OF_THE_ROOM * model.room.bytes)) // max(keys, 1)
         self.responses: dict[str, ResponseStore] = defaultdict(lambda: ResponseStore(each))  # by owner
-        self.memory = RequestMemory(model.room, _most_connections(model.plan), self._stored_bytes)
+        self.memory = RequestMemory(model.room, _most_connections(model.plan), self.responses.values())
 
     def most_connections(self) -> int:
         return self.memory.most_connections
@@ -92,9 +92,6 @@ class Service:
             time.sleep(_DRAIN_POLL_SECONDS)
         if self.open_answers:
             log.warning("%d answer(s) end with an error, since --drain-timeout has passed", self.open_answers)
-
-    def _stored_bytes(self) -> int:
-        return sum(store.bytes for store in self.responses.values())
 
     def spell(self, tokens: Sequence[int]) -> str:
         tokenizer = self.model.tokenizer

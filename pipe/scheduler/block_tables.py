@@ -97,6 +97,11 @@ class StateTables:
     def take_snapshot(self, sequence: Sequence, batch: Batch) -> None:
         if (block := self.copy_state(sequence, batch)) is not None:
             batch.snapshots.append(Snapshot(sequence, sequence.fed, block))
+        elif RECURRENT in self.pools and sequence.caches and sequence.done == sequence.fed:
+            self._store(sequence)
+            self._cache.park_state(
+                sequence.path, sequence.tokens, sequence.done, sequence.tables[RECURRENT][0]
+            )
 
     def keep_snapshot(self, snapshot: Snapshot) -> None:
         sequence, length, block = snapshot

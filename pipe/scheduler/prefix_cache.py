@@ -75,9 +75,9 @@ class PrefixCache:
         known = len(path) * BLOCK_TOKENS
         if path and (node := path[-1]).children:
             rest = tokens[known : min(known + BLOCK_TOKENS, limit)]
-            closest = max(reversed(node.children), key=lambda key: _common_length(key, rest))
+            closest = max(reversed(node.children), key=lambda key: common_length(key, rest))
             path.append(node.children[closest])
-            known += _common_length(closest, rest)
+            known += common_length(closest, rest)
         for length, snapshot in self._resumable(path, tokens, known):
             first = self._window.first_visible(length) // BLOCK_TOKENS if self._window else len(path)
             if all(WINDOWED in path[index].blocks for index in range(first, blocks_for(length))):
@@ -131,6 +131,14 @@ class PrefixCache:
         self._keep(RECURRENT, block, node, key)
         if self._parking:
             _offer_snapshot(node, key, self._parking.save)
+
+    def park_state(self, path: list[PrefixNode], tokens: list[int], length: int, block: int) -> None:
+        """Parks the recurrent state after tokens[:length] straight from a sequence's own block."""
+        if self._parking:
+            whole = length // BLOCK_TOKENS
+            _offer_snapshot(
+                path[whole - 1], tuple(tokens[whole * BLOCK_TOKENS : length]), self._parking.park, block
+            )
 
     def _save(self, nodes: list[PrefixNode], group: str) -> None:
         assert self._parking
@@ -225,17 +233,17 @@ def _branch(first: PrefixNode) -> list[PrefixNode]:
     return nodes
 
 
-def _offer_snapshot(node: PrefixNode, tail: Key, offer: Offer) -> None:
+def _offer_snapshot(node: PrefixNode, tail: Key, offer: Offer, block: int | None = None) -> None:
     """Offers a snapshot, with the KV of the tokens that it has beyond the node."""
     if tail:
         holder = next((child for key, child in node.children.items() if key[: len(tail)] == tail), None)
         if not holder:
             return
-        for group, block in holder.blocks.items():
-            offer(state_key(group, node.digest, tail), block)
-    offer(state_key(RECURRENT, node.digest, tail), node.snapshots[tail])
+        for group, own in holder.blocks.items():
+            offer(state_key(group, node.digest, tail), own)
+    offer(state_key(RECURRENT, node.digest, tail), node.snapshots[tail] if block is None else block)
 
 
-def _common_length(key: Key, tokens: list[int]) -> int:
+def common_length(key: Key | list[int], tokens: list[int]) -> int:
     differing = (index for index, (one, other) in enumerate(zip(key, tokens, strict=False)) if one != other)
     return next(differing, min(len(key), len(tokens)))

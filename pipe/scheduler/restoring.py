@@ -5,8 +5,8 @@ The sequence is then admitted like any other. State counts as restored only once
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, FULL, RECURRENT, WINDOWED, Window, blocks_for
@@ -29,6 +29,7 @@ from pipe.scheduler.sequence import Batch, Sequence
 
 _MOST_RESTORES = 32  # for one admission; each miss, and each eviction meanwhile, takes another
 _MOST_PIECES_IN_A_ROW = 64  # after which long prompts get a micro-batch
+MOST_FRUITLESS_PIECES = 2000  # in a row: at least 10 s of a disk that does not answer
 
 
 class ParkedPrefix(NamedTuple):
@@ -46,6 +47,8 @@ class _Restore:
     tables: dict[str, list[int]]
     left: deque[BlockTransfer]
     parked_tokens: int  # of `length`, those beyond what the prefix cache had
+    reserved: list[int] = field(default_factory=list)  # full blocks, for the rest of its prompt
+    fruitless: int = 0
 
 
 class Restorer:
@@ -74,20 +77,16 @@ class Restorer:
         """Says whether long prompts should wait, since a piece behind each of their chunks would crawl."""
         return bool(self._restore) and self._pieces_in_a_row < _MOST_PIECES_IN_A_ROW
 
+    def known_tokens(self, sequence: Sequence) -> int:
+        """Returns how far its tokens were seen before, whether or not it could resume there."""
+        return BLOCK_TOKENS * len(self._whole_blocks(sequence)[2]) if sequence.caches else 0
+
     def find(self, sequence: Sequence, cached: int) -> ParkedPrefix | None:
         """Returns the longest prefix that could be restored, if it has a block more than is `cached`."""
-        tokens, least = sequence.tokens, cached + BLOCK_TOKENS
+        least = cached + BLOCK_TOKENS
         if not sequence.caches or sequence.most_reused < least or sequence.restores == _MOST_RESTORES:
             return None
-        path = self._cache.whole_blocks(tokens, sequence.most_reused, sequence.scope)
-        digests = [root_digest(sequence.scope), *(node.digest for node in path)]  # after so many blocks
-        full: list[int | bytes] = [node.blocks[FULL] for node in path]
-        for start in range(len(path) * BLOCK_TOKENS, sequence.most_reused - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-            digest = digest_after(digests[-1], tokens[start : start + BLOCK_TOKENS])
-            if (key := state_key(FULL, digest)) not in self._parking:
-                break
-            digests.append(digest)
-            full.append(key)
+        path, digests, full = self._whole_blocks(sequence)
         for whole in range(len(full), max(least // BLOCK_TOKENS - 1, 0), -1):
             for tail in self._tails(sequence, whole, digests[whole]):
                 length = whole * BLOCK_TOKENS + len(tail)
@@ -119,6 +118,8 @@ class Restorer:
                 table.append(source if isinstance(source, int) else self._cache.take(group))
                 if isinstance(source, bytes):
                     restore.left.append(BlockTransfer(source, table[-1]))
+        rest = blocks_for(len(sequence.tokens)) - len(restore.tables[FULL])
+        restore.reserved = [self._cache.take(FULL) for _ in range(rest)]
         sequence.restores += 1
         self._pieces_in_a_row = 0
         return True
@@ -140,7 +141,7 @@ class Restorer:
                 self._cache.store_snapshot(path, sequence.tokens, length, tables[RECURRENT][0])
         if not restore.left or len(tables) == 1:
             self.restored_tokens += max(restore.parked_tokens - (restore.length - length), 0)
-        for group, table in tables.items():
+        for group, table in (*tables.items(), (FULL, restore.reserved)):
             for block in reversed(table):
                 if block != DROPPED:
                     self._pools[group].release(block)
@@ -153,7 +154,11 @@ class Restorer:
                 batch.transfers = Transfers(parks)
             return
         self._asking = batch, self._restore
-        restores = self._piece(0)
+        # A copy's source may have been evicted since, and stages restore before they copy.
+        sources = {(group, source) for group, source, _ in batch.copies}
+        restores = list(
+            takewhile(lambda each: (group_of(each.key), each.block) not in sources, self._piece(0))
+        )
         upcoming = [key for key, _ in self._piece(len(restores))]
         places = [*_written(batch), *((group_of(key), block) for key, block in restores)]
         parks = self._parking.before_writing(places, (key for key, _ in restores))
@@ -175,10 +180,27 @@ class Restorer:
         if restore and restore is self._restore:
             for _ in range(report.restored):
                 restore.left.popleft()
-            if report.missing or not restore.left:
+            restore.fruitless = 0 if report.restored else restore.fruitless + 1
+            if gives_up := restore.fruitless == MOST_FRUITLESS_PIECES:
+                restore.sequence.restores = _MOST_RESTORES
+            if report.missing or gives_up or not restore.left:
                 self.end()
                 return True
         return batch.transfers.lists
+
+    def _whole_blocks(self, sequence: Sequence) -> tuple[list[PrefixNode], list[bytes], list[int | bytes]]:
+        """Returns its cached nodes, the digest after so many blocks, and the sources of their full KV."""
+        tokens = sequence.tokens
+        path = self._cache.whole_blocks(tokens, sequence.most_reused, sequence.scope)
+        digests = [root_digest(sequence.scope), *(node.digest for node in path)]
+        full: list[int | bytes] = [node.blocks[FULL] for node in path]
+        for start in range(len(path) * BLOCK_TOKENS, sequence.most_reused - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            digest = digest_after(digests[-1], tokens[start : start + BLOCK_TOKENS])
+            if (key := state_key(FULL, digest)) not in self._parking:
+                break
+            digests.append(digest)
+            full.append(key)
+        return path, digests, full
 
     def _piece(self, start: int) -> list[BlockTransfer]:
         piece: list[BlockTransfer] = []

@@ -21,7 +21,7 @@ from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.draft_chunks import DraftChunks, Drafts
 from pipe.scheduler.parking import Parking, ParkingLimits
-from pipe.scheduler.prefix_cache import PrefixMatch
+from pipe.scheduler.prefix_cache import PrefixMatch, common_length
 from pipe.scheduler.resume_points import chunk_cuts, window_points
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.units import ceil_div
@@ -83,7 +83,7 @@ class Scheduler:
         self._in_flight = 0
         self._may_admit = False  # something has changed since the queue was last looked at
         self._prefill_is_due = False  # the last micro-batch's decodes left them little or no room
-        self._tokens_out_of_turn = 0  # of prompts, since a micro-batch last took them oldest first
+        self._tokens_out_of_turn = 0  # of prompts that overtook, less those that have gone in turn since
 
     @property
     def running(self) -> int:
@@ -259,15 +259,14 @@ class Scheduler:
                 longest = 0 if sequence.overtaken >= _MOST_OVERTAKES else len(sequence.tokens) // 2
             if batch.prompt_tokens > before:
                 older = by_age[: by_age.index(sequence)]
-                if not is_in_turn and any(each not in batch.sequences for each in older):
-                    has_overtaken = True
-                    self._tokens_out_of_turn += batch.prompt_tokens - before
+                overtakes = not is_in_turn and any(each not in batch.sequences for each in older)
+                owed = (batch.prompt_tokens - before) * (1 if overtakes else -1)
+                self._tokens_out_of_turn = max(self._tokens_out_of_turn + owed, 0)
+                has_overtaken |= overtakes
                 for each in older if sequence not in begun else ():
                     each.overtaken += not each.running
         else:
             has_seen_all = True
-        if is_in_turn and batch.prompt_tokens:
-            self._tokens_out_of_turn = 0
         if admits and (has_seen_all or not is_open):
             self._may_admit = False
 
@@ -281,6 +280,8 @@ class Scheduler:
         """Returns how many tokens of its prompt have yet to be sent. For one that waits, that may change."""
         if sequence.running:
             return len(sequence.tokens) - sequence.fed
+        if sequence.leader and not _follows(sequence):
+            sequence.leader = sequence.uncached = None
         if sequence.uncached is None:
             cached = self.tables.match(sequence).length
             parked = self._restorer.find(sequence, cached) if self._restorer else None
@@ -292,17 +293,15 @@ class Scheduler:
         restorer = self._restorer
         if self.running == self._limits.parallel or sequence.in_flight:
             return False
-        if sequence.lacks_token or _is_computing(sequence.leader):
+        if sequence.lacks_token or _follows(sequence) or (restorer and restorer.sequence is sequence):
             return True
-        if restorer and restorer.sequence is sequence:
-            return False  # so that long ones do not take the rest of its blocks
         match = self.tables.match(sequence)
-        if restorer and (parked := restorer.find(sequence, match.length)):
-            if not restorer.sequence:
-                restorer.begin(sequence, parked, match.length)
-            return False
-        sequence.leader = self._find_leader(sequence, match)
-        if sequence.leader:
+        if restorer:
+            if parked := restorer.find(sequence, match.length):
+                return bool(restorer.sequence) or restorer.begin(sequence, parked, match.length)
+            if len(self._limits.blocks) > 1:  # where prompts part, recurrent or windowed state is kept
+                match = match._replace(known=max(match.known, restorer.known_tokens(sequence)))
+        if self._find_leader(sequence, match):
             sequence.leaders_followed += 1
             return True
         limits, parks = self._limits, restorer is not None
@@ -318,22 +317,21 @@ class Scheduler:
         self._add_chunk(batch, sequence, stop)
         return True
 
-    def _find_leader(self, sequence: Sequence, match: PrefixMatch) -> Sequence | None:
-        """Returns a sequence that will soon leave at least a block more of this one's state in the cache."""
+    def _find_leader(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Has it follow one that will soon leave at least a block more of its state in the cache, if any."""
         tokens, stop = sequence.tokens, match.length + BLOCK_TOKENS
         if not sequence.caches or sequence.leaders_followed == _MOST_LEADERS:
-            return None
+            return False
         if stop >= len(tokens) or stop > sequence.reusable:
-            return None
-        for other in filter(_is_computing, self._prefilling):
+            return False
+        for other in self._prefilling:
             # The first comparison is only a quick way out.
-            if (
-                other.tokens[stop - 1 : stop] == tokens[stop - 1 : stop]
-                and other.scope == sequence.scope
-                and other.tokens[:stop] == tokens[:stop]
-            ):
-                return other
-        return None
+            if other.tokens[stop - 1 : stop] == tokens[stop - 1 : stop] and other.scope == sequence.scope:
+                sequence.leader, sequence.shared_tokens = other, common_length(other.tokens, tokens)
+                if sequence.shared_tokens >= stop and _follows(sequence):
+                    return True
+        sequence.leader = None
+        return False
 
     def _has_room(self, batch: Batch, room: int, sequence: Sequence) -> bool:
         fits = batch.header_bytes + _header_bytes(sequence) <= self._limits.header_bytes
@@ -395,6 +393,9 @@ def _header_bytes(sequence: Sequence) -> int:
     return sequence.sample_request_bytes + blocks_for(len(sequence.tokens)) * TABLE_BYTES_PER_BLOCK
 
 
-def _is_computing(leader: Sequence | None) -> bool:
-    """Says whether it has yet to get through the tokens that it was admitted with."""
-    return bool(leader and leader.running and leader.caches and leader.done < leader.prefill_end)
+def _follows(sequence: Sequence) -> bool:
+    """Says whether its leader has yet to get past the tokens that they share, or through its prompt."""
+    leader = sequence.leader
+    if not (leader and leader.running and leader.caches):
+        return False
+    return leader.done < min(sequence.shared_tokens + 1, leader.prefill_end)

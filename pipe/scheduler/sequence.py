@@ -42,6 +42,7 @@ class Sequence:
     prefill_end: int = 0  # how many tokens it was admitted with
     settle_at: int = 0  # its blocks need no attention until `done` gets here
     leader: "Sequence | None" = None  # computes the start of its prompt
+    shared_tokens: int = 0  # the length of that start
     leaders_followed: int = 0
     windows: tuple[int, ...] = ()  # positions ahead whose windowed KV is worth parking
     # These three count while it waits.

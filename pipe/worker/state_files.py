@@ -91,7 +91,7 @@ class StateFiles:
         self._unwritten: dict[bytes, Bytes] = {}
         self._warning, self._has_failed, self._resumes_at = "", False, 0.0
         self._known: dict[bytes, None] = {}  # oldest first
-        self._trim(0)
+        self._trim(list(_files_in(folder)), most_bytes)
         self._unlisted = deque(self._known)
 
     @property
@@ -167,16 +167,19 @@ class StateFiles:
     def _touch(self, key: bytes) -> None:
         try:
             os.utime(self._path(key), ns=(time.time_ns(),) * 2)  # the kernel's own clock is too coarse
-        except OSError:
-            self._known.pop(key, None)
+        except OSError as error:
+            if key in self._known and error.errno == errno.ENOENT:  # others may have gone with it
+                self._trim(list(_files_in(self._folder)), self._most_bytes)
 
     def _write(self, key: bytes, content: Bytes) -> None:
         size = max(sum(self._sizes(key)), LEAST_FILE_BYTES)
-        if time.monotonic() < self._resumes_at or size > (1 - _SLACK) * self._most_bytes:
+        if time.monotonic() < self._resumes_at or size * self._writers > (1 - _SLACK) * self._most_bytes:
             return
-        if size > self._allowance:
-            self._trim(size)
         try:
+            self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # it may be deleted at any time
+            _make_private(self._folder)
+            if size > self._allowance:
+                self._make_room(size)
             self._create(key, content)
         except OSError as error:
             self._remove(key)
@@ -184,7 +187,7 @@ class StateFiles:
                 self._warning = fit_cause(
                     f"conversations are not saved while {self._folder} cannot be written: {error.strerror}"
                 )
-            self._has_failed, self._resumes_at = True, time.monotonic() + RETRY_SECONDS
+            self._has_failed, self._resumes_at, self._allowance = True, time.monotonic() + RETRY_SECONDS, 0
         else:
             self._known[key], self._has_failed = None, False
             self._allowance -= size
@@ -192,12 +195,7 @@ class StateFiles:
 
     def _create(self, key: bytes, content: Bytes) -> None:
         path = self._path(key)
-        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # it may be deleted at any time
-        _make_private(self._folder)
         path.parent.mkdir(0o700, exist_ok=True)
-        total, _, free = shutil.disk_usage(path.parent)
-        if free - content.size < min(LEAST_FREE_BYTES, _LEAST_FREE_SHARE * total):
-            raise OSError(errno.ENOSPC, "its disk is full, or nearly")
         path.unlink(missing_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.writelines((self._header(key, content), content.data))
@@ -211,20 +209,28 @@ class StateFiles:
         with suppress(OSError):
             self._path(key).unlink()
 
-    def _trim(self, needed: int) -> None:
-        """Removes the oldest files until `needed` bytes and the slack are free, and finds its own ones."""
-        found = sorted(_files_in(self._folder))
-        excess = sum(max(each.size, LEAST_FILE_BYTES) for each in found) + needed
-        excess -= int((1 - _SLACK) * self._most_bytes)
+    def _make_room(self, size: int) -> None:
+        """Makes room for one such file from each writer, within the limit and within what the disk has."""
+        found, (total, _, free) = list(_files_in(self._folder)), shutil.disk_usage(self._folder)
+        spare = free - int(min(LEAST_FREE_BYTES, _LEAST_FREE_SHARE * total))
+        most = min(self._most_bytes, sum(each.size for each in found) + spare)
+        if size * self._writers > (1 - _SLACK) * most:
+            raise OSError(errno.ENOSPC, "its disk is full, or nearly")
+        self._trim(found, int((1 - _SLACK) * most) - size * self._writers)
+        self._allowance = size + int(_SLACK * most) // self._writers
+
+    def _trim(self, found: list[_Found], most_bytes: int) -> None:
+        """Removes the oldest files beyond `most_bytes`, and finds its own ones among the rest."""
+        excess = sum(max(each.size, LEAST_FILE_BYTES) for each in found) - most_bytes
         known: dict[bytes, None] = {}
-        for each in found:
+        for each in sorted(found):
             if excess > 0:
                 excess -= max(each.size, LEAST_FILE_BYTES)
                 with suppress(OSError):
                     Path(each.path).unlink()
             elif key := self._own_key(each):
                 known[key] = None
-        self._known, self._allowance = known, needed + int(_SLACK * self._most_bytes) // self._writers
+        self._known = known
 
     def _own_key(self, found: _Found) -> bytes | None:
         layout, key = map(bytes.fromhex, found.path.rpartition("/")[2].split("-"))

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 600
 
 
 class Server:
-    """A server is one `pipe launch`. Making one waits until it listens."""
+    """A server is one `pipe launch`, or a llama-server. Making one waits until it listens."""
 
     def __init__(
         self,
@@ -30,10 +30,11 @@ class Server:
         node: NamespaceNode | None = None,
         environment: Mapping[str, str] | None = None,
         before: Sequence[str] = (),
+        program: Sequence[str] = (sys.executable, "-m", "launch", "launch"),
     ) -> None:
         """Starts it with these arguments. `before` is a command that runs it, such as prlimit."""
         self._log, self._node = log, node
-        command = [*before, sys.executable, "-m", "launch", "launch", *map(str, words), "--port", "0"]
+        command = [*before, *program, *map(str, words), "--port", "0"]
         with log.open("w") as errors:
             self.child = subprocess.Popen(
                 node.command(command) if node else command,

@@ -1,8 +1,10 @@
 """This is Anthropic's Messages API. A request is translated into a chat's, and the answer into blocks."""
 
+import json
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby, takewhile
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -10,15 +12,25 @@ from pydantic import Field
 from launch.frontend.options import GenerationOptions
 from launch.server.api.blocks import Block, BlockReply
 from launch.server.api.bodies import Strict
-from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName, as_object
+from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName
 from launch.server.api.choices import Choice, ChoiceDelta
-from launch.server.api.translation import joined, only, text_parts, untranslated
+from launch.server.api.translation import (
+    NEAREST_EFFORTS,
+    arguments_so_far,
+    joined,
+    only,
+    sealed,
+    text_parts,
+    unsealed,
+    with_untranslated,
+)
 from launch.server.errors import describe_for_anthropic
 from launch.server.service import Service
 from launch.server.wire import Json, event
 from pipe.errors import InputError
 
 _HINTS = ("cache_control", "context_management", "diagnostics", "inference_geo", "speed")
+_NOTE = "<system-reminder>"
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -34,6 +46,7 @@ _Texts = Annotated[list[Annotated[_TextBlock, only("text")]], Field(fail_fast=Tr
 class _ThinkingBlock(Strict):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = ""
 
 
 class _ToolUse(Strict):
@@ -48,6 +61,14 @@ class _ToolResult(Strict):
     tool_use_id: str
     content: _Texts = Field(default_factory=list)
     is_error: bool = False
+    status: str = ""
+
+    @property
+    def text(self) -> str:
+        """Returns the result, which names a failure, since templates have no place for the flag."""
+        text = joined(block.text for block in self.content)
+        has_failed = self.is_error or self.status == "failed"
+        return f"Error: {text}" if has_failed and "error" not in text[:40].lower() else text
 
 
 _AnyBlock = Annotated[
@@ -64,16 +85,22 @@ class _Turn(Strict):
     def as_chat(self) -> Iterator[Json]:
         """Yields a message for each result of a tool, and one for the rest."""
         texts = [block.text for block in self.content if isinstance(block, _TextBlock)]
-        thoughts = [block.thinking for block in self.content if isinstance(block, _ThinkingBlock)]
+        thoughts = [
+            block.thinking or unsealed(block.signature)
+            for block in self.content
+            if isinstance(block, _ThinkingBlock)
+        ]
         calls = [block for block in self.content if isinstance(block, _ToolUse)]
         results = [block for block in self.content if isinstance(block, _ToolResult)]
         if (results and self.role != "user") or (calls and self.role != "assistant"):
             raise InputError("messages: tool_use belongs to the assistant, and tool_result to the user")
+        # Claude Code adds notes to results. As a turn of their own, they would make templates drop the loop's
+        # reasoning, and the whole loop would be read again.
+        notes = list(takewhile(lambda text: text.lstrip().startswith(_NOTE), texts)) if results else []
+        texts = texts[len(notes) :]
         for result in results:
-            text = joined(block.text for block in result.content)
-            # Templates have no place for the flag.
-            marked = f"Error: {text}" if result.is_error and "error" not in text[:40].lower() else text
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": marked}
+            content = joined([result.text, *notes]) if result is results[-1] else result.text
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if texts or not results:
             yield {
                 "role": self.role,
@@ -91,6 +118,15 @@ class _ClientTool(Strict):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
+    input_examples: Annotated[list[Json], Field(fail_fast=True)] | None = None
+
+    def as_chat(self) -> Json:
+        examples = (f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples or ())
+        described = {
+            "description": joined([self.description or "", *examples]),
+            "parameters": self.input_schema,
+        }
+        return {"function": {"name": self.name, **described, "strict": self.strict}}
 
 
 class _WhichTool(Strict):
@@ -130,17 +166,18 @@ class _MessagesRequest(Strict):
 
     def as_chat(self) -> Json:
         system = joined(block.text for block in self.system)
-        messages = [message for turn in self.messages for message in turn.as_chat()]
+        turns = (  # the API joins neighbours of one role
+            _Turn.model_construct(role=role, content=[block for turn in run for block in turn.content])
+            for role, run in groupby(self.messages, lambda turn: turn.role)
+        )
+        messages = [message for turn in turns for message in turn.as_chat()]
         choice, form = self.tool_choice, self.output_config.format or self.output_format
         return {
             "messages": [{"role": "system", "content": system}, *messages]
             if system and messages
             else messages,
             "stop": self.stop_sequences,
-            "tools": [
-                {"function": tool.model_dump(exclude={"input_schema"}) | {"parameters": tool.input_schema}}
-                for tool in self.tools
-            ],
+            "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": _CHOICES.get(choice.type)
             or {"type": "function", "function": {"name": choice.name}},
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
@@ -153,12 +190,7 @@ class _MessagesRequest(Strict):
             return None
         if thinking.type == "disabled":
             return {"enabled": False, "exclude": True}
-        effort = self.output_config.effort
-        return {
-            "enabled": True,
-            "budget_tokens": thinking.budget_tokens,
-            "effort": "high" if effort in ("xhigh", "max") else effort,  # the most that templates know
-        }
+        return {"enabled": True, "budget_tokens": thinking.budget_tokens}
 
 
 class MessagesBody(ChatBody):
@@ -166,6 +198,7 @@ class MessagesBody(ChatBody):
 
     needs_limit: ClassVar[bool] = True
     _omits_thoughts: bool = False
+    _effort: str = ""  # unlike a chat's, it does not turn thinking on
 
     @classmethod
     def parse(cls, given: Json) -> Self:
@@ -173,8 +206,11 @@ class MessagesBody(ChatBody):
         limit = given.get("max_tokens")
         if cls.needs_limit and not (isinstance(limit, int | float) and limit >= 0):
             raise InputError(f"max_tokens: {'Field required' if limit is None else 'should be 0 or more'}")
-        rest = untranslated(given, request, hints=_HINTS, hosted=("container", "mcp_servers"))
-        body = super().parse(request.as_chat() | rest)
+        hosted = ("container", "mcp_servers")
+        body = super().parse(
+            with_untranslated(request.as_chat(), given, request, hints=_HINTS, hosted=hosted)
+        )
+        body._effort = request.output_config.effort or ""
         body._omits_thoughts = bool(request.thinking and request.thinking.display == "omitted")
         return body
 
@@ -184,8 +220,9 @@ class MessagesBody(ChatBody):
 
     def _chat_options(self, defaults: GenerationOptions) -> GenerationOptions:
         """As at Anthropic, a model thinks only if it is asked to: by the request, or by --reasoning on."""
-        options = replace(defaults, thinking=bool(defaults.thinking))
-        return replace(super()._chat_options(options), reasoning_format="auto")
+        options = super()._chat_options(replace(defaults, thinking=bool(defaults.thinking)))
+        effort = NEAREST_EFFORTS.get(self._effort, self._effort) or options.reasoning_effort
+        return replace(options, reasoning_effort=effort, reasoning_format="auto")
 
 
 class CountedBody(MessagesBody):
@@ -240,21 +277,29 @@ class MessagesReply(BlockReply):
 
     def _ended(self, block: Block) -> Iterable[Json]:
         if block.kind == "reasoning":
-            yield _delta(block, "signature_delta", signature=block.id)
+            yield _delta(block, "signature_delta", signature=self._signature(block))
         yield {"type": "content_block_stop", "index": block.index}
 
     def _content(self, block: Block, text: str = "") -> Json:
-        if block.kind == "reasoning":  # some clients drop a thought that is not signed; nothing checks this
+        if block.kind == "reasoning":
             shown = "" if self._body.omits_thoughts else text
-            return {"type": "thinking", "thinking": shown, "signature": block.id if text else ""}
+            return {
+                "type": "thinking",
+                "thinking": shown,
+                "signature": self._signature(block) if text else "",
+            }
         if block.kind == "call":
             return {
                 "type": "tool_use",
                 "id": f"toolu_{block.id}",
                 "name": block.name,
-                "input": as_object(text),
+                "input": arguments_so_far(text),
             }
         return {"type": "text", "text": text}
+
+    def _signature(self, block: Block) -> str:
+        """Returns what brings an omitted thought back. Others get one too, or clients drop them."""
+        return sealed(block.text) if self._body.omits_thoughts else block.id
 
     def _envelope(self) -> Json:
         return {

@@ -59,29 +59,30 @@ class ResponseStore:
             raise PreviousResponseNotFound(f"previous_response_id: {error.detail}") from None
         return json.loads(stored.inputs) + json.loads(stored.response)["output"], stored.size
 
-    def item(self, name: str) -> tuple[Json, int]:
-        """Returns an item of a response's output and its bytes. Its id holds the response's."""
-        stored = self._find(f"resp_{name.partition('_')[2].partition('_')[0]}", name)
-        for item in json.loads(stored.response)["output"]:
-            if item["id"] == name:
-                return item, len(json.dumps(item))
-        raise _unknown(name)
+    def output_of(self, name: str) -> tuple[list[Json], int]:
+        """Returns a response's items and about their bytes, or none if it is not stored."""
+        stored = self._responses.get(name)
+        return (json.loads(stored.response)["output"], len(stored.response)) if stored else ([], 0)
+
+    def drop_oldest(self) -> None:
+        with self._lock:
+            self.bytes -= self._responses.popitem(last=False)[1].size if self._responses else 0
 
     def delete(self, name: str) -> None:
         with self._lock:
             if name not in self._responses:
-                raise _unknown(name)
+                raise not_stored(name)
             self.bytes -= self._responses.pop(name).size
 
-    def _find(self, name: str, asked_for: str = "") -> _Stored:
+    def _find(self, name: str) -> _Stored:
         with self._lock:
             if name not in self._responses:
-                raise _unknown(asked_for or name)
+                raise not_stored(name)
             self._responses.move_to_end(name)
             return self._responses[name]
 
 
-def _unknown(name: str) -> HTTPException:
+def not_stored(name: str) -> HTTPException:
     return HTTPException(
         404,
         f"{name[:80]!r} was not found: only recent responses are stored, and none across a restart. "

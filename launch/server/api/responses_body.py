@@ -1,16 +1,24 @@
 """This validates a request of OpenAI's Responses API, and translates it into a chat's."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from launch.frontend.options import GenerationOptions
 from launch.server.api.bodies import Strict
 from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName
-from launch.server.api.response_store import ResponseStore
-from launch.server.api.translation import joined, only, text_parts, untranslated
+from launch.server.api.response_store import ResponseStore, not_stored
+from launch.server.api.translation import (
+    NEAREST_EFFORTS,
+    joined,
+    only,
+    text_parts,
+    unsealed,
+    with_untranslated,
+)
 from launch.server.wire import MAX_BODY_BYTES, Json, body_too_large
 from pipe.errors import InputError
 
@@ -26,8 +34,7 @@ _CUSTOM_PARAMETERS = {
 
 
 class _TextPart(Strict):
-    text: str = ""
-    refusal: str = ""
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 _Parts = Annotated[
@@ -42,7 +49,7 @@ _Parts = Annotated[
 
 
 def _text(parts: list[_TextPart]) -> str:
-    return joined(part.text or part.refusal for part in parts)
+    return joined(part.text for part in parts)
 
 
 class _MessageItem(Strict):
@@ -55,6 +62,11 @@ class _ReasoningItem(Strict):
     type: Literal["reasoning"]
     content: _Parts = Field(default_factory=list)
     summary: _Parts = Field(default_factory=list)
+    encrypted_content: str = ""
+
+    @property
+    def text(self) -> str:
+        return _text(self.content) or unsealed(self.encrypted_content) or _text(self.summary)
 
 
 class _CallItem(Strict):
@@ -167,7 +179,11 @@ class _TextOptions(Strict):
 
 
 class _Effort(Strict):
-    effort: Annotated[str, Field(max_length=64)] | None = None
+    effort: Annotated[str, Field(max_length=64)] = ""
+
+
+class _CacheOptions(Strict):
+    prewarm: bool = False
 
 
 class _ResponsesRequest(Strict):
@@ -183,6 +199,8 @@ class _ResponsesRequest(Strict):
     reasoning: _Effort = Field(default_factory=_Effort)
     include: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
     store: bool = True
+    metadata: dict[str, str] | None = None
+    prompt_cache_options: _CacheOptions = Field(default_factory=_CacheOptions)
 
     def as_chat(self) -> Json:
         if "message.output_text.logprobs" in self.include:
@@ -194,11 +212,11 @@ class _ResponsesRequest(Strict):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return {
             "messages": system + self._messages(),
-            "max_tokens": self.max_output_tokens,
+            "max_tokens": 0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             "tools": [tool.as_chat(_full_name(namespace, tool.name)) for namespace, tool in self.all_tools()],
             "tool_choice": self.tool_choice and self.tool_choice.as_chat(),
             "response_format": form and form.model_dump(by_alias=True),
-            "reasoning_effort": self.reasoning.effort,
+            "reasoning_effort": NEAREST_EFFORTS.get(effort := self.reasoning.effort, effort),
             "add_generation_prompt": True,  # a last message of the assistant's is a finished one
         }
 
@@ -224,7 +242,7 @@ class _ResponsesRequest(Strict):
                 if isinstance(item, _CallItem):
                     answer["tool_calls"].append(item.as_chat())
                 elif isinstance(item, _ReasoningItem):
-                    answer["reasoning"] = joined([answer["reasoning"], _text(item.content or item.summary)])
+                    answer["reasoning"] = joined([answer["reasoning"], item.text])
                 else:
                     answer["content"] = joined([answer["content"], _text(item.content)])
         return [message | {"reasoning": message.get("reasoning") or None} for message in messages]
@@ -249,7 +267,7 @@ class ResponsesBody(ChatBody):
     def read(cls, given: Json, store: ResponseStore) -> Self:
         items, recalled_bytes = _with_history(given, store)
         request = _ResponsesRequest.parse(given | {"input": items})
-        body = cls.parse(request.as_chat() | untranslated(given, request, hints=_HINTS, hosted=_HOSTED))
+        body = cls.parse(with_untranslated(request.as_chat(), given, request, hints=_HINTS, hosted=_HOSTED))
         body._given, body._store = given | {"input": items}, store if request.store else None
         body._recalled_bytes = recalled_bytes
         body._tools = {
@@ -283,20 +301,30 @@ def _with_history(given: Json, store: ResponseStore) -> tuple[Any, int]:
     items, size = store.history(previous) if previous and isinstance(previous, str) else ([], 0)
     if isinstance(new, str):
         new = [{"role": "user", "content": new}]
-    if not isinstance(new, list):
+    if not isinstance(new, list) or len(new) > MAX_MESSAGES:
         return items if items and new is None else new, size
+    known: dict[str, Json] = {}
+    looked_up: set[str] = set()
     for item in new:
-        match item:
-            case {"id": str(name), **rest} if rest.get("type", "role" in rest) in (
-                "item_reference",
-                None,
-                False,
-            ):
-                item, more = store.item(name)
+        if name := _reference(item):
+            if (response := name.partition("_")[2].partition("_")[0]) not in looked_up:
+                looked_up.add(response)
+                output, more = store.output_of(f"resp_{response}")
+                known |= {each["id"]: each for each in output}
                 size += more
-        items.append(item)
+            if name not in known and item.get("type") != "reasoning":
+                raise not_stored(name)
+            size += len(json.dumps(item := known.get(name, item)))
         if size > MAX_BODY_BYTES:
-            break
-    if size > MAX_BODY_BYTES:
-        raise body_too_large()
+            raise body_too_large()
+        items.append(item)
     return items, size
+
+
+def _reference(item: Any) -> str | None:
+    """Returns the id of a stored item that this one stands for. Such an id holds that of its response."""
+    if not (isinstance(item, dict) and isinstance(name := item.get("id"), str)):
+        return None
+    if item.get("type") == "reasoning":
+        return None if item.get("content") or item.get("encrypted_content") else name
+    return name if item.get("type") in ("item_reference", None) and "role" not in item else None

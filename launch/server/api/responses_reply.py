@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from launch.server.api.blocks import Block, BlockReply
-from launch.server.api.chat_body import as_object
 from launch.server.api.choices import Choice
 from launch.server.api.responses_body import CUSTOM_ARGUMENT, ResponsesBody
+from launch.server.api.translation import arguments_so_far, sealed
 from launch.server.errors import describe
 from launch.server.service import Service
 from launch.server.wire import Json
@@ -139,6 +139,8 @@ class ResponsesReply(BlockReply):
         item, text = {"id": self._id(block), "status": "completed" if is_whole else "incomplete"}, block.text
         if block.kind == "reasoning":
             thought = {"type": "reasoning_text", "text": text}
+            if text and "reasoning.encrypted_content" in (self._body.given.get("include") or ()):
+                item["encrypted_content"] = sealed(text)
             return {"type": "reasoning", **item, "summary": [], "content": [thought]}
         if block.kind == "content":
             part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
@@ -148,7 +150,7 @@ class ResponsesReply(BlockReply):
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         if not tool.is_custom:
             return {"type": "function_call", **item, "arguments": text}
-        written = as_object(text).get(CUSTOM_ARGUMENT)
+        written = arguments_so_far(text).get(CUSTOM_ARGUMENT)
         return {"type": "custom_tool_call", **item, "input": written if isinstance(written, str) else text}
 
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import takewhile
 
 from pipe.text.parsing.answer_formats import ToolFormat
@@ -143,13 +144,36 @@ def keeps_every_system_message(trial: Trial) -> bool:
 def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
     """Returns the messages with at most one system message.
 
-    Those at the start are joined. A later one becomes the user's.
+    Those at the start are joined. A later one becomes the user's, or joins a tool's result before it: after a
+    new turn of the user's, templates drop the reasoning of the tool loop.
     """
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    texts = [str(message.get("content") or "") for message in leading]
-    joined = [leading[0] | {"content": "\n\n".join(texts)}] if len(leading) > 1 else leading
-    later = messages[len(leading) :]
-    return joined + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in later]
+    adapted = [reduce(_joined, leading)] if leading else []
+    for turn in messages[len(leading) :]:
+        if turn["role"] == "system" and adapted[-1]["role"] == "tool":
+            adapted[-1] = _joined(adapted[-1], turn)
+        else:
+            adapted.append(turn | {"role": "user"} if turn["role"] == "system" else turn)
+    return adapted
+
+
+def insists_on_alternation(trial: Trial) -> bool:
+    return bool(trial([QUESTION], ())) and not trial([QUESTION, QUESTION], ())
+
+
+def with_alternating_roles(messages: Sequence[Json]) -> list[Json]:
+    """Returns the messages with each of the user's joined to one of the user's or a tool's before it."""
+    adapted: list[Json] = []
+    for turn in messages:
+        if turn["role"] == "user" and adapted and adapted[-1]["role"] in ("user", "tool"):
+            adapted[-1] = _joined(adapted[-1], turn)
+        else:
+            adapted.append(turn)
+    return adapted
+
+
+def _joined(first: Json, second: Json) -> Json:
+    return first | {"content": "\n\n".join(str(each.get("content") or "") for each in (first, second))}
 
 
 def _rounds(messages: Sequence[Json]) -> Iterator[tuple[Json, list[Json]]]:

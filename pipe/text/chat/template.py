@@ -19,7 +19,9 @@ from pipe.text.chat.history import (
     REASONING_FIELDS,
     ToolSupport,
     find_tool_support,
+    insists_on_alternation,
     keeps_every_system_message,
+    with_alternating_roles,
     with_one_system_message,
 )
 from pipe.text.chat.sandbox import MAX_MEMORY_BYTES, SandboxedTemplate, TemplateFault
@@ -163,6 +165,10 @@ class ChatTemplate(ABC):
     def _keeps_every_system_message(self) -> bool:
         return keeps_every_system_message(self._try)
 
+    @cached_property
+    def _insists_on_alternation(self) -> bool:
+        return insists_on_alternation(self._try)
+
     def _try(self, messages: Messages, tools: Sequence[Json]) -> str:
         return self._try_with({"tools": tools} if tools else {}, messages, True)
 
@@ -195,6 +201,8 @@ class ChatTemplate(ABC):
             turns = self.tool_support.adapt(turns, tools)
             if tools and self.tool_support.lists_tools:
                 variables = variables | {"tools": tools}
+        if len(alternating := with_alternating_roles(turns)) < len(turns) and self._insists_on_alternation:
+            turns = alternating
         return self._render(turns, opens, variables)
 
     def _with_switches(

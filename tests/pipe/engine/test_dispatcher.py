@@ -131,6 +131,20 @@ def test_every_row_sees_its_own_tokens_and_nothing_leaks_or_hangs(base, parks):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_short_request_waits_only_for_the_start_that_it_shares(base, kind, steps):
+    pipeline = modelled(base, context=1024, stages=1, chunk=64, **KINDS[kind])
+    long = Client(pipeline.dispatcher, text(0, 900), 1)
+    pipeline.feed()
+    for _ in range(steps):
+        pipeline.step(0)
+    short = Client(pipeline.dispatcher, long.prompt[:40] + text(1, 20), 1)
+    while not short.tokens:
+        pipeline.step(0)
+    assert long.state.sequence.done <= (steps + 1) * 64
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_next_turn_computes_only_what_is_new(base, kind):
     pipeline = modelled(base, context=512, parallel=1, **KINDS[kind])
     first = ask(pipeline, text(0, 201), 20)

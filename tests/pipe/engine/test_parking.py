@@ -9,6 +9,7 @@ import os
 import shutil
 import threading
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -17,8 +18,9 @@ from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.search.parking import LEAST_FILE_BYTES
 from pipe.protocol.request import Request
-from pipe.scheduler import resume_points
+from pipe.scheduler import restoring, resume_points
 from pipe.settings.sampling import SamplingParams
+from pipe.worker import state_files
 from pipe.worker.state_files import StateFiles
 from tests.support.modelled_stages import (
     KINDS,
@@ -117,7 +119,7 @@ def test_streams_and_prompts_go_on_while_a_disk_hangs(base):
     pipeline = ModelledPipeline(Dispatcher(plan), pipeline.disk)
     pipeline.stages[1].files.hangs = True
     returning, *others = (
-        Client(pipeline.dispatcher, text(n, length), 30) for n, length in enumerate((401, 9, 90))
+        Client(pipeline.dispatcher, text(n, length), 30) for n, length in enumerate((401, 9, 300))
     )
     pipeline.feed()
     for _ in range(3000):
@@ -128,6 +130,41 @@ def test_streams_and_prompts_go_on_while_a_disk_hangs(base):
     returning.check(plan)
     assert cached(returning) == 384
     assert max(len(batch.transfers.restores) for batch in pipeline.sent if batch.transfers) == 2
+
+
+def test_a_disk_that_never_answers_is_given_up(base, monkeypatch):
+    monkeypatch.setattr(restoring, "MOST_FRUITLESS_PIECES", 20)
+    ask(pipeline := modelled(base, **ONE_FITS, disk=True), text(0, 400))
+    pipeline = modelled(base, pipeline.disk, **ONE_FITS, disk=True)
+    pipeline.stages[0].files.hangs = True
+    assert cached(ask(pipeline, text(0, 400))) == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_parked_system_prompt_serves_new_tasks(base, kind):
+    pipeline = modelled(base, **ONE_FITS, parked=200, **KINDS[kind])
+    tasks = [[*text(n % 2, 420), n // 2, *text(n, 70)] for n in range(6)]
+    assert [cached(ask(pipeline, task)) for task in tasks][4:] == [416, 416]
+
+
+def test_a_plan_without_snapshots_still_resumes_before_a_dropped_reasoning(base):
+    pipeline = modelled(base, **ONE_FITS, stages=1, snapshots=0, disk=True)
+    first = ask(pipeline, text(0, 201), 50)
+    assert cached(ask(pipeline, [*first.prompt[:197], VOCABULARY, *text(1, 30)])) == 193
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restore_never_overwrites_what_its_micro_batch_copies(base, kind):
+    """One request goes on from the middle of a cached block, which the other's restore then evicts."""
+    for length, other in product((46, 78, 110), (110, 142, 174)):
+        pipeline = modelled(base, context=256 + 32, parallel=2, chunk=70, parked=100, **KINDS[kind])
+        parked, _, resident = (
+            ask(pipeline, text(n, size), 12) for n, size in enumerate((other, 270, length))
+        )
+        clients = [Client(pipeline.dispatcher, [*each.prompt, 1], 3) for each in (resident, parked)]
+        pipeline.drain()
+        for client in clients:
+            client.check(pipeline.plan)
 
 
 def test_a_long_prompt_parks_what_it_evicts_chunk_by_chunk(base):
@@ -269,6 +306,21 @@ def test_a_full_disk_stops_the_saving_and_nothing_else(moe, tmp_path, monkeypatc
     assert not files_in(tmp_path)
     cause = f"{tmp_path}/conversations cannot be written: No space left on device"
     assert caplog.messages == [f"conversations are not saved while {cause}"]
+
+
+def test_a_small_disk_keeps_the_latest_conversations(moe, tmp_path, monkeypatch):
+    def usage(_):
+        used = sum(path.stat().st_size for path in files_in(tmp_path))
+        return 0, used, room - used
+
+    save(moe, tmp_path, stages=1)
+    room = 5 * sum(path.stat().st_size for path in files_in(tmp_path)) // 2
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(state_files, "LEAST_FILE_BYTES", 1)
+    save(moe, tmp_path, [B, C, [4, *A[1:]]], stages=1)
+    assert usage(None)[2] >= 0
+    with start(moe, 1, **SMALL, cache_dir=tmp_path) as coordinator:
+        assert resume(coordinator, [4, *A[1:]]) == 192
 
 
 def test_a_stream_runs_while_a_read_hangs(moe, tmp_path, monkeypatch):

@@ -127,6 +127,18 @@ def test_a_flood_of_short_prompts_leaves_a_long_one_half_of_the_work():
     assert long.done == 11 * 128
 
 
+def test_it_gets_about_half_beside_a_stream_too():
+    scheduler = decoding(1, stages=1, chunk=512, blocks=400)
+    scheduler.pace = Pace(1, 32)
+    scheduler.add(long := prompt(8000))
+    for _ in range(200):
+        scheduler.add(short := prompt(32))
+        batch = scheduler.next_batch()
+        answer(scheduler, batch)
+        scheduler.remove(short)
+    assert long.done >= (200 * 32 - 512) // 2
+
+
 def test_short_prompts_pass_one_that_waits_for_room_but_not_for_ever():
     scheduler = make(stages=1, chunk=64, blocks=200)
     scheduler.add(running := prompt(4000))

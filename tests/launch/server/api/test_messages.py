@@ -1,12 +1,15 @@
 """Anthropic's API over a mock model. Every reply and event must be valid for the types of Anthropic's SDK."""
 
 import json
+from contextlib import closing
 
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
+from launch.frontend.processor import Processor
 from pipe.errors import PipelineError
+from pipe.settings import Settings
 from tests.support.agent_server import SCHEMA, agent_server, call, events_in
 from tests.support.serving import MockEngine
 
@@ -143,6 +146,47 @@ def test_a_model_thinks_only_when_asked_and_within_the_budget(server, model):
     with agent_server(model, thinking=True) as thinker:
         assert ask(thinker)[0][0]["thinking"] == "Hm."
         assert ask(thinker, "Yes", thinking={"type": "disabled"})[0] == [{"type": "text", "text": "Yes"}]
+
+
+def test_an_omitted_thought_and_a_note_leave_the_last_prompt_a_prefix(server):
+    fields = {"tools": TOOLS, "thinking": THINKS | {"display": "omitted"}}
+    _, first = ask(server, script := f"Hm.\n</think>\n\n{call(city='Oslo')}", **fields)
+    so_far, answer = server.prompt + script, first.model_dump(include={"role", "content"})
+    result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "Rain"}
+    note = {"type": "text", "text": "<system-reminder>Hurry</system-reminder>"}
+    for rest in ([("user", [result, note])], [("user", [result]), ("system", [note])]):
+        ask(
+            server,
+            messages=[QUESTION, answer, *({"role": role, "content": each} for role, each in rest)],
+            **fields,
+        )
+        assert server.prompt.startswith(so_far) and "Hurry" in server.prompt
+
+
+def test_neighbours_of_one_role_are_one_turn(server):
+    ask(server, "b", messages=[QUESTION, QUESTION, *[{"role": "assistant", "content": "It is"}] * 2])
+    assert "Weather?\nWeather?" in server.prompt and server.prompt.endswith("It is\nIt is")
+
+
+def test_a_template_that_insists_on_alternation_takes_an_agents_history(smol, llama_cpp_source):
+    source = (llama_cpp_source / "models/templates/mistralai-Mistral-Nemo-Instruct-2407.jinja").read_text()
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {}}]}
+    result = [
+        {"type": "tool_result", "tool_use_id": "1", "content": "Rain"},
+        {"type": "text", "text": "Go on"},
+    ]
+    turns = [QUESTION, {"role": "system", "content": "Note"}, use, {"role": "user", "content": result}]
+    with (
+        closing(Processor(smol, Settings(context=512), jinja=source)) as model,
+        agent_server(model) as server,
+    ):
+        ask(server, "Yes", messages=turns, tools=TOOLS)
+        assert all(text in server.prompt for text in ("Weather?", "Note", "Rain", "Go on"))
+
+
+def test_a_call_that_is_cut_has_the_arguments_so_far(server):
+    (block,) = server.ask(PATH, request(tools=TOOLS), call(city="Os lo").partition(" ")[0], "")["content"]
+    assert block["input"] == {"city": "Os"}
 
 
 def test_the_form_of_the_answer_is_enforced(server):

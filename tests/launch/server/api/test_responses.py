@@ -70,11 +70,14 @@ def test_reasoning_text_and_calls_are_items(server):
 
 def test_a_history_its_references_and_its_id_all_give_the_prompt_of_the_same_chat(server):
     fields = {"tools": TOOLS, "instructions": "Be brief."}
-    first = ask(server, CALLS, **fields)
+    first = ask(server, CALLS, **fields, include=["reasoning.encrypted_content"])
+    thought, *others = first["output"]
     references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
     prompts = set()
     for history in (
         {"input": [QUESTION, *first["output"], result_of(first)]},
+        {"input": [QUESTION, thought | {"id": "rs_0", "content": []}, *others, result_of(first)]},
+        {"input": [QUESTION, {"type": "reasoning", "id": thought["id"]}, *others, result_of(first)]},
         {"input": [QUESTION, *references, result_of(first)]},
         {"input": [result_of(first)], "previous_response_id": first["id"]},
     ):
@@ -129,6 +132,21 @@ def test_the_store_is_bounded_for_each_key(model, monkeypatch):
         for response, key, status in ((quiet, "two", 200), (busy[-1], "one", 200), (busy[0], "one", 404)):
             server.ask(f"{PATH}/{response['id']}", method="GET", key=key, status=status)
         assert server.ask(PATH, {"input": " " * 6000}, key="one")["store"] is False
+
+
+def test_stored_responses_give_way_to_a_request_that_needs_their_ram(server, monkeypatch):
+    old = server.ask(PATH, {"input": "Hi", "metadata": {"padding": " " * 2_000_000}})
+    monkeypatch.setattr(type(server.service.memory), "limit", 2_010_000)
+    server.ask(PATH, {"input": "Hi"})
+    server.ask(f"{PATH}/{old['id']}", method="GET", status=404)
+
+
+def test_references_count_as_what_they_stand_for(server):
+    item = server.ask(PATH, {"input": "Hi"}, "word " * 1000)["output"][0]["id"]
+    assert (
+        "limit of 4.0 MiB"
+        in server.ask(PATH, {"input": [{"id": item}] * 1000}, status=413)["error"]["message"]
+    )
 
 
 def test_custom_tools_and_namespaces_keep_their_identity(server):
@@ -189,6 +207,8 @@ def test_a_cut_answer_is_incomplete_and_a_failed_one_says_why(server):
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call' is not supported"),
         ({"tools": [{"type": "web_search"}]}, "tools.0: tool of type 'web_search' is not supported"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search' is not supported"),
+        ({"input": [{"role": "user", "content": [{"type": "input_text"}]}]}, "text: Field required"),
+        ({"metadata": {"a": []}}, "metadata.a: "),
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema: Field required"),
