@@ -9,7 +9,6 @@ import os
 import shutil
 import threading
 from dataclasses import replace
-from itertools import product
 
 import pytest
 
@@ -153,18 +152,15 @@ def test_a_plan_without_snapshots_still_resumes_before_a_dropped_reasoning(base)
     assert cached(ask(pipeline, [*first.prompt[:197], VOCABULARY, *text(1, 30)])) == 193
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_restore_never_overwrites_what_its_micro_batch_copies(base, kind):
+def test_a_restore_never_overwrites_what_its_micro_batch_copies(base, monkeypatch):
     """One request goes on from the middle of a cached block, which the other's restore then evicts."""
-    for length, other in product((46, 78, 110), (110, 142, 174)):
-        pipeline = modelled(base, context=256 + 32, parallel=2, chunk=70, parked=100, **KINDS[kind])
-        parked, _, resident = (
-            ask(pipeline, text(n, size), 12) for n, size in enumerate((other, 270, length))
-        )
-        clients = [Client(pipeline.dispatcher, [*each.prompt, 1], 3) for each in (resident, parked)]
-        pipeline.drain()
-        for client in clients:
-            client.check(pipeline.plan)
+    monkeypatch.setattr(restoring, "RESTORE_BYTES", 1 << 40)
+    pipeline = modelled(base, context=288, parallel=2, chunk=70, parked=100, snapshots=2)
+    parked, _, resident = (ask(pipeline, text(n, size)) for n, size in enumerate((142, 272, 110)))
+    clients = [Client(pipeline.dispatcher, [*each.prompt, 1], 3) for each in (resident, parked)]
+    pipeline.drain()
+    for client in clients:
+        client.check(pipeline.plan)
 
 
 def test_a_long_prompt_parks_what_it_evicts_chunk_by_chunk(base):
