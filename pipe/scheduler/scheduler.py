@@ -234,7 +234,7 @@ class Scheduler:
     def _add_prompts(self, batch: Batch, room: int, *, admits: bool) -> None:
         """Adds chunks of prefill, of the running sequences and of those that can be admitted.
 
-        A prompt that ends ahead of its turn shares the micro-batch with none that does not end in it.
+        A prompt that ends ahead of its turn shares the micro-batch only with short ones.
         """
         begun = dict.fromkeys(each for each in self._prefilling if each.fed < len(each.tokens))
         is_open = self.running < self._limits.parallel and not (self.parking and self.parking.is_listing)
@@ -245,8 +245,12 @@ class Scheduler:
         for sequence in by_age if is_in_turn else sorted(by_age, key=self._rank):
             if not self._has_room(batch, room, sequence):
                 break
-            ends_only = has_overtaken or bool(self._restorer and self._restorer.goes_first)
-            if ends_only and self._left(sequence) > room - batch.prompt_tokens:
+            most = room - batch.prompt_tokens  # that a prompt may have left, beside an overtaker or a restore
+            if has_overtaken:
+                most = min(most, max(batch.prompt_tokens, 2 * _SHORTEST))
+            if (has_overtaken or (self._restorer and self._restorer.goes_first)) and self._left(
+                sequence
+            ) > most:
                 break
             before = batch.prompt_tokens
             if sequence in begun:

@@ -36,7 +36,7 @@ LEAST_FREE_BYTES, _LEAST_FREE_SHARE = 1 << 30, 1 / 20  # the smaller is left to 
 _MAGIC = b"pipe-kv" + bytes([FORMAT_VERSION])
 _NAME = re.compile(r"([0-9a-f]{32})-((?:[0-9a-f]{2})+)")
 _CRC_BYTES = 4
-_READERS = 2
+_READERS = 4
 _SLACK = 1 / 8  # of the size limit: what a host's stages may write between two looks at the folder
 _BYTES_PER_TOUCH = 4096  # of the queue
 

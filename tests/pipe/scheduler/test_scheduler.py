@@ -101,9 +101,10 @@ def run_one(scheduler):
     return batch.sequences
 
 
-def test_a_short_prompt_has_the_next_micro_batch_to_itself():
-    scheduler = make(stages=1, chunk=128, blocks=200)
-    scheduler.add(long := prompt(4000))
+@pytest.mark.parametrize("length", [4000, 900])
+def test_a_short_prompt_has_the_next_micro_batch_to_itself(length):
+    scheduler = make(stages=1, chunk=512, blocks=200)
+    scheduler.add(long := prompt(length))
     run_one(scheduler)
     scheduler.add(short := prompt(11))
     assert [run_one(scheduler) for _ in range(2)] == [[short], [long]]
