@@ -40,8 +40,8 @@ class TimedAnswer(NamedTuple):
     computed: int  # of the prompt's tokens
 
 
-class Workload:
-    """A workload makes the same prompts for any server."""
+class Conversations:
+    """This makes the same prompts for any server."""
 
     def __init__(self, model: Path, text: Path | None, tokens: int) -> None:
         tokenizer = load_tokenizer(open_model(model))
@@ -69,7 +69,7 @@ class PipeRunner:
 
     name = "pipe"
 
-    def __init__(self, workload: Workload, folder: Path) -> None:
+    def __init__(self, workload: Conversations, folder: Path) -> None:
         self._workload, self._folder = workload, folder
 
     def start(self, *, restarts: bool) -> Server:
@@ -88,7 +88,7 @@ class PipeRunner:
 class LlamaServerRunner:
     """This starts llama-server, whose client has to save and restore each conversation for a restart."""
 
-    def __init__(self, workload: Workload, folder: Path, binaries: Path, flags: str) -> None:
+    def __init__(self, workload: Conversations, folder: Path, binaries: Path, flags: str) -> None:
         self.name = f"llama-server {flags}"
         self._folder, self._program = folder, [str(binaries / "llama-server")]
         sizes = (
@@ -137,7 +137,7 @@ def forget_pages(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def behind_a_long_prompt(server: Server, workload: Workload) -> str:
+def behind_a_long_prompt(server: Server, workload: Conversations) -> str:
     """Sends one short request after another for as long as a long prompt is read."""
     waits = []
     with ThreadPoolExecutor(1) as thread:
@@ -150,7 +150,7 @@ def behind_a_long_prompt(server: Server, workload: Workload) -> str:
 
 
 @contextmanager
-def beside_a_stream(server: Server, workload: Workload, found: list[str]) -> Iterator[None]:
+def beside_a_stream(server: Server, workload: Conversations, found: list[str]) -> Iterator[None]:
     """Notes the time between a stream's tokens: the longest during the block, and the median."""
     with ThreadPoolExecutor(1) as thread:
         stream = thread.submit(complete, server, workload.side_request(), 200)
@@ -160,7 +160,7 @@ def beside_a_stream(server: Server, workload: Workload, found: list[str]) -> Ite
     found.append(f"{max(gaps):.0f} ms, {median(gaps):.0f} usually")
 
 
-def measure(runner: PipeRunner | LlamaServerRunner, workload: Workload, folder: Path) -> list[str]:
+def measure(runner: PipeRunner | LlamaServerRunner, workload: Conversations, folder: Path) -> list[str]:
     firsts, from_ram, from_disk, beside = [], [], [], list[str]()
     with closing(runner.start(restarts=False)) as server:
         for number, prompt in enumerate(workload.first_turns):
@@ -208,7 +208,7 @@ def main() -> None:
     rows = []
     for model in args.models:
         for flags in [None, *((args.llama_flags or ["-fa on --no-repack"]) if args.llama_cpp else ())]:
-            workload = Workload(model, args.text, args.tokens)
+            workload = Conversations(model, args.text, args.tokens)
             with tempfile.TemporaryDirectory(dir=model.parent) as name:  # on the model's disk
                 folder = Path(name)
                 runner = (

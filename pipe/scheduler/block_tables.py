@@ -113,10 +113,8 @@ class StateTables:
     def settle(self, sequence: Sequence) -> None:
         """Offers what has come back for reuse, and drops the windowed blocks that no later row can see."""
         self._store(sequence)
+        self._pass_points(sequence)
         if self._window:
-            while sequence.windows and sequence.windows[0] <= sequence.done:
-                self._cache.keep_window(sequence.path, sequence.windows[0])
-                sequence.windows = sequence.windows[1:]
             table = sequence.tables[WINDOWED]
             unseen = self._window.first_visible(sequence.done) // BLOCK_TOKENS
             if unseen and table[unseen - 1] != DROPPED:
@@ -128,9 +126,9 @@ class StateTables:
         self._store(sequence)
         if RECURRENT in self.pools:
             self.keep_snapshot(Snapshot(sequence, sequence.done, sequence.tables[RECURRENT][0]))
-        for length in (*sequence.windows, sequence.done):  # it may end before it has settled
-            if length <= sequence.done:
-                self._cache.keep_window(sequence.path, length - length % BLOCK_TOKENS)
+        self._pass_points(sequence)
+        if sequence.caches:
+            self._cache.make_resumable(sequence.path, sequence.tokens, sequence.done)
         self._cache.renew(sequence.path)
         for group in self._paged_groups:
             self._release(group, sequence.tables[group][::-1])  # so that it is evicted from its end
@@ -147,6 +145,11 @@ class StateTables:
     def _store(self, sequence: Sequence) -> None:
         if sequence.caches and sequence.done >= BLOCK_TOKENS:
             self._cache.store(sequence.path, sequence.tokens, sequence.done, sequence.tables, sequence.scope)
+
+    def _pass_points(self, sequence: Sequence) -> None:
+        while sequence.caches and sequence.points and sequence.points[0] <= sequence.done:
+            self._cache.make_resumable(sequence.path, sequence.tokens, sequence.points[0])
+            sequence.points = sequence.points[1:]
 
     def _release(self, group: str, blocks: list[int]) -> None:
         for block in blocks:

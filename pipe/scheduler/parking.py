@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from pipe.program.batch import RECURRENT
 from pipe.protocol.parking import (
     MAX_PARKS,
     MAX_SAVES,
@@ -38,7 +37,7 @@ class Parking:
         self.limits = limits
         self.is_listing = bool(limits.saved_blocks)  # what the disk has is not all known yet
         self._keys: OrderedDict[bytes, None] = OrderedDict()  # oldest first
-        self._snapshots: dict[bytes, set[bytes]] = {}  # their keys, by those without the tail
+        self._with_tails: dict[bytes, set[bytes]] = {}  # such keys, by those without the tail
         self._blocks: dict[bytes, int] = {}  # that still hold the state of an evicted or unsaved key
         self._keys_at: dict[Place, list[bytes]] = {}
         self._evicted: set[bytes] = set()
@@ -52,9 +51,9 @@ class Parking:
     def is_saving(self) -> bool:
         return bool(self._unsaved) or self._is_writing
 
-    def snapshots_after(self, key: bytes) -> Iterable[bytes]:
-        """Returns the keys of the recurrent state at this one's position, or less than a block further."""
-        return self._snapshots.get(key, ())
+    def tails_after(self, key: bytes) -> set[int]:
+        """Returns by how many tokens, all fewer than a block, other keys go beyond this one."""
+        return {split_key(longer)[1] for longer in self._with_tails.get(key, ())}
 
     def park(self, key: bytes, block: int) -> None:
         """Notes that the prefix cache has given a block up."""
@@ -110,15 +109,16 @@ class Parking:
     def _remember(self, key: bytes) -> None:
         self._keys[key] = None
         self._keys.move_to_end(key)
-        if group_of(key) == RECURRENT:
-            self._snapshots.setdefault(split_key(key)[0], set()).add(key)
+        head, tail = split_key(key)
+        if tail:
+            self._with_tails.setdefault(head, set()).add(key)
         if len(self._keys) > self.limits.keys:
             self._forget([next(iter(self._keys))])
 
     def _forget(self, keys: Sequence[bytes]) -> None:
         for key in keys:
             self._keys.pop(key, None)
-            if siblings := self._snapshots.get(head := split_key(key)[0]):
+            if siblings := self._with_tails.get(head := split_key(key)[0]):
                 siblings.discard(key)
                 if not siblings:
-                    del self._snapshots[head]
+                    del self._with_tails[head]

@@ -13,6 +13,8 @@ from pipe.protocol.parking import digest_after, root_digest, state_key
 from pipe.scheduler.block_pool import BlockPool
 from pipe.scheduler.parking import Parking
 
+LEAST_FOR_A_TAIL = 1024  # tokens; the last part of a block is not worth a copy for every short request
+
 Key = tuple[int, ...]
 Offer = Callable[[bytes, int], None]  # takes the key of some state, and its block
 
@@ -108,13 +110,19 @@ class PrefixCache:
                     node.digest = node.digest or digest_after(parent.digest, key)
                     self._save(path[index:] if index < parking.limits.saved_blocks else [], FULL)
 
-    def keep_window(self, path: list[PrefixNode], length: int) -> None:
-        """Has the windowed KV that a sequence needs to resume at `length` parked, unlike the rest of it."""
-        if self._window and self._parking:
-            nodes = path[self._window.first_visible(length) // BLOCK_TOKENS : length // BLOCK_TOKENS]
+    def make_resumable(self, path: list[PrefixNode], tokens: list[int], length: int) -> None:
+        """Parks what a sequence needs to resume at `length`, besides whole blocks of full attention."""
+        whole, parking = length // BLOCK_TOKENS, self._parking
+        if not (parking and whole):
+            return
+        if self._window:
+            nodes = path[self._window.first_visible(whole * BLOCK_TOKENS) // BLOCK_TOKENS : whole]
             for node in nodes:
                 node.parks_window = True
             self._save(nodes, WINDOWED)
+        if RECURRENT not in self._pools and length >= LEAST_FOR_A_TAIL:  # a snapshot brings its own
+            for offer in (parking.park, parking.save):
+                _offer_tail(path[whole - 1], tuple(tokens[whole * BLOCK_TOKENS : length]), offer)
 
     def renew(self, path: list[PrefixNode]) -> None:
         """Counts a sequence as used on disk. Its start comes last, since the rest is useless without that."""
@@ -233,15 +241,18 @@ def _branch(first: PrefixNode) -> list[PrefixNode]:
     return nodes
 
 
+def _offer_tail(node: PrefixNode, tail: Key, offer: Offer) -> bool:
+    """Offers the KV of less than a block of tokens after a node, and returns whether a child has it."""
+    holder = next((child for key, child in node.children.items() if tail and key[: len(tail)] == tail), None)
+    for group, block in holder.blocks.items() if holder else ():
+        offer(state_key(group, node.digest, tail), block)
+    return holder is not None
+
+
 def _offer_snapshot(node: PrefixNode, tail: Key, offer: Offer, block: int | None = None) -> None:
     """Offers a snapshot, with the KV of the tokens that it has beyond the node."""
-    if tail:
-        holder = next((child for key, child in node.children.items() if key[: len(tail)] == tail), None)
-        if not holder:
-            return
-        for group, own in holder.blocks.items():
-            offer(state_key(group, node.digest, tail), own)
-    offer(state_key(RECURRENT, node.digest, tail), node.snapshots[tail] if block is None else block)
+    if not tail or _offer_tail(node, tail, offer):
+        offer(state_key(RECURRENT, node.digest, tail), node.snapshots[tail] if block is None else block)
 
 
 def common_length(key: Key | list[int], tokens: list[int]) -> int:

@@ -19,7 +19,6 @@ from pipe.protocol.parking import (
     digest_after,
     group_of,
     root_digest,
-    split_key,
     state_key,
 )
 from pipe.scheduler.block_pool import BlockPool
@@ -136,7 +135,7 @@ class Restorer:
             self._cache.store(path, sequence.tokens, length, {FULL: tables[FULL]}, sequence.scope)
         else:
             self._cache.store(path, sequence.tokens, length, tables, sequence.scope)
-            self._cache.keep_window(path, length)
+            self._cache.make_resumable(path, sequence.tokens, length)
             if RECURRENT in tables:
                 self._cache.store_snapshot(path, sequence.tokens, length, tables[RECURRENT][0])
         if not restore.left or len(tables) == 1:
@@ -214,14 +213,13 @@ class Restorer:
 
     def _tails(self, sequence: Sequence, whole: int, digest: bytes) -> list[list[int]]:
         """Returns the tokens past `whole` blocks at which it might resume, most first."""
-        if RECURRENT not in self._pools:
-            return [[]]
-        following = sequence.tokens[
-            whole * BLOCK_TOKENS : min((whole + 1) * BLOCK_TOKENS, sequence.most_reused)
+        start = whole * BLOCK_TOKENS
+        counts = sorted({0, *self._parking.tails_after(state_key(FULL, digest))}, reverse=True)
+        return [
+            sequence.tokens[start : start + count]
+            for count in counts
+            if start + count <= sequence.most_reused
         ]
-        keys = self._parking.snapshots_after(state_key(RECURRENT, digest))
-        counts = sorted({split_key(key)[1] for key in keys}, reverse=True)
-        return [following[:count] for count in counts if count <= len(following)]
 
     def _other_sources(
         self, path: list[PrefixNode], digests: list[bytes], length: int, tail: list[int]

@@ -1,4 +1,4 @@
-"""Recurrent and windowed state can be resumed only where it was kept. This chooses those places."""
+"""This chooses where a later prompt is likely to resume. Recurrent and windowed state must be kept there."""
 
 from pipe.program.batch import BLOCK_TOKENS
 from pipe.scheduler.prefix_cache import PrefixMatch
@@ -17,7 +17,7 @@ def chunk_cuts(
     Where rounding depends on the micro-batch, the last token also runs alone, as a cached repeat runs it.
     """
     if is_recurrent:
-        return _points(sequence, match, parks)
+        return resume_points(sequence, match, parks)
     last = len(sequence.tokens) - 1
     return (
         (last,)
@@ -26,12 +26,7 @@ def chunk_cuts(
     )
 
 
-def window_points(sequence: Sequence, match: PrefixMatch) -> tuple[int, ...]:
-    """Returns the positions whose windows are parked. Only whole blocks are."""
-    return tuple(point - point % BLOCK_TOKENS for point in _points(sequence, match, parks=True))
-
-
-def _points(sequence: Sequence, match: PrefixMatch, parks: bool) -> tuple[int, ...]:
+def resume_points(sequence: Sequence, match: PrefixMatch, parks: bool) -> tuple[int, ...]:
     tail = len(sequence.tokens) - TAIL_TOKENS
     if not sequence.caches or tail < BLOCK_TOKENS or tail <= match.length:
         return ()

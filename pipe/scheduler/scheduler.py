@@ -22,7 +22,7 @@ from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.draft_chunks import DraftChunks, Drafts
 from pipe.scheduler.parking import Parking, ParkingLimits
 from pipe.scheduler.prefix_cache import PrefixMatch, common_length
-from pipe.scheduler.resume_points import chunk_cuts, window_points
+from pipe.scheduler.resume_points import chunk_cuts, resume_points
 from pipe.scheduler.sequence import Batch, Sequence
 from pipe.units import ceil_div
 
@@ -310,7 +310,7 @@ class Scheduler:
             return True
         limits, parks = self._limits, restorer is not None
         sequence.cuts = chunk_cuts(sequence, match, RECURRENT in limits.blocks, limits.rounds_alike, parks)
-        sequence.windows = window_points(sequence, match) if limits.window and parks else ()
+        sequence.points = resume_points(sequence, match, parks) if parks else ()
         sequence.prefill_end = len(sequence.tokens)
         stop = _chunk_end(sequence, match.length, room - batch.prompt_tokens)
         if not self.tables.open(sequence, match, stop, batch):

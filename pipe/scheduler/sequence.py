@@ -44,7 +44,7 @@ class Sequence:
     leader: "Sequence | None" = None  # computes the start of its prompt
     shared_tokens: int = 0  # the length of that start
     leaders_followed: int = 0
-    windows: tuple[int, ...] = ()  # positions ahead whose windowed KV is worth parking
+    points: tuple[int, ...] = ()  # positions ahead at which a later prompt may resume from parked state
     # These three count while it waits.
     uncached: int | None = None  # the tokens that it seemed to need computed
     overtaken: int = 0  # by younger ones

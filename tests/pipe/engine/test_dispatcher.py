@@ -12,6 +12,7 @@ from pipe.program.batch import Window
 from pipe.protocol import sizes
 from pipe.protocol.messages import BatchResult, Sample, StageTimes, encode
 from pipe.protocol.request import Request
+from pipe.scheduler import prefix_cache
 from pipe.settings.sampling import SamplingParams
 from tests.support.modelled_stages import (
     KINDS,
@@ -117,7 +118,8 @@ def live_a_random_life(base, seed, parks):
 
 
 @pytest.mark.parametrize("parks", [False, True])
-def test_every_row_sees_its_own_tokens_and_nothing_leaks_or_hangs(base, parks):
+def test_every_row_sees_its_own_tokens_and_nothing_leaks_or_hangs(base, parks, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_FOR_A_TAIL", 64)
     totals = Counter()
     for seed in range(50):
         try:

@@ -17,7 +17,7 @@ from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.search.parking import LEAST_FILE_BYTES
 from pipe.protocol.request import Request
-from pipe.scheduler import restoring, resume_points
+from pipe.scheduler import prefix_cache, restoring, resume_points
 from pipe.settings.sampling import SamplingParams
 from pipe.worker import state_files
 from pipe.worker.state_files import StateFiles
@@ -48,24 +48,26 @@ def cached(client):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("where", [{"parked": 100}, {"disk": True}], ids=str)
-def test_conversations_that_take_turns_compute_only_what_is_new(base, kind, where):
+def test_conversations_that_take_turns_compute_only_what_is_new(base, kind, where, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_FOR_A_TAIL", 400)
     pipeline = modelled(base, **ONE_FITS, **where, **KINDS[kind])
     turns = [ask(pipeline, text(seed, 400), 20) for seed in range(3)]
     for _ in range(2):
         before, turns = turns, [ask(pipeline, turn.text + text(9, 11), 20) for turn in turns]
         for last, turn in zip(before, turns, strict=True):
-            computed = len(last.text) - 1
-            assert cached(turn) == (computed if kind == "recurrent" else computed // 32 * 32)
+            assert cached(turn) == len(last.text) - 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_next_turn_may_drop_a_long_reasoning(base, kind):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_next_turn_may_drop_a_long_reasoning(base, kind, is_long, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_FOR_A_TAIL", 100 if is_long else 1024)
     pipeline = modelled(base, **ONE_FITS, parked=100, **KINDS[kind])
     first = ask(pipeline, text(0, 201), 250)
     for seed in (1, 2):
         ask(pipeline, text(seed, 490))
     second = ask(pipeline, [*first.prompt[:197], VOCABULARY, *text(1, 30)])
-    assert cached(second) == (193 if kind == "recurrent" else 192)
+    assert cached(second) == (193 if is_long or kind == "recurrent" else 192)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -201,8 +203,9 @@ def files_in(folder):
 
 @pytest.mark.parametrize("kind", ["full", "windowed", "recurrent"])
 @pytest.mark.parametrize("settings", [{}, {"key_type": "q8_0", "experts": "pool"}], ids=str)
-def test_state_comes_back_from_ram_and_after_a_restart_with_the_same_bits(models, kind, settings, tmp_path):
-    expected = 203 if kind == "recurrent" else 192
+def test_state_comes_back_from_ram_and_disk_with_the_same_bits(models, kind, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_FOR_A_TAIL", 200)
+    expected = len(A) - resume_points.TAIL_TOKENS
     with start(models[kind], **SMALL, cache_ram=16 << 20, **settings) as coordinator:
         for prompt in (A, B, C):
             answer(coordinator, prompt=prompt, **SETTINGS)
