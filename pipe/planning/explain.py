@@ -101,6 +101,8 @@ def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
     )
     if shrunk := [f"{flag} {chosen}" for flag, chosen, default in sizes if chosen < default]:
         yield f"memory is short, so the defaults shrink to {' '.join(shrunk)}"
+    if (parked := placement.machine.settings.cache_ram) and any(cache.share < 1 for cache in plan.caches):
+        yield f"--cache-ram takes {format_size(parked)} that could hold experts; --cache-dir takes little"
     asked = placement.machine.settings.snapshots or 0
     if usual.snapshots and plan.snapshots < max(asked * plan.parallel, 1):
         yield f"memory is short, so {plan.snapshots} snapshots of recurrent state are kept for reuse"
@@ -196,6 +198,8 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
             return Search(catalog, machine.asked(replace(settings, **changes))).can_fit()
         return False
 
+    if settings.cache_ram and fits_with(cache_ram=None):
+        yield "It would fit without --cache-ram."
     if needed := _budget_that_fits(nearest, catalog, machine):
         free = machine.hosts[0].most_bytes
         is_here = machine.budget(0) <= free

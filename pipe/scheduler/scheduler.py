@@ -232,47 +232,44 @@ class Scheduler:
         return not stuck
 
     def _add_prompts(self, batch: Batch, room: int, *, admits: bool) -> None:
-        """Adds chunks of prefill, of the running sequences and of those that can be admitted.
-
-        A prompt that ends ahead of its turn shares the micro-batch only with short ones.
-        """
+        """Adds chunks of prefill, of the running sequences and of those that can be admitted."""
         begun = dict.fromkeys(each for each in self._prefilling if each.fed < len(each.tokens))
         is_open = self.running < self._limits.parallel and not (self.parking and self.parking.is_listing)
         by_age = [*begun, *(self._waiting if admits and is_open else ())]
         is_in_turn = len(by_age) < 2 or self._tokens_out_of_turn >= self._limits.micro_batch_tokens
         longest = sys.maxsize  # that may still be admitted
-        has_overtaken = has_seen_all = False
+        has_overtaken, has_seen_all = False, admits
         for sequence in by_age if is_in_turn else sorted(by_age, key=self._rank):
-            if not self._has_room(batch, room, sequence):
-                break
-            most = room - batch.prompt_tokens  # that a prompt may have left, beside an overtaker or a restore
-            if has_overtaken:
-                most = min(most, max(batch.prompt_tokens, 2 * _SHORTEST))
-            if (has_overtaken or (self._restorer and self._restorer.goes_first)) and self._left(
-                sequence
-            ) > most:
-                break
             before = batch.prompt_tokens
-            if sequence in begun:
+            if not self._has_room(batch, room, sequence):
+                has_seen_all = False
+                break
+            if self._would_delay(sequence, before, room, has_overtaken):
+                has_seen_all = False
+            elif sequence in begun:
                 stop = _chunk_end(sequence, sequence.fed, room - before)
                 if sequence.running and self._grow(sequence, stop, batch):  # or it has just been preempted
                     self._add_chunk(batch, sequence, stop)
                 else:
-                    admits, longest = False, 0
+                    longest, has_seen_all = 0, False
             elif len(sequence.tokens) <= longest and not self._admit(batch, room, sequence):
                 longest = 0 if sequence.overtaken >= _MOST_OVERTAKES else len(sequence.tokens) // 2
-            if batch.prompt_tokens > before:
-                older = by_age[: by_age.index(sequence)]
-                overtakes = not is_in_turn and any(each not in batch.sequences for each in older)
-                owed = (batch.prompt_tokens - before) * (1 if overtakes else -1)
-                self._tokens_out_of_turn = max(self._tokens_out_of_turn + owed, 0)
-                has_overtaken |= overtakes
-                for each in older if sequence not in begun else ():
+            if tokens := batch.prompt_tokens - before:
+                passed = [each for each in by_age[: by_age.index(sequence)] if each not in batch.sequences]
+                for each in passed:
                     each.overtaken += not each.running
-        else:
-            has_seen_all = True
-        if admits and (has_seen_all or not is_open):
+                has_overtaken |= (overtakes := bool(passed) and not is_in_turn)
+                self._tokens_out_of_turn = max(
+                    self._tokens_out_of_turn + (tokens if overtakes else -tokens), 0
+                )
+        if has_seen_all:
             self._may_admit = False
+
+    def _would_delay(self, sequence: Sequence, taken: int, room: int, has_overtaken: bool) -> bool:
+        """Says whether a prompt is too long to go beside one that has overtaken, or beside a restore."""
+        if has_overtaken:
+            return self._left(sequence) > min(room - taken, max(taken, 2 * _SHORTEST))
+        return bool(self._restorer and self._restorer.goes_first) and self._left(sequence) > room - taken
 
     def _rank(self, sequence: Sequence) -> int:
         """Puts short prompts first. Those within about a factor of two keep their order."""

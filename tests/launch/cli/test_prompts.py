@@ -3,6 +3,7 @@ import codecs
 import pytest
 
 from launch.cli.input import read_exactly, read_prompt
+from pipe import progress
 from pipe.errors import InputError
 
 TEXT = "Grüße, 世界 🌍\n\n  second line"
@@ -53,3 +54,11 @@ def test_exact_reading_keeps_every_byte(saved):
     assert read_exactly(saved(content)).encode() == content
     with pytest.raises(InputError, match=r"not UTF-8 \(byte 0xFF\); save it as UTF-8"):
         read_exactly(saved("hello".encode("utf-16")))
+
+
+def test_a_long_prompt_shows_its_progress(pipe, smol, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_EVERY_SECONDS", 0)
+    outcome = pipe("run", smol, "--raw", "-p", "a" + " a" * 63, "-ub", 16, "-n", 1, "-c", 128)
+    shown = [line.split()[-1] for line in outcome.err.splitlines() if line.startswith("reading the prompt")]
+    assert shown[-1] == "100%" and len(shown) > 1 and set(shown) <= {"25%", "50%", "75%", "100%"}
