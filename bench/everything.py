@@ -43,7 +43,9 @@ BENCHMARKS = {
     "soak": "{smol} -np 16 -c 8192",
     "reuse": "{q8} --text docs/architecture.md --rounds 1",
     "reuse:ling": "{ling} --rounds 1",
-    "agent": "{q4} {ling} --text docs/architecture.md --llama-cpp {llama}",
+    "agent": "{q4} --text docs/architecture.md --llama-cpp {llama} "
+    "--llama-flags='-fa on --no-repack' --llama-flags='-fa off'",
+    "agent:ling": "{ling} --text docs/architecture.md --llama-cpp {llama}",
     "recovery": "{q8} --kills 9 --lost-nodes 0",
     "chaos": "{q4}",
     "traffic": "{q4} --ram 450MiB",
