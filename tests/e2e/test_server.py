@@ -199,7 +199,8 @@ def test_a_forced_call_and_its_result(client):
 
 def test_llama_servers_own_routes(fetch):
     tokens = fetch("/tokenize", content=COUNTING + "<|im_end|>")["tokens"]
-    assert (tokens[-1], fetch("/detokenize", tokens=tokens)) == (2, {"content": COUNTING + "<|im_end|>"})
+    spelled = dict.fromkeys(("content", "prompt"), COUNTING + "<|im_end|>")  # the second is for lm-eval
+    assert (tokens[-1], fetch("/detokenize", tokens=tokens)) == (2, spelled)
     assert fetch("/tokenize", content="1", with_pieces=True)["tokens"] == [{"id": 33, "piece": "1"}]
     request = {"prompt": [*tokens[:2], COUNTING[2:]], "n_predict": 9, "stop": [", 6"], "n_probs": 2}
     reply = fetch("/completion", **request)
