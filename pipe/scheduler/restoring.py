@@ -246,13 +246,12 @@ class Restorer:
 
 
 def _written(batch: Batch) -> Iterator[Place]:
+    """Yields the blocks whose state a micro-batch may destroy. A decode within its block only appends."""
     for group, _, target in batch.copies:
         yield group, target
-    for tokens, start, tables in batch.chunks:
+    decodes, prompts = batch.chunks[: batch.decodes], batch.chunks[batch.decodes :]
+    entering = [each for each in decodes if -each.start % BLOCK_TOKENS < len(each.tokens)]
+    for tokens, start, tables in entering + prompts:
+        span = slice(start // BLOCK_TOKENS, blocks_for(start + len(tokens)))
         for group, table in tables.items():
-            own = (
-                table
-                if group == RECURRENT
-                else table[start // BLOCK_TOKENS : blocks_for(start + len(tokens))]
-            )
-            yield from ((group, block) for block in own)
+            yield from ((group, block) for block in (table if group == RECURRENT else table[span]))
