@@ -51,7 +51,7 @@ def show(generation: BlockingGeneration) -> None:
 
 
 def report_speed(generation: Generation, context: int) -> None:
-    if generation.finish_reason == "length" and len(generation.prompt) + len(generation.tokens) >= context:
+    if generation.finish_reason == "length" and generation.fills(context):
         log.warning("the answer stopped because the context of %d tokens is full; -c raises it", context)
     parts = [
         f"{label}: {count} token(s)" + (f", {speed:.1f} tokens/s" if speed else "")

@@ -97,6 +97,9 @@ class Generation:
         seconds = self.predicted_seconds
         return (len(self.tokens) - 1) / seconds if seconds else None
 
+    def fills(self, context: int) -> bool:
+        return len(self.prompt) + len(self.tokens) >= context
+
     def cancel(self) -> None:
         self._listen(None)
 

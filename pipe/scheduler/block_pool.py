@@ -1,6 +1,9 @@
 """A block pool tracks the blocks of one state group, such as those of the paged KV cache."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
+
+from pipe.program.batch import DROPPED
 
 
 class BlockPool:
@@ -16,6 +19,10 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self.free) + len(self.idle)
+
+    def has_room(self, lacking: int, shared: Iterable[int]) -> bool:
+        """Says whether so many blocks can be taken, once these are shared and so no longer idle."""
+        return lacking + sum(block in self.idle for block in shared) <= self.available
 
     def take_free(self) -> int:
         block = self.free.pop()
@@ -34,6 +41,11 @@ class BlockPool:
             self.idle[block] = None
         else:
             self.free.append(block)
+
+    def release_table(self, table: Iterable[int]) -> None:
+        for block in table:
+            if block != DROPPED:
+                self.release(block)
 
     def touch(self, block: int) -> None:
         if block in self.idle:

@@ -38,7 +38,7 @@ class StateTables:
         ends = {FULL: len(sequence.tokens), WINDOWED: stop, RECURRENT: stop}
         lacking = {group: blocks_for(ends[group], group) - len(table) for group, table in shared.items()}
         for group, pool in self.pools.items():
-            if lacking[group] + sum(block in pool.idle for block in shared[group]) > pool.available:
+            if not pool.has_room(lacking[group], shared[group]):
                 return False
 
         # Copies run before the batch's layers, so a source may be evicted here, even to be its own target.
@@ -118,7 +118,7 @@ class StateTables:
             table = sequence.tables[WINDOWED]
             unseen = self._window.first_visible(sequence.done) // BLOCK_TOKENS
             if unseen and table[unseen - 1] != DROPPED:
-                self._release(WINDOWED, table[:unseen])
+                self.pools[WINDOWED].release_table(table[:unseen])
                 sequence.tables = sequence.tables | {WINDOWED: [DROPPED] * unseen + table[unseen:]}
 
     def close(self, sequence: Sequence) -> None:
@@ -131,7 +131,9 @@ class StateTables:
             self._cache.make_resumable(sequence.path, sequence.tokens, sequence.done)
         self._cache.renew(sequence.path)
         for group in self._paged_groups:
-            self._release(group, sequence.tables[group][::-1])  # so that it is evicted from its end
+            self.pools[group].release_table(
+                sequence.tables[group][::-1]
+            )  # so that it is evicted from its end
         sequence.tables, sequence.path, sequence.fed, sequence.done = {}, [], 0, 0
 
     def _shared_table(self, group: str, match: PrefixMatch) -> list[int]:
@@ -150,8 +152,3 @@ class StateTables:
         while sequence.caches and sequence.points and sequence.points[0] <= sequence.done:
             self._cache.make_resumable(sequence.path, sequence.tokens, sequence.points[0])
             sequence.points = sequence.points[1:]
-
-    def _release(self, group: str, blocks: list[int]) -> None:
-        for block in blocks:
-            if block != DROPPED:
-                self.pools[group].release(block)

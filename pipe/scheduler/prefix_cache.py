@@ -108,7 +108,8 @@ class PrefixCache:
                 path.append(node)
                 if parking := self._parking:
                     node.digest = node.digest or digest_after(parent.digest, key)
-                    self._save(path[index:] if index < parking.limits.saved_blocks else [], FULL)
+                    if index < parking.limits.saved_blocks:
+                        self._save([node], FULL)
 
     def make_resumable(self, path: list[PrefixNode], tokens: list[int], length: int) -> None:
         """Parks what a sequence needs to resume at `length`, besides whole blocks of full attention."""

@@ -104,7 +104,7 @@ class Restorer:
             lacking = sum(isinstance(source, bytes) for source in prefix.sources[group])
             if group == FULL:
                 lacking = blocks_for(len(sequence.tokens)) - len(shared[group])
-            if lacking + sum(block in pool.idle for block in shared[group]) > pool.available:
+            if not pool.has_room(lacking, shared[group]):
                 return False
         for group, blocks in shared.items():
             for block in blocks:
@@ -141,9 +141,7 @@ class Restorer:
         if not restore.left or len(tables) == 1:
             self.restored_tokens += max(restore.parked_tokens - (restore.length - length), 0)
         for group, table in (*tables.items(), (FULL, restore.reserved)):
-            for block in reversed(table):
-                if block != DROPPED:
-                    self._pools[group].release(block)
+            self._pools[group].release_table(reversed(table))
 
     def add_transfers(self, batch: Batch, *, waits: bool) -> None:
         """Completes a micro-batch that is about to be sent. It may have no chunk."""

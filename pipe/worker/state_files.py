@@ -53,7 +53,6 @@ def prepare_folder(plan: Plan) -> None:
         return
     folder = _folder(plan)
     try:
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         _make_private(folder)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -176,8 +175,7 @@ class StateFiles:
         if time.monotonic() < self._resumes_at or size * self._writers > (1 - _SLACK) * self._most_bytes:
             return
         try:
-            self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # it may be deleted at any time
-            _make_private(self._folder)
+            _make_private(self._folder)  # it may be deleted at any time
             if size > self._allowance:
                 self._make_room(size)
             self._create(key, content)
@@ -243,6 +241,7 @@ def _folder(plan: Plan) -> Path:
 
 
 def _make_private(folder: Path) -> None:
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     if (status := folder.stat()).st_uid != os.geteuid():
         raise OSError(errno.EPERM, "it belongs to another user")

@@ -314,7 +314,7 @@ class MessagesReply(BlockReply):
         generation = self._generation
         if generation.finish_reason == "stop" and generation.stop_string in self._body.stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": generation.stop_string}
-        is_full = len(generation.prompt) + len(generation.tokens) >= self._service.model.plan.context
+        is_full = generation.fills(self._service.model.plan.context)
         cut = "model_context_window_exceeded" if is_full else "max_tokens"
         return {"stop_reason": _STOP_REASONS.get(generation.finish_reason or "", cut), "stop_sequence": None}
 

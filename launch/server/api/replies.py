@@ -317,7 +317,7 @@ class NativeReply(Reply):
             "generation_settings": generation_settings(generation.request) | {"stop": self._body.stop},
             "stop_type": "limit" if limited else "word" if generation.stop_string else "eos",
             "stopping_word": generation.stop_string,
-            "truncated": limited and prompt + new >= self._service.model.plan.context,
+            "truncated": limited and generation.fills(self._service.model.plan.context),
             "tokens_evaluated": prompt,
             "tokens_predicted": new,
             "tokens_cached": generation.cached_tokens,

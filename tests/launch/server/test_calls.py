@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, closing
+from functools import partial
 
 import openai
 import pytest
@@ -10,6 +11,7 @@ from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.server.service import Service
 from pipe.settings import Settings
+from tests.support.agent_server import call as written_call
 from tests.support.serving import Script, openai_client, served
 
 QUESTION = {"role": "user", "content": "?"}
@@ -57,9 +59,7 @@ def qwen(servers):
     return servers[0]
 
 
-def call(**arguments):
-    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+call = partial(written_call, "f")
 
 
 @pytest.mark.parametrize("strict", [False, True])

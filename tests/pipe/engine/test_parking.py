@@ -31,8 +31,6 @@ from tests.support.modelled_stages import (
     modelled_plan,
     text,
 )
-from tests.support.models.bailing import random_bailing, write_bailing
-from tests.support.models.llama4 import random_llama4
 from tests.support.pipelines import PROMPT, answer, start
 
 ONE_FITS = {"context": 512, "parallel": 1}
@@ -171,16 +169,6 @@ def test_a_long_prompt_parks_what_it_evicts_chunk_by_chunk(base):
         ask(pipeline, text(seed, 500))
     assert {len(batch.transfers.parks) for batch in pipeline.sent if batch.transfers} <= {1, 2}
     assert sum(len(batch.transfers.parks) for batch in pipeline.sent if batch.transfers) == 15
-
-
-@pytest.fixture(scope="module")
-def models(moe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parking")
-    return {
-        "full": moe,
-        "windowed": random_llama4(folder / "llama4.gguf"),
-        "recurrent": write_bailing(folder / "bailing.gguf", random_bailing()),
-    }
 
 
 def resume(coordinator, prompt=NEXT, **request):

@@ -4,26 +4,10 @@ import numpy as np
 import pytest
 
 from pipe.settings.sampling import SamplingParams
-from tests.support.models.bailing import bailing_logits, random_bailing, write_bailing
-from tests.support.models.llama4 import random_llama4
+from tests.support.models.bailing import bailing_logits
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
 SETTINGS = {"sampling": SamplingParams(seed=1), "logprobs": 3, "max_tokens": 12}
-
-
-@pytest.fixture(scope="module")
-def hybrid():
-    return random_bailing()
-
-
-@pytest.fixture(scope="module")
-def models(moe, hybrid, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reuse")
-    return {
-        "full": moe,
-        "windowed": random_llama4(folder / "llama4.gguf"),
-        "recurrent": write_bailing(folder / "bailing.gguf", hybrid),
-    }
 
 
 @pytest.fixture(params=["full", "windowed", "recurrent"])

@@ -16,8 +16,6 @@ from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
 from pipe.worker.stage import Stage
 from tests.support.constraints import Fickle
-from tests.support.models.bailing import random_bailing, write_bailing
-from tests.support.models.llama4 import random_llama4
 from tests.support.models.random_weights import random_moe
 from tests.support.pipelines import PROMPT, answer, start
 
@@ -26,16 +24,6 @@ FEW = {"logit_bias": dict.fromkeys((3, 4, 5), 30.0), "prompt": PROMPT, "max_toke
 PENALIZED = SamplingParams(
     seed=2, temperature=1.5, repeat_penalty=1.02, frequency_penalty=0.4, repeat_last_n=5
 )
-
-
-@pytest.fixture(scope="module")
-def models(moe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("speculation")
-    return {
-        "full": moe,
-        "windowed": random_llama4(folder / "llama4.gguf"),
-        "recurrent": write_bailing(folder / "bailing.gguf", random_bailing()),
-    }
 
 
 @pytest.fixture
