@@ -26,7 +26,6 @@ from bench.support.models.random_files import write_shaped
 from bench.support.models.shaped import MODELS
 from bench.support.null_driver import NullDriver
 from bench.support.report import note
-from launch.benchmark.results import cpu_name
 from launch.output.terminal import table
 from pipe.backends.backend import RESIDENT, NeedsGpu, NeedsPool, Storage
 from pipe.backends.cuda.backend import CudaBackend
@@ -45,6 +44,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.direct import Bytes
 from pipe.models.registry import load_model
+from pipe.planning.hardware.measured import cpu_name
 from pipe.planning.planner import make_plan
 from pipe.program.batch import RECURRENT, Capacity, Chunk, blocks_for
 from pipe.program.ops import Experts

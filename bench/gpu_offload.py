@@ -25,7 +25,6 @@ from bench.expert_hits import parse_share
 from bench.gpu.vram_share import VramShares
 from bench.support.real_routes import sample_routes
 from bench.support.report import note, print_table
-from launch.benchmark.results import cpu_name
 from launch.benchmark.throughput import DECODE_PROMPT, timed_run
 from launch.frontend.startup import run_plan
 from pipe.backends.cuda import loading
@@ -36,6 +35,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
 from pipe.planning.hardware.host import probe_host
+from pipe.planning.hardware.measured import cpu_name
 from pipe.planning.plan import Plan
 from pipe.settings import MAX_THREADS, Settings
 from tests.support.emulator.machine import CLOCKED, emulated_gpus

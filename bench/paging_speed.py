@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from bench.support.disk import bandwidth
 from bench.support.report import median_and_range, note, print_table
 from launch.benchmark.throughput import prefill_speed
 from launch.frontend.startup import run_plan
@@ -19,6 +18,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.io.direct import ReadPolicy
 from pipe.formats.locate import open_model
 from pipe.models.registry import load_model
+from pipe.planning.hardware.disk import read_speed
 from pipe.planning.planner import make_plan
 from pipe.program.rewrites import with_paging
 from pipe.protocol.request import Request
@@ -27,6 +27,11 @@ from pipe.settings.sampling import SamplingParams
 from pipe.units import parse_size
 
 STEPS = 32
+DEPTHS = (4, 8, 16)  # reads in flight
+
+
+def bandwidth(path: Path, read_bytes: int) -> float:
+    return max(read_speed(path, read_bytes, depth) for depth in DEPTHS)
 
 
 def decode(pipeline: Coordinator, seed: int) -> tuple[float, float]:
@@ -74,8 +79,8 @@ def measure(checkpoint: Checkpoint, ram: int, rounds: int) -> dict[str, list[flo
             decode(pipeline, rounds)  # fills the cache, and lets `auto` decide
         for turn in range(rounds):
             note(f"round {turn + 1} of {rounds}")
-            samples["disk, MB/s"].append(bandwidth(checkpoint.path, read_bytes, turn) / 1e6)
-            samples["disk in reads of 8 MiB, MB/s"].append(bandwidth(checkpoint.path, 8 << 20, turn) / 1e6)
+            samples["disk, MB/s"].append(bandwidth(checkpoint.path, read_bytes) / 1e6)
+            samples["disk in reads of 8 MiB, MB/s"].append(bandwidth(checkpoint.path, 8 << 20) / 1e6)
             samples["loading dense weights, MB/s"].append(load_speed(checkpoint) / 1e6)
             samples["resident decode, ms"].append(decode(resident, turn)[0])
             for mode, pipeline in paged.items():

@@ -21,9 +21,9 @@ from bench.support.contenders import (
 )
 from bench.support.report import median_and_range, note, print_table
 from bench.support.speed_plot import Ratio, write_plot
-from launch.benchmark.bandwidth import memory_bandwidth
 from launch.benchmark.throughput import prefill_speed
 from launch.frontend.startup import run_plan
+from pipe.backends.cpu.rates import memory_bandwidth
 from pipe.formats.locate import open_model
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings

@@ -1,9 +1,12 @@
+import os
 from contextlib import closing
 
 import pytest
 
 from tests.support.llama_cpp_source import find_source
 from tests.support.skips import skip_on_this_machine
+
+os.environ["PIPE_MEASURE"] = "0"  # so that no plan depends on this machine's speed, or on its load
 
 
 @pytest.fixture(scope="session")

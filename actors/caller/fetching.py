@@ -11,7 +11,6 @@ from threading import Thread
 
 from actors.protocol import Fetched, FetchRequest, Supervision, differing_copy
 from actors.worker.scout import fetch
-from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.io.direct import FileStamp
 from pipe.formats.locate import open_model
 from pipe.formats.sources import HUB_SCHEME
@@ -24,14 +23,6 @@ Stamps = Mapping[str, tuple[FileStamp, ...]]  # by the node's name
 
 def is_on_hub(model: str) -> bool:
     return model.startswith(HUB_SCHEME)
-
-
-def expected_stamps(checkpoint: Checkpoint) -> tuple[FileStamp, ...]:
-    """Returns stamps that tell the planner the sizes of shards that are yet to be fetched."""
-    ends = dict.fromkeys(checkpoint.shards, 0)
-    for tensor in checkpoint.stored.values():
-        ends[tensor.path] = max(ends[tensor.path], tensor.offset + tensor.nbytes)
-    return tuple(FileStamp(str(path), 0, size, 0, 0) for path, size in ends.items())
 
 
 def with_shards(

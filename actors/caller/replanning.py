@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from actors.caller.fetching import expected_stamps, is_on_hub
+from actors.caller.fetching import is_on_hub
 from actors.caller.known_nodes import KnownNodes
 from actors.cluster.address import answers_to
 from actors.protocol import ClusterSurvey, ResourcesUnavailable, Supervision, SurveyRequest
@@ -23,7 +23,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.hardware.devices import named_gpus, parse_devices, wants_gpus
-from pipe.planning.hardware.host import Host, probe_files, probe_host
+from pipe.planning.hardware.host import Host, expected_stamps, probe_files, probe_host
 from pipe.planning.plan import HostPlan, Plan
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings

@@ -24,13 +24,13 @@ from bench.gpu.agreement import RANDOM_TOLERANCE, RATED, REAL_TOLERANCE, GreedyA
 from bench.gpu.setup import GIB, SHORT_MOE, GpuSetup
 from bench.gpu.steps import ROOT, Figures, Outcomes, Step, StepFailed, rounded
 from bench.support.serving.http_client import fetch
-from launch.benchmark.results import cpu_name
 from launch.output.cuda_report import software
 from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
 from pipe.backends.cuda.jit.kernel_names import every_source
 from pipe.backends.cuda.jit.sources import STANDARD
 from pipe.native.loader import instruction_sets
+from pipe.planning.hardware.measured import cpu_name
 
 PIPE = (sys.executable, "-m", "launch")
 _GPU_TESTS = ROOT / "tests/pipe/backends/cuda"

@@ -4,8 +4,8 @@ import statistics
 import sys
 from collections.abc import Sequence
 
-from launch.benchmark.results import cpu_name
 from pipe.planning.hardware.host import probe_host
+from pipe.planning.hardware.measured import cpu_name
 
 
 def note(text: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from bench.support.contenders import IK, LLAMA
-from launch.benchmark.results import cpu_name
+from pipe.planning.hardware.measured import cpu_name
 
 
 class Ratio(NamedTuple):

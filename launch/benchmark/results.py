@@ -12,6 +12,7 @@ from launch.benchmark.sweep import Case, Setup
 from launch.benchmark.tables import as_csv, as_table
 from pipe.errors import InputError
 from pipe.formats.io.atomic import write_atomically
+from pipe.planning.hardware.measured import cpu_name
 from pipe.planning.plan import Plan
 
 FORMAT_VERSION = 1
@@ -81,10 +82,3 @@ def new_file(name: str, flag: str) -> Path:
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(document).encode() + b"\n")
-
-
-def cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown CPU"
-    )

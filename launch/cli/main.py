@@ -21,6 +21,10 @@ log = logging.getLogger("pipe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:  # a shell asks, through the script of `pipe completion`
+        from launch.cli.commands.completion import complete
+
+        complete()
     _prepare_output()
     try:
         arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
@@ -66,9 +70,9 @@ def _prepare_hub(arguments: Namespace) -> None:
     """Applies the hub's flags. It precedes any command's import, when the hub's library reads variables."""
     if token := vars(arguments).pop("hf_token", None):
         os.environ["HF_TOKEN"] = token
-    if arguments.offline:
+    if getattr(arguments, "offline", False):
         os.environ["HF_HUB_OFFLINE"] = "1"
-    if arguments.update:
+    if getattr(arguments, "update", False):
         from launch.cli.commands.update import update_models
 
         update_models(arguments)

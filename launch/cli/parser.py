@@ -32,32 +32,17 @@ class _Version(argparse.Action):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="pipe", description="Run a language model as a pipeline of stages.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, add_flags, summary in (
-        ("run", _run, "answer a prompt, or chat in the terminal"),
-        ("launch", _launch, "serve the OpenAI and Anthropic APIs"),
-        ("plan", _plan, "show the placement, without loading the model"),
-        ("bench", _bench, "measure speed, and what another device buys"),
-        ("inspect", _inspect, "show a model's metadata and tensors"),
-        ("tokenize", _tokenize, "turn text into a JSON list of token ids"),
-        ("convert", _convert, "write a safetensors model as GGUF or SDNQ"),
-        ("selftest", _selftest, "check the kernels, the expert cache or a card"),
-    ):
-        command = commands.add_parser(
-            name, help=summary, description=summary, usage=f"pipe {name} [MODEL] [flags]"
-        )
-        if name in argv[:1]:
-            add_flags(command)
-    if not argv or argv[0] not in commands.choices:
+    parser, commands = build_parser(argv[0] if argv else "")
+    if not argv or argv[0] not in commands:
         return parser.parse_args(argv or ["--help"])
-    command = commands.choices[argv[0]]
+    command = commands[argv[0]]
     arguments = command.read(argv[1:], os.environ)
     arguments.command = argv[0]
+    if "question" in arguments:
+        _take_question(command, arguments)
     if "model_flag" in arguments:
         arguments.model = _named_model(command, arguments)
-    if arguments.command in ("inspect", "tokenize") and arguments.model is None:
+    if arguments.command in ("inspect", "tokenize", "pull") and arguments.model is None:
         command.error("name a MODEL")
     if command.places_a_model:
         _check_draft(command, arguments.draft)
@@ -67,6 +52,53 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         for note in take_nearest(arguments):
             log.warning("%s", note)
     return arguments
+
+
+def build_parser(chosen: str) -> tuple[Parser, dict[str, Parser]]:
+    """Returns the parser, and that of each command. Only the `chosen` command gets its flags."""
+    parser = Parser(
+        prog="pipe",
+        description="Run a language model as a pipeline of stages.",
+        epilog="After a command, @FILE stands for the flags in that file.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, add_flags, summary in (
+        ("run", _run, "answer a prompt, or chat in the terminal"),
+        ("launch", _launch, "serve the OpenAI and Anthropic APIs"),
+        ("plan", _plan, "show whether and how fast a model would run, and what would help"),
+        ("list", _list, "show the models that are downloaded or converted"),
+        ("pull", _pull, "download a model, or update it"),
+        ("rm", _rm, "remove models that pipe has downloaded or converted"),
+        ("bench", _bench, "measure speed, and what another device buys"),
+        ("perplexity", _perplexity, "measure how well a model predicts a text"),
+        ("inspect", _inspect, "show a model's metadata and tensors"),
+        ("tokenize", _tokenize, "turn text into a JSON list of token ids"),
+        ("convert", _convert, "write a safetensors model as GGUF or SDNQ"),
+        ("selftest", _selftest, "check the kernels, the expert cache or a GPU"),
+        ("completion", _completion, "print the script that completes pipe's words in a shell"),
+    ):
+        command = commands.add_parser(
+            name, help=summary, description=summary, usage=f"pipe {name} [MODEL] [flags]"
+        )
+        if name == chosen:
+            add_flags(command)
+    return parser, commands.choices
+
+
+def _take_question(parser: Parser, arguments: argparse.Namespace) -> None:
+    """Makes the prompt of the word after MODEL, which is the first word where a flag names the model."""
+    is_named = (arguments.model_flag, arguments.hf_repo) != (None, None)
+    if arguments.question is None and is_named and arguments.model and not _is_a_model(arguments.model):
+        arguments.model, arguments.question = None, arguments.model
+    if arguments.question is not None:
+        if (arguments.prompt, arguments.file) != (None, None):
+            parser.error("a word follows MODEL, but -p or -f gives the prompt; quote a value that has spaces")
+        arguments.prompt = arguments.question
+
+
+def _is_a_model(word: str) -> bool:
+    return bool(re.fullmatch(r"\S*/\S*|.*\.gguf", word, re.IGNORECASE))
 
 
 def _check_draft(parser: Parser, draft: str | None) -> None:
@@ -84,7 +116,7 @@ def _named_model(parser: Parser, arguments: argparse.Namespace) -> str | None:
     on_hub = None if repo is None else f"hf://{repo}"
     names = [name for name in (arguments.model, arguments.model_flag, on_hub) if name is not None]
     if len(names) > 1:
-        parser.error(f"two models are named: {names[0]} and {names[1]}{parser.prompt_hint}")
+        parser.error(f"two models are named: {names[0]} and {names[1]}")
     if parser.prompt_hint and _is_a_sentence(arguments.model):
         parser.error(f"{arguments.model[:80]}: no such file or folder{parser.prompt_hint}")
     return names[0] if names else None
@@ -101,7 +133,11 @@ def _is_a_sentence(model: str | None) -> bool:
 
 
 def _run(parser: Parser) -> None:
+    parser.usage = "pipe run [MODEL [PROMPT]] [flags]"
     _model(parser)
+    parser.add_argument(
+        "question", metavar="PROMPT", nargs="?", help="the same as -p; without either, a chat"
+    )
     _text(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
@@ -126,6 +162,37 @@ def _plan(parser: Parser) -> None:
     _json(parser)
     add_settings(parser)
     _log(parser)
+
+
+def _list(parser: Parser) -> None:
+    parser.usage = "pipe list [--json]"
+    _json(parser)
+
+
+def _pull(parser: Parser) -> None:
+    parser.usage = "pipe pull MODEL [flags]"
+    _model_names(parser, "a hub name: org/repo[@REVISION][:QUANT]")
+
+
+def _rm(parser: Parser) -> None:
+    parser.usage = "pipe rm NAME [NAME ...]"
+    parser.add_argument("names", metavar="NAME", nargs="+", help="as `pipe list` shows it")
+
+
+def _perplexity(parser: Parser) -> None:
+    parser.epilog = "Here -c is the length of each chunk of the text (default: 512), as in llama-perplexity."
+    _model(parser)
+    parser.add_argument("-f", "--file", help="the text; without it, standard input")
+    parser.add_argument("--chunks", type=int, default=-1, metavar="N", help="score only so many; -1: all")
+    parser.add_argument("--reference", metavar="MODEL", help="also give the KL divergence from this model")
+    _json(parser)
+    add_settings(parser)
+    _log(parser)
+
+
+def _completion(parser: Parser) -> None:
+    parser.usage = 'eval "$(pipe completion SHELL)"'
+    parser.add_argument("shell", metavar="SHELL", choices=("bash", "zsh", "fish"), help="bash, zsh or fish")
 
 
 def _bench(parser: Parser) -> None:
@@ -170,13 +237,16 @@ def _selftest(parser: Parser) -> None:
 
 
 def _model(parser: Parser) -> None:
-    forms = "a GGUF file or shard, a folder, or a hub name (org/repo[@REVISION][:QUANT])"
+    _model_names(parser, "a GGUF file or shard, a folder, or a hub name (org/repo[@REVISION][:QUANT])")
+    _hub(parser)
+
+
+def _model_names(parser: Parser, forms: str) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=forms)
     parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
     parser.add_argument("-hf", "-hfr", "--hf-repo", metavar="NAME", help="a model on the hub")
     parser.add_argument("-hff", "--hf-file", metavar="FILE", help="one of its GGUF files, in place of QUANT")
     parser.add_argument("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the saved login")
-    _hub(parser)
 
 
 def _hub(parser: Parser) -> None:

@@ -11,6 +11,7 @@ from launch.frontend.overrides import check_overrides
 from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.hub.store import is_partial, pin
 from pipe.formats.locate import DEFAULT_MODEL, open_model, pinned_name
+from pipe.formats.preview import preview_model
 from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.plan import Plan
 from pipe.planning.planner import make_plan
@@ -46,13 +47,11 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
         from pipe.planning.saved import planned_model, with_saved_overrides  # pydantic is slow to import
 
         if model is None:
-            model = path = planned_model(settings.plan)
-            if (name := pin(path)) and (address or is_partial(path)):  # each node has a cache of its own
-                model = name
+            model = planned_model(settings.plan)
+            if isinstance(model, Path) and (name := pin(model)) and (address or is_partial(model)):
+                model = name  # each node has a cache of its own
         settings = with_saved_overrides(settings.plan, settings)
-    # On a cluster, this host too fetches its shards after planning, unless it reads other hosts' tensors.
-    reads_all = settings.check_tensors or settings.profile or settings.save_profile
-    checkpoint = open_or_default(model, settings.overrides, whole=bool(reads_all or not address))
+    checkpoint = _open_for(settings, DEFAULT_MODEL if model is None else model, bool(address))
     check_overrides(checkpoint, settings)
     checkpoint = checkpoint.overridden(settings.overrides)
     if not address:
@@ -64,6 +63,20 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
         settings = replace(settings, address=address)
         name = pinned_name(_name_for_other_nodes(model), checkpoint)
         return checkpoint, cluster_planner(supervision, checkpoint, name, settings)
+
+
+def _open_for(settings: Settings, model: str | os.PathLike[str], on_cluster: bool) -> Checkpoint:
+    reads_routers = settings.profile or settings.save_profile  # a profile knows its model by them
+    # A cluster's nodes compare their copies of a path.
+    if (
+        settings.imagine
+        and not reads_routers
+        and (not on_cluster or isinstance(parse_source(model)[0], HubRepo))
+    ):
+        return preview_model(model)
+    # On a cluster, this host too fetches its shards after planning, unless it reads other hosts' tensors.
+    whole = reads_routers or settings.check_tensors or not on_cluster
+    return open_or_default(model, settings.overrides, bool(whole))
 
 
 def _name_for_other_nodes(model: ModelName) -> str:

@@ -2,18 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from launch.frontend.quants import ComparedQuant
 from launch.output.terminal import printable, table
-from pipe.planning.cost.estimate import TYPICAL_CONTEXT
 from pipe.planning.manual.layers import describe_numbers, describe_runs
 from pipe.planning.plan import CachePlan, Hits, Plan, StagePlan
-from pipe.units import format_size
+from pipe.units import format_rate, format_size, two_digits
 
 log = logging.getLogger("pipe")
 
 _COLUMNS = ("stage", "device", "back end", "layers", "threads", "weights", "KV", "buffers", "total", "limit")
+_QUANT_COLUMNS = ("quant", "size", "experts in VRAM", "in RAM", "on disk", "context", "prompt/s", "answer/s")
 _BAR_WIDTH = 40
 _MARKS = {
     "weights": "#",
@@ -60,8 +62,26 @@ def describe(plan: Plan) -> str:
         printable("\n".join([*_links(plan), *_parking(plan), *_experts(plan)]), keep="\n"),
         f"{table(bars)}\n{legend}",
         printable(_speed(plan), keep="\n"),
+        _longest_context(plan),
+        printable(_advice(plan), keep="\n"),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def describe_quants(quants: Sequence[ComparedQuant]) -> str:
+    rows: list[tuple[object, ...]] = [_QUANT_COLUMNS]
+    for each in quants:
+        size = format_size(each.bytes) if each.bytes else ""
+        if speed := each.estimate:
+            speeds = map(two_digits, (speed.prefill_tokens_per_second, speed.decode_tokens_per_second))
+            shares = [each.experts[place] for place in ("vram", "ram", "disk")] if each.experts else [0] * 3
+            rows.append(
+                (each.name, size, *(_percent(s) if s > 1e-9 else "-" for s in shares), each.context, *speeds)
+            )
+        else:
+            rows.append((each.name, size, *["-"] * (len(_QUANT_COLUMNS) - 2)))
+    refusals = [printable(f"{each.name}: {each.refusal}") for each in quants if each.refusal]
+    return "\n".join([table(rows), *refusals])
 
 
 def _summary(plan: Plan) -> str:
@@ -88,7 +108,7 @@ def _links(plan: Plan) -> Iterator[str]:
     ends = pairwise(plan.hosts[host].name for host in (0, *(stage.host for stage in plan.stages), 0))
     speeds = {tuple(sorted(pair)): speed for pair, speed in zip(ends, plan.link_speeds, strict=True) if speed}
     for (one, other), speed in speeds.items():
-        latency, rate = _rate(2000 * speed.latency_seconds), _rate(8e-6 * speed.bytes_per_second)
+        latency, rate = two_digits(2000 * speed.latency_seconds), two_digits(8e-6 * speed.bytes_per_second)
         yield f"link between {one} and {other}: {latency} ms round trip, {rate} Mbit/s"
 
 
@@ -138,7 +158,7 @@ def _copies(plan: Plan, cache: CachePlan) -> str:
 
 def _percent(share: float) -> str:
     """Formats a share, so that only all is 100%, and nothing is 0%."""
-    return "under 1%" if share < 0.01 else f"{math.floor(100 * share)}%"
+    return "under 1%" if share < 0.01 else f"{math.floor(100 * share + 1e-7)}%"
 
 
 def memories(plan: Plan) -> Iterator[tuple[str, dict[str, int], int]]:
@@ -189,13 +209,28 @@ def _bar(shares: dict[str, int], limit: int) -> str:
 def _speed(plan: Plan) -> str:
     if not (speed := plan.estimate):
         return ""
-    depth = min(plan.context, TYPICAL_CONTEXT)
+    prompt, answer = map(two_digits, (speed.prefill_tokens_per_second, speed.decode_tokens_per_second))
+    rates = (f"{each.name} {format_rate(each.bytes_per_second)} ({each.source})" for each in plan.rates)
     return (
-        f"estimate for one sequence (not measured), at a depth of {depth} tokens:\n"
-        f"  prompt: {_rate(speed.prefill_tokens_per_second)} tokens/s, bound by {speed.prefill_bottleneck}\n"
-        f"  answer: {_rate(speed.decode_tokens_per_second)} tokens/s, bound by {speed.decode_bottleneck}"
-        f"{_hits(speed.hits) if speed.hits and plan.caches else ''}"
+        f"estimate for one sequence (not measured), at a depth of {speed.depth} tokens:\n"
+        f"  prompt: {prompt} tokens/s, bound by {speed.prefill_bottleneck}\n"
+        f"  answer: {answer} tokens/s, bound by {speed.decode_bottleneck}"
+        f"{_hits(speed.hits) if speed.hits and plan.caches else ''}\n"
+        f"  it rests on: {', '.join(rates)}"
     )
+
+
+def _longest_context(plan: Plan) -> str:
+    if not (longest := plan.longest_context):
+        return ""
+    speeds = {each.depth: each.decode_tokens_per_second for each in (longest.estimate, longest.when_full)}
+    at_depths = (f"{two_digits(speed)} tokens/s at a depth of {depth}" for depth, speed in speeds.items())
+    return f"up to -c {longest.context} fits, and then answers with {', and '.join(at_depths)}"
+
+
+def _advice(plan: Plan) -> str:
+    lines = [f"  {each.text}" + f"  [{shlex.join(each.flags)}]" * bool(each.flags) for each in plan.advice]
+    return "\n".join(["what would help most, by the same estimate:", *lines]) if lines else ""
 
 
 def _hits(hits: Hits) -> str:
@@ -204,7 +239,3 @@ def _hits(hits: Hits) -> str:
         f"{share:.{1 if 0 < min(share, 1 - share) < 0.01 else 0}%} {name}" for name, share in shares.items()
     )
     return f"\n  its experts: {', '.join(parts)}"
-
-
-def _rate(rate: float) -> str:
-    return f"{float(f'{rate:.2g}'):,.10g}"

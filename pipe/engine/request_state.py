@@ -101,7 +101,9 @@ class RequestState:
         tokens = self.tokens[first + 1 : min(stop + 1, self._prompt_tokens)]
         best = self.request.prompt_logprobs
         return (
-            PromptLogprobRequest(first_row + first - chunk.start, tokens, best)
+            PromptLogprobRequest(
+                first_row + first - chunk.start, tokens, best, self.request.prompt_distributions
+            )
             if tokens and best is not None
             else None
         )
@@ -113,6 +115,6 @@ class RequestState:
 
     def _first_unrated_row(self) -> int:
         """Returns the first row whose next prompt token still needs its log-probability."""
-        scored = len(self.prompt_logprobs)
+        scored = self.request.unscored_tokens - 1 + len(self.prompt_logprobs)
         pending = self.request.prompt_logprobs is not None and scored < self._prompt_tokens - 1
         return scored if pending else sys.maxsize

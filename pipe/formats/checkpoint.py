@@ -4,7 +4,7 @@ import math
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -149,3 +149,17 @@ class Checkpoint(CheckedKeys):
 
     def overridden(self, overrides: Overrides) -> "Checkpoint":
         return replace(self, metadata={**self.metadata, **dict(overrides)}) if overrides else self
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Preview(Checkpoint):
+    """A preview is the checkpoint of a model that is yet to be fetched or converted, and cannot be read."""
+
+    name: str  # as MODEL, it opens that very model
+    folder: Path  # where its files will be
+
+    @classmethod
+    def of(cls, header: Checkpoint, name: str, folder: Path) -> "Preview":
+        header.architecture  # noqa: B018  (it raises for an SDNQ checkpoint that cannot run)
+        known = {each.name: getattr(header, each.name) for each in fields(Checkpoint)}
+        return cls(**known, name=name, folder=folder)

@@ -49,6 +49,12 @@ def has_conversion(repo: HubRepo, quant: str) -> bool:
     return any(_conversion_path(repo, quant).parent.glob(f"{quant}-v*.gguf"))
 
 
+def has_sound_conversion(source: Path | HubRepo, quant: str) -> bool:
+    with suppress(InputError):
+        return bool(open_gguf(_conversion_path(source, quant)))
+    return False
+
+
 def update_conversion(repo: HubRepo, quant: str | None) -> None:
     """Fetches the hub's newest safetensors, and converts again if the conversion is of another commit."""
     from pipe.formats.conversion.download import update_checkpoint  # slow to import

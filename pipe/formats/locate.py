@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.checkpoint import Checkpoint, Preview
 from pipe.formats.converted import (
     DEFAULT_QUANT,
     converted_commit,
@@ -50,6 +50,15 @@ def open_model(
     source, quant = parse_source(model)
     if isinstance(source, HubRepo):
         return _open_on_hub(source, quant, check, shards)
+    return open_path(model, open_safetensors)
+
+
+def open_path(
+    model: str | os.PathLike[str], open_folder: Callable[[Path, str | None], Checkpoint]
+) -> Checkpoint:
+    """Opens a model on this machine. `open_folder` opens safetensors, as the type that is named."""
+    source, quant = parse_source(model)
+    assert isinstance(source, Path)
     if source.is_dir():
         named_safetensors = os.fspath(model).endswith(".safetensors")
         gguf_file = None if named_safetensors else _gguf_in(source, quant)
@@ -57,7 +66,7 @@ def open_model(
         raise InputError(f"{source}: only folders and hub models take a :QUANT; a GGUF file runs as it is")
     else:
         gguf_file = source
-    return open_gguf(gguf_file) if gguf_file else open_safetensors(source, quant and convertible_type(quant))
+    return open_gguf(gguf_file) if gguf_file else open_folder(source, quant and convertible_type(quant))
 
 
 def update_model(model: str | None, check: Check | None = None) -> None:
@@ -65,7 +74,8 @@ def update_model(model: str | None, check: Check | None = None) -> None:
     repo, choice = parse_source(DEFAULT_MODEL if model is None else model)
     if not isinstance(repo, HubRepo):
         raise InputError(f"{model}: only a hub model can be updated, and this is a path")
-    file = _known_model(repo, choice)
+    store.repair(repo)
+    file = known_model(repo, choice)
     if file != SAFETENSORS:
         from pipe.formats.hub.gguf import update_gguf  # slow to import
 
@@ -82,6 +92,8 @@ def pinned_name(model: str, checkpoint: Checkpoint) -> str:
 
     A path stays as it is.
     """
+    if isinstance(checkpoint, Preview):
+        return checkpoint.name
     with suppress(InputError):  # a path that only other machines have
         repo, choice = parse_source(model)
         if not isinstance(repo, HubRepo):
@@ -105,7 +117,8 @@ def _open_on_hub(
     def copy_of(model: str) -> store.HubSnapshot | None:
         return store.cached_copy(repo, model) or (None if shards is None else store.partial_copy(repo, model))
 
-    file = _known_model(repo, choice)
+    store.repair(repo)
+    file = known_model(repo, choice)
     if not file or (file != SAFETENSORS and not copy_of(file)):
         from pipe.formats.hub.gguf import fetch_model  # slow to import
 
@@ -137,9 +150,8 @@ def _open_copy(copy: store.HubSnapshot, model: str, shards: Collection[int]) -> 
     return open_partial(first) if store.is_partial(first) else open_gguf(first)
 
 
-def _known_model(repo: HubRepo, choice: str | None) -> str | None:
+def known_model(repo: HubRepo, choice: str | None) -> str | None:
     """Returns the first file of the model that the name stands for, if this machine can tell."""
-    store.repair(repo)
     if file := store.remembered(repo, choice):
         return file
     quant = choice or DEFAULT_QUANT

@@ -1,6 +1,7 @@
 """These texts explain a plan: its warnings, or why a model does not fit and with which flags it would."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,13 @@ from pipe.errors import InputError
 from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.devices import parse_devices
 from pipe.planning.hardware.disk import FAST_DISK
-from pipe.planning.hardware.machine import IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, Machine
-from pipe.planning.plan import Plan
+from pipe.planning.hardware.machine import Machine
+from pipe.planning.plan import HardwareRate, Plan
 from pipe.planning.search.choose_devices import Search
 from pipe.planning.search.choose_sizes import default_sizes
 from pipe.planning.search.limits import fits, gpu_excess, shortfalls
 from pipe.planning.search.place_layers import Placement
-from pipe.settings.manual import Manual
+from pipe.settings.manual import CpuMoe, Manual
 from pipe.units import flag_size, format_size, parse_size
 
 _MUCH_LARGER = 2
@@ -37,14 +38,41 @@ def remarks(plan: Plan, placement: Placement) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def rates(plan: Plan, placement: Placement) -> Iterator[HardwareRate]:
+    """Yields the speeds that the plan's estimate rests on."""
+    machine, settings = placement.machine, placement.machine.settings
+
+    def source(given: object, is_measured: object) -> str:
+        return "given" if given else "measured" if is_measured else "assumed"
+
+    for site in {site.place: site for site in placement.sites}.values():
+        if gpu := site.gpu:
+            name = plan.device_name(site.device.name, placement.hosts.index(site.host))
+            own = (
+                "data sheet"
+                if site.imagined and site.device.model
+                else source(None, gpu.uuid and not gpu.untimed)
+            )
+            yield HardwareRate(name, gpu.memory_bytes_per_second, own)
+            yield HardwareRate(
+                f"PCIe to {name}", gpu.pcie_bytes_per_second, "given" if settings.pcie_speed else own
+            )
+    for number, host in enumerate(placement.hosts):
+        ram, disk = machine.cpu_rates(host).ram_bytes, machine.disk_speed(host)
+        yield HardwareRate(
+            plan.device_name("RAM", number), ram, source(settings.ram_speed, machine.measured_rates(host))
+        )
+        yield HardwareRate(
+            plan.device_name("disk", number),
+            disk,
+            source(settings.disk_speed, machine.files[host].disk_speed),
+        )
+
+
 def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
     machine = placement.machine
     if absent := [site.device.label for site in placement.sites if site.gpu and not site.gpu.uuid]:
-        memory, pcie = (f"{rate / 1e9:.0f} GB/s" for rate in (IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH))
-        yield (
-            f"this plan imagines {', '.join(dict.fromkeys(absent))}; "
-            f"the estimate assumes {memory} of memory bandwidth, and {pcie} over PCIe"
-        )
+        yield f"this plan imagines {', '.join(dict.fromkeys(absent))}"
     for site in placement.sites:
         if site.gpu and site.gpu.uuid and site.imagined:
             yield f"this plan is for a larger card than {site.device.label} is"
@@ -89,7 +117,7 @@ def _on_pinning(plan: Plan, placement: Placement) -> Iterator[str]:
 
 def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
     usual, trained = default_sizes(placement), placement.catalog.model.trained_context
-    if plan.context > trained:
+    if plan.context > trained + 1:  # the last token is never fed to the model
         yield f"-c {plan.context} is past the trained length of {trained}; text may degrade"
     usual_tokens = min(
         usual.micro_batch_tokens, plan.context, placement.machine.settings.batch or usual.micro_batch_tokens
@@ -173,7 +201,7 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
         yield f"the cards cannot hold {pooled} of the {whole} of routed experts, so the CPU computes those"
     if cache.share < 1 and settings.experts != "ssd" and settings.expert_cache is None:
         yield "the experts do not fit in memory, so they are paged from disk, which is slower"
-    if cache.share < 1 and files.disk != FAST_DISK:
+    if cache.share < 1 and files.disk != FAST_DISK and not settings.disk_speed:
         yield f"experts are paged from {files.disk}, which is slow; move the model to an NVMe SSD"
 
 
@@ -211,6 +239,8 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
             middle = len(powers) // 2
             powers = powers[middle:] if fits_with(context=1 << powers[middle]) else powers[:middle]
         yield f"It fits with -c {1 << powers[0]}."
+    if (layers := _fewest_offloaded(settings.manual, catalog.model.layer_count, fits_with)) is not None:
+        yield f"It fits with --n-cpu-moe {layers}."
     roomy = _without_full_gpus(nearest, machine)
     others: list[tuple[bool, str, dict[str, Any]]] = [
         (settings.manual.places_anything, "without the flags that place it by hand", {"manual": Manual()}),
@@ -225,6 +255,22 @@ def _advice(nearest: Plan, catalog: Catalog, machine: Machine) -> Iterator[str]:
     ]
     if cures := [words for applies, words, changes in others if applies and fits_with(**changes)]:
         yield f"It would fit {', or '.join(cures)}."
+
+
+def _fewest_offloaded(manual: Manual, layers: int, fits_with: Callable[..., bool]) -> int | None:
+    """Returns the least --n-cpu-moe that fits, if that flag is given."""
+
+    def is_the_flag(override: str | CpuMoe) -> bool:
+        return isinstance(override, CpuMoe) and override.layers is not None
+
+    def fits_at(count: int) -> bool:
+        overrides = tuple(CpuMoe(count) if is_the_flag(each) else each for each in manual.overrides)
+        return fits_with(manual=replace(manual, overrides=overrides))
+
+    if not any(map(is_the_flag, manual.overrides)):
+        return None
+    least = bisect_left(range(layers + 1), True, key=fits_at)
+    return least if least <= layers else None
 
 
 def _budget_that_fits(nearest: Plan, catalog: Catalog, machine: Machine) -> int | None:

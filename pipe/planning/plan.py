@@ -158,7 +158,36 @@ class Estimate:
     decode_tokens_per_second: float
     prefill_bottleneck: str
     decode_bottleneck: str
+    depth: int  # the tokens that the sequence already has
     hits: Hits | None = None  # None without routed experts
+
+
+@dataclass(frozen=True)
+class HardwareRate:
+    """This is a speed that an estimate rests on."""
+
+    name: str
+    bytes_per_second: float
+    source: str  # "measured", "given", "assumed" or "data sheet"
+
+
+@dataclass(frozen=True)
+class LongestContext:
+    """This is the longest context that would fit, and the speeds of the plan that has it."""
+
+    context: int
+    estimate: Estimate
+    when_full: Estimate
+
+
+@dataclass(frozen=True)
+class Advice:
+    """This is a change that would help, with the speeds of the plan that has it."""
+
+    text: str
+    flags: tuple[str, ...]  # with these added, `pipe plan` shows that plan
+    decode_tokens_per_second: float
+    prefill_tokens_per_second: float
 
 
 @dataclass(frozen=True)
@@ -208,6 +237,9 @@ class Plan:
     speculation: SpeculationPlan | None = None
     parking: ParkingPlan | None = None
     estimate: Estimate | None = None
+    rates: tuple[HardwareRate, ...] = ()
+    longest_context: LongestContext | None = None  # this and the advice only if the settings ask
+    advice: tuple[Advice, ...] = ()
     model_name: str = ""  # as the user typed it
     link_speeds: tuple[LinkSpeed | None, ...] = ()  # of each link; None within a host
     row_bytes: int = 0  # of a token's hidden states

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipe.formats.checkpoint import Checkpoint
+from pipe.planning.advice import Advisor
 from pipe.planning.cost.estimate import estimate
-from pipe.planning.cost.model import open_catalog
-from pipe.planning.explain import refusal, remarks
-from pipe.planning.hardware.devices import named_gpus
-from pipe.planning.hardware.host import Host, probe_host
+from pipe.planning.cost.model import Catalog, open_catalog
+from pipe.planning.explain import rates, refusal, remarks
+from pipe.planning.hardware.host import Host
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Plan
 from pipe.planning.search.choose_devices import Found, Search
@@ -27,28 +27,49 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     if settings.plan:
         from pipe.planning.saved import follow_saved  # pydantic is slow to import
 
-        placement, sizes, plan = follow_saved(settings.plan, checkpoint, settings, hosts)
+        return _finished(follow_saved(settings.plan, checkpoint, settings, hosts))
+    catalog, machine = open_catalog(checkpoint, settings), Machine(hosts, settings, checkpoint)
+    found = _search(catalog, machine)
+    if fits(found.plan):
+        plan = _finished(found)
     else:
-        placement, sizes, plan = _search(checkpoint, settings, hosts)
-    if not plan.fits:
+        plan = replace(found.plan, shortfall=refusal(found.plan, catalog, found.placement.machine))
+    if not settings.advises:
         return plan
-    warnings, note = plan.warnings, cost_of_more(placement, sizes, plan)
-    # Copies of the experts in VRAM get their RAM last, so that nothing else gives way to them.
-    if any(stage.adaptive for stage in plan.stages):
-        plan = placement.again(sizes, plan, inclusive=True)
-    warnings = (*warnings, *remarks(plan, placement))
-    plan = with_parking(plan, placement.catalog.whole)
-    return replace(plan, estimate=estimate(plan), warnings=warnings, context_note=note)
+
+    def replan(changed: Settings) -> Plan | None:
+        other = _search(catalog, machine.asked(changed))
+        return _with_copies(other) if fits(other.plan) else None
+
+    advisor = Advisor(plan, machine, replan)
+    longest = advisor.longest_context(catalog.model.trained_context)
+    return replace(plan, advice=advisor.advice(), longest_context=longest)
 
 
-def _search(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host]) -> Found:
-    catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(gpus=named_gpus(settings.devices))], settings, checkpoint.shards)
-    search = Search(catalog, machine)
+def _search(catalog: Catalog, machine: Machine) -> Found:
+    search, settings = Search(catalog, machine), machine.settings
     placement, sizes, plan = search.best()
     if not fits(plan) and plan.speculation and not settings.asks_for_drafts:
-        return _search(checkpoint, replace(settings, speculation="off"), machine.hosts)
+        return _search(catalog, machine.asked(replace(settings, speculation="off")))
     sizes, plan = grow_context(placement, Fit(sizes, plan))
-    warnings = (*search.manual.warnings, *plan.warnings)
-    shortfall = None if fits(plan) else refusal(plan, catalog, machine)
-    return Found(placement, sizes, replace(plan, warnings=warnings, shortfall=shortfall))
+    return Found(placement, sizes, replace(plan, warnings=(*search.manual.warnings, *plan.warnings)))
+
+
+def _with_copies(found: Found) -> Plan:
+    """Gives copies of the experts in VRAM their RAM. They come last, so that nothing gives way to them."""
+    placement, sizes, plan = found
+    return placement.again(sizes, plan, inclusive=True) if any(s.adaptive for s in plan.stages) else plan
+
+
+def _finished(found: Found) -> Plan:
+    placement, sizes, first = found
+    if not first.fits:
+        return first
+    plan = _with_copies(found)
+    return replace(
+        with_parking(plan, placement.catalog.whole),
+        estimate=estimate(plan),
+        rates=tuple(rates(plan, placement)),
+        warnings=(*first.warnings, *remarks(plan, placement)),
+        context_note=cost_of_more(placement, sizes, first),
+    )

@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from pipe.errors import InputError
-from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.checkpoint import Checkpoint, Preview
 from pipe.formats.io.atomic import write_atomically
 from pipe.formats.io.files import read_small_file
 from pipe.formats.io.json_files import parse_json
+from pipe.formats.sources import HUB_SCHEME
 from pipe.models.model import MAX_LAYERS
 from pipe.planning.cost.model import Catalog, open_catalog
 from pipe.planning.hardware.devices import MAX_STAGES, named_gpus, parse_devices
-from pipe.planning.hardware.host import Host, probe_host
+from pipe.planning.hardware.host import Host
 from pipe.planning.hardware.machine import Machine, Site
 from pipe.planning.plan import Plan, StagePlan
 from pipe.planning.search.build_plan import Sizes, StageShare
@@ -115,10 +116,11 @@ def save_plan(path: Path, plan: Plan, checkpoint: Checkpoint) -> None:
     assert plan.settings
     _require_replaceable(path)
     settings = {name: getattr(plan.settings, name) for name in SavedSettings.model_fields}
+    model = checkpoint.name if isinstance(checkpoint, Preview) else str(checkpoint.path.absolute())
     saved = SavedPlan(
         format="pipe-plan",
         version=FORMAT_VERSION,
-        model=str(checkpoint.path.absolute()).encode(errors="replace").decode(),
+        model=model.encode(errors="replace").decode(),
         tensors=tensor_digest(checkpoint.overridden(plan.overrides)),
         settings=SavedSettings.model_validate(
             settings | {"context": plan.context, "parallel": plan.parallel}
@@ -153,9 +155,10 @@ def read_plan(path: Path) -> SavedPlan:
     return saved
 
 
-def planned_model(path: Path) -> Path:
-    """Returns the model file that a plan was made for."""
-    return Path(read_plan(path).model)
+def planned_model(path: Path) -> Path | str:
+    """Returns the model file that a plan was made for, or the hub name of one that was yet to be fetched."""
+    model = read_plan(path).model
+    return model if model.startswith(HUB_SCHEME) else Path(model)
 
 
 def with_saved_overrides(path: Path, asked: Settings) -> Settings:
@@ -213,7 +216,7 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     catalog = open_catalog(checkpoint, settings)
-    machine = Machine(hosts or [probe_host(gpus=named_gpus(settings.devices))], settings, checkpoint.shards)
+    machine = Machine(hosts, settings, checkpoint)
     sites = machine.sites(devices)
     if list(settings.fit_target) == saved.fit_target:
         sites = tuple(map(_with_half_margin, sites))

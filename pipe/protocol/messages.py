@@ -75,6 +75,7 @@ class PromptLogprobRequest(NamedTuple):
     first_row: int
     tokens: list[int]  # the one that follows each row
     logprobs: int
+    distributions: bool = False
 
 
 class MicroBatch(NamedTuple):

@@ -58,6 +58,8 @@ class Request:
     ignore_eos: bool = False  # never sample a stop token
     logprobs: int | None = None  # report each token's log-probability, and that of this many best ones
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    unscored_tokens: int = 1  # at the start of the prompt, that get none; nothing predicts the first
+    prompt_distributions: bool = False  # those that do also get the whole vocabulary's; see distribution_rows
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     constraint: Constraint | None = None
     cache_prompt: bool = True  # False neither uses the state of other requests nor leaves any
@@ -102,6 +104,7 @@ class PromptToken(NamedTuple):
 
     logprob: float
     top_logprobs: list[tuple[int, float]]
+    distribution: bytes = b""  # if asked for: every token's log-probability, as float16
 
 
 class Prefill(NamedTuple):
@@ -110,7 +113,7 @@ class Prefill(NamedTuple):
     cached_tokens: int
     began: float  # time.perf_counter() when its first chunk was sent
     ended: float
-    logprobs: list[PromptToken]  # if asked for: from the second token on
+    logprobs: list[PromptToken]  # if asked for: of the tokens after the unscored ones
 
 
 class PromptProgress(NamedTuple):

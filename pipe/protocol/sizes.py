@@ -36,6 +36,10 @@ def mask_bytes(vocab_size: int) -> int:
     return ceil_div(vocab_size, 8)
 
 
+def distribution_bytes(vocab_size: int) -> int:
+    return _INTEGER + 2 * vocab_size
+
+
 def sample_request_bytes(ids: int, biases: int, mask: int) -> int:
     """Returns the most that a sequence adds to a header, besides its tokens and tables."""
     return _SEQUENCE_BYTES + ids * _INTEGER + biases * _PAIR + mask
@@ -63,6 +67,7 @@ def size_links(
     capacity: Capacity,
     parallel: int,
     vocab_size: int,
+    distribution_rows: int = 0,
 ) -> tuple[LinkSize, ...]:
     """Returns the size of the link into each stage, and then of the link back to the coordinator."""
     slots = micro_batches_in_flight(workers)
@@ -77,6 +82,7 @@ def size_links(
     )
     pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.micro_batch_tokens * (MAX_PROMPT_LOGPROBS + 1)
     results = _FIXED_BYTES + _REPORT_BYTES + pairs * _PAIR
+    results += min(distribution_rows, capacity.micro_batch_tokens) * distribution_bytes(vocab_size)
     between = LinkSize(slots, work, 4 * capacity.micro_batch_tokens * sum(stream_widths))
     return (LinkSize(slots, work, 0), *[between] * (stages - 1), LinkSize(slots, results, 0))
 

@@ -24,7 +24,7 @@ from pipe.settings.declaration import (
 )
 from pipe.settings.manual import Manual
 from pipe.settings.overrides import Overrides, parse_overrides
-from pipe.settings.parsers import byte_size, count_or_auto, file_path, size_or_auto, token_count
+from pipe.settings.parsers import byte_rate, byte_size, count_or_auto, file_path, size_or_auto, token_count
 from pipe.settings.rope import RopeOverrides
 from pipe.units import parse_margins
 
@@ -44,6 +44,9 @@ AUTO_ON_OFF = ("auto", "on", "off")
 
 # The sections of --help.
 PLACEMENT, STATE, SPECULATION, MEMORY = "placement", "KV and state", "speculation", "memory and paging"
+SPEEDS = "hardware speeds, in place of measured or assumed ones"
+
+_RATES = Allowed("from 1MB/s to 10TB/s", lambda rate: type(rate) in (int, float) and 1e6 <= rate <= 1e13)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,7 @@ class Settings:
     devices: str = setting(
         PLACEMENT,
         "-dev --devices --device LIST",
-        "one stage for each entry, as in cuda:0,cuda:1",
+        "one stage for each entry, as in cuda:0,cuda:1; cuda:0=12GiB or cuda:0=rtx3090 describes a GPU",
         default="auto",
         env="DEVICE",
     )
@@ -309,7 +312,23 @@ class Settings:
         MEMORY, "--check-tensors", "first look for NaNs and infinities in the whole file", default=False
     )
 
-    # Users cannot set these two.
+    ram_speed: float | None = setting(  # bytes per second, like the next two
+        SPEEDS,
+        "--ram-speed RATE",
+        "at which all cores read RAM, as in 60GB/s",
+        convert=byte_rate,
+        allowed=_RATES,
+    )
+    pcie_speed: float | None = setting(
+        SPEEDS, "--pcie-speed RATE", "of uploads to each GPU", convert=byte_rate, allowed=_RATES
+    )
+    disk_speed: float | None = setting(
+        SPEEDS, "--disk-speed RATE", "of reads from the model's disk", convert=byte_rate, allowed=_RATES
+    )
+
+    # Users cannot set these.
+    advises: bool = False  # the plan also says how much context would fit, and which changes would help
+    distribution_rows: int = 0  # of a prompt's tokens, the most whose whole distribution a request asks for
     imagine: bool = False  # sizes may describe hardware that is not here, so the plan is not for running
     # The fields that were given, and so override a saved plan even with their default value.
     given: frozenset[str] = field(default=frozenset(), compare=False)

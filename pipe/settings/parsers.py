@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 
 from pipe.errors import InputError
-from pipe.units import parse_size
+from pipe.units import parse_rate, parse_size
 
 SWITCH_WORDS = {
     **dict.fromkeys(("on", "enabled", "true", "1"), True),
@@ -40,6 +40,11 @@ def count_or_auto(count: int, flag: str) -> int | None:
 def byte_size(size: str | int, flag: str) -> int:
     """Reads a text such as 1GiB, or a number of bytes."""
     return parse_size(f"{size}B" if type(size) is int else str(size), flag)
+
+
+def byte_rate(rate: str | float, flag: str) -> float:
+    """Reads a text such as 50GB/s, or a number of bytes per second."""
+    return parse_rate(rate, flag) if isinstance(rate, str) else rate
 
 
 def size_or_auto(size: str | int, flag: str) -> int | None:

@@ -21,6 +21,7 @@ from pipe.settings.sampling import SamplingParams
 
 Logits = NDArray[np.float32]
 _GROUP_TOKENS = 64
+_LEAST_LOGPROB = -1000  # far below any that counts, and within float16
 _kernels = cache(load_kernels)  # finding them takes longer than a draw
 
 
@@ -34,10 +35,10 @@ def sample_token(logits: Logits, request: SampleRequest) -> Sample | None:
     token = _choose(logits, request, sampling) if sampling.temperature or adjusted else best
     if request.logprobs is None or not (scored := token_logprobs(logits, token, request.logprobs)):
         return Sample(token, None, [])
-    return Sample(token, *scored)
+    return Sample(token, scored.logprob, scored.top_logprobs)
 
 
-def token_logprobs(logits: Logits, token: int, best: int) -> PromptToken | None:
+def token_logprobs(logits: Logits, token: int, best: int, distribution: bool = False) -> PromptToken | None:
     """Returns the log-probabilities of a token and of the best ones, unless the logits are not numbers."""
     peak = logits.max()
     if not np.isfinite(peak):
@@ -45,7 +46,9 @@ def token_logprobs(logits: Logits, token: int, best: int) -> PromptToken | None:
     log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
     top = _best(logits, best).tolist() if best else []
     return PromptToken(
-        float(logits[token]) - log_total, [(each, float(logits[each]) - log_total) for each in top]
+        float(logits[token]) - log_total,
+        [(each, float(logits[each]) - log_total) for each in top],
+        np.maximum(logits - log_total, _LEAST_LOGPROB).astype(np.float16).tobytes() if distribution else b"",
     )
 
 
@@ -132,7 +135,7 @@ def sample_batch(
     samples = list(map(sample_token, logits([request.row for request in requests]), requests))
     prompt_logprobs = [
         [
-            token_logprobs(row, token, each.logprobs)
+            token_logprobs(row, token, each.logprobs, each.distributions)
             for row, token in zip(
                 logits(range(each.first_row, each.first_row + len(each.tokens))), each.tokens, strict=True
             )

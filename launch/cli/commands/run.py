@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from launch.cli.commands.common import model_from, options_from
-from launch.cli.console import chat, report_speed, show, show_prefill
+from launch.cli.console import report_speed, show, show_prefill
 from launch.cli.flags.settings import settings_from
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
@@ -26,6 +26,8 @@ def execute(arguments: Namespace) -> None:
     system = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
     with closing(model_from(arguments, settings)) as model:
         if prompt is None:
+            from launch.cli.chat import chat  # its line editor is slow to import
+
             chat(model, system, options)
             return
         if arguments.raw:

@@ -13,7 +13,7 @@ def update_models(arguments: Namespace) -> None:
     model = given.get("source", given.get("model"))
     if model is None and given.get("plan") is not None:
         raise InputError("a saved plan is for the copy that it was made with: with --update, name the MODEL")
-    names = [DEFAULT_MODEL if model is None else model, *filter(None, [given.get("draft")])]
+    names = [DEFAULT_MODEL if model is None else model, *filter(None, map(given.get, ("draft", "reference")))]
     if not (on_hub := [name for name in names if isinstance(parse_source(name)[0], HubRepo)]):
         raise InputError(f"--update is for models on the hub, and {names[0]} is on this machine")
     for name in on_hub:

@@ -113,8 +113,8 @@ _REFUSED = {
         -if|--interactive-first""",
     "pipe run --raw continues a prompt with no chat template": "-no-cnv|--no-conversation",
     "pipe plan shows the devices": "--list-devices",
-    "`hf cache ls` lists the models from the hub": "-cl|--cache-list",
-    "pipe has no completion script": "--completion-bash",
+    "`pipe list` shows the models that are here": "-cl|--cache-list",
+    "`pipe completion bash` prints the script": "--completion-bash",
 }
 
 _NEAREST_KV_TYPES = {

@@ -1,6 +1,7 @@
 """This parser reads a command's words and variables as llama.cpp does."""
 
 import logging
+import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections import deque
@@ -11,6 +12,8 @@ from launch.cli.flags.llama_cpp import foreign_flags
 from launch.cli.flags.variables import words_from
 from pipe.errors import InputError
 from pipe.settings.parsers import SWITCH_WORDS
+
+_Sorted = tuple[list[str], list[str], list[str]]  # flags with their values, positional words, and notes
 
 
 class Parser(ArgumentParser):
@@ -56,7 +59,7 @@ class Parser(ArgumentParser):
             logging.getLogger("pipe").info("from the environment: %s", ", ".join(sorted(variables)))
         return arguments
 
-    def _attach_values(self, words: deque[str]) -> tuple[list[str], list[str], list[str]]:
+    def _attach_values(self, words: deque[str], in_file: bool = False) -> _Sorted:
         """Returns the flags, each with the next word as its value, the positional words, and the notes.
 
         Left alone, argparse takes `-fa` for `-f a`, and refuses a prompt that starts with a dash.
@@ -70,6 +73,11 @@ class Parser(ArgumentParser):
             if word == "--":
                 positionals += words
                 break
+            if word.startswith("@") and not os.path.lexists(word):
+                more = self._attach_file(word[1:], in_file)
+                for own, others in zip((attached, positionals, notes), more, strict=True):
+                    own += others
+                continue
             if not word.startswith("-"):
                 positionals.append(word)
                 continue
@@ -86,10 +94,23 @@ class Parser(ArgumentParser):
                 )
         return attached, positionals, notes
 
+    def _attach_file(self, name: str, in_file: bool) -> _Sorted:
+        from launch.cli.flags.file import words_in  # slow to import
+
+        if in_file:
+            raise InputError(f"a file of flags may not name another, as @{name[:80]} does")
+        words = words_in(name)
+        try:
+            return self._attach_values(deque(words), in_file=True)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
     def _pass_over(self, flag: str, value: str | None, words: deque[str]) -> str:
         """Takes a flag that pipe lacks and its value, and returns the note on it."""
         if flag == "--version":
             self.error("--version goes alone, as in `pipe --version`")
+        if flag == "--config":
+            self.error("a file of flags is named as @FILE")
         if not self.places_a_model or not (foreign := foreign_flags().get(flag)):
             self.error(f"there is no flag {flag[:80]}")
         if value is None and foreign.takes == "=":

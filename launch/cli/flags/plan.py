@@ -8,6 +8,7 @@ from launch.cli.flags.server import add_server
 
 def add_plan(parser: ArgumentParser) -> None:
     parser.add_argument("--save", metavar="FILE", help="write the plan, for --plan to run")
+    parser.add_argument("--measure", action="store_true", help="measure this machine's speeds anew")
     parser.epilog = "The other flags of `pipe launch` are accepted, and do not affect the plan."
     others = ArgumentParser(add_help=False)
     add_server(others)

@@ -54,7 +54,7 @@ class LogprobColumns:
         )
         self._add(prompt[0], None, [])
         for token, scored in zip(prompt[1:], prefill.logprobs, strict=True):
-            self._add(token, *scored)
+            self._add(token, scored.logprob, scored.top_logprobs)
 
     def add(self, tokens: Sequence[Token]) -> None:
         for token in tokens:

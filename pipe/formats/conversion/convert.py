@@ -8,10 +8,12 @@ import gguf
 
 from pipe.errors import InputError
 from pipe.formats.cache import CONVERT_VERSION
+from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.conversion.config import read_config
 from pipe.formats.conversion.describe import describe_weights, folder_metadata
-from pipe.formats.conversion.writer import write_gguf
-from pipe.formats.gguf.header import MAGIC
+from pipe.formats.conversion.writer import FileLayout, lay_out, write_gguf
+from pipe.formats.gguf.header import MAGIC, parse_header
+from pipe.formats.gguf.reader import from_shards, one_shard
 from pipe.formats.io.files import open_regular
 from pipe.formats.safetensors import index_safetensors
 from pipe.formats.sources import HubRepo, convertible_type, parse_source
@@ -32,9 +34,28 @@ def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
     if isinstance(source, HubRepo):
         from pipe.formats.conversion.download import fetch_checkpoint  # a folder needs no hub client
 
-        folder, name = fetch_checkpoint(source), source.name.partition("/")[2]
+        folder = fetch_checkpoint(source)
     else:
-        folder, name = source, source.resolve().name
+        folder = source
+    layout, tensors = _lay_out(source, folder, quant)
+    print(f"Converting {source} to {quant}: {output}", file=sys.stderr)
+    write_gguf(output, layout, tensors)
+    return folder
+
+
+def converted_header(source: Path | HubRepo, folder: Path, quant: str) -> Checkpoint:
+    """Returns the checkpoint that converting the source's `folder` would make. It reads no weights."""
+    layout, _ = _lay_out(source, folder, quant)
+
+    def open_file(path: Path) -> Checkpoint:
+        header = parse_header(path, layout.size, lambda start: layout.header[start:])
+        return one_shard(path, header, layout.size)
+
+    return from_shards(Path(f"{source}:{quant}"), open_file, lambda _: True)
+
+
+def _lay_out(source: Path | HubRepo, folder: Path, quant: str) -> tuple[FileLayout, dict[str, Tensor]]:
+    name = source.name.partition("/")[2] if isinstance(source, HubRepo) else source.resolve().name
     if read_config(folder).config.section("quantization_config").metadata.get("quant_method") == "sdnq":
         raise InputError(f"{source}: an SDNQ checkpoint runs as it is, and is not converted to GGUF")
     tensors = index_safetensors(folder)
@@ -45,10 +66,7 @@ def convert_source(source: Path | HubRepo, output: Path, quant: str) -> Path:
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "pipe.convert.version": CONVERT_VERSION,
     }
-    metadata = folder_metadata(folder, name, about_file)
-    print(f"Converting {source} to {quant}: {output}", file=sys.stderr)
-    write_gguf(output, metadata, weights, tensors, quant)
-    return folder
+    return lay_out(folder_metadata(folder, name, about_file), weights, tensors, quant), tensors
 
 
 def check_replaceable(output: Path) -> None:

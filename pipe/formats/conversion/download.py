@@ -1,21 +1,28 @@
 """This module fetches a safetensors checkpoint from the Hugging Face hub into the hub's own cache."""
 
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import huggingface_hub
 from huggingface_hub import errors
 
 from pipe.errors import InputError
 from pipe.formats.conversion.config import read_config
 from pipe.formats.conversion.describe import folder_metadata
 from pipe.formats.hub import store
-from pipe.formats.hub.download import download_weights, locate, publish
+from pipe.formats.hub.download import download_small, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
 from pipe.formats.hub.listing import latest_snapshot
+from pipe.formats.hub.ranges import CONNECTIONS
 from pipe.formats.hub.store import SAFETENSORS, HubSnapshot
+from pipe.formats.io.json_files import MAX_JSON_BYTES
 from pipe.formats.safetensors import INDEX_FILE, SINGLE_FILE, indexed_shards
 from pipe.formats.sources import HubRepo
 
+_FIRST_RANGE_BYTES = 64 << 10
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 _SETTINGS = (
     "tokenizer_config.json",
@@ -67,8 +74,49 @@ def _fetch_newest(latest: HubSnapshot, any_architecture: bool) -> Path:
     return latest.folder
 
 
+@contextmanager
+def headers_of(snapshot: HubSnapshot) -> Iterator[Path]:
+    """Yields a temporary folder with a checkpoint's small files, and its weights as headers before a hole."""
+
+    def read_small(name: str) -> None:
+        if (blob := locate(snapshot, name)).size > MAX_JSON_BYTES:
+            raise InputError(f"{snapshot.repo}: {name} is over the limit of {MAX_JSON_BYTES:,} bytes")
+        (folder / name).write_bytes(blob.remote().read(0, blob.size))
+
+    def read_header(name: str) -> None:
+        remote = (blob := locate(snapshot, name)).remote()
+        start = remote.read(0, _FIRST_RANGE_BYTES)
+        end = 8 + int.from_bytes(start[:8], "little")
+        with (folder / name).open("wb") as file:
+            file.write(start + (remote.read(len(start), end) if end <= MAX_JSON_BYTES else b""))
+            file.truncate(blob.size)
+
+    with tempfile.TemporaryDirectory(prefix="pipe-") as temporary:
+        folder = Path(temporary)
+        try:
+            weights = _fetch_small_files(snapshot, folder, read_small, any_architecture=False)
+            with explained_failures(snapshot.repo), ThreadPoolExecutor(CONNECTIONS) as threads:
+                list(threads.map(read_header, weights))
+            yield folder
+        except InputError as error:
+            raise InputError(str(error).replace(temporary, str(snapshot.repo))) from None
+
+
 def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
-    repo, names, folder = snapshot.repo, set(snapshot.names), snapshot.folder
+    folder = snapshot.folder
+    weights = _fetch_small_files(snapshot, folder, partial(download_small, snapshot), any_architecture)
+    absent = [name for name in weights if not (folder / name).is_file()]
+    if absent and not any_architecture:
+        folder_metadata(folder)  # refuses an unsupported tokenizer before gigabytes arrive
+    with explained_failures(snapshot.repo):
+        download_weights(snapshot, [locate(snapshot, name) for name in absent])
+
+
+def _fetch_small_files(
+    snapshot: HubSnapshot, folder: Path, fetch: Callable[[str], None], any_architecture: bool
+) -> list[str]:
+    """Has all but the weights put in the folder, and returns the names of those."""
+    repo, names = snapshot.repo, set(snapshot.names)
     if not names & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in names):
             raise InputError(f"{repo}: this repository holds GGUF files, which run as they are")
@@ -78,7 +126,7 @@ def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
         for name in names.intersection(wanted):
             with explained_failures(repo):
                 try:
-                    huggingface_hub.hf_hub_download(repo.name, name, revision=snapshot.commit)
+                    fetch(name)
                 except errors.RemoteEntryNotFoundError:  # a mirror may list more than it has
                     names.remove(name)
 
@@ -89,7 +137,7 @@ def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
     download("config.json")
     require("config.json")
     if not any_architecture:
-        read_config(folder)  # refuse an unsupported model before gigabytes arrive
+        read_config(folder)  # refuses an unsupported model at once
     download(*_SETTINGS, *_VOCABULARIES)
     if not any_architecture:
         require(*_VOCABULARIES)
@@ -99,8 +147,4 @@ def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
         weights = indexed_shards(folder / INDEX_FILE)
     for name in weights:
         require(name)
-    absent = [name for name in weights if not (folder / name).is_file()]
-    if absent and not any_architecture:
-        folder_metadata(folder)  # and an unsupported tokenizer
-    with explained_failures(repo):
-        download_weights(snapshot, [locate(snapshot, name) for name in absent])
+    return weights

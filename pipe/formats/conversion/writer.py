@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -38,9 +38,17 @@ _VALUE_TYPES = {
 }
 
 
-def write_gguf(
-    output: Path, metadata: dict[str, Any], weights: list[Weight], tensors: Mapping[str, Tensor], quant: str
-) -> None:
+class FileLayout(NamedTuple):
+    """This is all of a GGUF file but its weights."""
+
+    header: bytes
+    stored: list[tuple[Weight, QuantType]]
+    size: int
+
+
+def lay_out(
+    metadata: dict[str, Any], weights: list[Weight], tensors: Mapping[str, Tensor], quant: str
+) -> FileLayout:
     for weight in weights:
         for piece in weight.pieces:
             (check_mxfp4 if weight.storage == "MXFP4" else check_floats)(piece, tensors)
@@ -52,7 +60,11 @@ def write_gguf(
             f"the model's settings hold text or a number that GGUF cannot store: {error}"
         ) from None
     sizes = [len(header), *(stored_as.nbytes(math.prod(weight.shape)) for weight, stored_as in stored)]
-    total = sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes)
+    return FileLayout(header, stored, sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes))
+
+
+def write_gguf(output: Path, layout: FileLayout, tensors: Mapping[str, Tensor]) -> None:
+    header, stored, total = layout
     with atomic_output(output, total) as file, progress("Converting", total) as advance:
 
         def pad() -> None:

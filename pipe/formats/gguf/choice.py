@@ -16,6 +16,10 @@ _NO_MODEL = re.compile(rf".*mmproj.*|({_DRAFT_WORDS})-.*|(?!.*(q[0-9]|f16|f32)).
 _IN_DRAFT_FOLDER = re.compile(rf"(^|/)({_DRAFT_WORDS}|drafts?)/", re.I)
 # Whole models that include their head are also named like this, so the word alone does not decide.
 _PERHAPS_DRAFT = re.compile(rf"(^|[-_./])({_DRAFT_WORDS}|draft)($|[-_./])", re.I)
+_QUANT = re.compile(
+    r"(?<![a-z0-9])(UD-)?([IT]?Q[1-8](_([0-9]|[a-z]{1,3})(?![a-z0-9])){1,3}|B?F16|F32|MXFP4(_MOE)?)(?![a-z0-9])",
+    re.I,
+)
 _PART = re.compile(r"(?P<whole>.*\.gguf)[-.](part[0-9]+(of[0-9]+)?|split-[a-z]+)", re.I)
 
 
@@ -34,6 +38,11 @@ class Candidate:
             return cls(shard["stem"], shard["suffix"], int(shard["count"]))
         stem, dot, suffix = name.rpartition(".")
         return cls(stem, dot + suffix)
+
+    @property
+    def quant(self) -> str | None:
+        """Returns the type that its name states, such as Q4_K_M."""
+        return ([None, *(found[0].upper() for found in _QUANT.finditer(self.stem))])[-1]
 
     @property
     def files(self) -> list[str]:

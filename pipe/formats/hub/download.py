@@ -9,24 +9,24 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from pipe.errors import InputError
 from pipe.formats.hub import store
-from pipe.formats.hub.failures import TIMEOUT_SECONDS, Attempts, cause, is_refusal, patiently
+from pipe.formats.hub.failures import TIMEOUT_SECONDS, is_refusal, patiently
+from pipe.formats.hub.fetched import content_of, fetched_files, note_fetched
+from pipe.formats.hub.ranges import RemoteFile
 from pipe.formats.hub.store import HubSnapshot
+from pipe.formats.sources import HubRepo
 from pipe.progress import progress
 from pipe.units import format_size
-
-REQUEST_BYTES = 1 << 30  # the hub's servers refuse to send more than 50 GB in one answer
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 log = logging.getLogger("pipe")
@@ -40,6 +40,9 @@ class Blob:
     url: str
     size: int
     path: Path  # in the hub's cache, where a large file is named by its SHA-256
+
+    def remote(self) -> RemoteFile:
+        return RemoteFile(self.name, self.url, self.size)
 
     @property
     def partial(self) -> Path:
@@ -67,7 +70,7 @@ def download_weights(snapshot: HubSnapshot, blobs: Sequence[Blob]) -> None:
         log.info("downloading %s of %s: %s%s", format_size(needed), snapshot.repo, absent[0].name, more)
         with progress(f"downloading {snapshot.repo}", sum(blob.size for blob in absent)) as advance:
             for blob in absent:
-                _complete(blob, advance)
+                _complete(snapshot.repo, blob, advance)
     for blob in blobs:
         _link(snapshot, blob)
 
@@ -96,10 +99,21 @@ def publish(snapshot: HubSnapshot, model: str) -> None:
 
 def _link(snapshot: HubSnapshot, blob: Blob) -> None:
     """Has the hub's client find the blob, and link it as this file system allows."""
-    huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit)
+    file = Path(huggingface_hub.hf_hub_download(snapshot.repo.name, blob.name, revision=snapshot.commit))
+    if not file.is_symlink() and blob.path in fetched_files(snapshot.repo):
+        note_fetched(snapshot.repo, blob.name, file)
 
 
-def _complete(blob: Blob, advance: Callable[[int], None]) -> None:
+def download_small(snapshot: HubSnapshot, name: str) -> None:
+    """Puts a file that needs no resuming, such as a config, in the snapshot's folder."""
+    if not (file := snapshot.folder / name).exists():
+        blobs = set(store.storage_folder(snapshot.repo).glob("blobs/*"))
+        huggingface_hub.hf_hub_download(snapshot.repo.name, name, revision=snapshot.commit)
+        if content_of(file) not in blobs:
+            note_fetched(snapshot.repo, name, content_of(file))
+
+
+def _complete(repo: HubRepo, blob: Blob, advance: Callable[[int], None]) -> None:
     try:
         with blob.partial.open("a+b") as file:
             _lock(file)
@@ -107,15 +121,17 @@ def _complete(blob: Blob, advance: Callable[[int], None]) -> None:
                 blob.partial.unlink(missing_ok=True)
                 advance(blob.size)
                 return
+            note_fetched(repo, blob.name, blob.partial, finished=False)
             file.seek(0)
             digest = hashlib.sha256()
             for chunk in iter(lambda: file.read(1 << 20), b""):
                 digest.update(chunk)
                 advance(len(chunk))
-            for chunk in chunks(blob, file.tell(), blob.size):
-                file.write(chunk)
-                digest.update(chunk)
-                advance(len(chunk))
+            with closing(blob.remote().chunks_from(file.tell())) as chunks:
+                for chunk in chunks:
+                    file.write(chunk)
+                    digest.update(chunk)
+                    advance(len(chunk))
             checksum = blob.path.name if _SHA256.fullmatch(blob.path.name) else digest.hexdigest()
             if (file.tell(), digest.hexdigest()) != (blob.size, checksum):
                 file.truncate(0)
@@ -123,6 +139,7 @@ def _complete(blob: Blob, advance: Callable[[int], None]) -> None:
             file.flush()
             os.fsync(file.fileno())
             blob.partial.replace(blob.path)
+            note_fetched(repo, blob.name, blob.path)
     except OSError as error:
         if is_refusal(error):  # the client's errors are OSErrors too
             raise
@@ -137,44 +154,3 @@ def _lock(file: BinaryIO) -> None:
         except BlockingIOError:
             log.info("waiting for another process that is downloading this model")
             fcntl.flock(file, fcntl.LOCK_EX)
-
-
-def chunks(blob: Blob, position: int, end: int) -> Iterator[bytes]:
-    """Yields a range of a file, over as many connections as it takes."""
-    attempts = Attempts()
-    while position < end:
-        start = position
-        failure: Exception = EOFError("the answer was empty")
-        try:
-            for chunk in _request(blob, start, end):
-                position += len(chunk)
-                yield chunk
-        except Exception as error:
-            if is_refusal(error):
-                raise
-            failure = error
-        if position > start:
-            attempts = Attempts()
-        elif not attempts.wait_after(failure):
-            raise InputError(
-                f"{blob.name}: the download broke off at {position / blob.size:.0%} ({cause(failure)}); "
-                "run this again to resume it"
-            )
-
-
-def _request(blob: Blob, start: int, end: int) -> Iterator[bytes]:
-    """Yields a range of a file from one connection.
-
-    The session drops the token when a redirect leads to another host.
-    """
-    wanted = {"Range": f"bytes={start}-{min(start + REQUEST_BYTES, end) - 1}"}
-    headers = build_hf_headers() | wanted | {"Accept-Encoding": "identity"}
-    with huggingface_hub.get_session().stream(
-        "GET", blob.url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
-    ) as response:
-        hf_raise_for_status(response)
-        position = start if response.status_code == 206 else 0  # a server may ignore the range
-        for chunk in response.iter_bytes():
-            yield chunk[max(start - position, 0) : end - position]
-            if (position := position + len(chunk)) >= end:
-                return

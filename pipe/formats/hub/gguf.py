@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
@@ -10,7 +11,7 @@ from pipe.formats.gguf.header import parse_header
 from pipe.formats.gguf.reader import from_shards, one_shard, open_gguf
 from pipe.formats.hub import store
 from pipe.formats.hub.choice import Check, best_of, cached_models, choose
-from pipe.formats.hub.download import Blob, chunks, download_weights, locate, publish
+from pipe.formats.hub.download import Blob, download_weights, locate, publish
 from pipe.formats.hub.failures import explained_failures
 from pipe.formats.hub.headers import keep_headers
 from pipe.formats.hub.listing import latest_snapshot
@@ -18,6 +19,13 @@ from pipe.formats.hub.store import SAFETENSORS, HubSnapshot
 from pipe.formats.sources import HubRepo
 
 FIRST_RANGE_BYTES = 64 << 10  # of a header; each further request doubles what has been read
+
+
+class RemoteModel(NamedTuple):
+    """This is what range requests have brought of a model on the hub."""
+
+    header: Checkpoint  # its paths only name the files, so no tensor can be read
+    starts: dict[Blob, bytes]  # of each shard
 
 
 def fetch_model(
@@ -28,6 +36,14 @@ def fetch_model(
 
     `known` is what it stood for before. No other cached model takes the place of that one.
     """
+    latest, model = resolve(repo, choice, known)
+    if latest and model != SAFETENSORS and model not in cached_models(repo):
+        _fetch(latest, model, check, whole)
+    return model
+
+
+def resolve(repo: HubRepo, choice: str | None, known: str | None) -> tuple[HubSnapshot | None, str]:
+    """Returns the hub's files, and the model that the name stands for. Without the hub, a cached one may."""
     cached = cached_models(repo)
     stand_in = None if known else best_of(repo, cached, choice)
     lacking = "no such file or folder, no whole copy of it is cached"
@@ -36,14 +52,11 @@ def fetch_model(
     try:
         with explained_failures(repo, lacking):
             latest = latest_snapshot(repo, patient=not stand_in)
-        model = known if known and known in latest.names else choose(repo, latest.names, choice)
+        return latest, known if known and known in latest.names else choose(repo, latest.names, choice)
     except InputError:
         if not stand_in:
             raise
-        return stand_in
-    if model != SAFETENSORS and model not in cached:
-        _fetch(latest, model, check, whole)
-    return model
+        return None, stand_in
 
 
 def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
@@ -65,44 +78,41 @@ def fetch_shards(snapshot: HubSnapshot, names: Sequence[str]) -> None:
 
 
 def _fetch(snapshot: HubSnapshot, model: str, check: Check | None, whole: bool = True) -> None:
-    files = Candidate.of(model).files
-    if missing := [name for name in files if name not in snapshot.names]:
-        raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")
-    if all((snapshot.folder / name).is_file() for name in files):
+    if all((snapshot.folder / name).is_file() for name in Candidate.of(model).files):
         if check:
             check(open_gguf(snapshot.folder / model))
     else:
-        with explained_failures(snapshot.repo):
-            blobs = [locate(snapshot, name) for name in files]
-            headers, contents = _open_headers(snapshot.repo, blobs)
+        header, starts = open_remote(snapshot, model)
         if check:
-            check(headers)
+            check(header)
         if not whole:
             store.start_records(snapshot.repo)
-            keep_headers(snapshot.folder, {blob.name: (blob.size, contents[blob]) for blob in blobs})
+            keep_headers(snapshot.folder, {blob.name: (blob.size, start) for blob, start in starts.items()})
             store.keep(snapshot, model)
             return
         with explained_failures(snapshot.repo):
-            download_weights(snapshot, blobs)
+            download_weights(snapshot, list(starts))
     publish(snapshot, model)
 
 
-def _open_headers(repo: HubRepo, blobs: Sequence[Blob]) -> tuple[Checkpoint, dict[Blob, bytes]]:
-    """Returns the model, from range requests, and the bytes that those brought.
-
-    Its paths only name the files, so no tensor can be read.
-    """
-    contents = dict.fromkeys(blobs, b"")
-    by_path = {Path(repo.name, blob.name): blob for blob in blobs}
+def open_remote(snapshot: HubSnapshot, model: str) -> RemoteModel:
+    """Reads the headers of a model's shards, by range requests."""
+    files = Candidate.of(model).files
+    if missing := [name for name in files if name not in snapshot.names]:
+        raise InputError(f"{snapshot.repo}: the repository lacks the shard {missing[0]}")
 
     def open_file(path: Path) -> Checkpoint:
         blob = by_path[path]
+        remote = blob.remote()
 
         def read_from(start: int) -> bytes:
-            more = b"".join(chunks(blob, start, min(max(2 * start, FIRST_RANGE_BYTES), blob.size)))
-            contents[blob] = contents[blob][:start] + more
+            more = remote.read(start, max(2 * start, FIRST_RANGE_BYTES))
+            starts[blob] = starts[blob][:start] + more
             return more
 
         return one_shard(path, parse_header(path, blob.size, read_from), blob.size)
 
-    return from_shards(next(iter(by_path)), open_file, by_path.__contains__), contents
+    with explained_failures(snapshot.repo):
+        starts = {locate(snapshot, name): b"" for name in files}
+        by_path = {Path(snapshot.repo.name, blob.name): blob for blob in starts}
+        return RemoteModel(from_shards(next(iter(by_path)), open_file, by_path.__contains__), starts)

@@ -7,16 +7,19 @@ repository's folder:
     pipe/REVISION/QUANT        the FILE that this type stood for; QUANT is `default` if none was named
     pipe/.inherited            the FILEs that were there, with no ref at all, when pipe first looked
     pipe/headers/COMMIT/SHARD  a shard's size in 8 bytes and its header, where a node needs only some shards
+    pipe/.fetched-v1           the files that pipe has downloaded itself; see fetched.py
 
 A cache that cannot be written still serves.
 """
 
 import os
 import re
+import shutil
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pipe.errors import InputError
 from pipe.formats.gguf.choice import Candidate
@@ -132,6 +135,43 @@ def keep(snapshot: HubSnapshot, model: str) -> None:
     _write(storage_folder(snapshot.repo) / "refs" / _own_ref(snapshot.repo, model), snapshot.commit)
     if not client_snapshot(snapshot.repo):
         point_client_to(snapshot)
+
+
+def revision_of(snapshots: Sequence[HubSnapshot], model: str) -> HubRepo | None:
+    """Returns the repository at a revision under which a model runs from one of these snapshots."""
+    repo, commits = snapshots[0].repo, {each.commit for each in snapshots}
+    kept = sorted(unquote(name.split("/")[1]) for name in _refs(repo) if name.startswith("pipe/"))
+    for revision in dict.fromkeys([MAIN, *kept]):
+        copy = cached_copy(at := HubRepo(repo.name, revision), model)
+        if copy and copy.commit in commits:
+            return at
+    return None
+
+
+def forget(repo: HubRepo, model: str, commits: Collection[str]) -> None:
+    """Drops the records of a model that has been removed from these commits, and what that leaves empty."""
+    folder = storage_folder(repo)
+    for name, commit in _refs(repo).items():
+        if commit in commits and name.split("/", 2)[::2] == ["pipe", model]:
+            (folder / "refs" / name).unlink()
+    if not any(each.holds(model) for each in all_snapshots(repo)):
+        for record in folder.glob("pipe/*/*"):
+            if _read(record) == model:
+                record.unlink()
+    refs = _refs(repo)
+    for commit in set(commits) - {commit for name, commit in refs.items() if name.startswith("pipe/")}:
+        remove_empty_folders(folder / "snapshots" / commit)
+    for name, commit in refs.items():  # the hub's tools call a ref without its snapshot corrupt
+        if commit in commits and not (folder / "snapshots" / commit).exists():
+            (folder / "refs" / name).unlink()
+    if not any(path for part in ("snapshots", "blobs") for path in folder.glob(f"{part}/*")):
+        shutil.rmtree(folder)
+
+
+def remove_empty_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):
+            Path(folder).rmdir()
 
 
 def pin(file: Path) -> str | None:

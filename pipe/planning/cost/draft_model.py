@@ -5,6 +5,7 @@ from functools import cache
 from pipe.backends.registry import footprint
 from pipe.errors import InputError
 from pipe.formats.locate import open_model
+from pipe.formats.preview import preview_model
 from pipe.models.model import Model
 from pipe.models.registry import load_model
 from pipe.planning.plan import DraftPlan
@@ -30,9 +31,9 @@ class Draft:
         return DraftPlan(self._path, threads, capacity, footprint("cpu", self.program, capacity))
 
 
-def open_draft(name: str, target: Model) -> Draft:
+def open_draft(name: str, target: Model, previews: bool) -> Draft:
     try:
-        model = load_model(open_model(name, check_runnable))
+        model = load_model(preview_model(name) if previews else open_model(name, check_runnable))
     except InputError as error:
         hint = ". --draft names a model; --draft-max takes a number" if name.isdigit() else ""
         raise InputError(f"--draft: {error}{hint}") from None

@@ -8,13 +8,13 @@ from pipe.planning.plan import Estimate, Hits, Plan
 TYPICAL_CONTEXT = 1024
 
 
-def estimate(plan: Plan) -> Estimate:
-    """Returns the plan's speeds.
+def estimate(plan: Plan, depth: int = TYPICAL_CONTEXT) -> Estimate:
+    """Returns the plan's speeds, for a sequence that already has `depth` tokens.
 
     A decoded token uses the resources mostly in turn, while the chunks of a long prefill keep them all busy
     at once.
     """
-    context, chunk = min(plan.context, TYPICAL_CONTEXT), plan.capacity.micro_batch_tokens
+    context, chunk = min(plan.context, depth), plan.capacity.micro_batch_tokens
     decode, prefill = _busy_seconds(plan, 1, context), _busy_seconds(plan, chunk, context)
     decode["the links"] = sum(link_seconds(plan, link, 1) for link in range(len(plan.links)))
     for link, speed in enumerate(plan.link_speeds[1:-1], 1):
@@ -26,11 +26,14 @@ def estimate(plan: Plan) -> Estimate:
         on_stages = sum(stage.cost.seconds(chunk, 1, context) for stage in plan.stages)
         prefill["the links"] = (on_links + on_stages) / plan.links[0].slots
     overlap = sum(stage.cost.times(1, 1, context).overlap for stage in plan.stages)
+    # A stage that pages its own experts waits for each read.
+    waiting = [stage.cost.seconds(chunk, 1, context) for stage in plan.stages if stage.pool is None]
     return Estimate(
-        prefill_tokens_per_second=chunk / max(prefill.values()),
+        prefill_tokens_per_second=chunk / max(*prefill.values(), *waiting),
         decode_tokens_per_second=1 / (sum(decode.values()) - overlap),
         prefill_bottleneck=max(prefill, key=prefill.__getitem__),
         decode_bottleneck=max(decode, key=decode.__getitem__),
+        depth=context,
         hits=_hits(plan) if plan.moe_layers else None,
     )
 

@@ -36,7 +36,7 @@ class Catalog:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
-        self.draft = None if settings.draft is None else open_draft(settings.draft, model)
+        self.draft = None if settings.draft is None else open_draft(settings.draft, model, settings.imagine)
         self._kv_types = Capacity(1, 1, 1, key_type=settings.key_type, value_type=settings.value_type)
         self.recorded = cache(model.record)
         self.program, self.footprint = cache(self._program), cache(self._footprint)

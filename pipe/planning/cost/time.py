@@ -13,10 +13,11 @@ from pipe.planning.cost.hit_curve import PROFILED
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
 
-# Assumed, for a recent desktop or server: planning times nothing on the CPU.
-_CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 9e9, 45e9, 3e9
-_CORE_MULTIPLY_ADDS_PER_SECOND = {"portable": 6e9, "avx2": 35e9}
-_AVX512_MULTIPLY_ADDS_PER_SECOND = 60e9
+# Assumed, for a recent desktop or server that has not been measured.
+_CORE_BYTES_PER_SECOND, _DESKTOP_BYTES_PER_SECOND, _SERVER_BYTES_PER_CORE = 12e9, 45e9, 3e9
+_CORE_MULTIPLY_ADDS = {"portable": (11e9, 5e9), "avx2": (100e9, 35e9), "avx512": (130e9, 50e9)}
+_VNNI_MULTIPLY_ADDS = 200e9, 50e9
+_CPU_SHARE = 0.85  # that a model's ops reach of a plain read's rate, and of a lone matmul's
 _SECONDS_PER_OP = 4e-6
 _TORCH_SLOWDOWN = 20
 RING_SECONDS = 6e-5  # for a message, one way; TCP takes as long, beside the network's own time
@@ -25,31 +26,52 @@ _STREAMING_STEP = 16
 _COPIES_PER_EXPERT = 3
 
 
+class CpuRates(NamedTuple):
+    """These are the rates of a host's RAM and cores, each per second."""
+
+    core_bytes: float  # that one core reads
+    ram_bytes: float  # that all cores read
+    multiply_adds: float  # of one core, on quantized weights
+    float_multiply_adds: float
+
+    @classmethod
+    def assumed(cls, cores: int, instruction_set: str) -> "CpuRates":
+        ram = min(
+            cores * _CORE_BYTES_PER_SECOND, max(_DESKTOP_BYTES_PER_SECOND, cores * _SERVER_BYTES_PER_CORE)
+        )
+        return cls(
+            _CORE_BYTES_PER_SECOND, ram, *_CORE_MULTIPLY_ADDS.get(instruction_set, _VNNI_MULTIPLY_ADDS)
+        )
+
+
 @dataclass(frozen=True)
 class Speed:
     """This is the speed of a CPU, or of the torch back end on any device."""
 
     bytes_per_second: float
     multiply_adds_per_second: float
+    float_cost: float = 1  # of a multiply-add in floats, over one on quantized weights
 
     @classmethod
-    def of_cpu(cls, threads: int, cores: int, instruction_set: str) -> "Speed":
+    def of_cpu(cls, threads: int, cores: int, rates: CpuRates) -> "Speed":
         busy = max(min(threads, cores), 1)
-        memory = min(
-            busy * _CORE_BYTES_PER_SECOND, max(_DESKTOP_BYTES_PER_SECOND, cores * _SERVER_BYTES_PER_CORE)
-        )
+        memory, arithmetic = min(busy * rates.core_bytes, rates.ram_bytes), busy * rates.multiply_adds
         return cls(
-            memory,
-            busy * _CORE_MULTIPLY_ADDS_PER_SECOND.get(instruction_set, _AVX512_MULTIPLY_ADDS_PER_SECOND),
+            _CPU_SHARE * memory, _CPU_SHARE * arithmetic, rates.multiply_adds / rates.float_multiply_adds
         )
 
     def on(self, backend: str) -> "Speed":
         slowdown = _TORCH_SLOWDOWN if backend == "torch" else 1
-        return Speed(self.bytes_per_second / slowdown, self.multiply_adds_per_second / slowdown)
+        return Speed(
+            self.bytes_per_second / slowdown, self.multiply_adds_per_second / slowdown, self.float_cost
+        )
 
     def seconds(self, *loads: Workload) -> float:
         return sum(
-            max(load.bytes / self.bytes_per_second, load.multiply_adds / self.multiply_adds_per_second)
+            max(
+                load.bytes / self.bytes_per_second,
+                (load.multiply_adds + (self.float_cost - 1) * load.in_floats) / self.multiply_adds_per_second,
+            )
             for load in loads
         )
 

@@ -26,12 +26,17 @@ class Workload:
 
     bytes: float = 0
     multiply_adds: float = 0
+    in_floats: float = 0  # those of the multiply-adds that are not on quantized weights
 
     def __add__(self, other: "Workload") -> "Workload":
-        return Workload(self.bytes + other.bytes, self.multiply_adds + other.multiply_adds)
+        return Workload(
+            self.bytes + other.bytes,
+            self.multiply_adds + other.multiply_adds,
+            self.in_floats + other.in_floats,
+        )
 
     def times(self, reads: float, rows: float) -> "Workload":
-        return Workload(self.bytes * reads, self.multiply_adds * rows)
+        return Workload(self.bytes * reads, self.multiply_adds * rows, self.in_floats * rows)
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,8 @@ class ExpertWork:
 
     def load(self, rows: int) -> Workload:
         """Returns the work of a micro-batch. An expert is read once, however many rows choose it."""
-        return Workload(self.bytes * self.share_used(rows), self.per_token.multiply_adds * rows)
+        each = self.per_token
+        return Workload(self.bytes * self.share_used(rows), each.multiply_adds * rows, each.in_floats * rows)
 
 
 NO_EXPERTS = ExpertWork()
@@ -100,7 +106,7 @@ class Work:
             elif isinstance(op, ops.Attention):
                 full += _per_position(op, capacity)
             elif isinstance(op, ops.DeltaRule):
-                state += Workload(2 * 4 * op.state.floats, _DELTA_RULE_PASSES * op.state.floats)
+                state += _on_floats(2 * 4 * op.state.floats, _DELTA_RULE_PASSES * op.state.floats)
             else:
                 matrices += _matrices(op)
         for op in program.head.ops if program.head else ():
@@ -137,7 +143,15 @@ def beside_experts(program: Program) -> dict[int, Workload]:
 
 
 def _load(*tensors: Tensor) -> Workload:
-    return Workload(sum(tensor.nbytes for tensor in tensors), sum(prod(tensor.shape) for tensor in tensors))
+    return Workload(
+        sum(tensor.nbytes for tensor in tensors),
+        sum(prod(tensor.shape) for tensor in tensors),
+        sum(prod(tensor.shape) for tensor in tensors if tensor.type.block_size == 1),
+    )
+
+
+def _on_floats(size: float, multiply_adds: float) -> Workload:
+    return Workload(size, multiply_adds, multiply_adds)
 
 
 def _matrices(op: ops.Op) -> Workload:
@@ -156,6 +170,6 @@ def _matrices(op: ops.Op) -> Workload:
 def _per_position(op: ops.Attention, capacity: Capacity) -> Workload:
     cache = op.cache
     keys, values = (row_bytes(kv_type, cache.head_dim) for kv_type in stored_types(cache, capacity))
-    return Workload(
+    return _on_floats(
         cache.heads * (keys if cache.latent_dim else keys + values), op.queries.width + op.out.width
     )

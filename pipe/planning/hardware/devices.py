@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 
 from pipe.errors import InputError
+from pipe.planning.hardware.gpu_models import GPU_MODELS, gpu_model_named
 from pipe.units import parse_size
 
 MAX_STAGES = 64
 _NAME = re.compile(r"cpu|cuda(?::?(\d{1,3}))?", re.ASCII)
+_LIKE_A_SIZE = re.compile(r"\s*[-\d.]+\s*([kmgt]i?b?|b)\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Device:
     name: str  # "cpu" or "cuda:N"
     cap_bytes: int | None = None
     node: str = ""  # a host's name or address; without one, the coordinator's host
+    model: str = ""  # of the GPU, if it is named; its VRAM is then the cap
 
     @property
     def label(self) -> str:
@@ -24,7 +27,10 @@ class Device:
 
     @property
     def entry(self) -> str:
-        return self.label if self.cap_bytes is None else f"{self.label}={self.cap_bytes}B"
+        if self.cap_bytes is None:
+            return self.label
+        size = f"{self.cap_bytes}B" if self.cap_bytes % (1 << 30) else f"{self.cap_bytes >> 30}GiB"
+        return f"{self.label}={self.model or size}"
 
 
 def parse_devices(text: str) -> list[Device]:
@@ -60,6 +66,13 @@ def _parse_device(entry: str) -> Device:
             "Write cpu or cuda:N for each stage, with commas between, as in cuda:0,cuda:1"
         )
     name = "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+    if name != "cpu" and (model := gpu_model_named(size)):
+        return Device(name, GPU_MODELS[model].gib << 30, node.strip(), model)
+    if name != "cpu" and capped and not _LIKE_A_SIZE.fullmatch(size):
+        raise InputError(
+            f"--devices: {size.strip()[:40]!r} is not a size, such as 12GiB, nor a GPU that pipe knows: "
+            + ", ".join(GPU_MODELS)
+        )
     device = Device(name, parse_size(size, "--devices") if capped else None, node.strip())
     if device.cap_bytes == 0:
         raise InputError(f"--devices gives {name} no free memory. Give it a size above 0, or leave it out")

@@ -7,10 +7,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pipe.backends.cpu.rates import physical_cores
 from pipe.backends.cuda.device.discovery import GpuSurvey, survey_gpus
+from pipe.formats.checkpoint import Checkpoint, Preview
 from pipe.formats.io.direct import FileStamp, direct_refusal
 from pipe.native.loader import instruction_set
+from pipe.planning.cost.time import CpuRates
 from pipe.planning.hardware.disk import FAST_DISK, disk_kind
+from pipe.planning.hardware.measured import cpu_rates, disk_speed
 from pipe.transport.speed import LinkSpeed
 
 _HEADROOM_BYTES = 32 << 20
@@ -26,6 +30,7 @@ class ModelFiles:
     direct_refusal: str | None = None  # why they cannot be read around the page cache
     disk: str = FAST_DISK
     digest: str = ""  # of samples, where nodes compare their copies
+    disk_speed: float | None = None  # in bytes per second, if it has been measured
 
     def as_before(self, stamps: Iterable[FileStamp]) -> "ModelFiles":
         """Returns the files with their earlier stamps, so that a new plan accepts no new content."""
@@ -33,9 +38,28 @@ class ModelFiles:
         return replace(self, stamps=tuple(earlier.get(stamp.path, stamp) for stamp in self.stamps))
 
 
-def probe_files(shards: Sequence[Path], root: Path = Path("/")) -> ModelFiles:
-    stamps = tuple(FileStamp.of(path) for path in shards)
-    return ModelFiles(stamps, direct_refusal(shards), disk_kind(shards[0], root))
+def probe_files(shards: Sequence[Path], root: Path = Path("/"), *, measures: bool = False) -> ModelFiles:
+    stamps, refusal = tuple(FileStamp.of(path) for path in shards), direct_refusal(shards)
+    largest = Path(max(stamps, key=lambda stamp: stamp.size).path)
+    speed = disk_speed(largest, measures and not refusal)
+    return ModelFiles(stamps, refusal, disk_kind(shards[0], root), disk_speed=speed)
+
+
+def files_of(checkpoint: Checkpoint, *, measures: bool) -> ModelFiles:
+    """Describes this host's copy of a model, or the copy that it would get."""
+    if not isinstance(checkpoint, Preview):
+        return probe_files(checkpoint.shards, measures=measures)
+    stamps = tuple(stamp._replace(path=checkpoint.name) for stamp in expected_stamps(checkpoint))
+    folder = checkpoint.folder
+    return ModelFiles(stamps, disk=disk_kind(folder), disk_speed=disk_speed(folder, measures))
+
+
+def expected_stamps(checkpoint: Checkpoint) -> tuple[FileStamp, ...]:
+    """Returns stamps that tell the planner the sizes of shards that are yet to be fetched."""
+    ends = dict.fromkeys(checkpoint.shards, 0)
+    for tensor in checkpoint.stored.values():
+        ends[tensor.path] = max(ends[tensor.path], tensor.offset + tensor.nbytes)
+    return tuple(FileStamp(str(path), 0, size, 0, 0) for path, size in ends.items())
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,7 @@ class Host:
     node: str = ""
     links: Mapping[str, LinkSpeed] = field(default_factory=dict)  # to other nodes, as measured from here
     hidden_bytes: int = 0  # in ZFS's cache, which gives way although Linux counts it as used
+    rates: CpuRates | None = None  # if they have been measured
 
     @property
     def most_bytes(self) -> int:
@@ -87,15 +112,11 @@ def probe_host(
     # A plan counts its own interpreter, which is already running.
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
     free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
-    cores = min(_physical_cores(root), *_quota_cores(root))
+    cores = min(len(physical_cores(root)), *_quota_cores(root))
     files = probe_files(shards, root) if shards else None
     survey = survey_gpus(gpus, free) if gpus is None or gpus else _NO_GPUS
-    return Host(cores, free, instruction_set(), total, files, survey, hidden_bytes=hidden)
-
-
-def _physical_cores(root: Path) -> int:
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    rates = cpu_rates(cores, total, room_bytes=0)
+    return Host(cores, free, instruction_set(), total, files, survey, hidden_bytes=hidden, rates=rates)
 
 
 def _quota_cores(root: Path) -> Iterator[int]:

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 
 from pipe.backends.cuda.device.discovery import Gpu
 from pipe.errors import InputError
-from pipe.planning.cost.time import Speed
-from pipe.planning.hardware.devices import Device
-from pipe.planning.hardware.host import Host, ModelFiles, probe_files
+from pipe.formats.checkpoint import Checkpoint
+from pipe.planning.cost.time import CpuRates, Speed
+from pipe.planning.hardware.devices import Device, named_gpus, parse_devices
+from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
+from pipe.planning.hardware.gpu_models import imagined_gpu
+from pipe.planning.hardware.host import Host, ModelFiles, files_of, probe_host
+from pipe.planning.hardware.measured import cpu_rates
 from pipe.settings import Settings
 from pipe.transport.speed import LinkSpeed
 
-IMAGINED_BANDWIDTH, IMAGINED_PCIE_BANDWIDTH, _IMAGINED_STAGED_BANDWIDTH = 500e9, 12e9, 6e9
-_IMAGINED_MATMUL_FLOPS, _IMAGINED_DOT_OPS, _IMAGINED_FLOAT_FLOPS = 50e12, 50e12, 25e12
-_IMAGINED_CONTEXT_BYTES = 400 << 20
 _ASSUMED_LINK = LinkSpeed(2.5e-4, 1e8)  # gigabit Ethernet, for a link that could not be measured
 _MARGIN_BYTES, _MOST_MARGIN_SHARE = 512 << 20, 1 / 16
 
@@ -46,10 +47,11 @@ def hosts_of(sites: Sequence[Site]) -> list[int]:
 class Machine:
     """A machine is all the hardware that a plan is for, on one host or several."""
 
-    def __init__(self, hosts: Sequence[Host], settings: Settings, shards: Sequence[Path]) -> None:
-        """Takes `shards` as the model's files on hosts that name none of their own."""
-        self.hosts, self.settings = list(hosts), settings
-        self.files: list[ModelFiles] = [host.files or probe_files(shards) for host in hosts]
+    def __init__(self, hosts: Sequence[Host], settings: Settings, checkpoint: Checkpoint) -> None:
+        """Takes this machine if there are no `hosts`, and the checkpoint's files where a host names none."""
+        hosts = hosts or [this_host(settings, checkpoint)]
+        self.hosts, self.settings, self._checkpoint = list(hosts), settings, checkpoint
+        self.files: list[ModelFiles] = [host.files or files_of(checkpoint, measures=False) for host in hosts]
         self.is_cluster = bool(settings.address or hosts[0].node or len(hosts) > 1)
         if self.is_cluster and settings.runtime == "local":
             raise InputError("a cluster needs Ray, which --runtime local does not use")
@@ -57,7 +59,7 @@ class Machine:
     def asked(self, settings: Settings) -> "Machine":
         """Returns the same hardware under other settings."""
         hosts = [replace(host, files=files) for host, files in zip(self.hosts, self.files, strict=True)]
-        return Machine(hosts, settings, ())
+        return Machine(hosts, settings, self._checkpoint)
 
     def budget(self, host: int) -> int:
         ram, own = self.settings.ram, self.hosts[host]
@@ -66,14 +68,39 @@ class Machine:
         return ram if self.settings.imagine else min(ram, own.most_bytes)
 
     def is_elsewhere(self, host: int) -> bool:
-        return self.settings.imagine and self.budget(host) > self.hosts[host].total_bytes
+        """Says whether the plan is for other hardware than this host has."""
+        return self.settings.imagine and (
+            self._has_other_parts or self.budget(host) > self.hosts[host].most_bytes
+        )
+
+    @cached_property
+    def _has_other_parts(self) -> bool:
+        settings = self.settings
+        gpus = [device for device in parse_devices(settings.devices) if device.name != "cpu"]
+        speeds = settings.ram_speed, settings.pcie_speed, settings.disk_speed
+        return any(speeds) or any(site.imagined for site in self.sites(gpus))
 
     def cores(self, host: int) -> int:
         """Returns a host's cores. For a machine that is not here, -t tells how many."""
         return max(self.hosts[host].cores, (self.is_elsewhere(host) and self.settings.threads) or 1)
 
+    def measured_rates(self, host: int) -> CpuRates | None:
+        """Returns what was measured of a host, unless -t describes a CPU with more cores."""
+        return self.hosts[host].rates if self.cores(host) == self.hosts[host].cores else None
+
+    def cpu_rates(self, host: int) -> CpuRates:
+        cores = self.cores(host)
+        rates = self.measured_rates(host) or CpuRates.assumed(cores, self.hosts[host].instruction_set)
+        if given := self.settings.ram_speed:
+            return rates._replace(ram_bytes=given, core_bytes=max(rates.core_bytes, given / cores))
+        return rates
+
     def cpu_speed(self, host: int, threads: int) -> Speed:
-        return Speed.of_cpu(threads, self.cores(host), self.hosts[host].instruction_set)
+        return Speed.of_cpu(threads, self.cores(host), self.cpu_rates(host))
+
+    def disk_speed(self, host: int) -> float:
+        files = self.files[host]
+        return self.settings.disk_speed or files.disk_speed or DISK_BYTES_PER_SECOND[files.disk]
 
     def link(self, one: int, other: int) -> LinkSpeed | None:
         """Returns the speed between two hosts, or None if they are the same."""
@@ -123,9 +150,16 @@ class Machine:
         index = int(device.name.removeprefix("cuda:"))
         gpu = next((gpu for gpu in self.hosts[host].survey.gpus if gpu.index == index), None)
         size = sum(cap for cap in caps if cap) if all(caps) else 0
-        if imagined := self.settings.imagine and size > (gpu.total_bytes if gpu else 0):
-            gpu = _imagined_gpu(index, size, like=gpu)
+        is_larger = size > (gpu.total_bytes if gpu else 0)
+        if imagined := self.settings.imagine and bool(device.model or is_larger):
+            if gpu and not device.model:
+                gpu = replace(gpu, free_bytes=size, total_bytes=size)
+            else:
+                gpu = imagined_gpu(index, (device.cap_bytes or size) if device.model else size, device.model)
         gpu = gpu or self._require_gpu(device, host, index)
+        if pcie := self.settings.pcie_speed:
+            staged = min(gpu.staged_bytes_per_second, pcie)
+            gpu = replace(gpu, pcie_bytes_per_second=pcie, staged_bytes_per_second=staged)
         own = min(device.cap_bytes or gpu.free_bytes, gpu.free_bytes)
         margins = self.settings.fit_target or (min(_MARGIN_BYTES, int(own * _MOST_MARGIN_SHARE)),)
         margin = margins[min(number, len(margins) - 1)]
@@ -155,7 +189,7 @@ class Machine:
         try:
             return self.hosts[host].survey.gpu(index, device.label)
         except InputError as error:
-            hint = f"`pipe plan --devices {device.label}=24GiB` plans for a card that is not here"
+            hint = f"`pipe plan --devices {device.label}=24GiB` plans for a GPU that is not here"
             raise InputError(f"{error}. {self._nodes() if self.is_cluster else hint}") from None
 
     def _nodes(self) -> str:
@@ -167,21 +201,10 @@ def _inventory(host: Host) -> str:
     return ", ".join([f"cpu ({host.cores} free cores)", *(f"cuda:{gpu.index}" for gpu in host.survey.gpus)])
 
 
-def _imagined_gpu(index: int, size: int, like: Gpu | None) -> Gpu:
-    if like:
-        return replace(like, free_bytes=size, total_bytes=size)
-    return Gpu(
-        index=index,
-        uuid="",
-        name="imagined",
-        free_bytes=size,
-        total_bytes=size,
-        context_bytes=_IMAGINED_CONTEXT_BYTES,
-        memory_bytes_per_second=IMAGINED_BANDWIDTH,
-        pcie_bytes_per_second=IMAGINED_PCIE_BANDWIDTH,
-        staged_bytes_per_second=_IMAGINED_STAGED_BANDWIDTH,
-        matmul_flops=_IMAGINED_MATMUL_FLOPS,
-        dot_ops=_IMAGINED_DOT_OPS,
-        float_flops=_IMAGINED_FLOAT_FLOPS,
-        capability=(8, 6),
-    )
+def this_host(settings: Settings, checkpoint: Checkpoint) -> Host:
+    """Surveys this machine. Its speeds are measured where they matter: for `pipe plan`, and beside a GPU."""
+    host = probe_host(gpus=named_gpus(settings.devices))
+    if measures := settings.imagine or bool(host.survey.gpus):
+        room = min(settings.ram or host.free_bytes, host.free_bytes) // 2
+        host = replace(host, rates=host.rates or cpu_rates(host.cores, host.total_bytes, room))
+    return replace(host, files=files_of(checkpoint, measures=measures))

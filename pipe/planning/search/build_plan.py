@@ -27,14 +27,13 @@ from pipe.planning.cost.time import (
     upload_bandwidth,
 )
 from pipe.planning.cost.work import ExpertWork
-from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import CachePlan, ExpertPlacement, GpuPlan, HostPlan, Plan, PoolPlan, StagePlan
 from pipe.planning.search.limits import spare_ram
 from pipe.planning.search.parking import reserved_for_parking
 from pipe.planning.search.speculation import plan_speculation
 from pipe.program.batch import Capacity, blocks_for, window_blocks
-from pipe.protocol.sizes import micro_batches_in_flight, size_links, size_mailboxes
+from pipe.protocol.sizes import distribution_bytes, micro_batches_in_flight, size_links, size_mailboxes
 from pipe.transport.link import LinkSize
 from pipe.transport.ring import ring_bytes
 
@@ -102,6 +101,7 @@ class Assembly:
             self.capacity,
             self._scored_rows,
             catalog.model.vocab_size,
+            settings.distribution_rows,
         )
         self.threads, self.pool_threads = self._divide_cores()
         self._pin_bytes = [self._pin_budget(index) for index in range(len(sites))]
@@ -386,7 +386,7 @@ class Assembly:
             own + others,
             paged=others,
             cache_share=cache.share if cache else 1,
-            disk_bandwidth=DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk],
+            disk_bandwidth=self.machine.disk_speed(site.host),
             host_seconds=host_seconds if site.gpu else 0,
         )
         if not (part.outside and self.uses_pool(index)):
@@ -452,6 +452,8 @@ class Assembly:
             count = len(merges) if isinstance(merges, Sized) else 0
             total += coordinator_bytes(model.vocab_size, count, self.runtime, self.machine.is_cluster)
             total += prefix_cache_bytes(self.sizes.context) + request_bytes(self.sizes.context)
+        if rows := self.settings.distribution_rows:  # a request's, and copies of a result on their way
+            total += (rows + 3 * min(rows, self._micro_batch_tokens)) * distribution_bytes(model.vocab_size)
         return total + sum(map(ring_bytes, self._links_on(host)))
 
     def _links_on(self, host: int) -> list[LinkSize]:

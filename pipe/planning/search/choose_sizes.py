@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pipe.planning.cost.estimate import estimate
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Sizes
 from pipe.planning.search.limits import fits, gpu_excess, ram_excess
@@ -22,6 +23,7 @@ _CHUNKS = (2048, 1024, 512, 256, 128, 64, 32, 16)
 # Of the memory that the dense weights leave, the most that is taken from the cache unless it must be.
 _MOST_FOR_STATE, _MOST_FOR_BUFFERS = 1 / 6, 1 / 4
 _MOST_OF_A_GPU_FOR_BUFFERS = 1 / 8
+_WORTH_LONGER_CHUNKS = 1.1  # in the speed of prefill
 
 
 class Fit(NamedTuple):
@@ -56,14 +58,22 @@ def smallest(placement: Placement) -> Fit:
 
 
 def with_longer_chunks(placement: Placement, usual: Fit) -> Fit:
-    """Returns the plan with the longest chunks that a GPU has room to stream the pool's experts for."""
+    """Returns the plan with the longest chunks that a GPU has room for, if the pool's experts gain by it."""
     if placement.machine.settings.micro_batch or not (placement.has_gpus and usual.plan.pools):
         return usual
     for chunk in (chunk for chunk in _CHUNKS if chunk > usual.sizes.micro_batch_tokens):
         _, plan = longer = _resident(placement, usual.sizes._replace(micro_batch_tokens=chunk))
-        if fits(plan) and _spares_gpus(plan) and any(stage.streamed for stage in plan.stages):
+        if fits(plan) and _spares_gpus(plan) and _gains_by_length(plan, usual.plan):
             return longer
     return usual
+
+
+def _gains_by_length(longer: Plan, usual: Plan) -> bool:
+    """Says whether the experts are streamed, or else the pool is bound by reading them for each chunk."""
+    if any(stage.streamed for stage in longer.stages):
+        return True
+    speeds = [estimate(plan).prefill_tokens_per_second for plan in (longer, usual)]
+    return speeds[0] > _WORTH_LONGER_CHUNKS * speeds[1]
 
 
 def _resident(placement: Placement, sizes: Sizes) -> Fit:

@@ -13,7 +13,7 @@ from pipe.settings import MAX_CONTEXT
 from pipe.units import format_size
 
 # Eight to each doubling: a short search, whose result stays the same while free memory drifts a little.
-_CONTEXTS = (
+CONTEXTS = (
     *range(1024, 8192, 1024),
     *(eighths << power for power in range(10, 21) for eighths in range(8, 16)),
 )
@@ -67,7 +67,7 @@ def _into_spare_memory(placement: Placement, start: Fit, least: Plan, trained: i
         return start
     if _has_room(placement, least, (longest := at(trained)).plan):
         return longest
-    contexts = [each for each in _CONTEXTS if start.plan.context < each < trained]
+    contexts = [each for each in CONTEXTS if start.plan.context < each < trained]
     if not contexts or is_too_long(contexts[0]):  # as under paging, whose start-up a search would only slow
         return start
     return at(contexts[bisect_left(contexts, True, lo=1, key=is_too_long) - 1])

@@ -12,7 +12,6 @@ from pipe.planning.cost.hit_curve import ARBITRARY, HitCurve
 from pipe.planning.cost.model import Catalog
 from pipe.planning.cost.time import Pooling, StageCost
 from pipe.planning.cost.work import NO_EXPERTS
-from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.machine import Machine, Site, hosts_of
 from pipe.planning.plan import Plan
 from pipe.planning.search.build_plan import Assembly, Sizes, StageShare
@@ -265,7 +264,7 @@ class Placement:
             wanted.append(catalog.expert_work[layer].bytes if may_stay else 0)
             buffers = max(buffers, memory.buffers)
         experts = catalog.all_experts
-        disk = DISK_BYTES_PER_SECOND[self.machine.files[site.host].disk]
+        disk = self.machine.disk_speed(site.host)
         rate = assembly.pool_speed(site.host).bytes_per_second if site.gpu else disk
         per_byte = experts.per_token.bytes / max(experts.bytes, 1) / rate
         room, is_ram = (

@@ -23,7 +23,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def bench(model, pipe, monkeypatch):
-    monkeypatch.setattr("launch.benchmark.bandwidth._BYTES", 1 << 20)
+    monkeypatch.setattr("launch.benchmark.bandwidth.READ_BYTES", 1 << 20)
 
     def run(*flags, status=0):
         printed = pipe("bench", model, *flags)
