@@ -10,6 +10,7 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 from launch.cli.console import report_speed, show
@@ -81,13 +82,10 @@ def line_editor() -> PromptSession[str]:
     @keys.add("enter")
     def send_or_go_on(event: KeyPressEvent) -> None:
         buffer, text = event.current_buffer, event.current_buffer.text
-        is_quoted = text.startswith(_QUOTES) and not text[len(_QUOTES) :].rstrip().endswith(_QUOTES)
+        is_quoted = text.startswith(_QUOTES) and text.count(_QUOTES) == 1
         # Keys that are already waiting were pasted: during an answer, or in a terminal that marks no paste.
-        is_pasted = any(
-            key.data.strip()
-            for key in event.key_processor.input_queue
-            if key.key != "<cursor-position-response>"
-        )
+        waiting = event.key_processor.input_queue
+        is_pasted = any(key.data.strip() for key in waiting if key.key != Keys.CPRResponse)
         if is_quoted or (is_pasted and not _COMMAND.fullmatch(text)):
             buffer.insert_text("\n")
         elif buffer.document.text_before_cursor.endswith("\\"):

@@ -73,7 +73,7 @@ def _prepare_hub(arguments: Namespace) -> None:
     if getattr(arguments, "offline", False):
         os.environ["HF_HUB_OFFLINE"] = "1"
     if getattr(arguments, "update", False):
-        from launch.cli.commands.update import update_models
+        from launch.cli.update import update_models
 
         update_models(arguments)
 

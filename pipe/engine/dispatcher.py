@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible
 from dataclasses import dataclass, field
 from functools import partial
@@ -119,6 +119,9 @@ class Stats(NamedTuple):
     breaks: int
     busy_seconds: list[float]  # per stage; starts anew if a recovery changes their number
     pool_busy_seconds: float
+    working_seconds: float  # in which a micro-batch that has returned was in flight
+    prefill_seconds: float  # the part of those that ended with one that held prompt tokens
+    decode_seconds: float  # and that held decodes
 
 
 def plan_limits(plan: Plan) -> Limits:
@@ -157,7 +160,8 @@ class Dispatcher:
         self.states: dict[RequestState, None] = {}  # oldest first
         self.busy_seconds: list[float] = []
         self._drafter = drafter
-        self._pool_busy_seconds = 0.0
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_return = 0.0
         self._counts: Counter[str] = Counter()
         self._isolator = FaultIsolator()
         self._fixed_micro_batches: int | None = None
@@ -290,7 +294,10 @@ class Dispatcher:
             preemptions=counts["preemptions"] + scheduler.preemptions,
             breaks=counts["breaks"],
             busy_seconds=self.busy_seconds,
-            pool_busy_seconds=self._pool_busy_seconds,
+            pool_busy_seconds=self._seconds["pool"],
+            working_seconds=self._seconds["working"],
+            prefill_seconds=self._seconds["prefill"],
+            decode_seconds=self._seconds["decode"],
         )
 
     def _reset(self, plan: Plan) -> None:
@@ -465,5 +472,10 @@ class Dispatcher:
         )
         self._counts["prompt_tokens"] += timing.prompt_tokens
         self.busy_seconds = [busy + own.busy for busy, own in zip(self.busy_seconds, times, strict=True)]
-        self._pool_busy_seconds += sum(own.pool_busy for own in times)
+        seconds, taken = self._seconds, timing.returned - max(timing.sent, self._last_return)
+        self._last_return = timing.returned
+        seconds["pool"] += sum(own.pool_busy for own in times)
+        seconds["working"] += taken
+        seconds["prefill"] += taken if timing.prompt_tokens else 0
+        seconds["decode"] += taken if timing.decode_tokens else 0
         return timing

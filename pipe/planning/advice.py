@@ -14,6 +14,7 @@ from pipe.planning.hardware.gpu_models import GPU_MODELS
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Advice, Estimate, LongestContext, Plan
 from pipe.planning.search.grow_context import CONTEXTS
+from pipe.progress import progress
 from pipe.settings import MAX_CONTEXT, Settings
 from pipe.settings.manual import Manual
 from pipe.units import format_rate, two_digits
@@ -54,9 +55,14 @@ class Advisor:
         def with_context(context: int) -> Plan | None:
             return self._replan(replace(self._machine.settings, context=context))
 
+        def is_too_long(context: int) -> bool:
+            advance(1)
+            return not with_context(context)
+
         fitting = len(contexts)
-        if contexts and not with_context(contexts[-1]):
-            fitting = bisect_left(contexts, True, key=lambda context: not with_context(context))
+        with progress("finding the longest context", 1 + fitting.bit_length()) as advance:
+            if contexts and is_too_long(contexts[-1]):
+                fitting = bisect_left(contexts, True, key=is_too_long)
         longest = with_context(contexts[fitting - 1]) if fitting else self._plan
         if not (longest and longest.fits):
             return None
@@ -64,8 +70,12 @@ class Advisor:
 
     def advice(self) -> tuple[Advice, ...]:
         """Returns the changes that make the model fit or clearly faster, the best first."""
-        found = filter(None, map(self._weigh, self._changes()))
-        return tuple(sorted(found, key=_seconds))
+        changes, found = list(self._changes()), []
+        with progress("planning what would help", len(changes)) as advance:
+            for change in changes:
+                found.append(self._weigh(change))
+                advance(1)
+        return tuple(sorted(filter(None, found), key=_seconds))
 
     def _changes(self) -> Iterator[Change]:
         plan, machine, settings = self._plan, self._machine, self._settings

@@ -101,7 +101,11 @@ def test_a_closed_pipe_is_quiet():
         assert "Broken" not in process.stderr.read()
 
 
-def test_terminal_chat():
+def test_terminal_chat(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPE_HISTORY", str(tmp_path / "history"))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    asking = b"\x1b[?2004h"  # the editor turns bracketed paste on
     ours, theirs = pty.openpty()
 
     def read_until(marker):
@@ -111,14 +115,14 @@ def test_terminal_chat():
             seen += os.read(ours, 4096)
         return seen.decode()
 
-    def say(line, until=b"\n> "):
-        os.write(ours, line.encode() + b"\n")
+    def say(line, until=asking):
+        os.write(ours, line.encode() + b"\r")
         return read_until(until)
 
     terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with started("run", MODEL, "--temp", "0", "-c", "128", **terminal) as process:
         os.close(theirs)
-        read_until(b"\n> ")
+        read_until(asking)
         assert "Paris" in say(QUESTION)
         assert "leaves no room" in say("word " * 150)
         assert "Tokyo" in say("And that of Japan?")  # the refusal lost nothing
@@ -126,11 +130,12 @@ def test_terminal_chat():
         reply = say(QUESTION)
         assert "forgotten" in reply and "Paris" in reply
         say("/clear")
+        assert "no command /save" in say("/save x") and "/system" in say("/help")
         say("Write a very long story about a dragon.", until=b" the ")
         process.send_signal(signal.SIGINT)
-        assert "is full" not in read_until(b"\n> ")
+        assert "is full" not in read_until(asking)
         assert "Paris" in say(QUESTION)
-        os.write(ours, b"/exit\n")
+        os.write(ours, b"/bye\r")
         assert process.wait(DEADLINE_SECONDS) == 0
     os.close(ours)
 

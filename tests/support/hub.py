@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,6 +34,7 @@ class Hub:
     cut_at: int | None = None  # no byte of a file from here on arrives
     honours_ranges: bool = True
     damages: bool = False
+    on_range: Callable = lambda start: None  # before its answer
     sent: list = field(default_factory=list)  # the name, first byte and length of each answer with content
     tokens_at_storage: list = field(default_factory=list)
 
@@ -95,6 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
         content = content[:-1] + bytes([content[-1] ^ 1]) if hub.damages else content
         asked = hub.honours_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, end = (int(asked[1]), int(asked[2] or len(content) - 1) + 1) if asked else (0, len(content))
+        hub.on_range(start)
         body = content[: hub.cut_at][start:end][: hub.cut_after]
         hub.tokens_at_storage.append(self.headers.get("Authorization"))
         if self.command == "GET":

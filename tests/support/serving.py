@@ -18,8 +18,9 @@ PATIENCE = 60
 
 
 class MockJob:
-    def __init__(self, request, listener, on_prefill):
+    def __init__(self, request, listener, on_prefill, on_progress=None):
         self.request, self.send, self._on_prefill = request, listener, on_prefill
+        self.on_progress = on_progress
         self.cancelled = threading.Event()
 
     def answer(self, tokens, finish="length", cached=0):
@@ -34,7 +35,7 @@ class MockEngine:
         self._jobs = queue.SimpleQueue()
 
     def submit(self, request, listener, on_prefill, on_progress):
-        self._jobs.put(job := MockJob(request, listener, on_prefill))
+        self._jobs.put(job := MockJob(request, listener, on_prefill, on_progress))
         return job.cancelled.set
 
     def has_job(self):

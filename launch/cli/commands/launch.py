@@ -6,9 +6,9 @@ import socket
 from argparse import Namespace
 from contextlib import closing, suppress
 
-from launch.cli.commands.access import access_from
-from launch.cli.commands.common import model_from, options_from
+from launch.cli.access import access_from
 from launch.cli.flags.settings import settings_from
+from launch.cli.generation import model_from, options_from
 from launch.frontend.health import HealthCheck
 from launch.frontend.startup import run_plan
 from launch.output.logs import stderr_has_room

@@ -6,21 +6,15 @@ from argparse import Namespace
 from pipe.errors import InputError
 from pipe.formats.inventory import stored_models
 from pipe.formats.locate import open_model, update_model
-from pipe.formats.sources import HUB_SCHEME, HubRepo, parse_source
+from pipe.formats.sources import HubRepo, parse_source
 from pipe.planning.runnable import check_runnable
 from pipe.units import format_size
 
 
 def execute(arguments: Namespace) -> None:
-    if (
-        arguments.model.lower().endswith(".gguf")
-        and ":" not in arguments.model
-        and arguments.model.count("/") < 2
-    ):
-        raise InputError(f"{arguments.model}: pull takes a hub name, such as org/repo:Q4_K_M, and not a path")
-    name = HUB_SCHEME + arguments.model.removeprefix(HUB_SCHEME)  # no folder of that name can win
-    repo = parse_source(name)[0]
-    assert isinstance(repo, HubRepo)
+    repo = parse_source(name := arguments.model)[0]
+    if not isinstance(repo, HubRepo):
+        raise InputError(f"{name}: pull takes a hub name, such as org/repo:Q4_K_M, and not a path")
     update_model(name, check_runnable)
     open_model(name, check_runnable)
     for model in stored_models():

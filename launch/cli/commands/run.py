@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from launch.cli.commands.common import model_from, options_from
 from launch.cli.console import report_speed, show, show_prefill
 from launch.cli.flags.settings import settings_from
+from launch.cli.generation import model_from, options_from
 from launch.cli.input import joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
 from launch.frontend.startup import run_plan

@@ -1,4 +1,7 @@
+// This polls /status, and draws the speed, the placement, the memory and the expert cache.
 const POLL_MILLISECONDS = 1000;
+const PATIENCE_MILLISECONDS = 4000; // a suspended server accepts connections, and never answers
+const PENDING = "…";
 const HOMES = {
   null: ["no routed experts", "grey"],
   stage: ["experts in the stage", "blue"],
@@ -11,6 +14,7 @@ const PARTS = {
   "KV and state": "green",
   buffers: "violet",
   "expert cache": "orange",
+  "draft model": "yellow",
   "parked state": "line",
   processes: "grey",
   CUDA: "grey",
@@ -28,7 +32,7 @@ function coloured(className, colour, title = "") {
   return made;
 }
 
-const legend = (entries) => entries.flatMap(([label, colour]) => [coloured("swatch", colour), label]);
+const legend = (entries) => entries.map(([label, colour]) => element("span", "", coloured("swatch", colour), label));
 const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
@@ -64,16 +68,36 @@ function drawPlan({ stages, homes, memory }) {
   $("parts").replaceChildren(...legend(Object.entries(PARTS).filter(([name]) => memory.some(({ parts }) => parts[name]))));
 }
 
-function drawActivity(now, before) {
-  // Counters start again when the server does.
-  const rate = (read) => Math.max((read(now) - read(before)) / (now.seconds - before.seconds), 0) || 0;
-  $("decode").textContent = rate((status) => status.generated_tokens).toFixed(1);
-  $("prefill").textContent = rate((status) => status.prompt_tokens).toFixed(0);
-  $("running").textContent = now.running;
-  $("waiting").textContent = now.waiting;
-  const bars = Object.keys(now.busy_seconds).flatMap((worker) => {
-    const share = Math.min(rate((status) => status.busy_seconds[worker]), 1);
-    return bar(`${worker} busy`, [[share, "blue"]], percent(share));
+// Counters jump when a micro-batch returns, which may take many polls. So each is divided by the time that its
+// work took, and a figure stands until the next one returns. Null means that none has yet.
+function ratesOf(now, before, standing) {
+  const isActive = now.running > 0;
+  const rate = (count, seconds, last) => {
+    const taken = now[seconds] - before[seconds];
+    if (taken > 0) return (count(now) - count(before)) / taken;
+    if (!isActive || now.working_seconds !== before.working_seconds) return 0; // idle, other work, or a restart
+    return standing?.isActive ? last : null;
+  };
+  const busy = Object.keys(now.busy_seconds).map((worker) => [
+    worker,
+    rate((status) => status.busy_seconds[worker] ?? 0, "working_seconds", standing?.busy[worker] ?? null),
+  ]);
+  return {
+    isActive,
+    decode: rate((status) => status.generated_tokens, "decode_seconds", standing?.decode),
+    prefill: rate((status) => status.prompt_tokens, "prefill_seconds", standing?.prefill),
+    busy: Object.fromEntries(busy),
+  };
+}
+
+function drawActivity({ running, waiting }, { decode, prefill, busy }) {
+  $("decode").textContent = decode?.toFixed(1) ?? PENDING;
+  $("prefill").textContent = prefill?.toFixed(0) ?? PENDING;
+  $("running").textContent = running;
+  $("waiting").textContent = waiting;
+  const bars = Object.entries(busy).flatMap(([worker, rate]) => {
+    const share = Math.min(Math.max(rate, 0), 1);
+    return bar(`${worker} busy`, [[share, "blue"]], rate === null ? PENDING : percent(share));
   });
   $("busy").replaceChildren(...bars);
 }
@@ -95,11 +119,14 @@ function drawHits({ hits, misses, vram }) {
   $("sources").replaceChildren(...bars);
 }
 
-function drawHeat({ uses, resident, vram }) {
+function drawHeat({ layers, uses, resident, vram }) {
   $("places").replaceChildren(...legend(vram ? [IN_VRAM, IN_RAM, ON_DISK] : [IN_RAM, ON_DISK]));
   const canvas = $("heat");
-  for (const part of [canvas, canvas.nextElementSibling]) part.style.display = uses.length ? "" : "none";
+  $("map").hidden = !uses.length;
   [canvas.width, canvas.height] = [Math.max(0, ...uses.map((row) => row.length)), uses.length];
+  const axis = (name, ends) => ends.map((end) => element("span", "", `${name} ${end}`));
+  $("layer-axis").replaceChildren(...axis("layer", [layers[0], layers.at(-1)]));
+  $("expert-axis").replaceChildren(...axis("expert", [0, canvas.width - 1]));
   const pen = canvas.getContext("2d");
   uses.forEach((row, y) => {
     const most = Math.max(...row, 1);
@@ -112,30 +139,39 @@ function drawHeat({ uses, resident, vram }) {
   });
 }
 
-function showState(text, down) {
-  $("state").textContent = text;
-  $("state").classList.toggle("down", down);
+function showState(problem) {
+  if (!problem && $("state").classList.contains("down")) document.dispatchEvent(new Event("recovered"));
+  $("state").textContent = problem ?? "ready";
+  $("state").classList.toggle("down", Boolean(problem));
 }
 
-async function poll(before) {
-  let now = before;
+let latestStatus = null;
+let latestRates = null;
+
+function drawStatus(now) {
+  $("model").textContent = now.model;
+  showState(now.problem);
+  if (JSON.stringify(now.plan) !== JSON.stringify(latestStatus?.plan)) drawPlan(now.plan);
+  latestRates = ratesOf(now, latestStatus ?? now, latestRates);
+  drawActivity((latestStatus = now), latestRates);
+  $("experts").hidden = !now.experts;
+  if (now.experts) {
+    drawHits(now.experts);
+    drawHeat(now.experts);
+  }
+}
+
+async function poll() {
   try {
     if (!document.hidden) {
-      now = await (await call("status")).json();
-      $("model").textContent = now.model;
-      showState(now.problem ?? "ready", Boolean(now.problem));
-      if (JSON.stringify(now.plan) !== JSON.stringify(before?.plan)) drawPlan(now.plan);
-      drawActivity(now, before ?? now);
-      $("experts").hidden = !now.experts;
-      if (now.experts) {
-        drawHits(now.experts);
-        drawHeat(now.experts);
-      }
+      drawStatus(await (await call("status", { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) })).json());
+      $("dashboard").classList.remove("stale");
     }
   } catch (error) {
-    showState(error instanceof TypeError ? "the server does not answer" : error.message, true);
+    showState(inWords(error));
+    $("dashboard").classList.add("stale");
   }
-  setTimeout(poll, POLL_MILLISECONDS, now);
+  setTimeout(poll, POLL_MILLISECONDS);
 }
 
-poll(null);
+poll();

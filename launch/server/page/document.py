@@ -7,7 +7,7 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("shared.js", "chat.js", "dashboard.js")
+_SCRIPTS = ("shared.js", "markdown.js", "conversation.js", "dashboard.js", "chat.js")
 
 
 def page_response() -> HTMLResponse:

@@ -1,6 +1,5 @@
 """This serves /status, which the page polls. Counters only grow; the page turns them into rates."""
 
-import time
 from typing import Any
 
 from launch.output.paging_report import shows_vram
@@ -23,7 +22,9 @@ def status(model_name: str, coordinator: Coordinator, *, shared: bool = False) -
         "model": model_name,
         "problem": coordinator.outage and f"rebuilding: {coordinator.outage}",
         "plan": _picture(plan),
-        "seconds": time.monotonic(),
+        "working_seconds": stats.working_seconds,
+        "prefill_seconds": stats.prefill_seconds,
+        "decode_seconds": stats.decode_seconds,
         "running": stats.running,
         "waiting": stats.waiting,
         "prompt_tokens": stats.prompt_tokens,
@@ -39,6 +40,7 @@ def _picture(plan: Plan) -> dict[str, Any]:
             {"device": plan.device_name(stage.device, stage.host), "layers": stage.layers}
             for stage in plan.stages
         ],
+        "context": plan.context,
         "homes": plan.experts,
         "memory": [{"device": name, "parts": parts, "limit": limit} for name, parts, limit in memories(plan)],
     }
@@ -51,6 +53,7 @@ def _heat(plan: Plan, cache: ExpertCache, shared: bool) -> dict[str, Any]:
     return {
         "hits": stats.hits,
         "misses": stats.misses,
+        "layers": list(resident),
         "uses": [uses[layer] for layer in resident],
         "resident": list(resident.values()),
         "vram": vram if shows_vram(plan, cache) else None,

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pytest
 
-from launch.cli.commands.common import model_from, options_from
 from launch.cli.flags.llama_cpp import foreign_flags
 from launch.cli.flags.parser import Parser
 from launch.cli.flags.settings import settings_from
 from launch.cli.flags.variables import FLAGS, PREFIX
+from launch.cli.generation import model_from, options_from
 from launch.cli.parser import _launch, parse_arguments
 from launch.server.api.bodies import TextBody
 from pipe.errors import InputError

@@ -106,7 +106,7 @@ def test_tokenize_leaves_a_loop_its_input(stdin, monkeypatch):
             loop.kill()
 
 
-@pytest.mark.parametrize("words", [("a.gguf", "Why not?"), ("-m", "a.gguf", "Why"), ("Why is it blue?",)])
-def test_a_bare_question_gets_a_hint(pipe, words):
+@pytest.mark.parametrize("words", [("a.gguf", "Why", "not?"), ("Why is it blue?",)])
+def test_a_question_in_the_wrong_place_gets_a_hint(pipe, words):
     status, _, err = pipe("run", *words)
     assert status == 2 and "goes after -p" in err

@@ -12,13 +12,18 @@ GPUS = ["--devices", "cuda:0=10GiB,cuda:1=10GiB"]
 
 @pytest.fixture(scope="module")
 def scout(tmp_path_factory):
-    return header_of("scout", tmp_path_factory.mktemp("scout")).path
+    """It is trained for a short context, which spares the search for the longest."""
+    path = header_of("scout", tmp_path_factory.mktemp("scout")).path
+    with path.open("r+b") as file:
+        file.seek(file.read(1 << 16).index(key := b"llama4.context_length") + len(key) + 4)
+        file.write((8192).to_bytes(4, "little"))
+    return path
 
 
 def test_a_plan_for_absent_hardware_has_bars_and_a_labelled_estimate(pipe, scout):
     outcome = pipe("plan", scout, *GPUS, "--ram", "64GiB", "-c", 8192)
     assert outcome.status == 0, outcome.err
-    assert [line.split()[0] for line in outcome.out.splitlines() if "]" in line] == [
+    assert [line.split()[0] for line in outcome.out.splitlines() if "] " in line] == [
         "cuda:0",
         "cuda:1",
         "RAM",

@@ -2,9 +2,9 @@ from contextlib import closing
 
 import pytest
 
+from launch.cli.access import access_from
 from launch.cli.commands import launch
-from launch.cli.commands.access import access_from
-from launch.cli.commands.common import model_from
+from launch.cli.generation import model_from
 from launch.cli.parser import parse_arguments
 from pipe.errors import InputError
 from pipe.settings import Settings

@@ -184,7 +184,7 @@ def test_only_a_plan_that_is_not_for_running_imagines_hardware(shaped):
 
 def test_experts_are_streamed_sooner_over_a_faster_bus(shaped):
     def streams_from(pcie):
-        found = plan(shaped("30b-a3b"), host(gpu(0, 8 * GIB, pcie=pcie)), micro_batch=512)
+        found = plan(shaped("30b-a3b"), host(gpu(0, 8 * GIB, pcie=pcie), cores=4), micro_batch=512)
         return found.stages[0].offloaded[0].stream_from
 
     assert streams_from(25e9) < streams_from(8e9)

@@ -154,7 +154,7 @@ def test_no_token_is_picked_when_none_is_left(limits):
 
 def test_reported_log_probabilities_ignore_biases_and_masks():
     sample = draw(biases=[(5, 50.0)], allowed=[5, 6], logprobs=2)
-    assert sample == (5, *token_logprobs(LOGITS, 5, 2))
+    assert sample == (5, *token_logprobs(LOGITS, 5, 2)[:2])
     assert sample.logprob == pytest.approx(float(torch.tensor(LOGITS).log_softmax(0)[5]), abs=1e-5)
 
 

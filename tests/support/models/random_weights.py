@@ -13,6 +13,14 @@ _SCALE_OFFSETS = {
     "IQ1_M": [], "MXFP4": [],  # theirs are stored in other ways
 }  # fmt: skip
 
+# For a vocabulary of 259.
+BYTE_TOKENIZER = {
+    "tokenizer.ggml.model": "llama",
+    "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))],
+    "tokenizer.ggml.token_type": [2, 3, 3, *[6] * 256],
+    "tokenizer.ggml.scores": [0.0] * 259,
+}
+
 
 def random_tensor(rng, kind, shape, fill=None):
     """Weights of about 1 / sqrt(columns), as (bytes, type). `fill` sets every byte but the scales."""

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from pathlib import Path
@@ -17,7 +18,7 @@ from launch.cli.parser import parse_arguments
 from launch.frontend.planning import _name_for_other_nodes, open_or_default
 from pipe.errors import InputError
 from pipe.formats.gguf.choice import gguf_candidates, only_one
-from pipe.formats.hub import download, failures, gguf
+from pipe.formats.hub import failures, gguf, ranges
 from pipe.formats.hub.choice import choose
 from pipe.formats.locate import open_model
 from pipe.formats.sources import HubRepo, parse_source
@@ -231,24 +232,48 @@ def test_what_the_client_has_downloaded_is_not_fetched_again(hub):
 
 def test_cut_connections_resume_within_a_run_and_in_the_next(hub, monkeypatch):
     content = hub.files["m-Q4_K_M.gguf"]
-    monkeypatch.setattr(download, "REQUEST_BYTES", 1000)
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 1000)
     monkeypatch.setattr(gguf, "FIRST_RANGE_BYTES", 2000)
     hub.cut_after, hub.cut_at = 700, 3000
     with pytest.raises(InputError, match=r"broke off at \d+%.*run this again"):
         open_model("org/repo")
+    for thread in [each for each in threading.enumerate() if each.name == "pipe-download"]:
+        thread.join(30)
     hub.cut_after = hub.cut_at = None
     assert contents("org/repo") == [content]
     assert sum(length for _, _, length in hub.sent) == len(content) + 2 * 2000  # each run reads the header
-    assert max(length for _, _, length in hub.sent) == 1000
+    assert max(length for _, _, length in hub.sent if length != 2000) == 1000
+
+
+def test_pieces_come_over_several_connections_and_spare_the_hub(hub, monkeypatch):
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 500)
+    monkeypatch.setattr(ranges, "CONNECTIONS", 4)
+    together, content = threading.Barrier(4, timeout=30), hub.files["m-Q4_K_M.gguf"]
+    hub.on_range = lambda start: 500 <= start < 2500 and together.wait()
+    assert contents("org/repo") == [content] and not together.broken
+    assert sum(line.startswith("GET /org") for line in hub.requests) == 2  # the header, and the first piece
+
+
+def test_a_storage_address_that_has_expired_is_asked_for_again(hub, monkeypatch):
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 500)
+    monkeypatch.setattr(ranges, "CONNECTIONS", 1)
+    hub.token = "hf_right"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    hub.on_range = lambda start: start == 1000 and hub.busy.update({"GET /stored": [(403, {})]})
+    assert contents("org/repo") == [hub.files["m-Q4_K_M.gguf"]]
+    assert sum(line.startswith("GET /org") for line in hub.requests) == 3
+    assert set(hub.tokens_at_storage) == {None}
 
 
 def test_a_server_that_ignores_ranges_still_gives_the_right_file(hub, monkeypatch):
     monkeypatch.setattr(gguf, "FIRST_RANGE_BYTES", 512)
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 100)
     hub.honours_ranges, hub.cut_at = False, 3000
     with pytest.raises(InputError, match="broke off"):
         open_model("org/repo")
-    hub.cut_at = None
+    hub.cut_at, hub.sent = None, []
     assert contents("org/repo") == [hub.files["m-Q4_K_M.gguf"]]
+    assert len(hub.sent) < 8  # and not one for each piece
 
 
 def test_a_damaged_download_is_discarded(hub):
