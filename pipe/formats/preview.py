@@ -37,6 +37,7 @@ def preview_model(model: str | os.PathLike[str]) -> Checkpoint:
     source, choice = parse_source(model)
     if isinstance(source, Path):
         return open_path(model, _preview_folder)
+    store.repair(source)
     file, latest = known_model(source, choice), None
     if not (file and (store.cached_copy(source, file) or _is_converted(source, file, choice))):
         from pipe.formats.hub.gguf import resolve  # slow to import
