@@ -27,6 +27,8 @@ BENCHMARKS = {
     "speed": "{q4} {ling} {dense} --llama-cpp {llama} {ik} --plot {folder}/speed.png",
     "accuracy": "{smol} {q4} {q5} {q8} --llama-cpp {llama} --texts 2",
     "accuracy:ling": "{ling} --llama-cpp {llama} --texts 1",
+    "perplexity": "{smol} {q4} {q8} --llama-cpp {llama}",
+    "estimates": "{smol} {q4} {q8} {ling} {dense}",
     "parity": f"{SMALL_MODEL} {DEFAULT_MODEL}",
     "types": "--llama-cpp {llama}",
     "sdnq_speed": "",

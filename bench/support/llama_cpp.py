@@ -104,6 +104,12 @@ def divergences(folder: Path, model: Path, reference: Path, context: int) -> Ite
         yield setting_name(repack, flash), float(found[1])
 
 
+def perplexity(folder: Path, model: Path, flags: str) -> float:
+    """Returns the last of the running figures that llama-perplexity prints, one for each chunk."""
+    output = _run(folder / "llama-perplexity", "-m", model, *flags.split())
+    return float(re.findall(r"\[\d+\]([\d.]+)", output)[-1])
+
+
 def _run(*command: str | Path, environment: dict[str, str] | None = None) -> str:
     try:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")

@@ -18,6 +18,8 @@ _LOOK_ALIKES = "\u2018\u2019\u201c\u201d\u2010\u2011\u2012\u2013\u2014\u2212"  #
 def words_in(name: str) -> list[str]:
     content = read_small_file(file_path(name, "@"), MAX_BYTES)
     text = re.sub("\r\n?", "\n", decode_text(name, content))
+    if not text.strip():  # a failed write could otherwise drop --api-key-file
+        raise InputError(f"{name}: the file of flags is empty")
     words = []
     for part in _PART.finditer(text):
         word = (part["word"] or "").replace("\\\n", "")

@@ -57,6 +57,7 @@ def test_a_later_flag_wins_and_a_value_is_never_a_file(tmp_path, monkeypatch):
         ("\u2013port 1", "line 1 has a word processor's"),
         ("--alias \u201ca b\u201d", "line 1 has a word processor's"),
         ("```\n-c 8\n```", "Markdown fence"),
+        ("\n", "is empty"),
         ("@other", "may not name another"),
         ("--prot 1", "flags: there is no flag --prot"),
         ("--alias", "flags: --alias needs a value"),
