@@ -1,3 +1,4 @@
+import logging
 import os
 from contextlib import closing
 
@@ -7,6 +8,16 @@ from tests.support.llama_cpp_source import find_source
 from tests.support.skips import skip_on_this_machine
 
 os.environ["PIPE_MEASURE"] = "0"  # so that no plan depends on this machine's speed, or on its load
+
+
+@pytest.fixture(autouse=True)
+def restored_log():
+    """The command's main() points the log at a stream that ends with the test."""
+    log = logging.getLogger("pipe")
+    handlers, propagates, level = log.handlers.copy(), log.propagate, log.level
+    yield
+    log.handlers, log.propagate = handlers, propagates
+    log.setLevel(level)
 
 
 @pytest.fixture(scope="session")

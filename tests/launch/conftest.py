@@ -1,4 +1,3 @@
-import logging
 import signal
 from typing import NamedTuple
 
@@ -21,14 +20,10 @@ def smol():
 
 @pytest.fixture
 def pipe(capsys, monkeypatch):
-    """Runs the command in this process, and undoes what it does to signals and logging."""
-    log = logging.getLogger("pipe")
-    monkeypatch.setattr(log, "handlers", [])
-    monkeypatch.setattr(log, "propagate", True)
+    """Runs the command in this process, which keeps its handlers of signals."""
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
 
     def run(*arguments):
         return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
 
-    yield run
-    log.setLevel(logging.NOTSET)
+    return run

@@ -90,6 +90,8 @@ class GgufHeader:
 
 
 def read_header(path: Path, descriptor: int) -> GgufHeader:
+    # Pages that the system is still reading ahead cannot be dropped, and would set off more of it.
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     return parse_header(path, os.fstat(descriptor).st_size, lambda at: os.pread(descriptor, _READ_AHEAD, at))
 
 

@@ -86,7 +86,8 @@ def test_a_refusal_that_the_plan_did_not_expect_moves_the_break_even(
 def test_the_plan_counts_on_the_slower_rate_and_says_why(tmp_path):
     def plan_for(**limit):
         gpus = [gpu(index, 6 * GIB, **limit) for index in range(2)]
-        return make_plan(header_of("30b-a3b", tmp_path), Settings(devices="cuda:0,cuda:1"), [host(*gpus)])
+        hosts = [host(*gpus, cores=4)]  # with more, the pool would be faster than the slower upload
+        return make_plan(header_of("30b-a3b", tmp_path), Settings(devices="cuda:0,cuda:1"), hosts)
 
     free, limited = plan_for(), plan_for(pin_bytes=GIB, pin_reason="it is so")
     for usual, stage in zip(free.stages, limited.stages, strict=True):
