@@ -36,7 +36,7 @@ class LogEntry:
 
     def note_progress(self, generation: Generation) -> None:
         progress, now = generation.progress, time.perf_counter()
-        if not progress or progress.processed == progress.total:
+        if not progress or progress.processed in (progress.cached, progress.total):
             return
         is_due = now >= self._last_progress + PROGRESS_SECONDS
         self._last_progress = now if is_due else self._last_progress

@@ -349,6 +349,7 @@ class Dispatcher:
             if (state := self._scheduled[sequence]).began is None:
                 state.began, state.cached_tokens = time.perf_counter(), chunk.start
                 self._counts["cached_tokens"] += chunk.start
+                self._report_progress(sequence)  # the first chunk may be the whole prompt
         for sequence, draft_chunk in batch.draft_chunks.items():
             drafted = sequence.fed - max(draft_chunk.start, len(sequence.tokens))
             self._scheduled[sequence].drafted += drafted

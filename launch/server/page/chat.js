@@ -47,8 +47,8 @@ async function leftOutFor(exchange, signal) {
   return most;
 }
 
-function progressNote({ processed, total }) {
-  const bar = Object.assign(element("progress", ""), { max: total, value: processed });
+function progressNote({ processed, cache, total }) {
+  const bar = Object.assign(element("progress", ""), processed > cache ? { max: total, value: processed } : {});
   return [bar, ` Reading the prompt: ${processed.toLocaleString("en")} of ${total.toLocaleString("en")} tokens`];
 }
 
@@ -92,9 +92,11 @@ function follow(exchange) {
 }
 
 async function ask(question) {
-  const exchange = (current = newExchange(question));
+  const exchange = newExchange(question);
+  current = exchange;
   setExchanges([...exchanges, exchange]);
-  setDraft("");
+  setField("prompt", "");
+  scrollToEnd();
   drawExchange(exchange, element("progress", ""), " Waiting for the model");
   setAnswering(new AbortController());
   showProblem("");
@@ -107,15 +109,23 @@ async function ask(question) {
     else showProblem(inWords(error));
   }
   stopFollowing();
-  setAnswering((current = null));
-  takeBackUnanswered([exchange]);
+  current = null;
+  setAnswering(null);
+  takeBackUnanswered(exchange);
 }
 
 // A question that got no answer returns to the text box, before whatever has been typed since.
-function takeBackUnanswered(candidates) {
-  const unanswered = candidates.filter((each) => exchanges.includes(each) && !each.answer && !each.reasoning);
-  setDraft([...unanswered.map((each) => each.question), $("prompt").value].filter(Boolean).join("\n\n"));
-  setExchanges(exchanges.filter((each) => !unanswered.includes(each)));
+function takeBackUnanswered(exchange) {
+  const isUnanswered = exchanges.includes(exchange) && !exchange.answer && !exchange.reasoning;
+  if (isUnanswered) setField("prompt", [exchange.question, $("prompt").value].filter(Boolean).join("\n\n"));
+  setExchanges(exchanges.filter((each) => each !== exchange || !isUnanswered));
+}
+
+function switchTo(chat) {
+  answering?.abort();
+  setExchanges(chat);
+  scrollToEnd();
+  showProblem("");
 }
 
 function setAnswering(controller) {
@@ -129,15 +139,6 @@ function showProblem(text) {
   $("problem").hidden = !text;
 }
 
-function setDraft(text) {
-  const box = $("prompt");
-  if (box.value !== text) box.value = text;
-  keep("draft", text); // for when the tab is closed
-  keep("draft", text, "sessionStorage"); // for a reload, whatever other tabs hold
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight + 2}px`; // with its border
-}
-
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (answering || !$("prompt").value.trim()) return;
@@ -149,7 +150,6 @@ $("composer").addEventListener("submit", (event) => {
   ask($("prompt").value);
   $("prompt").focus();
 });
-$("prompt").addEventListener("input", () => setDraft($("prompt").value));
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -158,20 +158,17 @@ $("prompt").addEventListener("keydown", (event) => {
 // Send and Stop take each other's place, so the second click of a double click would undo the first.
 $("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 $("stop").addEventListener("click", (event) => event.detail > 1 || answering?.abort());
+$("composer").addEventListener("click", () => $("prompt").focus());
 $("clear").addEventListener("click", () => {
-  answering?.abort();
-  if (exchanges.length) cleared = exchanges;
-  setExchanges([]);
-  markLeftOut(0);
-  showProblem("");
+  if (exchanges.length) earlierChats.push(exchanges);
+  switchTo([]);
 });
-$("undo").addEventListener("click", () => setExchanges([...cleared.splice(0), ...exchanges]));
-window.addEventListener("pagehide", () => current && saveExchanges());
+$("previous").addEventListener("click", () => {
+  if (exchanges.length) earlierChats.unshift(exchanges); // it comes round again
+  switchTo(earlierChats.pop());
+});
+window.addEventListener("pagehide", () => current && takeBackUnanswered(current));
 document.addEventListener("recovered", () => showProblem(""));
 
-for (const name of ["system", "temperature"]) {
-  $(name).value = recall(name, "");
-  $(name).addEventListener("input", () => keep(name, $(name).value));
-}
-$("prompt").value = recall("draft", recall("draft", ""), "sessionStorage");
-takeBackUnanswered(exchanges);
+drawConversation();
+scrollToEnd();

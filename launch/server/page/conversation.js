@@ -1,11 +1,12 @@
 // This holds the conversation: it keeps it in the browser's storage, and shows it.
-// An exchange has an id, a question, reasoning, an answer, and a note on how that ended or how far it has come.
+// An exchange has an id, a question, reasoning, an answer, and a note on how that ended. It may be marked as left out
+// of what the model reads.
 const UNFINISHED = "Unfinished.";
 
 const storedExchanges = () => recall("chat", []).filter((each) => typeof each?.question === "string");
 let exchanges = storedExchanges();
 let current = null; // the exchange that this tab is answering
-let cleared = []; // until a reload, for Undo
+const earlierChats = []; // until a reload
 
 function newExchange(question) {
   return { id: `${Date.now()}-${Math.random()}`, question, reasoning: "", answer: "", note: UNFINISHED };
@@ -21,14 +22,25 @@ function saveExchanges() {
   $("unsaved").hidden = keep("chat", exchanges);
 }
 
-// Replaces only the children that have changed, so that a selection or a click outlasts the next token.
+// Replaces only the nodes that have changed, so that a selection or a click outlasts the next token.
 function update(parent, children) {
-  const old = [...parent.children];
+  const old = [...parent.childNodes];
   children.forEach((child, index) => {
-    if (!old[index]) parent.append(child);
-    else if (!old[index].isEqualNode(child)) old[index].replaceWith(child);
+    const node = old[index];
+    if (!node) parent.append(child);
+    else if (!node.cloneNode().isEqualNode(child.cloneNode())) node.replaceWith(child);
+    else if (!node.isEqualNode(child) && node.nodeName !== "BUTTON") update(node, [...child.childNodes]);
   });
-  old.slice(children.length).forEach((child) => child.remove());
+  old.slice(children.length).forEach((node) => node.remove());
+}
+
+const scrollToEnd = () => ($("messages").scrollTop = $("messages").scrollHeight);
+
+// Makes a change. A reader who was at the end stays there, and any other is left alone.
+function following(change) {
+  const { scrollHeight, scrollTop, clientHeight } = $("messages");
+  change();
+  if (scrollHeight - scrollTop - clientHeight < 40) scrollToEnd();
 }
 
 function viewOf(exchange) {
@@ -43,29 +55,35 @@ function viewOf(exchange) {
 function drawExchange(exchange, ...note) {
   const view = $(exchange.id);
   if (!view) return;
-  const log = $("messages");
-  const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  view.querySelector(".reasoning").hidden = !exchange.reasoning;
-  update(view.querySelector(".reasoning div"), markdown(exchange.reasoning));
-  update(view.querySelector(".content"), markdown(exchange.answer));
-  view.querySelector(".note").replaceChildren(...(exchange === current ? note : [exchange.note]));
-  if (isFollowing) log.scrollTop = log.scrollHeight;
+  following(() => {
+    view.querySelector(".reasoning").hidden = !exchange.reasoning;
+    update(view.querySelector(".reasoning div"), markdown(exchange.reasoning));
+    update(view.querySelector(".content"), markdown(exchange.answer));
+    view.querySelector(".note").replaceChildren(...(exchange === current ? note : [exchange.note]));
+  });
 }
 
 function drawConversation() {
+  const log = $("messages");
   const ids = new Set(exchanges.map((each) => each.id));
-  for (const view of [...$("messages").children]) if (!ids.has(view.id)) view.remove();
-  $("messages").append(...exchanges.map((each) => $(each.id) ?? viewOf(each)));
-  for (const each of exchanges) if (each !== current) drawExchange(each);
-  $("messages").scrollTop = $("messages").scrollHeight;
-  $("undo").hidden = !cleared.length;
+  const leftOut = exchanges.filter((each) => each.isLeftOut).length;
+  following(() => {
+    for (const view of [...log.children]) if (!ids.has(view.id)) view.remove();
+    exchanges.forEach((each, index) => {
+      if (log.children[index]?.id !== each.id) log.insertBefore($(each.id) ?? viewOf(each), log.children[index]);
+      $(each.id).classList.toggle("left-out", Boolean(each.isLeftOut));
+      if (each !== current) drawExchange(each);
+    });
+    $("left-out").hidden = !leftOut;
+    const oldest = leftOut === 1 ? "exchange" : `${leftOut} exchanges`;
+    $("left-out").textContent = `The context is full, so the model no longer reads the oldest ${oldest}.`;
+  });
+  $("previous").hidden = !earlierChats.length;
 }
 
-// Dims the oldest exchanges, which the model no longer reads.
 function markLeftOut(count) {
-  exchanges.forEach((each, index) => $(each.id).classList.toggle("left-out", index < count));
-  $("left-out").hidden = !count;
-  $("left-out").textContent = `The context is full, so the model no longer reads the oldest ${count} exchange(s).`;
+  exchanges.forEach((each, index) => (each.isLeftOut = index < count));
+  setExchanges(exchanges);
 }
 
 // Tabs share one conversation. Whichever writes it last, an answer under way stays in it.

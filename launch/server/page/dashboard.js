@@ -15,7 +15,7 @@ const PARTS = {
   buffers: "violet",
   "expert cache": "orange",
   "draft model": "yellow",
-  "parked state": "line",
+  "parked state": "pink",
   processes: "grey",
   CUDA: "grey",
 };
@@ -153,7 +153,8 @@ function drawStatus(now) {
   showState(now.problem);
   if (JSON.stringify(now.plan) !== JSON.stringify(latestStatus?.plan)) drawPlan(now.plan);
   latestRates = ratesOf(now, latestStatus ?? now, latestRates);
-  drawActivity((latestStatus = now), latestRates);
+  latestStatus = now;
+  drawActivity(now, latestRates);
   $("experts").hidden = !now.experts;
   if (now.experts) {
     drawHits(now.experts);

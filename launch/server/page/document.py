@@ -7,7 +7,7 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("shared.js", "markdown.js", "conversation.js", "dashboard.js", "chat.js")
+_SCRIPTS = ("shared.js", "markdown.js", "conversation.js", "fields.js", "dashboard.js", "chat.js")
 
 
 def page_response() -> HTMLResponse:

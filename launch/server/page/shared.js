@@ -36,7 +36,8 @@ function keep(name, value, storage = "localStorage") {
 let apiKey = recall("key", "", "sessionStorage"); // it ends with the tab
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  keep("key", (apiKey = $("key").value.trim()), "sessionStorage");
+  apiKey = $("key").value.trim();
+  keep("key", apiKey, "sessionStorage");
   $("prompt").focus();
 });
 
