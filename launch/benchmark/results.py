@@ -14,6 +14,7 @@ from pipe.errors import InputError
 from pipe.formats.io.atomic import write_atomically
 from pipe.planning.hardware.measured import cpu_name
 from pipe.planning.plan import Plan
+from pipe.settings.parsers import file_path
 
 FORMAT_VERSION = 1
 SIMULATION = "Simulation: modelled times for equal stages. Nothing was run."
@@ -70,9 +71,7 @@ def output_paths(name: str) -> list[Path]:
 
 def new_file(name: str, flag: str) -> Path:
     """Returns a path that is free and can be written. Call it before a run, or its results may be lost."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
-    if not name:
-        raise InputError(f"{flag} needs the name of a file")
+    path = file_path(name, flag)
     if not os.access(f"{path.parent}/.", os.W_OK):
         raise InputError(f"{flag}: {path.parent} is not a folder that can be written to")
     if os.path.lexists(path):

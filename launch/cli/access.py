@@ -48,7 +48,7 @@ def _listed(text: str, where: str) -> list[str]:
 
 def _keys_in(file: str) -> list[str]:
     keys = []
-    for number, line in enumerate(read_prompt(os.path.expanduser(file)).split("\n"), 1):  # noqa: PTH111
+    for number, line in enumerate(read_prompt(file).split("\n"), 1):
         keys += _keys_on(_COMMENT.split(line, maxsplit=1)[0].strip(), f"{file}: line {number}")
     return keys
 

@@ -82,7 +82,7 @@ def line_editor() -> PromptSession[str]:
     @keys.add("enter")
     def send_or_go_on(event: KeyPressEvent) -> None:
         buffer, text = event.current_buffer, event.current_buffer.text
-        is_quoted = text.startswith(_QUOTES) and text.count(_QUOTES) == 1
+        is_quoted = text.removeprefix("/system ").startswith(_QUOTES) and text.count(_QUOTES) == 1
         # Keys that are already waiting were pasted: during an answer, or in a terminal that marks no paste.
         waiting = event.key_processor.input_queue
         is_pasted = any(key.data.strip() for key in waiting if key.key != Keys.CPRResponse)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.formats.io.files import decode_text
+from pipe.settings.parsers import file_path
 from pipe.text.tokenizer.tokenizer import MAX_TEXT_BYTES
 from pipe.units import format_size
 
@@ -158,7 +159,7 @@ def _read(file: str | None) -> tuple[str, bytes]:
         if file is None:
             content = read_input(MAX_TEXT_BYTES)
         else:
-            with Path(file).open("rb") as stream:  # may be a pipe, so its size is unknown
+            with file_path(file, "a flag").open("rb") as stream:  # may be a pipe, so its size is unknown
                 content = stream.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror}") from None

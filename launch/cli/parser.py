@@ -89,16 +89,20 @@ def build_parser(chosen: str) -> tuple[Parser, dict[str, Parser]]:
 def _take_question(parser: Parser, arguments: argparse.Namespace) -> None:
     """Makes the prompt of the word after MODEL, which is the first word where a flag names the model."""
     is_named = (arguments.model_flag, arguments.hf_repo) != (None, None)
-    if arguments.question is None and is_named and arguments.model and not _is_a_model(arguments.model):
-        arguments.model, arguments.question = None, arguments.model
+    word = arguments.model
+    is_text = word and (not _is_a_model(word) if is_named else arguments.plan and _is_a_sentence(word))
+    if arguments.question is None and is_text:
+        arguments.model, arguments.question = None, word
     if arguments.question is not None:
+        if re.fullmatch(r"\S*\.gguf", arguments.question, re.IGNORECASE):  # as from a glob
+            parser.error(f"two models are named, the second as {arguments.question}")
         if (arguments.prompt, arguments.file) != (None, None):
             parser.error("a word follows MODEL, but -p or -f gives the prompt; quote a value that has spaces")
         arguments.prompt = arguments.question
 
 
 def _is_a_model(word: str) -> bool:
-    return bool(re.fullmatch(r"\S*/\S*|.*\.gguf", word, re.IGNORECASE))
+    return bool(re.fullmatch(r"[^\s?]*/[^\s?]*|.*\.gguf", word, re.IGNORECASE))
 
 
 def _check_draft(parser: Parser, draft: str | None) -> None:

@@ -71,7 +71,10 @@ def find_stored(name: str, models: Sequence[StoredModel]) -> StoredModel:
 def _short_names(model: StoredModel) -> set[str]:
     if not model.repo:
         return set()
-    names = {model.name, model.name.partition(":")[0], model.repo.name}
+    repo, _, choice = model.name.partition(":")
+    names = {model.name, repo, model.repo.name}
+    if model.kind == "unfinished" and choice:
+        names.add(f"{repo}:{Candidate.of(choice).quant}")
     return {each.lower() for name in names for each in (name, name.partition("/")[2])}
 
 
@@ -94,11 +97,9 @@ def _downloads(repo: HubRepo) -> Iterator[StoredModel]:
             at = store.revision_of(own, model) or HubRepo(repo.name, own[0].commit[:_SHORT_COMMIT])
             files = set(map(content_of, _files(own, model)))
             files.update(unfinished.pop(model, ()) if is_own and at == repo else ())  # of an update
-            if model == SAFETENSORS:  # the experts of an SDNQ checkpoint, as they are paged
-                files.update(path for each in own for path in entry_folder(each.folder).glob("*.bin"))
             remove = partial(_remove_download, repo, model, own, files) if is_own else None
             kind = "safetensors" if model == SAFETENSORS else "GGUF"
-            yield StoredModel(_name(at, model), kind, tuple(files), remove, at)
+            yield StoredModel(_name(at, model), kind, (*files, *_paged_experts(own, model)), remove, at)
     for model, paths in unfinished.items():
         remove = partial(_remove_download, repo, model, [s for s in snapshots if not s.holds(model)], paths)
         name = str(repo) if model == SAFETENSORS else f"{repo}:{model}"
@@ -112,6 +113,12 @@ def _model_of(name: str) -> str:
 
 def _files(snapshots: Iterable[HubSnapshot], model: str) -> list[Path]:
     return [each.folder / name for each in snapshots for name in each.names if _model_of(name) == model]
+
+
+def _paged_experts(snapshots: Iterable[HubSnapshot], model: str) -> list[Path]:
+    """Returns the files in pipe's own cache from which an SDNQ checkpoint's experts are paged."""
+    folders = [entry_folder(each.folder) for each in snapshots if model == SAFETENSORS]
+    return [path for folder in folders for path in folder.glob("*.bin")]
 
 
 def _name(repo: HubRepo, model: str) -> str:
@@ -145,16 +152,15 @@ def _remove_conversion(path: Path) -> None:
 def _remove_download(
     repo: HubRepo, model: str, snapshots: Sequence[HubSnapshot], contents: Collection[Path]
 ) -> None:
-    """Removes a model from these snapshots, and the `contents` that pipe made and nothing else links to."""
-    folder, fetched = store.storage_folder(repo), fetched_files(repo)
-    own = {path for path in contents if path in fetched or not path.is_relative_to(folder)}
+    """Removes a model from these snapshots, and the `contents` that pipe fetched and nothing links to."""
+    own = fetched_files(repo).keys() & contents
     for path in own:
         _refuse_busy(repo, path)
     for link in _files(snapshots, model):
         if content_of(link) in own:
             link.unlink()
     linked = {content_of(each.folder / name) for each in store.all_snapshots(repo) for name in each.names}
-    for path in own - linked:
+    for path in (*own - linked, *_paged_experts(snapshots, model)):
         path.unlink(missing_ok=True)
     store.forget(repo, model, {each.commit for each in snapshots})
 

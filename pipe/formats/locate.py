@@ -84,7 +84,7 @@ def update_model(model: str | None, check: Check | None = None) -> None:
         update_conversion(repo, choice)
     store.remember(repo, choice, file)
     if copy := store.cached_copy(repo, file):
-        log.info("%s is up to date, at commit %s", repo, copy.commit)
+        log.info("%s is at its newest commit, %s", repo, copy.commit)
 
 
 def pinned_name(model: str, checkpoint: Checkpoint) -> str:

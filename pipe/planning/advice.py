@@ -82,7 +82,7 @@ class Advisor:
         yield from self._more_ram()
         yield from self._other_gpus()
         if settings.manual.places_anything:
-            yield Change("leaving the placement to the planner", (), {"manual": Manual()})
+            yield Change("leaving out the flags that place layers and experts", (), {"manual": Manual()})
         if not plan.fits:
             return
         if _pages(plan) and machine.disk_speed(0) < _FAST_DISK:

@@ -84,7 +84,8 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
         yield from (f"{host.name}: {each}" if host.name else each for each in host.survey.warnings())
     if placement.overflow:
         first, gpus = plan.stages[-placement.overflow].layers[0], plan.stages[: -placement.overflow]
-        even = " even without routed experts" if placement.catalog.moe_layers else ""
+        sheds_experts = placement.catalog.moe_layers and not machine.settings.manual.places_anything
+        even = " even without routed experts" if sheds_experts else ""
         hint = ""
         if max(stage.limit_bytes for stage in gpus) > _MUCH_LARGER * gpus[-1].limit_bytes:
             hint = ". The last card also needs room for the output, so try the largest last in --devices"
@@ -187,7 +188,7 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
         yield f"only {format_size(free)} is free, so the budget counts on ZFS to shrink its cache"
     if settings.ram is not None and settings.ram > most:
         outcome = "so this plan is for another machine" if settings.imagine else "so that is the budget"
-        if machine.is_elsewhere(host) and not settings.threads:
+        if settings.imagine and not settings.threads:
             outcome += f", with this one's {machine.cores(host)} core(s) unless -t gives its own"
         yield f"--ram is more than the {format_size(most)} free, {outcome}"
     if settings.direct_io and files.direct_refusal:

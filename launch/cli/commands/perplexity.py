@@ -48,9 +48,9 @@ def execute(arguments: Namespace) -> None:
         raise InputError(f"--chunks must be at least 1, or -1 for all, not {arguments.chunks}")
     if asked.asks_for_drafts:
         raise InputError("pipe perplexity generates nothing, so it takes no drafts")
-    if arguments.file is None and sys.stdin and sys.stdin.isatty():
+    is_typed = arguments.file is None and sys.stdin and sys.stdin.isatty()
+    if is_typed or not (text := read_prompt(arguments.file)):
         raise InputError("there is no text: give -f FILE")
-    text = read_prompt(arguments.file)
     settings = replace(
         asked,
         context=length + 1,  # a prompt must leave room for a token
@@ -89,7 +89,7 @@ def execute(arguments: Namespace) -> None:
 def _planned(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan]:
     checkpoint, plan = plan_model(model, settings)
     plan.require_fit()
-    return checkpoint, plan
+    return checkpoint, replace(plan, context_note="")  # a longer context would be another measure
 
 
 def _chunks(checkpoint: Checkpoint, text: str, length: int) -> list[list[int]]:

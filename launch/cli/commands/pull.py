@@ -12,8 +12,8 @@ from pipe.units import format_size
 
 
 def execute(arguments: Namespace) -> None:
-    repo = parse_source(name := arguments.model)[0]
-    if not isinstance(repo, HubRepo):
+    name = arguments.model
+    if "/" not in name or not isinstance(repo := parse_source(name)[0], HubRepo):
         raise InputError(f"{name}: pull takes a hub name, such as org/repo:Q4_K_M, and not a path")
     update_model(name, check_runnable)
     open_model(name, check_runnable)

@@ -11,7 +11,7 @@ from typing import NoReturn
 from launch.cli.flags.llama_cpp import foreign_flags
 from launch.cli.flags.variables import words_from
 from pipe.errors import InputError
-from pipe.settings.parsers import SWITCH_WORDS
+from pipe.settings.parsers import SWITCH_WORDS, file_path
 
 _Sorted = tuple[list[str], list[str], list[str]]  # flags with their values, positional words, and notes
 
@@ -99,6 +99,8 @@ class Parser(ArgumentParser):
 
         if in_file:
             raise InputError(f"a file of flags may not name another, as @{name[:80]} does")
+        if not os.path.lexists(file_path(name, "@")):
+            self.error(f"@{name[:80]}: no such file of flags{self.prompt_hint}")
         words = words_in(name)
         try:
             return self._attach_values(deque(words), in_file=True)

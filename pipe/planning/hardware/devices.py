@@ -63,7 +63,7 @@ def _parse_device(entry: str) -> Device:
     if not match:
         raise InputError(
             f"--devices: {entry.strip()[:80]!r} is not a device. "
-            "Write cpu or cuda:N for each stage, with commas between, as in cuda:0,cuda:1"
+            "Write cpu or cuda:N for each stage, with commas between, as in cuda:0,cuda:1=rtx3090"
         )
     name = "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
     if name != "cpu" and (model := gpu_model_named(size)):

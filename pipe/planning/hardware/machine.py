@@ -67,22 +67,18 @@ class Machine:
             return own.default_budget
         return ram if self.settings.imagine else min(ram, own.most_bytes)
 
-    def is_elsewhere(self, host: int) -> bool:
-        """Says whether the plan is for other hardware than this host has."""
-        return self.settings.imagine and (
-            self._has_other_parts or self.budget(host) > self.hosts[host].most_bytes
-        )
-
     @cached_property
-    def _has_other_parts(self) -> bool:
+    def _described_cores(self) -> int | None:
+        """Returns -t, if the flags describe any other part of a machine too."""
         settings = self.settings
+        if not (settings.imagine and settings.threads):
+            return None
         gpus = [device for device in parse_devices(settings.devices) if device.name != "cpu"]
-        speeds = settings.ram_speed, settings.pcie_speed, settings.disk_speed
-        return any(speeds) or any(site.imagined for site in self.sites(gpus))
+        parts = settings.ram, settings.ram_speed, settings.pcie_speed, settings.disk_speed
+        return settings.threads if any(parts) or any(site.imagined for site in self.sites(gpus)) else None
 
     def cores(self, host: int) -> int:
-        """Returns a host's cores. For a machine that is not here, -t tells how many."""
-        return max(self.hosts[host].cores, (self.is_elsewhere(host) and self.settings.threads) or 1)
+        return max(self.hosts[host].cores, self._described_cores or 1)
 
     def measured_rates(self, host: int) -> CpuRates | None:
         """Returns what was measured of a host, unless -t describes a CPU with more cores."""
@@ -92,7 +88,8 @@ class Machine:
         cores = self.cores(host)
         rates = self.measured_rates(host) or CpuRates.assumed(cores, self.hosts[host].instruction_set)
         if given := self.settings.ram_speed:
-            return rates._replace(ram_bytes=given, core_bytes=max(rates.core_bytes, given / cores))
+            per_core = given / (self._described_cores or cores)
+            return rates._replace(ram_bytes=given, core_bytes=max(rates.core_bytes, per_core))
         return rates
 
     def cpu_speed(self, host: int, threads: int) -> Speed:
@@ -207,4 +204,4 @@ def this_host(settings: Settings, checkpoint: Checkpoint) -> Host:
     if measures := settings.imagine or bool(host.survey.gpus):
         room = min(settings.ram or host.free_bytes, host.free_bytes) // 2
         host = replace(host, rates=host.rates or cpu_rates(host.cores, host.total_bytes, room))
-    return replace(host, files=files_of(checkpoint, measures=measures))
+    return replace(host, files=files_of(checkpoint, measures=measures and not settings.disk_speed))

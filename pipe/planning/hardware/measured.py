@@ -25,6 +25,8 @@ _LEAST_RAM_BYTES = 128 << 20  # less would lie in a large L3 cache
 _SCRATCH_BYTES = 64 << 20
 _BUSY_PERCENT, _WATCHED_SECONDS = 25, 0.2
 
+_while_busy: dict[Path, list[float]] = {}  # so that all plans of one command agree
+
 log = logging.getLogger("pipe")
 
 
@@ -36,6 +38,7 @@ def cpu_name() -> str:
 
 
 def forget_speeds() -> None:
+    _while_busy.clear()
     for path in _folder().glob("*"):
         path.unlink(missing_ok=True)
 
@@ -79,7 +82,7 @@ def _is_solid(status: os.stat_result) -> bool:
 
 
 def _once(what: str, key: object, count: int, measure: Callable[[], list[float]] | bool) -> list[float]:
-    """Returns `count` figures, or none. Those of a busy machine are not kept."""
+    """Returns `count` figures, or none. Those of a busy machine end with the process."""
     if os.environ.get(SWITCH) == "0":
         return []
     path = _folder() / digest(ascii(key))
@@ -87,13 +90,15 @@ def _once(what: str, key: object, count: int, measure: Callable[[], list[float]]
         kept = [float(each) for each in json.loads(path.read_bytes())]
         if len(kept) == count and all(1 < each < 1e16 for each in kept):
             return kept
-    figures: list[float] = []
-    if callable(measure):
+    figures = _while_busy.get(path, [])
+    if callable(measure) and not figures:
         is_busy = psutil.cpu_percent(_WATCHED_SECONDS) > _BUSY_PERCENT
         with suppress(OSError, InputError):  # a file system may refuse direct reads, and a cache any write
             if figures := measure():
                 log.info("measured %s%s", what, ", but only for now: the machine is busy" * is_busy)
-            if figures and not is_busy:
+            if is_busy:
+                _while_busy[path] = figures
+            elif figures:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, json.dumps(figures).encode())
     return figures

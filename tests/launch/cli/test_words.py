@@ -26,6 +26,7 @@ WORDS = ["-m", "my model.gguf", "-c", "32k", "--api-key", "a#b", "-ot", r"blk\.1
         (["a.gguf", "-n", "4", "Why?"], "a.gguf"),
         (["-m", "a.gguf", "Why?"], "a.gguf"),
         (["Why?", "-hf", "org/repo"], "hf://org/repo"),
+        (["--plan", "saved.json", "Why?"], None),
     ],
 )
 def test_the_word_after_the_model_is_the_prompt(words, model):
@@ -33,6 +34,13 @@ def test_the_word_after_the_model_is_the_prompt(words, model):
     assert (arguments.model, arguments.prompt) == (model, "Why?")
     with pytest.raises(InputError, match="-p or -f gives the prompt"):
         parse_arguments(["run", *words, "-p", "Hi"])
+
+
+def test_a_second_model_or_a_mention_is_no_prompt():
+    with pytest.raises(InputError, match="two models are named"):
+        parse_arguments(["run", "a.gguf", "b.gguf"])
+    with pytest.raises(InputError, match=r"no such file of flags.*goes after -p"):
+        parse_arguments(["run", "a.gguf", "@bob said hi"])
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

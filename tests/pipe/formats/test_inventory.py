@@ -102,8 +102,19 @@ def test_an_unfinished_download_is_removed_unless_it_is_under_way(hub):
     with model.files[0].open("rb") as file, pytest.raises(InputError, match="another process"):
         fcntl.flock(file, fcntl.LOCK_EX)
         model.remove()
-    remove("repo")
+    remove("repo:Q4_K_M")
     assert files_in(constants.HF_HUB_CACHE) == []
+
+
+def test_a_users_file_stays_even_if_a_snapshot_links_to_it(hub, folder, cache, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    open_model("org/repo")
+    (snapshot,) = Path(constants.HF_HUB_CACHE).glob("models--org--repo/snapshots/*")
+    (own := tmp_path / "mine.jinja").write_text("mine")
+    (snapshot / "chat_template.jinja").unlink(missing_ok=True)
+    (snapshot / "chat_template.jinja").symlink_to(own)
+    find_stored("org/repo", stored_models()).remove()
+    assert own.read_text() == "mine" and not (snapshot / "model.safetensors").exists()
 
 
 def test_a_checkpoint_and_its_conversions_go_one_by_one(hub, folder, cache):

@@ -96,6 +96,11 @@ def test_threads_count_whenever_the_machine_is_imagined(plan):
         rates(plan("--devices cuda:0=3GiB"))["RAM"] == rates(here := plan("-t 8"))["RAM"] == (10, "measured")
     )
     assert speeds(here.estimate) == speeds(plan("").estimate)
+    assert speeds(plan("-t 8 --ram 12GiB").estimate) == speeds(plan("-t 8 --ram 32GiB").estimate)
+    many = replace(HERE, cores=16)
+    assert speeds(plan(flags := "-t 2 --ram-speed 100GB/s", machine=many).estimate) == speeds(
+        plan(flags).estimate
+    )
 
 
 @pytest.mark.parametrize("flags", ["--ram 2GiB -t 8", "--devices cuda:0=3GiB --ram 2GiB", "--ram 200MiB"])
@@ -143,7 +148,10 @@ def test_speeds_are_measured_once_unless_the_machine_is_busy(moe, tmp_path, monk
         return make_plan(moe, Settings(devices="cpu", imagine=imagine)).rates
 
     assert {each.source for each in rates_at(0, imagine=False)} == {"assumed"}
-    busy, first = rates_at(100), rates_at(0)
+    busy = rates_at(100)
+    assert rates_at(100) == busy and not list(tmp_path.glob("speeds-v1/*"))
+    measured.forget_speeds()
+    first = rates_at(0)
     assert busy[0] != first[0] and first[0].source == "measured"
     assert rates_at(100) == rates_at(0, imagine=False) == first
     for kept in (tmp_path / "speeds-v1").iterdir():
