@@ -1,4 +1,4 @@
-"""This times how fast the CPU reads RAM, and how fast the kernels multiply on one core."""
+"""This times how fast the CPU reads RAM, and how fast the kernels multiply."""
 
 import os
 import time
@@ -16,7 +16,8 @@ from pipe.native.loader import load_kernels
 READ_BYTES = 512 << 20  # well past the caches
 _STREAMS = (1, 2, 4, 8)  # a core reads faster from several places at once; how many is best differs
 _ROUNDS = 3
-_TOKENS, _WIDTH, _MATMULS = 128, 2048, 6
+_TOKENS, _WIDTH = 512, 2048
+_MATMUL_SECONDS = 0.4  # a core's speed swings from one moment to the next
 
 
 def physical_cores(root: Path = Path("/")) -> list[set[int]]:
@@ -51,21 +52,18 @@ def memory_bandwidth(threads: int, size: int = READ_BYTES) -> float:
         return share * threads / min(map(seconds, _STREAMS * _ROUNDS))
 
 
-def multiply_adds_per_second(weight_type: str) -> float:
-    """Returns the best rate of one core in a prefill's matmul with weights of this type."""
+def multiply_adds_per_second(weight_type: str, threads: int) -> float:
+    """Returns the rate that each of so many threads keeps up in a prefill's matmul of this weight type."""
     kernels = load_kernels()
-    weights, workspace = aligned_bytes(quant_type(weight_type).nbytes(_WIDTH**2)), aligned_bytes(1 << 20)
+    weights = aligned_bytes(quant_type(weight_type).nbytes(_WIDTH**2))
     weights.fill(0x3C)  # as a float16, about 1: no slow subnormal numbers
     floats = aligned_bytes(4 * _TOKENS * 2 * _WIDTH).view(np.float32)
     floats.fill(1)
-    matmul, threads = kernels.Segment(), kernels.ThreadPool(1)
-    matrix = kernels.Matrix(weight_type, weights, None, 1, _WIDTH, _WIDTH)
+    matmul, matrix = kernels.Segment(), kernels.Matrix(weight_type, weights, None, 1, _WIDTH, _WIDTH)
     matmul.linears([kernels.Value(_WIDTH, _WIDTH)], kernels.Value(0, _WIDTH), [matrix])
-    runner = kernels.Runner(threads, floats, workspace)
-
-    def seconds() -> float:
-        started = time.perf_counter()
+    runner = kernels.Runner(kernels.ThreadPool(threads), floats, aligned_bytes(floats.nbytes))
+    ends = [time.perf_counter()]
+    while ends[-1] < ends[0] + _MATMUL_SECONDS:
         matmul.run(runner, kernels.Batch(_TOKENS))
-        return time.perf_counter() - started
-
-    return _TOKENS * _WIDTH**2 / min(seconds() for _ in range(_MATMULS))
+        ends.append(time.perf_counter())
+    return _TOKENS * _WIDTH**2 / threads / float(np.median(np.diff(ends)))

@@ -9,7 +9,7 @@ from pipe.backends.cuda.device.discovery import Gpu
 from pipe.backends.cuda.jit.kernel_names import TOKEN_TILE
 from pipe.backends.cuda.launches.shapes import DECODE_ROWS, MATMUL_ROWS, MMA_TOKENS, long_bucket
 from pipe.backends.cuda.sizes import USES_TO_COPY_AHEAD
-from pipe.planning.cost.hit_curve import PROFILED
+from pipe.planning.cost.hit_curve import ADAPTIVE
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload
 from pipe.units import round_up
 
@@ -219,7 +219,7 @@ class StageCost:
             own = replace(own, per_token=own.per_token + pooled.used(1 - colder).per_token)
             pooled, on_disk = pooled.used(colder), on_disk.used(colder)
         if self.cache_share < 1:
-            on_disk = on_disk.used(PROFILED.misses(self.cache_share) / (1 - self.cache_share))
+            on_disk = on_disk.used(ADAPTIVE.misses(self.cache_share) / (1 - self.cache_share))
         return DividedExperts(own, pooled, on_disk)
 
     def times(self, rows: int, sequences: int, context: int) -> Times:

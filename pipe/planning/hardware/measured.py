@@ -48,7 +48,7 @@ def cpu_rates(cores: int, total_bytes: int, room_bytes: int) -> CpuRates | None:
 
     def measure() -> list[float]:
         reads = [memory_bandwidth(threads, min(READ_BYTES, room_bytes)) for threads in (1, cores)]
-        return [*reads, multiply_adds_per_second("Q4_K"), multiply_adds_per_second("F16")]
+        return [*reads, *(multiply_adds_per_second(each, cores) for each in ("Q4_K", "F16"))]
 
     key = cpu_name(), cores, total_bytes >> 30, instruction_set()
     found = _once("RAM and the CPU", key, len(CpuRates._fields), room_bytes >= _LEAST_RAM_BYTES and measure)

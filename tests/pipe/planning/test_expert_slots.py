@@ -142,7 +142,7 @@ def test_the_text_and_the_json_tell_vram_hits_ram_hits_and_disk_reads_apart(plan
     found = plan(2 * GIB, ram=3 * GIB)
     hits, text = found.to_json()["estimate"]["hits"], describe(found)
     assert min(hits.values()) > 0.05 and sum(hits.values()) == pytest.approx(1)
-    assert hits["disk"] == pytest.approx((1 - hits["vram"]) * PROFILED.misses(found.cache_on(0).share))
+    assert hits["disk"] == pytest.approx((1 - hits["vram"]) * ADAPTIVE.misses(found.cache_on(0).share))
     assert f"{hits['vram']:.0%} VRAM hits, {hits['ram']:.0%} RAM hits, {hits['disk']:.0%} disk reads" in text
     assert text.count("experts of layer") == 1 and "--freeze-experts" in text
     assert "--freeze-experts" not in describe(plan(2 * GIB, freeze_experts=True))
