@@ -59,7 +59,7 @@ class Coordinator:
         self._dispatcher = Dispatcher(plan, self._drafter)
         self._watchers: list[Callable[[BatchTiming], None]] = []
         self._cancelled: deque[RequestState] = deque()
-        self._constraints = ThreadPoolExecutor(_CONSTRAINT_THREADS, "pipe-constraint")
+        self._helpers = ThreadPoolExecutor(_CONSTRAINT_THREADS, "pipe-helper")
         self._lock, self._delivering = threading.Lock(), threading.Lock()
         self._threads: list[threading.Thread] = []
         with self._lock:
@@ -95,6 +95,8 @@ class Coordinator:
                 request.check(self.plan.context, plan.vocab_size)
             self._dispatcher.add(state)
             self._feed()
+            if self._dispatcher.outbox:  # that its prompt has started
+                self._helpers.submit(self._deliver)
         return partial(self._cancel, state)
 
     def generate(self, request: Request, on_prefill: OnPrefill | None = None) -> Generator[Token, None, None]:
@@ -172,7 +174,7 @@ class Coordinator:
             self.failure = PipelineError(cause)
             self._hang_up()
             self._dispatcher.end_all(cause)
-        self._constraints.shutdown(wait=False, cancel_futures=True)
+        self._helpers.shutdown(wait=False, cancel_futures=True)
         if self._drafter:
             self._drafter.stop()
         self._deliver()
@@ -235,7 +237,7 @@ class Coordinator:
     def _feed(self) -> None:
         """Starts the masks that are due and sends the micro-batches that can go. The lock must be held."""
         while self._dispatcher.masks_due:
-            self._constraints.submit(self._advance_constraint, *self._dispatcher.masks_due.popleft())
+            self._helpers.submit(self._advance_constraint, *self._dispatcher.masks_due.popleft())
         while self._cancelled:
             self._dispatcher.end(self._cancelled.popleft())
         if self._links:

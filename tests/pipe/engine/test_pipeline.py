@@ -1,5 +1,6 @@
 """The coordinator and its stages as threads, on a small MoE with random weights."""
 
+import queue
 import threading
 
 import gguf
@@ -148,6 +149,16 @@ def test_a_failing_stage_is_named_and_all_threads_end(moe, monkeypatch):
             with pytest.raises(PipelineError, match=r"stage 0 \(cpu, layers 0-0\) failed: ZeroDivisionError"):
                 answer(coordinator, prompt=PROMPT)
     assert set(threading.enumerate()) <= before
+
+
+def test_a_prompt_reports_its_start_before_its_only_chunk_returns(moe, monkeypatch):
+    events, may_go_on, steps = queue.SimpleQueue(), threading.Event(), CpuBackend.steps
+    with start(moe, stages=1) as coordinator:
+        monkeypatch.setattr(CpuBackend, "steps", lambda *given: may_go_on.wait(60) and steps(*given))
+        coordinator.submit(Request(prompt=PROMPT, max_tokens=1), events.put, on_progress=events.put)
+        assert events.get(timeout=30)[:3] == (len(PROMPT), 0, 0)
+        may_go_on.set()
+        assert events.get(timeout=30)[:3] == (len(PROMPT), 0, len(PROMPT))
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])
