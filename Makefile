@@ -28,10 +28,10 @@ run: install
 test:
 	$(MAKE) --jobs --no-print-directory lint pytest BYTECODE=--no-compile
 
-# In CI, a test that lacks an oracle or a tool fails.
+# In CI, a test that lacks an oracle or a tool fails. The tests of clusters mostly wait, so two cores take three processes.
 pytest: $(VENV)/.installed $(VENV)/.dev tools $(OLD_SDNQ) $(OLD_RAY) $(CUTLASS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PIPE_SDNQ_OLD=$(abspath $(OLD_SDNQ)) PIPE_CUTLASS=$(abspath $(CUTLASS)) \
-		PIPE_RAY_OLD=$(abspath $(OLD_RAY)) $(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 2 --dist loadfile --no-loadscope-reorder
+		PIPE_RAY_OLD=$(abspath $(OLD_RAY)) $(BIN)/python -m pytest $(if $(CI),-p tests.support.skips) --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The suite builds a sample of the CUDA kernels. This builds each for each architecture.
 test-builds: $(VENV)/.installed $(VENV)/.dev

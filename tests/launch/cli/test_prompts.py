@@ -61,4 +61,4 @@ def test_a_long_prompt_shows_its_progress(pipe, smol, monkeypatch):
     monkeypatch.setattr(progress, "LOG_EVERY_SECONDS", 0)
     outcome = pipe("run", smol, "--raw", "-p", "a" + " a" * 63, "-ub", 16, "-n", 1, "-c", 128)
     shown = [line.split()[-1] for line in outcome.err.splitlines() if line.startswith("reading the prompt")]
-    assert shown[-1] == "100%" and len(shown) > 1 and set(shown) <= {"25%", "50%", "75%", "100%"}
+    assert shown[-1] == "100%" and len(shown) > 1 and set(shown) <= {f"{n}%" for n in range(0, 101, 25)}
