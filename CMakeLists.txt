@@ -17,6 +17,9 @@ find_package(nanobind CONFIG REQUIRED)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS pipe/native/*.cpp)
+# These take longest, so they start first and leave no core idle at the end.
+file(GLOB slowest pipe/native/quants/k_types.cpp pipe/native/matmul/gemm.cpp)
+list(PREPEND sources ${slowest})
 # The bindings only pass calls on, and optimizing their templates takes long.
 file(GLOB bindings pipe/native/bindings/*.cpp)
 set_source_files_properties(${bindings} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
@@ -53,6 +56,9 @@ if(EMULATED_INTRINSICS)
     list(APPEND emulated_avx512 ${avx2})
   endif()
   set(emulated_avx512_vnni ${emulated_avx512} -D__AVX512VNNI__)
+  if(features MATCHES "avx512bw")
+    set(emulated_avx512 ${avx512} -O1)  # the real instructions build and run faster
+  endif()
   set(instruction_sets emulated_avx512 emulated_avx512_vnni)
 # A checkout needs only the kernels that its own processor would run, and those build in half the time.
 elseif(SKBUILD_STATE STREQUAL "editable")

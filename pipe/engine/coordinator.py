@@ -30,7 +30,7 @@ from pipe.protocol.messages import (
 from pipe.protocol.request import Prefill, Request, Token
 from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 
-_CONSTRAINT_THREADS = 32  # started on demand; so many slow constraints would delay the other constrained ones
+_HELPER_THREADS = 32  # started on demand; so many slow constraints would delay the other constrained ones
 
 MOST_SAVING_SECONDS, _SAVING_POLL_SECONDS = 10.0, 0.01  # at closing, for --cache-dir
 
@@ -59,7 +59,7 @@ class Coordinator:
         self._dispatcher = Dispatcher(plan, self._drafter)
         self._watchers: list[Callable[[BatchTiming], None]] = []
         self._cancelled: deque[RequestState] = deque()
-        self._helpers = ThreadPoolExecutor(_CONSTRAINT_THREADS, "pipe-helper")
+        self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "pipe-helper")
         self._lock, self._delivering = threading.Lock(), threading.Lock()
         self._threads: list[threading.Thread] = []
         with self._lock:
