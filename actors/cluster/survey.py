@@ -30,14 +30,16 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
     left_out = {node.name: request.banned[node.id] for node in nodes if node.id in request.banned}
     nodes = [node for node in nodes if node.id not in request.banned]
+    # Before the scouts start: Ray may fail either of two runtime environments that unpack one wheel at once.
+    with_gpus = [node for node in nodes if request.gpus and node.id not in request.in_use]
+    gpus = {node.id: reservation.free_gpus(node, int(free[node.id]["GPU"])) for node in with_gpus}
     members = [_scout(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
     earlier, secret = {host.node: host for host in request.earlier}, Network().secret
     for node, member in zip(nodes, members, strict=True):
-        has_gpus = request.gpus and node.id not in request.in_use
-        gpus = reservation.free_gpus(node, int(free[node.id]["GPU"])) if has_gpus else {}
         model = request.model and (request.own_model if node.is_home else request.model)
         peers = (node.address, secret) if len(nodes) > 1 else None
-        group.load(member, scout.survey_node, model, request.stamps.get(node.name, ()), gpus, peers)
+        stamps = request.stamps.get(node.name, ())
+        group.load(member, scout.survey_node, model, stamps, gpus.get(node.id, {}), peers)
     group.until(lambda: all(member.result or member.failure for member in members))
     found = _with_the_same_model(members, request)
     for member in set(members) - found.keys():
