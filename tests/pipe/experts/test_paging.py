@@ -182,6 +182,7 @@ def test_a_file_that_changes_mid_run_fails_requests_until_it_is_put_back(tmp_pat
         with pytest.raises(UnreadableWeights, match=r"model\.gguf was changed while in use"):
             answer(coordinator, **REQUEST)
         assert answer(coordinator, **short) == before  # its experts were read before
+        coordinator.experts.table.wait_for_loads()  # a damaged one would fail the next request too
         checkpoint.path.write_bytes(content)
         assert answer(coordinator, **REQUEST) == expected
 
