@@ -37,7 +37,7 @@ class Evaluator:
         """Returns one row of logits per token, feeding `chunk` tokens at a time."""
         outputs = []
         for start in range(0, len(tokens), chunk):
-            batch = [Chunk(list(tokens[start : start + chunk]), start, self._tables)]
+            batch = [Chunk.of(tokens, start, start + chunk, self._tables)]
             streams: list[Rows] = []
             for backend in self._backends:
                 streams = forward(backend, batch, streams)

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pipe.backends.backend import Backend, Footprint, OnLoaded, Storage
 from pipe.backends.cpu import sizes as cpu_sizes
 from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import torch_device
 from pipe.backends.torch import sizes as torch_sizes
+from pipe.errors import InputError
+from pipe.formats.io.reads import read_into
 from pipe.program.batch import Capacity
-from pipe.program.ops import Experts
+from pipe.program.ops import Embed, Experts, Route
 from pipe.program.program import Program
 
 
@@ -42,6 +46,7 @@ def open_backend(
     storage: Storage,
     gpu: str = "",
 ) -> Backend:
+    _check_given_experts(program)
     which = _which(device, gpu)
     if name == "cuda":
         from pipe.backends.cuda.loading import open_on_gpu
@@ -55,6 +60,20 @@ def open_backend(
     from pipe.backends.cpu.backend import CpuBackend
 
     return CpuBackend(program, capacity, threads, on_loaded, storage)
+
+
+def _check_given_experts(program: Program) -> None:
+    """Refuses a table of experts by token id that names one which does not exist."""
+    counts = {op.chosen: op.logits.width for op in program.body.ops if isinstance(op, Route)}
+    for op in program.body.ops:
+        if isinstance(op, Embed) and (count := counts.get(op.out)):
+            read_into(op.table, experts := np.empty(op.table.shape, "<i4"))
+            if len(wrong := np.argwhere((experts < 0) | (experts >= count))):
+                token, rank = wrong[0]
+                raise InputError(
+                    f"{op.table.path}: {op.table.name} gives token {token} the expert {experts[token, rank]}, "
+                    f"but there are only those from 0 to {count - 1}"
+                )
 
 
 def _which(device: str, gpu: str) -> int | str:

@@ -1,5 +1,6 @@
 """This module reads an architecture's own metadata, with range checks."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -24,7 +25,7 @@ class ModelHeader:
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT) -> int:
         name = self._prefix + key
         if self.is_list(key):  # some writers repeat a value for each layer
-            value, *others = self._integers(key, max(len(self._checkpoint.metadata[name]), 1))
+            value, *others = self.integers(key, max(len(self._checkpoint.metadata[name]), 1))
             if set(others) - {value}:
                 raise self.error(f"{name} differs by layer, which this architecture does not support")
         elif default is None:
@@ -37,9 +38,16 @@ class ModelHeader:
 
     def counts(self, key: str, layers: int) -> list[int]:
         """Returns a count for each layer. One number stands for all layers."""
-        values = self._integers(key, layers)
+        values = self.integers(key, layers)
         if not 1 <= min(values) <= max(values) <= MAX_COUNT:
             raise self.error(f"{self._prefix}{key} must be from 1 to {MAX_COUNT} for each layer")
+        return values
+
+    def integers(self, key: str, layers: int, most: float = math.inf) -> list[int]:
+        """Returns a whole number for each layer, or for each of anything else. One number stands for all."""
+        values = self._each_layer(key, layers, None, (int,), "a whole number, from 0 up,")
+        if max(values) > most:
+            raise self.error(f"{self._prefix}{key} holds {max(values)}, but the most is {most}")
         return values
 
     def flags(self, key: str, layers: int) -> list[bool]:
@@ -99,9 +107,6 @@ class ModelHeader:
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._checkpoint.path}: {cause}")
-
-    def _integers(self, key: str, layers: int) -> list[int]:
-        return self._each_layer(key, layers, None, (int,), "a whole number, from 0 up,")
 
     def _each_layer(
         self, key: str, layers: int, default: Any, types: tuple[type, ...], kind: str

@@ -25,7 +25,7 @@ class Model(ABC):
         self.vocab_size = self.header.rows("token_embd.weight")
         blocks = self.header.count("block_count", most=MAX_LAYERS)
         # The last blocks may be drafts of later tokens, which the logits do not depend on.
-        self.layer_count = blocks - self.header.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.layer_count = blocks - self.count_draft_blocks(blocks)
         self._draft_prefixes = tuple(f"blk.{block}." for block in range(self.layer_count, blocks))
         self.trained_context = read_trained_context(self.header, rope)
         self.rope_scaling = read_scaling(self.header, rope)
@@ -35,6 +35,9 @@ class Model(ABC):
             raise self.header.error("its attention is not causal, so it embeds text and cannot continue it")
         if key := next((key for key in checkpoint.metadata if key.startswith("prism.hadamard.")), None):
             raise self.header.error(f"it has {key}: Prism's rotated weights are not supported")
+
+    def count_draft_blocks(self, blocks: int) -> int:
+        return self.header.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
 
     def widths_before(self, layer: int) -> tuple[int, ...]:
         """Returns the widths of the streams that a layer takes from the one before it.
@@ -53,13 +56,17 @@ class Model(ABC):
         return tensor_name.startswith(self._draft_prefixes)
 
     def embed(self, record: Recorder) -> Streams:
-        return (record.embed("token_embd", self.vocab_size, self.width),)
+        """Returns the first streams. Where there are several residual ones, each starts as the embedding."""
+        row = record.embed("token_embd", self.vocab_size, self.width)
+        return (record.repeat(row, self.widths_before(0)[0] // self.width),)
 
     @abstractmethod
     def layer(self, record: Recorder, index: int, streams: Streams) -> Streams: ...
 
     def head(self, record: Recorder, streams: Streams) -> Value:
-        x = record.norm(streams[0], "output_norm", self.epsilon)
+        return self.unembed(record, record.norm(streams[0], "output_norm", self.epsilon))
+
+    def unembed(self, record: Recorder, x: Value) -> Value:
         return record.linear(x, "output" if record.has("output") else "token_embd", self.vocab_size)
 
     def record(self, layers: range) -> Program:

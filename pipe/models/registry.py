@@ -4,14 +4,17 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.bailingmoe3 import BailingMoe3
 from pipe.models.deepseek2 import DeepSeek2
+from pipe.models.deepseek4 import DeepSeek4
 from pipe.models.gemma4 import Gemma4
 from pipe.models.glm4moe import Glm4Moe
+from pipe.models.glm5_next import Glm5Next
 from pipe.models.gpt_oss import GptOss
 from pipe.models.granite import Granite
 from pipe.models.llama import Llama
 from pipe.models.llama4 import Llama4
 from pipe.models.model import Model
 from pipe.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from pipe.models.qwen4exp import Qwen4Exp
 from pipe.models.qwen35 import Qwen35
 from pipe.settings.rope import RopeOverrides
 
@@ -23,9 +26,12 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
+    "qwen4exp": Qwen4Exp,
     "gpt-oss": GptOss,
     "deepseek2": DeepSeek2,
+    "deepseek4": DeepSeek4,
     "glm4moe": Glm4Moe,
+    "glm5-next": Glm5Next,
     "gemma4": Gemma4,
     "granite": Granite,
     "granitemoe": Granite,
@@ -44,7 +50,8 @@ def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Mod
             f"Supported: {', '.join(ARCHITECTURES)}"
         )
     model = ARCHITECTURES[checkpoint.architecture](checkpoint, rope or RopeOverrides())
-    used = {tensor.name for tensor in model.record(range(model.layer_count)).tensors}
+    program = model.record(range(model.layer_count))
+    used = {tensor.name for tensor in program.tensors} | {op.table.name for op in program.lookups_on_demand}
     # Skipping a tensor would give wrong text without a word.
     if unused := [name for name in checkpoint.tensors if name not in used and not model.skips(name)]:
         raise InputError(

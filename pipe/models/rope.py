@@ -29,8 +29,8 @@ class Rotation:
     score_gain: float = 1.0  # DeepSeek's YaRN scales whole scores, and not just their rotated part
     divisors: str | None = "rope_freqs"  # a tensor that the file may have
 
-    def angles(self, record: Recorder) -> Value:
-        return record.angles(self.frequencies, self.divisors, self.magnitude)
+    def angles(self, record: Recorder, step: int = 1) -> Value:
+        return record.angles(self.frequencies, self.divisors, self.magnitude, step)
 
 
 def read_window_rotation(header: ModelHeader, head_dim: int) -> Rotation:

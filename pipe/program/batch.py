@@ -1,11 +1,13 @@
 """These are the run-time arguments of a program."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipe.units import ceil_div
 
 BLOCK_TOKENS = 32  # positions in one block of the paged KV cache
+TOKENS_BEFORE = 7  # that a chunk brings along, for n-grams
 
 # The state groups. A sequence has a block table in each that its model uses.
 FULL, WINDOWED, RECURRENT = STATE_GROUPS = "full", "windowed", "recurrent"
@@ -40,6 +42,11 @@ class Chunk(NamedTuple):
     tokens: list[int]
     start: int  # the position of the first token
     tables: dict[str, list[int]]  # per state group, the blocks that hold the sequence up to its last token
+    before: Sequence[int] = ()  # the latest tokens before the first
+
+    @classmethod
+    def of(cls, sequence: Sequence[int], start: int, stop: int, tables: dict[str, list[int]]) -> "Chunk":
+        return cls(list(sequence[start:stop]), start, tables, sequence[max(start - TOKENS_BEFORE, 0) : start])
 
 
 @dataclass(frozen=True)

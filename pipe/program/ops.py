@@ -4,13 +4,18 @@ An op is plain data: it reads values and checkpoint tensors, and writes one new 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipe.formats.checkpoint import Matrices, Tensor
-from pipe.program.batch import FULL, RECURRENT, WINDOWED, Window
+from pipe.program.batch import BLOCK_TOKENS, FULL, RECURRENT, WINDOWED, Chunk, Window
+from pipe.program.ngrams import NgramHash
+from pipe.units import ceil_div
 
 Part = TypeVar("Part")
 
@@ -37,6 +42,7 @@ class Activation(IntEnum):
     GELU = 1  # min(gelu(g), limit) * v, with the tanh form of GELU
     SIGMOID = 2  # min(sigmoid(g), limit) * v
     SHIFTED_SWISH = 3  # h * sigmoid(1.702 * h) * (v + 1), where h = min(g, limit): gpt-oss
+    CAPPED_SILU = 4  # silu(min(g, limit)) * v
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,26 @@ class KvCache:
     def value_dim(self) -> int:
         return self.latent_dim or self.head_dim
 
+    @property
+    def block_rows(self) -> int:
+        return BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class SparseCache(KvCache):
+    """A sparse cache is read in scattered rows, so each row lies in one piece.
+
+    It has a row for each finished group of `ratio` tokens. That lies in the block of the group's last token,
+    so whatever shares, copies or parks a sequence's blocks takes the row along.
+    """
+
+    ratio: int = 1
+    name: str = ""  # tells a layer's caches apart
+
+    @property
+    def block_rows(self) -> int:
+        return ceil_div(BLOCK_TOKENS, self.ratio)
+
 
 @dataclass(frozen=True)
 class RecurrentState:
@@ -107,6 +133,11 @@ class SigmoidRouting:
     groups_used: int = 1
     normalize: bool = False  # divide the weights by their sum
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class RootSoftplusRouting(SigmoidRouting):
+    """This rule has sqrt(softplus(logit)) in place of the sigmoid."""
 
 
 @dataclass(frozen=True)
@@ -135,10 +166,25 @@ class Op:
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """This op looks up each token's row of a table."""
+    """This op looks up each token's row of a table, or the rows of its hashed n-grams side by side.
+
+    A segment's lookups come before its other ops.
+    """
 
     table: Tensor
-    on_demand: bool = False  # the table stays in the file
+    on_demand: bool = False  # the table stays in the file, as one of n-grams always does
+    ngrams: NgramHash | None = None
+    prefetches: int | None = None  # the rows are this offloaded layer's experts, whose reads start at once
+
+    @property
+    def rows_per_token(self) -> int:
+        return self.out.width // self.table.shape[1]
+
+    def rows(self, chunks: Sequence[Chunk]) -> NDArray[np.int64]:
+        """Returns the numbers of the rows that a micro-batch looks up, in order."""
+        if self.ngrams:
+            return self.ngrams.rows(chunks).ravel()
+        return np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
 
 
 @dataclass(frozen=True)
@@ -182,12 +228,73 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """This op is RMSNorm over each `span` columns of `x`, times any weight, which is as wide."""
+    """This op is RMSNorm over each `span` columns of `x`, times any weight, which is repeated to fit."""
 
     x: Value
     weight: Tensor | None
     epsilon: float
     span: int
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """This op is LayerNorm over the whole of `x`."""
+
+    x: Value
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class RootDot(Op):
+    """This op computes sign(d) * sqrt(max(|d|, 1e-6)), where d is each head's x . y / sqrt(head's width)."""
+
+    x: Value
+    y: Value
+
+
+@dataclass(frozen=True)
+class StreamWeights(Op):
+    """This op makes the weights of manifold-constrained hyper-connections (mHC), for `count` streams.
+
+    They are `count` for reading, then `count` for writing and a square mix, unless `out` ends before those.
+    Each part has its own scale in z = scale * logits / rms(x) + bias. They are sigmoid(z) + epsilon,
+    2 * sigmoid(z), and the softmax of each row, which Sinkhorn's `rounds` make doubly stochastic.
+    """
+
+    x: Value
+    logits: Value
+    scales: Tensor
+    bias: Tensor
+    count: int
+    rounds: int
+    epsilon: float
+    norm_epsilon: float
+
+
+@dataclass(frozen=True)
+class ReadStreams(Op):
+    """This op adds up the residual streams that lie side by side in `x`, by the weights of StreamWeights.
+
+    Without those it takes their mean, after multiplying them by the sigmoid of any `gates`.
+    """
+
+    x: Value
+    weights: Value | None
+    gates: Value | None
+
+
+@dataclass(frozen=True)
+class WriteStreams(Op):
+    """This op mixes the residual streams in `x`, and adds `y` to each, by the weights of StreamWeights.
+
+    With only one weight w for each stream, they stay apart, and each gets 2 * sigmoid(w) * y.
+    """
+
+    x: Value
+    y: Value
+    weights: Value
 
 
 @dataclass(frozen=True)
@@ -257,6 +364,7 @@ class Convolve(Op):
     x: Value
     taps: Tensor  # (channel, tap); the last tap meets the current token
     state: RecurrentState
+    dilation: int = 1  # tokens from one tap to the next
 
 
 @dataclass(frozen=True)
@@ -264,8 +372,8 @@ class DeltaRule(Op):
     """This op is linear attention. The state holds each head's square matrix.
 
     With z = decays + decay_bias, there are two kinds. KDA has a decay for each key channel, whose logarithm
-    is lowest_log_decay * sigmoid(decay_scales[head] * z). Without a `lowest_log_decay` (Gated DeltaNet)
-    there is one for each head: decay_scales[head] * softplus(z).
+    is lowest_log_decay * sigmoid(|decay_scales[head]| * z), as files differ in that sign. Without a
+    `lowest_log_decay` (Gated DeltaNet) there is one for each head: decay_scales[head] * softplus(z).
     Queries and keys may have fewer heads than values: head h then uses their head h % key_heads.
     """
 
@@ -288,16 +396,18 @@ class Angles(Op):
     frequencies: tuple[float, ...]
     divisors: Tensor | None
     magnitude: float
+    step: int = 1  # positions are rounded down to a multiple of this
 
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """This op rotates pairs of columns at the start of each head, as many as `angles` has."""
+    """This op rotates pairs of columns from `first` on in each head, as many as `angles` has."""
 
     x: Value
     angles: Value
     head_dim: int
     halves: bool = False  # pair i is the columns i and i + pairs, not 2i and 2i + 1
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -317,6 +427,61 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
+class Compress(Op):
+    """This op pools each group of `ratio` tokens: a token gets the result for its group up to itself.
+
+    Each column is weighed by a softmax over the tokens, of logits + bias[position % ratio], or else evenly.
+    If `x` is twice as wide as `out`, groups overlap: a token's second half counts for its own group, and its
+    first half for the next. The state holds the unfinished softmaxes.
+    """
+
+    x: Value
+    logits: Value | None
+    bias: Tensor | None
+    ratio: int
+    state: RecurrentState
+
+
+@dataclass(frozen=True)
+class Indexer(Op):
+    """This op stores each finished group's key, then selects the groups that a token will attend to.
+
+    A group's score is the sum over the heads of relu(query . key), times any weight. `out` holds the numbers
+    of the best finished groups, in rising order, and then -1s. Of equal scores, the earlier group wins. If
+    the scores matter and one is NaN, so is the first number.
+    """
+
+    queries: Value
+    keys: Value  # only those of a group's last token count
+    weights: Value | None
+    cache: SparseCache
+
+
+@dataclass(frozen=True)
+class SparseAttention(Op):
+    """This op is Attention over a list of cached rows, by groups of `ratio` tokens.
+
+    A token sees the tokens of the groups in its `selection`, and those of its own unfinished group. With a
+    `compressed_cache` it sees its window instead, and one compressed row for each selected group. Without a
+    selection, all finished groups are selected.
+    """
+
+    queries: Value
+    keys: Value
+    values: Value | None  # None with a latent cache
+    cache: SparseCache
+    scale: float
+    ratio: int
+    selection: Value | None  # an Indexer's
+    sinks: Tensor | None = None
+    compressed: Value | None = None  # only those of a group's last token count
+    compressed_cache: SparseCache | None = None  # latent, and shaped like `cache`
+
+
+AnyAttention = Attention | SparseAttention
+
+
+@dataclass(frozen=True)
 class FeedForward(Op):
     """This op applies a dense MLP to `x`."""
 
@@ -333,6 +498,7 @@ class Route(Op):
 
     logits: Value
     rule: Routing | None
+    chosen: Value | None = None  # the experts' numbers, if they are given; a sigmoid rule only weighs them
 
     @property
     def used(self) -> int:

@@ -82,7 +82,8 @@ class Program:
             replace(op, mlp=op.loaded) if isinstance(op, Experts) and op.resident else op for op in self._ops
         )
         tensors = dict.fromkeys(tensor for op in loaded for tensor in parts(op, Tensor))
-        return [tensor for tensor in tensors if tensor not in paged and tensor != self.table_on_demand]
+        in_file = paged | {op.table for op in self.lookups_on_demand}
+        return [tensor for tensor in tensors if tensor not in in_file]
 
     @cached_property
     def shared_layers(self) -> dict[int, Experts]:
@@ -90,8 +91,8 @@ class Program:
         return {op.layer: op for op in self.body.ops if isinstance(op, Experts) and op.resident}
 
     @cached_property
-    def table_on_demand(self) -> Tensor | None:
-        return next((op.table for op in self.body.ops if isinstance(op, Embed) and op.on_demand), None)
+    def lookups_on_demand(self) -> list[Embed]:
+        return [op for op in self.body.ops if isinstance(op, Embed) and op.on_demand]
 
     @cached_property
     def caches(self) -> list[KvCache]:

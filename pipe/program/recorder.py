@@ -10,6 +10,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.quants import RUNNABLE, runnable
 from pipe.program import ops
+from pipe.program.ngrams import NgramHash
 from pipe.program.ops import Activation, KvCache, Mlp, Op, Projection, RecurrentState, Routing, Value
 from pipe.program.program import Segment
 
@@ -32,7 +33,8 @@ class Recorder:
         self.inputs = tuple(Value(number, width) for number, width in enumerate(input_widths))
 
     def finish(self, outputs: Sequence[Value]) -> Segment:
-        return Segment(self.inputs, tuple(self._ops), tuple(outputs))
+        lookups_first = sorted(self._ops, key=lambda op: not isinstance(op, ops.Embed))
+        return Segment(self.inputs, tuple(lookups_first), tuple(outputs))
 
     def has(self, name: str, suffix: str = "weight") -> bool:
         return f"{name}.{suffix}" in self._checkpoint.tensors
@@ -41,6 +43,14 @@ class Recorder:
         table = self._tensor(f"{name}.weight", (vocab_size, width))
         self._require_plain(table)
         return self._record(ops.Embed, width, table)
+
+    def embed_ngrams(self, name: str, shape: tuple[int, int], ngrams: NgramHash) -> Value:
+        table = self._tensor(f"{name}.weight", shape)
+        self._require_plain(table)
+        return self._record(ops.Embed, len(ngrams.sizes) * shape[1], table, True, ngrams)
+
+    def look_up_experts(self, name: str, vocab_size: int, used: int) -> Value:
+        return self._record(ops.Embed, used, self._tensor(f"{name}.weight", (vocab_size, used), ("I32",)))
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self._record(ops.Scale, x.width, x, factor)
@@ -64,6 +74,35 @@ class Recorder:
         span = x.width // heads
         weight = self.vector(f"{name}.{suffix}", span) if name else None
         return self._record(ops.Norm, x.width, x, weight, epsilon, span)
+
+    def norm_streams(self, x: Value, name: str, epsilon: float, count: int) -> Value:
+        """Records an RMSNorm of each residual stream, with a weight of its own."""
+        weight = self._tensor(f"{name}.weight", (x.width,), _FLOAT_TYPES, or_stored=(count, x.width // count))
+        return self._record(ops.Norm, x.width, x, weight, epsilon, x.width // count)
+
+    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        weight, bias = (self.vector(f"{name}.{suffix}", x.width) for suffix in ("weight", "bias"))
+        return self._record(ops.LayerNorm, x.width, x, weight, bias, epsilon)
+
+    def root_dot(self, x: Value, y: Value, heads: int) -> Value:
+        return self._record(ops.RootDot, heads, x, y)
+
+    def stream_weights(
+        self, x: Value, name: str, count: int, rounds: int, epsilons: tuple[float, float]
+    ) -> Value:
+        """Records the weights of mHC. Without `rounds`, there are only those for reading."""
+        width, parts = (count * (2 + count), 3) if rounds else (count, 1)
+        logits = self.linear(x, f"{name}_fn", width)
+        scales, bias = self.vector(f"{name}_scale.weight", parts), self.vector(f"{name}_base.weight", width)
+        return self._record(ops.StreamWeights, width, x, logits, scales, bias, count, rounds, *epsilons)
+
+    def read_streams(
+        self, x: Value, count: int, weights: Value | None = None, gates: Value | None = None
+    ) -> Value:
+        return self._record(ops.ReadStreams, x.width // count, x, weights, gates)
+
+    def write_streams(self, x: Value, y: Value, weights: Value) -> Value:
+        return self._record(ops.WriteStreams, x.width, x, y, weights)
 
     def position_scale(self, x: Value, gain: float, step: int, offset: int) -> Value:
         return self._record(ops.PositionScale, x.width, x, gain, step, offset)
@@ -98,13 +137,15 @@ class Recorder:
         return self._record(ops.Join, x.width + y.width, x, y, heads)
 
     def head_linear(self, x: Value, name: str, heads: int, head_width: int) -> Value:
-        stack = self._tensor(f"{name}.weight", (heads, head_width, x.width // heads))
+        shape, flat = (heads, head_width, x.width // heads), (heads * head_width, x.width // heads)
+        stack = self._tensor(f"{name}.weight", shape, or_stored=flat)
         self._require_plain(stack)
         return self._record(ops.HeadLinear, heads * head_width, x, stack)
 
-    def convolve(self, x: Value, name: str, taps: int) -> Value:
+    def convolve(self, x: Value, name: str, taps: int, dilation: int = 1) -> Value:
         weight = self._tensor(f"{name}.weight", (x.width, taps), _FLOAT_TYPES)
-        return self._record(ops.Convolve, x.width, x, weight, RecurrentState(name, (taps - 1) * x.width))
+        state = RecurrentState(name, (taps - 1) * dilation * x.width)
+        return self._record(ops.Convolve, x.width, x, weight, state, dilation)
 
     def delta_rule(
         self, inputs: Sequence[Value], name: str, lowest_log_decay: float | None, epsilon: float
@@ -127,14 +168,16 @@ class Recorder:
             return self.cut(self.linear(x, fused, sum(widths.values())), list(widths.values()))
         return [self.linear(x, name, width) for name, width in widths.items()]
 
-    def angles(self, frequencies: tuple[float, ...], divisors: str | None, magnitude: float) -> Value:
+    def angles(
+        self, frequencies: tuple[float, ...], divisors: str | None, magnitude: float, step: int = 1
+    ) -> Value:
         """Records RoPE's angles. The file need not have the tensor `divisors`."""
         pairs = len(frequencies)
         tensor = self.vector(f"{divisors}.weight", pairs) if divisors and self.has(divisors) else None
-        return self._record_once(ops.Angles, 2 * pairs, frequencies, tensor, magnitude)
+        return self._record_once(ops.Angles, 2 * pairs, frequencies, tensor, magnitude, step)
 
-    def rope(self, x: Value, angles: Value, head_dim: int, halves: bool = False) -> Value:
-        return self._record(ops.Rope, x.width, x, angles, head_dim, halves)
+    def rope(self, x: Value, angles: Value, head_dim: int, halves: bool = False, first: int = 0) -> Value:
+        return self._record(ops.Rope, x.width, x, angles, head_dim, halves, first)
 
     def attention(
         self,
@@ -147,6 +190,35 @@ class Recorder:
     ) -> Value:
         width = queries.width // cache.head_dim * cache.value_dim
         return self._record(ops.Attention, width, queries, keys, values, cache, scale, sinks)
+
+    def compress(self, x: Value, name: str, width: int, ratio: int, logits: Value | None = None) -> Value:
+        """Records the pooling of groups of tokens. With `logits`, it has the bias `NAME_ape`."""
+        bias = logits and self._tensor(f"{name}_ape.weight", (ratio, x.width), _FLOAT_TYPES)
+        return self._record(ops.Compress, width, x, logits, bias, ratio, RecurrentState(name, 3 * x.width))
+
+    def indexer(
+        self, queries: Value, keys: Value, weights: Value | None, layer: int, ratio: int, groups: int
+    ) -> Value:
+        """Records the selection of so many `groups`."""
+        cache = ops.SparseCache(layer, 1, keys.width, keys.width, ratio=ratio, name="indexer")
+        return self._record(ops.Indexer, groups, queries, keys, weights, cache)
+
+    def sparse_attention(
+        self,
+        inputs: tuple[Value, Value, Value | None],
+        cache: KvCache,
+        scale: float,
+        ratio: int,
+        selection: Value | None,
+        sinks: Tensor | None = None,
+        compressed: Value | None = None,
+    ) -> Value:
+        """Records attention over a list of rows. `inputs` are the queries, keys and any values."""
+        width, own = inputs[0].width // cache.head_dim * cache.value_dim, ops.SparseCache(**vars(cache))
+        second = compressed and replace(own, window=None, ratio=ratio, name="compressed")
+        return self._record(
+            ops.SparseAttention, width, *inputs, own, scale, ratio, selection, sinks, compressed, second
+        )
 
     def mlp(
         self,
@@ -173,8 +245,10 @@ class Recorder:
         gate, up = self._project(x, mlp.gate), self._project(x, mlp.up)
         return self._project(self.gate(up, gate, mlp.activation, mlp.limit), mlp.down)
 
-    def route(self, logits: Value, used: int, rule: Routing | None = None) -> Value:
-        return self._record(ops.Route, 2 * used, logits, rule)
+    def route(
+        self, logits: Value, used: int, rule: Routing | None = None, chosen: Value | None = None
+    ) -> Value:
+        return self._record(ops.Route, 2 * used, logits, rule, chosen)
 
     def experts(self, x: Value, route: Value, mlp: Mlp, layer: int, weighs_input: bool = False) -> Value:
         if weighs_input and (bias := mlp.gate.bias or mlp.up.bias):
@@ -237,14 +311,18 @@ class Recorder:
             return Projection(weight)
         return Projection(weight, self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES))
 
-    def _tensor(self, name: str, shape: tuple[int, ...], types: Sequence[str] = ()) -> Tensor:
+    def _tensor(
+        self, name: str, shape: tuple[int, ...], types: Sequence[str] = (), or_stored: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Returns a tensor in the given shape. The file may have it in that one, or as `or_stored`."""
         path = self._checkpoint.path
         tensor = self._checkpoint.tensors.get(name)
         if tensor is None:
             raise InputError(f"{path} lacks the tensor {name}")
         # Writers differ in the axes of length 1 that they keep.
         stored, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
-        if stored != wanted or shape[-1] % tensor.type.block_size:
+        fits = stored == wanted or (or_stored and tensor.shape == or_stored)
+        if not fits or shape[-1] % tensor.type.block_size:
             raise InputError(f"{path}: {name} has the shape {tensor.shape}, but the metadata implies {shape}")
         if not (tensor.type.name in types if types else runnable(tensor.type)):
             raise InputError(

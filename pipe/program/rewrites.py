@@ -23,10 +23,22 @@ def with_paging(program: Program, layers: Collection[int], rows_on_demand: bool)
 def _leave_table_in_file(program: Program) -> Program:
     """Reads on demand the largest embedding table that the head does not need anyway."""
     shared = Program(program.head, None).tensors if program.head else []
-    tables = [op.table for op in program.body.ops if isinstance(op, ops.Embed) and op.table not in shared]
-    largest = max(tables, key=lambda table: table.nbytes, default=None)
+    lookups = (op for op in program.body.ops if isinstance(op, ops.Embed) and not op.on_demand)
+    largest = max(
+        (op for op in lookups if op.table not in shared), key=lambda op: op.table.nbytes, default=None
+    )
+    body = tuple(replace(largest, on_demand=True) if op is largest else op for op in program.body.ops)
+    return replace(program, body=replace(program.body, ops=body))
+
+
+def _prefetch_given_experts(program: Program, layers: Collection[int]) -> Program:
+    """Starts the reads of the layers that route by token id as soon as their experts are looked up."""
+    routes = {op.route: op.layer for op in moe_layers(program, layers)}
+    given = {op.chosen: routes.get(op.out) for op in program.body.ops if isinstance(op, ops.Route)}
+    if not any(given):
+        return program
     body = tuple(
-        replace(op, on_demand=op.table == largest) if isinstance(op, ops.Embed) else op
+        replace(op, prefetches=given.get(op.out)) if isinstance(op, ops.Embed) else op
         for op in program.body.ops
     )
     return replace(program, body=replace(program.body, ops=body))
@@ -65,7 +77,7 @@ def _predict(
     """Yields the later layer's norm and router, on this layer's residual, which one layer changes little."""
     own, router = (_router_steps(makers[each.route], makers) for each in (now, later))
     route = makers[later.route]
-    if own and router and isinstance(route, ops.Route):
+    if own and router and isinstance(route, ops.Route) and not route.chosen:
         x = own[0].x
         for step in router:
             yield (step := replace(step, out=fresh(step.out.width), x=x))
@@ -83,7 +95,7 @@ def _router_steps(route: Op, makers: dict[Value, Op]) -> list[_RouterStep]:
         if isinstance(step, ops.Norm):
             return steps
         step = makers.get(step.x)
-    return []
+    return steps if isinstance(step, ops.ReadStreams) else []  # which may take the norm's place
 
 
 def with_pool(program: Program, resident: Resident) -> Program:
@@ -135,6 +147,7 @@ def pool_program(moe_layers: Iterable[ops.Experts]) -> Program:
 
 def stage_program(whole: Program, resident: Resident, pooled: bool, rows_on_demand: bool) -> Program:
     """Returns what a stage runs. Its offloaded experts go to the pool, or else are paged from the cache."""
+    whole = _prefetch_given_experts(whole, resident)
     if pooled:
         return with_paging(with_pool(whole, resident), (), rows_on_demand)
     if any(resident.values()):

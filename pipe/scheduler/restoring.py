@@ -249,7 +249,7 @@ def _written(batch: Batch) -> Iterator[Place]:
         yield group, target
     decodes, prompts = batch.chunks[: batch.decodes], batch.chunks[batch.decodes :]
     entering = [each for each in decodes if -each.start % BLOCK_TOKENS < len(each.tokens)]
-    for tokens, start, tables in entering + prompts:
+    for tokens, start, tables, _ in entering + prompts:
         span = slice(start // BLOCK_TOKENS, blocks_for(start + len(tokens)))
         for group, table in tables.items():
             yield from ((group, block) for block in (table if group == RECURRENT else table[span]))

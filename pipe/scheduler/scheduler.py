@@ -10,6 +10,7 @@ from pipe.program.batch import (
     BLOCK_TOKENS,
     FULL,
     RECURRENT,
+    TOKENS_BEFORE,
     WINDOWED,
     Chunk,
     Window,
@@ -222,7 +223,8 @@ class Scheduler:
                 stuck.append(sequence)
                 continue
             sequences.append(sequence)
-            chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables)))
+            before = sequence.tokens[max(fed - TOKENS_BEFORE, 0) : fed]
+            chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables, before)))
             sequence.fed = last + 1
             rows += last + 1 - fed
             header_bytes += size
@@ -344,7 +346,7 @@ class Scheduler:
             self.tables.take_snapshot(sequence, batch)
         tables = sequence.tables | {FULL: sequence.tables[FULL][: blocks_for(stop)]}
         batch.sequences.append(sequence)
-        batch.chunks.append(Chunk(sequence.tokens[start:stop], start, tables))
+        batch.chunks.append(Chunk.of(sequence.tokens, start, stop, tables))
         batch.prompt_tokens += stop - start
         batch.header_bytes += _header_bytes(sequence)
         sequence.fed = stop

@@ -29,7 +29,7 @@ from pipe.formats.io.direct import Bytes
 from pipe.native.loader import load_kernels
 from pipe.program.batch import Capacity, Chunk, StateCopy
 from pipe.program.kv_types import stored_types
-from pipe.program.ops import KvCache, ReceiveFromPool, RecurrentState, SendToPool
+from pipe.program.ops import KvCache, ReceiveFromPool, RecurrentState, SendToPool, SparseCache
 from pipe.program.program import Program, Segment
 
 
@@ -80,10 +80,11 @@ class CpuBackend:
         # Each head of each layer has its own run of blocks, so one token would touch a huge page in each.
         kv_arena = Arena(kv_bytes, huge_pages=False)
         weights = load_weights(program.tensors, arena, storage.reads, on_loaded)  # first, for its alignment
-        self._embedding = None
-        if table := program.table_on_demand:
-            self._embedding = EmbeddingRows(table, capacity.micro_batch_tokens, arena, storage.reads)
-            weights[table] = self._embedding.rows
+        self._lookups = {
+            op.table: EmbeddingRows(op, capacity.micro_batch_tokens, arena, storage.reads)
+            for op in program.lookups_on_demand
+        }
+        weights |= {table: lookup.rows for table, lookup in self._lookups.items()}
         # Per state group, arrays whose first axis is the block.
         self._blocks: dict[str, list[np.ndarray]] = {}
         self._lowering = Lowering(
@@ -110,11 +111,13 @@ class CpuBackend:
         self, frame: int, chunks: Sequence[Chunk], streams: Sequence[Rows], outputs: Sequence[Rows] = ()
     ) -> Steps:
         yield Pause(self._body.segment.subgraphs[0].until)
-        if self._embedding:
-            places = self._embedding.fetch([token for chunk in chunks for token in chunk.tokens])
-            chunks = [chunk._replace(tokens=[places[token] for token in chunk.tokens]) for chunk in chunks]
+        for lookup in self._lookups.values():
+            lookup.fetch(chunks)
         batch = self._kernels.Batch.of_chunks(
-            [(tokens, start, [tables[group] for group in self._groups]) for tokens, start, tables in chunks]
+            [
+                (tokens, start, [tables[group] for group in self._groups])
+                for tokens, start, tables, _ in chunks
+            ]
         )
         rows = sum(len(chunk.tokens) for chunk in chunks)
         run = partial(self._run, frame=self._frames[frame], batch=batch, rows=rows, streams=streams)
@@ -171,7 +174,11 @@ class CpuBackend:
             shape = (count, cache.heads, cache.head_dim, cache.latent_dim)
             quantized = (kind == "q8_0" for kind in stored_types(cache, capacity))
             window, group = self._kernels.Window(*cache.window or (0, False)), self._groups.index(cache.group)
-            made[cache] = self._kernels.KvCache(memory, *shape, *quantized, window, group)
+            arguments = (memory, *shape, *quantized, window, group)
+            if isinstance(cache, SparseCache):
+                made[cache] = self._kernels.SparseCache(*arguments, cache.ratio)
+            else:
+                made[cache] = self._kernels.KvCache(*arguments)
             pages = memory.reshape(cache.heads, count, -1)
             self._blocks.setdefault(cache.group, []).append(pages.swapaxes(0, 1))
         for state in program.states:

@@ -5,10 +5,10 @@ from itertools import groupby
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.direct import DISK_BLOCK, block_bytes
+from pipe.formats.io.direct import block_bytes
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
-from pipe.program.kv_types import GROUP_DIMS, row_bytes, stored_types
+from pipe.program.kv_types import GROUP_DIMS, row_bytes, sparse_row_bytes, stored_types
 from pipe.program.program import Program
 from pipe.units import ceil_div, round_up
 
@@ -17,6 +17,7 @@ ALIGN = 64
 _SPAN_VALUES, _SPAN_BYTES = 256, 352
 # As in pipe/native/ops/attention.cpp and attention_tile.h.
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
+_SCORED_ROWS, _STRIDE = 48, 256  # as in pipe/native/ops/sparse_attention.cpp
 
 
 def aligned(size: int) -> int:
@@ -29,6 +30,10 @@ def weight_bytes(tensor: Tensor) -> int:
 
 def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
     """Returns the size of one layer's KV cache, as in pipe/native/ops/kv_cache.h."""
+    if isinstance(cache, ops.SparseCache):
+        return (
+            cache.heads * sparse_row_bytes(cache, capacity) * cache.block_rows * capacity.blocks(cache.group)
+        )
     key_type, value_type = stored_types(cache, capacity)
     key = 0 if cache.latent_dim else row_bytes(key_type, cache.head_dim)
     value = row_bytes(value_type, round_up(cache.head_dim, GROUP_DIMS))
@@ -37,6 +42,11 @@ def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
 
 def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
     return aligned(4 * state.floats * capacity.blocks(state.group))
+
+
+def lookup_bytes(op: ops.Embed, tokens: int) -> int:
+    """Returns the size of the rows that so many tokens take from a table, as the file has them."""
+    return tokens * op.table.type.nbytes(op.out.width)
 
 
 def frame_bytes(program: Program, capacity: Capacity) -> tuple[int, int]:
@@ -56,15 +66,21 @@ def workspace_bytes(program: Program, capacity: Capacity) -> int:
     """Returns room for the temporaries of whichever op needs most."""
     bodies = [(body, capacity.micro_batch_tokens) for body in (program.body, program.body_with_prefetch)]
     segments = (*bodies, (program.head, capacity.head_rows))
-    return max(_temporaries(job, rows) for segment, rows in segments if segment for job in jobs(segment.ops))
+    return max(
+        _temporaries(job, rows, capacity)
+        for segment, rows in segments
+        if segment
+        for job in jobs(segment.ops)
+    )
 
 
 def footprint(program: Program, capacity: Capacity) -> Footprint:
     body, head = frame_bytes(program, capacity)
     frames = capacity.frames * body + head
-    if table := program.table_on_demand:
-        row = table.nbytes // table.shape[0]
-        frames += block_bytes(DISK_BLOCK - 1, row) + aligned(capacity.micro_batch_tokens * row)
+    # Twice, since repeated rows are put in their places through a copy.
+    frames += sum(
+        2 * aligned(lookup_bytes(op, capacity.micro_batch_tokens)) for op in program.lookups_on_demand
+    )
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
@@ -73,7 +89,7 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     )
 
 
-def _temporaries(job: Sequence[ops.Op], rows: int) -> int:
+def _temporaries(job: Sequence[ops.Op], rows: int, capacity: Capacity) -> int:
     match op := job[0]:
         case ops.Linear():
             weights = (each.projection.weight for each in job if isinstance(each, ops.Linear))
@@ -83,6 +99,9 @@ def _temporaries(job: Sequence[ops.Op], rows: int) -> int:
         case ops.Attention():
             parts = min(rows, _MOST_SPLIT_ROWS) * op.queries.width // op.cache.head_dim * _SPLITS
             return aligned(parts * _PART_BYTES) + aligned(4 * parts * op.cache.value_dim)
+        case ops.Indexer():
+            groups = round_up(capacity.kv_blocks * BLOCK_TOKENS // op.cache.ratio, _STRIDE)
+            return 4 * min(rows, _SCORED_ROWS) * groups
         case ops.FeedForward():
             return _in_mlp(rows, rows, op.x.width, op.mlp)
         case ops.Experts():

@@ -7,8 +7,10 @@ from pipe.backends.backend import OnLoaded
 from pipe.backends.cpu import sizes
 from pipe.backends.cpu.arena import Arena
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy, block_bytes
+from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy
 from pipe.formats.io.tensor_files import TensorFiles
+from pipe.program.batch import Chunk
+from pipe.program.ops import Embed
 
 _PIECE_BYTES = 8 << 20
 _READERS = 8
@@ -41,19 +43,10 @@ def load_weights(
 class EmbeddingRows:
     """This holds one micro-batch's rows of an embedding table that stays in the file."""
 
-    def __init__(self, table: Tensor, rows: int, arena: Arena, policy: ReadPolicy) -> None:
-        self.table, self._files = table, TensorFiles([table], policy)
-        self._row_bytes = table.nbytes // table.shape[0]
-        self._blocks = arena.take_zeros(block_bytes(DISK_BLOCK - 1, self._row_bytes))
-        self.rows = arena.take_zeros(rows * self._row_bytes).reshape(rows, -1)
+    def __init__(self, op: Embed, tokens: int, arena: Arena, policy: ReadPolicy) -> None:
+        self._op, self._files = op, TensorFiles([op.table], policy)
+        self.rows = arena.take_zeros(sizes.lookup_bytes(op, tokens)).reshape(tokens * op.rows_per_token, -1)
 
-    def fetch(self, tokens: Sequence[int]) -> dict[int, int]:
-        """Returns the row that each token is now in."""
-        places = {token: row for row, token in enumerate(dict.fromkeys(tokens))}
-        for token, row in places.items():
-            if not 0 <= token < self.table.shape[0]:
-                raise IndexError("a token id is outside the vocabulary")
-            self.rows[row] = self._files.read(
-                self.table, token * self._row_bytes, self._row_bytes, self._blocks
-            )
-        return places
+    def fetch(self, chunks: Sequence[Chunk]) -> None:
+        numbers = self._op.rows(chunks)
+        self._files.read_rows(self._op.table, numbers, self.rows[: len(numbers)])

@@ -94,7 +94,7 @@ def share_state(some: Sequence[Chunk], others: Sequence[Chunk]) -> bool:
 def _writes_into(writers: Sequence[Chunk], readers: Sequence[Chunk]) -> bool:
     for group in writers[0].tables:
         written: set[int] = set()
-        for tokens, start, tables in writers:
+        for tokens, start, tables, _ in writers:
             first = 0 if group == RECURRENT else start // BLOCK_TOKENS
             written.update(tables[group][first : blocks_for(start + len(tokens), group)])
         if not all(written.isdisjoint(chunk.tables[group]) for chunk in readers):

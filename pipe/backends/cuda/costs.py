@@ -19,7 +19,8 @@ POOL_REQUEST_SECONDS = 1e-4  # and for each pooled layer, where no graph asks th
 POOLED_LAYER_KERNELS, MISS_SECONDS = 2, 15e-6
 
 _ROUNDING_BYTES = 5  # an activation is read as float32, and written as int8
-_LAUNCHES = {ops.Attention: 3, ops.FeedForward: 2, ops.Experts: 2, ops.Embed: 0, ops.Rope: 0, ops.Add: 0}
+_LAUNCHES = dict.fromkeys((ops.Attention, ops.SparseAttention, ops.Indexer), 3)
+_LAUNCHES |= {ops.FeedForward: 2, ops.Experts: 2, ops.Embed: 0, ops.Rope: 0, ops.Add: 0}
 
 
 @dataclass(frozen=True)

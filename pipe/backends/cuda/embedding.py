@@ -42,7 +42,9 @@ class HostEmbedding:
         self, rest: Backend, embed: Embed, capacity: Capacity, on_loaded: OnLoaded, storage: Storage
     ) -> None:
         self._rest = rest
-        self._lookup = CpuBackend(*_lookup(embed, capacity), 1, on_loaded, Storage(storage.reads))
+        self._lookup = CpuBackend(
+            *_lookup(embed, capacity), 1, on_loaded, Storage(storage.reads, storage.cache)
+        )
         memory = aligned_bytes(_rows_bytes(embed, capacity))
         rest.expect_traffic(memory.data)
         self._rows = memory.view(np.float32).reshape(

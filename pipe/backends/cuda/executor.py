@@ -155,7 +155,11 @@ class Executor:
         attentions = (op for op in program.body.ops if isinstance(op, ops.Attention))
         per_pair = sum(op.queries.width + op.out.width for op in attentions)  # of a query and a key
         most = _MOST_AT_ONCE_ON_TENSOR_CORES if variant.tensor_cores else _MOST_AT_ONCE
-        self._most_pairs = most / max(per_pair, 1)
+        # Indexers never take tensor cores. They outweigh the attention that goes with them.
+        scored = sum(
+            op.queries.width / op.cache.ratio for op in program.body.ops if isinstance(op, ops.Indexer)
+        )
+        self._most_pairs = most / max(per_pair + scored * most / _MOST_AT_ONCE, 1)
         self._batches = [_Batch(own.view(np.int32)) for own in packed]
 
     def warm_up(self, stream: Stream) -> None:
@@ -336,6 +340,6 @@ class Executor:
         paced = rows > DECODE_ROWS and frame != _HEAD and self._batches[frame].is_paced
         for step in launcher.frame.schedule.subgraphs[subgraph]:
             lowering.enqueue(launcher, step)
-            if paced and isinstance(step.op, ops.Attention):
+            if paced and isinstance(step.op, ops.AnyAttention):
                 self._driver.await_event(self._attended)
                 self._driver.record(stream, self._attended)

@@ -132,7 +132,7 @@ def _needs_rounded(op: Op) -> Value | None:
 def rounds_its_output(op: Op) -> bool:
     if isinstance(op, ops.Norm):
         return op.span % RUN == 0
-    return isinstance(op, ops.Attention | ops.Gate | ops.Rotate)
+    return isinstance(op, ops.AnyAttention | ops.Gate | ops.Rotate)
 
 
 def _absorb_additions(steps: list[FusedStep], private: set[Value]) -> list[FusedStep]:
@@ -165,7 +165,7 @@ def _absorb_rotations(steps: list[FusedStep], private: set[Value]) -> list[Fused
 
     def unrotated(value: Value, head_dim: int) -> tuple[Value, ops.Rope | None]:
         rope = ropes.get(value)
-        if not rope or rope.head_dim != head_dim:
+        if not rope or rope.head_dim != head_dim or rope.first:
             return value, None
         absorbed.add(value)
         return rope.x, rope

@@ -16,12 +16,14 @@ from pipe.backends.cuda.launches.shapes import (
     DECODE_ROWS,
     FLASH_BLOCKS,
     MOST_SPLIT_BLOCKS,
+    SCORED_ROWS,
     SPLIT_QUERIES,
     TILE_ROWS,
     TILE_TOKENS,
     cache_dim,
     expanded_rows,
     flash_shape,
+    most_groups,
     most_width_splits,
     multiplied,
     on_tensor_cores,
@@ -36,6 +38,7 @@ from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.formats.quants import quant_type
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
+from pipe.program.kv_types import sparse_row_bytes
 from pipe.program.ops import Experts
 from pipe.program.program import Program, Segment
 from pipe.units import ceil_div, round_up
@@ -74,7 +77,9 @@ def for_graphs(capacity: Capacity) -> Capacity:
 def temporaries(op: ops.Op, rows: int, capacity: Capacity) -> dict[str, int]:
     """Returns the bytes of an op's temporaries, by name. For a matmul, they are the plain kernels'."""
     match op:
-        case ops.Attention():
+        case ops.Indexer():
+            return {"scores": 4 * min(rows, SCORED_ROWS) * most_groups(op, capacity)}
+        case ops.Attention() | ops.SparseAttention():
             heads = op.queries.width // op.cache.head_dim
             flash = FLASH_BLOCKS * flash_shape(op.cache).slots if suits_flash(op, rows) else 0
             # Not rows * splits, which may be smaller for more rows.
@@ -171,6 +176,8 @@ def pools(state: ops.KvCache | ops.RecurrentState, capacity: Capacity) -> list[P
     blocks = capacity.blocks(state.group)
     if isinstance(state, ops.RecurrentState):
         return [Pool(4 * state.floats, blocks)]
+    if isinstance(state, ops.SparseCache):
+        return [Pool(state.heads * state.block_rows * sparse_row_bytes(state, capacity), blocks)]
     kinds = [capacity.key_type] if state.latent_dim else [capacity.key_type, capacity.value_type]
     return [
         Pool(quant_type(kind).nbytes(state.heads * BLOCK_TOKENS * cache_dim(state)), blocks) for kind in kinds

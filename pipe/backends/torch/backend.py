@@ -17,8 +17,9 @@ from pipe.backends.backend import (
     split_block,
 )
 from pipe.backends.pool_client import PoolClient
+from pipe.backends.torch.frame import TorchFrame
 from pipe.backends.torch.kv import KvMemory
-from pipe.backends.torch.ops import TorchFrame, compute
+from pipe.backends.torch.ops import compute
 from pipe.backends.torch.weights import Weights
 from pipe.backends.watchdog import watched
 from pipe.experts.mailbox import Mailbox

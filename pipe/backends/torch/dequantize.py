@@ -184,6 +184,7 @@ _TYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "F32": lambda blocks: blocks.view(torch.float32),
     "F16": lambda blocks: blocks.view(torch.float16).float(),
     "BF16": lambda blocks: blocks.view(torch.bfloat16).float(),
+    "I32": lambda blocks: blocks.view(torch.int32).float(),
     "Q8_0": lambda blocks: blocks[:, 2:].view(torch.int8) * _half(blocks, 0),
     "Q4_0": lambda blocks: (_fields(blocks[:, 2:], 4, 16).float() - 8) * _half(blocks, 0),
     "Q4_1": lambda blocks: _fields(blocks[:, 4:], 4, 16) * _half(blocks, 0) + _half(blocks, 2),

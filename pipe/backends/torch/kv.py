@@ -1,4 +1,4 @@
-"""Keys and values are stored by slot: the number of the block times its tokens, plus the place in it.
+"""Keys and values are stored by slot: the number of the block times its rows, plus the place in it.
 
 A slot is read only after it was written, so none is cleared, and on a CPU unused ones take no RAM.
 """
@@ -6,7 +6,7 @@ A slot is read only after it was written, so none is cleared, and on a CPU unuse
 import torch
 from torch import Tensor
 
-from pipe.program.batch import BLOCK_TOKENS, Capacity
+from pipe.program.batch import Capacity
 from pipe.program.kv_types import GROUP_DIMS, stored_types
 from pipe.program.ops import KvCache
 from pipe.units import ceil_div
@@ -59,7 +59,8 @@ class KvMemory:
     def __init__(
         self, cache: KvCache, capacity: Capacity, float_type: torch.dtype, device: torch.device
     ) -> None:
-        shape = (capacity.blocks(cache.group) * BLOCK_TOKENS, cache.heads, cache.head_dim)
+        self._block_rows = cache.block_rows
+        shape = (capacity.blocks(cache.group) * cache.block_rows, cache.heads, cache.head_dim)
 
         def make(kind: str) -> FloatRows | QuantizedRows:
             return QuantizedRows(shape, device) if kind == "q8_0" else FloatRows(shape, float_type, device)
@@ -72,4 +73,4 @@ class KvMemory:
     def blocks(self) -> list[Tensor]:
         """Returns all that it holds, as arrays whose first axis is the block."""
         arrays = self.keys.arrays + ([] if self.values is self.keys else self.values.arrays)
-        return [array.unflatten(0, (-1, BLOCK_TOKENS)) for array in arrays]
+        return [array.unflatten(0, (-1, self._block_rows)) for array in arrays]

@@ -1,52 +1,21 @@
 """This module defines what each op computes. Other back ends must agree with it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pipe.backends.torch.kv import KvMemory
+from pipe.backends.torch.attention import attend, select
+from pipe.backends.torch.frame import TorchFrame
 from pipe.backends.torch.weights import Weights
 from pipe.program import ops
-from pipe.program.batch import BLOCK_TOKENS, Chunk
-
-
-@dataclass
-class TorchFrame:
-    """This is one micro-batch on its way through a segment."""
-
-    weights: Weights
-    caches: dict[ops.KvCache, KvMemory]
-    states: dict[ops.RecurrentState, Tensor]
-    device: torch.device
-    chunks: Sequence[Chunk]
-    values: dict[ops.Value, Tensor]
-
-    def __getitem__(self, value: ops.Value) -> Tensor:
-        return self.values[value]
-
-    def chunk_rows(self) -> Iterator[tuple[Chunk, slice]]:
-        first = 0
-        for chunk in self.chunks:
-            yield chunk, slice(first, first := first + len(chunk.tokens))
-
-    def positions(self) -> Tensor:
-        positions = [chunk.start + row for chunk in self.chunks for row in range(len(chunk.tokens))]
-        return torch.tensor(positions, device=self.device)
-
-    def state(self, state: ops.RecurrentState, chunk: Chunk) -> Tensor:
-        own = self.states[state][chunk.tables[state.group][0]]
-        return own if chunk.start else own.zero_()
 
 
 def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
     weights = frame.weights
     match op:
         case ops.Embed():
-            tokens = [token for chunk in frame.chunks for token in chunk.tokens]
-            return weights.rows(op.table, torch.tensor(tokens, device=frame.device))
+            return weights.look_up(op, frame.chunks)
         case ops.Scale():
             return frame[op.x] * op.factor * (weights.vector(op.weight) if op.weight else 1)
         case ops.SoftCap():
@@ -58,7 +27,20 @@ def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
         case ops.Norm():
             x = frame[op.x].unflatten(1, (-1, op.span))
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.epsilon)
-            return (x * weights.vector(op.weight) if op.weight else x).flatten(1)
+            return (x * weights.vector(op.weight).view(-1, op.span) if op.weight else x).flatten(1)
+        case ops.LayerNorm():
+            weight, bias = weights.vector(op.weight), weights.vector(op.bias)
+            return torch.nn.functional.layer_norm(frame[op.x], [op.x.width], weight, bias, op.epsilon)
+        case ops.RootDot():
+            products = (frame[op.x] * frame[op.y]).unflatten(1, (op.out.width, -1))
+            dots = products.sum(2) / math.sqrt(products.shape[2])
+            return dots.sign() * dots.abs().clamp(min=1e-6).sqrt()
+        case ops.StreamWeights():
+            return _stream_weights(op, frame)
+        case ops.ReadStreams():
+            return _read_streams(op, frame)
+        case ops.WriteStreams():
+            return _write_streams(op, frame)
         case ops.PositionScale():
             steps = (frame.positions() + op.offset) // op.step
             return frame[op.x] * (1 + op.gain * steps.float().log1p())[:, None]
@@ -84,13 +66,17 @@ def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
         case ops.Angles():
             return _angles(op, frame)
         case ops.Rope():
-            return _rope(frame[op.x].unflatten(1, (-1, op.head_dim)), frame[op.angles], op.halves)
-        case ops.Attention():
-            return _attention(op, frame)
+            return _rope(frame[op.x].unflatten(1, (-1, op.head_dim)), frame[op.angles], op)
+        case ops.Attention() | ops.SparseAttention():
+            return attend(op, frame)
+        case ops.Compress():
+            return _compress(op, frame)
+        case ops.Indexer():
+            return select(op, frame)
         case ops.FeedForward():
             return _mlp(frame[op.x], op.mlp, weights)
         case ops.Route() if isinstance(op.rule, ops.SigmoidRouting):
-            return _route_by_sigmoid(frame[op.logits], op.used, op.rule, weights)
+            return _route_by_sigmoid(op, op.rule, frame)
         case ops.Route():
             rule = op.rule if isinstance(op.rule, ops.SoftmaxRouting) else ops.SoftmaxRouting()
             return _route_by_softmax(frame[op.logits], op.used, rule, weights)
@@ -125,55 +111,73 @@ def _activate(gate: Tensor, x: Tensor, activation: ops.Activation, limit: float)
         case ops.Activation.SHIFTED_SWISH:
             gate = gate.clamp(max=limit)
             return gate * (1.702 * gate).sigmoid() * (x + 1)
+        case ops.Activation.CAPPED_SILU:
+            return torch.nn.functional.silu(gate.clamp(max=limit)) * x
 
 
 def _angles(op: ops.Angles, frame: TorchFrame) -> Tensor:
     frequencies = torch.tensor(op.frequencies, device=frame.device)
     if op.divisors:
         frequencies = frequencies / frame.weights.vector(op.divisors)
-    angles = frame.positions()[:, None] * frequencies
+    angles = (frame.positions() // op.step * op.step)[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1) * op.magnitude
 
 
-def _rope(heads: Tensor, angles: Tensor, halves: bool) -> Tensor:
-    rotated = angles.shape[1]
+def _rope(heads: Tensor, angles: Tensor, op: ops.Rope) -> Tensor:
+    end = op.first + angles.shape[1]
     cos, sin = angles[:, None, 0::2], angles[:, None, 1::2]
-    pairing, axis = ((2, -1), -2) if halves else ((-1, 2), -1)
-    first, second = heads[..., :rotated].unflatten(2, pairing).unbind(axis)
+    pairing, axis = ((2, -1), -2) if op.halves else ((-1, 2), -1)
+    first, second = heads[..., op.first : end].unflatten(2, pairing).unbind(axis)
     turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(2)
-    return torch.cat([turned, heads[..., rotated:]], dim=-1).flatten(1)
+    return torch.cat([heads[..., : op.first], turned, heads[..., end:]], dim=-1).flatten(1)
 
 
-def _attention(op: ops.Attention, frame: TorchFrame) -> Tensor:
-    memory, window = frame.caches[op.cache], op.cache.window
-    sinks = frame.weights.vector(op.sinks) if op.sinks else None
+def _stream_weights(op: ops.StreamWeights, frame: TorchFrame) -> Tensor:
+    count, scales = op.count, frame.weights.vector(op.scales)
+    parts = torch.tensor([0] * count + [1] * count + [2] * count**2, device=frame.device)[: op.out.width]
+    inverse = torch.rsqrt(frame[op.x].square().mean(1, keepdim=True) + op.norm_epsilon)
+    z = frame[op.logits] * inverse * scales[parts] + frame.weights.vector(op.bias)
+    reading = z[:, :count].sigmoid() + op.epsilon
+    if op.out.width == count:
+        return reading
+    mix = z[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + op.epsilon
+    for axis in [1, *[2, 1] * (op.rounds - 1)]:
+        mix = mix / (mix.sum(axis, keepdim=True) + op.epsilon)
+    return torch.cat([reading, 2 * z[:, count : 2 * count].sigmoid(), mix.flatten(1)], dim=1)
 
-    def heads_of(value: ops.Value, rows: slice) -> Tensor:
-        return frame[value][rows].unflatten(1, (-1, op.cache.head_dim))  # (token, head, dimension)
 
+def _read_streams(op: ops.ReadStreams, frame: TorchFrame) -> Tensor:
+    x = frame[op.x] * frame[op.gates].sigmoid() if op.gates else frame[op.x]
+    streams = x.unflatten(1, (-1, op.out.width))
+    return (
+        (streams * frame[op.weights][:, : streams.shape[1], None]).sum(1) if op.weights else streams.mean(1)
+    )
+
+
+def _write_streams(op: ops.WriteStreams, frame: TorchFrame) -> Tensor:
+    streams, weights, y = frame[op.x].unflatten(1, (-1, op.y.width)), frame[op.weights], frame[op.y][:, None]
+    if (count := streams.shape[1]) == op.weights.width:
+        return (streams + 2 * weights.sigmoid()[..., None] * y).flatten(1)
+    mix = weights[:, 2 * count :].unflatten(1, (count, count))  # (token, from, to)
+    return (mix.mT @ streams + weights[:, count : 2 * count, None] * y).flatten(1)
+
+
+def _compress(op: ops.Compress, frame: TorchFrame) -> Tensor:
+    x, width = frame[op.x], op.out.width
+    logits = frame[op.logits] if op.logits else torch.zeros_like(x)
+    if op.bias:
+        logits = logits + frame.weights.vector(op.bias)[frame.positions() % op.ratio]
     outputs = []
     for chunk, rows in frame.chunk_rows():
-        own = range(chunk.start, chunk.start + len(chunk.tokens))
-        firsts = [window.first_visible(position) if window else 0 for position in own]
-        positions = torch.arange(firsts[0], own.stop, device=frame.device)
-        table = torch.tensor(chunk.tables[op.cache.group], device=frame.device)
-        slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        memory.keys.write(slots[-len(own) :], heads_of(op.keys, rows))
-        if op.values:
-            memory.values.write(slots[-len(own) :], heads_of(op.values, rows))
-        unseen = positions > positions[-len(own) :, None]
-        unseen |= positions < torch.tensor(firsts, device=frame.device)[:, None]
-        mixes: list[Tensor] = []
-        for head, sharing in enumerate(heads_of(op.queries, rows).chunk(op.cache.heads, dim=1)):
-            keys = memory.keys.read(slots, head)
-            values = memory.values.read(slots, head)[:, : op.cache.value_dim]
-            for queries in sharing.unbind(1):
-                scores = (queries @ keys.T * op.scale).masked_fill(unseen, -torch.inf)
-                if sinks is not None:
-                    scores = torch.cat([scores, sinks[len(mixes)].expand(len(scores), 1)], dim=1)
-                mixes.append(scores.softmax(-1)[:, : len(keys)] @ values)
-        outputs.append(torch.cat(mixes, dim=1))
-    return torch.cat(outputs)
+        peaks, totals, sums = state = frame.state(op.state, chunk).view(3, op.x.width)
+        for position, row in enumerate(range(rows.start, rows.stop), chunk.start):
+            if position % op.ratio == 0:  # what was gathered for the next group now counts for this one
+                state[...] = torch.cat([torch.zeros_like(state[:, :width]), state[:, :-width]], dim=1)
+            higher = torch.where(totals == 0, logits[row], peaks.maximum(logits[row]))
+            fades, shares = torch.where(totals == 0, 0, (peaks - higher).exp()), (logits[row] - higher).exp()
+            state[...] = torch.stack([higher, totals * fades + shares, sums * fades + shares * x[row]])
+            outputs.append(sums[-width:] / totals[-width:])
+    return torch.stack(outputs)
 
 
 def _convolve(op: ops.Convolve, frame: TorchFrame) -> Tensor:
@@ -182,7 +186,7 @@ def _convolve(op: ops.Convolve, frame: TorchFrame) -> Tensor:
     for chunk, rows in frame.chunk_rows():
         before = frame.state(op.state, chunk).view(-1, op.x.width)
         inputs = torch.cat([before, frame[op.x][rows]])
-        outputs.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1))
+        outputs.append((inputs.unfold(0, len(before) + 1, 1)[..., :: op.dilation] * taps).sum(-1))
         before[...] = inputs[-len(before) :]
     return torch.nn.functional.silu(torch.cat(outputs))
 
@@ -199,7 +203,7 @@ def _delta_rule(op: ops.DeltaRule, frame: TorchFrame) -> Tensor:
     if op.lowest_log_decay is None:
         decays = (scales * torch.nn.functional.softplus(decays)).exp()
     else:
-        decays = (op.lowest_log_decay * (scales * decays).sigmoid()).exp()
+        decays = (op.lowest_log_decay * (scales.abs() * decays).sigmoid()).exp()
     strengths = frame[op.strengths].sigmoid()
     outputs = []
     for chunk, rows in frame.chunk_rows():
@@ -228,9 +232,11 @@ def _route_by_softmax(logits: Tensor, used: int, rule: ops.SoftmaxRouting, weigh
     return torch.cat([experts.float(), shares * rule.scale], dim=1)
 
 
-def _route_by_sigmoid(logits: Tensor, used: int, rule: ops.SigmoidRouting, weights: Weights) -> Tensor:
-    odds = logits.sigmoid()
-    experts = _choose(odds + weights.vector(rule.bias) if rule.bias else logits, used, rule, best_of_group=2)
+def _route_by_sigmoid(op: ops.Route, rule: ops.SigmoidRouting, frame: TorchFrame) -> Tensor:
+    logits, by_softplus = frame[op.logits], isinstance(rule, ops.RootSoftplusRouting)
+    odds = torch.nn.functional.softplus(logits).sqrt() if by_softplus else logits.sigmoid()
+    merits = odds + frame.weights.vector(rule.bias) if rule.bias else logits
+    experts = frame[op.chosen].long() if op.chosen else _choose(merits, op.used, rule, best_of_group=2)
     shares = odds.gather(1, experts)
     if rule.normalize:
         shares = shares / shares.sum(1, keepdim=True).clamp(min=2**-14)

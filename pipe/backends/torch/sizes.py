@@ -13,7 +13,10 @@ _SLAB_COPIES = 6  # temporaries alive while one slab is unpacked
 def kv_bytes(cache: KvCache, capacity: Capacity) -> int:
     key, value = (row_bytes(kind, cache.head_dim) for kind in stored_types(cache, capacity))
     return (
-        capacity.blocks(cache.group) * BLOCK_TOKENS * cache.heads * (key if cache.latent_dim else key + value)
+        capacity.blocks(cache.group)
+        * cache.block_rows
+        * cache.heads
+        * (key if cache.latent_dim else key + value)
     )
 
 

@@ -1,6 +1,6 @@
 """Weights stay on a torch device as the bytes of the file, and are expanded a slab at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from pipe.backends.torch.sizes import SLAB_VALUES
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import aligned_bytes, block_bytes
 from pipe.formats.io.tensor_files import TensorFiles
-from pipe.program.ops import Experts, Projection
+from pipe.program.batch import Chunk
+from pipe.program.ops import Embed, Experts, Projection
 from pipe.program.program import Program
 
 
@@ -23,6 +24,7 @@ class Weights:
         self.resident = {layer: op.resident for layer, op in program.shared_layers.items()}
         self._paged: dict[str, torch.Tensor] = {}  # the one expert that is in hand, by the name of its stack
         self._bytes: dict[str, torch.Tensor] = {}
+        self._tables = TensorFiles([op.table for op in program.lookups_on_demand], storage.reads)
         for tensor in program.tensors:
             blocks = aligned_bytes(block_bytes(tensor.offset, tensor.nbytes))
             data = TensorFiles([tensor], storage.reads).load(tensor, 0, tensor.nbytes, blocks)
@@ -32,8 +34,15 @@ class Weights:
     def vector(self, tensor: Tensor) -> torch.Tensor:
         return dequantize(self._bytes[tensor.name].reshape(1, -1), tensor.type).reshape(-1, *tensor.shape[1:])
 
-    def rows(self, tensor: Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        return dequantize(self._bytes[tensor.name][numbers], tensor.type)
+    def look_up(self, op: Embed, chunks: Sequence[Chunk]) -> torch.Tensor:
+        numbers, table = op.rows(chunks), op.table
+        if op.on_demand:
+            data = np.empty((len(numbers), table.nbytes // table.shape[0]), np.uint8)
+            self._tables.read_rows(table, numbers, data)
+            rows = torch.from_numpy(data).to(self._device)
+        else:
+            rows = self._bytes[table.name][torch.from_numpy(numbers).to(self._device)]
+        return dequantize(rows, table.type).reshape(-1, op.out.width)
 
     def experts(self, op: Experts, uses: list[int], tokens: int) -> Iterator[tuple[int, int]]:
         """Yields each used expert that the op computes, in any order, with its slot for `project`.

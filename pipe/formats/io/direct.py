@@ -153,6 +153,14 @@ class OpenFile:
         (self._buffered if cached else self._preferred).read(offset, size, blocks)
         return blocks[offset % DISK_BLOCK :][:size]
 
+    def read_rows(self, offsets: NDArray[np.int64], out: Bytes) -> None:
+        """Fills each row of `out` from its own offset. The disk gets many of the reads at once."""
+        if self._virtual:
+            for offset, row in zip(offsets.tolist(), out, strict=True):
+                self._virtual.fill(offset, row, self._policy.tight)
+        else:
+            self._preferred.read_rows(offsets, out.shape[1], out)
+
     @cached_property
     def _experts(self) -> "OpenFile":
         assert self._virtual

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, Bytes, OpenFile, ReadPolicy, aligned_bytes, block_bytes
 
@@ -28,6 +31,14 @@ class TensorFiles:
     def load(self, tensor: Tensor, start: int, size: int, blocks: Bytes) -> Bytes:
         """Does as `read`, but takes what the page cache already has from there, unless memory is tight."""
         return self._gather(OpenFile.load, tensor, start, size, blocks)
+
+    def read_rows(self, table: Tensor, numbers: NDArray[np.int64], out: Bytes) -> None:
+        """Fills `out` with these rows of a matrix, each of which is read once."""
+        distinct, places = np.unique(numbers, return_inverse=True)
+        if not 0 <= distinct[0] <= distinct[-1] < table.shape[0]:
+            raise IndexError("a token id is outside the vocabulary")
+        self._files[table.path].read_rows(table.offset + distinct * out.shape[1], out[: len(distinct)])
+        out[...] = out[places]
 
     def _gather(
         self,

@@ -11,6 +11,8 @@ from pipe.settings.rope import RopeOverrides
 
 MAX_HEAD_DIM = 576
 
+Selection = tuple[int, Value]  # the tokens in a group, and the groups that an indexer selects
+
 
 @dataclass(frozen=True)
 class GroupedAttention:
@@ -28,14 +30,14 @@ class GroupedAttention:
     sinks: bool = False
     window: Window | None = None
 
-    def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
+    def __call__(self, record: Recorder, layer: int, x: Value, selection: Selection | None = None) -> Value:
         queries, keys, values = self.project(record, layer, x)
         gate = None
         if self.gated:
             queries, gate = record.split(queries, self.head_dim, self.heads)
         queries = self.rotate(record, self.normalize(record, queries, f"blk.{layer}.attn_q_norm"))
         keys = self.rotate(record, self.normalize(record, keys, f"blk.{layer}.attn_k_norm"))
-        return self.attend(record, layer, queries, keys, values, gate=gate)
+        return self.attend(record, layer, queries, keys, values, gate=gate, selection=selection)
 
     def project(self, record: Recorder, layer: int, x: Value) -> list[Value]:
         """Returns the queries, keys and values."""
@@ -61,6 +63,7 @@ class GroupedAttention:
         values: Value,
         gate: Value | None = None,
         source: int | None = None,
+        selection: Selection | None = None,
     ) -> Value:
         """Records attention over the KV cache.
 
@@ -68,7 +71,10 @@ class GroupedAttention:
         """
         cache = KvCache(layer if source is None else source, self.kv_heads, self.head_dim, window=self.window)
         sinks = record.vector(f"blk.{layer}.attn_sinks.weight", self.heads) if self.sinks else None
-        mixed = record.attention(queries, keys, values, cache, self.scale, sinks)
+        if selection:
+            mixed = record.sparse_attention((queries, keys, values), cache, self.scale, *selection, sinks)
+        else:
+            mixed = record.attention(queries, keys, values, cache, self.scale, sinks)
         if gate:
             mixed = record.gate(mixed, gate)
         return record.linear(mixed, f"blk.{layer}.attn_output", self.width)

@@ -13,6 +13,8 @@
 #include "ops/recurrent.h"
 #include "ops/routing.h"
 #include "ops/sampling.h"
+#include "ops/sparse_attention.h"
+#include "ops/streams.h"
 #include "runtime/bandwidth.h"
 #include "runtime/segment.h"
 #include "runtime/spin.h"
@@ -68,10 +70,11 @@ Matrix make_matrix(std::string_view type_name, std::optional<Array<const uint8_t
     return {&type, data ? data->data() : nullptr, bias ? bias->data() : nullptr, rows, columns, row_bytes};
 }
 
-KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim,
-                   bool quantized_keys, bool quantized_values, Window window, int group) {
-    const KvCache cache{data.data(),    blocks,           heads,  head_dim, latent_dim,
-                        quantized_keys, quantized_values, window, group};
+template <class Cache, class... Rest>
+Cache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim,
+                 bool quantized_keys, bool quantized_values, Window window, int group, Rest... rest) {
+    const Cache cache{data.data(),    blocks,           heads,  head_dim, latent_dim,
+                      quantized_keys, quantized_values, window, group,    rest...};
     require(head_dim <= kMostHeadDim, "the heads are too wide");
     require(data.size() == cache.page_bytes() * blocks * heads, "the planned cache has the wrong size");
     return cache;
@@ -138,15 +141,22 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     nb::class_<Vector>(module, "Vector").def(nb::new_(&make_vector));
     nb::class_<RecurrentState>(module, "RecurrentState").def(nb::new_(&make_state));
     nb::class_<Window>(module, "Window").def(nb::init<int, bool>());
-    nb::class_<KvCache>(module, "KvCache").def(nb::new_(&make_cache));
+    nb::class_<KvCache>(module, "KvCache").def(nb::new_(&make_cache<KvCache>));
+    nb::class_<SparseCache>(module, "SparseCache").def(nb::new_(&make_cache<SparseCache, int>));
     nb::class_<Batch>(module, "Batch").def(nb::init<int>()).def_static("of_chunks", make_batch);
     nb::class_<Segment>(module, "Segment")
         .def(nb::init<>())
         .def("run", &Segment::run, nb::call_guard<nb::gil_scoped_release>())
         .def("embed", appends(embed))
+        .def("expand_rows", appends(expand_rows))
         .def("scale", appends(scale))
         .def("add", appends(add))
         .def("norm", appends(norm))
+        .def("layer_norm", appends(layer_norm))
+        .def("root_dot", appends(root_dot))
+        .def("stream_weights", appends(stream_weights))
+        .def("read_streams", appends(read_streams))
+        .def("write_streams", appends(write_streams))
         .def("position_scale", appends(position_scale))
         .def("linears", appends(linears))
         .def("head_linear", appends(head_linear))
@@ -157,13 +167,15 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("join", appends(join))
         .def("convolve", appends(convolve))
         .def("delta_rule", appends(delta_rule))
-        .def("route_by_sigmoid", appends(route_by_sigmoid))
-        .def("route_by_logits", appends(route_by_logits))
+        .def("compress", appends(compress))
+        .def("route_by_odds", appends(route_by_odds))
         .def("fetch", appends(fetch))
         .def("prefetch", appends(prefetch_experts))
         .def("angles", appends(angles))
         .def("rope", appends(rope))
         .def("attention", appends(attention))
+        .def("indexer", appends(indexer))
+        .def("sparse_attention", appends(sparse_attention))
         .def("feed_forward", appends(feed_forward))
         .def("route_by_softmax", appends(route_by_softmax))
         .def("experts", appends(experts));

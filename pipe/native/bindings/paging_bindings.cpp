@@ -28,6 +28,14 @@ void read_blocks(const ModelFile& file, uint64_t offset, uint64_t bytes, Memory 
     file.read(offset, bytes, blocks.data());
 }
 
+void read_rows(const ModelFile& file, nb::ndarray<const int64_t, nb::c_contig, nb::device::cpu> offsets,
+               uint64_t bytes, Memory out) {
+    if (offsets.size() * bytes > out.size())
+        throw std::length_error("the rows of a read do not fit its buffer");
+    const nb::gil_scoped_release unlocked;
+    file.read_rows({offsets.data(), offsets.size()}, bytes, out.data());
+}
+
 nb::bytes checksums(Memory bytes) {
     std::vector<uint64_t> sums;
     for (const nb::gil_scoped_release unlocked; sums.size() * kChecksumBytes < bytes.size();) {
@@ -107,7 +115,8 @@ void bind_paging(nb::module_& module) {
                  new (self)
                      ModelFile{descriptor, path.c_str(), stamp, checksums.c_str(), direct, forget, delay};
              })
-        .def("read", read_blocks);
+        .def("read", read_blocks)
+        .def("read_rows", read_rows);
     module.attr("CHECKSUM_BYTES") = kChecksumBytes;
     module.def("checksums", checksums);
     nb::class_<Part>(module, "Part")

@@ -15,9 +15,16 @@ constexpr WeightType floating(std::string_view name) {
 
 constexpr WeightType kTypes[] = {floating<F32>("F32"), floating<F16>("F16"), floating<BF16>("BF16")};
 
+void expand_integer_row(const Matrix& table, int row, float* out) {
+    for (int i = 0; i < table.columns; ++i) out[i] = load<int32_t>(table.row(row) + 4 * i);
+}
+
+constexpr WeightType kTableOfIntegers = {"I32", 1, 4, nullptr, expand_integer_row};  // it is only looked up
+
 }  // namespace
 
 const WeightType& weight_type(std::string_view name) {
+    if (name == kTableOfIntegers.name) return kTableOfIntegers;
     if (const WeightType* type = find_among(kTypes, name)) return *type;
     for (const auto find : {find_small_block_type, find_k_type, find_codebook_type, find_integer_type}) {
         if (const WeightType* type = find(name)) return *type;

@@ -7,38 +7,6 @@ namespace {
 // Up to so many rows would leave threads idle without a task for each split.
 constexpr int kMostSplitRows = 8;
 
-// A Softmax merges a query's splits into its row of the output.
-class Softmax {
-  public:
-    Softmax() = default;
-    Softmax(float sink, float* out, int dim)
-        : peak_(sink * kLog2OfE), total_(sink > -INFINITY), out_(out), dim_(dim) {
-        std::fill_n(out, dim, 0.0f);
-    }
-
-    void merge(const Gathered& split) {
-        if (split.total == 0) return;  // the query sees none of its positions
-        const float peak = std::max(peak_, split.peak);
-        const Floats fades = power_of_two(Floats{peak_ - peak, split.peak - peak});
-        for (int d = 0; d < dim_; d += kLanes) {
-            store_some(out_ + d,
-                       multiply_add(load_some(split.mix + d, dim_ - d), splat<Floats>(fades[1]),
-                                    load_some(out_ + d, dim_ - d) * fades[0]),
-                       dim_ - d);
-        }
-        total_ = total_ * fades[0] + split.total * fades[1];
-        peak_ = peak;
-    }
-
-    void finish() const {
-        std::transform(out_, out_ + dim_, out_, [inverse = 1 / total_](float v) { return v * inverse; });
-    }
-
-  private:
-    float peak_, total_, *out_;
-    int dim_;
-};
-
 struct Piece {
     const Chunk* chunk;
     Range range;
@@ -52,18 +20,6 @@ std::vector<Piece> cut_chunks(const Batch& batch, int per_token, int size) {
         for (int i = 0; i < divide_up(items, size); ++i) pieces.push_back({&chunk, part_of(items, size, i)});
     }
     return pieces;
-}
-
-void check_tables(const Batch& batch, const KvCache& cache) {
-    for (const Chunk& chunk : batch.chunks) {
-        const std::vector<int>& table = chunk.tables.at(cache.group);
-        const auto valid = [&](int block) { return 0 <= block && block < cache.blocks; };
-        const int dropped = cache.window.first_visible(chunk.start) / kBlockTokens;
-        if (table.size() * kBlockTokens < size_t(chunk.start) + chunk.rows.count ||
-            !std::all_of(table.begin() + dropped, table.end(), valid)) {
-            throw std::out_of_range("a block table does not hold its sequence");
-        }
-    }
 }
 
 // The splits that hold any position of the batch are the first so many.

@@ -7,8 +7,8 @@
 #include <numbers>
 #include <vector>
 
-#include "matmul/matrix.h"
 #include "ops/attention_matmul.h"
+#include "runtime/context.h"
 
 // A query is one head of one token. All the queries of a key head share each read of its pages.
 constexpr int kTileQueries = 96;
@@ -27,25 +27,121 @@ struct Gathered {
     const float* mix;
 };
 
+// A Softmax merges a query's splits into its row of the output.
+class Softmax {
+  public:
+    Softmax() = default;
+    Softmax(float sink, float* out, int dim)
+        : peak_(sink * kLog2OfE), total_(sink > -INFINITY), out_(out), dim_(dim) {
+        std::fill_n(out, dim, 0.0f);
+    }
+
+    void merge(const Gathered& split) {
+        if (split.total == 0) return;  // the query sees none of its positions
+        const float peak = std::max(peak_, split.peak);
+        const Floats fades = power_of_two(Floats{peak_ - peak, split.peak - peak});
+        for (int d = 0; d < dim_; d += kLanes) {
+            store_some(out_ + d,
+                       multiply_add(load_some(split.mix + d, dim_ - d), splat<Floats>(fades[1]),
+                                    load_some(out_ + d, dim_ - d) * fades[0]),
+                       dim_ - d);
+        }
+        total_ = total_ * fades[0] + split.total * fades[1];
+        peak_ = peak;
+    }
+
+    void finish() const {
+        std::transform(out_, out_ + dim_, out_, [inverse = 1 / total_](float v) { return v * inverse; });
+    }
+
+  private:
+    float peak_, total_, *out_;
+    int dim_;
+};
+
+template <class Cache>
+void check_tables(const Batch& batch, const Cache& cache) {
+    for (const Chunk& chunk : batch.chunks) {
+        const std::vector<int>& table = chunk.tables.at(cache.group);
+        const auto valid = [&](int block) { return 0 <= block && block < cache.blocks; };
+        const int dropped = cache.window.first_visible(chunk.start) / kBlockTokens;
+        if (table.size() * kBlockTokens < size_t(chunk.start) + chunk.rows.count ||
+            !std::all_of(table.begin() + dropped, table.end(), valid)) {
+            throw std::out_of_range("a block table does not hold its sequence");
+        }
+    }
+}
+
+// Queries holds some queries of one key head, with their scores and their running softmax.
+class Queries {
+  public:
+    Gathered gathered(int q) const { return {peaks_[q], totals_[q], mixed_[q]}; }
+
+  protected:
+    // An odd number of cache lines per row keeps the rows of a kernel out of each other's cache sets.
+    static constexpr int kQueryStride = kMostHeadDim + 16, kScoreStride = kStride + 16;
+    static constexpr int kSide = KvPanel::kSide;
+    using Scores = AttentionMatmul<kQueryStride, kScoreStride>;
+    using Mix = AttentionMatmul<kScoreStride, kQueryStride>;
+
+    void add(const float* query, int dims, float factor) {
+        std::transform(query, query + dims, queries_[count_++], [factor](float v) { return v * factor; });
+    }
+
+    void restart() {
+        std::fill_n(peaks_, count_, -INFINITY);
+        std::fill_n(totals_, count_, 0.0f);
+    }
+
+    // Turns a query's scores into weights, and rescales what it has gathered so far to match.
+    void weigh(int q, int first_visible, int end_visible, int padded, int value_dim) {
+        float* scores = scores_[q];
+        if (first_visible == end_visible) return std::fill(scores, scores + padded, 0.0f);
+        std::fill(scores, scores + first_visible, -INFINITY);
+        std::fill(scores + end_visible, scores + padded, -INFINITY);
+        Floats most = splat<Floats>(peaks_[q]), total{};
+        for (int i = 0; i < padded; i += kLanes)
+            most = load<Floats>(scores + i) > most ? load<Floats>(scores + i) : most;
+        const float peak = max_lane(most);
+        for (int i = 0; i < padded; i += kLanes) {
+            const Floats weights = power_of_two(load<Floats>(scores + i) - peak);
+            store(scores + i, weights);
+            total += weights;
+        }
+        if (peak != peaks_[q] && totals_[q] != 0) {
+            const float fade = power_of_two(splat<Floats>(peaks_[q] - peak))[0];
+            for (int i = 0; i < value_dim; i += kLanes)
+                store(mixed_[q] + i, load<Floats>(mixed_[q] + i) * fade);
+            totals_[q] *= fade;
+        }
+        peaks_[q] = peak;
+        totals_[q] += sum_lanes(total);
+    }
+
+    alignas(kCacheLine) float queries_[kTileQueries][kQueryStride], mixed_[kTileQueries][kQueryStride];
+    alignas(kCacheLine) float scores_[kTileQueries][kScoreStride];
+    KvPanel panel_;
+    float peaks_[kTileQueries], totals_[kTileQueries];
+    int count_ = 0;
+};
+
 // A Tile is some queries of one chunk and key head.
-class Tile {
+class Tile : public Queries {
   public:
     Tile(const KvCache& cache, const std::vector<int>& table, int head)
         : cache_(cache), table_(table), head_(head) {}
 
     void add_query(const float* query, int position, float scale) {
-        std::transform(query, query + cache_.head_dim, queries_[count_],
-                       [factor = scale * kLog2OfE](float v) { return v * factor; });
         firsts_[count_] = cache_.window.first_visible(position);
         ends_[count_] = position + 1;
         first_ = std::min(first_, firsts_[count_]);
-        end_ = std::max(end_, ends_[count_++]);
+        end_ = std::max(end_, ends_[count_]);
+        add(query, cache_.head_dim, scale * kLog2OfE);
     }
 
     // Starts afresh, and takes every stride whose number leaves the remainder `split`.
     void attend(int split) {
-        std::fill_n(peaks_, count_, -INFINITY);
-        std::fill_n(totals_, count_, 0.0f);
+        restart();
         const int lowest = first_ / kStride, own = lowest + (split + kSplits - lowest % kSplits) % kSplits;
         for (int stride = own; stride * kStride < end_; stride += kSplits) {
             const int first = std::max(stride * kStride, first_ / kBlockTokens * kBlockTokens);
@@ -56,21 +152,15 @@ class Tile {
             in_panels ? score_in_panels({first, count}) : score({first, count});
             for (int q = 0; q < count_; ++q) {
                 weigh(q, std::clamp(firsts_[q] - first, 0, count), std::clamp(ends_[q] - first, 0, count),
-                      round_up(count, kLanes));
+                      round_up(count, kLanes), cache_.value_dim());
             }
             in_panels ? mix_in_panels({first, count}, stride > own, next)
                       : mix({first, count}, stride > own, next);
         }
     }
 
-    Gathered gathered(int q) const { return {peaks_[q], totals_[q], mixed_[q]}; }
-
   private:
-    // An odd number of cache lines per row keeps the rows of a kernel out of each other's cache sets.
-    static constexpr int kQueryStride = kMostHeadDim + 16, kScoreStride = kStride + 16;
-    static constexpr int kMostQueriesWithoutPanels = 16, kSide = KvPanel::kSide;
-    using Scores = AttentionMatmul<kQueryStride, kScoreStride>;
-    using Mix = AttentionMatmul<kScoreStride, kQueryStride>;
+    static constexpr int kMostQueriesWithoutPanels = 16;
 
     int block_at(int position) const { return table_[std::min(position, end_ - 1) / kBlockTokens]; }
     KvMatrix values_at(int position) const { return cache_.values(block_at(position), head_); }
@@ -143,39 +233,10 @@ class Tile {
         }
     }
 
-    // Turns a query's scores into weights, and rescales what it has gathered so far to match.
-    void weigh(int q, int first_visible, int end_visible, int padded) {
-        float* scores = scores_[q];
-        if (first_visible == end_visible) return std::fill(scores, scores + padded, 0.0f);
-        std::fill(scores, scores + first_visible, -INFINITY);
-        std::fill(scores + end_visible, scores + padded, -INFINITY);
-        Floats most = splat<Floats>(peaks_[q]), total{};
-        for (int i = 0; i < padded; i += kLanes)
-            most = load<Floats>(scores + i) > most ? load<Floats>(scores + i) : most;
-        const float peak = max_lane(most);
-        for (int i = 0; i < padded; i += kLanes) {
-            const Floats weights = power_of_two(load<Floats>(scores + i) - peak);
-            store(scores + i, weights);
-            total += weights;
-        }
-        if (peak != peaks_[q] && totals_[q] != 0) {
-            const float fade = power_of_two(splat<Floats>(peaks_[q] - peak))[0];
-            for (int i = 0; i < cache_.value_dim(); i += kLanes)
-                store(mixed_[q] + i, load<Floats>(mixed_[q] + i) * fade);
-            totals_[q] *= fade;
-        }
-        peaks_[q] = peak;
-        totals_[q] += sum_lanes(total);
-    }
-
-    alignas(kCacheLine) float queries_[kTileQueries][kQueryStride], mixed_[kTileQueries][kQueryStride];
-    alignas(kCacheLine) float scores_[kTileQueries][kScoreStride];
     alignas(kCacheLine) Half transposed_[2][kMostHeadDim * kBlockTokens];
-    KvPanel panel_;
-    float peaks_[kTileQueries], totals_[kTileQueries];
     int firsts_[kTileQueries], ends_[kTileQueries];  // of the positions that each query sees
     int first_ = INT_MAX, end_ = 0;                  // of those that any sees
     const KvCache& cache_;
     const std::vector<int>& table_;
-    int head_, count_ = 0;
+    int head_;
 };

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 void embed(Context context, Value out, const Matrix& table) {
     for (int token : context.batch.tokens) {
@@ -9,6 +10,15 @@ void embed(Context context, Value out, const Matrix& table) {
     }
     context.for_each_row(out.width, [&](int row) {
         table.type->expand_row(table, context.batch.tokens[row], context.row(out, row));
+    });
+}
+
+void expand_rows(Context context, Value out, const Matrix& rows) {
+    const int each = out.width / rows.columns;
+    if (context.batch.rows * each > rows.rows) throw std::length_error("the looked-up rows do not fit");
+    context.for_each_row(out.width, [&](int row) {
+        for (int i = 0; i < each; ++i)
+            rows.type->expand_row(rows, row * each + i, context.row(out, row) + i * rows.columns);
     });
 }
 
@@ -28,13 +38,36 @@ void add(Context context, Value out, Value x, Value y, float factor) {
     });
 }
 
-void norm(Context context, Value out, Value x, Vector weight, float epsilon) {
+void norm(Context context, Value out, Value x, Vector weight, float epsilon, int span) {
     context.for_each_row(out.width, [&](int row) {
-        for (int head = 0; head < out.width; head += weight.size) {
+        for (int head = 0; head < out.width; head += span) {
             const float* from = context.row(x, row) + head;
-            const float inverse = 1 / std::sqrt(sum_of_squares(from, weight.size) / weight.size + epsilon);
-            std::transform(from, from + weight.size, weight.data, context.row(out, row) + head,
+            const float inverse = 1 / std::sqrt(sum_of_squares(from, span) / span + epsilon);
+            std::transform(from, from + span, weight.data + head % weight.size, context.row(out, row) + head,
                            [inverse](float v, float w) { return v * inverse * w; });
+        }
+    });
+}
+
+void layer_norm(Context context, Value out, Value x, Vector weight, Vector bias, float epsilon) {
+    context.for_each_row(out.width, [&](int row) {
+        const float* from = context.row(x, row);
+        float* to = context.row(out, row);
+        const float mean = std::accumulate(from, from + x.width, 0.0f) / x.width;
+        std::transform(from, from + x.width, to, [mean](float v) { return v - mean; });
+        const float inverse = 1 / std::sqrt(sum_of_squares(to, x.width) / x.width + epsilon);
+        for (int i = 0; i < x.width; ++i) to[i] = to[i] * inverse * weight.data[i] + bias.data[i];
+    });
+}
+
+void root_dot(Context context, Value out, Value x, Value y) {
+    const int span = x.width / out.width;
+    context.for_each_row(x.width, [&](int row) {
+        for (int head = 0; head < out.width; ++head) {
+            const float dot =
+                dot_product(context.row(x, row) + head * span, context.row(y, row) + head * span, span) /
+                std::sqrt(float(span));
+            context.row(out, row)[head] = ((dot > 0) - (dot < 0)) * std::sqrt(std::max(std::abs(dot), 1e-6f));
         }
     });
 }
@@ -118,34 +151,35 @@ void join(Context context, Value out, Value x, Value y, int heads) {
     });
 }
 
-void angles(Context context, Value out, const std::vector<float>& frequencies, float magnitude) {
+void angles(Context context, Value out, const std::vector<float>& frequencies, float magnitude, int step) {
     constexpr int kCostPerFloat = 16;
     context.for_each_row(out.width * kCostPerFloat, [&](int row) {
         float* to = context.row(out, row);
         for (float frequency : frequencies) {
-            const float angle = context.batch.positions[row] * frequency;
+            const float angle = context.batch.positions[row] / step * step * frequency;
             *to++ = std::cos(angle) * magnitude;
             *to++ = std::sin(angle) * magnitude;
         }
     });
 }
 
-void rope(Context context, Value out, Value x, Value turns, int head_dim, bool halves) {
+void rope(Context context, Value out, Value x, Value turns, int head_dim, bool halves, int first) {
     const int pairs = turns.width / 2;
     context.for_each_row(out.width, [&](int row) {
         const float* __restrict turn = context.row(turns, row);
         for (int head = 0; head < out.width; head += head_dim) {
-            const float* __restrict from = context.row(x, row) + head;
-            float* __restrict to = context.row(out, row) + head;
+            const float* __restrict from = context.row(x, row) + head + first;
+            float* __restrict to = context.row(out, row) + head + first;
+            std::copy(from - first, from, to - first);
             const auto turn_pairs = [&](int step, int apart) INLINE_LAMBDA {
                 for (int i = 0; i < pairs; ++i) {
-                    const float first = from[i * step], second = from[i * step + apart];
-                    to[i * step] = first * turn[2 * i] - second * turn[2 * i + 1];
-                    to[i * step + apart] = second * turn[2 * i] + first * turn[2 * i + 1];
+                    const float one = from[i * step], other = from[i * step + apart];
+                    to[i * step] = one * turn[2 * i] - other * turn[2 * i + 1];
+                    to[i * step + apart] = other * turn[2 * i] + one * turn[2 * i + 1];
                 }
             };
             halves ? turn_pairs(1, pairs) : turn_pairs(2, 1);
-            std::copy(from + turns.width, from + head_dim, to + turns.width);
+            std::copy(from + turns.width, from + head_dim - first, to + turns.width);
         }
     });
 }

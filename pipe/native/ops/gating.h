@@ -4,7 +4,7 @@
 #include "simd/simd.h"
 
 struct Gating {
-    enum Kind { kSilu, kGelu, kSigmoid, kShiftedSwish };
+    enum Kind { kSilu, kGelu, kSigmoid, kShiftedSwish, kCappedSilu };
     int kind;
     float limit;
 
@@ -18,6 +18,8 @@ struct Gating {
                 return capped(gate * sigmoid(gate * (1.59576912f + 0.0713548163f * gate * gate))) * value;
             case kSigmoid:
                 return capped(sigmoid(gate)) * value;
+            case kCappedSilu:
+                return silu(capped(gate)) * value;
             default:
                 return capped(gate) * sigmoid(1.702f * capped(gate)) * (value + 1);
         }

@@ -74,6 +74,16 @@ void store_token(const KvCache& cache, int block, int slot, int head, const floa
     }
 }
 
+void RowFormat::store(const float* from, int count, uint8_t* row) const {
+    float padded[kMostHeadDim];
+    std::fill(std::copy_n(from, count, padded), padded + dims, 0.0f);
+    if (!quantized) return to_halves(padded, dims, reinterpret_cast<Half*>(row));
+    Half scales[round_up(kMostHeadDim / kGroupDims, kLanes)] = {};
+    to_codes(padded, dims, reinterpret_cast<int8_t*>(row), scales);
+    for (int i = 0, left = dims / kGroupDims; left > 0; i += kLanes, left -= kLanes)
+        store_some(reinterpret_cast<float*>(row + dims) + i, load_halves(scales + i), left);
+}
+
 KvMatrix transposed(const KvMatrix& rows, void* room) {
     const KvMatrix columns{static_cast<uint8_t*>(room), rows.dims, rows.quantized};
     if (rows.quantized) {

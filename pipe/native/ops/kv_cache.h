@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "simd/simd.h"
 
@@ -61,6 +62,39 @@ struct KvCache {
 
     KvMatrix key_matrix(uint8_t* at) const { return {at, latent_dim ? 0 : head_dim, quantized_keys}; }
     KvMatrix value_matrix(uint8_t* at) const { return {at, row_dims(), quantized_values}; }
+};
+
+// A RowFormat is that of one key or value in a SparseCache. In q8_0, its codes are followed by float32
+// scales.
+struct RowFormat {
+    int dims;  // in whole groups
+    bool quantized;
+
+    int bytes() const { return quantized ? round_up(dims + 4 * dims / kGroupDims, 16) : 2 * dims; }
+    void store(const float* from, int count, uint8_t* row) const;
+};
+
+// A SparseCache holds a row, the key and then any value, for each head and finished group of `ratio` tokens.
+// pipe/program/ops.py says in which block.
+struct SparseCache {
+    uint8_t* data;
+    int blocks, heads, head_dim, latent_dim;
+    bool quantized_keys, quantized_values;
+    Window window;
+    int group, ratio;
+
+    int value_dim() const { return latent_dim ? latent_dim : head_dim; }
+    RowFormat keys() const { return {round_up(head_dim, kGroupDims), quantized_keys}; }
+    RowFormat values() const { return {keys().dims, quantized_values}; }
+    int value_offset() const { return latent_dim ? 0 : keys().bytes(); }
+    int row_bytes() const { return value_offset() + values().bytes(); }
+    size_t page_bytes() const { return size_t(row_bytes()) * divide_up(kBlockTokens, ratio); }
+
+    // `position` is the last of its group.
+    uint8_t* row(const std::vector<int>& table, int head, int position) const {
+        return data + (size_t(head) * blocks + table[position / kBlockTokens]) * page_bytes() +
+               position % kBlockTokens / ratio * row_bytes();
+    }
 };
 
 void store_token(const KvCache& cache, int block, int slot, int head, const float* key, const float* value);

@@ -171,11 +171,14 @@ void fetch(Context context, Value route, PageTable* table, int layer) {
                           context.batch.rows);
 }
 
-void prefetch_experts(Context context, Value route, PageTable* table, int layer) {
+void prefetch_experts(Context context, Value route, int used, PageTable* table, int layer) {
     std::vector<int> likeliest_first;
-    for (int rank = 0; rank < route.width / 2; ++rank) {
-        for (int row = 0; row < context.batch.rows; ++row)
-            likeliest_first.push_back(chosen(context, route, row, rank, table->layer(layer).experts));
+    for (int rank = 0; rank < used; ++rank) {
+        for (int row = 0; row < context.batch.rows; ++row) {
+            if (const int expert = chosen(context, route, row, rank, table->layer(layer).experts);
+                expert != kNone)
+                likeliest_first.push_back(expert);
+        }
     }
     expect(*table, layer, likeliest_first);
 }

@@ -14,4 +14,5 @@ void feed_forward(Context context, Value out, Value x, const Mlp& mlp);
 void experts(Context context, Value out, Value x, Value route, const Mlp& stack, int count,
              bool weighs_input);
 void fetch(Context context, Value route, PageTable* table, int layer);
-void prefetch_experts(Context context, Value route, PageTable* table, int layer);
+// The first `used` columns of `route` are experts.
+void prefetch_experts(Context context, Value route, int used, PageTable* table, int layer);

@@ -37,7 +37,18 @@ struct Step {
     float* out;
 };
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+// A PartialPool is a softmax-weighted mean that takes its terms one by one. All zeros is an empty one.
+struct PartialPool {
+    Floats peak, total, sum;
+
+    INLINE void add(Floats logit, Floats value) {
+        const Floats before = total == 0 ? logit : peak;
+        peak = logit > before ? logit : before;
+        const Floats fade = exponential(before - peak), share = exponential(logit - peak);
+        total = multiply_add(total, fade, share);
+        sum = multiply_add(sum, fade, share * value);
+    }
+};
 
 void normalize(const float* from, int dim, float epsilon, float length, float* to) {
     const float factor = length / std::sqrt(sum_of_squares(from, dim) + epsilon);
@@ -87,8 +98,8 @@ void advance(float* state, int dim, std::span<const Step> steps) {
 
 }  // namespace
 
-void convolve(Context context, Value out, Value x, Vector taps, const RecurrentState& state) {
-    const int length = taps.size / x.width, kept = length - 1;
+void convolve(Context context, Value out, Value x, Vector taps, const RecurrentState& state, int dilation) {
+    const int length = taps.size / x.width, kept = (length - 1) * dilation;
     if (length > kMostTaps) throw std::length_error("the convolution is too long");
     for_each_part(context, state, divide_up(x.width, kTaskChannels), [&](const Chunk& chunk, int part) {
         const Range channels = part_of(x.width, kTaskChannels, part);
@@ -109,12 +120,44 @@ void convolve(Context context, Value out, Value x, Vector taps, const RecurrentS
                 Floats sum{};
                 for (int tap = 0; tap < length; ++tap) {
                     sum = multiply_add(load_some(weights[tap] + c, left),
-                                       load_some(input(t - kept + tap) + c, left), sum);
+                                       load_some(input(t - kept + tap * dilation) + c, left), sum);
                 }
                 store_some(context.row(out, chunk.rows.first + t) + channels.first + c, silu(sum), left);
             }
         }
         for (int t = -kept; t < 0; ++t) std::copy_n(input(chunk.rows.count + t), channels.count, input(t));
+    });
+}
+
+void compress(Context context, Value out, Value x, std::optional<Value> logits, std::optional<Vector> bias,
+              int ratio, const RecurrentState& state) {
+    constexpr int kColumns = 2 * kLanes;  // of a task
+    const int halves = x.width / out.width;
+    if (halves > 2) throw std::length_error("more than two groups overlap");
+    for_each_part(context, state, divide_up(out.width, kColumns), [&](const Chunk& chunk, int part) {
+        const Range columns = part_of(out.width, kColumns, part);
+        for (int i = columns.first, left = columns.count; left > 0; i += kLanes, left -= kLanes) {
+            PartialPool pools[2] = {};  // the last in use is of the token's own group
+            const auto for_each_vector = [&](auto move) {
+                for (int half = 0; half < halves; ++half) {
+                    float* kept = state.of(chunk) + half * out.width + i;
+                    for (Floats* each : {&pools[half].peak, &pools[half].total, &pools[half].sum})
+                        move(*each, std::exchange(kept, kept + x.width));
+                }
+            };
+            if (chunk.start) for_each_vector([&](Floats& own, float* kept) { own = load_some(kept, left); });
+            for (int row = chunk.rows.first; row < chunk.rows.end(); ++row) {
+                const int member = context.batch.positions[row] % ratio;
+                if (member == 0) pools[1] = std::exchange(pools[0], PartialPool{});
+                for (int half = 0, at = i; half < halves; ++half, at += out.width) {
+                    Floats logit = logits ? load_some(context.row(*logits, row) + at, left) : Floats{};
+                    if (bias) logit += load_some(bias->data + member * x.width + at, left);
+                    pools[half].add(logit, load_some(context.row(x, row) + at, left));
+                }
+                store_some(context.row(out, row) + i, pools[halves - 1].sum / pools[halves - 1].total, left);
+            }
+            for_each_vector([&](Floats& own, float* kept) { store_some(kept, own, left); });
+        }
     });
 }
 
@@ -142,8 +185,8 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
                 for (int k = 0, left = dim; left > 0; k += kLanes, left -= kLanes) {
                     const Floats logits =
                         load_some(own(decays) + k, left) + load_some(decay_bias.data + head * dim + k, left);
-                    store(step.decay + k,
-                          exponential(*lowest_log_decay * sigmoid(logits * decay_scales.data[head])));
+                    store(step.decay + k, exponential(*lowest_log_decay *
+                                                      sigmoid(logits * std::abs(decay_scales.data[head]))));
                 }
             } else {
                 const float rate = softplus(context.row(decays, row)[head] + decay_bias.data[head]);

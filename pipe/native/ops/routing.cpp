@@ -32,14 +32,6 @@ void rule_out_weak_groups(float* merits, int experts, int groups, int groups_use
         std::fill_n(merits + ranking[rank] * size, size, -INFINITY);
 }
 
-void weigh_by_sigmoid(const float* scores, int used, const int* chosen, bool normalize, float scale,
-                      float* shares) {
-    float total = 0;
-    for (int rank = 0; rank < used; ++rank) total += shares[rank] = sigmoid(scores[chosen[rank]]);
-    const float factor = normalize ? scale / std::max(total, 0x1p-14f) : scale;
-    for (int rank = 0; rank < used; ++rank) shares[rank] *= factor;
-}
-
 // `weigh` fills in a row's experts and their shares.
 template <class Weigh>
 void for_each_route(const Context& context, Value out, Value logits, const Weigh& weigh) {
@@ -50,7 +42,7 @@ void for_each_route(const Context& context, Value out, Value logits, const Weigh
         float* shares = context.row(out, row) + used;
         int chosen[kMostExperts];
         chosen[0] = 0;  // the compiler cannot know that at least one expert is used
-        weigh(scores, used, chosen, shares);
+        weigh(row, scores, used, chosen, shares);
         std::copy_n(chosen, used, context.row(out, row));
         // A broken router must show in the logits, even if its NaN was not chosen.
         if (std::any_of(scores, scores + logits.width, [](float v) { return std::isnan(v); }))
@@ -62,7 +54,7 @@ void for_each_route(const Context& context, Value out, Value logits, const Weigh
 
 void route_by_softmax(Context context, Value out, Value logits, std::optional<Vector> expert_scales,
                       int groups, int groups_used, bool normalize, float scale) {
-    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
+    for_each_route(context, out, logits, [&](int, const float* scores, int used, int* chosen, float* shares) {
         float merits[kMostExperts];
         std::copy_n(scores, logits.width, merits);
         if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 1);
@@ -77,22 +69,26 @@ void route_by_softmax(Context context, Value out, Value logits, std::optional<Ve
     });
 }
 
-void route_by_logits(Context context, Value out, Value logits, bool normalize, float scale) {
-    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
-        choose(scores, logits.width, used, chosen);
-        weigh_by_sigmoid(scores, used, chosen, normalize, scale, shares);
-    });
-}
-
-void route_by_sigmoid(Context context, Value out, Value logits, Vector bias, int groups, int groups_used,
-                      bool normalize, float scale) {
-    for_each_route(context, out, logits, [&](const float* scores, int used, int* chosen, float* shares) {
-        float merits[kMostExperts];
-        for (int i = 0, left = logits.width; left > 0; i += kLanes, left -= kLanes) {
-            store(merits + i, sigmoid(load_some(scores + i, left)) + load_some(bias.data + i, left));
-        }
-        if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 2);
-        choose(merits, logits.width, used, chosen);
-        weigh_by_sigmoid(scores, used, chosen, normalize, scale, shares);
-    });
+void route_by_odds(Context context, Value out, Value logits, std::optional<Value> given,
+                   std::optional<Vector> bias, bool by_softplus, int groups, int groups_used, bool normalize,
+                   float scale) {
+    for_each_route(
+        context, out, logits, [&](int row, const float* scores, int used, int* chosen, float* shares) {
+            float odds[kMostExperts], merits[kMostExperts];
+            for (int i = 0; by_softplus && i < logits.width; ++i) odds[i] = std::sqrt(softplus(scores[i]));
+            for (int i = 0, left = logits.width; !by_softplus && left > 0; i += kLanes, left -= kLanes)
+                store(odds + i, sigmoid(load_some(scores + i, left)));
+            if (given) {  // the loader has checked them, so the bounds only guard memory
+                for (int rank = 0; rank < used; ++rank)
+                    chosen[rank] = std::clamp(int(context.row(*given, row)[rank]), 0, logits.width - 1);
+            } else {
+                for (int i = 0; i < logits.width; ++i) merits[i] = bias ? odds[i] + bias->data[i] : scores[i];
+                if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 2);
+                choose(merits, logits.width, used, chosen);
+            }
+            float total = 0;
+            for (int rank = 0; rank < used; ++rank) total += shares[rank] = odds[chosen[rank]];
+            const float factor = normalize ? scale / std::max(total, 0x1p-14f) : scale;
+            for (int rank = 0; rank < used; ++rank) shares[rank] *= factor;
+        });
 }

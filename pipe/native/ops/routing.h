@@ -5,6 +5,7 @@
 
 void route_by_softmax(Context context, Value out, Value logits, std::optional<Vector> expert_scales,
                       int groups, int groups_used, bool normalize, float scale);
-void route_by_logits(Context context, Value out, Value logits, bool normalize, float scale);
-void route_by_sigmoid(Context context, Value out, Value logits, Vector bias, int groups, int groups_used,
-                      bool normalize, float scale);
+// The odds are sigmoids or, `by_softplus`, roots of softplus. Experts that are `given` are only weighed.
+void route_by_odds(Context context, Value out, Value logits, std::optional<Value> given,
+                   std::optional<Vector> bias, bool by_softplus, int groups, int groups_used, bool normalize,
+                   float scale);

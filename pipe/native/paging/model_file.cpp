@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstring>
 #include <functional>
+#include <future>
 #include <random>
 #include <string_view>
 #include <system_error>
@@ -23,6 +25,12 @@ using namespace std::chrono_literals;
 constexpr auto kWriterPause = 500ms;
 constexpr int kMostWriterPauses = 90;
 constexpr auto kSettling = 2s;  // file systems' clocks are coarse, so a younger stamp may hide a later write
+
+constexpr size_t kMostRowReaders = 16;
+
+struct alignas(kDiskBlock) DiskBlock {
+    uint8_t data[kDiskBlock];
+};
 
 struct alignas(kDiskBlock) CheckedBytes {
     uint8_t data[4 * kChecksumBytes];
@@ -87,6 +95,22 @@ void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
         if ((now = stamp_of(descriptor)) == before) break;
     }
     throw ReadError(path + " was changed while in use; restart pipe");
+}
+
+void ModelFile::read_rows(std::span<const int64_t> offsets, uint64_t bytes, uint8_t* out) const {
+    std::atomic<size_t> next = 0;
+    const auto work = [&] {
+        std::vector<DiskBlock> blocks(bytes / kDiskBlock + 2);
+        for (size_t row; (row = next++) < offsets.size();) {
+            read(offsets[row], bytes, blocks[0].data);
+            std::memcpy(out + row * bytes, blocks[0].data + offsets[row] % kDiskBlock, bytes);
+        }
+    };
+    std::vector<std::future<void>> helpers;
+    while (helpers.size() + 1 < kMostRowReaders && next + 1 < offsets.size())
+        helpers.push_back(std::async(std::launch::async, work));
+    work();
+    for (auto& helper : helpers) helper.get();
 }
 
 int ModelFile::read_unchecked(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {

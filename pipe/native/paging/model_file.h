@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -48,6 +49,9 @@ struct ModelFile {
     // Reads a range into the aligned `blocks`, which have room for the whole disk blocks around it: the bytes
     // start at `blocks + offset % kDiskBlock`. Throws unless they are those of the file that was planned.
     void read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const;
+
+    // Reads scattered rows of so many `bytes` into `out`, many at once, and throws likewise.
+    void read_rows(std::span<const int64_t> offsets, uint64_t bytes, uint8_t* out) const;
 
   private:
     int read_unchecked(uint64_t offset, uint64_t bytes, uint8_t* blocks) const;  // returns errno, or 0

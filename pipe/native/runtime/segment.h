@@ -29,6 +29,8 @@ struct Segment {
             frame_width = std::max(frame_width, size_t(argument.offset) + argument.width);
         } else if constexpr (std::is_same_v<Argument, std::vector<Value>>) {
             for (const Value value : argument) note(value);
+        } else if constexpr (std::is_same_v<Argument, std::optional<Value>>) {
+            if (argument) note(*argument);
         }
     }
 

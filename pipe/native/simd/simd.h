@@ -2,6 +2,7 @@
 // over them.
 #pragma once
 
+#include <cmath>
 #include <initializer_list>
 
 #if defined(__AVX512BW__)
@@ -59,11 +60,13 @@ INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE float sigmoid(float x) { return sigmoid(splat<Floats>(x))[0]; }
 INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
 
-inline float sum_of_squares(const float* values, int count) {
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+INLINE float dot_product(const float* one, const float* other, int count) {
     Floats sums{};
-    for (int i = 0; i < count; i += kLanes) {
-        const Floats some = load_some(values + i, count - i);
-        sums = multiply_add(some, some, sums);
-    }
+    for (int i = 0; i < count; i += kLanes)
+        sums = multiply_add(load_some(one + i, count - i), load_some(other + i, count - i), sums);
     return sum_lanes(sums);
 }
+
+inline float sum_of_squares(const float* values, int count) { return dot_product(values, values, count); }

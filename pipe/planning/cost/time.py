@@ -107,10 +107,10 @@ class GpuSpeed:
         return self if backend == "cuda" else (self.matmul or self.decode).on(backend)
 
     def layer_seconds(self, work: Work, rows: int, sequences: int, context: int) -> float:
-        _matrices, _head, state, *attention = work.loads(rows, sequences, context)
+        _matrices, _head, state, listed, *attention = work.loads(rows, sequences, context)
         suits_flash = rows - sequences >= DECODE_ROWS or work.has_latent_heads
         attending = self.flash if self.flash and suits_flash else self.floats
-        seconds = self.floats.seconds(state) + attending.seconds(*attention)
+        seconds = self.floats.seconds(state, listed) + attending.seconds(*attention)
         seconds += self.dense_seconds(work.matrices, rows) + self.dense_seconds(work.head, sequences)
         return seconds + self._around_matmuls(work.calls, rows)
 

@@ -1,13 +1,15 @@
 """This counts what a range of layers reads and multiplies, from its program."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import inf, prod
+from typing import NamedTuple
 
 from pipe.backends.cuda.costs import DriverCalls
 from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 from pipe.program.batch import Capacity
-from pipe.program.kv_types import row_bytes, stored_types
+from pipe.program.kv_types import row_bytes, sparse_row_bytes, stored_types
 from pipe.program.program import Program
 
 _DELTA_RULE_PASSES = 4  # over its state, for each token
@@ -16,6 +18,7 @@ _DELTA_RULE_PASSES = 4  # over its state, for each token
 FREE_OPS = (
     *(ops.Embed, ops.Scale, ops.SoftCap, ops.Rotate, ops.Add, ops.Norm, ops.PositionScale),
     *(ops.Columns, ops.Join, ops.Gate, ops.Convolve, ops.Angles, ops.Rope, ops.Route),
+    *(ops.LayerNorm, ops.RootDot, ops.StreamWeights, ops.ReadStreams, ops.WriteStreams, ops.Compress),
     *(ops.Fetch, ops.Prefetch, ops.MaskRoute, ops.SendToPool, ops.ReceiveFromPool),
 )
 
@@ -83,6 +86,13 @@ class ExpertWork:
 NO_EXPERTS = ExpertWork()
 
 
+class RowCount(NamedTuple):
+    """This says how many cached rows an op reads: one for every `ratio` tokens, up to `most`."""
+
+    ratio: int
+    most: float
+
+
 @dataclass(frozen=True)
 class Work:
     """This is the work of a range of layers, without their routed experts."""
@@ -96,12 +106,17 @@ class Work:
     window: int
     has_latent_heads: bool
     calls: DriverCalls  # on a GPU
+    lists: Mapping[RowCount, Workload] = field(default_factory=dict)  # of sparse attention, for each row read
 
     @classmethod
     def of(cls, program: Program, capacity: Capacity) -> "Work":
         matrices = head = state = full = windowed = Workload()
+        lists: dict[RowCount, Workload] = {}
         for op in program.body.ops:
-            if isinstance(op, ops.Attention) and op.cache.window:
+            if isinstance(op, ops.Indexer | ops.SparseAttention):
+                for count, each in _listed_rows(op, capacity):
+                    lists[count] = lists.get(count, Workload()) + each
+            elif isinstance(op, ops.Attention) and op.cache.window:
                 windowed += _per_position(op, capacity)
             elif isinstance(op, ops.Attention):
                 full += _per_position(op, capacity)
@@ -115,18 +130,21 @@ class Work:
         calls = sum(
             (DriverCalls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), DriverCalls()
         )
-        latent = any(cache.latent_dim for cache in program.caches)
-        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, latent, calls)
+        latent = any(cache.latent_dim for cache in program.caches if not isinstance(cache, ops.SparseCache))
+        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, latent, calls, lists)
 
     def loads(self, rows: int, sequences: int, context: int) -> list[Workload]:
         """Returns the work of a micro-batch, whose sequences have `context` tokens and one row of logits
         each.
         """
         seen = min(context, self.window)
+        listed = (each.times(*[min(context / ratio, most)] * 2) for (ratio, most), each in self.lists.items())
         return [
             self.matrices.times(1, rows),
             self.head.times(1, sequences),
             self.state.times(sequences, rows),
+            # Each token gathers its own rows, but a chunk's mostly come from the processor's caches.
+            sum(listed, Workload()).times(sequences, rows),
             self.full_attention.times(sequences * context, rows * context),
             self.windowed_attention.times(sequences * seen, rows * seen),
         ]
@@ -167,7 +185,23 @@ def _matrices(op: ops.Op) -> Workload:
     raise NotImplementedError(f"the cost model does not know {type(op).__name__}")
 
 
-def _per_position(op: ops.Attention, capacity: Capacity) -> Workload:
+def _listed_rows(
+    op: ops.Indexer | ops.SparseAttention, capacity: Capacity
+) -> list[tuple[RowCount, Workload]]:
+    if isinstance(op, ops.Indexer):
+        return [
+            (
+                RowCount(op.cache.ratio, inf),
+                _on_floats(sparse_row_bytes(op.cache, capacity), op.queries.width),
+            )
+        ]
+    groups, each = op.selection.width if op.selection else inf, _per_position(op, capacity)
+    if window := op.cache.window:
+        return [(RowCount(1, window.size), each), (RowCount(op.ratio, groups), each)]
+    return [(RowCount(1, groups * op.ratio), each)]
+
+
+def _per_position(op: ops.AnyAttention, capacity: Capacity) -> Workload:
     cache = op.cache
     keys, values = (row_bytes(kv_type, cache.head_dim) for kv_type in stored_types(cache, capacity))
     return _on_floats(

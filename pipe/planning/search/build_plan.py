@@ -345,7 +345,7 @@ class Assembly:
             backend=site.backend,
             layers=(part.layers[0], part.layers[-1]),
             threads=self.threads[index],
-            rows_on_demand=self.catalog.program(*shape).table_on_demand is not None,
+            rows_on_demand=any(not op.ngrams for op in self.catalog.program(*shape).lookups_on_demand),
             memory=self.memory(index, part),
             limit_bytes=site.limit_bytes,
             cost=replace(cost, ahead_bytes=ahead_bytes),

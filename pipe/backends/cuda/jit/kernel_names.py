@@ -9,6 +9,7 @@ from pipe.backends.cuda.launches.shapes import cache_dim, fits_float16, flash_sh
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops
 from pipe.program.batch import Capacity
+from pipe.program.kv_types import stored_types
 from pipe.settings import KV_TYPES
 from pipe.units import ceil_div, round_up
 
@@ -28,16 +29,17 @@ _ROWWISE = _Unit(
     "rowwise.cu",
     (
         *("scale_and_add", "soft_cap", "scale_by_position", "gate", "splice_heads", "make_angles", "rope"),
-        *("quantize", "hadamard", "normalize"),
+        *("quantize", "hadamard", "normalize", "layer_norm", "root_dot"),
     ),
 )
 _MATMUL_SUPPORT = _Unit(
     "matmul_support.cu", ("sort_pairs", "round_rows", "narrow", "mix_pairs", "finish_gate", "finish")
 )
 _ROUTING = _Unit("routing.cu", ("route", "mask_route"))
+_STREAMS = _Unit("streams.cu", ("stream_weights", "read_streams", "write_streams"))
 MAILBOX = _Unit("mailbox.cu", ("ask_pool", "take_reply", "fetch_words"))
 _ON_TENSOR_CORES = ("matmul.cu", "flash_attention.cu")  # GPUs before Turing cannot build these
-_TILES = {"f16": "F16Tiles", "q8_0": "Q8Tiles"}
+_KV_TYPES = {"f16": "F16", "q8_0": "Q8"}
 _VALUE_DIMS = (64, 128, 256, 512, 640)
 
 
@@ -58,18 +60,25 @@ def is_decode_matmul(kernel: str) -> bool:
 def query_tiles(cache: ops.KvCache) -> tuple[int, ...]:
     """Returns how many queries a warp may attend for.
 
-    Wide heads leave neither registers nor shared memory for 8.
+    Wide heads leave neither registers nor shared memory for 8, and no two tokens share a list of rows.
     """
-    return (4, 8) if cache.head_dim <= 256 else (4,)
+    return (4, 8) if cache.head_dim <= 256 and not isinstance(cache, ops.SparseCache) else (4,)
 
 
 def store_kernel(cache: ops.KvCache, capacity: Capacity) -> str:
-    return named("store_tokens", *_tile_types(cache, capacity))
+    return named(
+        "store_rows" if isinstance(cache, ops.SparseCache) else "store_tokens", *_tile_types(cache, capacity)
+    )
 
 
 def attend_kernel(cache: ops.KvCache, capacity: Capacity, queries: int) -> str:
     value_dims = min(dims for dims in _VALUE_DIMS if dims >= cache.value_dim)
-    return named("attend", *_tile_types(cache, capacity), queries, value_dims)
+    kernel = "attend_list" if isinstance(cache, ops.SparseCache) else "attend"
+    return named(kernel, *_tile_types(cache, capacity), queries, value_dims)
+
+
+def score_kernel(cache: ops.SparseCache, capacity: Capacity) -> str:
+    return named("score_groups", _tile_types(cache, capacity)[0])
 
 
 def flash_kernel(cache: ops.KvCache, capacity: Capacity) -> str:
@@ -77,8 +86,12 @@ def flash_kernel(cache: ops.KvCache, capacity: Capacity) -> str:
     return named("flash_attend", *_tile_types(cache, capacity), *dims, *flash_shape(cache))
 
 
-def convolve_kernel(taps: int) -> str:
-    return named("convolve", taps - 1)
+def convolve_kernel(taps: int, dilation: int = 1) -> str:
+    return named("convolve", (taps - 1) * dilation, dilation)
+
+
+def compress_kernel(op: ops.Compress) -> str:
+    return named("compress", op.x.width // op.out.width)
 
 
 def delta_rule_kernel(op: ops.DeltaRule) -> str:
@@ -101,16 +114,19 @@ def every_source(variant: Variant) -> list[Source]:
         _ROWWISE,
         _MATMUL_SUPPORT,
         _ROUTING,
+        _STREAMS,
         MAILBOX,
         *(unit for kind in EVERY_TYPE for unit in _matmuls(quant_type(kind))),
     ]
     units.append(_gate_and_up(quant_type("Q4_K"), quant_type("F16")))
-    recurrent = convolve_kernel(4), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
+    recurrent = convolve_kernel(4), named("compress", 2), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
     units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
     shapes = [(ops.KvCache(0, 1, 128), kind) for kind in KV_TYPES]
     shapes += [(ops.KvCache(0, 1, *dims), "f16") for dims in ((64,), (256,), (576, 512))]
+    shapes += [(ops.SparseCache(0, 1, 256), "q8_0"), (ops.SparseCache(0, 1, 512, 512), "f16")]
     for cache, kind in shapes:
         units += _attention(cache, Capacity(1, 1, 1, key_type=kind, value_type=kind))
+    units.append(_indexer(ops.SparseCache(0, 1, 128, 128), Capacity(1, 1, 1)))
     return _built(units, variant)
 
 
@@ -131,10 +147,16 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
             yield _ROUTING
         case ops.SendToPool():
             yield MAILBOX
-        case ops.Attention():
+        case ops.Attention() | ops.SparseAttention():
             yield from _attention(op.cache, capacity)
+        case ops.Indexer():
+            yield _indexer(op.cache, capacity)
+        case ops.StreamWeights() | ops.ReadStreams() | ops.WriteStreams():
+            yield _STREAMS
+        case ops.Compress():
+            yield _Unit("recurrent.cu", (compress_kernel(op),))
         case ops.Convolve():
-            yield _Unit("recurrent.cu", (convolve_kernel(op.taps.shape[1]),))
+            yield _Unit("recurrent.cu", (convolve_kernel(op.taps.shape[1], op.dilation),))
         case ops.DeltaRule():
             yield _Unit("recurrent.cu", (delta_rule_kernel(op),))
 
@@ -157,9 +179,19 @@ def _codebooks(*kinds: QuantType) -> tuple[str, ...]:
 
 def _attention(cache: ops.KvCache, capacity: Capacity) -> Iterator[_Unit]:
     attend = [attend_kernel(cache, capacity, queries) for queries in query_tiles(cache)]
-    yield _Unit("attention.cu", (store_kernel(cache, capacity), *attend, "merge_splits"))
-    yield _Unit("flash_attention.cu", (flash_kernel(cache, capacity),))
+    if isinstance(cache, ops.SparseCache):
+        yield _Unit("sparse_attention.cu", (store_kernel(cache, capacity), *attend))
+        yield _Unit("attention.cu", ("merge_splits",))
+    else:
+        yield _Unit("attention.cu", (store_kernel(cache, capacity), *attend, "merge_splits"))
+        yield _Unit("flash_attention.cu", (flash_kernel(cache, capacity),))
 
 
-def _tile_types(cache: ops.KvCache, capacity: Capacity) -> tuple[str, str]:
-    return _TILES[capacity.key_type], _TILES[capacity.key_type if cache.latent_dim else capacity.value_type]
+def _indexer(cache: ops.SparseCache, capacity: Capacity) -> _Unit:
+    kernels = store_kernel(cache, capacity), score_kernel(cache, capacity), "select_groups"
+    return _Unit("sparse_attention.cu", kernels)
+
+
+def _tile_types(cache: ops.KvCache, capacity: Capacity) -> list[str]:
+    layout = "Rows" if isinstance(cache, ops.SparseCache) else "Tiles"
+    return [_KV_TYPES[kind] + layout for kind in stored_types(cache, capacity)]

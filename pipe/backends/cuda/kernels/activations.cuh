@@ -36,8 +36,9 @@ DEVICE float infinite_if_nan(float value) { return value == value ? value : infi
 
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 DEVICE float silu(float x) { return x / (1 + expf(-x)); }
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-enum Activation { kSilu, kGelu, kSigmoid, kShiftedSwish };  // as in pipe/program/ops.py
+enum Activation { kSilu, kGelu, kSigmoid, kShiftedSwish, kCappedSilu };  // as in pipe/program/ops.py
 
 // Each is something times a sigmoid. So is the tanh form of GELU, as 1 + tanh(x) = 2 * sigmoid(2 * x).
 DEVICE float activate(int activation, float gate, float value, float limit) {
@@ -46,6 +47,7 @@ DEVICE float activate(int activation, float gate, float value, float limit) {
         gate = at_most(gate, limit);
         return gate * sigmoid(1.702f * gate) * (value + 1);
     }
+    if (activation == kCappedSilu) gate = at_most(gate, limit);
     const float logit = activation == kGelu ? 1.5957691f * gate * (1 + 0.044715f * gate * gate) : gate;
     return at_most((activation == kSigmoid ? 1 : gate) * sigmoid(logit), limit) * value;
 }

@@ -1,6 +1,6 @@
 // Paged attention takes three launches: store the new keys and values, attend in splits, merge the splits.
 // Block number n of a context belongs to split n % splits, so a longer context needs no other grid.
-#include "cache.cuh"
+#include "softmax.cuh"
 
 // Writes the new keys, with RoPE, and values into the KV cache.
 // Block: (padded dimension). Grid: (row, key head, keys or values).
@@ -22,78 +22,6 @@ __global__ void __launch_bounds__(1024)
     } else {
         const float value = dim < head_dim ? within(values[start + dim], kLargestHalf) : 0;
         Values::write(value_tiles + tile * Values::bytes(dims), value_shape(dims), token, dim, value);
-    }
-}
-
-// This is one warp's running softmax for kQueries queries. A lane scores one token of each block, and sums
-// its own few of each 128 value dimensions.
-template <int kQueries, int kValueDims>
-struct Softmax {
-    static constexpr int kOwnDims = kValueDims < 4 * WARP ? 2 : 4;
-    static constexpr int kPasses = (kValueDims + kOwnDims * WARP - 1) / (kOwnDims * WARP);
-
-    float peaks[kQueries], totals[kQueries];  // the totals cover only this lane's tokens
-    float sums[kQueries][kPasses * kOwnDims];
-
-    static DEVICE int own_dim(int pass) { return (pass * WARP + threadIdx.x) * kOwnDims; }
-
-    DEVICE Softmax() : totals{}, sums{} {
-        UNROLL
-        for (int query = 0; query < kQueries; ++query) peaks[query] = kNoPeak;
-    }
-
-    // Turns a score into a weight, and rescales what came before.
-    DEVICE float weigh(int query, float score, bool visible) {
-        const float peak = fmaxf(peaks[query], warp_max(visible ? score : kNoPeak));
-        const float fade = fast_exp(peaks[query] - peak), weight = visible ? fast_exp(score - peak) : 0;
-        peaks[query] = peak;
-        totals[query] = totals[query] * fade + weight;
-        UNROLL
-        for (int i = 0; i < kPasses * kOwnDims; ++i) sums[query][i] *= fade;
-        return weight;
-    }
-
-    // Only the tokens from `first` to `last` are read: others may hold NaNs, which no weight of 0 removes.
-    template <typename Values>
-    DEVICE void add(const uint8_t* __restrict__ tile, TileShape shape, const Packed<float, kQueries>* weights,
-                    int first, int last) {
-        constexpr int kTogether = kPasses == 1 ? 16 : kPasses == 2 ? 4 : 2;  // loads in flight
-#pragma unroll 1
-        for (int start = first / kTogether * kTogether; start <= last; start += kTogether) {
-            UNROLL
-            for (int i = 0; i < kTogether; ++i) {
-                const Packed<float, kQueries> weight = weights[start + i];
-                const int token = min(max(start + i, first), last);
-                UNROLL
-                for (int pass = 0; pass < kPasses; ++pass) {
-                    const int dim = min(own_dim(pass), shape.dims - kOwnDims);
-                    const auto value = Values::template read<kOwnDims>(tile, shape, token, dim);
-                    UNROLL
-                    for (int n = 0; n < kQueries * kOwnDims; ++n) {
-                        sums[n / kOwnDims][pass * kOwnDims + n % kOwnDims] +=
-                            weight.values[n / kOwnDims] * value.values[n % kOwnDims];
-                    }
-                }
-            }
-        }
-    }
-};
-
-template <typename Keys, int kQueries>
-DEVICE void score(const uint8_t* __restrict__ tile, int dims, int token, const float* queries,
-                  float (&scores)[kQueries]) {
-#pragma unroll 2
-    for (int start = 0; start < dims; start += WARP) {
-        UNROLL
-        for (int dim = 0; dim < WARP; dim += kOctet) {
-            const auto key = Keys::template read<kOctet>(tile, key_shape(dims), token, start + dim);
-            UNROLL
-            for (int query = 0; query < kQueries; ++query) {
-                const auto own = load_packed<kOctet>(queries + (start + dim) * kQueries + query * kOctet);
-                UNROLL
-                for (int i = 0; i < kOctet; ++i) scores[query] += own.values[i] * key.values[i];
-            }
-        }
     }
 }
 
@@ -180,14 +108,7 @@ __global__ void __launch_bounds__(128, 2)
             if (lasts[query] < 0) continue;
             const int64_t own_row = (first_slot + query) / row_slots;
             const int head = key_head * group + (first_slot + query) % row_slots;
-            const int64_t partial = (own_row * splits + split) * heads + head;
-            const float total = warp_sum(softmax.totals[query]);
-            if (lane == 0) softmaxes[partial] = {softmax.peaks[query], total};
-            UNROLL
-            for (int i = 0; i < softmax.kPasses * softmax.kOwnDims; ++i) {
-                const int dim = softmax.own_dim(i / softmax.kOwnDims) + i % softmax.kOwnDims;
-                if (dim < value_dim) partials[partial * value_dim + dim] = softmax.sums[query][i];
-            }
+            softmax.store(query, (own_row * splits + split) * heads + head, partials, softmaxes, value_dim);
         }
     }
 }

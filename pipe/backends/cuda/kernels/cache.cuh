@@ -41,6 +41,21 @@ struct F16Tiles {
     }
 };
 
+template <int kCount>
+DEVICE Packed<float, kCount> scaled(Packed<int8_t, kCount> codes, float scale) {
+    Packed<float, kCount> floats;
+    UNROLL
+    for (int i = 0; i < kCount; ++i) floats.values[i] = scale * codes.values[i];
+    return floats;
+}
+
+// A whole warp calls this, with 32 dimensions. Returns their scale.
+DEVICE half write_code(uint8_t* code, float value) {
+    const float scale = warp_max(infinite_if_nan(fabsf(value))) / 127;
+    *code = scale > 1e-30f && scale < infinity() ? __float2int_rn(value * (1 / scale)) : 0;
+    return to_half(scale);
+}
+
 // A q8_0 tile holds the codes, then a float16 scale for each 32 dimensions, as (dimension / 32, token).
 struct Q8Tiles {
     static DEVICE int bytes(int dims) { return kBlockTokens * (dims + dims / WARP * 2); }
@@ -52,19 +67,12 @@ struct Q8Tiles {
     static DEVICE Packed<float, kCount> read(const uint8_t* tile, TileShape shape, int token, int dim) {
         const auto codes =
             load_packed<kCount>(reinterpret_cast<const int8_t*>(tile) + shape.index(token, dim));
-        const float scale = load_half(tile + scale_offset(shape, token, dim));
-        Packed<float, kCount> floats;
-        UNROLL
-        for (int i = 0; i < kCount; ++i) floats.values[i] = scale * codes.values[i];
-        return floats;
+        return scaled(codes, load_half(tile + scale_offset(shape, token, dim)));
     }
 
     // A whole warp calls this, with 32 dimensions.
     static DEVICE void write(uint8_t* tile, TileShape shape, int token, int dim, float value) {
-        const float scale = warp_max(infinite_if_nan(fabsf(value))) / 127;
-        tile[shape.index(token, dim)] =
-            scale > 1e-30f && scale < infinity() ? __float2int_rn(value * (1 / scale)) : 0;
-        if (dim % WARP == 0)
-            *reinterpret_cast<half*>(tile + scale_offset(shape, token, dim)) = to_half(scale);
+        const half scale = write_code(tile + shape.index(token, dim), value);
+        if (dim % WARP == 0) *reinterpret_cast<half*>(tile + scale_offset(shape, token, dim)) = scale;
     }
 };

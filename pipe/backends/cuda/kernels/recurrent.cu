@@ -5,7 +5,7 @@
 // Computes a causal convolution, and SiLU of it.
 // The threads of a chunk's first row do all that touches the state; later rows need only `x`.
 // Grid: (row, channels).
-template <int kKept>
+template <int kKept, int kDilation>
 __global__ void convolve(float* out, int width, const float* __restrict__ x, const float* __restrict__ taps,
                          float* states, const Row* rows) {
     const Row row = rows[blockIdx.x];
@@ -13,7 +13,7 @@ __global__ void convolve(float* out, int width, const float* __restrict__ x, con
     if (channel >= width || row.left == 0 || (row.before > 0 && row.before < kKept)) return;
     const int64_t start = static_cast<int64_t>(blockIdx.x) * width + channel;
     float* state = states + static_cast<int64_t>(row.state) * kKept * width + channel;
-    taps += channel * (kKept + 1);
+    taps += channel * (kKept / kDilation + 1);
 
     float earlier[kKept];
     UNROLL
@@ -22,10 +22,10 @@ __global__ void convolve(float* out, int width, const float* __restrict__ x, con
     }
     for (int step = 0; step < (row.before ? 1 : min(row.left, kKept)); ++step) {
         const float current = x[start + step * width];
-        float sum = taps[kKept] * current;
+        float sum = taps[kKept / kDilation] * current;
         UNROLL
         for (int i = 0; i < kKept; ++i) {
-            sum += taps[i] * earlier[i];
+            if (i % kDilation == 0) sum += taps[i / kDilation] * earlier[i];
             earlier[i] = i + 1 < kKept ? earlier[min(i + 1, kKept - 1)] : current;
         }
         out[start + step * width] = silu(sum);
@@ -38,7 +38,47 @@ __global__ void convolve(float* out, int width, const float* __restrict__ x, con
     }
 }
 
-DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+// This is a softmax-weighted mean that takes its terms one by one. All zeros is an empty one.
+struct PartialPool {
+    float peak, total, sum;
+
+    DEVICE void add(float logit, float value) {
+        const float before = total == 0 ? logit : peak, higher = fmaxf(before, logit);
+        const float fade = expf(before - higher), share = expf(logit - higher);
+        *this = {higher, total * fade + share, sum * fade + share * value};
+    }
+};
+
+// Pools groups of tokens. The threads of a chunk's first row walk through all of it. Grid: (row, columns).
+template <int kHalves>
+__global__ void compress(float* __restrict__ out, int width, const float* __restrict__ x,
+                         const float* __restrict__ logits, const float* __restrict__ bias, int ratio,
+                         float* states, const Row* rows) {
+    const Row row = rows[blockIdx.x];
+    const int column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (column >= width || row.left == 0 || row.before > 0) return;
+    PartialPool* kept =
+        reinterpret_cast<PartialPool*>(states) + static_cast<int64_t>(row.state) * kHalves * width + column;
+    PartialPool pools[kHalves];  // the last is of the token's own group
+    UNROLL
+    for (int half = 0; half < kHalves; ++half)
+        pools[half] = row.position ? kept[half * width] : PartialPool{};
+#pragma unroll 4
+    for (int step = 0; step < row.left; ++step) {
+        const int member = (row.position + step) % ratio;
+        const int64_t token = blockIdx.x + step;
+        if (member == 0) pools[kHalves - 1] = pools[0], pools[0] = {};
+        UNROLL
+        for (int half = 0; half < kHalves; ++half) {
+            const int64_t index = (token * kHalves + half) * width + column;
+            const float offset = bias ? bias[(member * kHalves + half) * width + column] : 0;
+            pools[half].add((logits ? logits[index] : 0) + offset, x[index]);
+        }
+        out[token * width + column] = pools[kHalves - 1].sum / pools[kHalves - 1].total;
+    }
+    UNROLL
+    for (int half = 0; half < kHalves; ++half) kept[half * width] = pools[half];
+}
 
 constexpr int kColumns = 4;  // of a head's matrix, for each warp
 
@@ -77,7 +117,7 @@ __global__ void __launch_bounds__(128)
             key[i] = exists(0, i) ? keys[key_head * dim + own] : 0;
             if constexpr (kDecayByChannel) {
                 const float logit = decays[own_head * dim + own] + decay_bias[head * dim + own];
-                decay[i] = expf(lowest_log_decay * sigmoid(decay_scales[head] * logit));
+                decay[i] = expf(lowest_log_decay * sigmoid(fabsf(decay_scales[head]) * logit));
             } else {
                 decay[i] =
                     i ? decay[0] : expf(decay_scales[head] * softplus(decays[own_head] + decay_bias[head]));

@@ -25,11 +25,13 @@ DEVICE float group_merit(const float* merits, int count, bool best_two) {
     return best_two ? best + second : best;
 }
 
+enum Odds { kBySoftmax, kBySigmoid, kByRootOfSoftplus };
+
 // A NaN ranks first, so that it reaches the shares. Rows of padding get no experts. Any `uses` count
-// the choices.
+// the choices. Experts that are `given` are only weighed.
 // Grid: (row). Shared: a float for each expert and group, and two for each used expert.
 __global__ void __launch_bounds__(512)
-    route(float* out, int used, const float* logits, int count, const Row* rows, int by_sigmoid,
+    route(float* out, int used, const float* logits, int count, const Row* rows, const float* given, int kind,
           const float* bias, const float* expert_scales, int groups, int groups_used, int normalize,
           float scale, int* uses) {
     float* merits = dynamic_shared<float>();
@@ -38,16 +40,20 @@ __global__ void __launch_bounds__(512)
     float* chosen_scales = chosen_logits + used;
     out += blockIdx.x * 2 * used;
     logits += static_cast<int64_t>(blockIdx.x) * count;
-    const bool padding = rows[blockIdx.x].left == 0;
+    const bool padding = rows[blockIdx.x].left == 0, stand_alone = kind != kBySoftmax;
+    const auto odds = [&](float logit) {
+        if (kind == kByRootOfSoftplus) return sqrtf(softplus(logit));
+        return kind == kBySigmoid ? sigmoid(logit) : expf(logit - chosen_logits[0]);
+    };
 
     for (int expert = threadIdx.x; expert < count; expert += blockDim.x) {
-        merits[expert] = infinite_if_nan(bias ? sigmoid(logits[expert]) + bias[expert] : logits[expert]);
+        merits[expert] = infinite_if_nan(bias ? odds(logits[expert]) + bias[expert] : logits[expert]);
     }
     __syncthreads();
     if (groups > 1) {
         const int size = count / groups;
         for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-            group_merits[group] = infinite_if_nan(group_merit(merits + group * size, size, by_sigmoid));
+            group_merits[group] = infinite_if_nan(group_merit(merits + group * size, size, stand_alone));
         }
         __syncthreads();
         for (int expert = threadIdx.x; expert < count; expert += blockDim.x) {
@@ -55,8 +61,11 @@ __global__ void __launch_bounds__(512)
         }
         __syncthreads();
     }
-    for (int expert = threadIdx.x; expert < count; expert += blockDim.x) {
-        const int rank = rank_of(merits, count, expert);
+    for (int i = threadIdx.x; i < (given ? used : count); i += blockDim.x) {
+        // The loader has checked given experts, so the bounds only guard memory.
+        const int expert =
+            given && !padding ? min(max(static_cast<int>(given[blockIdx.x * used + i]), 0), count - 1) : i;
+        const int rank = given ? i : rank_of(merits, count, expert);
         if (rank >= used) continue;
         out[rank] = padding ? -1 : expert;
         if (uses && !padding) atomicAdd(uses + expert, 1);
@@ -65,13 +74,10 @@ __global__ void __launch_bounds__(512)
     }
     __syncthreads();
 
-    const auto odds = [&](float logit) {
-        return by_sigmoid ? sigmoid(logit) : expf(logit - chosen_logits[0]);
-    };
     float total = 0;
     if (normalize) {
         for (int rank = 0; threadIdx.x < used && rank < used; ++rank) total += odds(chosen_logits[rank]);
-    } else if (by_sigmoid) {
+    } else if (stand_alone) {
         total = 1;
     } else {
         for (int expert = threadIdx.x; expert < count; expert += blockDim.x) total += odds(logits[expert]);

@@ -59,22 +59,23 @@ __global__ void splice_heads(float* out, int width, int heads, const float* x, i
 }
 
 __global__ void make_angles(float* out, int width, const Row* rows, const float* frequencies,
-                            const float* divisors, float magnitude) {
+                            const float* divisors, float magnitude, int step) {
     const Cell cell = own_cell(width);
     if (!cell.inside) return;
     const int pair = cell.column / 2;
     const float frequency = divisors ? frequencies[pair] / divisors[pair] : frequencies[pair];
     float sine, cosine;
-    sincosf(rows[cell.row].position * frequency, &sine, &cosine);
+    sincosf(rows[cell.row].position / step * step * frequency, &sine, &cosine);
     out[cell.index] = magnitude * (cell.column % 2 ? sine : cosine);
 }
 
 __global__ void rope(float* out, int width, const float* x, int head_dim, const float* angles,
-                     int rotated_dims, int halves) {
+                     int rotated_dims, int halves, int first) {
     const Cell cell = own_cell(width);
     if (!cell.inside) return;
-    const int dim = cell.column % head_dim;
-    out[cell.index] = rotated(x + cell.index - dim, dim, {angles, rotated_dims, halves}, cell.row);
+    const int dim = cell.column % head_dim - first;
+    out[cell.index] = dim < 0 ? x[cell.index]
+                              : rotated(x + cell.index - dim, dim, {angles, rotated_dims, halves}, cell.row);
 }
 
 __global__ void quantize(const float* x, int width, int8_t* codes, float2* scales) {
@@ -115,7 +116,7 @@ __global__ void hadamard(float* out, int8_t* codes, float2* scales, const float*
 // Computes the RMS norm of each span. Grid: (span of any row, columns).
 __global__ void __launch_bounds__(1024)
     normalize(float* out, int8_t* codes, float2* scales, const float* __restrict__ x, int span,
-              const float* __restrict__ weight, float epsilon) {
+              const float* __restrict__ weight, int weighted_spans, float epsilon) {
     const int64_t start = static_cast<int64_t>(blockIdx.x) * span;
     float squares = 0;
 #pragma unroll 4
@@ -126,6 +127,30 @@ __global__ void __launch_bounds__(1024)
     // A few blocks share a wide span's outputs: one pass each, rather than a chain of waits for the weight.
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     const bool inside = column < span;
-    const float value = inside ? x[start + column] * factor * (weight ? weight[column] : 1) : 0;
+    const float value = inside ? x[start + column] * factor *
+                                     (weight ? weight[blockIdx.x % weighted_spans * span + column] : 1)
+                               : 0;
     store({out, codes, scales}, start + column, value, inside);
+}
+
+// Block: (lane). Grid: (row).
+__global__ void layer_norm(float* out, int width, const float* x, const float* weight, const float* bias,
+                           float epsilon) {
+    const int64_t start = static_cast<int64_t>(blockIdx.x) * width;
+    float sum = 0, squares = 0;
+    for (int i = threadIdx.x; i < width; i += WARP) sum += x[start + i];
+    const float mean = warp_sum(sum) / width;
+    for (int i = threadIdx.x; i < width; i += WARP) squares += (x[start + i] - mean) * (x[start + i] - mean);
+    const float factor = rsqrtf(warp_sum(squares) / width + epsilon);
+    for (int i = threadIdx.x; i < width; i += WARP)
+        out[start + i] = (x[start + i] - mean) * factor * weight[i] + bias[i];
+}
+
+// Grid: (span of any row).
+__global__ void root_dot(float* out, int span, const float* __restrict__ x, const float* __restrict__ y) {
+    const int64_t start = static_cast<int64_t>(blockIdx.x) * span;
+    float sum = 0;
+    for (int i = threadIdx.x; i < span; i += blockDim.x) sum += x[start + i] * y[start + i];
+    const float dot = block_sum(sum) * rsqrtf(static_cast<float>(span)), size = fabsf(dot);
+    if (threadIdx.x == 0) out[blockIdx.x] = ((dot > 0) - (dot < 0)) * sqrtf(size < 1e-6f ? 1e-6f : size);
 }

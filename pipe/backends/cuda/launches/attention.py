@@ -1,4 +1,4 @@
-"""This queues the launches of paged attention. See kernels/attention.cu and flash_attention.cu."""
+"""This queues the launches of paged attention. See kernels/attention.cu and those named like it."""
 
 from pipe.backends.cuda.batch import VIEWS
 from pipe.backends.cuda.device.driver import Argument, Buffer
@@ -9,8 +9,10 @@ from pipe.backends.cuda.launches.launcher import THREADS, Launcher
 from pipe.backends.cuda.launches.shapes import (
     DECODE_ROWS,
     FLASH_WARPS,
+    SCORED_ROWS,
     cache_dim,
     flash_grid,
+    most_groups,
     query_group,
     splits,
     suits_flash,
@@ -22,6 +24,7 @@ from pipe.units import ceil_div, round_up
 
 _ATTENDING_WARPS = 4  # in a block
 _MERGED_TOGETHER = 8  # splits that a thread reads at once
+_SCORING_THREADS, _SCORING_BLOCKS = 128, 1024  # of an indexer; so many blocks fill the largest GPUs
 
 
 def enqueue(launcher: Launcher, op: ops.Attention, step: FusedStep) -> None:
@@ -38,6 +41,66 @@ def enqueue(launcher: Launcher, op: ops.Attention, step: FusedStep) -> None:
         (_flash_attend if on_tensor_cores else _attend)(launcher, op, step.query_rope, span)
 
 
+def enqueue_sparse(launcher: Launcher, op: ops.SparseAttention) -> None:
+    cache, group, room = op.cache, query_group(op), launcher.temporaries(op)
+    own = _store_rows(launcher, cache, op.keys, op.values)
+    compressed = None
+    if op.compressed and op.compressed_cache:
+        compressed = _store_rows(launcher, op.compressed_cache, op.compressed)
+    (queries,) = kernel_names.query_tiles(cache)
+    for span in launcher.spans:
+        shares = splits(op, len(span), launcher.capacity)
+        launcher.launch(
+            kernel_names.attend_kernel(cache, launcher.capacity, queries),
+            (ceil_div(len(span) * shares * ceil_div(group, queries), _ATTENDING_WARPS), cache.heads, 1),
+            (WARP, _ATTENDING_WARPS, 1),
+            *(room["partials"], room["softmaxes"], shares, _from_row(launcher, op.queries, span), group),
+            *(cache.head_dim, float(op.scale), own, compressed, int(bool(cache.latent_dim)), cache.value_dim),
+            *(op.ratio, _from_row(launcher, op.selection, span), op.selection.width if op.selection else 0),
+            *(_rows(launcher, span), len(span), VIEWS.index(cache.group)),
+            shared=_attending_bytes(cache, queries),
+        )
+        _merge(launcher, op, span, room, shares)
+
+
+def enqueue_indexer(launcher: Launcher, op: ops.Indexer) -> None:
+    cache, groups = op.cache, most_groups(op, launcher.capacity)
+    keys, scores = _store_rows(launcher, cache, op.keys), launcher.temporaries(op)["scores"]
+    for first in range(0, launcher.rows, SCORED_ROWS):
+        span = range(launcher.rows)[first : first + SCORED_ROWS]
+        launcher.launch(
+            kernel_names.score_kernel(cache, launcher.capacity),
+            (len(span), min(ceil_div(groups, _SCORING_THREADS), _SCORING_BLOCKS // len(span)), 1),
+            (_SCORING_THREADS, 1, 1),
+            *(scores, groups, op.out.width, _from_row(launcher, op.queries, span)),
+            *(op.queries.width // cache.head_dim, cache.head_dim, _from_row(launcher, op.weights, span)),
+            *(keys, cache.ratio, _rows(launcher, span)),
+        )
+        launcher.launch(
+            *("select_groups", (len(span), 1, 1), (THREADS, 1, 1), _from_row(launcher, op.out, span)),
+            *(op.out.width, scores, groups, cache.ratio, _rows(launcher, span)),
+        )
+
+
+def _store_rows(
+    launcher: Launcher, cache: ops.SparseCache, keys: ops.Value, values: ops.Value | None = None
+) -> Buffer:
+    """Returns the cache's memory."""
+    (pool,) = launcher.memory.pools[cache]
+    launcher.launch(
+        kernel_names.store_kernel(cache, launcher.capacity),
+        (launcher.rows, cache.heads, 2 if values else 1),
+        (cache_dim(cache), 1, 1),
+        *(pool, launcher[keys], launcher.optional(values), cache.head_dim, cache.ratio),
+        *(launcher.frame.batch, VIEWS.index(cache.group)),
+    )
+    return pool
+
+
+def _attending_bytes(cache: ops.KvCache, queries: int) -> int:
+    return 4 * _ATTENDING_WARPS * queries * (cache_dim(cache) + BLOCK_TOKENS)
+
+
 def _attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, span: range) -> None:
     cache, rows, room = op.cache, len(span), launcher.temporaries(op)
     group, shares = query_group(op), splits(op, rows, launcher.capacity)
@@ -50,7 +113,7 @@ def _attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, span: 
         (ceil_div(shares * ceil_div(rows * row_slots, queries), _ATTENDING_WARPS), cache.heads, 1),
         (WARP, _ATTENDING_WARPS, 1),
         *(room["partials"], room["softmaxes"], shares, *_inputs(launcher, op, rope, span, row_slots)),
-        shared=4 * _ATTENDING_WARPS * queries * (cache_dim(cache) + BLOCK_TOKENS),
+        shared=_attending_bytes(cache, queries),
     )
     _merge(launcher, op, span, room, shares)
 
@@ -71,7 +134,9 @@ def _flash_attend(launcher: Launcher, op: ops.Attention, rope: ops.Rope | None, 
         _merge(launcher, op, span, room, shares)
 
 
-def _merge(launcher: Launcher, op: ops.Attention, span: range, room: dict[str, Buffer], shares: int) -> None:
+def _merge(
+    launcher: Launcher, op: ops.AnyAttention, span: range, room: dict[str, Buffer], shares: int
+) -> None:
     readers = min(ceil_div(shares, _MERGED_TOGETHER), THREADS // WARP)  # of one column
     columns = min(THREADS // WARP // readers, ceil_div(op.out.width, WARP)) * WARP
     launcher.launch(
@@ -91,7 +156,7 @@ def _inputs(
     cache = op.cache
     return (
         *(
-            launcher[op.queries].part(4 * span.start * op.queries.width),
+            _from_row(launcher, op.queries, span),
             query_group(op),
             row_slots,
             cache.head_dim,
@@ -99,6 +164,10 @@ def _inputs(
         *(*_rotation(launcher, rope, span.start), float(op.scale), *_tiles(launcher, cache), cache.value_dim),
         *(_rows(launcher, span), len(span), VIEWS.index(cache.group)),
     )
+
+
+def _from_row(launcher: Launcher, value: ops.Value | None, span: range) -> Buffer | None:
+    return value and launcher[value].part(4 * span.start * value.width)
 
 
 def _rows(launcher: Launcher, span: range) -> Buffer:

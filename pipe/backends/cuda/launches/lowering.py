@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipe.backends.cuda.device.driver import Buffer
+from pipe.backends.cuda.device.driver import Argument, Buffer
 from pipe.backends.cuda.fusion import FusedStep, Quantize, is_quantized, rounds_its_output
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.kernel_names import WARP
@@ -13,6 +13,7 @@ from pipe.units import ceil_div, round_up
 
 _DELTA_WARPS = 4  # in a block
 _DELTA_COLUMNS = 4  # kColumns of kernels/recurrent.cu
+_ODDS = (ops.SoftmaxRouting, ops.SigmoidRouting, ops.RootSoftplusRouting)  # as in kernels/routing.cu
 
 
 def enqueue(launcher: Launcher, step: FusedStep) -> None:
@@ -44,6 +45,12 @@ def enqueue(launcher: Launcher, step: FusedStep) -> None:
             _mask_route(launcher, op)
         case ops.Attention():
             attention.enqueue(launcher, op, step)
+        case ops.SparseAttention():
+            attention.enqueue_sparse(launcher, op)
+        case ops.Indexer():
+            attention.enqueue_indexer(launcher, op)
+        case ops.LayerNorm() | ops.RootDot() | ops.StreamWeights():
+            _reduce_rows(launcher, op)
         case ops.Norm():
             _norm(launcher, op)
         case ops.Gate():
@@ -135,14 +142,26 @@ def _cell_by_cell(launcher: Launcher, op: ops.Op) -> None:
             )
         case ops.Angles():
             frequencies = launcher.memory.constants[op.frequencies]
-            launch("make_angles", batch, frequencies, vector(op.divisors), float(op.magnitude))
+            launch("make_angles", batch, frequencies, vector(op.divisors), float(op.magnitude), op.step)
         case ops.Rope():
-            launch("rope", launcher[op.x], op.head_dim, launcher[op.angles], op.angles.width, int(op.halves))
-        case ops.Convolve():
-            (states,) = launcher.memory.pools[op.state]
-            launch(
-                kernel_names.convolve_kernel(op.taps.shape[1]), launcher[op.x], vector(op.taps), states, batch
+            rotation = launcher[op.angles], op.angles.width, int(op.halves)
+            launch("rope", launcher[op.x], op.head_dim, *rotation, op.first)
+        case ops.ReadStreams():
+            weights = launcher.optional(op.weights), op.weights.width if op.weights else 0
+            launch("read_streams", launcher[op.x], op.x.width // width, *weights, launcher.optional(op.gates))
+        case ops.WriteStreams():
+            launcher.for_each_cell(
+                *("write_streams", launcher.rows, op.y.width, launcher[op.out], op.y.width, launcher[op.x]),
+                *(width // op.y.width, launcher[op.weights], op.weights.width, launcher[op.y]),
             )
+        case ops.Compress():
+            inputs = launcher[op.x], launcher.optional(op.logits), vector(op.bias)
+            launch(
+                kernel_names.compress_kernel(op), *inputs, op.ratio, *launcher.memory.pools[op.state], batch
+            )
+        case ops.Convolve():
+            kernel = kernel_names.convolve_kernel(op.taps.shape[1], op.dilation)
+            launch(kernel, launcher[op.x], vector(op.taps), *launcher.memory.pools[op.state], batch)
         case _:
             raise NotImplementedError(f"no CUDA kernel computes {type(op).__name__}")
 
@@ -154,8 +173,30 @@ def _norm(launcher: Launcher, op: ops.Norm) -> None:
         (launcher.rows * op.x.width // op.span, ceil_div(op.span, threads), 1),
         (threads, 1, 1),
         *launcher.activations(op.out, rounds_its_output(op)),
-        *(launcher[op.x], op.span, launcher.memory.vector(op.weight), float(op.epsilon)),
+        *(launcher[op.x], op.span, launcher.memory.vector(op.weight)),
+        *(op.weight.shape[0] // op.span if op.weight else 1, float(op.epsilon)),
     )
+
+
+def _reduce_rows(launcher: Launcher, op: ops.LayerNorm | ops.RootDot | ops.StreamWeights) -> None:
+    x, width, vector = launcher[op.x], op.out.width, launcher.memory.vector
+
+    def launch(kernel: str, blocks_per_row: int, threads: int, *arguments: Argument) -> None:
+        grid = launcher.rows * blocks_per_row, 1, 1
+        launcher.launch(kernel, grid, (round_up(threads, WARP), 1, 1), launcher[op.out], *arguments)
+
+    match op:
+        case ops.LayerNorm():
+            launch("layer_norm", 1, WARP, width, x, vector(op.weight), vector(op.bias), float(op.epsilon))
+        case ops.RootDot():
+            span = op.x.width // width
+            launch("root_dot", width, min(span, THREADS), span, x, launcher[op.y])
+        case ops.StreamWeights():
+            launch(
+                *("stream_weights", 1, min(ceil_div(op.x.width, 8), MOST_THREADS), width, x, op.x.width),
+                *(launcher[op.logits], vector(op.scales), vector(op.bias), op.count, op.rounds),
+                *(float(op.epsilon), float(op.norm_epsilon)),
+            )
 
 
 def _rotate(launcher: Launcher, op: ops.Rotate) -> None:
@@ -180,7 +221,8 @@ def _route(launcher: Launcher, op: ops.Route) -> None:
             launcher[op.logits],
             count,
             launcher.frame.batch,
-            int(isinstance(rule, ops.SigmoidRouting)),
+            launcher.optional(op.chosen),
+            _ODDS.index(type(rule)),
         ),
         *(
             *map(launcher.memory.vector, vectors),

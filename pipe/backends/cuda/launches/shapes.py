@@ -9,7 +9,7 @@ from pipe.backends.cuda.fusion import is_quantized, stays_in_float32
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.quants import QuantType
 from pipe.program import ops
-from pipe.program.batch import Capacity
+from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.units import ceil_div, round_up
 
 DECODE_ROWS = 32  # up to here, a micro-batch is padded, and is one graph that asks the pool itself
@@ -22,7 +22,8 @@ TILE_VALUES = 1 << 24  # weights that are expanded for cuBLAS at a time
 _MOST_EXPANDED_ROWS = 8192  # bounds their float32 results
 SPLIT_QUERIES = 8192  # (row, head, split) triples that fill the largest GPUs
 FLASH_BLOCKS = 256  # of attention on tensor cores, which do the same
-_MOST_SPLITS = 256
+_MOST_SPLITS, _MOST_LIST_SPLITS = 256, 32  # a list of rows is short, and the merge reads every split
+SCORED_ROWS = 128  # for which an indexer holds scores at once
 _CACHE_DIM_MULTIPLE = 32
 
 
@@ -93,20 +94,25 @@ def cache_dim(cache: ops.KvCache) -> int:
     return round_up(cache.head_dim, _CACHE_DIM_MULTIPLE)
 
 
-def query_group(op: ops.Attention) -> int:
+def query_group(op: ops.AnyAttention) -> int:
     """Returns how many query heads share a KV head."""
     return op.queries.width // op.cache.head_dim // op.cache.heads
 
 
-def splits(op: ops.Attention, rows: int, capacity: Capacity) -> int:
+def splits(op: ops.AnyAttention, rows: int, capacity: Capacity) -> int:
     """Returns how many warps share the blocks of one context. It does not depend on the context's length."""
     heads = op.queries.width // op.cache.head_dim
-    return max(min(SPLIT_QUERIES // heads // rows, _MOST_SPLITS, capacity.blocks(op.cache.group)), 1)
+    most = _MOST_LIST_SPLITS if isinstance(op, ops.SparseAttention) else _MOST_SPLITS
+    return max(min(SPLIT_QUERIES // heads // rows, most, capacity.blocks(op.cache.group)), 1)
 
 
-def suits_flash(op: ops.Attention, rows: int) -> bool:
+def most_groups(op: ops.Indexer, capacity: Capacity) -> int:
+    return max(capacity.kv_blocks * BLOCK_TOKENS // op.cache.ratio, 1)
+
+
+def suits_flash(op: ops.AnyAttention, rows: int) -> bool:
     """Tells whether a span of rows attends on tensor cores. One row's latent heads fill their tiles."""
-    return rows > DECODE_ROWS or bool(op.cache.latent_dim)
+    return isinstance(op, ops.Attention) and (rows > DECODE_ROWS or bool(op.cache.latent_dim))
 
 
 class FlashShape(NamedTuple):

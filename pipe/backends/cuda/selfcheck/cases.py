@@ -38,6 +38,7 @@ ROUNDED_ACTIVATIONS = 0.04
 _WIDTH = 256
 _BLOCK_DRAWS = 16384
 _TWO_TILES, _SPLIT_WIDTH = TILE_ROWS + 5, 1024  # of the grouped matmul
+_MOST_RATIO, _SELECTED = 4, 9  # of sparse attention
 _LARGE_ROWS = 515  # smaller matrices of floats never reach the tensor cores
 
 # Each batch has the tokens of two sequences.
@@ -129,7 +130,7 @@ def cases_for(op: Op, capacity: Capacity, variant: Variant = STANDARD) -> Iterat
         yield from cases
 
 
-def attention_name(op: ops.Attention, capacity: Capacity) -> str:
+def attention_name(op: ops.AnyAttention, capacity: Capacity) -> str:
     heads = f"{op.queries.width // op.cache.head_dim}/{op.cache.heads} heads of {op.cache.head_dim}"
     return f"Attention {capacity.key_type} {capacity.value_type}, {heads}"
 
@@ -179,6 +180,14 @@ def _cases(op: Op, capacity: Capacity) -> Iterator[CheckCase]:
                 yield CheckCase(
                     name, _ROUNDED_CACHE, partial(_attention, _with_one_head(op), sharpness=3), True
                 )
+        case ops.Indexer():
+            name = (
+                f"{title} {capacity.key_type}, {op.queries.width // op.keys.width} heads of {op.keys.width}"
+            )
+            yield CheckCase(name + details, _EXACT, partial(_indexer, op))
+        case ops.SparseAttention():
+            name = f"Sparse{attention_name(op, capacity)}{details}"
+            yield CheckCase(name, _ROUNDED_CACHE, partial(_sparse_attention, op))
         case _:
             sizes = [value.width for value in ops.parts(op, Value)]
             sizes += [tensor.shape[-1] for tensor in ops.parts(op, Tensor)]
@@ -191,7 +200,29 @@ def _as_it_is(op: Op, build: Builder) -> list[Value]:
     if isinstance(op, ops.DeltaRule) and op.lowest_log_decay is None:  # or the state would grow without end
         scales = np.linspace(-0.1, -1, op.strengths.width, dtype=np.float32)
         fields["decay_scales"] = build.stored(quant_type("F32"), scales.shape, scales)
+    if isinstance(op, ops.Route) and op.chosen:
+        other = build.op(ops.Route, op.out.width, build.like(op.logits), None)
+        fields["chosen"] = build.op(ops.Columns, op.used, other, 1, 0)
     return [build.op(type(op), op.out.width, **fields)]
+
+
+def _indexer(op: ops.Indexer, build: Builder) -> list[Value]:
+    """Records a selection so narrow that even a short sequence loses groups."""
+    cache = replace(op.cache, ratio=min(op.cache.ratio, _MOST_RATIO))
+    return [build.op(ops.Indexer, _SELECTED, **build.like_fields(op) | {"cache": cache})]
+
+
+def _sparse_attention(op: ops.SparseAttention, build: Builder) -> list[Value]:
+    ratio, row = min(op.ratio, _MOST_RATIO), Value(0, ROW_STEP)
+    keys = ops.SparseCache(0, 1, ROW_STEP, ROW_STEP, ratio=ratio, name="indexer")
+    fields = build.like_fields(op) | {
+        "cache": replace(op.cache, window=op.cache.window and Window(24, False)),
+        "scale": op.cache.head_dim**-0.5,
+        "ratio": ratio,
+        "selection": op.selection and _indexer(ops.Indexer(row, row, row, None, keys), build)[0],
+        "compressed_cache": op.compressed_cache and replace(op.compressed_cache, ratio=ratio),
+    }
+    return [build.op(ops.SparseAttention, op.out.width, **fields)]
 
 
 def _linear(kind: QuantType, rows: int, least_width: int, build: Builder) -> list[Value]:

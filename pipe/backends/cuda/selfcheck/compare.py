@@ -243,6 +243,11 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         out, queries = x(heads * cache.value_dim), x(heads * cache.head_dim)
         return ops.Attention(out, queries, keys, values, cache, 1.0, sinks)
 
+    def sparse(cache: ops.SparseCache, second: ops.SparseCache | None = None) -> ops.SparseAttention:
+        dense, sinks = attention(6, cache), tensor("F32", 6) if second else None
+        inputs, rows = (dense.queries, dense.keys, dense.values), dense.keys if second else None
+        return ops.SparseAttention(dense.out, *inputs, cache, 1.0, 4, x(8), sinks, rows, second)
+
     row, vector, state = x(256), tensor("F16", 256), ops.RecurrentState
     grouped = ops.SigmoidRouting(tensor("F32", 32), 4, 2, True, 2.5)
     per_head, delta = tensor("F32", 2), state("delta", 256 * 128)
@@ -270,6 +275,19 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         attention(3, ops.KvCache(0, 1, 64, window=Window(1, chunked=False)), tensor("F32", 3)),
         attention(2, ops.KvCache(0, 1, 256)),
         attention(4, ops.KvCache(0, 1, 576, 512)),
+        ops.Norm(row, row, vector, 1e-5, 64),
+        ops.LayerNorm(row, row, vector, vector, 1e-6),
+        ops.RootDot(x(4), row, row),
+        ops.StreamWeights(x(24), row, x(24), tensor("F32", 3), tensor("F32", 24), 4, 20, 1e-6, 1e-5),
+        *(ops.ReadStreams(x(64), row, *by) for by in ((x(24), None), (None, row))),
+        *(ops.WriteStreams(row, row, x(64), weights) for weights in (x(24), x(4))),
+        ops.Rope(row, row, x(64), 128, first=64),
+        ops.Route(x(8), x(32), ops.RootSoftplusRouting(normalize=True), x(4)),
+        ops.Convolve(row, row, tensor("F32", 256, 4), state("dilated", 9 * 256), dilation=3),
+        ops.Compress(x(128), row, row, tensor("F32", 4, 256), 4, state("compressor", 3 * 256)),
+        ops.Indexer(x(8), x(6 * 64), x(64), x(6), ops.SparseCache(0, 1, 64, 64, ratio=4)),
+        sparse(ops.SparseCache(0, 2, 64)),
+        sparse(ops.SparseCache(0, 1, 64, 64, Window(8, False)), ops.SparseCache(0, 1, 64, 64, ratio=4)),
     ]
     matrices = {kind: ops.Projection(tensor(kind, 256, 256)) for kind in EVERY_TYPE}
     found.append(ops.FeedForward(row, row, ops.Mlp(matrices["Q4_K"], matrices["F16"], matrices["F16"])))

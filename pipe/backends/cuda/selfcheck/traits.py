@@ -18,7 +18,7 @@ def traits(holder: object) -> Iterator[str]:
             yield name
         elif part is None or part is False:
             yield f"no {name}"
-        elif name in ("span", "groups"):
+        elif name in ("span", "groups", "ratio") or (name in ("step", "first", "dilation") and part > 1):
             yield f"{name} {part}"
         elif isinstance(part, ops.Routing):
             yield from (type(part).__name__, *traits(part))

@@ -1,0 +1,97 @@
+"""This module defines what the ops that read a KV cache compute. Other back ends must agree with it."""
+
+import torch
+from torch import Tensor
+
+from pipe.backends.torch.frame import TorchFrame
+from pipe.program import ops
+from pipe.program.batch import BLOCK_TOKENS, Chunk
+
+
+def attend(op: ops.AnyAttention, frame: TorchFrame) -> Tensor:
+    window, sinks = op.cache.window, frame.weights.vector(op.sinks) if op.sinks else None
+    outputs = []
+    for chunk, rows in frame.chunk_rows():
+        own = frame.positions()[rows, None]
+        firsts = [window.first_visible(position) if window else 0 for position in own[:, 0].tolist()]
+        positions = torch.arange(firsts[0], chunk.start + len(own), device=frame.device)
+        sources = {op.cache: _store(frame, op.cache, chunk, rows, positions, op.keys, op.values)}
+        seen = (positions <= own) & (positions >= torch.tensor(firsts, device=frame.device)[:, None])
+        scale: float | Tensor = op.scale
+        if isinstance(op, ops.SparseAttention):
+            selected = _selected(op, frame, rows)
+            if op.selection:
+                scale = op.scale + 0 * frame[op.selection][rows, :1]  # which passes a NaN on
+            if op.compressed and (cache := op.compressed_cache):
+                sources[cache] = _store(frame, cache, chunk, rows, _group_ends(cache, own), op.compressed)
+                seen = torch.cat([seen, selected[:, :-1]], dim=1)
+            else:
+                seen &= selected[:, positions // op.ratio] | (positions // op.ratio == (own + 1) // op.ratio)
+        mixes: list[Tensor] = []
+        all_queries = frame[op.queries][rows].unflatten(1, (op.cache.heads, -1, op.cache.head_dim))
+        for head, sharing in enumerate(all_queries.unbind(1)):
+            memories = [(frame.caches[cache], slots) for cache, slots in sources.items()]
+            keys = torch.cat([memory.keys.read(slots, head) for memory, slots in memories])
+            values = torch.cat([memory.values.read(slots, head) for memory, slots in memories])
+            for queries in sharing.unbind(1):
+                scores = (queries @ keys.T * scale).masked_fill(~seen, -torch.inf)
+                if sinks is not None:
+                    scores = torch.cat([scores, sinks[len(mixes)].expand(len(scores), 1)], dim=1)
+                mixes.append(scores.softmax(-1)[:, : len(keys)] @ values[:, : op.cache.value_dim])
+        outputs.append(torch.cat(mixes, dim=1))
+    return torch.cat(outputs)
+
+
+def select(op: ops.Indexer, frame: TorchFrame) -> Tensor:
+    outputs = []
+    for chunk, rows in frame.chunk_rows():
+        own = frame.positions()[rows, None]
+        ends = _group_ends(op.cache, own)
+        keys = frame.caches[op.cache].keys.read(_store(frame, op.cache, chunk, rows, ends, op.keys), 0)
+        scores = keys.new_zeros(len(own), len(keys))
+        for head, queries in enumerate(frame[op.queries][rows].split(op.cache.head_dim, dim=1)):
+            scores += (queries @ keys.T).relu() * (frame[op.weights][rows, head, None] if op.weights else 1)
+        scores = scores.masked_fill(ends > own, -torch.inf)
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.out.width].sort().values
+        numbers = scores.new_full((len(own), op.out.width), -1)
+        numbers[:, : best.shape[1]] = best.masked_fill(ends[best] > own, -1)
+        numbers[scores.isnan().any(1) & ((ends <= own).sum(1) > op.out.width), 0] = torch.nan
+        outputs.append(numbers)
+    return torch.cat(outputs)
+
+
+def _group_ends(cache: ops.SparseCache, own: Tensor) -> Tensor:
+    """Returns the last position of each group that is finished by the end of a chunk's positions."""
+    return torch.arange(1, (int(own[-1]) + 1) // cache.ratio + 1, device=own.device) * cache.ratio - 1
+
+
+def _selected(op: ops.SparseAttention, frame: TorchFrame, rows: slice) -> Tensor:
+    """Returns which groups each of a chunk's rows selects. The last column is a group that none does."""
+    finished = (frame.positions()[rows, None] + 1) // op.ratio
+    groups = torch.arange(int(finished[-1]) + 1, device=frame.device)
+    if not op.selection:
+        return groups < finished
+    numbers = frame[op.selection][rows].nan_to_num(0).long()
+    named = torch.zeros(len(numbers), len(groups), dtype=torch.bool, device=frame.device)
+    return named.scatter(1, numbers.where(numbers >= 0, groups[-1]), True) & (groups < finished)
+
+
+def _store(
+    frame: TorchFrame,
+    cache: ops.KvCache,
+    chunk: Chunk,
+    rows: slice,
+    positions: Tensor,
+    keys: ops.Value,
+    values: ops.Value | None = None,
+) -> Tensor:
+    """Returns the slots of some positions, after storing those of them that are the chunk's."""
+    memory, ratio = frame.caches[cache], cache.ratio if isinstance(cache, ops.SparseCache) else 1
+    table = torch.tensor(chunk.tables[cache.group], device=frame.device)
+    slots = table[positions // BLOCK_TOKENS] * cache.block_rows + positions % BLOCK_TOKENS // ratio
+    new = positions >= chunk.start
+    for stored, value in ((memory.keys, keys), (memory.values, values)):
+        if value:
+            heads = frame[value][rows][positions[new] - chunk.start].unflatten(1, (-1, cache.head_dim))
+            stored.write(slots[new], heads)
+    return slots
