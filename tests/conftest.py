@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.llama_cpp_source import find_source
+from tests.support.llama_cpp_source import source_or_skip
 from tests.support.skips import skip_on_this_machine
 
 os.environ["PIPE_MEASURE"] = "0"  # so that no plan depends on this machine's speed, or on its load
@@ -22,10 +22,7 @@ def restored_log():
 
 @pytest.fixture(scope="session")
 def llama_cpp_source():
-    try:
-        return find_source()
-    except OSError as error:
-        pytest.skip(f"PIPE_LLAMA_CPP_SOURCE is not set, and llama.cpp's source could not be fetched: {error}")
+    return source_or_skip()
 
 
 @pytest.fixture(scope="session")

@@ -51,9 +51,11 @@ def seeds(folder, thorough):
 
 def _every_architecture(folder):
     from pipe.formats.conversion.convert import convert
-    from tests.support.models.architectures import CASES, save_model
+    from tests.support.models.architectures import CASES, CONVERTIBLE, save_model
+    from tests.support.models.converted import from_llama_cpp
 
-    for case in CASES:
+    yield from (from_llama_cpp(case) for case in CASES if case not in CONVERTIBLE)
+    for case in CONVERTIBLE:
         save_model(case, folder / case)
         convert(folder / case, folder / f"{case}.gguf")
         yield open_gguf(folder / f"{case}.gguf")

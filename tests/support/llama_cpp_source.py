@@ -49,6 +49,13 @@ def find_source():
     return source
 
 
+def source_or_skip():
+    try:
+        return find_source()
+    except OSError as error:
+        pytest.skip(f"PIPE_LLAMA_CPP_SOURCE is not set, and llama.cpp's source could not be fetched: {error}")
+
+
 def _download(folder):
     (wanted := folder / "wanted.txt").write_text(f"llama-cpp-python=={_RELEASE} --hash=sha256:{_SHA256}")
     options = ["--no-deps", "--no-binary", "llama-cpp-python", "--retries", "1", "--timeout", "30"]

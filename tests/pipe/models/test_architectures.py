@@ -12,15 +12,13 @@ import torch
 from bench.support.logits import Evaluator, exact_backend, kl_divergence, log_softmax
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
-from pipe.formats.gguf.reader import open_gguf
 from pipe.models.registry import ARCHITECTURES, load_model
 from pipe.settings.sampling import SamplingParams
-from tests.support.llama_cpp_converter import convert_all
-from tests.support.models.architectures import CASES, TOKENS, expected_logits, random_model
+from tests.support.models.architectures import CASES, CONVERTIBLE, TOKENS, expected_logits, random_model
+from tests.support.models.converted import FUSED, from_llama_cpp
 from tests.support.models.random_weights import write_gguf
 from tests.support.pipelines import answer, start
 
-FUSED = {"qwen2": [], "qwen35moe": ["--fuse-gate-up-exps"], "gemma4-e2b": []}
 ROUTED = ("qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v2", "glm4moe", "gemma4-moe")
 # The other cases add no op to these.
 DISTINCT = (*ROUTED, "qwen2", "deepseek-v3", "gemma4-e2b", "granite")
@@ -55,40 +53,31 @@ def weight(case, name):
     return random_model(case).state_dict()[f"model.{name}"].numpy()
 
 
-@pytest.fixture(scope="module")
-def from_llama_cpp(llama_cpp_source, saved, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama-cpp")
-    jobs = [(saved(case), folder / f"{case}.gguf") for case in CASES]
-    jobs += [(saved(case), folder / f"fused-{case}.gguf", "--fuse-qkv", *FUSED[case]) for case in FUSED]
-    convert_all(llama_cpp_source, jobs)
-    return lambda name: open_gguf(folder / f"{name}.gguf")
-
-
 def test_no_architecture_lacks_a_case():
     tested_elsewhere = {"llama", "llama4", "granitemoe", "bailingmoe3"}
     assert {case.architecture for case in CASES.values()} | tested_elsewhere == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_files_from_llama_cpps_converter(from_llama_cpp, case):
+def test_files_from_llama_cpps_converter(case):
     assert from_llama_cpp(case).architecture == CASES[case].architecture
     assert_equals_transformers(from_llama_cpp(case), case)
 
 
 @pytest.mark.parametrize("case", FUSED)
-def test_files_with_fused_matrices(from_llama_cpp, case):
-    checkpoint = from_llama_cpp(f"fused-{case}")
+def test_files_with_fused_matrices(case):
+    checkpoint = from_llama_cpp(case, "fused")
     assert "blk.1.attn_qkv.weight" in checkpoint.tensors
     assert_equals_transformers(checkpoint, case)
 
 
 @pytest.mark.parametrize("case", ["qwen35moe", "glm4moe"])
-def test_prediction_layers_are_in_the_file_but_not_in_the_model(from_llama_cpp, case):
+def test_prediction_layers_are_in_the_file_but_not_in_the_model(case):
     assert "blk.3.nextn.eh_proj.weight" in from_llama_cpp(case).tensors
     assert load_model(from_llama_cpp(case)).layer_count == 3
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CONVERTIBLE)
 def test_files_from_pipes_converter(converted, case):
     assert_equals_transformers(converted(case), case, cut=False)
 

@@ -22,6 +22,8 @@ class Case(NamedTuple):
     architecture: str  # in GGUF
     family: str  # transformers' classes are {family}ForCausalLM
     settings: dict
+    convertible: bool = True  # by pipe. If not, every test gets the file from llama.cpp's converter
+    vision: dict | None = None  # the vision tower, where the only class is {family}ForConditionalGeneration
 
 
 _COMMON = {
@@ -148,15 +150,18 @@ CASES = {
         },
     ),
 }
+CONVERTIBLE = [name for name, case in CASES.items() if case.convertible]
 
 
 @cache
 def random_model(case):
     """Shared by all callers: copy it before changing it."""
-    _, family, settings = CASES[case]
-    kind = getattr(transformers, f"{family}ForCausalLM")
+    family, settings, vision = CASES[case].family, _COMMON | CASES[case].settings, CASES[case].vision
+    kind = getattr(transformers, family + ("ForConditionalGeneration" if vision else "ForCausalLM"))
+    if vision:
+        settings = {"text_config": settings, "vision_config": vision}
     torch.manual_seed(0)
-    config = kind.config_class(**copy.deepcopy(_COMMON | settings), attn_implementation="eager")
+    config = kind.config_class(**copy.deepcopy(settings), attn_implementation="eager")
     model = kind(config).eval()
     for name, tensor in model.state_dict().items():  # also the buffers, such as a router's bias
         torch.nn.init.normal_(tensor, *_mean_and_spread(family, name))
@@ -187,7 +192,7 @@ def save_model(case, folder):
     """Without a tokenizer. Families whose checkpoints have a prediction layer get one."""
     model = random_model(case)
     model.save_pretrained(folder)
-    layers, family = model.config.num_hidden_layers, CASES[case].family
+    layers, family = model.config.get_text_config().num_hidden_layers, CASES[case].family
     if family.startswith("Qwen3_5"):
         norms = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
         _add_prediction_layer(folder, "mtp.layers.0", "mtp.fc", norms, "mtp_num_hidden_layers")

@@ -10,12 +10,12 @@ from pipe.formats.conversion.convert import convert
 from pipe.formats.gguf.reader import open_gguf
 from tests.support.llama_cpp_converter import convert_all
 from tests.support.llama_cpp_source import on_request
-from tests.support.models.architectures import CASES, save_model
+from tests.support.models.architectures import CASES, CONVERTIBLE, save_model
 from tests.support.models.checkpoints import any_model, save_mxfp4
 
 pytestmark = on_request
 
-ALL_CASES = (*CASES, "gpt-oss-mxfp4", "llama4", "glm4moe-lite", "bailingmoe3")
+ALL_CASES = (*CONVERTIBLE, "gpt-oss-mxfp4", "llama4", "glm4moe-lite", "bailingmoe3")
 PREDICTING = ("qwen35", "glm4moe", "bailingmoe3")
 # What llama.cpp joins, by its parts.
 JOINED = {
