@@ -25,9 +25,7 @@ class Gemma4(Model):
             expert_width = read_expert_width(header)
             self.moe_layer = MoeLayer(header, expert_width, activation=Activation.GELU)
         self.layer_input_width = header.count("embedding_length_per_layer_input", 0, least=0)
-        self.cap = (
-            header.positive("final_logit_softcapping") if header.real("final_logit_softcapping", 0) else 0
-        )
+        self.cap = header.positive_or_zero("final_logit_softcapping")
 
     def widths_before(self, layer: int) -> tuple[int, ...]:
         if layer == self.layer_count:

@@ -58,6 +58,10 @@ class ModelHeader:
             raise self.error(f"{name} is {value}, but must be a positive number that fits float32")
         return value
 
+    def positive_or_zero(self, key: str) -> float:
+        """Returns a number above zero, or zero where the key is not set."""
+        return self.positive(key) if self.real(key, 0.0) else 0.0
+
     def real(self, key: str, default: float) -> float:
         value = self._checkpoint.real(self._prefix + key, default)
         if self.has(key) and abs(value) > _LARGEST_REAL:

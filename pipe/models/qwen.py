@@ -1,4 +1,8 @@
-"""This module defines the architectures `qwen2`, `qwen3` and `qwen3moe`."""
+"""This module defines the architectures `qwen2`, `qwen3` and `qwen3moe`.
+
+The text of `qwen3vl` and `qwen3vlmoe` needs no more: a text token has the same position on all three axes of
+RoPE, and DeepStack adds only to the rows of images.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -32,7 +32,8 @@ class Qwen35(Decoder):
             self.recurrent = [(layer + 1) % period != 0 for layer in range(layers)]
         self.mlp: DenseMlp | MoeLayer
         if header.count("expert_count", 0, least=0):
-            self.mlp = MoeLayer(header, read_expert_width(header), gates_shared=True)
+            shared_width = header.columns("blk.0.ffn_down_shexp.weight") or 0  # its key is optional
+            self.mlp = MoeLayer(header, read_expert_width(header), shared_width, gates_shared=True)
         else:
             self.mlp = DenseMlp(header)
 

@@ -4,28 +4,38 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.bailingmoe3 import BailingMoe3
 from pipe.models.deepseek2 import DeepSeek2
+from pipe.models.gemma3 import Gemma3
 from pipe.models.gemma4 import Gemma4
 from pipe.models.glm4moe import Glm4Moe
 from pipe.models.gpt_oss import GptOss
 from pipe.models.granite import Granite
 from pipe.models.llama import Llama
 from pipe.models.llama4 import Llama4
+from pipe.models.minimax_m2 import MiniMaxM2
+from pipe.models.mistral3 import Mistral3
 from pipe.models.model import Model
 from pipe.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from pipe.models.qwen3next import Qwen3Next
 from pipe.models.qwen35 import Qwen35
 from pipe.settings.rope import RopeOverrides
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "llama": Llama,
     "llama4": Llama4,
+    "mistral3": Mistral3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    "qwen3vl": Qwen3,
+    "qwen3vlmoe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "gpt-oss": GptOss,
     "deepseek2": DeepSeek2,
     "glm4moe": Glm4Moe,
+    "minimax-m2": MiniMaxM2,
+    "gemma3": Gemma3,
     "gemma4": Gemma4,
     "granite": Granite,
     "granitemoe": Granite,

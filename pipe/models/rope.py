@@ -128,8 +128,8 @@ def _read_base(header: ModelHeader, key: str) -> float:
 
 def _yarn_gains(header: ModelHeader, factor: float, scales_scores: bool) -> tuple[float, float]:
     """Returns the gains of the rotated part of queries and keys, and of whole scores."""
-    log_factor, key = math.log(max(factor, 1)), "rope.scaling.yarn_log_multiplier"
-    multiplier = header.positive(key) if header.real(key, 0.0) else 0.0
+    log_factor = math.log(max(factor, 1))
+    multiplier = header.positive_or_zero("rope.scaling.yarn_log_multiplier")
     # The key holds transformers' mscale_all_dim, but for latent attention a tenth of it.
     if scales_scores and multiplier:
         gain, score_gain = 1.0, (1 + multiplier * log_factor) ** 2

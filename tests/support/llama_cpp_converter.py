@@ -26,14 +26,15 @@ def _main():
     source = Path(sys.argv[1])
     sys.path[:1] = [str(source), str(source / "gguf-py")]
     import convert_hf_to_gguf as converter
+    from conversion.base import TextModel
 
-    find_class = converter.get_model_class
+    prepare = TextModel.prepare_metadata
 
-    def without_vocabulary(*arguments, **options):
-        found = find_class(*arguments, **options)
-        return type(found.__name__, (found,), {"model_arch": found.model_arch, "set_vocab": lambda _: None})
+    def without_vocabulary(model, vocab_only):
+        model.set_vocab = lambda: None
+        prepare(model, vocab_only)
 
-    converter.get_model_class = without_vocabulary
+    TextModel.prepare_metadata = without_vocabulary
     for folder, *options in json.load(sys.stdin):
         with tempfile.TemporaryDirectory() as copy:
             _link_with_vocabulary(Path(folder), Path(copy))
@@ -46,7 +47,8 @@ def _link_with_vocabulary(folder, copy):
     for path in folder.iterdir():
         (copy / path.name).symlink_to(path.resolve())
     if not (tokenizer := copy / "tokenizer.json").exists():
-        size = json.loads((folder / "config.json").read_text())["vocab_size"]
+        config = json.loads((folder / "config.json").read_text())
+        size = config.get("text_config", config)["vocab_size"]
         vocabulary = {str(token): token for token in range(size)}
         tokenizer.write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
 

@@ -24,6 +24,7 @@ _TENSORS = {
         "ffn_norm": "post_attention_norm",
     },
     "glm4moelite": {"attn_out": "attn_output", "exp_probs_b": "exp_probs_b.bias"},
+    "qwen3next": _QWEN35_TENSORS,
     "qwen35": _QWEN35_TENSORS,
     "qwen35moe": _QWEN35_TENSORS,
     "gemma4": {
@@ -42,7 +43,14 @@ _KEYS = {
     "norm_top_k_prob": "expert_weights_norm",
     "attention.chunk_size": "attention.sliding_window",
     "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
 }
+_EPSILON = "attention.layer_norm_rms_epsilon"
+_GEMMA3_1B, _GEMMA3_FROM_4B = 26, (34, 48, 62)  # their numbers of layers
 
 
 def in_usual_layout(checkpoint: Checkpoint) -> Checkpoint:
@@ -74,15 +82,28 @@ def _usual_keys(architecture: str, own: Mapping[str, Any]) -> dict[str, Any]:
         # Its _mla keys hold the sizes of the latent row, and the plain ones those of a head.
         lengths = ("attention.key_length", "attention.value_length")
         keys |= {f"{length}_mla": own[length] for length in lengths if length in own}
-    elif architecture in ("qwen35", "qwen35moe"):
+    elif architecture in ("qwen3next", "qwen35", "qwen35moe"):
         heads = own.get("attention.head_count_kv")
         if isinstance(heads, list) and set(map(type, heads)) == {int} and 0 in heads:
             keys["attention.recurrent_layers"] = [not count for count in heads]
             keys["attention.head_count_kv"] = max(heads)
         if own.get("ssm.v_head_reordered") is False:
             keys["ssm.grouped_value_heads"] = True
-    if own.get("rope.scaling.type") == "":
+    elif architecture == "gemma3" and ("rope.local.freq_base" in own or _EPSILON not in own):
+        keys = _gemma3_keys(own) | keys
+    if own.get("rope.scaling.type") in ("", "default"):
         keys["rope.scaling.type"] = "none"
+    return keys
+
+
+def _gemma3_keys(own: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that Ollama's runner supplies or corrects."""
+    known: dict[str, Any] = {_EPSILON: 1e-6, "rope.freq_base": 1e6}
+    if own.get("block_count") in _GEMMA3_FROM_4B:
+        known["rope.scaling.factor"] = 8.0
+    keys = {key: value for key, value in known.items() if key not in own}
+    if own.get("block_count") == _GEMMA3_1B:
+        keys["final_logit_softcapping"] = 0.0  # the blob states Gemma 2's
     return keys
 
 

@@ -24,15 +24,24 @@ class GatedDeltaNet:
         # In transformers' order, neighbours share a key head. llama.cpp's converter deals them out in turn.
         self.grouped = header.flag("ssm.grouped_value_heads", False)
 
-    def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
-        attn, ssm = f"blk.{layer}.attn", f"blk.{layer}.ssm"
+    def project_inputs(self, record: Recorder, layer: int, x: Value) -> list[Value]:
+        """Returns the queries, keys and values side by side, and the logits of the output's gate."""
+        name = f"blk.{layer}.attn"
         key_width, width = self.key_heads * self.head_dim, self.heads * self.head_dim
-        inputs, gate = record.linears(
-            x, {f"{attn}_qkv": 2 * key_width + width, f"{attn}_gate": width}, fused=f"{attn}_qkv_gate"
-        )
-        strengths, decays = record.linears(
-            x, {f"{ssm}_beta": self.heads, f"{ssm}_alpha": self.heads}, fused=f"{ssm}_beta_alpha"
-        )
+        widths = {f"{name}_qkv": 2 * key_width + width, f"{name}_gate": width}
+        return record.linears(x, widths, fused=f"{name}_qkv_gate")
+
+    def project_rates(self, record: Recorder, layer: int, x: Value) -> list[Value]:
+        """Returns the logits of each head's strength of writing, and of its decay."""
+        name = f"blk.{layer}.ssm"
+        widths = {f"{name}_beta": self.heads, f"{name}_alpha": self.heads}
+        return record.linears(x, widths, fused=f"{name}_beta_alpha")
+
+    def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
+        ssm = f"blk.{layer}.ssm"
+        key_width, width = self.key_heads * self.head_dim, self.heads * self.head_dim
+        inputs, gate = self.project_inputs(record, layer, x)
+        strengths, decays = self.project_rates(record, layer, x)
         inputs = record.convolve(inputs, f"{ssm}_conv1d", self.taps)
         queries, keys, values = record.cut(inputs, (key_width, key_width, width))
         if self.grouped:

@@ -1,6 +1,7 @@
 """Small random models of each architecture against transformers, through both converters."""
 
 import copy
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -20,8 +21,9 @@ from tests.support.models.random_weights import write_gguf
 from tests.support.pipelines import answer, start
 
 ROUTED = ("qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v2", "glm4moe", "gemma4-moe")
+ROUTED += ("qwen3vlmoe", "qwen3next", "minimax-m2")
 # The other cases add no op to these.
-DISTINCT = (*ROUTED, "qwen2", "deepseek-v3", "gemma4-e2b", "granite")
+DISTINCT = (*ROUTED, "qwen2", "deepseek-v3", "gemma4-e2b", "granite", "mistral3", "gemma3")
 
 
 def assert_equals_transformers(checkpoint, case, cut=True):
@@ -71,7 +73,7 @@ def test_files_with_fused_matrices(case):
     assert_equals_transformers(checkpoint, case)
 
 
-@pytest.mark.parametrize("case", ["qwen35moe", "glm4moe"])
+@pytest.mark.parametrize("case", ["qwen35moe", "qwen3next", "glm4moe"])
 def test_prediction_layers_are_in_the_file_but_not_in_the_model(case):
     assert "blk.3.nextn.eh_proj.weight" in from_llama_cpp(case).tensors
     assert load_model(from_llama_cpp(case)).layer_count == 3
@@ -150,6 +152,16 @@ def test_qwen35_with_value_heads_in_transformers_order(converted, tmp_path):
     assert_equals_transformers(with_keys(checkpoint, {"ssm.grouped_value_heads": True}), "qwen35")
 
 
+def test_older_qwen3next_files_with_one_matrix_for_a_delta_nets_inputs(converted, tmp_path):
+    case, tensors = "qwen3next", {}
+    for layer in (0, 2):
+        tensors[f"blk.{layer}.ssm_in.weight"] = weight(
+            case, f"layers.{layer}.linear_attn.in_proj_qkvz.weight"
+        )
+        tensors |= {f"blk.{layer}.attn_qkv.weight": None, f"blk.{layer}.attn_gate.weight": None}
+    assert_equals_transformers(rewritten(converted(case), tmp_path / "old.gguf", tensors), case)
+
+
 def assert_equals_changed_model(checkpoint, case, theirs):
     with torch.no_grad():
         expected = theirs(torch.tensor([TOKENS])).logits[0].numpy()
@@ -171,6 +183,41 @@ def test_granite_without_rope(converted):
     theirs.model.rotary_emb.inv_freq.zero_()
     checkpoint = with_keys(converted("granite"), {"rope.scaling.finetuned": False})
     assert_equals_changed_model(checkpoint, "granite", theirs)
+
+
+def test_mistral3_without_a_temperature(converted):
+    theirs = copy.deepcopy(random_model("mistral3"))
+    theirs.config.rope_parameters["llama_4_scaling_beta"] = 0.0
+    for gain in (0.0, None):
+        checkpoint = with_keys(converted("mistral3"), {"attention.temperature_scale": gain})
+        assert_equals_changed_model(checkpoint, "mistral3", theirs)
+
+
+def changed_gemma3(**settings):
+    """Its six layers are repeated as often as the settings ask."""
+    usual = random_model("gemma3")
+    theirs = type(usual)(usual.config_class(**usual.config.to_dict() | {"layer_types": None} | settings))
+    weights = usual.state_dict()
+    theirs.load_state_dict({name: weights[among_six(name)] for name in theirs.state_dict()})
+    return theirs.eval()
+
+
+def among_six(name):
+    return re.sub(r"\d+", lambda layer: str(int(layer[0]) % 6), name)
+
+
+def test_gemma3_without_windows(converted):
+    checkpoint = with_keys(converted("gemma3"), {"attention.sliding_window": None})
+    assert_equals_changed_model(checkpoint, "gemma3", changed_gemma3(sliding_window_pattern=1))
+
+
+def test_gemma3_of_62_layers_scales_its_scores_by_its_width(converted):
+    six = converted("gemma3")
+    names = {re.sub(r"\d+", str(layer), name) for name in six.tensors for layer in range(62)}
+    tensors = {name: replace(six.tensors[among_six(name)], name=name) for name in names}
+    checkpoint = with_keys(replace(six, tensors=tensors), {"block_count": 62})
+    theirs = changed_gemma3(num_hidden_layers=62, query_pre_attn_scalar=64 // 4)
+    assert_equals_changed_model(checkpoint, "gemma3", theirs)
 
 
 def test_gemma_ignores_the_keys_that_a_sharing_layer_kept(converted, tmp_path):
@@ -199,6 +246,11 @@ def test_shared_keys_cross_only_the_cuts_that_need_them_and_are_cached_once_a_st
         ("gpt-oss", {"rope.scaling.yarn_truncate": None, "attention.sliding_window_pattern": None}),
         ("gpt-oss", {"attention.sliding_window_pattern": [True, False, True]}),
         ("qwen35", {"attention.recurrent_layers": None, "full_attention_interval": 2}),
+        ("qwen3next", {"expert_feed_forward_length": None, "expert_shared_feed_forward_length": None}),
+        ("qwen3vl", {"n_deepstack_layers": None, "rope.dimension_sections": None}),
+        ("minimax-m2", {"expert_gating_func": 2}),
+        ("mistral3", {"rope.scaling.original_context_length": None, "context_length": 16}),
+        ("gemma3", {"attention.sliding_window_pattern": [True] * 5 + [False]}),
         ("deepseek-v3", {"expert_gating_func": None}),
         ("deepseek-v2-lite", {"attention.q_lora_rank": 1536}),
         ("qwen3moe", {"feed_forward_length": 0, "expert_shared_feed_forward_length": 64}),
@@ -229,6 +281,7 @@ def test_keys_as_other_writers_leave_them(converted, case, keys):
         ("deepseek-v3", {"expert_group_count": 5}, "12 experts do not form 5 groups"),
         ("deepseek-v3", {"attention.temperature_scale": 0.1}, "Mistral's variant"),
         ("deepseek-v3", {"rope.scaling.yarn_log_multiplier": -1.0}, "yarn_log_multiplier is -1.0"),
+        ("mistral3", {"attention.temperature_scale": -0.1}, "temperature_scale is -0.1"),
         ("gemma4", {"attention.shared_kv_layers": 1}, "layer 2 shares keys, but no layer of its kind"),
         ("gemma4", {"attention.head_count_kv": [2, 0, 1]}, "head_count_kv must be from 1"),
         ("gemma4", {"attention.head_count_kv": [2, 3, 1]}, "do not divide among 3"),

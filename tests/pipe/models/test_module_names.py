@@ -7,7 +7,7 @@ from pipe.planning.manual.ktransformers.modules import modules_of
 from tests.support.models.architectures import random_model
 
 
-@pytest.mark.parametrize("case", ["qwen3moe", "qwen35moe", "gpt-oss", "deepseek-v3", "glm4moe"])
+@pytest.mark.parametrize("case", ["qwen3moe", "qwen35moe", "qwen3next", "gpt-oss", "deepseek-v3", "glm4moe"])
 def test_the_parts_of_an_moe_layer_have_transformers_names(converted, case):
     theirs = {name for name, _ in random_model(case).named_modules()}
     ours = {module.name for module in modules_of(load_model(converted(case)))}

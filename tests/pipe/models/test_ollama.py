@@ -48,6 +48,20 @@ LAYOUTS = {
     "qwen3moe": {
         "keys": {"expert_feed_forward_length": None, "expert_weights_norm": None, "norm_top_k_prob": True}
     },
+    "mistral3": {
+        "keys": {
+            **dict.fromkeys(
+                f"rope.scaling.yarn_{key}" for key in ("beta_fast", "beta_slow", "log_multiplier")
+            ),
+            "attention.temperature_scale": None,
+            "rope.scaling.beta_fast": 2.0,
+            "rope.scaling.beta_slow": 0.5,
+            "rope.scaling.mscale_all_dim": 0.5,
+            "rope.scaling_beta": 0.3,
+        }
+    },
+    "gemma3": {"keys": {"rope.freq_base": None, "rope.freq_base_swa": None, "rope.local.freq_base": 500.0}},
+    "qwen3next": QWEN35,
     "qwen35": QWEN35,
     "qwen35moe": QWEN35,
     "gemma4-moe": {
@@ -91,6 +105,15 @@ def test_a_blob_gives_the_logits_of_the_ordinary_file(converted, tmp_path, case)
     for theirs in (*OTHER_PARTS, *LAYOUTS[case].get("tensors", {}).values()):
         assert any(theirs in name for name in blob.stored)
     np.testing.assert_array_equal(logits(blob), logits(ordinary))
+
+
+@pytest.mark.parametrize(("layers", "factor", "cap"), [(26, None, 0), (34, 8, 30), (48, 8, 30), (62, 8, 30)])
+def test_gemma3_gets_the_values_that_its_blobs_leave_to_the_runner(converted, tmp_path, layers, factor, cap):
+    absent = ("attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor")
+    keys = dict.fromkeys(absent) | {"block_count": layers, "final_logit_softcapping": 30.0}
+    metadata = as_blob(converted("gemma3"), tmp_path, keys=keys).metadata
+    found = [metadata.get(f"gemma3.{key}") for key in (*absent, "final_logit_softcapping")]
+    assert found == [1e-6, 1e6, factor, cap]
 
 
 def test_llama4_has_keys_of_its_own_for_the_chunk_and_the_norm(tmp_path):

@@ -86,11 +86,75 @@ _GEMMA = {
     "vocab_size_per_layer_input": VOCABULARY,
 }
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN3VL = {
+    "head_dim": 32,
+    "rope_parameters": _YARN | {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_DEEPSTACK = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0, 1],
+}
 
 CASES = {
     "qwen2": Case("qwen2", "Qwen2", {"tie_word_embeddings": True}),
     "qwen3": Case("qwen3", "Qwen3", _QWEN3),
     "qwen3moe": Case("qwen3moe", "Qwen3Moe", _QWEN3 | _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3vl": Case("qwen3vl", "Qwen3VL", _QWEN3VL, convertible=False, vision=_DEEPSTACK),
+    "qwen3vlmoe": Case(
+        "qwen3vlmoe",
+        "Qwen3VLMoe",
+        _QWEN3VL | _QWEN_EXPERTS,
+        convertible=False,
+        vision=_DEEPSTACK,
+    ),
+    "qwen3next": Case(
+        "qwen3next",
+        "Qwen3Next",
+        _QWEN35
+        | _QWEN_EXPERTS
+        | {"shared_expert_intermediate_size": 64, "rope_parameters": _YARN | {"partial_rotary_factor": 0.25}},
+        convertible=False,
+    ),
+    "mistral3": Case(
+        "mistral3",
+        "Ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN
+            | {"factor": 16.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.5}
+            | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
+            "tie_word_embeddings": True,
+        },
+        convertible=False,
+    ),
+    "minimax-m2": Case(
+        "minimax-m2",
+        "MiniMaxM2",
+        {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3}
+        | {"bos_token_id": 1, "eos_token_id": 2},
+        convertible=False,
+    ),
+    "gemma3": Case(
+        "gemma3",
+        "Gemma3",
+        {
+            "num_hidden_layers": 6,  # the files do not say which layers have a window: all but each sixth
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "sliding_window": WINDOW,
+            "final_logit_softcapping": 3.0,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+        convertible=False,
+    ),
     "qwen35": Case("qwen35", "Qwen3_5", _QWEN35 | {"tie_word_embeddings": True}),
     "qwen35moe": Case(
         "qwen35moe", "Qwen3_5Moe", _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
@@ -176,7 +240,7 @@ def _mean_and_spread(family, name):
         return (-2.0 if name.endswith("A_log") else 0.0), 1.0
     if family == "Gemma4" and name.endswith("q_norm.weight"):
         return 0.25, 0.05  # Gemma does not scale its scores
-    if family.startswith("Qwen3_5") and "linear_attn" not in name:
+    if family.startswith(("Qwen3_5", "Qwen3Next", "Gemma3")) and "linear_attn" not in name:
         return 0.0, 0.15  # its norms add 1 to their weights
     return float("norm" in name or name.endswith(("scale", "scalar"))), 0.15
 
@@ -193,13 +257,17 @@ def save_model(case, folder):
     model = random_model(case)
     model.save_pretrained(folder)
     layers, family = model.config.get_text_config().num_hidden_layers, CASES[case].family
-    if family.startswith("Qwen3_5"):
+    if family.startswith(("Qwen3_5", "Qwen3Next")):
         norms = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
         _add_prediction_layer(folder, "mtp.layers.0", "mtp.fc", norms, "mtp_num_hidden_layers")
     elif family in ("DeepseekV3", "Glm4Moe"):
         block = f"model.layers.{layers}"
         norms = (f"{block}.enorm", f"{block}.hnorm", f"{block}.shared_head.norm")
         _add_prediction_layer(folder, block, f"{block}.eh_proj", norms, "num_nextn_predict_layers")
+    elif family == "Qwen3VLMoe":  # its published stacks of experts are transposed, as the converter expects
+        tensors = load_file(path := folder / "model.safetensors")
+        tensors |= {name: stack.mT.contiguous() for name, stack in tensors.items() if ".experts." in name}
+        save_file(tensors, path, {"format": "pt"})
     return folder
 
 

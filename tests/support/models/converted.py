@@ -1,6 +1,7 @@
 """The random models of architectures.py as GGUF files without a vocabulary."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -30,10 +31,16 @@ def converted(case, path, quant="F32"):
 
 def from_llama_cpp(case, variant="F32"):
     """Shared by all callers. Other variants are "fused", for FUSED, and "Q8_0", where not convertible."""
-    return open_gguf(Path(_all_from_llama_cpp().name) / f"{case}.{variant.lower()}.gguf")
+    return open_gguf(Path(_conversion().result().name) / f"{case}.{variant.lower()}.gguf")
 
 
 @cache
+def _conversion():
+    """A future keeps a failure too, so that not every test repeats it."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_all_from_llama_cpp)
+
+
 def _all_from_llama_cpp():
     """All at once, since the converter takes seconds to start. The folder goes when the process ends."""
     source, scratch, jobs = source_or_skip(), tempfile.TemporaryDirectory(), []

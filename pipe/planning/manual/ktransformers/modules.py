@@ -30,6 +30,10 @@ _FAMILIES = {
     "llama4": "Llama4(Text)?",
     "bailingmoe3": r"BailingMoe(V\d)?",
     "deepseek2": r"DeepseekV\d",
+    "mistral3": "Mistral3?|Ministral3",
+    "qwen3vl": "Qwen3VL(Text)?",
+    "qwen3vlmoe": "Qwen3VLMoe(Text)?",
+    "gemma3": "Gemma3(Text)?",
     "gemma4": "Gemma4(Text)?",
 }
 _CLASS_OF_THEIR_OWN_ROUTERS = ("deepseek2", "bailingmoe3", "glm4moe")
@@ -101,11 +105,11 @@ def _layer_modules(architecture: str, layer: int, tensors: Sequence[Tensor]) -> 
     mlp, router, shared = "mlp", "gate", "shared_experts"
     if architecture == "llama4":
         mlp, router, shared = "feed_forward", "router", "shared_expert"
-    elif routed and architecture in ("llama", "granitemoe"):
+    elif routed and architecture in ("llama", "granitemoe", "minimax-m2"):
         mlp = "block_sparse_moe"
     elif architecture == "gpt-oss":
         router = "router"
-    elif architecture == "qwen35moe":
+    elif architecture in ("qwen35moe", "qwen3next"):
         shared = "shared_expert"
     kinds = {"self_attn": "attention", "self_attn.rotary_emb": "rotary", mlp: "moe" if routed else "mlp"}
     if architecture == "llama4":

@@ -17,7 +17,7 @@ from tests.support.models.architectures import CASES, random_model
 from tests.support.pipelines import PROMPT
 
 TOLERANCE = 0.005  # the weights are float32, but prompts and the cache are rounded to float16
-SAME_OPS_AS_OTHERS = ("deepseek-v2-lite", "kimi-k2", "glm4moe-air")
+SAME_OPS_AS_OTHERS = ("deepseek-v2-lite", "kimi-k2", "glm4moe-air", "qwen3vl", "qwen3vlmoe")
 
 
 @torch.no_grad()
