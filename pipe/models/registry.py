@@ -5,6 +5,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.bailingmoe3 import BailingMoe3
 from pipe.models.deepseek2 import DeepSeek2
 from pipe.models.deepseek4 import DeepSeek4
+from pipe.models.gemma3 import Gemma3
 from pipe.models.gemma4 import Gemma4
 from pipe.models.glm4moe import Glm4Moe
 from pipe.models.glm5_next import Glm5Next
@@ -12,8 +13,11 @@ from pipe.models.gpt_oss import GptOss
 from pipe.models.granite import Granite
 from pipe.models.llama import Llama
 from pipe.models.llama4 import Llama4
+from pipe.models.minimax_m2 import MiniMaxM2
+from pipe.models.mistral3 import Mistral3
 from pipe.models.model import Model
 from pipe.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from pipe.models.qwen3next import Qwen3Next
 from pipe.models.qwen4exp import Qwen4Exp
 from pipe.models.qwen35 import Qwen35
 from pipe.settings.rope import RopeOverrides
@@ -21,9 +25,13 @@ from pipe.settings.rope import RopeOverrides
 ARCHITECTURES: dict[str, type[Model]] = {
     "llama": Llama,
     "llama4": Llama4,
+    "mistral3": Mistral3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    "qwen3vl": Qwen3,
+    "qwen3vlmoe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "qwen4exp": Qwen4Exp,
@@ -32,6 +40,8 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "deepseek4": DeepSeek4,
     "glm4moe": Glm4Moe,
     "glm5-next": Glm5Next,
+    "minimax-m2": MiniMaxM2,
+    "gemma3": Gemma3,
     "gemma4": Gemma4,
     "granite": Granite,
     "granitemoe": Granite,

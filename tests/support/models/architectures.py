@@ -13,6 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.models import sparse
+
 VOCABULARY = 97
 WINDOW = 20
 TOKENS = np.random.default_rng(0).integers(1, VOCABULARY, 70).tolist()  # three windows, three KV blocks
@@ -22,6 +24,8 @@ class Case(NamedTuple):
     architecture: str  # in GGUF
     family: str  # transformers' classes are {family}ForCausalLM
     settings: dict
+    convertible: bool = True  # by pipe. If not, every test gets the file from llama.cpp's converter
+    vision: dict | None = None  # the vision tower, where the only class is {family}ForConditionalGeneration
 
 
 _COMMON = {
@@ -84,14 +88,88 @@ _GEMMA = {
     "vocab_size_per_layer_input": VOCABULARY,
 }
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN3VL = {
+    "head_dim": 32,
+    "rope_parameters": _YARN | {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_DEEPSTACK = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0, 1],
+}
 
 CASES = {
     "qwen2": Case("qwen2", "Qwen2", {"tie_word_embeddings": True}),
     "qwen3": Case("qwen3", "Qwen3", _QWEN3),
     "qwen3moe": Case("qwen3moe", "Qwen3Moe", _QWEN3 | _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3vl": Case("qwen3vl", "Qwen3VL", _QWEN3VL, convertible=False, vision=_DEEPSTACK),
+    "qwen3vlmoe": Case(
+        "qwen3vlmoe",
+        "Qwen3VLMoe",
+        _QWEN3VL | _QWEN_EXPERTS,
+        convertible=False,
+        vision=_DEEPSTACK,
+    ),
+    "qwen3next": Case(
+        "qwen3next",
+        "Qwen3Next",
+        _QWEN35
+        | _QWEN_EXPERTS
+        | {"shared_expert_intermediate_size": 64, "rope_parameters": _YARN | {"partial_rotary_factor": 0.25}},
+        convertible=False,
+    ),
+    "mistral3": Case(
+        "mistral3",
+        "Ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN
+            | {"factor": 16.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.5}
+            | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
+            "tie_word_embeddings": True,
+        },
+        convertible=False,
+    ),
+    "minimax-m2": Case(
+        "minimax-m2",
+        "MiniMaxM2",
+        {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3}
+        | {"bos_token_id": 1, "eos_token_id": 2},
+        convertible=False,
+    ),
+    "gemma3": Case(
+        "gemma3",
+        "Gemma3",
+        {
+            "num_hidden_layers": 6,  # the files do not say which layers have a window: all but each sixth
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "sliding_window": WINDOW,
+            "final_logit_softcapping": 3.0,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+        convertible=False,
+    ),
     "qwen35": Case("qwen35", "Qwen3_5", _QWEN35 | {"tie_word_embeddings": True}),
     "qwen35moe": Case(
         "qwen35moe", "Qwen3_5Moe", _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
+    ),
+    "qwen4exp": Case("qwen4exp", "Qwen4Exp", _QWEN35 | _QWEN_EXPERTS | sparse.QWEN4EXP, convertible=False),
+    "glm5-next": Case(
+        "glm5-next", "Glm5Next", sparse.GLM5_NEXT, convertible=False, vision=sparse.GLM5_VISION
+    ),
+    "deepseek4": Case(
+        "deepseek4",
+        "DeepseekV4",
+        sparse.DEEPSEEK4 | {"sliding_window": WINDOW, "rope_parameters": _YARN},
+        convertible=False,
     ),
     "gpt-oss": Case(
         "gpt-oss",
@@ -148,18 +226,23 @@ CASES = {
         },
     ),
 }
+CONVERTIBLE = [name for name, case in CASES.items() if case.convertible]
 
 
 @cache
 def random_model(case):
     """Shared by all callers: copy it before changing it."""
-    _, family, settings = CASES[case]
-    kind = getattr(transformers, f"{family}ForCausalLM")
+    family, settings, vision = CASES[case].family, _COMMON | CASES[case].settings, CASES[case].vision
+    kind = getattr(transformers, family + ("ForConditionalGeneration" if vision else "ForCausalLM"))
+    if vision:
+        settings = {"text_config": settings, "vision_config": vision}
     torch.manual_seed(0)
-    config = kind.config_class(**copy.deepcopy(_COMMON | settings), attn_implementation="eager")
+    config = kind.config_class(**copy.deepcopy(settings), attn_implementation="eager")
     model = kind(config).eval()
     for name, tensor in model.state_dict().items():  # also the buffers, such as a router's bias
-        torch.nn.init.normal_(tensor, *_mean_and_spread(family, name))
+        if tensor.is_floating_point():
+            torch.nn.init.normal_(tensor, *_mean_and_spread(family, name))
+    sparse.fit_to_formats(model)
     return model
 
 
@@ -171,7 +254,7 @@ def _mean_and_spread(family, name):
         return (-2.0 if name.endswith("A_log") else 0.0), 1.0
     if family == "Gemma4" and name.endswith("q_norm.weight"):
         return 0.25, 0.05  # Gemma does not scale its scores
-    if family.startswith("Qwen3_5") and "linear_attn" not in name:
+    if family.startswith(("Qwen3_5", "Qwen3Next", "Qwen4Exp", "Gemma3")) and "linear_attn" not in name:
         return 0.0, 0.15  # its norms add 1 to their weights
     return float("norm" in name or name.endswith(("scale", "scalar"))), 0.15
 
@@ -187,14 +270,20 @@ def save_model(case, folder):
     """Without a tokenizer. Families whose checkpoints have a prediction layer get one."""
     model = random_model(case)
     model.save_pretrained(folder)
-    layers, family = model.config.num_hidden_layers, CASES[case].family
-    if family.startswith("Qwen3_5"):
+    sparse.as_published(folder)
+    layers, family = model.config.get_text_config().num_hidden_layers, CASES[case].family
+    if family.startswith(("Qwen3_5", "Qwen3Next", "Qwen4Exp")):
         norms = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
+        norms = norms[:2] if family == "Qwen4Exp" else norms  # it has no norms of its own after a layer
         _add_prediction_layer(folder, "mtp.layers.0", "mtp.fc", norms, "mtp_num_hidden_layers")
     elif family in ("DeepseekV3", "Glm4Moe"):
         block = f"model.layers.{layers}"
         norms = (f"{block}.enorm", f"{block}.hnorm", f"{block}.shared_head.norm")
         _add_prediction_layer(folder, block, f"{block}.eh_proj", norms, "num_nextn_predict_layers")
+    elif family == "Qwen3VLMoe":  # its published stacks of experts are transposed, as the converter expects
+        tensors = load_file(path := folder / "model.safetensors")
+        tensors |= {name: stack.mT.contiguous() for name, stack in tensors.items() if ".experts." in name}
+        save_file(tensors, path, {"format": "pt"})
     return folder
 
 

@@ -80,14 +80,13 @@ DEEPSEEK4 = _SHARED | {
 }
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_FP4_EXPONENT = -4
 
 
 def fit_to_formats(model):
     """Gives DeepSeek V4 experts that FP4 holds exactly, and distinct experts for each token id."""
     for name, tensor in model.state_dict().items() if model.config.model_type == "deepseek_v4" else ():
         if ".experts." in name:
-            tensor.copy_(_FP4[_fp4_codes(tensor)] * 2.0**_FP4_EXPONENT)
+            tensor.copy_(_FP4[_fp4_codes(tensor, -4)] * 2.0 ** _fp4_exponent(name))
         elif name.endswith("tid2eid"):
             tensor.copy_(
                 torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]]
@@ -113,14 +112,19 @@ def as_published(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _fp4_codes(tensor):
-    return (tensor[..., None] / 2.0**_FP4_EXPONENT - _FP4).abs().argmin(-1)
+def _fp4_exponent(name):
+    """Kernels round these experts' inputs to int8, so their outputs are kept small."""
+    return -8 if "down_proj" in name or ".w2." in name else -4
+
+
+def _fp4_codes(tensor, exponent):
+    return (tensor[..., None] / 2.0**exponent - _FP4).abs().argmin(-1)
 
 
 def _as_deepseek(name, tensor):
     name = re.sub(r"^model\.", "", name).replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
     if ".experts." not in name:
         return {name.replace(".attn.norm.", ".attn.kv_norm."): tensor}
-    codes = _fp4_codes(tensor).to(torch.uint8)
-    scales = torch.full((len(tensor), tensor.shape[1] // 32), 127 + _FP4_EXPONENT, dtype=torch.uint8)
+    codes = _fp4_codes(tensor, exponent := _fp4_exponent(name)).to(torch.uint8)
+    scales = torch.full((len(tensor), tensor.shape[1] // 32), 127 + exponent, dtype=torch.uint8)
     return {name: codes[:, ::2] | codes[:, 1::2] << 4, name.replace(".weight", ".scale"): scales}
