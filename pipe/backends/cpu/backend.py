@@ -75,7 +75,7 @@ class CpuBackend:
         self._pool: PoolClient | None = None
         self._groups = program.state_groups
         self._prefetch = PrefetchChoice(storage.prefetch)
-        kv_bytes = sum(sizes.kv_bytes(cache, capacity) for cache in program.caches)
+        kv_bytes = sum(sizes.aligned(sizes.kv_bytes(cache, capacity)) for cache in program.caches)
         arena = Arena(sizes.footprint(program, capacity).total - kv_bytes)
         # Each head of each layer has its own run of blocks, so one token would touch a huge page in each.
         kv_arena = Arena(kv_bytes, huge_pages=False)

@@ -83,7 +83,7 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     )
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
-        kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
+        kv=sum(aligned(kv_bytes(cache, capacity)) for cache in program.caches)
         + sum(state_bytes(state, capacity) for state in program.states),
         buffers=frames + workspace_bytes(program, capacity),
     )
