@@ -23,12 +23,14 @@ _FIRST_HALF = ("F16", "Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_
 _EXPONENTS = {
     "F32": _words(_UPPER_FLOAT, 2),
     "BF16": _words(_UPPER_FLOAT, 0),
-    **dict.fromkeys((*_FIRST_HALF, "IQ2_XXS", "IQ1_S"), _words(_HALF, 0)),
+    **dict.fromkeys((*_FIRST_HALF, "IQ2_XXS", "IQ1_S", "Q2_0"), _words(_HALF, 0)),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), _words(_HALF, 0, 2)),
     **dict.fromkeys(("Q3_K", "Q6_K"), _words(_HALF, -2)),
     "Q2_K": _words(_HALF, -4, -2),
     "IQ1_M": [{-3: 0xC0, -1: 0x70}],  # its scale is spread over the top four bits of the last four words
     "MXFP4": [{0: 0xFF}],  # the NaN of E8M0
+    "NVFP4": [{offset: 0x7F} for offset in range(4)],  # the NaN of E4M3, whose mantissa is all ones too
+    "F8_E4M3": [{0: 0x7F}],
 }
 
 

@@ -136,7 +136,7 @@ class Checkpoint(CheckedKeys):
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
     as_stored: Mapping[str, Tensor] | None = field(default=None, repr=False)  # if that differs
-    remarks: tuple[str, ...] = ()  # slower paths that this file forces, for the plan's warnings
+    remarks: tuple[str, ...] = ()  # slower paths that this file forces, and doubts, for the plan's warnings
 
     @property
     def stored(self) -> Mapping[str, Tensor]:

@@ -112,6 +112,7 @@ RUNNABLE: tuple[str, ...] = (
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL"),
     *("IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "MXFP4"),
+    *("Q2_0", "NVFP4", "F8_E4M3"),
 )
 
 

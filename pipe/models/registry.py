@@ -2,6 +2,7 @@
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
+from pipe.formats.gguf.scales import ROUNDING_SCALES
 from pipe.models.bailingmoe3 import BailingMoe3
 from pipe.models.deepseek2 import DeepSeek2
 from pipe.models.gemma4 import Gemma4
@@ -46,7 +47,8 @@ def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Mod
     model = ARCHITECTURES[checkpoint.architecture](checkpoint, rope or RopeOverrides())
     used = {tensor.name for tensor in model.record(range(model.layer_count)).tensors}
     # Skipping a tensor would give wrong text without a word.
-    if unused := [name for name in checkpoint.tensors if name not in used and not model.skips(name)]:
+    others = (name for name in checkpoint.tensors if name not in used and not name.endswith(ROUNDING_SCALES))
+    if unused := [name for name in others if not model.skips(name)]:
         raise InputError(
             f"{checkpoint.path} holds {len(unused)} tensor(s) that the architecture "
             f"{checkpoint.architecture!r} has no use for, such as {unused[0]!r}"

@@ -4,7 +4,7 @@ An op is plain data: it reads values and checkpoint tensors, and writes one new 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
@@ -24,10 +24,14 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Projection:
-    """A projection is y = weight @ x + bias. A third, leading axis of the weight counts experts."""
+    """A projection is y = scale * weight @ x + bias. A third, leading axis of the weight counts experts."""
 
     weight: Tensor
     bias: Tensor | None = None
+    scale: Tensor | None = None  # one number for each matrix
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Projection":
+        return Projection(change(self.weight), *(each and change(each) for each in (self.bias, self.scale)))
 
 
 class Activation(IntEnum):
@@ -54,8 +58,9 @@ class Mlp:
         return (self.gate.weight, self.up.weight, self.down.weight)
 
     @property
-    def biases(self) -> tuple[Tensor, ...]:
-        return tuple(part.bias for part in (self.gate, self.up, self.down) if part.bias)
+    def vectors(self) -> tuple[Tensor, ...]:
+        """Returns the biases and scales."""
+        return tuple(tensor for tensor in parts(self, Tensor) if tensor not in self.weights)
 
     @property
     def hidden_width(self) -> int:
@@ -376,7 +381,7 @@ class Experts(Op):
         if not self.resident:
             return self.mlp
         gate, up, down = (
-            Projection(_gather(part.weight, self.resident), part.bias and _gather(part.bias, self.resident))
+            part.map(lambda stack: _gather(stack, self.resident))
             for part in (self.mlp.gate, self.mlp.up, self.mlp.down)
         )
         return replace(self.mlp, gate=gate, up=up, down=down)

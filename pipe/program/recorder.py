@@ -22,13 +22,15 @@ class Recorder:
     """A recorder builds one segment. Tensors go by their GGUF names, less the `.weight` or `.bias`.
 
     A matrix NAME may come with a rotation B (see ROTATION_KEY), and with the tensors `NAME.svd_up` and
-    `NAME.svd_down`. It then stands for (weight + svd_up @ svd_down) @ B.
+    `NAME.svd_down`. It then stands for (scale * weight + svd_up @ svd_down) @ B, where the scale is any
+    tensor `NAME.scale` that the model has not taken as a vector before.
     """
 
     def __init__(self, checkpoint: Checkpoint, input_widths: Sequence[int] = ()) -> None:
         self._checkpoint = checkpoint
         self._ops: list[Op] = []
         self._shared: dict[tuple[Any, ...], Value] = {}
+        self._vectors: set[str] = set()
         self.inputs = tuple(Value(number, width) for number, width in enumerate(input_widths))
 
     def finish(self, outputs: Sequence[Value]) -> Segment:
@@ -40,7 +42,8 @@ class Recorder:
     def embed(self, name: str, vocab_size: int, width: int) -> Value:
         table = self._tensor(f"{name}.weight", (vocab_size, width))
         self._require_plain(table)
-        return self._record(ops.Embed, width, table)
+        rows, scale = self._record(ops.Embed, width, table), self._scale_of(name)
+        return self._record(ops.Scale, width, rows, 1.0, scale) if scale else rows
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self._record(ops.Scale, x.width, x, factor)
@@ -183,6 +186,7 @@ class Recorder:
         return self._record(ops.Experts, x.width, x, route, mlp, layer, weighs_input)
 
     def vector(self, full_name: str, width: int) -> Tensor:
+        self._vectors.add(full_name)
         return self._tensor(full_name, (width,), _FLOAT_TYPES)
 
     def _record(self, kind: type[Op], width: int, *arguments: Any) -> Value:
@@ -233,9 +237,13 @@ class Recorder:
 
     def _projection(self, name: str, shape: tuple[int, ...]) -> Projection:
         weight = self._tensor(f"{name}.weight", shape)
-        if f"{name}.bias" not in self._checkpoint.tensors:
-            return Projection(weight)
-        return Projection(weight, self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES))
+        bias = self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES) if self.has(name, "bias") else None
+        return Projection(weight, bias, self._scale_of(name, math.prod(shape[:-2])))
+
+    def _scale_of(self, name: str, matrices: int = 1) -> Tensor | None:
+        if not self.has(name, "scale") or f"{name}.scale" in self._vectors:
+            return None
+        return self._tensor(f"{name}.scale", (matrices,), _FLOAT_TYPES)
 
     def _tensor(self, name: str, shape: tuple[int, ...], types: Sequence[str] = ()) -> Tensor:
         path = self._checkpoint.path
@@ -245,6 +253,7 @@ class Recorder:
         # Writers differ in the axes of length 1 that they keep.
         stored, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
         if stored != wanted or shape[-1] % tensor.type.block_size:
+            name = tensor.stored_names[0] if name.endswith(".scale") else name  # gate and up may share one
             raise InputError(f"{path}: {name} has the shape {tensor.shape}, but the metadata implies {shape}")
         if not (tensor.type.name in types if types else runnable(tensor.type)):
             raise InputError(

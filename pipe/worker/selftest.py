@@ -68,8 +68,7 @@ def _check(op: ops.Experts, expert: int, storage: Storage) -> Verdict:
     x, route, out = ops.Value(0, op.x.width), ops.Value(1, 2), ops.Value(2, op.out.width)
     paged = (ops.Fetch(ops.Value(3, 0), route, op.layer), replace(op, out=out, x=x, route=route, paged=True))
     own = [
-        ops.Projection(one_expert(part.weight, expert), part.bias and one_expert(part.bias, expert))
-        for part in (op.mlp.gate, op.mlp.up, op.mlp.down)
+        part.map(lambda stack: one_expert(stack, expert)) for part in (op.mlp.gate, op.mlp.up, op.mlp.down)
     ]
     alone = (ops.FeedForward(out, x, ops.Mlp(own[0], own[1], own[2], op.mlp.limit)),)
     capacity = Capacity(max(TOKEN_COUNTS), head_rows=1, kv_blocks=0)

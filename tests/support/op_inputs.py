@@ -36,6 +36,11 @@ def assert_close(got, expected, tolerance):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * typical)
 
 
+def random_scales(stack, seed):
+    """One for each matrix, none of them near 1."""
+    return np.random.default_rng(seed).uniform(0.5, 0.8, stack or 1).astype(np.float32), None
+
+
 def mlp_tensors(rng, kinds, stack, width, hidden, biased=("gate", "up", "down")):
     shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     tensors = {}
@@ -43,4 +48,5 @@ def mlp_tensors(rng, kinds, stack, width, hidden, biased=("gate", "up", "down"))
         tensors[f"{name}.weight"] = random_tensor(rng, kind, (*stack, *shape))
         if name in biased:
             tensors[f"{name}.bias"] = random_tensor(rng, "BF16", (*stack, shape[0]))
+            tensors[f"{name}.scale"] = random_scales(stack, len(tensors))
     return tensors

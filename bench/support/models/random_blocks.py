@@ -3,22 +3,22 @@
 import gguf
 import numpy as np
 
+from pipe.formats.quants import quant_type
 from pipe.units import ceil_div
 
 # The largest scales, which a scale field of all ones gives to every sub-block.
 _Q2_K_SCALE, _Q4_K_SCALE = 15, 63
 # Their weights are symmetric about 0, or nearly, whatever their bytes. One scale sets a block's size.
-SYMMETRIC = ("IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "MXFP4")
+SYMMETRIC = ("IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "MXFP4", "NVFP4")
 _SAMPLE_BLOCKS = 256
 
 
 def random_blocks(rng: np.random.Generator, kind: str, weights: int, deviation: float) -> np.ndarray:
     """Returns blocks, a row of bytes each, that hold `weights` values.
 
-    Their type is Q2_K, Q3_K, Q4_K, Q5_0, Q6_K or a SYMMETRIC one.
+    Their type is Q2_0, Q2_K, Q3_K, Q4_K, Q5_0, Q6_K, F8_E4M3 or a SYMMETRIC one.
     """
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    count = weights // block_weights
+    count, block_bytes = weights // quant_type(kind).block_size, quant_type(kind).block_bytes
     size = count * block_bytes
     blocks = rng.bit_generator.random_raw(ceil_div(size, 8)).view(np.uint8)[:size].reshape(count, block_bytes)
     if kind in SYMMETRIC:
@@ -26,8 +26,12 @@ def random_blocks(rng: np.random.Generator, kind: str, weights: int, deviation: 
         _set_scale(sample, kind, 1)
         _set_scale(blocks, kind, deviation / gguf.dequantize(sample, gguf.GGMLQuantizationType[kind]).std())
         return blocks
+    if kind == "F8_E4M3":  # a random sign, and the 16 codes around the deviation
+        return (blocks & 0x8F) + max(_e4m3(deviation) - 8, 0)
     halves = blocks.view(np.float16)
-    if kind == "Q2_K":
+    if kind == "Q2_0":
+        halves[:, 0] = rng.choice([-1, 1], count) * deviation / np.sqrt(np.mean(np.arange(-1, 3) ** 2))
+    elif kind == "Q2_K":
         step = np.float16(deviation / (_Q2_K_SCALE * np.arange(4).std()))
         halves[:, -2], halves[:, -1] = step, 1.5 * float(step)
         blocks[:, :16] = 0xFF
@@ -43,15 +47,22 @@ def random_blocks(rng: np.random.Generator, kind: str, weights: int, deviation: 
     elif kind == "Q6_K":
         halves[:, -1] = deviation / (np.arange(256).std() * np.arange(64).std())  # the scales are signed
     else:
-        supported = ", ".join(("Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q6_K", *SYMMETRIC))
+        supported = ", ".join(("Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q6_K", "F8_E4M3", *SYMMETRIC))
         raise ValueError(f"cannot make {kind} blocks; supported: {supported}")
     return blocks
+
+
+def _e4m3(value: float) -> int:
+    """Returns the code of an E4M3 float near a positive value."""
+    return max(round(8 * (np.log2(value) + 7)), 1)
 
 
 def _set_scale(blocks: np.ndarray, kind: str, scale: float) -> None:
     half = np.array([scale], np.float16)
     if kind == "MXFP4":
         blocks[:, 0] = round(128 + np.log2(scale))
+    elif kind == "NVFP4":
+        blocks[:, :4] = _e4m3(scale)
     elif kind == "IQ1_M":  # the top nibbles of the last four 16-bit words
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | (half.view(np.uint16) >> np.arange(0, 16, 4) & 15) << 4
     else:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
@@ -35,8 +36,7 @@ class RandomTensor:
 
     @property
     def size(self) -> int:
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
-        return math.prod(self.shape) // block_weights * block_bytes
+        return quant_type(self.kind).nbytes(math.prod(self.shape))
 
     def pieces(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         total = math.prod(self.shape)
@@ -74,7 +74,7 @@ class Shape:
     hyperparameters: Keys
     tensors: list[RandomTensor]
     vocabulary: SyntheticVocabulary | None
-    file_type: gguf.LlamaFileType = gguf.LlamaFileType.MOSTLY_Q4_K_M
+    file_type: int = gguf.LlamaFileType.MOSTLY_Q4_K_M
     general: Keys = field(default_factory=dict)
 
 
@@ -145,7 +145,7 @@ def _write_header(path: Path, shape: Shape) -> None:
     writer.add_quantization_version(2)
     writer.add_file_type(shape.file_type)
     for tensor in shape.tensors:
-        ggml_type = gguf.GGMLQuantizationType[tensor.kind]
+        ggml_type = cast(gguf.GGMLQuantizationType, quant_type(tensor.kind).id)  # the package lacks some
         # Any dtype but uint8 tells the writer that the shape counts weights, not bytes.
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, ggml_type)
     writer.write_header_to_file()

@@ -41,7 +41,7 @@ class Lowering:
                 assert all(sum(one) <= other[0] for one, other in pairwise(outs)), (
                     "a matmul's result is unused"
                 )
-                matrices = [self._matrix(op.projection.weight, op.projection.bias) for op in linears]
+                matrices = [self._matrix(**vars(op.projection)) for op in linears]
                 native.linears([at[op.out] for op in linears], at[linears[0].x], matrices)
             else:
                 self._append(native, job[0], at)
@@ -123,7 +123,7 @@ class Lowering:
             native.route_by_logits(out, logits, rule.normalize, rule.scale)
 
     def _mlp(self, mlp: ops.Mlp) -> Any:
-        matrices = (self._matrix(part.weight, part.bias) for part in (mlp.gate, mlp.up, mlp.down))
+        matrices = (self._matrix(**vars(part)) for part in (mlp.gate, mlp.up, mlp.down))
         return self._kernels.Mlp(*matrices, self._kernels.Gating(mlp.activation, mlp.limit))
 
     def _vector(self, tensor: Tensor) -> Any:
@@ -132,11 +132,11 @@ class Lowering:
     def _ones(self, width: int) -> Any:
         return self._kernels.Vector(self._unit_weights.setdefault(width, np.ones(width, np.float32)))
 
-    def _matrix(self, weight: Tensor, bias: Tensor | None = None) -> Any:
+    def _matrix(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Any:
         *stack, rows, columns = (1, *weight.shape)
-        offsets = self._floats(bias) if bias else None
+        offsets, scales = (self._floats(each) if each else None for each in (bias, scale))
         return self._kernels.Matrix(
-            weight.type.name, self._weights.get(weight), offsets, prod(stack), rows, columns
+            weight.type.name, self._weights.get(weight), offsets, prod(stack), rows, columns, scales
         )
 
     def _floats(self, tensor: Tensor) -> np.ndarray:

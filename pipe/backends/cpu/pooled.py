@@ -27,8 +27,8 @@ class PooledExperts:
         assert storage.cache
         prepare_to_compute(storage.cache.arena)
         arena = Arena(sizes.footprint(program, capacity).total)
-        biases = load_weights(program.tensors, arena, storage.reads, lambda _: None)
-        self._lowering = lowering = Lowering(kernels, biases, {}, storage.cache)
+        vectors = load_weights(program.tensors, arena, storage.reads, lambda _: None)
+        self._lowering = lowering = Lowering(kernels, vectors, {}, storage.cache)
         frame = arena.take_zeros(sizes.frame_bytes(program, capacity)[0]).view(np.float32)
         workspace = arena.take_zeros(sizes.workspace_bytes(program, capacity))
         self._runner = kernels.Runner(kernels.ThreadPool(threads), frame, workspace)

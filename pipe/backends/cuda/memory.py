@@ -98,6 +98,9 @@ class Memory:
         """Returns a vector in float32."""
         return (self.constants.get(tensor) or self.weights[tensor]) if tensor else None
 
+    def scale_and_bias(self, projection: ops.Projection) -> tuple[Buffer | None, Buffer | None]:
+        return self.vector(projection.scale), self.vector(projection.bias)
+
     def close(self) -> None:
         self._driver.free(self.whole)
 

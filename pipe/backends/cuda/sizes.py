@@ -148,11 +148,11 @@ def device_tensors(program: Program) -> list[Tensor]:
     """Returns the tensors in VRAM.
 
     Embeddings are looked up on the host, so their table is here only if the head needs it. Kernels find a
-    bias by its expert's number, so a shared layer has all of them.
+    bias or scale by its expert's number, so a shared layer has all of them.
     """
     body = replace(program.body, ops=tuple(op for op in program.body.ops if not isinstance(op, ops.Embed)))
     shared = program.shared_layers.values()
-    whole = {part: bias for op in shared for part, bias in zip(op.loaded.biases, op.mlp.biases, strict=True)}
+    whole = dict(pair for op in shared for pair in zip(op.loaded.vectors, op.mlp.vectors, strict=True))
     return [whole.get(tensor, tensor) for tensor in Program(body, program.head).tensors]
 
 
@@ -287,8 +287,8 @@ def small_upload_bytes(streamed: Sequence[Experts]) -> int:
 
 
 def gpu_tensors(program: Program, streamed: Sequence[Experts]) -> list[Tensor]:
-    biases = [bias for op in streamed for bias in op.mlp.biases]
-    return list(dict.fromkeys([*device_tensors(program), *biases]))
+    of_streamed = [vector for op in streamed for vector in op.mlp.vectors]
+    return list(dict.fromkeys([*device_tensors(program), *of_streamed]))
 
 
 def piece_bytes(tensors: Sequence[Tensor]) -> int:

@@ -10,7 +10,7 @@ from pipe.formats.codebooks import codebook, sign_table
 from pipe.formats.quants import IntegerType, QuantType
 
 _IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled
 
 
 def dequantize(rows: Tensor, kind: QuantType) -> Tensor:
@@ -73,8 +73,8 @@ def _q6_k(blocks: Tensor) -> Tensor:
     return _grouped(codes.float() - 32, blocks[:, 192:208].view(torch.int8) * _half(blocks, 208))
 
 
-def _levels(nibbles: Tensor, levels: tuple[int, ...]) -> Tensor:
-    return torch.tensor(levels, dtype=torch.int8, device=nibbles.device)[_fields(nibbles, 4, 16).long()]
+def _levels(nibbles: Tensor, levels: tuple[int, ...], run: int = 16) -> Tensor:
+    return torch.tensor(levels, dtype=torch.int8, device=nibbles.device)[_fields(nibbles, 4, run).long()]
 
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
@@ -85,7 +85,14 @@ def _iq4_xs(blocks: Tensor) -> Tensor:
 def _mxfp4(blocks: Tensor) -> Tensor:
     # Half of 2 ** (exponent - 127). As in the kernels, the two scales that would be denormal count as 0.
     scales = ((blocks[:, :1].int() - 1).clamp(min=0) << 23).view(torch.float32)
-    return _levels(blocks[:, 1:], _MXFP4_LEVELS) * scales
+    return _levels(blocks[:, 1:], _FP4_LEVELS) * scales
+
+
+def _nvfp4(blocks: Tensor) -> Tensor:
+    # Read as a float16, an E4M3 is 256 times too small. As in llama.cpp, it has no sign, and the NaN is 0.
+    stored = blocks[:, :4]
+    scales = ((stored & 127).short() << 7).view(torch.float16).float() * (stored != 127) * 256
+    return _grouped(_levels(blocks[:, 4:], _FP4_LEVELS, 8), scales / 2)
 
 
 def _unsigned(packed: Tensor, size: int) -> Tensor:
@@ -184,6 +191,8 @@ _TYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "F32": lambda blocks: blocks.view(torch.float32),
     "F16": lambda blocks: blocks.view(torch.float16).float(),
     "BF16": lambda blocks: blocks.view(torch.bfloat16).float(),
+    "F8_E4M3": lambda blocks: blocks.view(torch.float8_e4m3fn).float(),
+    "Q2_0": lambda blocks: (_fields(blocks[:, 2:], 2, 1).float() - 1) * _half(blocks, 0),
     "Q8_0": lambda blocks: blocks[:, 2:].view(torch.int8) * _half(blocks, 0),
     "Q4_0": lambda blocks: (_fields(blocks[:, 2:], 4, 16).float() - 8) * _half(blocks, 0),
     "Q4_1": lambda blocks: _fields(blocks[:, 4:], 4, 16) * _half(blocks, 0) + _half(blocks, 2),
@@ -197,6 +206,7 @@ _TYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "IQ4_NL": lambda blocks: _levels(blocks[:, 2:], _IQ4_NL_LEVELS) * _half(blocks, 0),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
     "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,

@@ -61,4 +61,6 @@ class Weights:
         rows = self._bytes[weight.name][which] if weight.name in self._bytes else self._paged[weight.name]
         slabs = rows.split(max(SLAB_VALUES // weight.shape[-1], 1))
         y = torch.cat([x @ dequantize(slab, weight.type).T for slab in slabs], dim=1)
+        if projection.scale:
+            y *= self.vector(projection.scale)[which]
         return y + self.vector(projection.bias)[which] if projection.bias else y

@@ -17,7 +17,8 @@ _IN_DRAFT_FOLDER = re.compile(rf"(^|/)({_DRAFT_WORDS}|drafts?)/", re.I)
 # Whole models that include their head are also named like this, so the word alone does not decide.
 _PERHAPS_DRAFT = re.compile(rf"(^|[-_./])({_DRAFT_WORDS}|draft)($|[-_./])", re.I)
 _QUANT = re.compile(
-    r"(?<![a-z0-9])(UD-)?([IT]?Q[1-8](_([0-9]|[a-z]{1,3})(?![a-z0-9])){1,3}|B?F16|F32|MXFP4(_MOE)?)(?![a-z0-9])",
+    r"(?<![a-z0-9])(UD-)?([IT]?Q[1-8](_([0-9]|[a-z]{1,3})(?![a-z0-9])){1,3}|B?F16|F32|MXFP4(_MOE)?"
+    r"|NVFP4|F8_E4M3)(?![a-z0-9])",
     re.I,
 )
 _PART = re.compile(r"(?P<whole>.*\.gguf)[-.](part[0-9]+(of[0-9]+)?|split-[a-z]+)", re.I)

@@ -9,7 +9,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Matrices, Tensor
 
 _SINGLE = re.compile(r"(blk\.[0-9]+\.ffn_(?:gate|up|down))\.(0|[1-9][0-9]{0,8})\.(weight|bias)")
-_FUSED = re.compile(r"(blk\.[0-9]+)\.ffn_gate_up_exps\.(weight|bias)")
+_FUSED = re.compile(r"(blk\.[0-9]+)\.ffn_gate_up_exps\.(weight|bias|scale)")
 
 
 def with_expert_stacks(stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -53,8 +53,14 @@ def _stacked(name: str, experts: Mapping[int, Tensor]) -> Tensor:
 def _halves(fused: Tensor, block: str, suffix: str) -> Iterator[Tensor]:
     """Yields the gate and up stacks of a fused tensor.
 
-    Each expert has the rows of its gate first, then those of its up.
+    Each expert has the rows of its gate first, then those of its up. One scale serves both.
     """
+    if suffix == "scale":
+        whole = Matrices(fused.nbytes, (fused.path,), (fused.offset,), (fused.name,))
+        yield from (
+            replace(fused, name=f"{block}.ffn_{part}_exps.scale", apart=whole) for part in ("gate", "up")
+        )
+        return
     rank = 3 if suffix == "weight" else 2
     shape = (1,) * (rank - len(fused.shape)) + fused.shape  # writers may drop the axis of a lone expert
     if len(shape) != rank or not fused.nbytes or shape[1] % (2 if rank == 3 else 2 * fused.type.block_size):

@@ -11,6 +11,7 @@ from pipe.formats.checkpoint import Checkpoint, Tensor
 from pipe.formats.gguf.expert_layouts import with_expert_stacks
 from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, GgufHeader, read_header
 from pipe.formats.gguf.ollama import in_usual_layout
+from pipe.formats.gguf.scales import remarks_on_scales
 from pipe.formats.io.files import open_regular
 from pipe.units import round_up
 
@@ -30,7 +31,8 @@ def from_shards(
     named = open_file(path)
     whole = _with_other_shards(named, open_file, exists) if named.integer("split.count", 0) > 1 else named
     usual = in_usual_layout(whole)
-    return replace(usual, tensors=with_expert_stacks(usual.tensors), as_stored=whole.tensors)
+    tensors = with_expert_stacks(usual.tensors)
+    return replace(usual, tensors=tensors, as_stored=whole.tensors, remarks=tuple(remarks_on_scales(tensors)))
 
 
 def one_shard(path: Path, header: GgufHeader, file_size: int) -> Checkpoint:

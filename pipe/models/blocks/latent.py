@@ -36,8 +36,8 @@ class LatentAttention:
 
     def skips(self, tensor_name: str) -> bool:
         """Says whether a tensor is unused: some files hold both the joined and the split form."""
-        spare = ("attn_kv_b.weight",) if self.compressed else ("attn_k_b.weight", "attn_v_b.weight")
-        return tensor_name.endswith(spare)
+        spare = ("attn_kv_b",) if self.compressed else ("attn_k_b", "attn_v_b")
+        return tensor_name.endswith(tuple(f"{name}.{part}" for name in spare for part in ("weight", "scale")))
 
     def __call__(self, record: Recorder, layer: int, x: Value) -> Value:
         """Returns the heads, before the output projection."""

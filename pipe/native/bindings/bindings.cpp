@@ -57,7 +57,8 @@ Batch make_batch(std::vector<ChunkTuple> chunks) {
 }
 
 Matrix make_matrix(std::string_view type_name, std::optional<Array<const uint8_t>> data,
-                   std::optional<Array<const float>> bias, size_t experts, int rows, int columns) {
+                   std::optional<Array<const float>> bias, size_t experts, int rows, int columns,
+                   std::optional<Array<const float>> scale) {
     const WeightType& type = weight_type(type_name);
     const size_t row_bytes = size_t(columns) / type.block_values * type.block_bytes;
     require(rows > 0 && columns > 0 && columns % type.block_values == 0,
@@ -65,7 +66,9 @@ Matrix make_matrix(std::string_view type_name, std::optional<Array<const uint8_t
     require(type.block_values == 1 || columns % kBlock == 0, "quantized rows must be a multiple of 32 wide");
     require(!data || data->size() == experts * rows * row_bytes, "a matrix's bytes do not match its shape");
     require(!bias || bias->size() == experts * rows, "a bias does not match its matrix");
-    return {&type, data ? data->data() : nullptr, bias ? bias->data() : nullptr, rows, columns, row_bytes};
+    require(!scale || scale->size() == experts, "a scale does not match its matrix");
+    return {&type,     data ? data->data() : nullptr,  bias ? bias->data() : nullptr, rows, columns,
+            row_bytes, scale ? scale->data() : nullptr};
 }
 
 KvCache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim,
@@ -132,7 +135,7 @@ DEFINE_MODULE(PIPE_MODULE, module) {
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::new_(&make_matrix), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
-             nb::arg());
+             nb::arg(), nb::arg().none() = nb::none());
     nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix, Gating>());
     nb::class_<Gating>(module, "Gating").def(nb::init<int, float>());
     nb::class_<Vector>(module, "Vector").def(nb::new_(&make_vector));

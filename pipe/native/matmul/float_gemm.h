@@ -3,19 +3,33 @@
 
 #include "matmul/matrix.h"
 
-struct F32 {
-    static constexpr int kBytes = 4;
+// A weight is kUnit times what its type's `widen` gives.
+template <int kSize, int kFactor = 1>
+struct FloatType {
+    static constexpr int kBytes = kSize;
+    static constexpr float kUnit = kFactor;
+};
+
+struct F32 : FloatType<4> {
     static INLINE Floats widen(const uint8_t* from) { return load<Floats>(from); }
 };
 
-struct F16 {
-    static constexpr int kBytes = 2;
+struct F16 : FloatType<2> {
     static INLINE Floats widen(const uint8_t* from) { return load_halves(from); }
 };
 
-struct BF16 {
-    static constexpr int kBytes = 2;
+struct BF16 : FloatType<2> {
     static INLINE Floats widen(const uint8_t* from) { return (Floats)((Words)load_shorts(from) << 16); }
+};
+
+// F8_E4M3 is read as a float16 whose exponent has a 0 on top, and so is 256 times too small.
+struct F8_E4M3 : FloatType<1, 256> {
+    static INLINE Floats widen(const uint8_t* from) {
+        const NarrowNumbers moved = bytes_as_shorts(from) << 7;  // the sign fills the top two bits
+        // This clears the second. Only a NaN, which is all ones, carries into it, and so stays a NaN.
+        const NarrowNumbers halves = moved ^ ((moved + 0x80) & 0x4000);
+        return load_halves(&halves);
+    }
 };
 
 template <class Type>
@@ -30,7 +44,7 @@ template <class Type>
 void expand_float_row(const Matrix& matrix, int row, float* out) {
     for (int i = 0; i < matrix.columns; i += kLanes) {
         const int left = matrix.columns - i;
-        store_some(out + i, widen_some<Type>(matrix.row(row) + i * Type::kBytes, left), left);
+        store_some(out + i, widen_some<Type>(matrix.row(row) + i * Type::kBytes, left) * Type::kUnit, left);
     }
 }
 
@@ -63,7 +77,7 @@ void multiply_float_tile(const Matrix& weights, Range rows, const Activations& x
 
     FOR_UNROLLED (t, kTokens) {
         FOR_UNROLLED (r, kFloatTileRows) {
-            if (r < rows.count) out[t][r] = sum_lanes(sums[t][r]);
+            if (r < rows.count) out[t][r] = sum_lanes(sums[t][r]) * Type::kUnit;
         }
     }
 }

@@ -13,7 +13,8 @@ constexpr WeightType floating(std::string_view name) {
     return {name, 1, Type::kBytes, multiply_floats<Type>, expand_float_row<Type>};
 }
 
-constexpr WeightType kTypes[] = {floating<F32>("F32"), floating<F16>("F16"), floating<BF16>("BF16")};
+constexpr WeightType kTypes[] = {floating<F32>("F32"), floating<F16>("F16"), floating<BF16>("BF16"),
+                                 floating<F8_E4M3>("F8_E4M3")};
 
 }  // namespace
 
@@ -27,6 +28,12 @@ const WeightType& weight_type(std::string_view name) {
 
 void multiply(const Matrix& weights, Range rows, const Activations& x, Tokens tokens, Output out) {
     weights.type->multiply(weights, rows, x, tokens, out);
+    if (weights.scale) {
+        const float scale = *weights.scale;
+        for (int t = 0; t < tokens.count; ++t) {
+            for (int r = 0; r < rows.count; ++r) out[t][r] *= scale;
+        }
+    }
     if (!weights.bias) return;
     for (int t = 0; t < tokens.count; ++t) {
         for (int r = 0; r < rows.count; ++r) out[t][r] += weights.bias[rows.first + r];

@@ -49,6 +49,7 @@ struct Matrix {
     const float* bias;  // may be null
     int rows, columns;
     size_t row_bytes;
+    const float* scale = nullptr;        // of the product, before the bias; may be null
     const uint8_t* following = nullptr;  // the data of a matrix like it, which will probably be read next
 
     const Rounding& rounding() const { return type->rounding; }
@@ -62,7 +63,8 @@ struct Matrix {
                 bias ? bias + skipped : nullptr,
                 rows,
                 columns,
-                row_bytes};
+                row_bytes,
+                scale ? scale + number : nullptr};
     }
 };
 

@@ -1,4 +1,4 @@
-// This file describes GGUF's types with a scale for each 32 weights that is applied as a float.
+// This file describes GGUF's types with a scale for each 16 to 64 weights that is applied as a float.
 #include "quants/weight_types.h"
 
 namespace {
@@ -63,16 +63,77 @@ struct IQ4_NL : SmallBlocks<IQ4_NL, 18, 255, kWideZero> {
     }
 };
 
-// MXFP4 is four-bit floats, under a power of two. Doubled, they are integers from -12 to 12.
-struct MXFP4 : SmallBlocks<MXFP4, 17, 31, 12> {
+// Doubled, four-bit floats are integers from -12 to 12. These count from the lowest.
+constexpr int kFp4Zero = 12;
+INLINE Bytes fp4_levels() { return table_of({12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}); }
+
+// MXFP4 is four-bit floats, under a power of two.
+struct MXFP4 : SmallBlocks<MXFP4, 17, 31, kFp4Zero> {
     static INLINE Group read(RowTile block) {
-        const Bytes levels = table_of({12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0});
+        const Bytes levels = fp4_levels();
         const auto packed = block.words<4>(1);
         // The two smallest scales would be denormal, and slow; they count as 0.
         const Ints halved = (Ints)(block.words<4>(0)[0] & 255) - 1;
         return make_group<Group>([&](int i)
                                      INLINE_LAMBDA { return look_up(levels, nibbles(packed.data(), i)); },
                                  (Floats)((halved > 0 ? halved : 0) << 23));
+    }
+};
+
+// BlocksOf64 is the base of the types with several groups in a block. `Type::read` hands them on, numbered
+// from `first`.
+template <class Type, int kBytes, int kGroup, int kLargest, int kZero>
+struct BlocksOf64 {
+    using Arithmetic = FloatScalesFor<kGroup, false, kLargest>;
+    using Group = typename Arithmetic::Group;
+    static constexpr int kBlockValues = 64, kBlockBytes = kBytes;
+    static constexpr Rounding kRounding = rounding_for<Arithmetic>(kZero);
+
+    static INLINE void unpack(const Matrix& weights, RowTile tile, int span, auto& out) {
+        const Range blocks = part_of(weights.columns / kBlockValues, kSpan / kBlockValues, span);
+#pragma GCC unroll 1
+        for (int i = 0; i < blocks.count; ++i)
+            Type::read(tile + size_t(blocks.first + i) * kBytes, i * (kBlockValues / kGroup), out);
+        out.finish({});
+    }
+};
+
+// Exchanges the bits of `mask` with those that lie `distance` higher.
+INLINE Words swap_bits(Words words, uint32_t mask, int distance) {
+    const Words differing = (words ^ words >> distance) & mask;
+    return words ^ differing ^ differing << distance;
+}
+
+// Q2_0 is a float16 scale, and then four neighbouring codes in each byte, which count from 1.
+struct Q2_0 : BlocksOf64<Q2_0, 18, kBlock, 3, 1> {
+    static INLINE void read(RowTile block, int first, auto& out) {
+        const Floats scale = low_half(block.words<4>(0)[0]);
+        auto packed = block.words<4>(2);
+        // A word is a square of 4 x 4 codes. Transposed, it has neighbours in neighbouring bytes.
+        FOR_UNROLLED (i, 4) packed[i] = swap_bits(swap_bits(packed[i], 0x00cc00cc, 6), 0x0000f0f0, 12);
+        FOR_UNROLLED (half, 2) {
+            const auto word = [&](int i)
+                                  INLINE_LAMBDA { return fields<2>(packed[2 * half + i / 4], i % 4 * 2); };
+            out.add(first + half, make_group<Group>(word, scale));
+        }
+    }
+};
+
+// NVFP4 is four unsigned E4M3 scales, and then 16 four-bit floats for each. Of those, the first eight are low
+// nibbles.
+struct NVFP4 : BlocksOf64<NVFP4, 36, 16, 31, kFp4Zero> {
+    static INLINE void read(RowTile block, int first, auto& out) {
+        const Bytes stored = (Bytes)block.words<4>(0)[0];
+        const Words scales = (Words)(stored == 0x7f ? Bytes{} : stored);  // as in llama.cpp, the NaN is 0
+        const auto packed = block.words<8>(4);
+        FOR_UNROLLED (group, 4) {
+            // Read as a float16, an E4M3 is 256 times too small. The levels are twice too large.
+            const Floats scale = halves_of((scales >> 8 * group & 0x7f) << 7) * 128;
+            const auto word = [&](int i) INLINE_LAMBDA {
+                return look_up(fp4_levels(), fields<4>(packed[2 * group + i % 2], i / 2 * 4));
+            };
+            out.add(first + group, make_group<Group>(word, scale));
+        }
     }
 };
 
@@ -106,6 +167,8 @@ constexpr WeightType kTypes[] = {
     quantized<Nibbles<5, true>>("Q5_1"),
     quantized<IQ4_NL>("IQ4_NL"),
     quantized<MXFP4>("MXFP4"),
+    quantized<Q2_0>("Q2_0"),
+    quantized<NVFP4>("NVFP4"),
     quantized<IQ4_XS>("IQ4_XS"),
 };
 

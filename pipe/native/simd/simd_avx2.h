@@ -16,6 +16,9 @@ INLINE void store_first(float* to, Floats values, int count) {
 
 INLINE Ints load_shorts(const void* from) { return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
 INLINE Ints load_signed_bytes(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+INLINE NarrowNumbers bytes_as_shorts(const void* from) {
+    return (NarrowNumbers)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+}
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE void store_halves(Half* to, Floats values) {
     store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -16,6 +16,9 @@ INLINE void store_first(float* to, Floats values, int count) {
 
 INLINE Ints load_shorts(const void* from) { return (Ints)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
 INLINE Ints load_signed_bytes(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+INLINE NarrowNumbers bytes_as_shorts(const void* from) {
+    return (NarrowNumbers)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
 INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void store_halves(Half* to, Floats values) {
     store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

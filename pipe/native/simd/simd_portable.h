@@ -44,6 +44,11 @@ INLINE Ints load_signed_bytes(const int8_t* from) {
     return tabulate<Ints>([&](int lane) { return from[lane]; });
 }
 
+// Loads a byte for each lane, and extends its sign.
+INLINE NarrowNumbers bytes_as_shorts(const void* from) {
+    return tabulate<NarrowNumbers>([&](int lane) { return static_cast<const int8_t*>(from)[lane]; });
+}
+
 INLINE Floats load_halves(const void* from) { return halves_of((Words)load_shorts(from)); }
 
 // Rounds to nearest. The values must lie within float16's range, or be NaN.

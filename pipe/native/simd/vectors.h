@@ -29,6 +29,7 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Numbers = uint16_t __attribute__((vector_size(kVectorBytes)));
+using NarrowNumbers = uint16_t __attribute__((vector_size(2 * kLanes)));  // one for each lane
 using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 

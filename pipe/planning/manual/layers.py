@@ -7,6 +7,7 @@ from itertools import groupby
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.gguf.scales import SCALES
 from pipe.models.model import Model
 from pipe.planning.hardware.devices import Device
 
@@ -15,8 +16,11 @@ _MOST_RANGES_SHOWN = 6
 
 
 def tensors_by_layer(model: Model) -> list[list[Tensor]]:
+    """Returns each layer's tensors, but for the scales, which go wherever their matrices do."""
     layers: list[list[Tensor]] = [[] for _ in range(model.layer_count)]
     for name, tensor in model.checkpoint.tensors.items():
+        if name.endswith(SCALES):
+            continue
         if (found := re.match(r"blk\.(\d{1,9})\.", name)) and int(found[1]) < model.layer_count:
             layers[int(found[1])].append(tensor)
     return layers

@@ -17,10 +17,12 @@ from pipe.program.ops import Activation, KvCache, SigmoidRouting, SoftmaxRouting
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
 from pipe.settings import KV_TYPES
+from tests.support.models.gguf_packages import dequantize
 from tests.support.models.random_weights import random_tensor, write_gguf
-from tests.support.op_inputs import assert_close, normal, rounded_to_int8
+from tests.support.op_inputs import assert_close, normal, random_scales, rounded_to_int8
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
+WIDTHS = {1: [3, 77, 531], 32: [32, 96, 800], 64: [64, 192, 640], 256: [256, 768]}  # by the size of a block
 CAPACITY = Capacity(micro_batch_tokens=300, head_rows=1, kv_blocks=40, sequences=3, window_blocks=41)
 
 
@@ -65,7 +67,7 @@ def exact_in_int8(rng, tokens, width, *kinds):
 
 
 def odd_widths(kind):
-    return {1: [3, 77, 531], 32: [32, 96, 800], 256: [256, 768]}[quant_type(kind).block_size]
+    return WIDTHS[quant_type(kind).block_size]
 
 
 @pytest.mark.parametrize("kind", RUNNABLE)
@@ -75,7 +77,17 @@ def test_dequantization_equals_the_gguf_package(build, rng, kind):
     backends = build({"table.weight": table}, [], lambda record: record.embed("table", 9, width))
     tokens = [8, 0, 3, 3, 7]
     for got in run(backends, chunks=[Chunk(tokens, 0, {})]):
-        np.testing.assert_array_equal(got, gguf.dequantize(*table)[tokens])
+        np.testing.assert_array_equal(got, dequantize(*table)[tokens])
+
+
+@pytest.mark.parametrize(("kind", "width"), [("F8_E4M3", 160), ("NVFP4", 64)])
+def test_every_e4m3_is_read_as_llama_cpp_reads_it(build, rng, kind, width):
+    data, ggml_type = random_tensor(rng, kind, (256, width))
+    data[:, :4] = np.arange(256)[:, None]
+    tensors = {"table.weight": (data, ggml_type), "table.scale": (np.float32([0.3]), None)}
+    backends = build(tensors, [], lambda record: record.embed("table", 256, width))
+    for got in run(backends, chunks=[Chunk(list(range(256)), 0, {})]):
+        np.testing.assert_array_equal(got, dequantize(data, ggml_type) * np.float32(0.3))
 
 
 @pytest.mark.parametrize("kind", RUNNABLE)
@@ -107,7 +119,7 @@ def test_activations_that_follow_a_rows_signs_do_not_overflow(build, rng, kind):
     """Such a token has the largest dot products that any can have with that row."""
     weight = random_tensor(rng, kind, (9, 512))
     backends = build({"w.weight": weight}, [512], lambda record, x: record.linear(x, "w", 9))
-    signs = np.where(gguf.dequantize(*weight) < 0, -1, 1).astype(np.float32)
+    signs = np.where(dequantize(*weight) < 0, -1, 1).astype(np.float32)
     for x in (signs[:2], signs, -signs):
         assert_close(*run(backends, x), 1e-4)
 
@@ -126,7 +138,7 @@ def test_activations_without_outliers_lose_little_to_a_grown_scale(build, rng, k
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_the_largest_codes_do_not_overflow(build, rng, kind, fill):
     if (fill == 0 and kind in ("Q8_0", "Q2_K", "Q4_K", "Q5_K", "Q6_K")) or (
-        kind == "MXFP4" and fill % 8 == 0
+        kind.endswith("FP4") and fill % 8 == 0
     ):
         fill = 0x81  # zeros would make all their weights zero
     weight = random_tensor(rng, kind, (5, 256), fill)
@@ -143,6 +155,7 @@ def mlp_tensors(rng, pattern, kinds, stack, width, hidden):
     for (name, shape), kind in zip(shapes.items(), kinds, strict=True):
         tensors[f"{pattern.format(name)}.weight"] = random_tensor(rng, kind, (*stack, *shape))
         tensors[f"{pattern.format(name)}.bias"] = random_tensor(rng, "F32", (*stack, shape[0]))
+        tensors[f"{pattern.format(name)}.scale"] = random_scales(stack, len(tensors))
     return tensors
 
 
@@ -151,6 +164,7 @@ MLPS = [
     (("Q4_K", "Q8_0", "F16"), 256, 75, 1e-4),
     (("Q5_1", "F16", "Q4_0"), 96, 352, 0.08),  # the hidden values are rounded to int8
     (("IQ4_NL", "Q4_1", "Q6_K"), 32, 256, 0.15),  # under one scale for 256, which is coarser
+    (("F8_E4M3", "NVFP4", "Q2_0"), 64, 640, 0.08),
 ]
 
 
@@ -188,7 +202,8 @@ def test_hidden_values_share_a_scale_for_each_256_whichever_tasks_make_them(buil
     )
 
     def project(name, x, chosen):
-        weights = gguf.dequantize(*tensors[f"{name}.weight"]).astype(float)
+        weights = dequantize(*tensors[f"{name}.weight"]).astype(float)
+        weights *= tensors[f"{name}.scale"][0][:, None, None]
         return (weights @ x.T)[chosen, :, range(len(x))] + tensors[f"{name}.bias"][0][chosen]
 
     for tokens in (1, 9, 299):
@@ -461,7 +476,7 @@ def test_q8_0_values_are_rounded_as_the_gguf_package_does(build, rng):
     values[3, 32:64] = 0
     kind = gguf.GGMLQuantizationType.Q8_0
     for got in run(backends, queries, keys, values, chunks=[Chunk([0] * 30, 0, {"windowed": [0]})]):
-        np.testing.assert_allclose(got, gguf.dequantize(gguf.quantize(values, kind), kind), rtol=1e-6)
+        np.testing.assert_allclose(got, dequantize(gguf.quantize(values, kind), kind), rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", KV_TYPES)

@@ -36,6 +36,7 @@ def files_in(folder):
     ("stem", "quant"),
     [
         *(("Qwen3-30B-A3B-UD-Q4_K_XL", "UD-Q4_K_XL"), ("m.i1-IQ4_XS", "IQ4_XS"), ("m_q5_k_s", "Q5_K_S")),
+        *(("m-NVFP4", "NVFP4"), ("m.F8_E4M3", "F8_E4M3"), ("m-Q2_0", "Q2_0")),
         *(("gpt-oss-20b-MXFP4", "MXFP4"), ("Q3_K_S/m", "Q3_K_S"), ("m-BF16", "BF16"), ("qwq1_b2-x", None)),
     ],
 )

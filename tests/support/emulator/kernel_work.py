@@ -11,7 +11,7 @@ from pipe.formats.quants import quant_type
 from tests.support.emulator.dry import batch_rows, split_route, view
 
 CELL_BYTES = 12  # for each thread of a kernel that works cell by cell: two floats in, one out
-TABLE_ARGUMENTS = {"gate_and_up": 16, "mix_experts": 11, "matmul": 26, "mix_pairs": 7}
+TABLE_ARGUMENTS = {"gate_and_up": 18, "mix_experts": 12, "matmul": 29, "mix_pairs": 7}
 
 
 class Work(NamedTuple):
@@ -33,14 +33,14 @@ def kernel_work(kernel, grid, block, arguments):
     match name:
         case "project":
             width, tokens = arguments[3:5]
-            weights = width * sum(arguments[10::4]) * grid[2]
+            weights = width * sum(arguments[11::5]) * grid[2]
             return Work(weights * weight_bytes, 2 * weights * (1 if tokens == 1 else 8 * grid[0]), "dots")
         case "gate_and_up":
-            weights = 2 * arguments[3] * arguments[7] * _hits(grid[0], *arguments[14:17])
+            weights = 2 * arguments[3] * arguments[7] * _hits(grid[0], *arguments[16:19])
             return Work(weights * weight_bytes, 2 * weights, "dots")
         case "mix_experts":
-            visits = _hits(grid[0] * arguments[10], *arguments[9:12])
-            weights = arguments[3] * arguments[8] * visits
+            visits = _hits(grid[0] * arguments[11], *arguments[10:13])
+            weights = arguments[3] * arguments[9] * visits
             return Work(weights * weight_bytes, 2 * weights, "dots")
         case "matmul":
             return _grouped_matmul(weight_bytes, arguments)
@@ -94,8 +94,8 @@ def _hits(pairs, route, used, table):
 
 def _grouped_matmul(weight_bytes, arguments):
     """An expert's tiles find its weights in the GPU's cache. Tensor cores take 16 tokens at a time."""
-    (width, tokens, heads), tiles = arguments[2:5], arguments[23]
-    weights = width * sum(arguments[14:23:4]) * heads
+    (width, tokens, heads), tiles = arguments[2:5], arguments[26]
+    weights = width * sum(arguments[15:26:5]) * heads
     counts = view(tiles, np.int32) if tiles else np.array([tokens])
     computed = 16 * int(((counts + 15) // 16).sum())
     return Work(weights * weight_bytes * np.count_nonzero(counts), 2 * weights * computed, "matmul")

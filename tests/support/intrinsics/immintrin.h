@@ -81,6 +81,7 @@ INTRINSIC void _mm512_mask_storeu_ps(float* to, __mmask16 mask, __m512 a) {
     }
 }
 
+INTRINSIC __m256i _mm256_cvtepi8_epi16(__m128i a) { EACH(__m256i, int16_t, AT(int8_t, a, i)); }
 INTRINSIC __m512i _mm512_cvtepi8_epi32(__m128i a) { EACH(__m512i, int, AT(int8_t, a, i)); }
 INTRINSIC __m512i _mm512_cvtepu16_epi32(__m256i a) { EACH(__m512i, int, AT(uint16_t, a, i)); }
 INTRINSIC __m128i _mm512_cvtepi32_epi8(__m512i a) { EACH(__m128i, int8_t, AT(int, a, i)); }

@@ -4,13 +4,15 @@ import gguf
 import numpy as np
 
 from pipe.formats.gguf.reader import open_gguf
+from tests.support.models.gguf_packages import block_sizes, dequantize, type_named
 
 # Where a block keeps its float16 scales. All its other bytes are valid whatever they hold.
 _SCALE_OFFSETS = {
     "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "IQ4_NL": [0],
     "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208],
     "IQ4_XS": [0], "IQ3_S": [0], "IQ3_XXS": [0], "IQ2_S": [0], "IQ2_XS": [0], "IQ2_XXS": [0], "IQ1_S": [0],
-    "IQ1_M": [], "MXFP4": [],  # theirs are stored in other ways
+    "Q2_0": [0],
+    "IQ1_M": [], "MXFP4": [], "NVFP4": [],  # theirs are stored in other ways
 }  # fmt: skip
 
 # For a vocabulary of 259.
@@ -24,11 +26,13 @@ BYTE_TOKENIZER = {
 
 def random_tensor(rng, kind, shape, fill=None):
     """Weights of about 1 / sqrt(columns), as (bytes, type). `fill` sets every byte but the scales."""
-    ggml_type = gguf.GGMLQuantizationType[kind]
+    ggml_type = type_named(kind)
     size = shape[-1] ** -0.5
+    if kind == "F8_E4M3":
+        return _to_e4m3(rng.normal(0, size, shape)), ggml_type
     if kind not in _SCALE_OFFSETS:
         return gguf.quantize(rng.normal(0, size, shape).astype(np.float32), ggml_type), ggml_type
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    block_values, block_bytes = block_sizes(kind)
     blocks = rng.integers(0, 256, (np.prod(shape) // block_values, block_bytes), np.uint8)
     if fill is not None:
         blocks[:] = fill
@@ -42,10 +46,19 @@ def random_tensor(rng, kind, shape, fill=None):
             blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
         if kind == "MXFP4":
             blocks[:, 0] = np.round(128 + np.log2(abs(scales[:, 0]) * factor))
+        if kind == "NVFP4":
+            blocks[:, :4] = _to_e4m3(abs(scales[:, [0, 1, 0, 1]]) * [1, 1, 0.5, 1.5] * factor)
 
     set_scales(1)
-    set_scales(size / np.sqrt(np.mean(gguf.dequantize(blocks, ggml_type) ** 2)))
+    set_scales(size / np.sqrt(np.mean(dequantize(blocks, ggml_type) ** 2)))
     return blocks.reshape(*shape[:-1], -1), ggml_type
+
+
+def _to_e4m3(values):
+    """Rounds magnitudes up, so that none becomes 0."""
+    codes = np.arange(127)
+    levels = np.where(codes < 8, codes, 8 + codes % 8) * 2.0 ** (np.maximum(codes // 8, 1) - 10)
+    return (np.searchsorted(levels, abs(values)) + 128 * (values < 0)).astype(np.uint8)
 
 
 def write_gguf(path, tensors, metadata=None, architecture="llama", other_keys=None):
@@ -58,7 +71,11 @@ def write_gguf(path, tensors, metadata=None, architecture="llama", other_keys=No
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
         add(f"{architecture}.{key}", value)
     for name, (data, ggml_type) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=ggml_type)
+        shape = data.shape
+        if data.dtype == np.uint8:  # the writer would look the type up, and does not know them all
+            block_values, block_bytes = block_sizes(ggml_type.name)
+            data, shape = data.view(np.int8), (*shape[:-1], shape[-1] // block_bytes * block_values)
+        writer.add_tensor(name, data, shape, ggml_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

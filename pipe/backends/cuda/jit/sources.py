@@ -12,7 +12,7 @@ from pipe.backends.cuda.device.driver import Source
 from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
 
 KERNELS = Path(__file__).parents[1] / "kernels"
-TYPES_WITH_CODEBOOK = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4")
+TYPES_WITH_CODEBOOK = (*CODEBOOK_TYPES, "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")
 _CODEBOOKS_FILE = "codebook_tables.cuh"  # made here, and not on disk
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
@@ -34,7 +34,7 @@ def source_files(file: str, codebooks: Sequence[str] = ()) -> dict[str, str]:
 def _levels(kind: str) -> NDArray[np.int8]:
     from gguf.quants import IQ4_NL, MXFP4  # slow to import
 
-    return np.array(MXFP4.kvalues if kind == "MXFP4" else IQ4_NL.kvalues, np.int8)
+    return np.array(MXFP4.kvalues if kind.endswith("FP4") else IQ4_NL.kvalues, np.int8)
 
 
 def _codebook_text(kind: str) -> str:

@@ -63,6 +63,15 @@ DEVICE uint4 spread_bits(uint32_t bits) {
     return {spread(bits), spread(bits >> 4), spread(bits >> 8), spread(bits >> 12)};
 }
 
+// Bits 2i and 2i + 1 become the lowest of byte i.
+DEVICE uint4 spread_pairs(uint32_t bits) {
+    const auto spread = [bits](int byte) {
+        const uint32_t nibbles = permute_bytes(bits, bits >> 4, 0x4400 + 0x1111 * byte) & 0x0c030c03;
+        return (nibbles | nibbles >> 2) & 3 * kEachByte;
+    };
+    return {spread(0), spread(1), spread(2), spread(3)};
+}
+
 // Replaces each byte, which is below 16, by that byte of the table.
 DEVICE uint4 look_up(uint4 table, uint4 indices) {
     const auto four = [table](uint32_t word) {

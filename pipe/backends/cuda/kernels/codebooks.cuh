@@ -46,6 +46,23 @@ struct MXFP4 : Blocks<32, 17, 1> {
     }
 };
 
+// Each run has an unsigned E4M3 scale, and then eight bytes whose low nibbles come first. The levels are
+// MXFP4's.
+struct NVFP4 : Blocks<64, 36, 1> {
+    static constexpr Scaling kScaling = without_offsets(1);
+    static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
+        const Piece nibbles = levels<NVFP4>(sixteen(block + 4 + 16 * piece), 0);
+        const uint4 low = nibbles.first.codes, high = nibbles.second.codes;
+        const uint32_t scales = load<uint16_t>(block + 2 * piece);
+        // As in llama.cpp, the NaN is 0.
+        const auto halved = [](uint32_t scale) {
+            return scale == 127 ? 0 : 128 * half_in((scale & 127) << 7);
+        };
+        return {{{low.x, low.y, high.x, high.y}, halved(scales & 255), 0},
+                {{low.z, low.w, high.z, high.w}, halved(scales >> 8), 0}};
+    }
+};
+
 // These codebooks hold points with four or eight coordinates. A piece is four octets of weights.
 
 template <typename Type, int kBytes>

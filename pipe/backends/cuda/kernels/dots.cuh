@@ -100,7 +100,7 @@ DEVICE float multiply(const uint8_t* const* rows, Sweep sweep) {
     if constexpr (Type::kQuantized) {
         sweep_blocks<Type, kRows, kTokens>(rows, sweep, sums);
     } else {
-        constexpr int kCount = 16 / Type::kBlockBytes;
+        constexpr int kCount = Type::kBlockBytes == 4 ? 4 : 8;
         if (sweep.width % kCount == 0) {
             sweep_floats<Type, kRows, kTokens, kCount>(rows, sweep, sums);
         } else {

@@ -16,20 +16,21 @@ constexpr int kRows = 4;
 template <typename Type, int kTokens>
 __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 2 : 1)
     project(const float* x, const uint4* x_codes, const float2* x_scales, int width, int tokens,
-            const float* addend, float factor,                                        //
-            const uint8_t* weights, const float* bias, float* out, int rows,          //
-            const uint8_t* weights_2, const float* bias_2, float* out_2, int rows_2,  //
-            const uint8_t* weights_3, const float* bias_3, float* out_3, int rows_3) {
+            const float* addend, float factor,                                                              //
+            const uint8_t* weights, const float* scale, const float* bias, float* out, int rows,            //
+            const uint8_t* weights_2, const float* scale_2, const float* bias_2, float* out_2, int rows_2,  //
+            const uint8_t* weights_3, const float* scale_3, const float* bias_3, float* out_3, int rows_3) {
     constexpr int kLanes = WARP / (kRows * kTokens);  // that hold one product
     __shared__ float partial[kWarps][kTokens * kRows];
     int first_row = kRows * (blockIdx.y * blockDim.z + threadIdx.z);
-    const auto pass_on_to = [&](const uint8_t* next, const float* next_bias, float* next_out, int next_rows) {
+    const auto pass_on_to = [&](const uint8_t* next, const float* next_scale, const float* next_bias,
+                                float* next_out, int next_rows) {
         if (first_row < rows || !next) return;
         first_row -= (rows + kRows - 1) / kRows * kRows;
-        weights = next, bias = next_bias, out = next_out, rows = next_rows;
+        weights = next, scale = next_scale, bias = next_bias, out = next_out, rows = next_rows;
     };
-    pass_on_to(weights_2, bias_2, out_2, rows_2);
-    pass_on_to(weights_3, bias_3, out_3, rows_3);
+    pass_on_to(weights_2, scale_2, bias_2, out_2, rows_2);
+    pass_on_to(weights_3, scale_3, bias_3, out_3, rows_3);
 
     const int heads = gridDim.z, head = blockIdx.z, first_token = blockIdx.x * kTokens;
     const int64_t first_input = static_cast<int64_t>(first_token) * heads + head;
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 2 : 1)
                          blockDim.y * WARP};
     const uint8_t* starts[kRows];
     find_rows<Type, kRows>(starts, row_of<Type>(weights, head * rows, width), first_row, rows, width);
-    const float own = multiply<Type, kRows, kTokens>(starts, sweep);
+    const float own = scale_at(scale, 0) * multiply<Type, kRows, kTokens>(starts, sweep);
 
     const int first_warp = threadIdx.z * blockDim.y;
     if (threadIdx.x % kLanes == 0) partial[first_warp + threadIdx.y][threadIdx.x / kLanes] = own;
@@ -62,7 +63,8 @@ template <typename Gate, typename Up>
 __global__ void __launch_bounds__(kThreads, 2)
     gate_and_up(const float* x, const uint4* x_codes, const float2* x_scales, int width,              //
                 float* hidden, int8_t* codes, float2* scales, int rows, int activation, float limit,  //
-                const uint8_t* gate, const float* gate_bias, const uint8_t* up, const float* up_bias,
+                const uint8_t* gate, const float* gate_scale, const float* gate_bias,                 //
+                const uint8_t* up, const float* up_scale, const float* up_bias,                       //
                 const float* route, int used, const Expert* table, int experts, int weighs_input) {
     static_assert(2 * kWarps == kRun);
     __shared__ float products[kRun][2];
@@ -98,8 +100,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     float value = 0;
     if (inside) {
         const float* both = products[threadIdx.x];
-        value = activate(activation, share * both[0] + bias_at(gate_bias, expert * rows + row),
-                         share * both[1] + bias_at(up_bias, expert * rows + row), limit);
+        const auto finished = [=](float product, const float* scale, const float* bias) {
+            return share * scale_at(scale, expert) * product + bias_at(bias, expert * rows + row);
+        };
+        value = activate(activation, finished(both[0], gate_scale, gate_bias),
+                         finished(both[1], up_scale, up_bias), limit);
     }
     store({hidden, codes, scales}, pair * rows + row, value, inside);
 }
@@ -109,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <typename Type>
 __global__ void __launch_bounds__(kThreads, 2)
     mix_experts(const float* hidden, const uint4* codes, const float2* scales, int width, const float* addend,
-                float factor, const float* bias, float* out, int rows,  //
+                float factor, const float* scale, const float* bias, float* out, int rows,  //
                 const float* route, int used, const Expert* table, int experts, int weighs_input) {
     __shared__ float partial[kWarps][kRows];
     const int token = blockIdx.x, first_row = kRows * (blockIdx.y * blockDim.z + threadIdx.z);
@@ -125,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                              static_cast<uint32_t>(width), threadIdx.x,  WARP};
         const uint8_t* starts[kRows];
         find_rows<Type, kRows>(starts, down, first_row, rows, width);
-        const float product = multiply<Type, kRows, 1>(starts, sweep);
+        const float product = scale_at(scale, expert) * multiply<Type, kRows, 1>(starts, sweep);
         const float share = weighs_input ? 1 : share_at(route, used, token, rank);
         if (finishes) total += share * (product + bias_at(bias, expert * rows + row));
     }

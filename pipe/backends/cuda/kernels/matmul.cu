@@ -38,6 +38,7 @@ DEVICE bool gather_splits(Sums& sums, int tokens, int split, int splits, int roo
 struct Destination {
     float* out;
     const float* bias;
+    float scales[2];  // of a lane's first two rows, and of its last two
     int rows, first_row, expert, split, splits;
     int inputs[kTileTokens], outputs[kTileTokens];  // each token's rows
 
@@ -89,9 +90,9 @@ template <typename Type>
 __global__ void __launch_bounds__(kTileThreads, 2)
     matmul(const uint4* x, const float* x_scales, int width, int tokens, int heads,  //
            float4* partials, int* arrivals, int activation, float limit, const float* addend, float factor,
-           const uint8_t* weights, const float* bias, float* out, int rows,          //
-           const uint8_t* weights_2, const float* bias_2, float* out_2, int rows_2,  //
-           const uint8_t* weights_3, const float* bias_3, float* out_3, int rows_3,  //
+           const uint8_t* weights, const float* scale, const float* bias, float* out, int rows,            //
+           const uint8_t* weights_2, const float* scale_2, const float* bias_2, float* out_2, int rows_2,  //
+           const uint8_t* weights_3, const float* scale_3, const float* bias_3, float* out_3, int rows_3,  //
            const PairTile* tiles, const int* order, int pairs_per_input, const Expert* table, int part,
            const float* route_weighing_input) {
     __shared__ StepOf<Type> step;
@@ -109,16 +110,19 @@ __global__ void __launch_bounds__(kTileThreads, 2)
     }
 
     int first_row = (tiles ? blockIdx.x : blockIdx.y) * kTileRows;
-    const auto pass_on_to = [&](const uint8_t* next, const float* next_bias, float* next_out, int next_rows) {
+    const auto pass_on_to = [&](const uint8_t* next, const float* next_scale, const float* next_bias,
+                                float* next_out, int next_rows) {
         if (is_gated || first_row < rows) return;
         first_row -= (rows + kTileRows - 1) / kTileRows * kTileRows;
-        weights = next, bias = next_bias, out = next_out, rows = next_rows;
+        weights = next, scale = next_scale, bias = next_bias, out = next_out, rows = next_rows;
     };
-    pass_on_to(weights_2, bias_2, out_2, rows_2);
-    pass_on_to(weights_3, bias_3, out_3, rows_3);
+    pass_on_to(weights_2, scale_2, bias_2, out_2, rows_2);
+    pass_on_to(weights_3, scale_3, bias_3, out_3, rows_3);
     if (tiles) weights = table[tile.expert].matrices[part], weights_2 = table[tile.expert].matrices[1];
     if (threadIdx.x == 0) {
         to.out = out, to.bias = bias, to.rows = rows, to.first_row = first_row;
+        to.scales[0] = scale_at(scale, tile.expert);
+        to.scales[1] = scale_at(is_gated ? scale_2 : scale, tile.expert);
         to.expert = tile.expert, to.split = split, to.splits = splits;
     }
     __syncthreads();
@@ -163,14 +167,16 @@ __global__ void __launch_bounds__(kTileThreads, 2)
         const int token = i / 2 * 8 + step.lane() % 4 * 2 + i % 2;
         if (token >= tile.count) continue;
         const int input = to.inputs[token], output = to.outputs[token];
-        float scale = Type::kQuantized ? 1 : x_scales[input];
+        float token_scale = Type::kQuantized ? 1 : x_scales[input];
         if (route_weighing_input) {
-            scale *= share_at(route_weighing_input, pairs_per_input, input, output - input * pairs_per_input);
+            token_scale *=
+                share_at(route_weighing_input, pairs_per_input, input, output - input * pairs_per_input);
         }
         float values[kOwnRows];
         UNROLL
         for (int own = 0; own < kOwnRows; ++own) {
-            values[own] = scale * sum_at(sums[i / 2][own / 2], own % 2, i % 2) + biases[own];
+            values[own] =
+                token_scale * to.scales[own / 2] * sum_at(sums[i / 2][own / 2], own % 2, i % 2) + biases[own];
         }
         if (is_gated) {
             values[0] = activate(activation, values[0], values[2], limit);

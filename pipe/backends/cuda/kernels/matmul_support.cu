@@ -115,23 +115,25 @@ __global__ void mix_pairs(float* out, int width, const float* __restrict__ produ
 // Writes `columns` hidden values from `first` on, out of as many results of cuBLAS for gate and then for up.
 // Grid: (token, columns).
 __global__ void finish_gate(float* hidden, int width, int first, int columns, const float* products,
-                            const float* scales, const float* gate_bias, const float* up_bias, int activation,
-                            float limit) {
+                            const float* scales, const float* gate_scale, const float* gate_bias,
+                            const float* up_scale, const float* up_bias, int activation, float limit) {
     const int64_t token = blockIdx.x;
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= columns) return;
     const float* gate = products + 2 * token * columns + column;
-    hidden[token * width + first + column] =
-        activate(activation, gate[0] * scales[token] + bias_at(gate_bias, first + column),
-                 gate[columns] * scales[token] + bias_at(up_bias, first + column), limit);
+    hidden[token * width + first + column] = activate(
+        activation, gate[0] * scales[token] * scale_at(gate_scale, 0) + bias_at(gate_bias, first + column),
+        gate[columns] * scales[token] * scale_at(up_scale, 0) + bias_at(up_bias, first + column), limit);
 }
 
 // Writes `columns` outputs from `first` on, out of as many results of cuBLAS. Grid: (token, columns).
 __global__ void finish(float* out, int width, int first, int columns, const float* products,
-                       const float* scales, const float* bias, const float* addend, float factor) {
+                       const float* scales, const float* scale, const float* bias, const float* addend,
+                       float factor) {
     const int64_t token = blockIdx.x;
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= columns) return;
-    const float value = products[token * columns + column] * scales[token] + bias_at(bias, first + column);
+    const float value = products[token * columns + column] * scales[token] * scale_at(scale, 0) +
+                        bias_at(bias, first + column);
     store_with_residual(out, token * width + first + column, value, addend, factor);
 }

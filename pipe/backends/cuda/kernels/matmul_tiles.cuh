@@ -71,7 +71,7 @@ struct Step {
 template <typename Type>
 struct HalfStep : Step {
     static constexpr int kValues = 8 * kStepRuns;
-    static constexpr bool kIsScaled = !kSame<Type, F16>;
+    static constexpr bool kIsScaled = kSame<Type, F32> || kSame<Type, BF16>;
     using Stored = Packed<typename Type::Element, 8>;  // of one run
 
     DEVICE void load_weights(const uint8_t* const* rows, int step, int width, RowScales& scales, Sums& sums) {
@@ -128,7 +128,7 @@ struct HalfStep : Step {
 
     static DEVICE uint4 halves_of(const Stored& run, float scale) {
         const auto pair = [&](int i) {
-            if constexpr (!kIsScaled) return run.values[i] | uint32_t{run.values[i + 1]} << 16;
+            if constexpr (kSame<Type, F16>) return run.values[i] | uint32_t{run.values[i + 1]} << 16;
             return pack_halves(scale * Type::widen(run.values[i]), scale * Type::widen(run.values[i + 1]));
         };
         return {pair(0), pair(2), pair(4), pair(6)};

@@ -107,6 +107,18 @@ struct Q5_1 : SmallBlocks<24> {
     static DEVICE Piece read(const uint8_t* block, uint32_t) { return shifted(block, five_bits(block)); }
 };
 
+// Q2_0 is a float16 scale for 64 weights, and then four neighbouring codes in each byte.
+struct Q2_0 : Blocks<64, 18, 1> {
+    static constexpr Scaling kScaling = without_offsets(2, 1);
+    static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
+        const float scale = load_half(block);
+        const auto run = [=](int later) {
+            return Run{spread_pairs(load_word(block + 2 + 8 * piece + 4 * later)), scale, scale};
+        };
+        return {run(0), run(1)};
+    }
+};
+
 // K-quants: blocks of 256, whose runs have small integer scales under a float16 one.
 
 // Q4_K and Q5_K: two float16s, twelve bytes of scales, and at the end 128 bytes of nibbles.
@@ -220,6 +232,15 @@ struct F16 : Floats<uint16_t> {
 
 struct BF16 : Floats<uint16_t> {
     static DEVICE float widen(uint16_t bits) { return __uint_as_float(static_cast<uint32_t>(bits) << 16); }
+};
+
+struct F8_E4M3 : Floats<uint8_t> {
+    // Read as a float16 whose exponent has a 0 on top, it is 256 times too small. Only a NaN, which is all
+    // ones, carries into that bit, and so stays a NaN.
+    static DEVICE float widen(uint8_t bits) {
+        const uint32_t moved = static_cast<uint32_t>(static_cast<int8_t>(bits)) << 7;
+        return 256 * half_in(moved ^ (moved + 0x80 & 0x4000));
+    }
 };
 
 template <typename A, typename B>

@@ -24,6 +24,7 @@ DEVICE float share_at(const float* route, int used, int token, int rank) {
     return route[(2 * token + 1) * used + rank];
 }
 
+DEVICE float scale_at(const float* scale, int expert) { return scale ? scale[expert] : 1; }
 DEVICE float bias_at(const float* bias, int64_t index) { return bias ? bias[index] : 0; }
 
 DEVICE void store_with_residual(float* out, int64_t index, float value, const float* addend, float factor) {

@@ -21,11 +21,11 @@ def linear(launcher: Launcher, op: ops.Linear, result: Result) -> None:
 
 def feed_forward(launcher: Launcher, op: ops.FeedForward, result: Result) -> None:
     room, mlp = _room(launcher, op), op.mlp
-    biases = launcher.memory.vector(mlp.gate.bias), launcher.memory.vector(mlp.up.bias)
+    vectors = *launcher.memory.scale_and_bias(mlp.gate), *launcher.memory.scale_and_bias(mlp.up)
     for first, columns in _multiply(launcher, room, launcher[op.x], (mlp.gate.weight, mlp.up.weight)):
         launcher.for_each_cell(
             *("finish_gate", launcher.rows, columns, room["hidden"], mlp.hidden_width, first, columns),
-            *(room["products"], room["scales"], *biases, int(mlp.activation), float(mlp.limit)),
+            *(room["products"], room["scales"], *vectors, int(mlp.activation), float(mlp.limit)),
         )
     _project(launcher, room, room["hidden"], mlp.down, result)
 
@@ -50,11 +50,11 @@ def _room(launcher: Launcher, op: ops.Op) -> _Room:
 
 
 def _project(launcher: Launcher, room: _Room, x: Buffer, projection: ops.Projection, result: Result) -> None:
-    bias = launcher.memory.vector(projection.bias)
+    vectors = launcher.memory.scale_and_bias(projection)
     for first, columns in _multiply(launcher, room, x, (projection.weight,)):
         launcher.for_each_cell(
             *("finish", launcher.rows, columns, result.out, projection.weight.shape[0], first, columns),
-            *(room["products"], room["scales"], bias, result.addend, result.factor),
+            *(room["products"], room["scales"], *vectors, result.addend, result.factor),
         )
 
 

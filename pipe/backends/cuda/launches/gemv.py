@@ -52,11 +52,11 @@ def project(launcher: Launcher, x: Activations, matmuls: Sequence[tuple[ops.Proj
         weight = projection.weight
         matrices += [
             launcher.memory.weights[weight],
-            launcher.memory.vector(projection.bias),
+            *launcher.memory.scale_and_bias(projection),
             out,
             weight.shape[-2],
         ]
-    matrices += [None, None, None, 0] * (SIBLINGS - len(matmuls))
+    matrices += [None, None, None, None, 0] * (SIBLINGS - len(matmuls))
     launcher.launch(
         named("project", kind, tile),
         (groups, ceil_div(row_groups, together), heads),
@@ -90,7 +90,7 @@ def experts(launcher: Launcher, op: ops.Experts, x: Activations, routed: Routed,
         (launcher.rows, ceil_div(op.out.width, _WARP_ROWS * together), 1),
         (WARP, ranks, together),
         *(*hidden, op.mlp.hidden_width, result.addend, result.factor),
-        *(launcher.memory.vector(op.mlp.down.bias), result.out, op.out.width, *routed),
+        *(*launcher.memory.scale_and_bias(op.mlp.down), result.out, op.out.width, *routed),
     )
 
 
@@ -102,7 +102,7 @@ def _gate_and_up(
     for part in (mlp.gate, mlp.up):
         matrices += [
             None if routed.route else launcher.memory.weights[part.weight],
-            launcher.memory.vector(part.bias),
+            *launcher.memory.scale_and_bias(part),
         ]
     launcher.launch(
         named("gate_and_up", mlp.gate.weight.type, mlp.up.weight.type),

@@ -112,8 +112,8 @@ def _multiply(
     matrices: list[Argument] = []
     for each, (out, _, _) in matmuls:
         weights = None if pairs else launcher.memory.weights[each.weight]
-        matrices += [weights, launcher.memory.vector(each.bias), out, each.weight.shape[-2]]
-    matrices += [None, None, None, 0] * (SIBLINGS - len(matmuls))
+        matrices += [weights, *launcher.memory.scale_and_bias(each), out, each.weight.shape[-2]]
+    matrices += [None, None, None, None, 0] * (SIBLINGS - len(matmuls))
     launcher.launch(
         *(named("matmul", first.weight.type), grid, (_TILE_THREADS, 1, 1), room["rounded"], room["scales"]),
         *(width, launcher.rows, heads, room["partials"], room["arrivals"]),

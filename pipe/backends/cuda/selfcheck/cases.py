@@ -85,6 +85,12 @@ class Builder:
     def vector(self, width: int) -> Tensor:
         return self.tensor(quant_type("F32"), width)
 
+    def scales(self, count: int) -> Tensor:
+        """Returns the scales of so many matrices. None is near 1, so one that is left out shows."""
+        return self.stored(
+            quant_type("F32"), (count,), self._random.uniform(0.4, 0.8, count).astype(np.float32)
+        )
+
     def like(self, part: Any) -> Any:
         """Returns an op's field, with a new input for a value, and random numbers for a tensor."""
         if isinstance(part, Value):
@@ -199,10 +205,11 @@ def _linear(kind: QuantType, rows: int, least_width: int, build: Builder) -> lis
     width = row_width(least_width, kind)
     build.tile_values = width * max(rows // 2, 8)
     x = build.op(ops.Norm, width, build.input(width), build.vector(width), 1e-5, width)
-    *siblings, added = (
-        build.op(ops.Linear, count, x, ops.Projection(build.tensor(kind, count, width), build.vector(count)))
+    projections = [
+        ops.Projection(build.tensor(kind, count, width), build.vector(count), build.scales(1))
         for count in (rows, 6, 9)
-    )
+    ]
+    *siblings, added = (build.op(ops.Linear, each.weight.shape[0], x, each) for each in projections)
     return [*siblings, build.op(ops.Add, added.width, build.input(added.width), added, 0.5)]
 
 
@@ -235,7 +242,8 @@ def _mlp(
 
     def like(part: ops.Projection, kind: QuantType, rows: int, columns: int) -> ops.Projection:
         bias = part.bias and build.tensor(quant_type("F32"), *stack, rows)
-        return ops.Projection(build.tensor(kind, *stack, rows, columns), bias)
+        scale = part.scale and build.scales(math.prod(stack))
+        return ops.Projection(build.tensor(kind, *stack, rows, columns), bias, scale)
 
     gate, up = like(op.mlp.gate, kinds[0], hidden, width), like(op.mlp.up, kinds[1], hidden, width)
     mlp = ops.Mlp(gate, up, like(op.mlp.down, kinds[2], width, hidden), 2.0, op.mlp.activation)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from enum import Enum
 
-from pipe.formats.checkpoint import Tensor
 from pipe.program import ops
 
 
@@ -23,5 +22,7 @@ def traits(holder: object) -> Iterator[str]:
         elif isinstance(part, ops.Routing):
             yield from (type(part).__name__, *traits(part))
         elif isinstance(part, ops.Mlp):
-            biased = any(tensor not in part.weights for tensor in ops.parts(part, Tensor))
+            projections = part.gate, part.up, part.down
+            biased = any(each.bias for each in projections)
             yield from (part.activation.name, "biases" if biased else "no biases")
+            yield from ["scales"] if any(each.scale for each in projections) else []

@@ -11,6 +11,7 @@ from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.reads import read_into
 from pipe.formats.quants import RUNNABLE, quant_type
+from tests.support.models.gguf_packages import block_sizes, type_named
 from tests.support.tensors import read_float32
 
 WORDS = [f"wörd{number}" * (number % 4) for number in range(3000)]
@@ -45,7 +46,11 @@ def test_types_match_the_gguf_package():
         assert ours.id == theirs.value
         if theirs.name != "Q8_1":  # never stored in files, and releases disagree on its size
             assert (ours.block_size, ours.block_bytes) == sizes
-    assert set(RUNNABLE) < set(gguf.GGMLQuantizationType.__members__)
+    for ours in map(quant_type, RUNNABLE):
+        assert (ours.id, ours.block_size, ours.block_bytes) == (
+            type_named(ours.name),
+            *block_sizes(ours.name),
+        )
 
 
 @pytest.mark.parametrize(("version", "alignment"), [(3, 32), (2, 32), (3, 4096)])

@@ -2,7 +2,6 @@ import os
 import time
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
@@ -19,6 +18,7 @@ from pipe.formats.io.direct import (
     forget,
 )
 from pipe.formats.quants import RUNNABLE
+from tests.support.models.gguf_packages import block_sizes, dequantize
 from tests.support.models.random_weights import random_tensor, write_gguf
 from tests.support.process_tree import wait_for
 from tests.support.skips import skip_on_this_machine
@@ -124,16 +124,16 @@ def test_what_the_page_cache_has_is_used_unless_memory_is_tight(path):
     assert load(tight=True) >= len(CONTENT)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in RUNNABLE if kind not in ("IQ1_M", "MXFP4")])
+@pytest.mark.parametrize("kind", sorted(set(RUNNABLE) - {"IQ1_M", "MXFP4", "NVFP4", "F8_E4M3"}))
 def test_check_tensors_agrees_with_the_gguf_package_on_which_bytes_matter(tmp_path, kind):
     data, ggml_type = random_tensor(np.random.default_rng(0), kind, (3, 2, 256))
     check_tensors(write_gguf(tmp_path / "clean.gguf", {"w": (data, ggml_type)}), ReadPolicy())
-    block_words, found = gguf.GGML_QUANT_SIZES[ggml_type][1] // 2, 0
+    block_words, found = block_sizes(kind)[1] // 2, 0
     for word in {*range(min(block_words, 3)), *range(max(block_words - 3, 0), block_words)}:
         broken = data.copy()
         broken.view(np.uint16)[2, 1, word] = 0x7FC0  # a NaN in all three float types
         checkpoint = write_gguf(tmp_path / f"{word}.gguf", {"w": (broken, ggml_type)})
-        if np.isfinite(gguf.dequantize(broken, ggml_type)).all():
+        if np.isfinite(dequantize(broken, ggml_type)).all():
             check_tensors(checkpoint, ReadPolicy())
         else:
             found += 1

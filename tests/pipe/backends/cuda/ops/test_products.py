@@ -10,8 +10,9 @@ from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
 from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation
+from tests.support.models.gguf_packages import dequantize
 from tests.support.models.random_weights import random_tensor
-from tests.support.op_inputs import assert_close, exact_in_int8, mlp_tensors, normal, stateless
+from tests.support.op_inputs import assert_close, exact_in_int8, mlp_tensors, normal, random_scales, stateless
 
 HALF_ROUNDING = 3e-3
 MLPS = [
@@ -34,14 +35,27 @@ def tolerance_for(tokens, on_few_rows):
 @pytest.mark.parametrize("kind", RUNNABLE)
 def test_linear_equals_the_gguf_packages_weights(build, rng, kind):
     shapes = {1: [(5, 1032), (515, 7), (513, 72)], 32: [(5, 2144), (37, 32)], 256: [(5, 2304), (37, 256)]}
+    shapes[64] = [(5, 2112), (37, 64)]
     for rows, width in shapes[quant_type(kind).block_size]:
         weight, bias = random_tensor(rng, kind, (rows, width)), random_tensor(rng, "F16", (rows,))
         pair = build({"w.weight": weight, "w.bias": bias}, [width], lambda r, x, n=rows: r.linear(x, "w", n))
         for tokens in (1, 3, 11):
             x = exact_in_int8(rng, tokens, width)
-            expected = x @ gguf.dequantize(*weight).T + bias[0]
+            expected = x @ dequantize(*weight).T + bias[0]
             narrowed = kind in ("F32", "BF16") and rows > 512 and tokens >= MATMUL_ROWS
             assert_close(stateless(pair, x)[0], expected, HALF_ROUNDING if narrowed else 2e-5)
+
+
+@pytest.mark.parametrize("kind", ["F8_E4M3", "NVFP4"])
+def test_every_e4m3_is_read_as_llama_cpp_reads_it(build, rng, kind):
+    data, ggml_type = random_tensor(rng, kind, (520, 64))
+    data[:, :4] = np.arange(520)[:, None] % 256
+    tensors = {"w.weight": (data, ggml_type), "w.scale": (np.float32([0.3]), None)}
+    pair = build(tensors, [64], lambda record, x: record.linear(x, "w", 520), CUBLAS)
+    for tokens in (2, 9, 33):
+        x = np.eye(tokens, 64, dtype=np.float32)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(stateless(pair, x)[0], x @ dequantize(data, ggml_type).T * 0.3, 1e-6)
 
 
 @pytest.mark.parametrize("variant", [STANDARD, TURING], ids=["ampere", "turing"])
@@ -72,6 +86,7 @@ def test_projections_of_one_input_and_residuals(build, rng, kinds, variant):
         f"{name}.weight": random_tensor(rng, kind, (heights[name], 256))
         for name, kind in zip(heights, kinds, strict=True)
     }
+    tensors |= {f"{name}.scale": random_scales((), seed) for seed, name in enumerate("bce")}
 
     def body(record, x, residual):
         outputs = [record.linear(x, name, rows) for name, rows in heights.items()]
@@ -141,6 +156,14 @@ def test_experts(build, rng, kinds, width, hidden, tolerance, count, used, weigh
         assert_close(got, expected, tolerance_for(tokens, tolerance))
 
 
+@pytest.mark.parametrize("kind", ["Q2_0", "NVFP4", "F8_E4M3"])
+def test_experts_whose_width_is_no_multiple_of_256(build, rng, kind):
+    pair = experts(build, rng, [kind] * 3, 64, 640, 2, 1)
+    for tokens in (1, 9):
+        got, expected = stateless(pair, exact_in_int8(rng, tokens, 64), random_route(rng, tokens, 2, 1))
+        assert_close(got, expected, tolerance_for(tokens, 2e-5 if kind == "F8_E4M3" else 0.03))
+
+
 @pytest.mark.parametrize(("count", "used", "tokens"), [(11, 10, 2), (40, 2, 9)])
 def test_more_experts_than_warps_or_pairs(build, rng, count, used, tokens):
     pair = experts(build, rng, ["F32"] * 3, 8, 12, count, used)
@@ -200,7 +223,7 @@ def test_huge_and_tiny_weights_survive_float16(build, rng, kind, variant):
     stored = gguf.quantize(weights, kind := gguf.GGMLQuantizationType[kind]), kind
     pair = build({"w.weight": stored}, [width], lambda record, x: record.linear(x, "w", rows), variant)
     x = normal(rng, 33, width)
-    got, expected = stateless(pair, x)[0], x @ gguf.dequantize(*stored).T
+    got, expected = stateless(pair, x)[0], x @ dequantize(*stored).T
     assert (np.abs(got - expected) <= HALF_ROUNDING * np.abs(expected).max(0)).all()
 
 
