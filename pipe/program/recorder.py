@@ -23,13 +23,15 @@ class Recorder:
     """A recorder builds one segment. Tensors go by their GGUF names, less the `.weight` or `.bias`.
 
     A matrix NAME may come with a rotation B (see ROTATION_KEY), and with the tensors `NAME.svd_up` and
-    `NAME.svd_down`. It then stands for (weight + svd_up @ svd_down) @ B.
+    `NAME.svd_down`. It then stands for (scale * weight + svd_up @ svd_down) @ B, where the scale is any
+    tensor `NAME.scale` that the model has not taken as a vector before.
     """
 
     def __init__(self, checkpoint: Checkpoint, input_widths: Sequence[int] = ()) -> None:
         self._checkpoint = checkpoint
         self._ops: list[Op] = []
         self._shared: dict[tuple[Any, ...], Value] = {}
+        self._vectors: set[str] = set()
         self.inputs = tuple(Value(number, width) for number, width in enumerate(input_widths))
 
     def finish(self, outputs: Sequence[Value]) -> Segment:
@@ -39,15 +41,15 @@ class Recorder:
     def has(self, name: str, suffix: str = "weight") -> bool:
         return f"{name}.{suffix}" in self._checkpoint.tensors
 
-    def embed(self, name: str, vocab_size: int, width: int) -> Value:
-        table = self._tensor(f"{name}.weight", (vocab_size, width))
+    def embed(self, name: str, rows: int, width: int, ngrams: NgramHash | None = None) -> Value:
+        """Records the lookup of each token's row or, in a table that stays in the file, of its n-grams'."""
+        table, each = self._tensor(f"{name}.weight", (rows, width)), len(ngrams.sizes) if ngrams else 1
         self._require_plain(table)
-        return self._record(ops.Embed, width, table)
-
-    def embed_ngrams(self, name: str, shape: tuple[int, int], ngrams: NgramHash) -> Value:
-        table = self._tensor(f"{name}.weight", shape)
-        self._require_plain(table)
-        return self._record(ops.Embed, len(ngrams.sizes) * shape[1], table, True, ngrams)
+        found, scale = (
+            self._record(ops.Embed, each * width, table, bool(ngrams), ngrams),
+            self._scale_of(name),
+        )
+        return self._record(ops.Scale, found.width, found, 1.0, scale) if scale else found
 
     def look_up_experts(self, name: str, vocab_size: int, used: int) -> Value:
         return self._record(ops.Embed, used, self._tensor(f"{name}.weight", (vocab_size, used), ("I32",)))
@@ -257,6 +259,7 @@ class Recorder:
         return self._record(ops.Experts, x.width, x, route, mlp, layer, weighs_input)
 
     def vector(self, full_name: str, width: int) -> Tensor:
+        self._vectors.add(full_name)
         return self._tensor(full_name, (width,), _FLOAT_TYPES)
 
     def _record(self, kind: type[Op], width: int, *arguments: Any) -> Value:
@@ -307,9 +310,13 @@ class Recorder:
 
     def _projection(self, name: str, shape: tuple[int, ...]) -> Projection:
         weight = self._tensor(f"{name}.weight", shape)
-        if f"{name}.bias" not in self._checkpoint.tensors:
-            return Projection(weight)
-        return Projection(weight, self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES))
+        bias = self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES) if self.has(name, "bias") else None
+        return Projection(weight, bias, self._scale_of(name, math.prod(shape[:-2])))
+
+    def _scale_of(self, name: str, matrices: int = 1) -> Tensor | None:
+        if not self.has(name, "scale") or f"{name}.scale" in self._vectors:
+            return None
+        return self._tensor(f"{name}.scale", (matrices,), _FLOAT_TYPES)
 
     def _tensor(
         self, name: str, shape: tuple[int, ...], types: Sequence[str] = (), or_stored: tuple[int, ...] = ()
@@ -323,6 +330,7 @@ class Recorder:
         stored, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
         fits = stored == wanted or (or_stored and tensor.shape == or_stored)
         if not fits or shape[-1] % tensor.type.block_size:
+            name = tensor.stored_names[0] if name.endswith(".scale") else name  # gate and up may share one
             raise InputError(f"{path}: {name} has the shape {tensor.shape}, but the metadata implies {shape}")
         if not (tensor.type.name in types if types else runnable(tensor.type)):
             raise InputError(

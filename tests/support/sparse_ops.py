@@ -23,7 +23,9 @@ def attention(rng, case, groups):
     def body(record, queries, keys, values, index_queries, index_keys):
         selection = record.indexer(index_queries, index_keys, None, 0, ratio, groups) if selects else None
         inputs, sinks = (queries, keys, None if cache.latent_dim else values), record.vector("sinks", heads)
-        return record.sparse_attention(inputs, cache, 0.2, ratio, selection, sinks, values if compresses else None)
+        return record.sparse_attention(
+            inputs, cache, 0.2, ratio, selection, sinks, values if compresses else None
+        )
 
     widths = [heads * cache.head_dim, *[cache.heads * cache.head_dim] * 2, 3 * 32, 32]
     return {"sinks": random_tensor(rng, "F32", (heads,))}, widths, body
@@ -42,7 +44,13 @@ def compressor(rng, ratio, halves):
 def streams(rng, count):
     """Both kinds of hyper-connections, and the n-grams' gate, on streams of an odd width."""
     width, mixes = count * 37, count * (2 + count)
-    shapes = {"hc_fn": (mixes, width), "hc_scale": (3,), "hc_base": (mixes,), "norm": (width,), "taps": (width, 3)}
+    shapes = {
+        "hc_fn": (mixes, width),
+        "hc_scale": (3,),
+        "hc_base": (mixes,),
+        "norm": (width,),
+        "taps": (width, 3),
+    }
 
     def body(record, x, gates):
         weights = record.stream_weights(x, "hc", count, 5, (1e-3, 1e-2))
@@ -65,7 +73,9 @@ def two_sequences(rng, widths, batches):
     ]
     starts = [0, 0]
     for counts in batches:
-        chunks = [Chunk([0] * count, *rest) for count, *rest in zip(counts, starts, tables, strict=True) if count]
+        chunks = [
+            Chunk([0] * count, *rest) for count, *rest in zip(counts, starts, tables, strict=True) if count
+        ]
         yield chunks, [normal(rng, sum(counts), width) for width in widths]
         starts = np.add(starts, counts).tolist()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
@@ -35,10 +36,16 @@ class RandomTensor:
 
     @property
     def size(self) -> int:
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
-        return math.prod(self.shape) // block_weights * block_bytes
+        return quant_type(self.kind).nbytes(math.prod(self.shape))
 
     def pieces(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        if self.kind == "I32":  # each row has distinct experts, of twice as many as the mean
+            yield (
+                rng.random((self.shape[0], round(2 * self.mean)))
+                .argsort()[:, : self.shape[1]]
+                .astype("<i4", "C")
+            )
+            return
         total = math.prod(self.shape)
         for start in range(0, total, WEIGHTS_PER_WRITE):
             count = min(WEIGHTS_PER_WRITE, total - start)
@@ -74,7 +81,7 @@ class Shape:
     hyperparameters: Keys
     tensors: list[RandomTensor]
     vocabulary: SyntheticVocabulary | None
-    file_type: gguf.LlamaFileType = gguf.LlamaFileType.MOSTLY_Q4_K_M
+    file_type: int = gguf.LlamaFileType.MOSTLY_Q4_K_M
     general: Keys = field(default_factory=dict)
 
 
@@ -139,13 +146,14 @@ def _write_header(path: Path, shape: Shape) -> None:
         writer.add_key_value(f"general.{key}", value, gguf.GGUFValueType.get_type(value))
     for key, value in shape.hyperparameters.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{shape.architecture}.{key}", value, kind)
+        items = gguf.GGUFValueType.UINT64 if key.startswith(("ple.head_", "ple.layer_")) else None
+        writer.add_key_value(f"{shape.architecture}.{key}", value, kind, items)
     if shape.vocabulary:
         add_vocabulary(writer, shape.vocabulary)
     writer.add_quantization_version(2)
     writer.add_file_type(shape.file_type)
     for tensor in shape.tensors:
-        ggml_type = gguf.GGMLQuantizationType[tensor.kind]
+        ggml_type = cast(gguf.GGMLQuantizationType, quant_type(tensor.kind).id)  # the package lacks some
         # Any dtype but uint8 tells the writer that the shape counts weights, not bytes.
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, ggml_type)
     writer.write_header_to_file()

@@ -34,7 +34,7 @@ class NgramEmbedding:
         def norm(x: Value, part: str) -> Value:
             return record.norm_streams(x, f"{name}_norm_{part}", self.epsilon, self.streams)
 
-        name, rows = f"blk.{self.layer}.ple", record.embed_ngrams(_TABLE, self.shape, self.hash)
+        name, rows = f"blk.{self.layer}.ple", record.embed(_TABLE, *self.shape, self.hash)
         keys = record.linear(rows, f"{name}_key", streams.width)
         value = record.linear(rows, f"{name}_value", streams.width // self.streams)
         matches = record.root_dot(norm(keys, "key"), norm(streams, "query"), self.streams)

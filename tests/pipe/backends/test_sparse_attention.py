@@ -79,5 +79,7 @@ def test_a_damaged_selection_reads_nothing_outside_the_sequence(build, rng):
 
     selection = np.tile(np.array([1e9, -7, np.inf, np.nan, 40], "f4"), (30, 1))
     cpu, _ = build({}, [32, 32, 5], body)
-    (out,) = forward(cpu, [Chunk([0] * 30, 0, {FULL: [1]})], [normal(rng, 30, 32), np.ones((30, 32), "f4"), selection])
+    (out,) = forward(
+        cpu, [Chunk([0] * 30, 0, {FULL: [1]})], [normal(rng, 30, 32), np.ones((30, 32), "f4"), selection]
+    )
     np.testing.assert_allclose(out, 1, rtol=1e-6)

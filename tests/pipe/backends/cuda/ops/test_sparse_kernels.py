@@ -27,7 +27,9 @@ def test_attention_over_a_list(build, rng, case, key_type):
 
 @pytest.mark.parametrize(("heads", "ratio", "groups"), [(1, 1, 260), (5, 3, 7)])
 def test_the_indexer_selects_the_same_groups(build, rng, heads, ratio, groups):
-    batches = ([275, 3], [1, 2]) if heads == 1 else BATCHES[1:3]  # more groups than threads, and several slices
+    batches = (
+        ([275, 3], [1, 2]) if heads == 1 else BATCHES[1:3]
+    )  # more groups than threads, and several slices
     assert_agree(build, rng, sparse_ops.indexer(heads, ratio, groups), 0, batches)
 
 
