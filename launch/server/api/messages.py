@@ -15,7 +15,6 @@ from launch.server.api.bodies import Strict
 from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName
 from launch.server.api.choices import Choice, ChoiceDelta
 from launch.server.api.translation import (
-    NEAREST_EFFORTS,
     arguments_so_far,
     joined,
     only,
@@ -221,7 +220,7 @@ class MessagesBody(ChatBody):
     def _chat_options(self, defaults: GenerationOptions) -> GenerationOptions:
         """As at Anthropic, a model thinks only if it is asked to: by the request, or by --reasoning on."""
         options = super()._chat_options(replace(defaults, thinking=bool(defaults.thinking)))
-        effort = NEAREST_EFFORTS.get(self._effort, self._effort) or options.reasoning_effort
+        effort = self._effort or options.reasoning_effort
         return replace(options, reasoning_effort=effort, reasoning_format="auto")
 
 

@@ -12,7 +12,6 @@ from launch.server.api.bodies import Strict
 from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName
 from launch.server.api.response_store import ResponseStore, not_stored
 from launch.server.api.translation import (
-    NEAREST_EFFORTS,
     joined,
     only,
     text_parts,
@@ -216,7 +215,7 @@ class _ResponsesRequest(Strict):
             "tools": [tool.as_chat(_full_name(namespace, tool.name)) for namespace, tool in self.all_tools()],
             "tool_choice": self.tool_choice and self.tool_choice.as_chat(),
             "response_format": form and form.model_dump(by_alias=True),
-            "reasoning_effort": NEAREST_EFFORTS.get(effort := self.reasoning.effort, effort),
+            "reasoning_effort": self.reasoning.effort,
             "add_generation_prompt": True,  # a last message of the assistant's is a finished one
         }
 

@@ -12,8 +12,6 @@ from launch.server.api.bodies import Strict
 from launch.server.wire import Json
 from pipe.errors import InputError
 
-NEAREST_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # of those that templates know
-
 _WHY_NOT = {
     "tool": "pipe runs no tools itself, and takes only functions that the request describes. Turn that tool "
     "off in the client"

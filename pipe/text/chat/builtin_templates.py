@@ -152,6 +152,22 @@ _GEMMA4 = _turns(
     f"{_TRIMMED}<turn|>\n",
     opening="<|turn>model\n{{ '' if thinks else '<|channel>thought\\n<channel|>' }}",
 )
+# It has no system turn: such a message opens the user's next one.
+_GEMMA3 = _turns(
+    start=_BOS,
+    turn="{% if loop.first or loop.previtem.role not in ('system', 'developer') %}"
+    "<start_of_turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{% endif %}"
+    f"{{% if {_INSTRUCTS} and not loop.last %}}{_CONTENT}\n\n"
+    f"{{% else %}}{_TRIMMED}<end_of_turn>\n{{% endif %}}",
+    opening="<start_of_turn>model\n",
+)
+_MISTRAL = _turns(
+    start=_BOS,
+    turn=f"{{% if {_INSTRUCTS} %}}[SYSTEM_PROMPT]{_CONTENT}[/SYSTEM_PROMPT]"
+    f"{{% elif m.role == 'assistant' %}}{_CONTENT}{{{{ eos_token }}}}"
+    f"{{% else %}}[INST]{_CONTENT}[/INST]{{% endif %}}",
+    opening="",
+)
 _GLM = _turns(
     start="[gMASK]<sop>",
     turn="<|{{ m.role }}|>{{ '</think>' + m.content | trim if m.role == 'assistant' else m.content }}",
@@ -169,6 +185,8 @@ _GRANITE = _with_headers("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|
 _FAMILIES = (
     ("gpt-oss", {"<|start|>", "<|channel|>", "<|return|>"}, _HARMONY),
     ("Gemma 4", {"<|turn>", "<|think|>"}, _GEMMA4),
+    ("Gemma 3", {"<start_of_turn>", "<end_of_turn>"}, _GEMMA3),
+    ("Mistral 3", {"[SYSTEM_PROMPT]", "[INST]", "<SPECIAL_999>"}, _MISTRAL),  # the last marks Tekken
     ("GLM-4.7", {"[gMASK]", "<|observation|>", "<think>"}, _GLM),
     ("Qwen 3", {"<|im_start|>", "<think>"}, _QWEN3),
     ("Llama 4", {"<|header_start|>", "<|eot|>"}, _LLAMA4),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import takewhile
 
-from pipe.text.parsing.answer_formats import ToolFormat
+from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
 from pipe.text.parsing.tools import Json, fill, write_calls
 
 # From messages and tools to a prompt, which is empty if the template refuses them.
@@ -155,6 +155,17 @@ def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
         else:
             adapted.append(turn | {"role": "user"} if turn["role"] == "system" else turn)
     return adapted
+
+
+def with_reasoning_in_content(message: Json, reasoning: ReasoningFormat) -> Json:
+    """Returns a message with any reasoning at the start of its content, as the model wrote it."""
+    thought = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+    content = message.get("content") or ""
+    if message["role"] != "assistant" or not thought or not isinstance(content, str):
+        return message
+    if not content.lstrip().startswith(reasoning.opening):
+        content = f"{reasoning.opening}{thought}{reasoning.closing}{content}"
+    return message | dict.fromkeys(REASONING_FIELDS) | {"content": content}
 
 
 def insists_on_alternation(trial: Trial) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pipe.errors import InputError
 from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate, usual_template
 from pipe.text.chat.continuation import OpenTurn, continue_turn, without_reasoning
+from pipe.text.chat.efforts import known_effort
 from pipe.text.chat.history import (
     PROBE,
     QUESTION,
@@ -23,6 +24,7 @@ from pipe.text.chat.history import (
     keeps_every_system_message,
     with_alternating_roles,
     with_one_system_message,
+    with_reasoning_in_content,
 )
 from pipe.text.chat.sandbox import MAX_MEMORY_BYTES, SandboxedTemplate, TemplateFault
 from pipe.text.chat.shield import Shield
@@ -48,6 +50,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which te
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _FALLBACK = "chatml"
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_TAG = re.compile(r"[<[].*[]>]|\uff5c.+\uff5c", re.DOTALL)  # DeepSeek's DSML token has only its wide bars
 _TELLING_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
 
 
@@ -195,6 +198,8 @@ class ChatTemplate(ABC):
         return text
 
     def _adapted(self, turns: list[Json], tools: Sequence[Json], variables: Json, opens: bool) -> str:
+        if self.reasoning and self.reasoning.in_content:
+            turns = [with_reasoning_in_content(turn, self.reasoning) for turn in turns]
         if any(turn["role"] == "system" for turn in turns[1:]) and not self._keeps_every_system_message:
             turns = with_one_system_message(turns)
         if tools or any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns):
@@ -225,7 +230,9 @@ class ChatTemplate(ABC):
             variables.setdefault(self._switch or THINKING_SWITCHES[0], thinking)
         if thinking is False and not self._switch:
             effort = effort or "low"  # the least that gpt-oss knows
-        return thinking, {"reasoning_effort": effort} | variables if effort else variables
+        if effort:
+            variables.setdefault("reasoning_effort", known_effort(effort, self.source))
+        return thinking, variables
 
     @cached_property
     def _switch(self) -> str | None:
@@ -277,7 +284,7 @@ class ChatTemplate(ABC):
         tags = {
             token: text
             for token, text in self._tokenizer.user_defined.items()
-            if text[0] in "<[" and text[-1] in ">]" and (text in self.source or "|" in text)
+            if _TAG.fullmatch(text) and (text in self.source or "|" in text)
         }
         return SpecialTokens(self._tokenizer.control | tags)
 

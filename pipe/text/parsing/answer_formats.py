@@ -21,6 +21,7 @@ class ReasoningFormat:
     framing: tuple[str, ...] = ()
     answer_opening: str = ""  # where the answer after it has markers too
     answer_closing: str = ""
+    in_content: bool = False  # the templates read no field for past reasoning, but the model expects it
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,15 @@ TOOL_FORMATS = (
         tuple(f"{tag}<function=NAME>\nARGUMENTS</function>\n</tool_call>" for tag in ("<tool_call>\n", "")),
         separator="\n",
         argument="<parameter=KEY>\nVALUE\n</parameter>\n",
+    ),
+    ToolFormat(
+        "minimax-m2",
+        ("<minimax:tool_call>",),
+        ('<invoke name="NAME">\nARGUMENTS</invoke>',),
+        openings=("\n<minimax:tool_call>\n",),
+        separator="\n",
+        closing="\n</minimax:tool_call>",
+        argument='<parameter name="KEY">VALUE</parameter>\n',
     ),
     HERMES,
     ToolFormat(
@@ -236,7 +246,7 @@ REASONING_FORMATS = (
         answer_closing="</response>",
     ),
     ReasoningFormat("Here is my thought process:", "Here is my thought process:", "Here is my response:"),
-    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),
+    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]", in_content=True),
     ReasoningFormat("think>", "<think>", "</think>"),
 )
 

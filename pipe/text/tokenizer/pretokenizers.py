@@ -140,4 +140,5 @@ LANDMARKS = (
     ("gpt-4o", ("<|return|>", 200002)),
     ("qwen2", ("<|im_end|>", 151645)),
     ("qwen35", ("<|im_end|>", 248046)),
+    ("tekken", ("[AVAILABLE_TOOLS]", 5)),
 )

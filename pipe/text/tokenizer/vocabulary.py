@@ -37,6 +37,7 @@ _STOP_SPELLINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<EOT>", "_<EOT>", "[EOT]"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 )
+_GEMMA_TURN_ENDS = {"<end_of_turn>", "<turn|>"}  # where these are, </s> is the HTML tag
 _GLM_STOPS = {"<|user|>", "<|observation|>"}
 
 # Fill-in-the-middle markers: the keys that declare one, then its spellings where none does.
@@ -142,7 +143,9 @@ class Vocabulary:
 
     def _assign_roles(self) -> frozenset[int]:
         """Corrects the kinds of well-known markers, and returns the tokens that end generation."""
-        stops = set(self._mark(Kind.CONTROL, _STOP_SPELLINGS))
+        known = self.ids.keys()
+        html = {"</s>"} if known & _GEMMA_TURN_ENDS else set()
+        stops = set(self._mark(Kind.CONTROL, set(_STOP_SPELLINGS) - html))
         declared = (self.eos, self._declared("eot"), self._declared("eom"), *self._listed("eos_token_ids"))
         stops.update(token for token in declared if token is not None)
         for roles, spellings in _INFILL_SECTIONS.items():
@@ -151,7 +154,6 @@ class Vocabulary:
             stops.update(self._infill_marker(roles, spellings))
         self._mark(Kind.USER_DEFINED, _ALWAYS_SHOWN)
 
-        known = self.ids.keys()
         if known & {"<|call|>", "<|calls|>"} and known & {"<|return|>", "<|flush|>"}:
             # In harmony and its relatives, <|end|> closes one message of a longer answer.
             stops.difference_update(self._mark(Kind.USER_DEFINED, ["<|end|>"]))
@@ -159,8 +161,7 @@ class Vocabulary:
             # GLM has no end of turn: it stops by opening the next speaker's.
             stops.update(self._mark(Kind.CONTROL, _GLM_STOPS))
         if "<|tool_response>" in known:
-            # Gemma 4's </s> is the HTML tag.
-            stops.difference_update(self._mark(Kind.NORMAL, ["</s>"]))
+            self._mark(Kind.NORMAL, html)
             self._mark(Kind.USER_DEFINED, _GEMMA4_SHOWN)
             self._mark(Kind.BYTE, [f"<0x{byte:02X}>" for byte in range(256)])  # plain text in Ollama's files
         return frozenset(stops)

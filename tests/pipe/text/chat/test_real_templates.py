@@ -10,6 +10,7 @@ from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.text.chat.template import load_chat_template
 from pipe.text.grammar.grammars import AllowedCalls
+from pipe.text.parsing.tools import write_calls
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.answers import CALLS, SCHEMA, TOOLS, Grammars, as_openai, decoded, parse
 from tests.support.llama_cpp_source import on_request
@@ -18,6 +19,7 @@ REAL_FORMATS = {
     "Bielik-11B-v3.0-Instruct": "hermes",
     "GLM-4.6": "bailing",
     "GLM-4.7-Flash": "glm4.7",
+    "MiniMax-M2": "minimax-m2",
     "Mistral-Small-3.2-24B-Instruct-2506": "mistral-id",
     "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "hermes",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
@@ -95,6 +97,7 @@ FAMILIES = {
     "GLM-4.7-Flash": ("glm4.7", True),
     "Kimi-K2-Instruct": ("kimi-k2", False),
     "Kimi-K2-Thinking": ("kimi-k2", True),
+    "MiniMax-M2": ("minimax-m2", True),
     "Qwen-QwQ-32B": ("hermes", False),
     "Qwen-Qwen2.5-7B-Instruct": ("hermes", False),
     "Qwen-Qwen3-0.6B": ("hermes", True),
@@ -103,11 +106,14 @@ FAMILIES = {
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ("deepseek-r1", False),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-r1", False),
     "deepseek-ai-DeepSeek-V3.1": ("deepseek", False),
+    "deepseek-ai-DeepSeek-V4": ("deepseek-dsml", True),
+    "deepseek-ai-DeepSeek-V4-Flash-0731": ("deepseek-dsml", True),
     "google-gemma-4-31B-it": ("gemma4", True),
     "ibm-granite-granite-3.3-2B-Instruct": ("granite", False),
     "ibm-granite-granite-4.0": ("hermes", False),
     "ibm-granite-granite-4.1": ("hermes", False),
     "llama-cpp-deepseek-r1": ("deepseek-r1", False),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral", True),
     "moonshotai-Kimi-K2": ("kimi-k2", False),
     "openai-gpt-oss-120b": ("harmony", True),
 }
@@ -176,15 +182,60 @@ def test_a_turn_as_the_template_writes_it_is_read_and_may_be_forced(family, spm)
     differs = (place for place, pair in enumerate(zip(before, after, strict=False)) if len(set(pair)) > 1)
     shared = before[: next(differs, len(before))]
     shared = re.sub("<[^>]*$", "", shared)  # the start of two different tags
-    stop = r"<\|(im_end|call|end_of_text|assistant)\|>|<\|tool_response>|<.end▁of▁sentence.>"
+    stop = r"<\|(im_end|call|end_of_text|assistant)\|>|<\|tool_response>|<.end▁of▁sentence.>|\[e~\[|</s>"
     answer = re.split(stop, after[len(shared) :])[0]
     begun = reasoning.opening if reasoning and shared.rstrip().endswith(reasoning.opening) else ""
     thought, content, read = parse(answer, reasoning, form, begun=begun)
     assert (thought, content.strip(), decoded(read)) == ("THOUGHT" * shows_reasoning, "", calls)
-    if "deepseek" not in form.name:  # ▁ is a space here
+    if "▁" not in answer:  # ▁ is a space here
         grammars = Grammars(spm)
         forced = AllowedCalls(form, TOOLS, required=True, parallel=True)
         assert grammars.accepts(grammars.matcher(None, forced, reasoning), begun + answer.strip())
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("MiniMax-M2", "ai\n<think>\n", "ai\n<think>\n\n</think>\n\n"),
+        ("deepseek-ai-DeepSeek-V4", "Assistant\uff5c><think>", "Assistant\uff5c></think>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[/INST]", "[/INST][THINK][/THINK]"),
+    ],
+)
+def test_thinking_is_on_unless_it_is_switched_off(template_named, name, on, off):
+    with closing(template_named(name)) as template:
+        thinking, plain = (template.prompt([QUESTION], thinking=wanted) for wanted in (None, False))
+    assert thinking.text.endswith(on) and plain.text.endswith(off)
+    reasoning = template.reasoning
+    answer = f"{'' if thinking.answer else reasoning.opening}Hm{reasoning.closing}Yes"
+    assert parse(answer, reasoning, begun=thinking.answer) == ("Hm", "Yes", [])
+    assert parse("Yes", reasoning, begun=plain.answer) == ("", "Yes", [])
+
+
+def test_mistrals_past_reasoning_is_written_as_its_template_writes_a_thinking_block(template_named):
+    blocks = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Yes"}]
+    with closing(template_named("mistralai-Ministral-3-14B-Reasoning-2512")) as template:
+        expected = template.render([QUESTION, {"role": "assistant", "content": blocks}, QUESTION])
+        for content in ("Yes", "[THINK]Hm[/THINK]Yes"):
+            turn = {"role": "assistant", "content": content, "reasoning_content": "Hm"}
+            assert template.prompt([QUESTION, turn, QUESTION]).text == expected
+
+
+@pytest.mark.parametrize("kind", [3, 4], ids=["control", "user-defined"])
+def test_deepseeks_token_within_tags_makes_calls_but_not_in_a_users_text(
+    llama_cpp_models, make_checkpoint, spm_fields, kind
+):
+    added = {"tokens": ["\uff5cDSML\uff5c"], "scores": [0.0], "token_type": [kind]}
+    fields = spm_fields | {name: spm_fields[name] + values for name, values in added.items()}
+    source = (llama_cpp_models / "templates" / "deepseek-ai-DeepSeek-V4.jinja").read_text()
+    tokenizer = load_tokenizer(checkpoint := make_checkpoint(source, **fields))
+    with closing(load_chat_template(checkpoint, tokenizer)) as template:
+        calls = write_calls(template.tool_format, as_openai(CALLS))
+        assert tokenizer.size - 1 not in template.encode([{"role": "user", "content": calls}])
+    grammars = Grammars(tokenizer)
+    assert tokenizer.size - 1 in grammars.compiler.encode(calls)
+    for required in (True, False):
+        matcher = grammars.matcher(None, AllowedCalls(template.tool_format, TOOLS, required, True))
+        assert grammars.accepts(matcher, calls) and not grammars.accepts(matcher, calls.replace("2]", "8]"))
 
 
 def test_a_raw_answer_with_channels_can_come_back(template_named):

@@ -12,6 +12,7 @@ MARKERS = {
     "google-gemma-4-31B-it": "<|turn> <turn|> <|think|>",
     "GLM-4.7-Flash": "[gMASK] <sop> <|user|> <|observation|> <think>",
     "Qwen-Qwen3-0.6B": "<|im_start|> <|im_end|> <think>",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "[INST] [SYSTEM_PROMPT] <SPECIAL_999>",
     "ibm-granite-granite-3.3-2B-Instruct": "<|start_of_role|> <|end_of_role|> <|end_of_text|>",
     "meta-llama-Llama-3.1-8B-Instruct": "<|start_header_id|> <|end_header_id|> <|eot_id|>",
 }
@@ -34,7 +35,12 @@ def usual(make_checkpoint):
 
 def rendered(source, chat, **variables):
     prompts, _ = render_jinja_template(
-        [chat], chat_template=source, add_generation_prompt=True, bos_token="<s>", **variables
+        [chat],
+        chat_template=source,
+        add_generation_prompt=True,
+        bos_token="<s>",
+        eos_token="</s>",
+        **variables,
     )
     return prompts[0]
 
@@ -43,13 +49,20 @@ def rendered(source, chat, **variables):
 def test_a_plain_chat_is_written_as_by_the_familys_template(usual, llama_cpp_models, name):
     _, ours = usual(MARKERS[name])
     theirs = (llama_cpp_models / "templates" / f"{name}.jinja").read_text()
-    adds_system_message = "granite" in name or "Llama" in name
+    adds_system_message = any(family in name for family in ("granite", "Llama", "Ministral"))
     for chat in [CHAT] if adds_system_message else [CHAT, CHAT[1:]]:
         for thinks in (True, False):
             expected = rendered(theirs, chat, enable_thinking=thinks).replace(LLAMA_DATES, "")
             assert rendered(ours, chat, enable_thinking=thinks) == expected
     if not adds_system_message:
         assert find_reasoning_format(ours) is find_reasoning_format(theirs)
+
+
+def test_gemma3_has_gemma2s_turns_and_a_system_message_within_the_first(usual, llama_cpp_models):
+    _, ours = usual("<start_of_turn> <end_of_turn>")
+    theirs = (llama_cpp_models / "templates" / "google-gemma-2-2b-it.jinja").read_text()
+    assert rendered(ours, CHAT[1:]) == rendered(theirs, CHAT[1:])
+    assert rendered(ours, CHAT) == rendered(theirs, CHAT[1:]).replace("One?", "Be brief.\n\nOne?")
 
 
 def test_llama4(usual):

@@ -162,6 +162,9 @@ def test_stop_tokens(tiny):
     assert tiny({"<|user|>": CONTROL}).stop_tokens == set()
     gemma = tiny({"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED, "</s>": USER_DEFINED})
     assert gemma.stop_tokens == {6, 7}
+    gemma3 = tiny({"<end_of_turn>": USER_DEFINED, "<eos>": CONTROL, "</s>": USER_DEFINED})
+    assert (gemma3.stop_tokens, gemma3.encode("</s>"), gemma3.decode([8])) == ({6, 7}, [8], "</s>")
+    assert tiny({"]~b]": CONTROL, "[e~[": CONTROL, "</minimax:tool_call>": USER_DEFINED}).stop_tokens == {7}
 
 
 def test_llama4_and_listed_stop_tokens(tiny):
