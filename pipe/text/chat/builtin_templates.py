@@ -186,9 +186,9 @@ _FAMILIES = (
     ("gpt-oss", {"<|start|>", "<|channel|>", "<|return|>"}, _HARMONY),
     ("Gemma 4", {"<|turn>", "<|think|>"}, _GEMMA4),
     ("Gemma 3", {"<start_of_turn>", "<end_of_turn>"}, _GEMMA3),
-    ("Mistral 3", {"[SYSTEM_PROMPT]", "[INST]", "<SPECIAL_999>"}, _MISTRAL),  # the last marks Tekken
     ("GLM-4.7", {"[gMASK]", "<|observation|>", "<think>"}, _GLM),
     ("Qwen 3", {"<|im_start|>", "<think>"}, _QWEN3),
+    ("Mistral 3", {"[SYSTEM_PROMPT]", "[INST]", "<SPECIAL_999>"}, _MISTRAL),  # the last marks Tekken
     ("Llama 4", {"<|header_start|>", "<|eot|>"}, _LLAMA4),
     ("Granite", {"<|start_of_role|>", "<|end_of_text|>"}, _GRANITE),
     ("Llama 3", {"<|start_header_id|>", "<|eot_id|>"}, _LLAMA3),

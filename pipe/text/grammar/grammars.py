@@ -168,10 +168,14 @@ class _CallWriter:
             self.triggers.append(f"{self._loose(heads)} {ahead}")
 
     def at_once(self) -> str:
-        openings = self._lark.rule(
-            f"{self._spelled(text)} {GAP}" if text else '""' for text in self._form.openings
-        )
+        openings = self._lark.rule(self._opening(text) if text else '""' for text in self._form.openings)
         return f"{openings} {self._call} {self._ending}"
+
+    def _opening(self, example: str) -> str:
+        if not example[0].isspace():
+            return f"{self._spelled(example)} {GAP}"
+        # As a lexeme of its own, the gap would lose to the one that starts the reasoning.
+        return f"{self._lark.lexeme(f'{GAP} {literal(example.strip())}')} {GAP}"
 
     def ending(self, thought: str) -> str:
         """Returns the rule of calls that end this reasoning."""

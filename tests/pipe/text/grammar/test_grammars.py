@@ -27,6 +27,7 @@ TEMPLATES = {
     "GLM-4.7-Flash": "glm4.7",
     "GLM-4.6": "bailing",
     "inclusionai-ling-3.0-flash": "bailing",
+    "MiniMax-M2": "minimax-m2",
     "Qwen3.5-4B": "qwen3-coder",
     "Qwen3-Coder": "qwen3-coder",
     "Qwen-Qwen3-0.6B": "hermes",
@@ -47,7 +48,8 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V4": "deepseek-dsml",
 }
 _END_OF_TURN = re.compile(
-    r"(<\|(im_end|call|calls|eot_id|role_end|message_sep)\|>|<\|tool_response>|<.end▁of▁sentence.>|</s>)\s*\Z"
+    r"(<\|(im_end|call|calls|eot_id|role_end|message_sep)\|>|<\|tool_response>|<.end▁of▁sentence.>|</s>"
+    r"|\[e~\[)\s*\Z"
 )
 
 

@@ -167,6 +167,12 @@ def test_stop_tokens(tiny):
     assert tiny({"]~b]": CONTROL, "[e~[": CONTROL, "</minimax:tool_call>": USER_DEFINED}).stop_tokens == {7}
 
 
+def test_tekken_is_recognized_where_ollama_names_no_pre_tokenizer(make_checkpoint, caplog):
+    tokens = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "a", "B", "aB"]
+    checkpoint = make_checkpoint(model="gpt2", pre="default", tokens=tokens, merges=["a B"], bos_token_id=1)
+    assert load_tokenizer(checkpoint).encode("aB", add_bos=True) == [1, 6, 7] and not caplog.text
+
+
 def test_llama4_and_listed_stop_tokens(tiny):
     assert tiny({"<|eom|>": CONTROL, "<|eot|>": CONTROL, "<|header_end|>": CONTROL}).stop_tokens == {6, 7}
     assert tiny(eos_token_id=0, eos_token_ids=[0, 2, 99]).stop_tokens == {0, 2}
