@@ -162,6 +162,15 @@ def test_stop_tokens(tiny):
     assert tiny({"<|user|>": CONTROL}).stop_tokens == set()
     gemma = tiny({"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED, "</s>": USER_DEFINED})
     assert gemma.stop_tokens == {6, 7}
+    gemma3 = tiny({"<end_of_turn>": USER_DEFINED, "<eos>": CONTROL, "</s>": USER_DEFINED})
+    assert (gemma3.stop_tokens, gemma3.encode("</s>"), gemma3.decode([8])) == ({6, 7}, [8], "</s>")
+    assert tiny({"]~b]": CONTROL, "[e~[": CONTROL, "</minimax:tool_call>": USER_DEFINED}).stop_tokens == {7}
+
+
+def test_tekken_is_recognized_where_ollama_names_no_pre_tokenizer(make_checkpoint, caplog):
+    tokens = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "a", "B", "aB"]
+    checkpoint = make_checkpoint(model="gpt2", pre="default", tokens=tokens, merges=["a B"], bos_token_id=1)
+    assert load_tokenizer(checkpoint).encode("aB", add_bos=True) == [1, 6, 7] and not caplog.text
 
 
 def test_llama4_and_listed_stop_tokens(tiny):
