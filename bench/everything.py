@@ -21,10 +21,14 @@ FILES = {
     "q5": ("granite-Q5_K_M.gguf", "{llama}/llama-quantize {f16} {q5} Q5_K_M"),
     "ling": ("ling-shaped.gguf", "{python} -m bench.ling_shaped {ling}"),
     "dense": ("8b-shaped.gguf", "{python} -m bench.shaped llama3-8b {dense}"),
+    "qwen": ("qwen3.8-short.gguf", "{python} -m bench.shaped qwen3.8-flash-next {qwen} --short"),
+    "glm": ("glm-5.3-short.gguf", "{python} -m bench.shaped glm-5.3-flash {glm} --short"),
+    "deepseek": ("deepseek-v4-short.gguf", "{python} -m bench.shaped deepseek-v4-flash {deepseek} --short"),
 }
 # Modules of bench, with their arguments.
 BENCHMARKS = {
     "speed": "{q4} {ling} {dense} --llama-cpp {llama} {ik} --plot {folder}/speed.png",
+    "depth": "{qwen} {glm} {deepseek} --llama-cpp {llama}",
     "accuracy": "{smol} {q4} {q5} {q8} --llama-cpp {llama} --texts 2",
     "accuracy:ling": "{ling} --llama-cpp {llama} --texts 1",
     "perplexity": "{smol} {q4} {q8} --llama-cpp {llama}",
@@ -61,7 +65,7 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the model files (15 GB) and the results")
+    parser.add_argument("folder", type=Path, help="for the model files (22 GB) and the results")
     parser.add_argument("--llama-cpp", required=True, type=Path, help="the folder of its programs")
     parser.add_argument("--ik", type=Path, help="the folder that holds ik_llama.cpp's llama-bench")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))

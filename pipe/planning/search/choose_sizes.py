@@ -93,8 +93,7 @@ def _may_hold_all(placement: Placement) -> bool:
 
 def _might_hold_all(placement: Placement) -> bool:
     """Returns false where the experts' bytes alone rule out holding them all, which spares a search."""
-    gpus = {site.place: site.device_bytes for site in placement.sites if site.gpu}
-    room = sum(gpus.values()) + sum(map(placement.machine.budget, placement.hosts))
+    room = _vram_bytes(placement) + sum(map(placement.machine.budget, placement.hosts))
     pages_anyway = placement.machine.settings.expert_cache is not None
     return _may_hold_all(placement) and (pages_anyway or placement.catalog.all_experts.bytes <= room)
 
@@ -133,6 +132,8 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
     chunks = (asked,) if asked else _CHUNKS
     generous, last_resorts = _states(placement, _COMFORTABLE)[:-1], _states(placement, _CRAMPED)[-1:]
     for state in _states(placement, ladder):
+        if state in generous and _crowds_gpus(placement, state):
+            continue
         if placement.has_gpus and state not in last_resorts:
             modest = Sizes(*state, asked or _SHORT_CHUNK, rows_on_demand=True)
             if gpu_excess(placement.plan(modest, paging=True)):
@@ -147,6 +148,17 @@ def _paging(placement: Placement, ladder: tuple[State, ...]) -> Iterator[Fit]:
                 buffers <= _MOST_FOR_BUFFERS and _spares_gpus(plan)
             ):
                 yield Fit(sizes, plan)
+
+
+def _crowds_gpus(placement: Placement, state: State) -> bool:
+    """Says whether the recurrent state of many sequences would take too much of the VRAM from experts."""
+    _, parallel, snapshots = state
+    size = 4 * (parallel + snapshots) * sum(each.floats for each in placement.catalog.whole.states)
+    return placement.has_gpus and size > _MOST_FOR_STATE * _vram_bytes(placement)
+
+
+def _vram_bytes(placement: Placement) -> int:
+    return sum({site.place: site.device_bytes for site in placement.sites if site.gpu}.values())
 
 
 def _shares_of_room(plan: Plan) -> tuple[float, float]:

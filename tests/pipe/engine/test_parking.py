@@ -31,6 +31,7 @@ from tests.support.modelled_stages import (
     modelled_plan,
     text,
 )
+from tests.support.models.tiny_flash import FLASH_KINDS
 from tests.support.pipelines import PROMPT, answer, start
 
 ONE_FITS = {"context": 512, "parallel": 1}
@@ -189,7 +190,7 @@ def files_in(folder):
     return sorted(folder.glob("conversations/*/*"))
 
 
-@pytest.mark.parametrize("kind", ["full", "windowed", "recurrent"])
+@pytest.mark.parametrize("kind", ["full", "windowed", "recurrent", *FLASH_KINDS])
 @pytest.mark.parametrize("settings", [{}, {"key_type": "q8_0", "experts": "pool"}], ids=str)
 def test_state_comes_back_from_ram_and_disk_with_the_same_bits(models, kind, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(prefix_cache, "LEAST_FOR_A_TAIL", 200)

@@ -14,6 +14,7 @@ from pipe.protocol.messages import BatchSkipped, encode
 from pipe.protocol.request import Request
 from pipe.settings.sampling import SamplingParams
 from tests.support.constraints import Spelling
+from tests.support.models.tiny_flash import FLASH_KINDS
 from tests.support.pipelines import PROMPT, answer, start
 
 REQUEST = {
@@ -36,12 +37,19 @@ class Links:
 
 
 @pytest.fixture
-def new_links(moe):
+def kind():
+    return "full"
+
+
+@pytest.fixture
+def new_links(models, kind):
     with ExitStack() as running:
 
         def make(stages):
             with mock.patch.object(local, "Coordinator", Links):
-                return running.enter_context(start(moe, stages, micro_batch=16, context=256)).arguments
+                return running.enter_context(
+                    start(models[kind], stages, micro_batch=16, context=256)
+                ).arguments
 
         yield make
 
@@ -57,6 +65,7 @@ def coordinator(new_links, breaks):
         yield running
 
 
+@pytest.mark.parametrize("kind", ["full", *FLASH_KINDS])
 def test_streams_carry_on_with_no_token_lost_or_repeated(coordinator, new_links, breaks):
     expected, events, seen = answer(coordinator, **REQUEST), queue.SimpleQueue(), []
 

@@ -5,12 +5,13 @@ import pytest
 
 from pipe.settings.sampling import SamplingParams
 from tests.support.models.bailing import bailing_logits
+from tests.support.models.tiny_flash import FLASH_KINDS
 from tests.support.pipelines import PROMPT, answer, answer_all, start
 
 SETTINGS = {"sampling": SamplingParams(seed=1), "logprobs": 3, "max_tokens": 12}
 
 
-@pytest.fixture(params=["full", "windowed", "recurrent"])
+@pytest.fixture(params=["full", "windowed", "recurrent", *FLASH_KINDS])
 def model(request, models):
     return models[request.param]
 

@@ -14,6 +14,8 @@ from bench.support.logits import Evaluator, exact_backend, kl_divergence, log_so
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
 from pipe.models.registry import ARCHITECTURES, load_model
+from pipe.program.rewrites import with_paging
+from pipe.settings.overrides import parse_overrides
 from pipe.settings.sampling import SamplingParams
 from tests.support.models.architectures import CASES, CONVERTIBLE, TOKENS, expected_logits, random_model
 from tests.support.models.converted import FUSED, from_llama_cpp
@@ -311,3 +313,62 @@ def test_weights_that_were_rotated_for_another_runtime_are_refused(converted):
     checkpoint = converted("qwen3")
     with pytest.raises(InputError, match="Prism's rotated weights"):
         load_model(replace(checkpoint, metadata={**checkpoint.metadata, "prism.hadamard.version": 1}))
+
+
+def test_one_embedding_table_may_stay_in_the_file_beside_another(converted):
+    model = load_model(converted("gemma4-e2b"))
+
+    def on_demand(program, capacity):
+        program = with_paging(program, (), rows_on_demand=True)
+        assert len(program.lookups_on_demand) == 1
+        return CpuBackend(program, capacity)
+
+    assert (
+        Evaluator(model, on_demand, len(TOKENS)).logits(TOKENS, 9).tobytes() == cpu_logits(model, 9).tobytes()
+    )
+
+
+@pytest.mark.parametrize("case", ["qwen4exp", "glm5-next", "deepseek4"])
+def test_the_indexers_of_the_cases_really_drop_positions(converted, case):
+    model = load_model(with_keys(converted(case), {"attention.indexer.top_k": 72}))
+    logits = Evaluator(model, exact_backend, len(TOKENS)).logits(TOKENS, len(TOKENS))
+    errors = np.abs(logits - expected_logits(case)).max(1)
+    assert errors[:14].max() < 1e-4 and np.median(errors[20:]) > 0.01
+
+
+def test_sparse_attention_that_a_converter_left_out_is_refused_with_its_remedy(converted):
+    dense = with_keys(converted("qwen4exp"), {"attention.compress_ratios": [0] * 4})
+    with pytest.raises(InputError, match=r"left out the sparse attention.*0 for layer 1") as refusal:
+        load_model(dense)
+    remedy = parse_overrides([str(refusal.value).rpartition("--override-kv ")[2]])
+    assert_equals_transformers(dense.overridden(remedy), "qwen4exp", cut=False)
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "cause"),
+    [
+        (
+            "qwen4exp",
+            {"ple.head_offsets": [0, 0, 0, 1 << 40]},
+            "rows that per_layer_token_embd.weight does not",
+        ),
+        ("qwen4exp", {"ple.layers": None}, "no use for, such as '.*(ple|per_layer)"),
+        ("qwen4exp", {"attention.indexer.top_k": 13}, "top_k is 13, which is not whole groups of 4"),
+        ("glm5-next", {"attention.indexer.types": [True, False, True]}, "selection that no layer has made"),
+        ("glm5-next", {"attention.indexer.kpool_select_tail": False}, "kpool_select_tail is false"),
+        ("deepseek4", {"attention.compress_ratios": [0, 0, 0]}, "no use for, such as 'blk.1.*compressor"),
+        ("deepseek4", {"hash_layer_count": 3}, "lacks the tensor blk.2.ffn_gate_tid2eid"),
+    ],
+)
+def test_keys_that_contradict_a_sparse_model_are_named(converted, case, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        load_model(with_keys(converted(case), keys))
+
+
+def test_deepseek4_may_declare_a_prediction_layer_that_it_lacks(converted):
+    assert load_model(with_keys(converted("deepseek4"), {"nextn_predict_layers": 1})).layer_count == 3
+
+
+def test_a_selection_crosses_only_the_cuts_that_need_it(converted):
+    model = load_model(converted("glm5-next"))
+    assert [model.widths_before(layer) for layer in (1, 2, 3)] == [(256,), (256, 4), (256,)]

@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 
 from bench.support.models.configured import configured_shape
-from bench.support.models.random_files import write_shaped
+from bench.support.models.flash_shaped import flash_model_shape
+from bench.support.models.random_files import header_only, write_shaped
+from pipe.backends.registry import footprint
 from pipe.formats.gguf.reader import open_gguf
+from pipe.models.registry import load_model
 from pipe.planning.planner import make_plan
+from pipe.program.batch import Capacity
 from pipe.settings import Settings
 from tests.support.hardware import GIB, host
 
@@ -33,6 +37,33 @@ def test_large_moe_models_find_a_home_beside_a_small_gpu(tmp_path, name, billion
     plan = make_plan(checkpoint, Settings(context=8192), [host(14 * GIB, ram=32 * GIB)])
     assert (plan.fits, plan.stages[0].device) == (True, "cuda:0")
     assert "mixed" in plan.experts and plan.cache_on(0).filled == (home == "pool")
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "fits_beside_two"),
+    [("qwen3.8-flash-next", 177, True), ("glm-5.3-flash", 313, False), ("deepseek-v4-flash", 284, False)],
+)
+def test_the_flash_models_run_on_two_large_gpus_or_a_small_one(tmp_path, name, billions, fits_beside_two):
+    write_shaped(
+        path := tmp_path / "model.gguf", replace(flash_model_shape(name), vocabulary=None), sparse=True
+    )
+    checkpoint = open_gguf(path)
+    assert round(sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()) / 1e9) == billions
+    large = make_plan(checkpoint, Settings(), [host(24 * GIB, 24 * GIB, ram=64 * GIB)])
+    assert large.fits and [stage.device for stage in large.stages] == ["cuda:0", "cuda:1"]
+    assert (large.cache_on(0).share == 1) == fits_beside_two
+    small = make_plan(checkpoint, Settings(), [host(12 * GIB, ram=32 * GIB)])
+    assert small.fits and small.cache_on(0).share < 1 and small.context >= 32_768
+    assert small.stages[0].memory.kv < 12 * GIB / 5  # recurrent state leaves the VRAM to experts
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "torch"])
+def test_the_table_of_ngrams_takes_no_memory(backend):
+    footprints = []
+    for rows in (100, 20_000_000):
+        model = load_model(header_only(flash_model_shape("qwen3.8-flash-next", short=True, ngram_rows=rows)))
+        footprints.append(footprint(backend, model.record(range(4)), Capacity(512, 1, 256)))
+    assert footprints[0] == footprints[1]
 
 
 def test_a_stage_of_sharing_layers_keeps_two_caches(tmp_path):

@@ -17,6 +17,7 @@ from pipe.settings.sampling import SamplingParams
 from pipe.worker.stage import Stage
 from tests.support.constraints import Fickle
 from tests.support.models.random_weights import random_moe
+from tests.support.models.tiny_flash import FLASH_KINDS
 from tests.support.pipelines import PROMPT, answer, start
 
 # Few tokens are in the running, so that n-gram drafts are often right and often wrong.
@@ -34,7 +35,7 @@ def eager(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("kind", ["full", "windowed", "recurrent"])
+@pytest.mark.parametrize("kind", ["full", "windowed", "recurrent", *FLASH_KINDS])
 @pytest.mark.parametrize(("stages", "experts"), [(1, "stage"), (3, "stage"), (2, "pool")])
 def test_drafts_from_the_context_change_no_bit(models, eager, kind, stages, experts):
     requests = [

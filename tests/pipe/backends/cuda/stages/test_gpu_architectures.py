@@ -37,7 +37,8 @@ def test_two_gpus_hold_a_whole_model(models, gpus, case):
     assert run(models, gpus, case) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe"])  # with biases, and with a dense MLP beside them
+# With biases, with a dense MLP beside them, and chosen by token id.
+@pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe", "deepseek4"])
 def test_experts_are_kept_streamed_and_pooled(models, gpus, case):
     assert run(models, gpus, case, resident=(3, 1), stream_from=3, **paged(models[case])) < TOLERANCE
 
@@ -57,6 +58,6 @@ def test_an_sdnq_folder_with_rotations_and_low_rank_parts(gpus, tmp_path):
         assert distance(coordinator, checkpoint, [PROMPT[:39]], 3) < 10 * TOLERANCE  # against torch; in int8
 
 
-@pytest.mark.parametrize("case", ["qwen35moe", "gpt-oss", "gemma4-moe"])
+@pytest.mark.parametrize("case", ["qwen35moe", "qwen4exp", "glm5-next", "deepseek4", "gpt-oss", "gemma4-moe"])
 def test_the_check_at_load_passes(models, driver, case):
     assert disagreements(driver, whole_program(models[case]), Capacity(1, 1, 1), STANDARD) == []
