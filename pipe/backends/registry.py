@@ -71,8 +71,8 @@ def _check_given_experts(program: Program) -> None:
             if len(wrong := np.argwhere((experts < 0) | (experts >= count))):
                 token, rank = wrong[0]
                 raise InputError(
-                    f"{op.table.path}: {op.table.name} gives token {token} the expert {experts[token, rank]}, "
-                    f"but there are only those from 0 to {count - 1}"
+                    f"{op.table.path}: {op.table.name} gives token {token} the expert "
+                    f"{experts[token, rank]}, but there are only those from 0 to {count - 1}"
                 )
 
 

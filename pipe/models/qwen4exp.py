@@ -27,7 +27,7 @@ class Qwen4Exp(Qwen35):
         if dense := [layer for layer in range(layers) if not (self.recurrent[layer] or self.ratios[layer])]:
             raise header.error(
                 f"its converter left out the sparse attention: qwen4exp.{key} is 0 for layer {dense[0]}, so "
-                "long texts would come out wrong. Give the indexer_compress_ratio of the model's config.json, "
+                "long texts would come out wrong. Give the indexer_compress_ratio of its config.json, "
                 f"as in --override-kv qwen4exp.{key}=int:4"
             )
 

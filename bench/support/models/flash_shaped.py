@@ -15,7 +15,7 @@ _SINKHORN: Keys = {"hyper_connection.sinkhorn_iterations": 20, "hyper_connection
 
 @dataclass(frozen=True)
 class FlashSizes:
-    """These are the sizes that may be smaller than the real model's. Its widths are divided by `narrowing`."""
+    """These sizes may be smaller than the real model's. Its widths are divided by `narrowing`."""
 
     layers: int
     experts: int

@@ -51,7 +51,7 @@ def select_by_mean_keys(
 def select_by_weighted_keys(
     record: Recorder, layer: int, x: Value, narrow: Value, sizes: IndexerSizes, epsilon: float
 ) -> Value:
-    """Records GLM's indexer, which weighs both a group's keys and its heads. `narrow` is the query's latent."""
+    """Records GLM's indexer, which weighs a group's keys, and its heads. `narrow` is the query's latent."""
     name, (heads, dim, ratio, groups) = f"blk.{layer}.indexer", sizes
     widths = {f"{name}.attn_k": dim, f"{name}_compressor_gate": dim, f"{name}.proj": heads}
     keys, logits, weights = (record.linear(x, matrix, width) for matrix, width in widths.items())

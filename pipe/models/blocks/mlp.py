@@ -93,7 +93,8 @@ class Router:
         self.gating = header.count("expert_gating_func", 0, least=0) or default_gating
         if self.gating not in (SOFTMAX, SIGMOID, ROOT_SOFTPLUS):
             raise header.error(
-                f"expert_gating_func is {self.gating}. Supported: 1 (softmax), 2 (sigmoid), 4 (root of softplus)"
+                f"expert_gating_func is {self.gating}. "
+                "Supported: 1 (softmax), 2 (sigmoid), 4 (root of softplus)"
             )
         self.groups = max(header.count("expert_group_count", 1, least=0, most=max(count // 2, 1)), 1)
         self.groups_used = header.count("expert_group_used_count", most=self.groups) if self.groups > 1 else 1
