@@ -34,6 +34,7 @@ SAMPLE = {
     "matmul<Q6_K": (86,),
     "matmul<F16": (90,),
     "matmul<MXFP4": (120,),
+    "matmul<NVFP4": (120,),
     "flash_attend<F16Tiles, F16Tiles, 128": (75, 120),
     "flash_attend<Q8Tiles, Q8Tiles": (86,),
     "flash_attend<F16Tiles, F16Tiles, 576": (90,),
@@ -43,7 +44,7 @@ MIXED_KV = [
     for types in ({"key_type": "q8_0"}, {"value_type": "q8_0"})
 ]
 SAMPLED_FILES = ("gemv.cu", "attention.cu", "matmul.cu", "flash_attention.cu")
-FLOAT_KERNELS = ("matmul<F32>", "matmul<F16>", "matmul<BF16>", "flash_attend<")
+FLOAT_KERNELS = ("matmul<F32>", "matmul<F16>", "matmul<BF16>", "matmul<F8_E4M3>", "flash_attend<")
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,8 @@ struct MXFP4 : Blocks<32, 17, 1> {
 struct NVFP4 : Blocks<64, 36, 1> {
     static constexpr Scaling kScaling = without_offsets(1);
     static DEVICE Piece read(const uint8_t* block, uint32_t piece) {
-        const Piece nibbles = levels<NVFP4>(sixteen(block + 4 + 16 * piece), 0);
+        const auto word = [=](int i) { return load<uint32_t>(block + 4 + 16 * piece + 4 * i); };
+        const Piece nibbles = levels<NVFP4>({word(0), word(1), word(2), word(3)}, 0);
         const uint4 low = nibbles.first.codes, high = nibbles.second.codes;
         const uint32_t scales = load<uint16_t>(block + 2 * piece);
         // As in llama.cpp, the NaN is 0.

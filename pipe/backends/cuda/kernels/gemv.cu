@@ -130,9 +130,10 @@ __global__ void __launch_bounds__(kThreads, 2)
                              static_cast<uint32_t>(width), threadIdx.x,  WARP};
         const uint8_t* starts[kRows];
         find_rows<Type, kRows>(starts, down, first_row, rows, width);
-        const float product = scale_at(scale, expert) * multiply<Type, kRows, 1>(starts, sweep);
+        const float product = multiply<Type, kRows, 1>(starts, sweep);
         const float share = weighs_input ? 1 : share_at(route, used, token, rank);
-        if (finishes) total += share * (product + bias_at(bias, expert * rows + row));
+        if (finishes)
+            total += share * (scale_at(scale, expert) * product + bias_at(bias, expert * rows + row));
     }
     const int first_warp = threadIdx.z * blockDim.y;
     if (finishes) partial[first_warp + threadIdx.y][own] = total;
