@@ -308,8 +308,10 @@ def _blocks_near(kind: QuantType, size: float) -> NDArray[np.uint8]:
 def _random_blocks(kind: QuantType) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """Returns blocks of random bytes, and the size of each one's weights.
 
-    Random bytes are valid blocks, of all sizes; so choosing among them needs no knowledge of the type.
+    Random bytes are valid blocks, of all sizes; so choosing among them needs little knowledge of the type.
     """
     draws = _BLOCK_DRAWS * (4 if kind.block_size == 1 else 1) // (4 if kind.block_size > 32 else 1)
     blocks = np.random.default_rng(kind.id).integers(0, 256, (draws, kind.block_bytes), np.uint8)
+    if kind.name == "NVFP4":  # its four scales would hardly ever be small together
+        blocks[:, :4] >>= np.arange(draws, dtype=np.uint8)[:, None] % 8
     return blocks, dequantize(torch.from_numpy(blocks), kind).square().mean(1).sqrt().numpy()
