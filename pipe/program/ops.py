@@ -60,7 +60,8 @@ class Mlp:
     @property
     def vectors(self) -> tuple[Tensor, ...]:
         """Returns the biases and scales."""
-        return tuple(tensor for tensor in parts(self, Tensor) if tensor not in self.weights)
+        projections = self.gate, self.up, self.down
+        return tuple(each for part in projections for each in (part.bias, part.scale) if each)
 
     @property
     def hidden_width(self) -> int:

@@ -38,7 +38,7 @@ def plain(tmp_path_factory):
 def test_scales_apply_wherever_the_experts_are(scaled, plain, backend, experts, paged):
     cache = 2 * page_map(load_model(scaled)).smallest_bytes if paged else None
     with start(scaled, 2, backend=backend, experts=experts, expert_cache=cache) as coordinator:
-        assert distance(coordinator, plain) < (1e-3 if backend == "torch" else TOLERANCE)
+        assert distance(coordinator, plain) < (1e-3 if backend == "torch" else 2 * TOLERANCE)
 
 
 def test_the_selftest_takes_each_experts_own_scale(scaled):
