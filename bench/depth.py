@@ -25,15 +25,21 @@ _WORKS = ("prefill", "decode")
 def pipe_speeds(coordinator: Coordinator, context: list[int], seed: int) -> tuple[float, float]:
     """Returns prefill and decode after a context, which the prefix cache holds from the first call on."""
     sampling = SamplingParams(temperature=100, top_p=1, min_p=0, seed=seed)  # greedy text would loop
+    generator = random.Random(seed)
+
+    def times(prompt: int, steps: int) -> list[float]:
+        tokens = context + generator.choices(range(coordinator.plan.vocab_size), k=prompt)
+        request = Request(prompt=tokens, max_tokens=steps + 1, sampling=sampling, speculate=False)
+        cached, started = coordinator.stats().cached_tokens, time.perf_counter()
+        moments = [token.time - started for token in coordinator.generate(request)]
+        if prompt and coordinator.stats().cached_tokens - cached != len(context):
+            raise SystemExit("the prefix cache did not hold just the context")
+        return moments
+
     if context:
-        list(coordinator.generate(Request(prompt=context, max_tokens=1)))
-    new = random.Random(seed).choices(range(coordinator.plan.vocab_size), k=PROMPT)
-    request = Request(prompt=context + new, max_tokens=STEPS + 1, sampling=sampling, speculate=False)
-    cached, started = coordinator.stats().cached_tokens, time.perf_counter()
-    first, *_, last = (token.time for token in coordinator.generate(request))
-    if coordinator.stats().cached_tokens - cached != len(context):
-        raise SystemExit("the prefix cache did not hold just the context")
-    return PROMPT / (first - started), STEPS / (last - first)
+        times(0, 0)
+    first, *_, last = times(1, STEPS)
+    return PROMPT / times(PROMPT, 0)[0], STEPS / (last - first)
 
 
 def compare(model: Path, folder: Path, depths: list[int], threads: int, rounds: int) -> Iterator[list[str]]:
@@ -42,18 +48,22 @@ def compare(model: Path, folder: Path, depths: list[int], threads: int, rounds: 
     with run_plan(make_plan(open_model(model), settings)) as coordinator:
         pipe_speeds(coordinator, [], seed=0)
         for depth in depths:
-            context = random.Random(-1).choices(range(coordinator.plan.vocab_size), k=depth)
+            context = random.Random(0).choices(range(coordinator.plan.vocab_size), k=depth)
             ours: list[tuple[float, float]] = []
-            theirs: dict[str, dict[str, list[float]]] = defaultdict(dict)
-            for flash in ("on", "off", None):
-                for _ in range(rounds):
-                    ours.append(pipe_speeds(coordinator, context, seed=depth + len(ours) + 2))
+            theirs: dict[str, dict[str, list[float]]] = {work: defaultdict(list) for work in _WORKS}
+            # Each call of llama-bench computes the context anew, so at depth one call takes all the rounds.
+            calls, repeats = (1, rounds) if depth else (rounds, 1)
+            flags = f"-t {threads} -p {PROMPT} -n {STEPS} -d {depth} -r {repeats} --repack 0,1 -lm none"
+            for flash in (*("on", "off") * calls, None):
+                for _ in range(repeats):
+                    ours.append(pipe_speeds(coordinator, context, seed=depth + len(ours) + 1))
                     note(f"{model.stem} at {depth}, pipe: {ours[-1][0]:.1f}, {ours[-1][1]:.1f}")
-                # In one call, llama-bench computes the context once for all of its tests.
-                flags = f"-t {threads} -p {PROMPT} -n {STEPS} -d {depth} -r {rounds} --repack 0,1 -fa {flash}"
-                for row in llama_cpp.bench_rows(folder, model, f"{flags} -lm none") if flash else ():
-                    setting = llama_cpp.setting_name(row["repack"], str(flash))
-                    theirs[work := _WORKS[not row["n_prompt"]]][setting] = row["samples_ts"]
+                for row in llama_cpp.bench_rows(folder, model, f"{flags} -fa {flash}") if flash else ():
+                    work, setting = (
+                        _WORKS[not row["n_prompt"]],
+                        llama_cpp.setting_name(row["repack"], str(flash)),
+                    )
+                    theirs[work][setting] += row["samples_ts"]
                     note(f"{model.stem} at {depth}, llama.cpp {setting}, {work}: {row['avg_ts']:.1f}")
             for work, speeds in zip(_WORKS, zip(*ours, strict=True), strict=True):
                 setting, best = max(theirs[work].items(), key=lambda entry: median(entry[1]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from bench.support.models.random_files import Keys, RandomTensor, Shape, matrix, norm
 from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
+from pipe.units import round_up
 
 _STREAMS, _CONTROL_TOKENS, _NGRAM_HEADS = 4, 64, 16
 _SINKHORN: Keys = {"hyper_connection.sinkhorn_iterations": 20, "hyper_connection.epsilon": 1e-6}
@@ -88,7 +89,7 @@ def qwen(sizes: FlashSizes) -> Shape:
     width, hidden = 2560 // sizes.narrowing, max(640 // sizes.narrowing, 32)
     heads, value_heads, key_heads = (max(count // sizes.narrowing, 2) for count in (24, 48, 16))
     wide, inner, mixed = _STREAMS * width, 128 * value_heads, 128 * (value_heads + 2 * key_heads)
-    row = max(width // _NGRAM_HEADS, 32)
+    row = round_up(width // _NGRAM_HEADS, 32)
     keys: Keys = {
         "context_length": 262_144,
         "embedding_length": width,

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.direct import block_bytes
+from pipe.formats.io.direct import DISK_BLOCK, block_bytes
 from pipe.program import ops
 from pipe.program.batch import BLOCK_TOKENS, Capacity
 from pipe.program.kv_types import GROUP_DIMS, row_bytes, sparse_row_bytes, stored_types
@@ -18,6 +18,7 @@ _SPAN_VALUES, _SPAN_BYTES = 256, 352
 # As in pipe/native/ops/attention.cpp and attention_tile.h.
 _SPLITS, _MOST_SPLIT_ROWS, _PART_BYTES = 16, 8, 16
 _SCORED_ROWS, _STRIDE = 48, 256  # as in pipe/native/ops/sparse_attention.cpp
+_READS_AT_ONCE = 64  # as in pipe/native/paging/model_file.cpp
 
 
 def aligned(size: int) -> int:
@@ -77,10 +78,10 @@ def workspace_bytes(program: Program, capacity: Capacity) -> int:
 def footprint(program: Program, capacity: Capacity) -> Footprint:
     body, head = frame_bytes(program, capacity)
     frames = capacity.frames * body + head
-    # Twice, since repeated rows are put in their places through a copy.
-    frames += sum(
-        2 * aligned(lookup_bytes(op, capacity.micro_batch_tokens)) for op in program.lookups_on_demand
-    )
+    for op in program.lookups_on_demand:  # repeated rows reach their places through a copy
+        reads = min(capacity.micro_batch_tokens * op.rows_per_token, _READS_AT_ONCE)
+        frames += 2 * aligned(lookup_bytes(op, capacity.micro_batch_tokens))
+        frames += reads * (op.table.nbytes // op.table.shape[0] // DISK_BLOCK + 2) * DISK_BLOCK
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(aligned(kv_bytes(cache, capacity)) for cache in program.caches)

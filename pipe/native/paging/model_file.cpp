@@ -1,16 +1,16 @@
 #include "paging/model_file.h"
 
 #include <fcntl.h>
+#include <linux/aio_abi.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstring>
 #include <functional>
-#include <future>
 #include <random>
 #include <string_view>
 #include <system_error>
@@ -26,7 +26,33 @@ constexpr auto kWriterPause = 500ms;
 constexpr int kMostWriterPauses = 90;
 constexpr auto kSettling = 2s;  // file systems' clocks are coarse, so a younger stamp may hide a later write
 
-constexpr size_t kMostRowReaders = 16;
+// A DiskQueue gives the disk many direct reads at once, without a thread for each.
+class DiskQueue {
+  public:
+    static constexpr size_t kDepth = 64;
+
+    DiskQueue() { syscall(SYS_io_setup, kDepth, &context_); }
+    DiskQueue(const DiskQueue&) = delete;
+    ~DiskQueue() { syscall(SYS_io_destroy, context_); }
+
+    // Returns whether each read was whole. None is still running then.
+    bool read_all(std::span<iocb> reads) {
+        iocb* pointers[kDepth];
+        std::ranges::transform(reads, pointers, [](iocb& read) { return &read; });
+        long running = syscall(SYS_io_submit, context_, reads.size(), pointers);
+        size_t whole = 0;
+        for (io_event ended[kDepth]; running > 0;) {
+            const long count = syscall(SYS_io_getevents, context_, running, running, ended, nullptr);
+            if (count < 0 && errno != EINTR) std::abort();  // the disk may yet write to the buffers
+            for (long i = 0; i < count; ++i, --running)
+                whole += ended[i].res == int64_t(reinterpret_cast<iocb*>(ended[i].obj)->aio_nbytes);
+        }
+        return whole == reads.size();
+    }
+
+  private:
+    aio_context_t context_ = 0;
+};
 
 struct alignas(kDiskBlock) DiskBlock {
     uint8_t data[kDiskBlock];
@@ -98,19 +124,28 @@ void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
 }
 
 void ModelFile::read_rows(std::span<const int64_t> offsets, uint64_t bytes, uint8_t* out) const {
-    std::atomic<size_t> next = 0;
-    const auto work = [&] {
-        std::vector<DiskBlock> blocks(bytes / kDiskBlock + 2);
-        for (size_t row; (row = next++) < offsets.size();) {
-            read(offsets[row], bytes, blocks[0].data);
-            std::memcpy(out + row * bytes, blocks[0].data + offsets[row] % kDiskBlock, bytes);
+    thread_local DiskQueue queue;
+    const uint64_t room = bytes / kDiskBlock + 2;  // in blocks, for each row
+    const std::unique_ptr<DiskBlock[]> blocks(
+        new DiskBlock[room * std::min(offsets.size(), DiskQueue::kDepth)]);
+    for (size_t first = 0; first < offsets.size(); first += DiskQueue::kDepth) {
+        const auto some = offsets.subspan(first, std::min(offsets.size() - first, DiskQueue::kDepth));
+        std::vector<iocb> reads(some.size());
+        for (size_t i = 0; i < some.size(); ++i) {
+            const uint64_t start = align_down(some[i]);
+            reads[i].aio_fildes = descriptor, reads[i].aio_buf = uintptr_t(&blocks[i * room]);
+            reads[i].aio_offset = start,
+            reads[i].aio_nbytes = align_down(some[i] + bytes + kDiskBlock - 1) - start;
+            if (!direct) posix_fadvise(descriptor, start, reads[i].aio_nbytes, POSIX_FADV_WILLNEED);
         }
-    };
-    std::vector<std::future<void>> helpers;
-    while (helpers.size() + 1 < kMostRowReaders && next + 1 < offsets.size())
-        helpers.push_back(std::async(std::launch::async, work));
-    work();
-    for (auto& helper : helpers) helper.get();
+        // After a change, an error or a short read, `read` finds out what is wrong.
+        const bool are_read = direct && queue.read_all(reads) && stamp_of(descriptor) == planned;
+        for (size_t i = 0; i < some.size(); ++i) {
+            if (!are_read) read(some[i], bytes, blocks[i * room].data);
+            std::memcpy(out + (first + i) * bytes,
+                        reinterpret_cast<uint8_t*>(&blocks[i * room]) + some[i] % kDiskBlock, bytes);
+        }
+    }
 }
 
 int ModelFile::read_unchecked(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
