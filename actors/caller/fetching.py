@@ -61,7 +61,8 @@ def _fetch_into(request: FetchRequest, outcome: Future[Fetched]) -> None:
 
 def _shards_read(plan: Plan, model: Model, host: int) -> list[int]:
     checkpoint, own = model.checkpoint, [stage.layers for stage in plan.stages if stage.host == host]
-    tensors = [tensor for first, last in own for tensor in model.record(range(first, last + 1)).tensors]
+    programs = (model.record(range(first, last + 1)) for first, last in own)
+    tensors = [tensor for program in programs for tensor in program.tensors_and_tables]
     if plan.settings.profile:  # it knows its model by routers
         tensors += [each for name, each in checkpoint.tensors.items() if name.endswith("gate_inp.weight")]
     paths = {path for tensor in tensors for path in tensor.paths}

@@ -61,8 +61,7 @@ def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Mod
             f"Supported: {', '.join(ARCHITECTURES)}"
         )
     model = ARCHITECTURES[checkpoint.architecture](checkpoint, rope or RopeOverrides())
-    program = model.record(range(model.layer_count))
-    used = {tensor.name for tensor in program.tensors} | {op.table.name for op in program.lookups_on_demand}
+    used = {tensor.name for tensor in model.record(range(model.layer_count)).tensors_and_tables}
     # Skipping a tensor would give wrong text without a word.
     others = (name for name in checkpoint.tensors if name not in used and not name.endswith(ROUNDING_SCALES))
     if unused := [name for name in others if not model.skips(name)]:

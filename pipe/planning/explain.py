@@ -193,6 +193,14 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
         yield f"--ram is more than the {format_size(most)} free, {outcome}"
     if settings.direct_io and files.direct_refusal:
         yield f"the file system refuses direct reads ({files.direct_refusal}), so buffered reads are used"
+    if reads := sum(stage.cost.work.disk_reads for stage in plan.stages if stage.host == number):
+        size = format_size(sum(op.table.nbytes for op in placement.catalog.whole.lookups_on_demand))
+        slow = (
+            ""
+            if files.disk == FAST_DISK
+            else f". That is slow on {files.disk}; move the model to an NVMe SSD"
+        )
+        yield f"{size} of n-grams stay on disk, and each token reads {reads} rows of them{slow}"
     if not cache:
         return
     chose_pool = settings.experts == "auto" and placement.host_experts is None

@@ -85,6 +85,11 @@ class Program:
         in_file = paged | {op.table for op in self.lookups_on_demand}
         return [tensor for tensor in tensors if tensor not in in_file]
 
+    @property
+    def tensors_and_tables(self) -> list[Tensor]:
+        """Returns those, and the tables that it reads on demand."""
+        return [*self.tensors, *(op.table for op in self.lookups_on_demand)]
+
     @cached_property
     def shared_layers(self) -> dict[int, Experts]:
         """Returns the MoE layers of which the stage holds only some experts."""

@@ -45,11 +45,7 @@ class Recorder:
         """Records the lookup of each token's row or, in a table that stays in the file, of its n-grams'."""
         table, each = self._tensor(f"{name}.weight", (rows, width)), len(ngrams.sizes) if ngrams else 1
         self._require_plain(table)
-        found, scale = (
-            self._record(ops.Embed, each * width, table, bool(ngrams), ngrams),
-            self._scale_of(name),
-        )
-        return self._record(ops.Scale, found.width, found, 1.0, scale) if scale else found
+        return self._scaled(self._record(ops.Embed, each * width, table, bool(ngrams), ngrams), name)
 
     def look_up_experts(self, name: str, vocab_size: int, used: int) -> Value:
         return self._record(ops.Embed, used, self._tensor(f"{name}.weight", (vocab_size, used), ("I32",)))
@@ -142,7 +138,7 @@ class Recorder:
         shape, flat = (heads, head_width, x.width // heads), (heads * head_width, x.width // heads)
         stack = self._tensor(f"{name}.weight", shape, or_stored=flat)
         self._require_plain(stack)
-        return self._record(ops.HeadLinear, heads * head_width, x, stack)
+        return self._scaled(self._record(ops.HeadLinear, heads * head_width, x, stack), name)
 
     def convolve(self, x: Value, name: str, taps: int, dilation: int = 1) -> Value:
         weight = self._tensor(f"{name}.weight", (x.width, taps), _FLOAT_TYPES)
@@ -195,7 +191,7 @@ class Recorder:
 
     def compress(self, x: Value, name: str, width: int, ratio: int, logits: Value | None = None) -> Value:
         """Records the pooling of groups of tokens. With `logits`, it has the bias `NAME_ape`."""
-        bias = logits and self._tensor(f"{name}_ape.weight", (ratio, x.width), _FLOAT_TYPES)
+        bias = logits and self._tensor(f"{name}_ape.weight", (ratio, x.width))
         return self._record(ops.Compress, width, x, logits, bias, ratio, RecurrentState(name, 3 * x.width))
 
     def indexer(
@@ -312,6 +308,10 @@ class Recorder:
         weight = self._tensor(f"{name}.weight", shape)
         bias = self._tensor(f"{name}.bias", shape[:-1], _FLOAT_TYPES) if self.has(name, "bias") else None
         return Projection(weight, bias, self._scale_of(name, math.prod(shape[:-2])))
+
+    def _scaled(self, x: Value, name: str) -> Value:
+        scale = self._scale_of(name)
+        return self._record(ops.Scale, x.width, x, 1.0, scale) if scale else x
 
     def _scale_of(self, name: str, matrices: int = 1) -> Tensor | None:
         if not self.has(name, "scale") or f"{name}.scale" in self._vectors:

@@ -70,7 +70,7 @@ def _check(op: ops.Experts, expert: int, storage: Storage) -> Verdict:
     own = [
         part.map(lambda stack: one_expert(stack, expert)) for part in (op.mlp.gate, op.mlp.up, op.mlp.down)
     ]
-    alone = (ops.FeedForward(out, x, ops.Mlp(own[0], own[1], own[2], op.mlp.limit)),)
+    alone = (ops.FeedForward(out, x, replace(op.mlp, gate=own[0], up=own[1], down=own[2])),)
     capacity = Capacity(max(TOKEN_COUNTS), head_rows=1, kv_blocks=0)
     kernels = CpuBackend(Program(Segment((x, route), paged, (out,)), None), capacity, storage=storage)
     reference = TorchBackend(Program(Segment((x, route), alone, (out,)), None), capacity)

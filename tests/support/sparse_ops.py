@@ -37,8 +37,13 @@ def indexer(heads, ratio, groups):
 
 
 def compressor(rng, ratio, halves):
-    tensors = {"pool_ape.weight": random_tensor(rng, "F16", (ratio, halves * 45))}
-    return tensors, [halves * 45] * 2, lambda record, x, logits: record.compress(x, "pool", 45, ratio, logits)
+    kind, width = ("Q8_0", 48) if halves == 2 else ("F16", 45)  # llama-quantize does not spare this bias
+    tensors = {"pool_ape.weight": random_tensor(rng, kind, (ratio, halves * width))}
+    return (
+        tensors,
+        [halves * width] * 2,
+        lambda record, x, logits: record.compress(x, "pool", width, ratio, logits),
+    )
 
 
 def streams(rng, count):

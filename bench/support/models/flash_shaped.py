@@ -1,6 +1,7 @@
 """These are the shapes of Qwen3.8-Flash-Next, GLM-5.3-Flash and DeepSeek-V4-Flash, for random weights.
 
-DeepSeek's types are those that llama.cpp's converter writes. The others' are Q4_K where the rows allow.
+DeepSeek's experts are MXFP4, as published, and its other matrices Q8_0.
+The others' are Q4_K where the rows allow.
 """
 
 from collections.abc import Callable, Iterator
@@ -271,7 +272,7 @@ def deepseek(sizes: FlashSizes) -> Shape:
         inner = 2 * dim if ratio == 4 else dim
         yield from block.matrices({f"{name}_kv": (inner, width), f"{name}_gate": (inner, width)})
         yield from (
-            *block.matrices({f"{name}_ape": (ratio, inner)}, "F32"),
+            *block.matrices({f"{name}_ape": (ratio, inner)}),
             *block.norms({f"{name}_norm": dim}),
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from math import prod
 
 from pipe.backends.backend import Footprint
 from pipe.formats.checkpoint import Tensor
@@ -82,6 +83,8 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
         reads = min(capacity.micro_batch_tokens * op.rows_per_token, _READS_AT_ONCE)
         frames += 2 * aligned(lookup_bytes(op, capacity.micro_batch_tokens))
         frames += reads * (op.table.nbytes // op.table.shape[0] // DISK_BLOCK + 2) * DISK_BLOCK
+    biases = (op.bias for op in program.body.ops if isinstance(op, ops.Compress) and op.bias)
+    frames += sum(4 * prod(bias.shape) for bias in biases if bias.type.name != "F32")  # they are widened
     return Footprint(
         weights=sum(map(weight_bytes, program.tensors)),
         kv=sum(aligned(kv_bytes(cache, capacity)) for cache in program.caches)

@@ -1,5 +1,6 @@
 """This module reads a stage's tensors into memory, as the bytes of the file."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +10,16 @@ from pipe.backends.cpu.arena import Arena
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.direct import DISK_BLOCK, Bytes, ReadPolicy
 from pipe.formats.io.tensor_files import TensorFiles
+from pipe.native.loader import load_kernels
 from pipe.program.batch import Chunk
 from pipe.program.ops import Embed
 
 _PIECE_BYTES = 8 << 20
 _READERS = 8
+_NO_QUEUE = (
+    "WARNING: Linux refuses asynchronous reads (io_setup), so n-grams are read one by one, and prompts are "
+    "slower. Raise fs.aio-max-nr, or use --no-direct-io"
+)
 
 
 def load_weights(
@@ -46,6 +52,8 @@ class EmbeddingRows:
     def __init__(self, op: Embed, tokens: int, arena: Arena, policy: ReadPolicy) -> None:
         self._op, self._files = op, TensorFiles([op.table], policy)
         self.rows = arena.take_zeros(sizes.lookup_bytes(op, tokens)).reshape(tokens * op.rows_per_token, -1)
+        if op.ngrams and policy.direct and not load_kernels().can_queue_reads():
+            print(_NO_QUEUE, file=sys.stderr, flush=True)  # only what an actor prints reaches the user
 
     def fetch(self, chunks: Sequence[Chunk]) -> None:
         numbers = self._op.rows(chunks)

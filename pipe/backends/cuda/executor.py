@@ -152,14 +152,7 @@ class Executor:
         self.tables = ExpertTables(driver, program, weights, self._memory.expert_tables, staged)
         self._uploads = SmallUploads(driver, sizes.small_upload_bytes(streamed))
         self._tile_values, self._attended = tile_values, driver.new_event()
-        attentions = (op for op in program.body.ops if isinstance(op, ops.Attention))
-        per_pair = sum(op.queries.width + op.out.width for op in attentions)  # of a query and a key
-        most = _MOST_AT_ONCE_ON_TENSOR_CORES if variant.tensor_cores else _MOST_AT_ONCE
-        # Indexers never take tensor cores. They outweigh the attention that goes with them.
-        scored = sum(
-            op.queries.width / op.cache.ratio for op in program.body.ops if isinstance(op, ops.Indexer)
-        )
-        self._most_pairs = most / max(per_pair + scored * most / _MOST_AT_ONCE, 1)
+        self._pair_share, self._row_share = _shares_of_a_wait(program, variant)
         self._batches = [_Batch(own.view(np.int32)) for own in packed]
 
     def warm_up(self, stream: Stream) -> None:
@@ -278,7 +271,7 @@ class Executor:
         batch, counts = self._batches[frame], [len(chunk.tokens) for chunk in chunks]
         pairs = sum(count * (chunk.start + count) for count, chunk in zip(counts, chunks, strict=True))
         padded = shapes.long_bucket(batch.rows, self._capacity.micro_batch_tokens)
-        batch.is_paced = pairs > self._most_pairs
+        batch.is_paced = pairs * self._pair_share + batch.rows * self._row_share > 1
         batch.recurs = max(counts) in (1, batch.rows) and not batch.is_paced
         if batch.recurs:
             batch.padded, counts = padded, [1] * padded if max(counts) == 1 else [padded]
@@ -343,3 +336,21 @@ class Executor:
             if paced and isinstance(step.op, ops.AnyAttention):
                 self._driver.await_event(self._attended)
                 self._driver.record(stream, self._attended)
+
+
+def _shares_of_a_wait(program: Program, variant: Variant) -> tuple[float, float]:
+    """Returns what attention takes of the longest wait: for each pair of tokens, and for each token alone."""
+    dense = _MOST_AT_ONCE / _MOST_AT_ONCE_ON_TENSOR_CORES if variant.tensor_cores else 1
+    pair = row = 0.0
+    for op in program.body.ops:
+        match op:
+            case ops.Attention():
+                pair += dense * (op.queries.width + op.out.width)
+            case ops.Indexer():
+                pair += op.queries.width / op.cache.ratio
+            case ops.SparseAttention() if op.selection:
+                listed = op.selection.width * (1 if op.compressed else op.ratio)
+                row += listed * (op.queries.width + op.out.width)
+            case ops.SparseAttention():
+                pair += (op.queries.width + op.out.width) / op.ratio
+    return pair / _MOST_AT_ONCE, row / _MOST_AT_ONCE

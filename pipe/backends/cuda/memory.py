@@ -12,6 +12,7 @@ from pipe.backends.cuda.expert_tables import places, pointer_table
 from pipe.backends.cuda.fusion import Schedule, schedule
 from pipe.backends.cuda.sizes import aligned
 from pipe.formats.checkpoint import Tensor
+from pipe.formats.io.reads import as_float32
 from pipe.program import ops
 from pipe.program.batch import Capacity
 from pipe.program.program import Program
@@ -117,11 +118,6 @@ class Memory:
     def _contents(self, stream: Stream, key: Tensor | tuple[float, ...]) -> np.ndarray:
         if isinstance(key, tuple):
             return np.array(key, np.float32)
-        bits = np.empty(key.nbytes // 2, np.uint16)
-        self._driver.download(stream, bits, self.weights[key])
+        self._driver.download(stream, stored := np.empty(key.nbytes, np.uint8), self.weights[key])
         self._driver.await_stream(stream)
-        return (
-            bits.view(np.float16).astype(np.float32)
-            if key.type.name == "F16"
-            else bits.astype(np.uint32) << 16
-        )
+        return as_float32(key, stored)

@@ -6,6 +6,7 @@ The planner and the allocator both use them; neither needs a GPU.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 from pipe.backends.backend import Footprint
@@ -233,7 +234,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
     """Returns the bytes of vectors widened to float32, of RoPE's frequencies, and of whole layers' tables."""
     found: dict[Constant, int] = {}
     for op in all_ops(program, streamed):
-        found |= {tensor: 2 * tensor.nbytes for tensor in vectors(op) if tensor.type.name != "F32"}
+        found |= {tensor: 4 * prod(tensor.shape) for tensor in vectors(op) if tensor.type.name != "F32"}
     for op in program.body.ops:
         if isinstance(op, ops.Angles):
             found[op.frequencies] = 4 * len(op.frequencies)

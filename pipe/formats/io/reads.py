@@ -1,5 +1,6 @@
 """This module reads a tensor's bytes from its file."""
 
+import math
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
 from pipe.formats.io.files import open_regular
 from pipe.formats.io.virtual import virtual_file
+from pipe.native.loader import load_kernels
 
 _FLOAT_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
@@ -51,7 +53,11 @@ def read_values(tensor: Tensor, first: int, count: int) -> np.ndarray:
 
 
 def as_float32(tensor: Tensor, data: np.ndarray) -> np.ndarray:
-    """Returns flat values from bytes of a float tensor. Those of an F32 one are not copied."""
+    """Returns flat values from a float tensor's bytes, or from all of another's. F32 ones are not copied."""
+    if tensor.type.name not in _FLOAT_STORAGE:
+        values = np.empty(math.prod(tensor.shape), np.float32)
+        load_kernels().Matrix(tensor.type.name, data, None, 1, 1, len(values)).expand_row(0, values)
+        return values
     stored = data.view(_FLOAT_STORAGE[tensor.type.name])
     if tensor.type.name == "BF16":
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)

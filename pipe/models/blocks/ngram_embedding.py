@@ -16,6 +16,11 @@ class NgramEmbedding:
 
     def __init__(self, header: ModelHeader, layers: int, streams: int, epsilon: float) -> None:
         self.layer = header.count("ple.layers", least=0, most=layers - 1)
+        if not header.has_tensor(f"{_TABLE}.weight"):
+            raise header.error(
+                f"it lacks {_TABLE}.weight, as after a conversion with --no-ple. pipe needs a model that "
+                "includes its n-grams; they stay on disk anyway"
+            )
         self.streams, self.epsilon = streams, epsilon
         self.taps = header.count("ple.conv_kernel", least=2, most=MAX_CONVOLUTION_TAPS)
         self.size = header.count("ple.ngram_size", least=2, most=TOKENS_BEFORE + 1)

@@ -73,6 +73,11 @@ Matrix make_matrix(std::string_view type_name, std::optional<Array<const uint8_t
             row_bytes, scale ? scale->data() : nullptr};
 }
 
+void expand_row(const Matrix& matrix, int row, Array<float> out) {
+    require(0 <= row && row < matrix.rows && out.size() == size_t(matrix.columns), "the row does not fit");
+    matrix.type->expand_row(matrix, row, out.data());
+}
+
 template <class Cache, class... Rest>
 Cache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int latent_dim,
                  bool quantized_keys, bool quantized_values, Window window, int group, Rest... rest) {
@@ -137,6 +142,7 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("__init__", make_runner, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
     nb::class_<Value>(module, "Value").def(nb::init<int, int>());
     nb::class_<Matrix>(module, "Matrix")
+        .def("expand_row", expand_row)
         .def(nb::new_(&make_matrix), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg().none() = nb::none());
     nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix, Gating>());

@@ -118,6 +118,7 @@ void bind_paging(nb::module_& module) {
         .def("read", read_blocks)
         .def("read_rows", read_rows);
     module.attr("CHECKSUM_BYTES") = kChecksumBytes;
+    module.def("can_queue_reads", can_queue_reads);
     module.def("checksums", checksums);
     nb::class_<Part>(module, "Part")
         .def(nb::init<int, uint64_t, uint64_t, uint64_t>())

@@ -35,6 +35,8 @@ class DiskQueue {
     DiskQueue(const DiskQueue&) = delete;
     ~DiskQueue() { syscall(SYS_io_destroy, context_); }
 
+    bool is_open() const { return context_; }
+
     // Returns whether each read was whole. None is still running then.
     bool read_all(std::span<iocb> reads) {
         iocb* pointers[kDepth];
@@ -76,6 +78,8 @@ uint64_t align_down(uint64_t position) { return position / kDiskBlock * kDiskBlo
 uint64_t checksum(const uint8_t* data, uint64_t bytes) {
     return std::hash<std::string_view>()({reinterpret_cast<const char*>(data), bytes});
 }
+
+bool can_queue_reads() { return DiskQueue().is_open(); }
 
 bool CheckedParts::has(const FileStamp& stamp, uint64_t first, uint64_t count) {
     const std::lock_guard lock(mutex_);
@@ -125,6 +129,7 @@ void ModelFile::read(uint64_t offset, uint64_t bytes, uint8_t* blocks) const {
 
 void ModelFile::read_rows(std::span<const int64_t> offsets, uint64_t bytes, uint8_t* out) const {
     thread_local DiskQueue queue;
+    const auto is_as_planned = [this] { return stamp_of(descriptor) == planned; };
     const uint64_t room = bytes / kDiskBlock + 2;  // in blocks, for each row
     const std::unique_ptr<DiskBlock[]> blocks(
         new DiskBlock[room * std::min(offsets.size(), DiskQueue::kDepth)]);
@@ -139,7 +144,7 @@ void ModelFile::read_rows(std::span<const int64_t> offsets, uint64_t bytes, uint
             if (!direct) posix_fadvise(descriptor, start, reads[i].aio_nbytes, POSIX_FADV_WILLNEED);
         }
         // After a change, an error or a short read, `read` finds out what is wrong.
-        const bool are_read = direct && queue.read_all(reads) && stamp_of(descriptor) == planned;
+        const bool are_read = direct && is_as_planned() && queue.read_all(reads) && is_as_planned();
         for (size_t i = 0; i < some.size(); ++i) {
             if (!are_read) read(some[i], bytes, blocks[i * room].data);
             std::memcpy(out + (first + i) * bytes,

@@ -18,6 +18,8 @@ struct ReadError : std::runtime_error {
 
 uint64_t checksum(const uint8_t* data, uint64_t bytes);
 
+bool can_queue_reads();  // or else ModelFile::read_rows reads one row after another
+
 struct FileStamp {
     uint64_t inode, size;
     int64_t modified_ns, changed_ns;

@@ -22,6 +22,7 @@ _SECONDS_PER_OP = 4e-6
 _TORCH_SLOWDOWN = 20
 RING_SECONDS = 6e-5  # for a message, one way; TCP takes as long, beside the network's own time
 _MAILBOX_SECONDS = 5e-6  # for a native request to the pool, and its reply
+_SMALL_READ_BYTES = 16 << 10  # a scattered read of one block is assumed to take as long as so many in a row
 _STREAMING_STEP = 16
 _COPIES_PER_EXPERT = 3
 
@@ -228,7 +229,9 @@ class StageCost:
         device += speed.expert_seconds(own, rows)
         if isinstance(speed, GpuSpeed) and rows > DECODE_ROWS and 1 < sequences < rows:  # it has no graph
             device = max(device, speed.launches(self.work.calls + own.calls, rows) * costs.CALL_SECONDS)
-        disk = on_disk.load(rows).bytes / self.disk_bandwidth
+        disk = (
+            on_disk.load(rows).bytes + rows * self.work.disk_reads * _SMALL_READ_BYTES
+        ) / self.disk_bandwidth
         if not self.pooling:
             return Times(device, 0, disk, 0)
         if self.stream_from and rows >= self.stream_from:

@@ -107,6 +107,7 @@ class Work:
     has_latent_heads: bool
     calls: DriverCalls  # on a GPU
     lists: Mapping[RowCount, Workload] = field(default_factory=dict)  # of sparse attention, for each row read
+    disk_reads: int = 0  # for each token, of the rows of its n-grams
 
     @classmethod
     def of(cls, program: Program, capacity: Capacity) -> "Work":
@@ -131,7 +132,9 @@ class Work:
             (DriverCalls.of(op) for op in program.body.ops if not isinstance(op, ops.Experts)), DriverCalls()
         )
         latent = any(cache.latent_dim for cache in program.caches if not isinstance(cache, ops.SparseCache))
-        return cls(len(program.body.ops), matrices, head, state, full, windowed, window, latent, calls, lists)
+        reads = sum(op.rows_per_token for op in program.lookups_on_demand)
+        loads = matrices, head, state, full, windowed
+        return cls(len(program.body.ops), *loads, window, latent, calls, lists, reads)
 
     def loads(self, rows: int, sequences: int, context: int) -> list[Workload]:
         """Returns the work of a micro-batch, whose sequences have `context` tokens and one row of logits

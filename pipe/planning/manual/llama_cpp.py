@@ -28,6 +28,7 @@ _ONLY_ZEROS = "-ts gives every card a share of zero; at least one must be larger
 
 MAX_OVERRIDES = 1024
 _ROUTED = r"\.ffn_\w+_exps\."
+_TABLES = ("token_embd", "per_layer_token_embd")
 
 
 def read_shares(text: str) -> list[float]:
@@ -145,6 +146,10 @@ def _place(name: str, devices: Sequence[Device]) -> int:
     return place
 
 
+def _is_table(name: str) -> bool:
+    return name.partition(".")[0] in _TABLES
+
+
 class FlagPlacement:
     """This places a model as llama.cpp's flags say, and refuses what stages of whole layers cannot do."""
 
@@ -167,8 +172,9 @@ class FlagPlacement:
             return self._without_gpus()
         if self._manual.main_gpu is not None and not self._one_gpu:
             self._warnings.append("-mg changes nothing without -sm none")
-        if (table := self._matched.get("token_embd.weight")) and table.place != HOST:
-            self._warnings.append(f"{table.source} matches token_embd, but embeddings stay on the host")
+        for table in _TABLES:
+            if (override := self._matched.get(f"{table}.weight")) and override.place != HOST:
+                self._warnings.append(f"{override.source} matches {table}, but embeddings stay on the host")
         if not self._fixes_layers():
             return ManualPlacement(None, self._host_experts(None), tuple(self._warnings))
         *blocks, output = spread(self._blocks, self._gpu_layers, *self._gpus_in_use())
@@ -203,7 +209,7 @@ class FlagPlacement:
         moved = any(
             override.place != HOST or not is_routed(self._model.checkpoint.tensors[name])
             for name, override in self._matched.items()
-            if name != "token_embd.weight"
+            if not _is_table(name)
         )
         return moved or self._one_gpu or self._shares is not None or self._gpu_layers is not None
 
@@ -248,7 +254,8 @@ class FlagPlacement:
                     f"{self._name(place)}, but the layer is on {self._name(own)}. "
                     "Experts live with their layer or on the CPU; -ts moves layers"
                 )
-        said = on_host or self._gpu_layers is not None or self._manual.overrides
+        only_tables = self._matched and all(map(_is_table, self._matched))
+        said = on_host or self._gpu_layers is not None or (self._manual.overrides and not only_tables)
         return frozenset(on_host) if said else None
 
     def _common_place(self, tensors: Sequence[Tensor], default: int, reason: str) -> int:

@@ -1,6 +1,7 @@
 """Small random models of each architecture against transformers, through both converters."""
 
 import copy
+import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -13,10 +14,13 @@ import torch
 from bench.support.logits import Evaluator, exact_backend, kl_divergence, log_softmax
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
+from pipe.formats.io.direct import ReadPolicy
+from pipe.formats.io.reads import read_values
 from pipe.models.registry import ARCHITECTURES, load_model
 from pipe.program.rewrites import with_paging
 from pipe.settings.overrides import parse_overrides
 from pipe.settings.sampling import SamplingParams
+from pipe.worker.selftest import check_experts
 from tests.support.models.architectures import CASES, CONVERTIBLE, TOKENS, expected_logits, random_model
 from tests.support.models.converted import FUSED, from_llama_cpp
 from tests.support.models.random_weights import write_gguf
@@ -372,3 +376,17 @@ def test_deepseek4_may_declare_a_prediction_layer_that_it_lacks(converted):
 def test_a_selection_crosses_only_the_cuts_that_need_it(converted):
     model = load_model(converted("glm5-next"))
     assert [model.widths_before(layer) for layer in (1, 2, 3)] == [(256,), (256, 4), (256,)]
+
+
+@pytest.mark.parametrize("case", ["gpt-oss", "gemma4-moe", "glm5-next"])
+def test_the_self_test_checks_experts_with_their_own_activation(converted, case):
+    assert all(
+        verdict.passed for verdict in check_experts(load_model(converted(case)), ReadPolicy(), None, None)
+    )
+
+
+def test_a_matrix_for_each_head_takes_its_scale(converted, tmp_path):
+    name, checkpoint = "blk.1.attn_v_b", converted("glm5-next")
+    halved = read_values(stack := checkpoint.tensors[f"{name}.weight"], 0, math.prod(stack.shape)) / 2
+    tensors = {f"{name}.weight": halved.reshape(stack.shape), f"{name}.scale": np.full(1, 2, "f4")}
+    assert_equals_transformers(rewritten(checkpoint, tmp_path / "x.gguf", tensors), "glm5-next", cut=False)

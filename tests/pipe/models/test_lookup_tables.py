@@ -6,7 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from actors.caller.fetching import _shards_read
 from bench.support.logits import Evaluator
+from launch.cli.flags.settings import settings_from
+from launch.cli.parser import parse_arguments
 from pipe.backends.backend import forward
 from pipe.backends.cpu.backend import CpuBackend
 from pipe.errors import InputError
@@ -14,13 +17,23 @@ from pipe.formats.checkpoint import Tensor
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.quants import quant_type
 from pipe.models.registry import load_model
+from pipe.planning.cost.estimate import estimate
+from pipe.planning.hardware.devices import Device
+from pipe.planning.manual.resolve import resolve_manual
+from pipe.planning.planner import make_plan
 from pipe.program import ops
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.ngrams import NgramHash
 from pipe.program.program import Program, Segment
+from pipe.settings import Settings
 from tests.support.gpu.stages import paged
 from tests.support.models.tiny_flash import tiny_flash
 from tests.support.pipelines import PROMPT, answer, start
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return tiny_flash("qwen4exp", tmp_path)
 
 
 def overwritten(checkpoint, name, offset, data):
@@ -89,3 +102,41 @@ def test_a_table_of_ngrams_takes_its_scale(tmp_path):
         model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **tensors}))
         logits.append(Evaluator(model, CpuBackend, 8).logits(PROMPT[:8], 8))
     np.testing.assert_array_equal(*logits)
+
+
+def test_a_file_whose_ngrams_were_exported_apart_says_so(qwen):
+    tensors = {name: tensor for name, tensor in qwen.tensors.items() if name != "per_layer_token_embd.weight"}
+    with pytest.raises(InputError, match="--no-ple"):
+        load_model(replace(qwen, tensors=tensors))
+
+
+def test_a_host_fetches_the_shard_that_holds_only_ngrams(qwen):
+    table = replace(qwen.tensors["per_layer_token_embd.weight"], path=qwen.path.with_name("second"))
+    sharded = replace(qwen, shards=(qwen.path, table.path), tensors={**qwen.tensors, table.name: table})
+    assert _shards_read(make_plan(qwen, Settings(devices="cpu")), load_model(sharded), 0) == [0, 1]
+
+
+def test_the_plan_names_and_counts_the_reads_of_ngrams(qwen):
+    slow, fast = (make_plan(qwen, Settings(devices="cpu", disk_speed=speed)) for speed in (1e7, 1e13))
+    assert any("n-grams stay on disk, and each token reads 16 rows" in each for each in fast.warnings)
+    assert estimate(slow).prefill_bottleneck == "the disk" != estimate(fast).prefill_bottleneck
+
+
+def test_a_flag_that_keeps_the_tables_on_the_host_places_no_layer(qwen):
+    manual = settings_from(parse_arguments(["plan", "model.gguf", "-ot", "token_embd=CPU"])).manual
+    found = resolve_manual(load_model(qwen), manual, [Device("cuda:0")], [1 << 30])
+    assert (found.stages, found.host_experts, found.warnings) == (None, None, ())
+
+
+def test_rows_are_still_read_once_the_file_has_another_mode(qwen):
+    evaluator = Evaluator(load_model(qwen), CpuBackend, 8)
+    before = evaluator.logits(PROMPT[:8], 8)
+    qwen.path.chmod(0o400)
+    np.testing.assert_array_equal(evaluator.logits(PROMPT[:8], 8), before)
+
+
+def test_rows_of_a_file_that_was_changed_are_refused(qwen):
+    evaluator = Evaluator(load_model(qwen), CpuBackend, 8)
+    os.truncate(qwen.path, qwen.path.stat().st_size - 1)
+    with pytest.raises(OSError, match="was changed"):
+        evaluator.logits(PROMPT[:8], 8)

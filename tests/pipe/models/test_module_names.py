@@ -3,7 +3,7 @@
 import pytest
 
 from pipe.models.registry import load_model
-from pipe.planning.manual.ktransformers.modules import modules_of
+from pipe.planning.manual.ktransformers.modules import kinds_of_class, modules_of
 from tests.support.models.architectures import random_model
 
 
@@ -13,3 +13,12 @@ def test_the_parts_of_an_moe_layer_have_transformers_names(converted, case):
     ours = {module.name for module in modules_of(load_model(converted(case)))}
     assert {"model.layers.1.mlp.experts", "model.layers.1.post_attention_layernorm"} <= ours
     assert {name for name in ours if ".mlp" in name} <= theirs
+
+
+@pytest.mark.parametrize("case", ["qwen4exp", "glm5-next", "deepseek4"])
+def test_rules_find_the_experts_of_models_with_several_streams(converted, case):
+    theirs = {name.replace(".language_model", ""): each for name, each in random_model(case).named_modules()}
+    ours = {module.name for module in modules_of(load_model(converted(case)))}
+    assert "model.layers.1.mlp.experts" in ours and {name for name in ours if ".mlp" in name} <= set(theirs)
+    for name, kind in (("model.layers.1.mlp", "moe"), ("model.layers.1.mlp.experts", "experts")):
+        assert kind in kinds_of_class(type(theirs[name]).__name__, case)

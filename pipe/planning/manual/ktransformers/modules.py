@@ -30,13 +30,16 @@ _FAMILIES = {
     "llama4": "Llama4(Text)?",
     "bailingmoe3": r"BailingMoe(V\d)?",
     "deepseek2": r"DeepseekV\d",
+    "deepseek4": "DeepseekV4",
+    "glm5-next": "Glm5Next(Text)?",
+    "qwen4exp": "Qwen4Exp(Text)?",
     "mistral3": "Mistral3?|Ministral3",
     "qwen3vl": "Qwen3VL(Text)?",
     "qwen3vlmoe": "Qwen3VLMoe(Text)?",
     "gemma3": "Gemma3(Text)?",
     "gemma4": "Gemma4(Text)?",
 }
-_CLASS_OF_THEIR_OWN_ROUTERS = ("deepseek2", "bailingmoe3", "glm4moe")
+_CLASS_OF_THEIR_OWN_ROUTERS = ("deepseek2", "deepseek4", "bailingmoe3", "glm4moe", "glm5-next")
 # Tensors whose modules go by other names. Any other keeps its own name, within the attention or the MLP.
 _NAMES = {
     "attn_q": "q_proj",
@@ -89,7 +92,9 @@ def modules_of(model: Model) -> list[Module]:
     for layer, own in enumerate(tensors_by_layer(model)):
         modules += _layer_modules(model.checkpoint.architecture, layer, own)
     head = Module("lm_head", "linear", nbytes=tensors.get("output.weight", table).nbytes)
-    return [*modules, Module("model.norm", "norm", nbytes=tensors["output_norm.weight"].nbytes), head]
+    if norm := tensors.get("output_norm.weight"):
+        modules.append(Module("model.norm", "norm", nbytes=norm.nbytes))
+    return [*modules, head]
 
 
 def kinds_of_class(dotted_path: str, architecture: str) -> set[str]:
@@ -109,7 +114,7 @@ def _layer_modules(architecture: str, layer: int, tensors: Sequence[Tensor]) -> 
         mlp = "block_sparse_moe"
     elif architecture == "gpt-oss":
         router = "router"
-    elif architecture in ("qwen35moe", "qwen3next"):
+    elif architecture in ("qwen35moe", "qwen3next", "qwen4exp"):
         shared = "shared_expert"
     kinds = {"self_attn": "attention", "self_attn.rotary_emb": "rotary", mlp: "moe" if routed else "mlp"}
     if architecture == "llama4":
@@ -122,7 +127,7 @@ def _layer_modules(architecture: str, layer: int, tensors: Sequence[Tensor]) -> 
             name = _LAYER_NORMS[stem]
         elif is_routed(tensor):
             name, kind = f"{mlp}.experts", "experts"
-        elif stem in ("ffn_gate_inp", "exp_probs_b"):
+        elif stem in ("ffn_gate_inp", "exp_probs_b", "ffn_gate_tid2eid"):
             name, kind = f"{mlp}.{router}", "gate" if architecture in _CLASS_OF_THEIR_OWN_ROUTERS else kind
         elif stem in ("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"):
             kinds[f"{mlp}.{shared}"] = "mlp"
