@@ -18,7 +18,7 @@ MAX_BANNED_TOKENS = 256
 
 _INTEGER, _FLOAT = 5, 9  # the most that MessagePack takes for an id or position, and for a float
 _FIXED_BYTES = 8192  # the framing, each stage's timing, or a report of failure
-_SEQUENCE_BYTES = 512  # a chunk's framing, its copies of state and its sampling settings
+_SEQUENCE_BYTES = 512  # a chunk's framing, earlier tokens, copies of state and sampling settings
 _PAIR = 1 + _INTEGER + _FLOAT  # a token with its bias or log-probability
 TABLE_BYTES_PER_BLOCK = 2 * _INTEGER  # in the full and the windowed group
 _TRANSFER = 3 + MAX_KEY_BYTES + _INTEGER

@@ -19,6 +19,7 @@ from pipe.program.batch import (
     DROPPED,
     FULL,
     RECURRENT,
+    TOKENS_BEFORE,
     WINDOWED,
     Capacity,
     Window,
@@ -217,9 +218,10 @@ class ModelledStage:
         chunks = () if batch.skipped else batch.chunks
         return [self._chunk(*chunk, index in damaged) for index, chunk in enumerate(chunks)]
 
-    def _chunk(self, tokens, start, tables, damaged):
+    def _chunk(self, tokens, start, tables, before, damaged):
         window, results = self.plan.window, []
         assert len(tables[FULL]) == blocks_for(start + len(tokens))
+        assert len(before) == min(start, TOKENS_BEFORE)
         for position, token in enumerate(tokens, start):
             full = self._read(FULL, tables, 0, position)
             windowed = (
@@ -307,7 +309,7 @@ class ModelledPipeline:
         pools, window = self.dispatcher._scheduler.tables.pools, self.plan.window
         loose = {group: {*pool.free, *pool.idle} for group, pool in pools.items()}
         for queued in (queued for stage in self.stages for queued in stage.queue):
-            for _, start, tables in queued.chunks:
+            for _, start, tables, _ in queued.chunks:
                 for group, table in tables.items():
                     first = window.first_visible(start) // BLOCK_TOKENS if group == WINDOWED else 0
                     assert loose[group].isdisjoint(table[first:])

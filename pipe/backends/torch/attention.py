@@ -1,5 +1,7 @@
 """This module defines what the ops that read a KV cache compute. Other back ends must agree with it."""
 
+from bisect import bisect_left
+
 import torch
 from torch import Tensor
 
@@ -13,17 +15,18 @@ def attend(op: ops.AnyAttention, frame: TorchFrame) -> Tensor:
     outputs = []
     for chunk, rows in frame.chunk_rows():
         own = frame.positions()[rows, None]
-        firsts = [window.first_visible(position) if window else 0 for position in own[:, 0].tolist()]
-        positions = torch.arange(firsts[0], chunk.start + len(own), device=frame.device)
-        sources = {op.cache: _store(frame, op.cache, chunk, rows, positions, op.keys, op.values)}
+        firsts = [window.first_visible(position) if window else 0 for position in _positions(chunk)]
+        visible = range(firsts[0], _positions(chunk).stop)
+        positions = _on_device(visible, frame)
+        sources = {op.cache: _store(frame, op.cache, chunk, rows, visible, op.keys, op.values)}
         seen = (positions <= own) & (positions >= torch.tensor(firsts, device=frame.device)[:, None])
         scale: float | Tensor = op.scale
         if isinstance(op, ops.SparseAttention):
-            selected = _selected(op, frame, rows)
+            selected = _selected(op, frame, chunk, rows)
             if op.selection:
                 scale = op.scale + 0 * frame[op.selection][rows, :1]  # which passes a NaN on
             if op.compressed and (cache := op.compressed_cache):
-                sources[cache] = _store(frame, cache, chunk, rows, _group_ends(cache, own), op.compressed)
+                sources[cache] = _store(frame, cache, chunk, rows, _group_ends(cache, chunk), op.compressed)
                 seen = torch.cat([seen, selected[:, :-1]], dim=1)
             else:
                 seen &= selected[:, positions // op.ratio] | (positions // op.ratio == (own + 1) // op.ratio)
@@ -34,7 +37,7 @@ def attend(op: ops.AnyAttention, frame: TorchFrame) -> Tensor:
             keys = torch.cat([memory.keys.read(slots, head) for memory, slots in memories])
             values = torch.cat([memory.values.read(slots, head) for memory, slots in memories])
             for queries in sharing.unbind(1):
-                scores = (queries @ keys.T * scale).masked_fill(~seen, -torch.inf)
+                scores = (queries @ keys.T * scale).where(seen, -torch.inf)
                 if sinks is not None:
                     scores = torch.cat([scores, sinks[len(mixes)].expand(len(scores), 1)], dim=1)
                 mixes.append(scores.softmax(-1)[:, : len(keys)] @ values[:, : op.cache.value_dim])
@@ -46,8 +49,9 @@ def select(op: ops.Indexer, frame: TorchFrame) -> Tensor:
     outputs = []
     for chunk, rows in frame.chunk_rows():
         own = frame.positions()[rows, None]
-        ends = _group_ends(op.cache, own)
-        keys = frame.caches[op.cache].keys.read(_store(frame, op.cache, chunk, rows, ends, op.keys), 0)
+        stored = _group_ends(op.cache, chunk)
+        keys = frame.caches[op.cache].keys.read(_store(frame, op.cache, chunk, rows, stored, op.keys), 0)
+        ends = _on_device(stored, frame)
         scores = keys.new_zeros(len(own), len(keys))
         for head, queries in enumerate(frame[op.queries][rows].split(op.cache.head_dim, dim=1)):
             scores += (queries @ keys.T).relu() * (frame[op.weights][rows, head, None] if op.weights else 1)
@@ -55,20 +59,29 @@ def select(op: ops.Indexer, frame: TorchFrame) -> Tensor:
         best = scores.argsort(dim=1, descending=True, stable=True)[:, : op.out.width].sort().values
         numbers = scores.new_full((len(own), op.out.width), -1)
         numbers[:, : best.shape[1]] = best.masked_fill(ends[best] > own, -1)
-        numbers[scores.isnan().any(1) & ((ends <= own).sum(1) > op.out.width), 0] = torch.nan
+        is_broken = scores.isnan().any(1) & ((ends <= own).sum(1) > op.out.width)
+        numbers[:, 0] = numbers[:, 0].masked_fill(is_broken, torch.nan)
         outputs.append(numbers)
     return torch.cat(outputs)
 
 
-def _group_ends(cache: ops.SparseCache, own: Tensor) -> Tensor:
-    """Returns the last position of each group that is finished by the end of a chunk's positions."""
-    return torch.arange(1, (int(own[-1]) + 1) // cache.ratio + 1, device=own.device) * cache.ratio - 1
+def _positions(chunk: Chunk) -> range:
+    return range(chunk.start, chunk.start + len(chunk.tokens))
 
 
-def _selected(op: ops.SparseAttention, frame: TorchFrame, rows: slice) -> Tensor:
+def _on_device(positions: range, frame: TorchFrame) -> Tensor:
+    return positions.start + positions.step * torch.arange(len(positions), device=frame.device)
+
+
+def _group_ends(cache: ops.SparseCache, chunk: Chunk) -> range:
+    """Returns the last position of each group that is finished by the end of a chunk."""
+    return range(cache.ratio - 1, _positions(chunk).stop, cache.ratio)
+
+
+def _selected(op: ops.SparseAttention, frame: TorchFrame, chunk: Chunk, rows: slice) -> Tensor:
     """Returns which groups each of a chunk's rows selects. The last column is a group that none does."""
     finished = (frame.positions()[rows, None] + 1) // op.ratio
-    groups = torch.arange(int(finished[-1]) + 1, device=frame.device)
+    groups = torch.arange(_positions(chunk).stop // op.ratio + 1, device=frame.device)
     if not op.selection:
         return groups < finished
     numbers = frame[op.selection][rows].nan_to_num(0).long()
@@ -81,15 +94,15 @@ def _store(
     cache: ops.KvCache,
     chunk: Chunk,
     rows: slice,
-    positions: Tensor,
+    wanted: range,
     keys: ops.Value,
     values: ops.Value | None = None,
 ) -> Tensor:
     """Returns the slots of some positions, after storing those of them that are the chunk's."""
-    memory, ratio = frame.caches[cache], cache.ratio if isinstance(cache, ops.SparseCache) else 1
+    memory, positions = frame.caches[cache], _on_device(wanted, frame)
     table = torch.tensor(chunk.tables[cache.group], device=frame.device)
-    slots = table[positions // BLOCK_TOKENS] * cache.block_rows + positions % BLOCK_TOKENS // ratio
-    new = positions >= chunk.start
+    slots = table[positions // BLOCK_TOKENS] * cache.block_rows + positions % BLOCK_TOKENS // wanted.step
+    new = slice(bisect_left(wanted, chunk.start), None)
     for stored, value in ((memory.keys, keys), (memory.values, values)):
         if value:
             heads = frame[value][rows][positions[new] - chunk.start].unflatten(1, (-1, cache.head_dim))

@@ -64,7 +64,7 @@ class WithoutGpu(TorchFunctionMode):
 def run_on_fake_gpu(model):
     """Two stages, with any experts of the last layer divided between its stage and the pool."""
     capacity = Capacity(4, 4, 4, sequences=2, window_blocks=4, key_type="q8_0", value_type="f16")
-    chunks = [Chunk([1, 2, 3], 39, {group: [1, 0] for group in GROUPS})]
+    chunks = [Chunk([1, 2, 3], 39, {group: [1, 0] for group in GROUPS}, [4, 5, 6])]
     first, last = model.record(range(1)), model.record(range(1, model.layer_count))
     moe_layers = [op.layer for op in last.body.ops if isinstance(op, Experts)]
     first_expert_alone = mock.patch.object(FakeTensor, "tolist", lambda uses: [1] + [0] * (len(uses) - 1))

@@ -283,7 +283,7 @@ def test_keys_as_other_writers_leave_them(converted, case, keys):
         ("qwen35", {"ssm.inner_size": 96}, "value heads of another size"),
         ("qwen35", {"attention.recurrent_layers": [True]}, "true or false for each of 3 layers"),
         ("gpt-oss", {"attention.sliding_window": 0}, "sliding_window is 0"),
-        ("deepseek-v3", {"expert_gating_func": 4}, "expert_gating_func is 4. Supported"),
+        ("deepseek-v3", {"expert_gating_func": 3}, "expert_gating_func is 3. Supported"),
         ("deepseek-v3", {"expert_gating_func": 1}, "no use for, such as 'blk.1.exp_probs_b.bias'"),
         ("deepseek-v3", {"expert_group_count": 5}, "12 experts do not form 5 groups"),
         ("deepseek-v3", {"attention.temperature_scale": 0.1}, "Mistral's variant"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec import msgpack
 
-from pipe.program.batch import FULL, RECURRENT, WINDOWED, Capacity, Chunk, StateCopy
+from pipe.program.batch import FULL, RECURRENT, TOKENS_BEFORE, WINDOWED, Capacity, Chunk, StateCopy
 from pipe.protocol import parking, sizes
 from pipe.protocol.messages import (
     BatchFailed,
@@ -53,7 +53,7 @@ LONGEST_REPORT = TransferReport(
 )
 EXAMPLES = [
     MicroBatch(
-        [Chunk([1, 2], 3, {FULL: [4], WINDOWED: [-1, 5]}), Chunk([6], 0, {FULL: [7]})],
+        [Chunk([1, 2], 3, {FULL: [4], WINDOWED: [-1, 5]}, [7, 8, 9]), Chunk([6], 0, {FULL: [7]}, [])],
         [StateCopy(RECURRENT, 0, 1)],
         [
             SampleRequest(1, 5, SAMPLING, [1], [2], 3, [(4, -np.inf), (5, 1.0)], b"\xff"),
@@ -178,8 +178,9 @@ def test_a_micro_batch_is_no_larger_than_the_scheduler_counts(seed):
     banned = [LARGE] * rng.choice([0, sizes.MAX_BANNED_TOKENS])
     biases = [PAIR] * rng.choice([0, sizes.MAX_BIASES])
     mask = bytes(rng.choice([0, sizes.mask_bytes(vocab_size)]))
+    before = [LARGE] * TOKENS_BEFORE
     batch = MicroBatch(
-        [Chunk(tokens, LARGE, {FULL: table, WINDOWED: table, RECURRENT: [LARGE]})] * count,
+        [Chunk(tokens, LARGE, {FULL: table, WINDOWED: table, RECURRENT: [LARGE]}, before)] * count,
         [StateCopy(group, LARGE, LARGE) for group in (FULL, WINDOWED, RECURRENT, RECURRENT)] * count,
         [SampleRequest(LARGE, LARGE, SAMPLING, recent, banned, LARGE, biases, mask)] * count,
         [PromptLogprobRequest(LARGE, tokens, LARGE)] * count,

@@ -287,7 +287,7 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         ops.Compress(x(128), row, row, tensor("F32", 4, 256), 4, state("compressor", 3 * 256)),
         ops.Indexer(x(8), x(6 * 64), x(64), x(6), ops.SparseCache(0, 1, 64, 64, ratio=4)),
         sparse(ops.SparseCache(0, 2, 64)),
-        sparse(ops.SparseCache(0, 1, 64, 64, Window(8, False)), ops.SparseCache(0, 1, 64, 64, ratio=4)),
+        sparse(ops.SparseCache(0, 1, 512, 512, Window(8, False)), ops.SparseCache(0, 1, 512, 512, ratio=4)),
     ]
     matrices = {kind: ops.Projection(tensor(kind, 256, 256)) for kind in EVERY_TYPE}
     found.append(ops.FeedForward(row, row, ops.Mlp(matrices["Q4_K"], matrices["F16"], matrices["F16"])))
@@ -301,3 +301,4 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
     yield from ((op, _CAPACITY) for op in found)
     for kind in KV_TYPES:
         yield attention(4, ops.KvCache(0, 2, 128)), replace(_CAPACITY, key_type=kind, value_type=kind)
+    yield sparse(ops.SparseCache(0, 1, 256)), replace(_CAPACITY, key_type="q8_0", value_type="q8_0")
