@@ -254,7 +254,7 @@ def test_a_request_that_keeps_breaking_the_pipeline_fails_alone(base):
     pipeline.feed()
     while pipeline.occupied:
         index = pipeline.occupied[-1]
-        if any(deadly in tokens for tokens, _, _ in pipeline.stages[index].queue[0].chunks):
+        if any(deadly in chunk.tokens for chunk in pipeline.stages[index].queue[0].chunks):
             dispatcher.lose_state("stage 0 died")
             pipeline = ModelledPipeline(dispatcher)
             pipeline.feed()
@@ -276,7 +276,7 @@ def test_a_request_whose_every_decode_breaks_the_pipeline_fails_though_each_repl
     )
     pipeline.feed()
     while pipeline.occupied:
-        if any(start >= 100 for _, start, _ in pipeline.stages[0].queue[0].chunks):
+        if any(chunk.start >= 100 for chunk in pipeline.stages[0].queue[0].chunks):
             dispatcher.lose_state("stage 0 died")
             pipeline = ModelledPipeline(dispatcher)
             pipeline.feed()
