@@ -43,7 +43,7 @@ BENCHMARKS = {
     "paging_speed": "{ling}",
     "paging_hits": "{q4} --rounds 7",
     "expert_hits": "{q4} " + " ".join(f"--share {share}" for share in (0.05, 0.1, 0.2, 0.33, 0.5, 0.7, 0.9)),
-    "memory": "{q8} --prompt-tokens 520 --commands launch",
+    "memory": "{q8} {qwen} {glm} {deepseek} --prompt-tokens 2600 --commands launch",
     "scheduler": "{smol}",
     "serving": "{q4}",
     "soak": "{smol} -np 16 -c 8192",

@@ -13,6 +13,7 @@ from bench.support.report import note, print_table
 
 _MIB = 1 << 20
 _NEW_TOKENS, _TEMPLATE_TOKENS = 32, 128
+_FLAGS = "-np 1 --ctx-checkpoints 0 --cache-ram 0"  # one request would fill none of these
 HOMES = {"resident": [], "pooled": ["--experts", "pool"], "paged": ["--expert-cache", "200MiB"]}
 RUNTIMES = {"local": ["--devices", "cpu"], "ray": ["--devices", "cpu,cpu", "--runtime", "ray"]}
 
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
     parser.add_argument("--commands", nargs="+", choices=("run", "launch"), default=["run", "launch"])
     parser.add_argument("--prompt-tokens", type=int, default=600)
-    parser.add_argument("--flags", default="-np 1 --ctx-checkpoints 0", help="for every run")
+    parser.add_argument("--flags", default=_FLAGS, help="for every run")
     args = parser.parse_args()
     # KV and state take RAM only once they are used, so the run must fill what is planned.
     context = args.prompt_tokens + _TEMPLATE_TOKENS + _NEW_TOKENS

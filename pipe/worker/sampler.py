@@ -149,8 +149,9 @@ def sample_batch(
 
 def _chunks_not_finite(batch: MicroBatch, streams: list[Rows]) -> list[int]:
     """Returns the chunks whose state must not be cached, even if none of their rows reaches the head."""
-    if all(np.isfinite(stream).all() for stream in streams):
+    # Only each row's extremes are tested, since no plan has room for a flag for every value.
+    extremes = [extreme for stream in streams for extreme in (stream.min(axis=1), stream.max(axis=1))]
+    if (finite := np.isfinite(extremes).all(axis=0)).all():
         return []
-    finite = np.logical_and.reduce([np.isfinite(stream).all(axis=1) for stream in streams])
     ends = list(accumulate(len(chunk.tokens) for chunk in batch.chunks))
     return sorted(set(np.searchsorted(ends, np.flatnonzero(~finite), "right").tolist()))

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,10 @@ import transformers
 
 from pipe.errors import InputError
 from pipe.native.loader import load_kernels
-from pipe.protocol.messages import NO_TOKEN, SampleRequest, pack_sampling
+from pipe.program.batch import Chunk
+from pipe.protocol.messages import NO_TOKEN, MicroBatch, SampleRequest, pack_sampling
 from pipe.settings.sampling import SamplingParams
-from pipe.worker.sampler import sample_token, token_logprobs
+from pipe.worker.sampler import _chunks_not_finite, sample_token, token_logprobs
 
 LOGITS = np.random.default_rng(3).normal(0, 1.5, 24).astype(np.float32)
 RECENT = [int(LOGITS.argmax()), int(LOGITS.argmin()), 4, 4]
@@ -189,3 +192,14 @@ def test_a_draw_from_a_whole_vocabulary_is_that_of_a_full_sort(isa, spread, top_
         rank = tokens.index(load_kernels().draw_token(logits, top_p, min_p, temperature, uniform))
         assert np.isfinite(logits[tokens[rank]])
         assert (shares[rank - 1] if rank else 0) - 1e-5 <= uniform <= shares[rank] + 1e-5
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
+def test_damaged_chunks_are_found_without_a_copy_of_their_streams(damage):
+    streams = [np.full((96, width), 3e38, np.float32) for width in (4, 16_384)]
+    streams[0][31, 2] = streams[1][64, 9_999] = damage
+    tracemalloc.start()
+    found = _chunks_not_finite(MicroBatch([Chunk([0] * 32, 0, {})] * 3), streams)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == [0, 2] and peak < streams[1].size / 4
