@@ -46,7 +46,11 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, sequence: Sequence[int], start: int, stop: int, tables: dict[str, list[int]]) -> "Chunk":
-        return cls(list(sequence[start:stop]), start, tables, sequence[max(start - TOKENS_BEFORE, 0) : start])
+        return cls(list(sequence[start:stop]), start, tables, tokens_before(sequence, start))
+
+
+def tokens_before(sequence: Sequence[int], start: int) -> Sequence[int]:
+    return sequence[max(start - TOKENS_BEFORE, 0) : start]
 
 
 @dataclass(frozen=True)

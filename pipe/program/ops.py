@@ -69,6 +69,9 @@ class Mlp:
         projections = self.gate, self.up, self.down
         return tuple(each for part in projections for each in (part.bias, part.scale) if each)
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Mlp":
+        return replace(self, gate=self.gate.map(change), up=self.up.map(change), down=self.down.map(change))
+
     @property
     def hidden_width(self) -> int:
         return self.gate.weight.shape[-2]
@@ -547,11 +550,7 @@ class Experts(Op):
         """Returns the stacks that fill the slots at load."""
         if not self.resident:
             return self.mlp
-        gate, up, down = (
-            part.map(lambda stack: _gather(stack, self.resident))
-            for part in (self.mlp.gate, self.mlp.up, self.mlp.down)
-        )
-        return replace(self.mlp, gate=gate, up=up, down=down)
+        return self.mlp.map(lambda stack: _gather(stack, self.resident))
 
 
 def _gather(stack: Tensor, experts: tuple[int, ...]) -> Tensor:

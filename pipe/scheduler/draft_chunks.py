@@ -5,7 +5,7 @@ Stages take micro-batches in order, so wrong KV is simply written over. Recurren
 
 from collections.abc import Mapping
 
-from pipe.program.batch import RECURRENT, TOKENS_BEFORE, Chunk, blocks_for
+from pipe.program.batch import RECURRENT, TOKENS_BEFORE, Chunk, blocks_for, tokens_before
 from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.sequence import Batch, DraftChunk, Sequence
@@ -85,7 +85,7 @@ class DraftChunks:
         batch.draft_chunks[sequence] = draft_chunk
         batch.decode_rows += count
         batch.header_bytes += tables_bytes + count * sequence.sample_request_bytes
-        before = sequence.tokens[max(start - TOKENS_BEFORE, 0) : start] + sequence.drafts[:-count]
+        before = [*tokens_before(sequence.tokens, start), *sequence.drafts[:-count]]
         return Chunk(
             sequence.tokens[start:] + offered[:count], start, sequence.tables, before[-TOKENS_BEFORE:]
         )

@@ -10,11 +10,11 @@ from pipe.program.batch import (
     BLOCK_TOKENS,
     FULL,
     RECURRENT,
-    TOKENS_BEFORE,
     WINDOWED,
     Chunk,
     Window,
     blocks_for,
+    tokens_before,
     window_blocks,
 )
 from pipe.protocol.parking import TransferReport
@@ -223,7 +223,7 @@ class Scheduler:
                 stuck.append(sequence)
                 continue
             sequences.append(sequence)
-            before = sequence.tokens[max(fed - TOKENS_BEFORE, 0) : fed]
+            before = tokens_before(sequence.tokens, fed)
             chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables, before)))
             sequence.fed = last + 1
             rows += last + 1 - fed

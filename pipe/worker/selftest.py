@@ -67,10 +67,8 @@ def _check(op: ops.Experts, expert: int, storage: Storage) -> Verdict:
     assert storage.cache
     x, route, out = ops.Value(0, op.x.width), ops.Value(1, 2), ops.Value(2, op.out.width)
     paged = (ops.Fetch(ops.Value(3, 0), route, op.layer), replace(op, out=out, x=x, route=route, paged=True))
-    own = [
-        part.map(lambda stack: one_expert(stack, expert)) for part in (op.mlp.gate, op.mlp.up, op.mlp.down)
-    ]
-    alone = (ops.FeedForward(out, x, replace(op.mlp, gate=own[0], up=own[1], down=own[2])),)
+    own = op.mlp.map(lambda stack: one_expert(stack, expert))
+    alone = (ops.FeedForward(out, x, own),)
     capacity = Capacity(max(TOKEN_COUNTS), head_rows=1, kv_blocks=0)
     kernels = CpuBackend(Program(Segment((x, route), paged, (out,)), None), capacity, storage=storage)
     reference = TorchBackend(Program(Segment((x, route), alone, (out,)), None), capacity)
@@ -87,6 +85,6 @@ def _check(op: ops.Experts, expert: int, storage: Storage) -> Verdict:
     uses = [int(number == expert) for number in range(op.mlp.gate.weight.shape[0])]
     ((_, cached),) = storage.cache.copies(op.layer, uses, 1)
     read = [np.empty_like(part) for part in cached]
-    for projection, part in zip(own, read, strict=True):
-        read_into(projection.weight, part)
+    for weight, part in zip(own.weights, read, strict=True):
+        read_into(weight, part)
     return Verdict(op.layer, expert, all(map(np.array_equal, cached, read)), float(np.max(errors)))

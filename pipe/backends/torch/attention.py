@@ -14,7 +14,7 @@ def attend(op: ops.AnyAttention, frame: TorchFrame) -> Tensor:
     window, sinks = op.cache.window, frame.weights.vector(op.sinks) if op.sinks else None
     outputs = []
     for chunk, rows in frame.chunk_rows():
-        own = frame.positions()[rows, None]
+        own = _on_device(_positions(chunk), frame)[:, None]
         firsts = [window.first_visible(position) if window else 0 for position in _positions(chunk)]
         visible = range(firsts[0], _positions(chunk).stop)
         positions = _on_device(visible, frame)
@@ -48,7 +48,7 @@ def attend(op: ops.AnyAttention, frame: TorchFrame) -> Tensor:
 def select(op: ops.Indexer, frame: TorchFrame) -> Tensor:
     outputs = []
     for chunk, rows in frame.chunk_rows():
-        own = frame.positions()[rows, None]
+        own = _on_device(_positions(chunk), frame)[:, None]
         stored = _group_ends(op.cache, chunk)
         keys = frame.caches[op.cache].keys.read(_store(frame, op.cache, chunk, rows, stored, op.keys), 0)
         ends = _on_device(stored, frame)
@@ -80,7 +80,7 @@ def _group_ends(cache: ops.SparseCache, chunk: Chunk) -> range:
 
 def _selected(op: ops.SparseAttention, frame: TorchFrame, chunk: Chunk, rows: slice) -> Tensor:
     """Returns which groups each of a chunk's rows selects. The last column is a group that none does."""
-    finished = (frame.positions()[rows, None] + 1) // op.ratio
+    finished = (_on_device(_positions(chunk), frame)[:, None] + 1) // op.ratio
     groups = torch.arange(_positions(chunk).stop // op.ratio + 1, device=frame.device)
     if not op.selection:
         return groups < finished
