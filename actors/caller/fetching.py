@@ -17,6 +17,7 @@ from pipe.formats.sources import HUB_SCHEME
 from pipe.models.model import Model
 from pipe.models.registry import load_model
 from pipe.planning.plan import HostPlan, Plan
+from pipe.worker.loading import open_mtp
 
 Stamps = Mapping[str, tuple[FileStamp, ...]]  # by the node's name
 
@@ -61,7 +62,9 @@ def _fetch_into(request: FetchRequest, outcome: Future[Fetched]) -> None:
 
 def _shards_read(plan: Plan, model: Model, host: int) -> list[int]:
     checkpoint, own = model.checkpoint, [stage.layers for stage in plan.stages if stage.host == host]
-    programs = (model.record(range(first, last + 1)) for first, last in own)
+    programs = [model.record(range(first, last + 1)) for first, last in own]
+    if plan.mtp and plan.stages[-1].host == host:
+        programs.append(open_mtp(plan, model))
     tensors = [tensor for program in programs for tensor in program.tensors_and_tables]
     if plan.settings.profile:  # it knows its model by routers
         tensors += [each for name, each in checkpoint.tensors.items() if name.endswith("gate_inp.weight")]

@@ -97,11 +97,9 @@ def _summary(plan: Plan) -> str:
 def _drafts(plan: Plan) -> str:
     if not plan.speculation:
         return "no drafts"
-    return (
-        f"drafts from the context and a model on {plan.draft.threads} thread(s)"
-        if plan.draft
-        else "drafts from the context"
-    )
+    sources = ["the context", *["the MTP head"] * bool(plan.mtp)]
+    sources += [f"a model on {plan.draft.threads} thread(s)"] if plan.draft else []
+    return f"drafts from {' and '.join(sources)}"
 
 
 def _links(plan: Plan) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """This is the interface between a stage and its back end."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -81,7 +82,23 @@ FINISHED = ALL_LAYERS + 1  # as `until`: the next step is the last, and waits fo
 Steps = Generator[Pause, None, list[Rows]]
 
 
-class Backend(Protocol):
+class StateStore(Protocol):
+    """A store holds blocks of KV and recurrent state."""
+
+    def copy_state(self, copy: StateCopy) -> None:
+        """Copies a block, between micro-batches. The group may be one that this stage has no layer of."""
+
+    def block_bytes(self, group: str) -> int:
+        """Returns the size of one block in all of this stage's layers of a state group."""
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        """Copies a block out, between micro-batches. Each back end has a layout of its own."""
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        """Copies into a block what `read_state` gave."""
+
+
+class Backend(StateStore, Protocol):
     """A back end runs one stage's program. Results may be views of a frame, and hold until its next use."""
 
     def connect(self, pool: PoolClient) -> None:
@@ -103,18 +120,6 @@ class Backend(Protocol):
     def logits(self, streams: Sequence[Rows]) -> Rows:
         """Runs the head on some rows of the last layer's output."""
 
-    def copy_state(self, copy: StateCopy) -> None:
-        """Copies a block, between micro-batches. The group may be one that this stage has no layer of."""
-
-    def block_bytes(self, group: str) -> int:
-        """Returns the size of one block in all of this stage's layers of a state group."""
-
-    def read_state(self, group: str, block: int, out: Bytes) -> None:
-        """Copies a block out, between micro-batches. Each back end has a layout of its own."""
-
-    def write_state(self, group: str, block: int, content: Bytes) -> None:
-        """Copies into a block what `read_state` gave."""
-
     def expect_traffic(self, memory: memoryview) -> None:
         """Announces memory that streams or outputs will lie in. It stays mapped until `close`."""
 
@@ -124,6 +129,32 @@ class Backend(Protocol):
 def split_block(content: Bytes, sizes: Sequence[int]) -> Iterator[Bytes]:
     """Yields the consecutive parts of a block's bytes that have these sizes."""
     return (content[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True))
+
+
+class JoinedStores:
+    """This is a store whose blocks consist of those of several others."""
+
+    def __init__(self, *stores: StateStore) -> None:
+        self._stores = stores
+
+    def copy_state(self, copy: StateCopy) -> None:
+        for store in self._stores:
+            store.copy_state(copy)
+
+    def block_bytes(self, group: str) -> int:
+        return sum(store.block_bytes(group) for store in self._stores)
+
+    def read_state(self, group: str, block: int, out: Bytes) -> None:
+        for store, part in self._beside(group, out):
+            store.read_state(group, block, part)
+
+    def write_state(self, group: str, block: int, content: Bytes) -> None:
+        for store, part in self._beside(group, content):
+            store.write_state(group, block, part)
+
+    def _beside(self, group: str, content: Bytes) -> Iterator[tuple[StateStore, Bytes]]:
+        sizes = [store.block_bytes(group) for store in self._stores]
+        return zip(self._stores, split_block(content, sizes), strict=True)
 
 
 def forward(backend: Backend, chunks: Sequence[Chunk], streams: Sequence[Rows]) -> list[Rows]:
@@ -148,6 +179,9 @@ class Footprint:
     kv: int
     buffers: int
     on_host: int = 0  # what a GPU's stage holds in RAM besides
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(add, astuple(self), astuple(other)))
 
     @property
     def total(self) -> int:

@@ -45,7 +45,9 @@ def open_backend(
     on_loaded: OnLoaded,
     storage: Storage,
     gpu: str = "",
+    beside: Backend | None = None,
 ) -> Backend:
+    """Loads a program. It uses the threads of any back end `beside` it, with which it must take turns."""
     _check_given_experts(program)
     which = _which(device, gpu)
     if name == "cuda":
@@ -59,7 +61,7 @@ def open_backend(
         return TorchBackend(program, capacity, device, threads, on_loaded, storage)
     from pipe.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(program, capacity, threads, on_loaded, storage)
+    return CpuBackend(program, capacity, threads, on_loaded, storage, beside)
 
 
 def _check_given_experts(program: Program) -> None:

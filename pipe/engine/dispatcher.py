@@ -25,13 +25,14 @@ from pipe.protocol.messages import (
     BatchResult,
     BatchSkipped,
     BatchTiming,
+    DraftChain,
     MicroBatch,
     Sample,
     StageTimes,
 )
 from pipe.protocol.parking import TransferReport
 from pipe.protocol.request import Prefill, PromptProgress, Token, UnreadableWeights
-from pipe.protocol.sizes import room_for_sequences
+from pipe.protocol.sizes import MAX_CHAIN, room_for_sequences
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.parking import ParkingLimits
 from pipe.scheduler.scheduler import Limits, Scheduler
@@ -129,7 +130,7 @@ def plan_limits(plan: Plan) -> Limits:
     capacity, link = plan.capacity, plan.links[0]
     blocks = {group: capacity.blocks(group) for group in (FULL, *plan.state_groups)}
     room = room_for_sequences(link, capacity)
-    drafts = (plan.speculation.rows, plan.speculation.spare_states) if plan.speculation else (0, 0)
+    drafts = (plan.speculation.rows, capacity.rollback_rows) if plan.speculation else (0, 0)
     on_cpus, parking = all(stage.backend == "cpu" for stage in plan.stages), plan.parking
     return Limits(
         plan.workers,
@@ -140,6 +141,7 @@ def plan_limits(plan: Plan) -> Limits:
         plan.window,
         room,
         *drafts,
+        lookahead=MAX_CHAIN if plan.mtp else 0,
         rounds_alike=on_cpus,
         # A lone CPU's chunks take so long that a queued one would only keep a short request waiting.
         queues_prefill=plan.workers > 1 or not on_cpus,
@@ -223,7 +225,7 @@ class Dispatcher:
             return
         self._hand_out(sent, result)
         if self._speculator:
-            self._speculator.observe(timing, overlapped, self._scheduled)
+            self._speculator.observe(timing, result, overlapped, self._scheduled)
         self._tuner.observe(timing, self._scheduler.decoding)
 
     def resume(self, state: RequestState, token: Token | None, mask: bytes | None) -> None:
@@ -357,11 +359,25 @@ class Dispatcher:
         sent = InFlightBatch(batch, overlapped=bool(self._in_flight))
         message = _make_micro_batch(sent, self._scheduled, self._in_flight)
         self._in_flight.append(sent)
-        return message
+        return message._replace(drafts_wanted=self._drafts_wanted(sent)) if self.plan.mtp else message
+
+    def _drafts_wanted(self, sent: InFlightBatch) -> list[int]:
+        """Returns the MTP head's drafts to ask for after each chunk. Beside a prompt, none would be sent."""
+        scheduler, speculator = self._scheduler, self._speculator
+        if not speculator or scheduler.running > max(scheduler.decoding, 1):
+            return []
+        load = scheduler.running, scheduler.pace.micro_batches
+        return [
+            speculator.order(self._scheduled[sequence], *load)
+            if sequence in sent.drafted or sequence in sent.sampled
+            else 0
+            for sequence in sent.batch.sequences
+        ]
 
     def _hand_out(self, sent: InFlightBatch, result: BatchResult) -> None:
         """Retires a micro-batch, and gives each of its requests what the last stage found."""
         batch, rest = sent.batch, iter(result.samples)
+        self._receive_chains(batch, result.chains)
         samples = {sequence: next(rest) for sequence in sent.sampled}
         logprobs = dict(zip(sent.wants_logprobs, result.prompt_logprobs, strict=True))
         non_finite = [batch.sequences[index] for index in result.non_finite_chunks]
@@ -379,6 +395,18 @@ class Dispatcher:
         for sequence in (*sent.finishing, *following):
             if state := self._scheduled.get(sequence):
                 self._answer(state, samples.get(sequence), verifies=sequence in following)
+
+    def _receive_chains(self, batch: Batch, chains: Iterable[DraftChain]) -> None:
+        for chain in chains:
+            sequence = batch.sequences[chain.chunk]
+            is_rejected = sequence in batch.draft_chunks and batch.draft_chunks[sequence].rejected
+            if (
+                self._speculator
+                and chain.tokens
+                and not is_rejected
+                and (state := self._scheduled.get(sequence))
+            ):
+                self._speculator.receive(state, chain)
 
     def _accept_drafts(
         self, sent: InFlightBatch, samples: Iterator[Sample | None], non_finite: list[Sequence]

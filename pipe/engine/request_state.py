@@ -11,7 +11,7 @@ from pipe.engine.speculation.ngram import NgramMatcher
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import Chunk
-from pipe.protocol.messages import PromptLogprobRequest, SampleRequest, pack_sampling
+from pipe.protocol.messages import DraftChain, PromptLogprobRequest, SampleRequest, pack_sampling
 from pipe.protocol.request import Prefill, PromptProgress, PromptToken, Request, Token
 from pipe.protocol.sizes import mask_bytes, sample_request_bytes
 from pipe.scheduler.sequence import Sequence
@@ -49,6 +49,7 @@ class RequestState:
         self.speculates = request.speculate
         self.masks: Masks | None = None  # once it is added, if it has a constraint
         self.ngram = NgramMatcher()
+        self.chains: list[DraftChain] = []  # of the MTP head, that may yet be right
         self.drafted = self.accepted = 0
         self._prompt_tokens = len(self.tokens)  # the caller may go on using its list
         sampling = request.sampling

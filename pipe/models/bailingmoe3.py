@@ -13,6 +13,8 @@ from pipe.settings.rope import RopeOverrides
 class BailingMoe3(Decoder):
     """Ling 3.0 has mostly KDA layers, some with latent attention, and experts chosen by sigmoid."""
 
+    has_mtp = True
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

@@ -14,6 +14,8 @@ _LATENT_EPSILON = 1e-6  # transformers' norms of the latent rows keep this, what
 class DeepSeek2(Decoder):
     """DeepSeek V2 and V3, and Kimi K2, have latent attention, and routed and shared experts."""
 
+    has_mtp = True
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header = self.header

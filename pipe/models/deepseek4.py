@@ -4,7 +4,7 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.models.blocks.compressed import CompressedAttention
 from pipe.models.blocks.mlp import ROOT_SOFTPLUS, DenseThenMoe
 from pipe.models.blocks.streams import SinkhornStreams
-from pipe.models.model import Model, Streams
+from pipe.models.model import Model, Streams, is_mtp_block
 from pipe.program.ops import Activation, Value
 from pipe.program.recorder import Recorder
 from pipe.settings.rope import RopeOverrides
@@ -13,6 +13,8 @@ from pipe.settings.rope import RopeOverrides
 class DeepSeek4(Model):
     """DeepSeek V4 has compressed attention and mHC, and its first layers route by token id."""
 
+    has_mtp = True
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
         header, layers = self.header, self.layer_count
@@ -20,10 +22,10 @@ class DeepSeek4(Model):
         self.attention = CompressedAttention(header, rope, layers, self.epsilon)
         self.mlp = DenseThenMoe(header, layers, ROOT_SOFTPLUS, Activation.CAPPED_SILU)
 
-    def count_draft_blocks(self, blocks: int) -> int:
-        """Some files declare a prediction layer that they neither hold nor count among their blocks."""
-        declared = super().count_draft_blocks(blocks)
-        return declared if self.header.has_tensor(f"blk.{blocks - declared}.nextn.eh_proj.weight") else 0
+    def count_mtp_blocks(self, blocks: int) -> int:
+        """Some files declare an MTP head that they neither hold nor count among their blocks."""
+        declared = super().count_mtp_blocks(blocks)
+        return declared if is_mtp_block(self.checkpoint, blocks - declared) else 0
 
     def widths_before(self, layer: int) -> tuple[int, ...]:
         return (self.streams.count * self.width,)
@@ -40,3 +42,10 @@ class DeepSeek4(Model):
 
     def head(self, record: Recorder, streams: Streams) -> Value:
         return super().head(record, (self.streams.read_last(record, "output_hc", streams[0]),))
+
+    def mtp_input(self, record: Recorder, hidden: Value) -> Value:
+        return hidden
+
+    def mtp_layer(self, record: Recorder, index: int, x: Value) -> tuple[Value, Value]:
+        (hidden,) = self.layer(record, index, (x,))
+        return hidden, self.mtp_norm(record, index, self.streams.read_last(record, "output_hc", hidden))

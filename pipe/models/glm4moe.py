@@ -14,7 +14,7 @@ from pipe.settings.rope import RopeOverrides
 class Glm4Moe(Decoder):
     """GLM-4.5 and its successors have grouped attention with partial RoPE, and DeepSeek V3's experts."""
 
-    mlp_norm = "post_attention_norm"
+    mlp_norm, has_mtp = "post_attention_norm", True
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)

@@ -6,7 +6,7 @@ from pipe.models.blocks.delta import Kda
 from pipe.models.blocks.indexer import MAX_RATIO, IndexerSizes, select_by_weighted_keys
 from pipe.models.blocks.mlp import SIGMOID, DenseThenMoe
 from pipe.models.blocks.streams import SinkhornStreams
-from pipe.models.model import Model, Streams
+from pipe.models.model import Model, Streams, is_mtp_block
 from pipe.program.ops import Activation, KvCache, Value
 from pipe.program.recorder import Recorder
 from pipe.settings.rope import RopeOverrides
@@ -17,6 +17,8 @@ class Glm5Next(Model):
 
     The streams are the residual ones, and any selection that a later layer reuses.
     """
+
+    has_mtp = True
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
@@ -40,7 +42,8 @@ class Glm5Next(Model):
                 "attention.indexer.kpool_select_tail is false, so its first tokens see nothing"
             )
         key = "attention.indexer.types"
-        self.selects = header.flags(key, layers) if header.has(key) else [True] * layers
+        listed = layers - is_mtp_block(checkpoint, layers - 1)
+        self.selects = [*(header.flags(key, listed) if header.has(key) else ()), *[True] * layers][:layers]
         if self._reuses_selection(0):
             raise header.error(f"by {key}, its first attention reuses a selection that no layer has made")
 
@@ -66,7 +69,18 @@ class Glm5Next(Model):
         return (hidden, *selection) if self._reuses_selection(index + 1) else (hidden,)
 
     def head(self, record: Recorder, streams: Streams) -> Value:
-        return super().head(record, (record.read_streams(streams[0], self.streams.count),))
+        return self.unembed(record, self.mtp_input(record, streams[0]))
+
+    def mtp_input(self, record: Recorder, hidden: Value) -> Value:
+        return super().mtp_input(record, record.read_streams(hidden, self.streams.count))
+
+    def mtp_layer(self, record: Recorder, index: int, x: Value) -> tuple[Value, Value]:
+        """The head has a single residual stream, and always an indexer of its own."""
+        name = f"blk.{index}"
+        mixed, _ = self._attend(record, index, record.norm(x, f"{name}.attn_norm", self.epsilon))
+        x = record.add(x, record.linear(mixed, f"{name}.attn_output", self.width))
+        x = record.add(x, self.mlp(record, index, record.norm(x, f"{name}.ffn_norm", self.epsilon)))
+        return (hidden := self.mtp_norm(record, index, x)), hidden
 
     def _reuses_selection(self, first: int) -> bool:
         """Says whether the next layer with attention, from `first` on, has no indexer of its own."""

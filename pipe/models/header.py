@@ -109,6 +109,11 @@ class ModelHeader:
         found = self._checkpoint.tensors.get(tensor)
         return found.shape[-1] if found and found.shape else None
 
+    def values(self, tensor: str) -> int:
+        """Returns how many numbers a tensor holds, or 0 without it."""
+        found = self._checkpoint.tensors.get(tensor)
+        return math.prod(found.shape) if found else 0
+
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._checkpoint.path}: {cause}")
 

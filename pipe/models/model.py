@@ -16,17 +16,23 @@ MAX_LAYERS = 1024
 Streams = tuple[Value, ...]
 
 
+def is_mtp_block(checkpoint: Checkpoint, block: int) -> bool:
+    return f"blk.{block}.nextn.eh_proj.weight" in checkpoint.tensors
+
+
 class Model(ABC):
     """A model is one architecture with a checkpoint's settings. It records its layers as ops."""
 
+    has_mtp = False  # whether the architecture's MTP head can be run
+
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.rope = checkpoint, rope
         self.header = ModelHeader(checkpoint)
         self.vocab_size = self.header.rows("token_embd.weight")
         blocks = self.header.count("block_count", most=MAX_LAYERS)
-        # The last blocks may be drafts of later tokens, which the logits do not depend on.
-        self.layer_count = blocks - self.count_draft_blocks(blocks)
-        self._draft_prefixes = tuple(f"blk.{block}." for block in range(self.layer_count, blocks))
+        # The last blocks may be MTP heads, which the logits do not depend on.
+        self.layer_count = blocks - self.count_mtp_blocks(blocks)
+        self._mtp_prefixes = tuple(f"blk.{block}." for block in range(self.layer_count, blocks))
         self.trained_context = read_trained_context(self.header, rope)
         self.rope_scaling = read_scaling(self.header, rope)
         self.width = self.header.count("embedding_length")
@@ -36,7 +42,7 @@ class Model(ABC):
         if key := next((key for key in checkpoint.metadata if key.startswith("prism.hadamard.")), None):
             raise self.header.error(f"it has {key}: Prism's rotated weights are not supported")
 
-    def count_draft_blocks(self, blocks: int) -> int:
+    def count_mtp_blocks(self, blocks: int) -> int:
         return self.header.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
 
     def widths_before(self, layer: int) -> tuple[int, ...]:
@@ -53,7 +59,7 @@ class Model(ABC):
 
     def skips(self, tensor_name: str) -> bool:
         """Says whether the tensor is known to play no part in the logits."""
-        return tensor_name.startswith(self._draft_prefixes)
+        return tensor_name.startswith(self._mtp_prefixes)
 
     def embed(self, record: Recorder) -> Streams:
         """Returns the first streams. Where there are several residual ones, each starts as the embedding."""
@@ -68,6 +74,19 @@ class Model(ABC):
 
     def unembed(self, record: Recorder, x: Value) -> Value:
         return record.linear(x, "output" if record.has("output") else "token_embd", self.vocab_size)
+
+    def mtp_input(self, record: Recorder, hidden: Value) -> Value:
+        """Returns what the MTP head reads of the last layer's output."""
+        return record.norm(hidden, "output_norm", self.epsilon)
+
+    def mtp_layer(self, record: Recorder, index: int, x: Value) -> tuple[Value, Value]:
+        """Returns what the MTP head reads for its next draft, and what goes into the output matrix."""
+        (hidden,) = self.layer(record, index, (x,))
+        return (hidden := self.mtp_norm(record, index, hidden)), hidden
+
+    def mtp_norm(self, record: Recorder, index: int, x: Value) -> Value:
+        names = f"blk.{index}.nextn.shared_head_norm", f"blk.{index}.layer_output_norm"
+        return record.norm(x, next(filter(record.has, names), "output_norm"), self.epsilon)
 
     def record(self, layers: range) -> Program:
         """Returns the program of these layers.

@@ -7,6 +7,7 @@ from pipe.models.blocks.attention import read_attention
 from pipe.models.blocks.delta import GatedDeltaNet
 from pipe.models.blocks.mlp import DenseMlp, MoeLayer, read_expert_width
 from pipe.models.decoder import Decoder
+from pipe.models.model import is_mtp_block
 from pipe.program.ops import Value
 from pipe.program.recorder import Recorder
 from pipe.settings.rope import RopeOverrides
@@ -15,7 +16,7 @@ from pipe.settings.rope import RopeOverrides
 class Qwen35(Decoder):
     """Qwen 3.5 has mostly Gated DeltaNet layers, and some of attention with an output gate."""
 
-    mlp_norm = "post_attention_norm"
+    mlp_norm, has_mtp = "post_attention_norm", True
 
     def __init__(self, checkpoint: Checkpoint, rope: RopeOverrides) -> None:
         super().__init__(checkpoint, rope)
@@ -30,6 +31,7 @@ class Qwen35(Decoder):
         else:
             period = header.count("full_attention_interval", 4)
             self.recurrent = [(layer + 1) % period != 0 for layer in range(layers)]
+        self.recurrent[-1] &= not is_mtp_block(checkpoint, layers - 1)
         self.mlp: DenseMlp | MoeLayer
         if header.count("expert_count", 0, least=0):
             shared_width = header.columns("blk.0.ffn_down_shexp.weight") or 0  # its key is optional

@@ -54,3 +54,10 @@ class Qwen4Exp(Qwen35):
 
     def head(self, record: Recorder, streams: Streams) -> Value:
         return self.unembed(record, self.streams.read_last(record, "output_hc", streams[0]))
+
+    def mtp_input(self, record: Recorder, hidden: Value) -> Value:
+        return hidden
+
+    def mtp_layer(self, record: Recorder, index: int, x: Value) -> tuple[Value, Value]:
+        (hidden,) = self.layer(record, index, (x,))
+        return hidden, self.streams.read_last(record, f"blk.{index}.nextn.hc_head", hidden)

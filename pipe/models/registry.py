@@ -17,6 +17,7 @@ from pipe.models.llama4 import Llama4
 from pipe.models.minimax_m2 import MiniMaxM2
 from pipe.models.mistral3 import Mistral3
 from pipe.models.model import Model
+from pipe.models.mtp import is_mtp_file
 from pipe.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from pipe.models.qwen3next import Qwen3Next
 from pipe.models.qwen4exp import Qwen4Exp
@@ -60,6 +61,8 @@ def load_model(checkpoint: Checkpoint, rope: RopeOverrides | None = None) -> Mod
             f"{checkpoint.path} has the unsupported architecture {checkpoint.architecture!r}. "
             f"Supported: {', '.join(ARCHITECTURES)}"
         )
+    if is_mtp_file(checkpoint):
+        raise InputError(f"{checkpoint.path} is only an MTP head. Name its model, and this file with --draft")
     model = ARCHITECTURES[checkpoint.architecture](checkpoint, rope or RopeOverrides())
     used = {tensor.name for tensor in model.record(range(model.layer_count)).tensors_and_tables}
     # Skipping a tensor would give wrong text without a word.

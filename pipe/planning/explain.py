@@ -133,8 +133,8 @@ def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
     if (parked := placement.machine.settings.cache_ram) and any(cache.share < 1 for cache in plan.caches):
         yield f"--cache-ram takes {format_size(parked)} that could hold experts; --cache-dir takes little"
     asked = placement.machine.settings.snapshots or 0
-    if usual.snapshots and plan.snapshots < max(asked * plan.parallel, 1):
-        yield f"memory is short, so {plan.snapshots} snapshots of recurrent state are kept for reuse"
+    if usual.snapshots and plan.capacity.snapshots < max(asked * plan.parallel, 1):
+        yield f"memory is short, so {plan.capacity.snapshots} snapshots of recurrent state are kept for reuse"
 
 
 def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:

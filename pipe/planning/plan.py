@@ -120,13 +120,26 @@ class DraftPlan:
 
 
 @dataclass(frozen=True)
+class MtpPlan:
+    """This sizes the MTP head. It runs on the last stage, whose memory and cost include it."""
+
+    file: str | None  # if it has one of its own
+    vocabulary: int  # drafts are among so many first tokens
+    capacity: Capacity
+    carried_group: str  # the state group whose blocks hold the model's latest hidden states
+    carried_rows: int  # in each
+    draft_seconds: float  # for each draft
+
+
+@dataclass(frozen=True)
 class SpeculationPlan:
     """This is what the plan sets aside for speculative decoding."""
 
     rows: int  # the most in a micro-batch that holds drafts
     least_drafts: int = 1
-    spare_states: int = 0  # those of the capacity's snapshots that are for going back on wrong drafts
+    rollback_rows: int = 0  # the most rows with drafts that a sequence with recurrent state has in flight
     draft: DraftPlan | None = None
+    mtp: MtpPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -271,9 +284,8 @@ class Plan:
         return self.speculation.draft if self.speculation else None
 
     @property
-    def snapshots(self) -> int:
-        """Returns the number of snapshots of recurrent state that serve prefix caching."""
-        return self.capacity.snapshots - (self.speculation.spare_states if self.speculation else 0)
+    def mtp(self) -> MtpPlan | None:
+        return self.speculation.mtp if self.speculation else None
 
     def draft_bytes(self, host: int) -> int:
         return self.draft.memory.total if self.draft and not host else 0

@@ -1,7 +1,8 @@
 """This is the planner's entry point. It turns a model and settings into a plan, and reads no weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.advice import Advisor
@@ -16,6 +17,7 @@ from pipe.planning.search.choose_sizes import Fit
 from pipe.planning.search.grow_context import cost_of_more, grow_context
 from pipe.planning.search.limits import fits
 from pipe.planning.search.parking import with_parking
+from pipe.planning.search.speculation import mtp_drawback
 from pipe.settings import Settings
 
 
@@ -27,7 +29,8 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
     if settings.plan:
         from pipe.planning.saved import follow_saved  # pydantic is slow to import
 
-        return _finished(follow_saved(settings.plan, checkpoint, settings, hosts))
+        follow = partial(follow_saved, settings.plan, checkpoint, hosts=hosts)
+        return _finished(_with_mtp_if_it_pays(follow, settings))
     catalog, machine = open_catalog(checkpoint, settings), Machine(hosts, settings, checkpoint)
     found = _search(catalog, machine)
     if fits(found.plan):
@@ -47,10 +50,34 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, hosts: Sequence[Host] 
 
 
 def _search(catalog: Catalog, machine: Machine) -> Found:
+    def find(settings: Settings) -> Found:
+        return _best(catalog, machine if settings is machine.settings else machine.asked(settings))
+
+    return _with_mtp_if_it_pays(find, machine.settings)
+
+
+def _with_mtp_if_it_pays(find: Callable[[Settings], Found], settings: Settings) -> Found:
+    found = find(settings)
+    catalog = found.placement.catalog
+    if not catalog.mtp or settings.mtp != "auto" or (settings.draft and not catalog.draft):
+        return _warning(found, *catalog.warnings)
+    without, drawback = find(replace(settings, mtp="off")), "it does not fit"
+    if found.plan.mtp and fits(found.plan) and not (drawback := mtp_drawback(found.plan, without.plan) or ""):
+        return found
+    if not without.plan.speculation:
+        return without
+    return _warning(without, f"the model's MTP head is not loaded, since {drawback}; --mtp on insists")
+
+
+def _warning(found: Found, *warnings: str) -> Found:
+    return found._replace(plan=replace(found.plan, warnings=(*found.plan.warnings, *warnings)))
+
+
+def _best(catalog: Catalog, machine: Machine) -> Found:
     search, settings = Search(catalog, machine), machine.settings
     placement, sizes, plan = search.best()
     if not fits(plan) and plan.speculation and not settings.asks_for_drafts:
-        return _search(catalog, machine.asked(replace(settings, speculation="off")))
+        return _best(catalog, machine.asked(replace(settings, speculation="off")))
     sizes, plan = grow_context(placement, Fit(sizes, plan))
     return Found(placement, sizes, replace(plan, warnings=(*search.manual.warnings, *plan.warnings)))
 
@@ -67,7 +94,7 @@ def _finished(found: Found) -> Plan:
         return first
     plan = _with_copies(found)
     return replace(
-        with_parking(plan, placement.catalog.whole),
+        with_parking(plan, placement.catalog),
         estimate=estimate(plan),
         rates=tuple(rates(plan, placement)),
         warnings=(*first.warnings, *remarks(plan, placement)),

@@ -129,7 +129,7 @@ def save_plan(path: Path, plan: Plan, checkpoint: Checkpoint) -> None:
         override_kv=dict(plan.overrides),
         fit_target=list(plan.settings.fit_target),
         micro_batch=plan.capacity.micro_batch_tokens,
-        snapshots=plan.snapshots,
+        snapshots=plan.capacity.snapshots,
         rows_on_demand=plan.stages[0].rows_on_demand,
         stages=[_saved_stage(plan, stage) for stage in plan.stages],
     )

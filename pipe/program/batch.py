@@ -43,6 +43,13 @@ class Chunk(NamedTuple):
     start: int  # the position of the first token
     tables: dict[str, list[int]]  # per state group, the blocks that hold the sequence up to its last token
     before: Sequence[int] = ()  # the latest tokens before the first
+    # The sequence's next chunk may start so many positions before this one's end, which may be before its
+    # start. Recurrent state stays able to roll back that far.
+    tentative: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
     @classmethod
     def of(cls, sequence: Sequence[int], start: int, stop: int, tables: dict[str, list[int]]) -> "Chunk":
@@ -66,6 +73,7 @@ class Capacity:
     key_type: str = "f16"
     value_type: str = "f16"
     frames: int = 1  # micro-batches that may be inside the stage at once
+    rollback_rows: int = 0  # the most that a chunk's `tentative` may be, where there is recurrent state
 
     def blocks(self, group: str) -> int:
         if group == RECURRENT:

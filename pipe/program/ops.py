@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from pipe.formats.checkpoint import Matrices, Tensor
 from pipe.program.batch import BLOCK_TOKENS, FULL, RECURRENT, WINDOWED, Chunk, Window
 from pipe.program.ngrams import NgramHash
-from pipe.units import ceil_div
+from pipe.units import ceil_div, round_up
 
 Part = TypeVar("Part")
+_CACHE_LINE_FLOATS = 16
 
 
 class Value(NamedTuple):
@@ -122,11 +123,22 @@ class SparseCache(KvCache):
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """A recurrent state is a fixed number of float32s for each sequence, which are zeros at position 0."""
+    """A recurrent state is a fixed number of float32s for each sequence, which are zeros at position 0.
+
+    It also keeps something of each tentative row, in a ring by position, so a rollback is only an earlier
+    start.
+    """
 
     name: str
     floats: int
+    floats_per_row: int = 0
     group: str = RECURRENT
+
+    def block_floats(self, rollback_rows: int) -> int:
+        """Returns the size of a block. After any rows come a few spare floats, to keep a position in."""
+        if not rollback_rows:
+            return self.floats
+        return round_up(self.floats + rollback_rows * self.floats_per_row + 1, _CACHE_LINE_FLOATS)
 
 
 @dataclass(frozen=True)
@@ -367,7 +379,7 @@ class Gate(Op):
 class Convolve(Op):
     """This op computes the SiLU of a causal convolution of each channel over time.
 
-    The state holds the inputs before.
+    The state is a ring of the inputs before.
     """
 
     x: Value
@@ -384,6 +396,9 @@ class DeltaRule(Op):
     is lowest_log_decay * sigmoid(|decay_scales[head]| * z), as files differ in that sign. Without a
     `lowest_log_decay` (Gated DeltaNet) there is one for each head: decay_scales[head] * softplus(z).
     Queries and keys may have fewer heads than values: head h then uses their head h % key_heads.
+
+    Tentative rows leave the stored matrices alone. Their keys, values, decays and strengths go into the ring,
+    and after that the position that the matrices are at. The next chunk applies those before its start.
     """
 
     queries: Value
@@ -441,7 +456,7 @@ class Compress(Op):
 
     Each column is weighed by a softmax over the tokens, of logits + bias[position % ratio], or else evenly.
     If `x` is twice as wide as `out`, groups overlap: a token's second half counts for its own group, and its
-    first half for the next. The state holds the unfinished softmaxes.
+    first half for the next. The state is a ring of the unfinished softmaxes after each row.
     """
 
     x: Value

@@ -41,11 +41,15 @@ class Recorder:
     def has(self, name: str, suffix: str = "weight") -> bool:
         return f"{name}.{suffix}" in self._checkpoint.tensors
 
-    def embed(self, name: str, rows: int, width: int, ngrams: NgramHash | None = None) -> Value:
+    def embed(
+        self, name: str, rows: int, width: int, ngrams: NgramHash | None = None, on_demand: bool = False
+    ) -> Value:
         """Records the lookup of each token's row or, in a table that stays in the file, of its n-grams'."""
         table, each = self._tensor(f"{name}.weight", (rows, width)), len(ngrams.sizes) if ngrams else 1
         self._require_plain(table)
-        return self._scaled(self._record(ops.Embed, each * width, table, bool(ngrams), ngrams), name)
+        return self._scaled(
+            self._record(ops.Embed, each * width, table, on_demand or bool(ngrams), ngrams), name
+        )
 
     def look_up_experts(self, name: str, vocab_size: int, used: int) -> Value:
         return self._record(ops.Embed, used, self._tensor(f"{name}.weight", (vocab_size, used), ("I32",)))
@@ -142,7 +146,7 @@ class Recorder:
 
     def convolve(self, x: Value, name: str, taps: int, dilation: int = 1) -> Value:
         weight = self._tensor(f"{name}.weight", (x.width, taps), _FLOAT_TYPES)
-        state = RecurrentState(name, (taps - 1) * dilation * x.width)
+        state = RecurrentState(name, (taps - 1) * dilation * x.width, x.width)
         return self._record(ops.Convolve, x.width, x, weight, state, dilation)
 
     def delta_rule(
@@ -151,11 +155,22 @@ class Recorder:
         """Records linear attention. `inputs` are the queries, keys, values, decays and strengths."""
         width, decays, heads = (value.width for value in inputs[2:])
         decay = self.vector(f"{name}_a", heads), self.vector(f"{name}_dt.bias", decays), lowest_log_decay
-        state = RecurrentState(name, width * width // heads)
+        state = RecurrentState(name, width * width // heads, sum(value.width for value in inputs[1:]))
         return self._record(ops.DeltaRule, width, *inputs, *decay, epsilon, state)
 
     def linear(self, x: Value, name: str, width: int) -> Value:
         return self._project(x, self._projection(name, (width, x.width)))
+
+    def first_outputs(self, x: Value, name: str, width: int, count: int) -> Value:
+        """Records a projection by only the first `count` of a matrix's `width` rows."""
+        whole = self._projection(name, (width, x.width))
+        self._require_plain(whole.weight)
+        weight, bias = (
+            each and replace(each, name=f"{each.name}[:{count}]", shape=(count, *each.shape[1:]))
+            for each in (whole.weight, whole.bias)
+        )
+        assert weight
+        return self._record(ops.Linear, count, x, Projection(weight, bias, whole.scale))
 
     def linears(self, x: Value, widths: Mapping[str, int], fused: str) -> list[Value]:
         """Records several projections of `x`.
@@ -192,7 +207,8 @@ class Recorder:
     def compress(self, x: Value, name: str, width: int, ratio: int, logits: Value | None = None) -> Value:
         """Records the pooling of groups of tokens. With `logits`, it has the bias `NAME_ape`."""
         bias = logits and self._tensor(f"{name}_ape.weight", (ratio, x.width))
-        return self._record(ops.Compress, width, x, logits, bias, ratio, RecurrentState(name, 3 * x.width))
+        state = RecurrentState(name, 3 * x.width, 3 * x.width)
+        return self._record(ops.Compress, width, x, logits, bias, ratio, state)
 
     def indexer(
         self, queries: Value, keys: Value, weights: Value | None, layer: int, ratio: int, groups: int

@@ -1,4 +1,4 @@
-"""These rewrites leave a program's weights in the file until needed, or move its experts to the pool.
+"""These rewrites leave a program's weights in the file until needed, move its experts to the pool, or cut it.
 
 The planner sizes the very programs that the workers run.
 """
@@ -157,3 +157,18 @@ def stage_program(whole: Program, resident: Resident, pooled: bool, rows_on_dema
 
 def moe_layers(whole: Program, layers: Collection[int]) -> tuple[Experts, ...]:
     return tuple(op for op in whole.body.ops if isinstance(op, Experts) and op.layer in layers)
+
+
+def cut_after_state(whole: Segment) -> Program:
+    """Returns a program whose body ends with the last op that needs the rows' positions or their state.
+
+    The rest is its head, and so runs only on the rows whose outputs are wanted.
+    """
+    placed = ops.AnyAttention | ops.Indexer | ops.Angles | ops.PositionScale
+    cut = 1 + max(step for step, op in enumerate(whole.ops) if isinstance(op, placed))
+    body, rest = whole.ops[:cut], whole.ops[cut:]
+    made = {op.out for op in rest}
+    crossing = tuple(
+        dict.fromkeys(value for op in rest for value in ops.parts(op, Value) if value not in made)
+    )
+    return Program(Segment(whole.inputs, body, crossing), Segment(crossing, rest, whole.outputs))

@@ -89,9 +89,19 @@ class MicroBatch(NamedTuple):
     rejected_before: int = 0  # so many micro-batches just before this one hold only rejected drafts
     skipped: bool = False  # a stage found that its drafts are rejected, so only its copies are made
     transfers: Transfers | None = None  # made before the copies, and perhaps all that there is to do
+    drafts_wanted: Sequence[int] = ()  # from the MTP head, at most so many after each chunk
     report: TransferReport | None = None  # of the stages so far
     times: Sequence[StageTimes] = ()  # of the stages so far
     streams: Sequence[Matrix] = ()  # the hidden states from the stage before
+
+
+class DraftChain(NamedTuple):
+    """This holds the MTP head's guesses of what follows the last token that a chunk has led to."""
+
+    chunk: int
+    position: int  # of the first
+    tokens: list[int]
+    confidences: list[float]  # for each, the head's probability of its likeliest token
 
 
 class BatchResult(NamedTuple):
@@ -102,6 +112,8 @@ class BatchResult(NamedTuple):
     non_finite_chunks: Sequence[int] = ()  # whose hidden states are not numbers
     times: Sequence[StageTimes] = ()
     report: TransferReport | None = None
+    chains: Sequence[DraftChain] = ()
+    draft_seconds: float = 0  # that the last stage spent on those
 
 
 class BatchSkipped(NamedTuple):

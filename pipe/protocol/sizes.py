@@ -14,6 +14,7 @@ from pipe.units import ceil_div, round_up
 MAX_TOP_LOGPROBS = 128
 MAX_PROMPT_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_CHAIN = 8  # drafts of the MTP head in a row
 MAX_BANNED_TOKENS = 256
 
 _INTEGER, _FLOAT = 5, 9  # the most that MessagePack takes for an id or position, and for a float
@@ -80,7 +81,9 @@ def size_links(
         + (sequences - 1) * sample_request_bytes(_USUAL_IDS, 0, 0)
         + min(sequences, _LARGE_SEQUENCES) * large
     )
-    pairs = sequences * (MAX_TOP_LOGPROBS + 3) + capacity.micro_batch_tokens * (MAX_PROMPT_LOGPROBS + 1)
+    pairs = sequences * (MAX_TOP_LOGPROBS + MAX_CHAIN + 4) + capacity.micro_batch_tokens * (
+        MAX_PROMPT_LOGPROBS + 1
+    )
     results = _FIXED_BYTES + _REPORT_BYTES + pairs * _PAIR
     results += min(distribution_rows, capacity.micro_batch_tokens) * distribution_bytes(vocab_size)
     between = LinkSize(slots, work, 4 * capacity.micro_batch_tokens * sum(stream_widths))

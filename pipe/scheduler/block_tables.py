@@ -75,29 +75,22 @@ class StateTables:
             if added := [self._cache.take(group) for _ in range(len(table), blocks_for(stop))]:
                 sequence.tables = sequence.tables | {group: table + added}
 
-    def shrink(self, sequence: Sequence, length: int, state: int | None) -> list[tuple[str, int]]:
-        """Goes back to `length` tokens and an earlier recurrent `state`. Returns the blocks to release."""
+    def shrink(self, sequence: Sequence, length: int) -> list[tuple[str, int]]:
+        """Goes back to `length` tokens. Returns the blocks to release."""
         kept = blocks_for(length)
         tables = {group: sequence.tables[group][:kept] for group in self._paged_groups}
         loose = [(group, block) for group in tables for block in sequence.tables[group][kept:]]
-        if state is not None:
-            tables[RECURRENT] = [state]
-            loose.append((RECURRENT, sequence.tables[RECURRENT][0]))
-        sequence.tables = tables
+        sequence.tables = sequence.tables | tables
         return loose
 
-    def copy_state(self, sequence: Sequence, batch: Batch) -> int | None:
-        """Returns a block with its recurrent state before `batch`, if it has any and one can be spared."""
-        if RECURRENT not in self.pools or not self.pools[RECURRENT].available:
-            return None
-        block = self._cache.take(RECURRENT)
-        batch.copies.append(StateCopy(RECURRENT, sequence.tables[RECURRENT][0], block))
-        return block
-
     def take_snapshot(self, sequence: Sequence, batch: Batch) -> None:
-        if (block := self.copy_state(sequence, batch)) is not None:
+        if RECURRENT not in self.pools:
+            return
+        if self.pools[RECURRENT].available:
+            block = self._cache.take(RECURRENT)
+            batch.copies.append(StateCopy(RECURRENT, sequence.tables[RECURRENT][0], block))
             batch.snapshots.append(Snapshot(sequence, sequence.fed, block))
-        elif RECURRENT in self.pools and sequence.caches and sequence.done == sequence.fed:
+        elif sequence.caches and sequence.done == sequence.fed:
             self._store(sequence)
             self._cache.park_state(
                 sequence.path, sequence.tokens, sequence.done, sequence.tables[RECURRENT][0]

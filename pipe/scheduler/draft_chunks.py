@@ -1,8 +1,10 @@
 """The scheduler adds drafts to micro-batches here, and takes a sequence back when one is wrong.
 
-Stages take micro-batches in order, so wrong KV is simply written over. Recurrent state is copied beforehand.
+Stages take micro-batches in order, so wrong KV is simply written over. Recurrent state keeps what it needs
+to start again at any tentative row.
 """
 
+import sys
 from collections.abc import Mapping
 
 from pipe.program.batch import RECURRENT, TOKENS_BEFORE, Chunk, blocks_for, tokens_before
@@ -16,11 +18,11 @@ Drafts = Mapping[Sequence, list[int]]  # for each sequence, the tokens that may 
 class DraftChunks:
     """This tracks the chunks in flight that hold drafts."""
 
-    def __init__(self, tables: StateTables, rows: int, header_bytes: int, spare_states: int) -> None:
+    def __init__(self, tables: StateTables, rows: int, header_bytes: int, rollback_rows: int) -> None:
         """Takes the most `rows` and `header_bytes` that a micro-batch with drafts may have."""
         self.rejected = 0  # in flight
         self._tables, self._rows, self._header_bytes = tables, rows, header_bytes
-        self._is_recurrent, self._spare_states = RECURRENT in tables.pools, spare_states
+        self._most_tentative = rollback_rows if RECURRENT in tables.pools else sys.maxsize
 
     def add(self, batch: Batch, drafts: Drafts) -> None:
         """Lengthens a batch's decodes. An empty one gets the drafts of a sequence that is all in flight."""
@@ -42,13 +44,11 @@ class DraftChunks:
         if not draft_chunk.rejected:
             if stop > len(sequence.tokens):
                 self.rewind(sequence)
-            if not (draft_chunk.rejected and self._is_recurrent):
-                sequence.done = min(stop, len(sequence.tokens))
-                sequence.fed = max(sequence.fed, sequence.done)
+            sequence.done = min(stop, len(sequence.tokens))
+            sequence.fed = max(sequence.fed, sequence.done)
         del sequence.draft_chunks[0]
         self.rejected -= draft_chunk.rejected
         for group, block in draft_chunk.blocks:
-            self._spare_states += group == RECURRENT
             self._tables.pools[group].release(block)
 
     def rewind(self, sequence: Sequence) -> None:
@@ -58,8 +58,7 @@ class DraftChunks:
         for draft_chunk in live:
             draft_chunk.rejected = True
         self.rejected += len(live)
-        saved = live[0].blocks.pop()[1] if self._is_recurrent else None
-        live[-1].blocks += self._tables.shrink(sequence, len(sequence.tokens), saved)
+        live[-1].blocks += self._tables.shrink(sequence, len(sequence.tokens))
         sequence.fed, sequence.drafts = live[0].start, []
 
     def _draft_chunk(self, batch: Batch, sequence: Sequence, start: int, drafts: Drafts) -> Chunk | None:
@@ -69,15 +68,13 @@ class DraftChunks:
         fitting = (self._header_bytes - batch.header_bytes - tables_bytes) // max(
             sequence.sample_request_bytes, 1
         )
-        count = min(len(offered), self._rows - batch.decode_rows, fitting)
+        settled = next((each.start for each in sequence.draft_chunks if not each.rejected), start)
+        count = min(
+            len(offered), self._rows - batch.decode_rows, fitting, self._most_tentative - (fed - settled)
+        )
         if count < 1 or not sequence.running or self._tables.short_group(sequence, fed + count):
             return None
         draft_chunk = DraftChunk(start)
-        if self._is_recurrent:
-            if not self._spare_states or (block := self._tables.copy_state(sequence, batch)) is None:
-                return None
-            self._spare_states -= 1
-            draft_chunk.blocks.append((RECURRENT, block))
         self._tables.grow(sequence, fed + count)
         sequence.draft_chunks.append(draft_chunk)
         sequence.drafts += offered[:count]
@@ -86,6 +83,5 @@ class DraftChunks:
         batch.decode_rows += count
         batch.header_bytes += tables_bytes + count * sequence.sample_request_bytes
         before = [*tokens_before(sequence.tokens, start), *sequence.drafts[:-count]]
-        return Chunk(
-            sequence.tokens[start:] + offered[:count], start, sequence.tables, before[-TOKENS_BEFORE:]
-        )
+        tokens = sequence.tokens[start:] + offered[:count]
+        return Chunk(tokens, start, sequence.tables, before[-TOKENS_BEFORE:], sequence.fed - settled)

@@ -248,8 +248,8 @@ def _written(batch: Batch) -> Iterator[Place]:
     for group, _, target in batch.copies:
         yield group, target
     decodes, prompts = batch.chunks[: batch.decodes], batch.chunks[batch.decodes :]
-    entering = [each for each in decodes if -each.start % BLOCK_TOKENS < len(each.tokens)]
-    for tokens, start, tables, _ in entering + prompts:
-        span = slice(start // BLOCK_TOKENS, blocks_for(start + len(tokens)))
-        for group, table in tables.items():
-            yield from ((group, block) for block in (table if group == RECURRENT else table[span]))
+    entering = [each for each in decodes if len(each.tables[FULL]) > blocks_for(each.start)]
+    for chunk in entering + prompts:
+        for group, table in chunk.tables.items():  # to its end, as an MTP head writes past the chunk
+            first = 0 if group == RECURRENT else chunk.start // BLOCK_TOKENS
+            yield from ((group, block) for block in table[first:])

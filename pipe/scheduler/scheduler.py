@@ -44,7 +44,8 @@ class Limits(NamedTuple):
     window: Window | None = None
     header_bytes: int = sys.maxsize  # for the tables and sample requests of one micro-batch
     rows_with_drafts: int = 0  # the most in a micro-batch that holds any
-    spare_states: int = 0  # recurrent blocks that draft chunks may hold
+    rollback_rows: int = 0  # the most that recurrent state can take back
+    lookahead: int = 0  # positions past a decode that an MTP head may write
     rounds_alike: bool = True  # whether a row has the same bits in any micro-batch
     queues_prefill: bool = True  # whether one more micro-batch than there are workers is worth sending
     parking: ParkingLimits | None = None
@@ -74,7 +75,7 @@ class Scheduler:
         self.preemptions = 0
         self._limits = limits
         self._draft_chunks = DraftChunks(
-            self.tables, limits.rows_with_drafts, limits.header_bytes, limits.spare_states
+            self.tables, limits.rows_with_drafts, limits.header_bytes, limits.rollback_rows
         )
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first
@@ -141,6 +142,8 @@ class Scheduler:
             return None
         share = min(ceil_div(self.decoding, self.pace.micro_batches), self._limits.micro_batch_tokens)
         batch = (self._fill(0) if self._prefill_is_due else None) or self._fill(share, drafts)
+        if batch and self._limits.lookahead:
+            self._look_ahead(batch)
         if restorer := self._restorer:
             if not batch and restorer.has_work and not self._in_flight:
                 batch = Batch()
@@ -202,6 +205,15 @@ class Scheduler:
             self._draft_chunks.add(batch, drafts)
         return batch if batch.chunks else None
 
+    def _look_ahead(self, batch: Batch) -> None:
+        """Gives decodes their next block early, if one can be spared."""
+        for index, sequence in enumerate(batch.sequences[: batch.decodes]):
+            stop = sequence.fed + self._limits.lookahead
+            is_short = sequence.running and blocks_for(stop) > len(sequence.tables[FULL])
+            if is_short and not self._waiting and not self.tables.short_group(sequence, stop):
+                self.tables.grow(sequence, stop)
+                batch.chunks[index] = batch.chunks[index]._replace(tables=sequence.tables)
+
     def _has_prompt_tokens(self) -> bool:
         admissible = bool(self._waiting) and self._may_admit
         return admissible or any(each.fed < len(each.tokens) for each in self._prefilling)
@@ -214,7 +226,7 @@ class Scheduler:
         stuck = []
         while share and ready:
             sequence = ready.popleft()
-            fed, last = sequence.fed, len(sequence.tokens) - 1  # the same, unless recurrent state went back
+            fed, last = sequence.fed, len(sequence.tokens) - 1  # the same, unless drafts gave NaNs
             size = sequence.sample_request_bytes + (last // BLOCK_TOKENS + 1) * TABLE_BYTES_PER_BLOCK
             if header_bytes + size > most_bytes or rows + last - fed >= most_rows:
                 ready.appendleft(sequence)
@@ -224,7 +236,7 @@ class Scheduler:
                 continue
             sequences.append(sequence)
             before = tokens_before(sequence.tokens, fed)
-            chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables, before)))
+            chunks.append(_quick_chunk((sequence.tokens[fed:], fed, sequence.tables, before, 0)))
             sequence.fed = last + 1
             rows += last + 1 - fed
             header_bytes += size
@@ -308,6 +320,8 @@ class Scheduler:
             sequence.leaders_followed += 1
             return True
         limits, parks = self._limits, restorer is not None
+        if limits.lookahead and RECURRENT not in limits.blocks and match.length % BLOCK_TOKENS:
+            match = match._replace(length=match.length - 1)  # the head needs that token's hidden state
         sequence.cuts = chunk_cuts(sequence, match, RECURRENT in limits.blocks, limits.rounds_alike, parks)
         sequence.points = resume_points(sequence, match, parks) if parks else ()
         sequence.prefill_end = len(sequence.tokens)

@@ -15,7 +15,7 @@ class DraftChunk:
 
     start: int
     rejected: bool = False  # nothing that it computes will be used
-    # Released when it is back, each with its group. At first only the recurrent state before it, if any.
+    # Released when it is back, each with its group.
     blocks: list[tuple[str, int]] = field(default_factory=list)
 
 
@@ -75,7 +75,7 @@ class Batch:
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     decodes: int = 0  # these come first
-    decode_rows: int = 0  # one for each, but for drafts and for what wrong ones have cost recurrent state
+    decode_rows: int = 0  # one for each, but for drafts
     draft_chunks: dict[Sequence, DraftChunk] = field(default_factory=dict)
     prompt_tokens: int = 0
     header_bytes: int = 0

@@ -24,7 +24,15 @@ from pipe.settings.declaration import (
 )
 from pipe.settings.manual import Manual
 from pipe.settings.overrides import Overrides, parse_overrides
-from pipe.settings.parsers import byte_rate, byte_size, count_or_auto, file_path, size_or_auto, token_count
+from pipe.settings.parsers import (
+    byte_rate,
+    byte_size,
+    count_or_auto,
+    file_path,
+    mtp_of_spec_types,
+    size_or_auto,
+    token_count,
+)
 from pipe.settings.rope import RopeOverrides
 from pipe.units import parse_margins
 
@@ -212,10 +220,33 @@ class Settings:
         default="auto",
         allowed=one_of(AUTO_ON_OFF),
     )
+    mtp: str = setting(
+        SPECULATION,
+        "--mtp",
+        "draft with the model's multi-token prediction head; auto: if it has one, and that pays",
+        default="auto",
+        allowed=one_of(AUTO_ON_OFF),
+        more_flags=(
+            Flag(
+                "--spec-type LIST",
+                "llama.cpp's kinds of drafts: draft-mtp is --mtp on, and none is --mtp off",
+                parse=mtp_of_spec_types,
+                env="SPEC_TYPE",
+            ),
+        ),
+    )
+    draft_vocab: int = setting(
+        SPECULATION,
+        "--draft-vocab N",
+        "that head drafts among the first N tokens, the most frequent; 0: all (default: 32k)",
+        default=32768,
+        parse=token_count,
+        allowed=whole_numbers(0, MAX_CONTEXT),
+    )
     draft: str | None = setting(
         SPECULATION,
         "-md --model-draft --spec-draft-model --draft MODEL",
-        "draft with this small model, besides looking text up in the context",
+        "draft with this small model or mtp-*.gguf, besides looking text up in the context",
         convert=lambda name, _: os.fspath(name),
         env="MODEL_DRAFT SPEC_DRAFT_MODEL",
         more_flags=(
@@ -371,7 +402,11 @@ class Settings:
 
     @property
     def asks_for_drafts(self) -> bool:
-        return self.speculation == "on" or self.draft is not None or bool(self.draft_max or self.draft_min)
+        return (
+            "on" in (self.speculation, self.mtp)
+            or self.draft is not None
+            or bool(self.draft_max or self.draft_min)
+        )
 
     @property
     def forbids_drafts(self) -> bool:

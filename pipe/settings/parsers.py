@@ -59,3 +59,9 @@ def file_path(name: str | os.PathLike[str], flag: str) -> Path:
     if not os.fspath(name):
         raise InputError(f"{flag} needs the name of a file")
     return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
+
+
+def mtp_of_spec_types(text: str) -> str:
+    """Returns the value of --mtp for llama.cpp's kinds of drafts. pipe chooses the others by itself."""
+    kinds = {kind.strip().lower() for kind in text.split(",")}
+    return "on" if kinds & {"draft-mtp", "mtp"} else "off" if kinds == {"none"} else "auto"

@@ -18,8 +18,10 @@ from pipe.formats.io.checksums import require_same_start
 from pipe.formats.io.direct import forget
 from pipe.formats.locate import open_model
 from pipe.models.model import Model
+from pipe.models.mtp import record_mtp
 from pipe.models.registry import load_model
 from pipe.planning.plan import Plan
+from pipe.program.program import Program
 
 _MCL_CURRENT, _MCL_FUTURE, _MCL_ONFAULT = 1, 2, 4
 _CAP_IPC_LOCK = 14
@@ -65,6 +67,14 @@ def open_planned(plan: Plan, checkpoint: Checkpoint | None = None, host: int = 0
         if own.reads.tight:
             forget(path, first + _READ_AHEAD_BYTES)
     return load_model(checkpoint.overridden(plan.overrides), plan.rope)
+
+
+def open_mtp(plan: Plan, model: Model) -> Program:
+    """Returns the program of a plan's MTP head."""
+    assert plan.mtp
+    return record_mtp(
+        model, open_model(plan.mtp.file) if plan.mtp.file else model.checkpoint, plan.mtp.vocabulary
+    )
 
 
 def page_map(model: Model, resident: Mapping[int, Collection[int]] | None = None) -> PageMap:

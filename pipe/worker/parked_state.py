@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipe.backends.backend import Backend
+from pipe.backends.backend import StateStore
 from pipe.formats.io.direct import Bytes
 from pipe.protocol.parking import BlockTransfer, TransferReport, Transfers, group_of
 from pipe.worker.state_files import StateFiles
@@ -21,7 +21,7 @@ class ParkedState:
 
     def __init__(
         self,
-        backend: Backend,
+        store: StateStore,
         block_bytes: Mapping[str, int],
         ram_bytes: int,
         files: StateFiles | None,
@@ -29,7 +29,7 @@ class ParkedState:
         lists: bool,
     ) -> None:
         """Takes the most RAM to use. One stage `lists` its files for the coordinator."""
-        self._backend, self._block_bytes, self._files = backend, block_bytes, files
+        self._store, self._block_bytes, self._files = store, block_bytes, files
         self._room, self._lists = ram_bytes, lists
         self._ram: OrderedDict[bytes, Bytes] = OrderedDict()  # the next to go first
         # This piece of a restore and the next. A later stage may be slower, and then it is asked for again.
@@ -100,7 +100,7 @@ class ParkedState:
     def _read(self, transfer: BlockTransfer) -> Bytes:
         group = group_of(transfer.key)
         content = np.empty(self._block_bytes[group], np.uint8)
-        self._backend.read_state(group, transfer.block, content)
+        self._store.read_state(group, transfer.block, content)
         return content
 
     def _fetch(self, key: bytes) -> None:
@@ -118,5 +118,5 @@ class ParkedState:
         fetched = self._fetched.get(transfer.key)
         if not (fetched and fetched.done()) or (content := fetched.result()) is None:
             return False
-        self._backend.write_state(group_of(transfer.key), transfer.block, content)
+        self._store.write_state(group_of(transfer.key), transfer.block, content)
         return True

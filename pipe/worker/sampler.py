@@ -38,6 +38,28 @@ def sample_token(logits: Logits, request: SampleRequest) -> Sample | None:
     return Sample(token, scored.logprob, scored.top_logprobs)
 
 
+def sample_draft(
+    logits: Logits, earlier: SampleRequest, token: int
+) -> tuple[SampleRequest, int, float] | None:
+    """Draws from the logits of the first tokens what follows the `token` that an `earlier` request led to.
+
+    Returns the request, the draft, and the probability of the likeliest token. The random number is the
+    answer's own, so the two agree far more often than by chance.
+    """
+    window = unpack_sampling(earlier.sampling).repeat_last_n
+    recent = [*earlier.recent, token][-window:] if earlier.recent else []
+    request = earlier._replace(position=earlier.position + 1, recent=recent, logprobs=None, mask=None)
+    size = len(logits)
+    within = request._replace(
+        recent=[each for each in recent if each < size],
+        banned=[each for each in request.banned if each < size],
+        biases=[each for each in request.biases if each[0] < size],
+    )
+    if not (sample := sample_token(logits, within)) or sample.token == NO_TOKEN:
+        return None
+    return request, sample.token, float(1 / np.exp(logits - logits.max()).sum())
+
+
 def token_logprobs(logits: Logits, token: int, best: int, distribution: bool = False) -> PromptToken | None:
     """Returns the log-probabilities of a token and of the best ones, unless the logits are not numbers."""
     peak = logits.max()

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pipe.backends.backend import Rows, Storage, Streaming
+from pipe.backends.backend import FINISHED, JoinedStores, Pause, Rows, Storage, Streaming
 from pipe.backends.pool_client import PoolClient
 from pipe.backends.registry import check_backend, open_backend
 from pipe.experts.cache import ExpertCache
@@ -31,7 +32,8 @@ from pipe.protocol.messages import (
 from pipe.transport.link import LinkClosed, MalformedMessage, Receiver, Sender
 from pipe.worker.discards import DiscardMark, Discards
 from pipe.worker.interleaver import Interleaver, Work
-from pipe.worker.loading import named_failures
+from pipe.worker.loading import named_failures, open_mtp
+from pipe.worker.mtp import MtpHead
 from pipe.worker.parked_state import ParkedState
 from pipe.worker.sampler import sample_batch
 from pipe.worker.state_files import open_state_files, prepare_folder
@@ -42,6 +44,8 @@ def check_stage(plan: Plan, index: int, model: Model) -> None:
     own, (program, streamed) = plan.stages[index], _record(plan, index, model)
     with named_failures(plan.stage_name(index)):
         check_backend(own.backend, program, plan.capacity, own.device, streamed, own.gpu_uuid)
+        if program.head and plan.mtp:
+            check_backend(own.backend, open_mtp(plan, model), plan.mtp.capacity, own.device, (), own.gpu_uuid)
 
 
 def _record(plan: Plan, index: int, model: Model) -> tuple[Program, tuple[Experts, ...]]:
@@ -80,12 +84,14 @@ class Stage:
             self._backend = open_backend(
                 own.backend, program, plan.capacity, own.device, own.threads, advance, storage, own.gpu_uuid
             )
-        sizes = {group: self._backend.block_bytes(group) for group in STATE_GROUPS}
+        self._mtp = self._load_mtp(model) if self._is_last else None
+        self._state = JoinedStores(self._backend, self._mtp.state) if self._mtp else self._backend
+        sizes = {group: self._state.block_bytes(group) for group in STATE_GROUPS}
         ram_bytes, files = (
             plan.parking.ram_bytes[index] if plan.parking else 0,
             open_state_files(plan, index, sizes),
         )
-        self._parked = ParkedState(self._backend, sizes, ram_bytes, files, lists=self._is_last)
+        self._parked = ParkedState(self._state, sizes, ram_bytes, files, lists=self._is_last)
 
     def join_pool(self, address: str) -> PoolClient:
         """Connects to its host's pool. The caller closes the client once the stage has stopped serving."""
@@ -104,9 +110,25 @@ class Stage:
     def close(self) -> None:
         """Lets go of its device. This waits for the whole GPU, so no stage of the process may be working."""
         self._parked.close()
+        if self._mtp:
+            self._mtp.close()
         self._backend.close()
         for mailbox in self._pool.mailboxes if self._pool else ():
             mailbox.unwatch()  # no GPU waits any more, so the client's guard can end
+
+    def _load_mtp(self, model: Model) -> MtpHead | None:
+        plan, own = self._plan, self._plan.stages[self._index]
+        if not plan.mtp:
+            return None
+        # Through the page cache, the rows of frequent tokens need no disk.
+        program, storage = open_mtp(plan, model), Storage(replace(plan.hosts[own.host].reads, direct=False))
+        with (
+            named_failures("the MTP head"),
+            progress("loading the MTP head", sum(each.nbytes for each in program.tensors)) as advance,
+        ):
+            place = own.device, own.threads, advance, storage, own.gpu_uuid
+            backend = open_backend(own.backend, program, plan.mtp.capacity, *place, beside=self._backend)
+            return MtpHead(backend, program, plan.mtp)
 
     def _relay(self, upstream: Receiver, downstream: Sender) -> str:
         """Returns why it stopped."""
@@ -163,7 +185,7 @@ class Stage:
         if batch.transfers:
             batch = batch._replace(report=self._parked.transfer(batch.transfers, batch.report))
         for copy in batch.copies:
-            self._backend.copy_state(copy)
+            self._state.copy_state(copy)
         if mark.skipped or not batch.chunks:
             skipped = batch._replace(skipped=True, streams=())
             return BatchSkipped(batch.times, batch.report) if self._is_last else skipped
@@ -172,6 +194,9 @@ class Stage:
             return batch._replace(skipped=mark.skipped, streams=streams)
         result = sample_batch(self._backend, frame, batch, streams, self._plan.capacity.head_rows)
         self._discards.check_drafts(batch, mark, result.samples)
+        if self._mtp:
+            yield Pause(FINISHED)  # the head's state is written in order too
+            return self._mtp.follow(batch, streams[0], result)
         return result
 
     def _stalled(self) -> float:

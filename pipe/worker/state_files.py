@@ -29,7 +29,7 @@ from pipe.planning.search.parking import LEAST_FILE_BYTES, WRITE_QUEUE_BYTES
 from pipe.protocol.messages import fit_cause
 from pipe.protocol.parking import MAX_LISTED, group_of, is_key, owner_of
 
-FORMAT_VERSION = 1  # raise it if a back end lays a block out differently, or a model computes another state
+FORMAT_VERSION = 2  # raise it if a back end lays a block out differently, or a model computes another state
 RETRY_SECONDS = 60.0  # after a write has failed
 LEAST_FREE_BYTES, _LEAST_FREE_SHARE = 1 << 30, 1 / 20  # the smaller is left to other programs
 

@@ -38,10 +38,18 @@ def _main():
     names = dict(converter.gguf.TensorNameMap.block_mappings_cfg)
     for folder, *options in json.load(sys.stdin):
         converter.gguf.TensorNameMap.block_mappings_cfg = dict(names)  # some architectures overwrite entries
+        _forget_flags(TextModel)
         with tempfile.TemporaryDirectory() as copy:
             _link_with_vocabulary(Path(folder), Path(copy))
             sys.argv[1:] = [copy, *options]
             converter.main()
+
+
+def _forget_flags(kind):
+    """The converter keeps these on a model's class."""
+    kind.no_mtp = kind.mtp_only = False
+    for each in kind.__subclasses__():
+        _forget_flags(each)
 
 
 def _link_with_vocabulary(folder, copy):

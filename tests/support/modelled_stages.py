@@ -76,10 +76,10 @@ def modelled_plan(
         dict.fromkeys(BLOCK_BYTES, RESTORE_BYTES // 2),
         (parked * (BLOCK_BYTES[FULL] + 1024),) * stages,
     )
-    spare = stages + 1 if rows and snapshots is not None else 0
+    rollback = 12 if rows and snapshots is not None else 0
     kv_blocks = blocks_for(context)
     windowed = window_blocks(window, kv_blocks, parallel, chunk) if window else 0
-    capacity = Capacity(chunk, 16, kv_blocks, parallel, windowed, (snapshots or 0) + spare)
+    capacity = Capacity(chunk, 16, kv_blocks, parallel, windowed, snapshots or 0, rollback_rows=rollback)
     groups = (FULL, *[WINDOWED] * bool(window), *[RECURRENT] * (snapshots is not None))
     return replace(
         plan,
@@ -90,7 +90,7 @@ def modelled_plan(
         window=window,
         stages=plan.stages[:1] * stages,
         links=size_links(stages, stages, [1], capacity, max(parallel, rows), plan.vocab_size),
-        speculation=SpeculationPlan(min(rows, chunk), spare_states=spare) if rows else None,
+        speculation=SpeculationPlan(min(rows, chunk), rollback_rows=rollback) if rows else None,
         parking=ParkingPlan(sizes, ram, 1000, saved_blocks=1000 * disk) if parked or disk else None,
     )
 
@@ -218,20 +218,29 @@ class ModelledStage:
         chunks = () if batch.skipped else batch.chunks
         return [self._chunk(*chunk, index in damaged) for index, chunk in enumerate(chunks)]
 
-    def _chunk(self, tokens, start, tables, before, damaged):
+    def _chunk(self, tokens, start, tables, before, tentative, damaged):
         window, results = self.plan.window, []
         assert len(tables[FULL]) == blocks_for(start + len(tokens))
         assert len(before) == min(start, TOKENS_BEFORE)
+        state = self.blocks[RECURRENT][tables[RECURRENT][0]] if RECURRENT in self.blocks else None
+        # It is a ring of results, and then the earliest position that it may go back to.
+        entries = self.plan.capacity.rollback_rows + 1
+        if state:
+            assert tentative < entries and (not start or state[-1] <= start)
+            state[-1] = start + len(tokens) - tentative
         for position, token in enumerate(tokens, start):
             full = self._read(FULL, tables, 0, position)
             windowed = (
                 self._read(WINDOWED, tables, window.first_visible(position), position) if window else ()
             )
-            state = self.blocks[RECURRENT][tables[RECURRENT][0]] if RECURRENT in self.blocks else None
-            result = row_result(full, windowed, state[0] if state and position else 0, token)
+            result = row_result(
+                full, windowed, state[(position - 1) % entries] if state and position else 0, token
+            )
             results.append(GARBAGE if damaged else result)
             for group in self.blocks:
-                index, slot = (0, 0) if group == RECURRENT else divmod(position, BLOCK_TOKENS)
+                index, slot = (
+                    (0, position % entries) if group == RECURRENT else divmod(position, BLOCK_TOKENS)
+                )
                 assert tables[group][index] != DROPPED
                 self.blocks[group][tables[group][index]][slot] = results[-1]
         return results
@@ -309,7 +318,7 @@ class ModelledPipeline:
         pools, window = self.dispatcher._scheduler.tables.pools, self.plan.window
         loose = {group: {*pool.free, *pool.idle} for group, pool in pools.items()}
         for queued in (queued for stage in self.stages for queued in stage.queue):
-            for _, start, tables, _ in queued.chunks:
+            for _, start, tables, *_ in queued.chunks:
                 for group, table in tables.items():
                     first = window.first_visible(start) // BLOCK_TOKENS if group == WINDOWED else 0
                     assert loose[group].isdisjoint(table[first:])

@@ -1,6 +1,6 @@
 """These are the shapes and types of Ling-3.0-tiny Q4_K_M, for a file of random weights."""
 
-from bench.support.models.random_files import Keys, RandomTensor, Shape, matrix, mixed_kind, norm
+from bench.support.models.random_files import Keys, RandomTensor, Shape, matrix, mixed_kind, mtp_input, norm
 from bench.support.models.synthetic_vocabulary import SyntheticVocabulary
 
 LAYERS, WIDTH, DENSE_HIDDEN, VOCABULARY = 24, 1536, 4608, 157_184
@@ -110,6 +110,19 @@ def all_tensors() -> list[RandomTensor]:
     return tensors
 
 
-def ling_tiny() -> Shape:
+def ling_tiny(mtp: bool = False) -> Shape:
+    """Returns the shape. With `mtp` it also has a head, as the larger Ling models do."""
     vocabulary = SyntheticVocabulary(VOCABULARY, "bailingmoe2", first_control=156_891)
-    return Shape("Ling-3.0-tiny", "bailingmoe3", HYPERPARAMETERS, all_tensors(), vocabulary, general=GENERAL)
+    keys, tensors = HYPERPARAMETERS, all_tensors()
+    if mtp:
+        keys = {
+            **keys,
+            "block_count": LAYERS + 1,
+            "nextn_predict_layers": 1,
+            "attention.head_count_kv": [*KV_HEADS, 1],
+        }
+        tensors += [
+            norm(f"blk.{LAYERS}.{name}", WIDTH) for name in ("attn_norm", "ffn_norm", "layer_output_norm")
+        ]
+        tensors += [*mtp_input(LAYERS, WIDTH), *mla_tensors(LAYERS), *feed_forward_tensors(LAYERS)]
+    return Shape("Ling-3.0-tiny", "bailingmoe3", keys, tensors, vocabulary, general=GENERAL)

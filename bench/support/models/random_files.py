@@ -64,6 +64,16 @@ def norm(name: str, width: int) -> RandomTensor:
     return RandomTensor(f"{name}.weight", "F32", (width,), 0.05, mean=1.0)
 
 
+def mtp_input(block: int, width: int) -> list[RandomTensor]:
+    """Returns the tensors in front of an MTP head's layer."""
+    name = f"blk.{block}.nextn"
+    return [
+        norm(f"{name}.enorm", width),
+        norm(f"{name}.hnorm", width),
+        matrix(f"{name}.eh_proj", width, 2 * width),
+    ]
+
+
 def mixed_kind(index: int, count: int) -> str:
     """Returns a layer's type in Q4_K_M, which spends more bits on the first and last eighths, and on every
     third layer between.

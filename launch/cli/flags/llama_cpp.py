@@ -34,7 +34,7 @@ _IGNORED = {
         --mirostat-ent=""",
     "backslashes are always plain text": "--no-escape",
     "reasoning and tool calls are parsed by default": "--no-skip-chat-parsing",
-    "pipe decides how to draft; see --speculation": """--spec-type= --spec-default --spec-draft-sampling=
+    "pipe decides how to draft; see --speculation": """--spec-default --spec-draft-sampling=
         --spec-draft-p-split|--draft-p-split= --spec-draft-p-min|--draft-p-min= --spec-draft-backend-sampling
         --no-spec-draft-backend-sampling -lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic=
         --spec-ngram-mod-n-min= --spec-ngram-mod-n-max= --spec-ngram-mod-n-match= --spec-ngram-size-n=

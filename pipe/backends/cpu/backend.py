@@ -10,6 +10,7 @@ import numpy as np
 
 from pipe.backends.backend import (
     RESIDENT,
+    Backend,
     NeedsPool,
     OnLoaded,
     Pause,
@@ -68,6 +69,7 @@ class CpuBackend:
         threads: int = 1,
         on_loaded: OnLoaded = lambda _: None,
         storage: Storage = RESIDENT,
+        beside: Backend | None = None,
     ) -> None:
         if program.shared_layers:
             raise ValueError("the cpu back end holds all of a layer's experts or none")
@@ -94,7 +96,9 @@ class CpuBackend:
         bodies = [arena.take_zeros(body_bytes).view(np.float32) for _ in range(capacity.frames)]
         head = arena.take_zeros(head_bytes).view(np.float32)
         workspace = arena.take_zeros(sizes.workspace_bytes(program, capacity))
-        self.thread_pool = self._kernels.ThreadPool(threads)
+        self.thread_pool: Any = (
+            beside.thread_pool if isinstance(beside, CpuBackend) else self._kernels.ThreadPool(threads)
+        )
         *self._frames, self._head_frame = (
             _CpuFrame(number, floats, self._kernels.Runner(self.thread_pool, floats, workspace))
             for number, floats in enumerate([*bodies, head])
@@ -115,8 +119,8 @@ class CpuBackend:
             lookup.fetch(chunks)
         batch = self._kernels.Batch.of_chunks(
             [
-                (tokens, start, [tables[group] for group in self._groups])
-                for tokens, start, tables, _ in chunks
+                (tokens, start, [tables[group] for group in self._groups], tentative)
+                for tokens, start, tables, _, tentative in chunks
             ]
         )
         rows = sum(len(chunk.tokens) for chunk in chunks)
@@ -183,11 +187,11 @@ class CpuBackend:
             self._blocks.setdefault(cache.group, []).append(pages.swapaxes(0, 1))
         for state in program.states:
             floats = arena.take(sizes.state_bytes(state, capacity)).view(np.float32)
-            count = capacity.blocks(state.group)
+            count, size = capacity.blocks(state.group), state.block_floats(capacity.rollback_rows)
             made[state] = self._kernels.RecurrentState(
-                floats, count, state.floats, self._groups.index(state.group)
+                floats, count, size, self._groups.index(state.group), capacity.rollback_rows
             )
-            self._blocks.setdefault(state.group, []).append(floats[: count * state.floats].reshape(count, -1))
+            self._blocks.setdefault(state.group, []).append(floats[: count * size].reshape(count, -1))
         return made
 
     def _run(

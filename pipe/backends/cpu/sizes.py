@@ -43,7 +43,7 @@ def kv_bytes(cache: ops.KvCache, capacity: Capacity) -> int:
 
 
 def state_bytes(state: ops.RecurrentState, capacity: Capacity) -> int:
-    return aligned(4 * state.floats * capacity.blocks(state.group))
+    return aligned(4 * state.block_floats(capacity.rollback_rows) * capacity.blocks(state.group))
 
 
 def lookup_bytes(op: ops.Embed, tokens: int) -> int:

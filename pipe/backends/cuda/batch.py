@@ -15,6 +15,7 @@ from pipe.program.batch import BLOCK_TOKENS, FULL, RECURRENT, WINDOWED, Capacity
 
 VIEWS = (FULL, WINDOWED)
 _POSITION, _BEFORE, _LEFT, _STATE, _FIRST_VIEW = range(5)
+_STATE_BITS = 24
 _VIEW = {group: _FIRST_VIEW + 2 * number for number, group in enumerate(VIEWS)}
 
 
@@ -41,7 +42,9 @@ def pack(
                 if (state := table[0]) in states:
                     raise ValueError("a micro-batch holds two chunks of one recurrent sequence")
                 states.add(state)
-                row[_STATE] = state
+                if not 0 <= chunk.tentative <= min(capacity.rollback_rows, chunk.stop):
+                    raise IndexError("the recurrent state cannot roll back so far")
+                row[_STATE] = state | chunk.tentative << _STATE_BITS
                 continue
             if end + len(table) > len(out):
                 raise ValueError(f"the block tables do not fit those of {capacity.sequences} sequences")
@@ -94,9 +97,9 @@ def share_state(some: Sequence[Chunk], others: Sequence[Chunk]) -> bool:
 def _writes_into(writers: Sequence[Chunk], readers: Sequence[Chunk]) -> bool:
     for group in writers[0].tables:
         written: set[int] = set()
-        for tokens, start, tables, _ in writers:
-            first = 0 if group == RECURRENT else start // BLOCK_TOKENS
-            written.update(tables[group][first : blocks_for(start + len(tokens), group)])
+        for chunk in writers:
+            first = 0 if group == RECURRENT else chunk.start // BLOCK_TOKENS
+            written.update(chunk.tables[group][first : blocks_for(chunk.stop, group)])
         if not all(written.isdisjoint(chunk.tables[group]) for chunk in readers):
             return True
     return False
@@ -104,7 +107,7 @@ def _writes_into(writers: Sequence[Chunk], readers: Sequence[Chunk]) -> bool:
 
 def _checked(chunk: Chunk, group: str, first: int, capacity: Capacity) -> list[int]:
     """Returns the blocks that the chunk's tokens can see, which begin at number `first`."""
-    end = blocks_for(chunk.start + len(chunk.tokens), group)
+    end = blocks_for(chunk.stop, group)
     table = chunk.tables[group][first:end]
     if chunk.start < 0 or len(table) < end - first or min(table) < 0 or max(table) >= capacity.blocks(group):
         raise IndexError(

@@ -87,7 +87,7 @@ class Memory:
         for key, buffer in self.constants.items():
             if not isinstance(key, ops.Mlp):
                 driver.upload(stream, buffer, self._contents(stream, key))
-        for op in program.body.ops:
+        for op in sizes.all_ops(program):
             if isinstance(op, ops.Experts) and not op.resident:
                 table = pointer_table(dict(enumerate(places(op, weights))), op.count)
                 driver.upload(stream, self.constants[op.mlp], table)

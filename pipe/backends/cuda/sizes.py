@@ -176,7 +176,7 @@ class Pool(NamedTuple):
 def pools(state: ops.KvCache | ops.RecurrentState, capacity: Capacity) -> list[Pool]:
     blocks = capacity.blocks(state.group)
     if isinstance(state, ops.RecurrentState):
-        return [Pool(4 * state.floats, blocks)]
+        return [Pool(4 * state.block_floats(capacity.rollback_rows), blocks)]
     if isinstance(state, ops.SparseCache):
         return [Pool(state.heads * state.block_rows * sparse_row_bytes(state, capacity), blocks)]
     kinds = [capacity.key_type] if state.latent_dim else [capacity.key_type, capacity.value_type]
@@ -235,7 +235,7 @@ def constants(program: Program, streamed: Sequence[ops.Experts] = ()) -> dict[Co
     found: dict[Constant, int] = {}
     for op in all_ops(program, streamed):
         found |= {tensor: 4 * prod(tensor.shape) for tensor in vectors(op) if tensor.type.name != "F32"}
-    for op in program.body.ops:
+    for op in all_ops(program):
         if isinstance(op, ops.Angles):
             found[op.frequencies] = 4 * len(op.frequencies)
         elif isinstance(op, ops.Experts) and not op.resident:

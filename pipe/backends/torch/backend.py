@@ -43,7 +43,7 @@ class TorchBackend:
         kv_type: torch.dtype = torch.float16,  # float32 makes this an evaluation with no rounding of its own
     ) -> None:
         torch.set_num_threads(threads)
-        self._program = program
+        self._program, self._rollback_rows = program, capacity.rollback_rows
         self._pool: PoolClient | None = None
         self._device = torch.device(device)
         watch = (lambda function: function) if device == "cpu" else watched
@@ -52,7 +52,9 @@ class TorchBackend:
         self._weights = Weights(program, self._device, on_loaded, storage)
         self._caches = {cache: KvMemory(cache, capacity, kv_type, self._device) for cache in program.caches}
         self._states = {
-            state: torch.zeros(capacity.blocks(state.group), state.floats, device=self._device)
+            state: torch.zeros(
+                capacity.blocks(state.group), state.block_floats(capacity.rollback_rows), device=self._device
+            )
             for state in program.states
         }
 
@@ -116,7 +118,9 @@ class TorchBackend:
     ) -> Steps:
         inputs = map(self._to_device, streams)
         values = dict(zip(segment.inputs, inputs, strict=True))
-        frame = TorchFrame(self._weights, self._caches, self._states, self._device, chunks, values)
+        frame = TorchFrame(
+            self._weights, self._caches, self._states, self._device, chunks, values, self._rollback_rows
+        )
         last_use = last_uses(segment)
         ends = (subgraph.until for subgraph in segment.subgraphs[::2])
         rows = sum(len(chunk.tokens) for chunk in chunks)

@@ -22,6 +22,7 @@ class TorchFrame:
     device: torch.device
     chunks: Sequence[Chunk]
     values: dict[ops.Value, Tensor]
+    rollback_rows: int = 0
 
     def __getitem__(self, value: ops.Value) -> Tensor:
         return self.values[value]
@@ -36,5 +37,7 @@ class TorchFrame:
         return torch.tensor(positions, device=self.device)
 
     def state(self, state: ops.RecurrentState, chunk: Chunk) -> Tensor:
+        if not 0 <= chunk.tentative <= self.rollback_rows:
+            raise IndexError("the recurrent state cannot roll back so far")
         own = self.states[state][chunk.tables[state.group][0]]
         return own if chunk.start else own.zero_()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pipe.backends.torch.attention import attend, select
 from pipe.backends.torch.frame import TorchFrame
+from pipe.backends.torch.recurrent import compress, convolve, delta_rule
 from pipe.backends.torch.weights import Weights
 from pipe.program import ops
 
@@ -60,9 +61,9 @@ def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
             logits = frame[op.logits].repeat_interleave(op.x.width // op.logits.width, 1)
             return _activate(logits, frame[op.x], op.activation, op.limit)
         case ops.Convolve():
-            return _convolve(op, frame)
+            return convolve(op, frame)
         case ops.DeltaRule():
-            return _delta_rule(op, frame)
+            return delta_rule(op, frame)
         case ops.Angles():
             return _angles(op, frame)
         case ops.Rope():
@@ -70,7 +71,7 @@ def compute(op: ops.Op, frame: TorchFrame) -> Tensor:
         case ops.Attention() | ops.SparseAttention():
             return attend(op, frame)
         case ops.Compress():
-            return _compress(op, frame)
+            return compress(op, frame)
         case ops.Indexer():
             return select(op, frame)
         case ops.FeedForward():
@@ -160,60 +161,6 @@ def _write_streams(op: ops.WriteStreams, frame: TorchFrame) -> Tensor:
         return (streams + 2 * weights.sigmoid()[..., None] * y).flatten(1)
     mix = weights[:, 2 * count :].unflatten(1, (count, count))  # (token, from, to)
     return (mix.mT @ streams + weights[:, count : 2 * count, None] * y).flatten(1)
-
-
-def _compress(op: ops.Compress, frame: TorchFrame) -> Tensor:
-    x, width = frame[op.x], op.out.width
-    logits = frame[op.logits] if op.logits else torch.zeros_like(x)
-    if op.bias:
-        logits = logits + frame.weights.vector(op.bias)[frame.positions() % op.ratio]
-    outputs = []
-    for chunk, rows in frame.chunk_rows():
-        peaks, totals, sums = state = frame.state(op.state, chunk).view(3, op.x.width)
-        for position, row in enumerate(range(rows.start, rows.stop), chunk.start):
-            if position % op.ratio == 0:  # what was gathered for the next group now counts for this one
-                state[...] = torch.cat([torch.zeros_like(state[:, :width]), state[:, :-width]], dim=1)
-            higher = torch.where(totals == 0, logits[row], peaks.maximum(logits[row]))
-            fades, shares = torch.where(totals == 0, 0, (peaks - higher).exp()), (logits[row] - higher).exp()
-            state[...] = torch.stack([higher, totals * fades + shares, sums * fades + shares * x[row]])
-            outputs.append(sums[-width:] / totals[-width:])
-    return torch.stack(outputs)
-
-
-def _convolve(op: ops.Convolve, frame: TorchFrame) -> Tensor:
-    taps = frame.weights.vector(op.taps)
-    outputs = []
-    for chunk, rows in frame.chunk_rows():
-        before = frame.state(op.state, chunk).view(-1, op.x.width)
-        inputs = torch.cat([before, frame[op.x][rows]])
-        outputs.append((inputs.unfold(0, len(before) + 1, 1)[..., :: op.dilation] * taps).sum(-1))
-        before[...] = inputs[-len(before) :]
-    return torch.nn.functional.silu(torch.cat(outputs))
-
-
-def _delta_rule(op: ops.DeltaRule, frame: TorchFrame) -> Tensor:
-    heads, dim = op.strengths.width, op.out.width // op.strengths.width
-    queries, keys, values = (
-        frame[part].repeat(1, op.out.width // part.width).unflatten(1, (heads, dim))
-        for part in (op.queries, op.keys, op.values)
-    )
-    queries, keys = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + op.epsilon) for x in (queries, keys))
-    scales = frame.weights.vector(op.decay_scales)[:, None]
-    decays = (frame[op.decays] + frame.weights.vector(op.decay_bias)).unflatten(1, (heads, -1))
-    if op.lowest_log_decay is None:
-        decays = (scales * torch.nn.functional.softplus(decays)).exp()
-    else:
-        decays = (op.lowest_log_decay * (scales.abs() * decays).sigmoid()).exp()
-    strengths = frame[op.strengths].sigmoid()
-    outputs = []
-    for chunk, rows in frame.chunk_rows():
-        state = frame.state(op.state, chunk).view(heads, dim, dim)  # (head, key, value)
-        for row in range(rows.start, rows.stop):
-            state *= decays[row, :, :, None]
-            change = strengths[row, :, None] * (values[row] - (state * keys[row, :, :, None]).sum(1))
-            state += keys[row, :, :, None] * change[:, None]
-            outputs.append((state * queries[row, :, :, None]).sum(1).flatten() * dim**-0.5)
-    return torch.stack(outputs)
 
 
 def _choose(merits: Tensor, used: int, rule: ops.Routing, best_of_group: int) -> Tensor:

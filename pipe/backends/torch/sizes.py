@@ -32,6 +32,9 @@ def footprint(program: Program, capacity: Capacity) -> Footprint:
     return Footprint(
         weights=sum(tensor.nbytes for tensor in program.tensors),
         kv=sum(kv_bytes(cache, capacity) for cache in program.caches)
-        + sum(4 * capacity.blocks(state.group) * state.floats for state in program.states),
+        + sum(
+            4 * capacity.blocks(state.group) * state.block_floats(capacity.rollback_rows)
+            for state in program.states
+        ),
         buffers=4 * floats,
     )

@@ -6,6 +6,7 @@ error is shared out by how unsure each term is, as in a Kalman filter. Reads no 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -76,9 +77,15 @@ class RowCosts:
         mean, variance = self._sum(terms)
         return math.exp(logarithm + mean - _HOPE * math.sqrt(variance))
 
-    def observe(self, timing: BatchTiming, overlapped: bool) -> None:
-        """Learns from a micro-batch that held only decodes."""
+    @property
+    def plain_seconds(self) -> float | None:
+        """Returns the workers' time for a plain decode, once any has been measured."""
+        return math.exp(self._level.mean) if self._steps else None
+
+    def observe(self, timing: BatchTiming, overlapped: bool, draft_seconds: float = 0) -> None:
+        """Learns from a micro-batch that held only decodes, after which the last stage drafted so long."""
         *early, last = [stage.busy for stage in timing.stages]
+        last -= draft_seconds
         early += [sum(timing.stages[index].pool_busy for index in served) for served in self._pools]
         if (total := sum(early) + last) <= 0:
             return
@@ -87,7 +94,9 @@ class RowCosts:
         self.busiest += _SHARE_GAIN * (max(slowest, last) / total - self.busiest)
         self.busiest_early += _SHARE_GAIN * (slowest / total - self.busiest_early)
         if shape == _PLAIN_SHAPE:
-            self.links += _SHARE_GAIN * (max((timing.returned - timing.sent) / total - 1, 0) - self.links)
+            self.links += _SHARE_GAIN * (
+                max((timing.returned - timing.sent - draft_seconds) / total - 1, 0) - self.links
+            )
 
     def _learn(self, shape: Shape, measured: float) -> None:
         predicted, terms = self._shape(shape)
@@ -122,16 +131,16 @@ class RowCosts:
         return self._shapes[shape]
 
 
-def planned_factor(plan: Plan, shape: Shape) -> float:
-    """Returns a shape's planned time over a plain one's. Workers that overlap share memory and one disk."""
-    rows, overlapped = shape
-    one, own = (
-        [stage.cost.times(count, count, _PLANNED_CONTEXT) for stage in plan.stages] for count in (1, rows)
-    )
+def planned_seconds(plan: Plan, rows: int, overlapped: bool = False) -> float:
+    """Returns the workers' planned time for so many rows. Those that overlap share memory and one disk."""
+    own = [stage.cost.times(rows, rows, _PLANNED_CONTEXT) for stage in plan.stages]
     seconds = sum(times.seconds for times in own)
-    if overlapped:
-        seconds += _PLANNED_CROWDING * seconds + sum(times.disk for times in own)
-    return seconds / sum(times.seconds for times in one)
+    return seconds + (_PLANNED_CROWDING * seconds + sum(times.disk for times in own) if overlapped else 0)
+
+
+def planned_factor(plan: Plan, shape: Shape) -> float:
+    """Returns a shape's planned time over a plain one's."""
+    return planned_seconds(plan, *shape) / planned_seconds(plan, 1)
 
 
 class Stride(NamedTuple):
@@ -139,6 +148,10 @@ class Stride(NamedTuple):
 
     rows: int  # in each of a stream's chunks
     chunks: int  # of it in flight
+
+    @property
+    def drafts(self) -> int:
+        return self.rows * self.chunks - 1
 
 
 PLAIN = Stride(1, 1)
@@ -151,7 +164,8 @@ class Room(NamedTuple):
     chunks: int  # in flight
     streams: int = 1  # in each micro-batch
     micro_batches: int = 1  # that the streams are shared out over
-    recurrent: bool = False
+    tentative: int = sys.maxsize  # rows in all of its chunks together
+    drafting: float = 0  # what the last stage spends on each draft, in units of a plain decode
 
 
 @cache
@@ -169,7 +183,7 @@ def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
     best, least = PLAIN, _time(PLAIN, chance, costs, room) / _MARGIN
     for rows in room.rows:
         useful = 1 + int(math.log(_LEAST_USE) / (rows * math.log(chance)))
-        for chunks in dict.fromkeys((1, min(room.chunks, useful))):
+        for chunks in dict.fromkeys((1, max(min(room.chunks, useful, room.tentative // rows), 1))):
             if (own := _time(Stride(rows, chunks), chance, costs, room)) < least:
                 best, least = Stride(rows, chunks), own / _MARGIN
     return best
@@ -179,14 +193,13 @@ def _time(stride: Stride, chance: float, costs: RowCosts, room: Room) -> float:
     """Returns the time from one wrong draft to the next: a round trip, and then chunk after chunk."""
     overlapped = stride.chunks > 1 or room.micro_batches > 1
     work = costs(stride.rows * room.streams, overlapped)
-    busiest = costs.busiest * work * room.micro_batches
-    round_trip = max(work + costs.links, busiest)
+    drafting = room.drafting * stride.drafts
+    busiest = (costs.busiest * work + drafting) * room.micro_batches
+    round_trip = max(work + drafting + costs.links, busiest)
     chunks = 1 / (1 - chance**stride.rows)
     time = round_trip + (chunks - 1) * max(busiest, round_trip / stride.chunks)
     if stride.chunks > 1:  # the right token queues behind rejected chunks, except in the last stage
         time += max(stride.chunks * room.micro_batches * costs.busiest_early * work - round_trip, 0)
-    if room.recurrent:  # the rows before the wrong one, about half a chunk, are computed again
-        time += (work - costs(room.streams, overlapped)) / 2
     return time
 
 

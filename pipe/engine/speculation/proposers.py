@@ -1,4 +1,4 @@
-"""A proposer is a source of drafts. To add one, give it a class here and list it in `make_proposers`."""
+"""A proposer is a source of drafts. To add one, give it a class and list it in `make_proposers`."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple

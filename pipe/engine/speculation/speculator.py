@@ -1,15 +1,25 @@
 """The speculator chooses the drafts that the scheduler is offered, and verifies them when they return."""
 
+import sys
 from collections.abc import Mapping
 from functools import partial
 from itertools import takewhile
 
 from pipe.engine.request_state import RequestState
-from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, best_stride, planned_factor, row_counts
+from pipe.engine.speculation.mtp import MtpProposer
+from pipe.engine.speculation.policy import (
+    PLAIN,
+    Room,
+    RowCosts,
+    best_stride,
+    planned_factor,
+    planned_seconds,
+    row_counts,
+)
 from pipe.engine.speculation.proposers import Proposer
 from pipe.planning.plan import Plan
 from pipe.program.batch import RECURRENT
-from pipe.protocol.messages import BatchTiming, Sample, SampleRequest
+from pipe.protocol.messages import BatchResult, BatchTiming, DraftChain, Sample, SampleRequest
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.sequence import Sequence
 from pipe.units import ceil_div
@@ -22,7 +32,9 @@ class Speculator:
         assert plan.speculation
         self._plan, self._rows, self._least = plan, plan.speculation.rows, plan.speculation.least_drafts
         self._costs = RowCosts(partial(planned_factor, plan), len(plan.stages), plan.stages_by_pool)
-        self._proposers = proposers
+        self._mtp = MtpProposer(plan.mtp.draft_seconds) if plan.mtp else None
+        self._others, self._proposers = proposers, [*proposers, *filter(None, [self._mtp])]
+        self._tentative = plan.capacity.rollback_rows if RECURRENT in plan.state_groups else sys.maxsize
 
     def prepare(self, scheduled: Mapping[Sequence, RequestState]) -> None:
         """Lets the proposers start work, before micro-batches are made."""
@@ -32,15 +44,8 @@ class Speculator:
 
     def offer(self, scheduled: Mapping[Sequence, RequestState], streams: int, micro_batches: int) -> Drafts:
         """Returns drafts for the next micro-batch, while `streams` sequences decode and none prefills."""
-        if not streams:
+        if not (room := self._room(streams, micro_batches)):
             return {}
-        used = min(streams, micro_batches)
-        sharing = ceil_div(streams, used)
-        rows, chunks = self._rows // sharing, max(min(micro_batches, self._plan.workers) // streams, 1)
-        # Only a chunk behind another can be all drafts.
-        if rows < (least := self._least + (self._least > 1 or chunks == 1)):
-            return {}
-        room = Room(row_counts(least, rows), chunks, sharing, used, RECURRENT in self._plan.state_groups)
         running = (
             (sequence, state)
             for sequence, state in scheduled.items()
@@ -50,15 +55,51 @@ class Speculator:
             sequence: drafts for sequence, state in running if (drafts := self._drafts(sequence, state, room))
         }
 
+    def order(self, state: RequestState, streams: int, micro_batches: int) -> int:
+        """Returns how many drafts the MTP head is to make after a request's next token."""
+        if not (self._mtp and state.speculates and (room := self._room(streams, micro_batches))):
+            return 0
+
+        def worth_drafting(chance: float, seconds: float) -> int:
+            share = seconds / (self._costs.plain_seconds or planned_seconds(self._plan, 1))
+            return best_stride(chance, self._costs, room._replace(drafting=share)).drafts
+
+        proposals = (proposer.propose(state, 1) for proposer in self._others)
+        return self._mtp.order(
+            max((each.chance for each in proposals if each.tokens), default=0), worth_drafting
+        )
+
+    def receive(self, state: RequestState, chain: DraftChain) -> None:
+        assert self._mtp
+        self._mtp.receive(state, chain)
+
     def observe(
-        self, timing: BatchTiming, overlapped: bool, scheduled: Mapping[Sequence, RequestState]
+        self,
+        timing: BatchTiming,
+        result: BatchResult,
+        overlapped: bool,
+        scheduled: Mapping[Sequence, RequestState],
     ) -> None:
         """Learns from a micro-batch's times, after its tokens have been handed out."""
         if not timing.prompt_tokens and timing.decode_tokens <= self._rows:
-            self._costs.observe(timing, overlapped)
+            self._costs.observe(timing, overlapped, result.draft_seconds)
+        if self._mtp and result.chains:
+            self._mtp.time(result.chains, result.draft_seconds)
         lone = _lone_request(scheduled)
         for proposer in self._proposers:
             proposer.observe(timing, lone)
+
+    def _room(self, streams: int, micro_batches: int) -> Room | None:
+        if not streams:
+            return None
+        used = min(streams, micro_batches)
+        sharing = ceil_div(streams, used)
+        rows = min(self._rows // sharing, self._tentative)
+        chunks = max(min(micro_batches, self._plan.workers) // streams, 1)
+        # Only a chunk behind another can be all drafts.
+        if rows < (least := self._least + (self._least > 1 or chunks == 1)):
+            return None
+        return Room(row_counts(least, rows), chunks, sharing, used, self._tentative)
 
     def _drafts(self, sequence: Sequence, state: RequestState, room: Room) -> list[int]:
         tokens, sent = state.tokens, sequence.drafts

@@ -25,7 +25,7 @@ namespace {
 
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-using ChunkTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>>;  // tokens, start, tables
+using ChunkTuple = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int>;
 
 void require(bool condition, const char* complaint) {
     if (!condition) throw std::invalid_argument(complaint);
@@ -46,9 +46,9 @@ auto appends(void (*op)(Context, Arguments...)) {
 
 Batch make_batch(std::vector<ChunkTuple> chunks) {
     Batch batch;
-    for (auto& [tokens, start, tables] : chunks) {
+    for (auto& [tokens, start, tables, tentative] : chunks) {
         require(start >= 0, "a chunk starts before position 0");
-        batch.chunks.push_back({{batch.rows, int(tokens.size())}, start, std::move(tables)});
+        batch.chunks.push_back({{batch.rows, int(tokens.size())}, start, std::move(tables), tentative});
         batch.rows += tokens.size();
         for (int token : tokens) {
             batch.tokens.push_back(token);
@@ -88,9 +88,9 @@ Cache make_cache(Array<uint8_t> data, int blocks, int heads, int head_dim, int l
     return cache;
 }
 
-RecurrentState make_state(Array<float> data, int slots, size_t floats, int group) {
+RecurrentState make_state(Array<float> data, int slots, size_t floats, int group, int rollback_rows) {
     require(data.size() >= slots * floats, "the planned state is too small");
-    return {data.data(), slots, floats, group};
+    return {data.data(), slots, floats, group, rollback_rows};
 }
 
 Vector make_vector(Array<const float> data) { return {data.data(), int(data.size())}; }

@@ -8,6 +8,7 @@ struct RecurrentState {
     int slots;
     size_t floats;  // in each slot
     int group;      // which of a chunk's tables names its slot
+    int rollback_rows;
 
     float* of(const Chunk& chunk) const { return data + chunk.tables[group][0] * floats; }
 };

@@ -25,6 +25,10 @@ struct Chunk {
     Range rows;
     int start;                             // the position of the first
     std::vector<std::vector<int>> tables;  // per state group, its KV blocks
+    int tentative;                         // the next chunk may start so many positions before its end
+
+    int stop() const { return start + rows.count; }
+    int settled() const { return stop() - tentative; }
 };
 
 struct Batch {

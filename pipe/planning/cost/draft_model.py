@@ -4,9 +4,11 @@ from functools import cache
 
 from pipe.backends.registry import footprint
 from pipe.errors import InputError
+from pipe.formats.checkpoint import Checkpoint
 from pipe.formats.locate import open_model
 from pipe.formats.preview import preview_model
 from pipe.models.model import Model
+from pipe.models.mtp import differing_token, is_mtp_file
 from pipe.models.registry import load_model
 from pipe.planning.plan import DraftPlan
 from pipe.planning.runnable import check_runnable
@@ -31,12 +33,19 @@ class Draft:
         return DraftPlan(self._path, threads, capacity, footprint("cpu", self.program, capacity))
 
 
-def open_draft(name: str, target: Model, previews: bool) -> Draft:
+def open_draft_file(name: str, previews: bool) -> Checkpoint:
+    """Opens what --draft names: a model, or an MTP head."""
     try:
-        model = load_model(preview_model(name) if previews else open_model(name, check_runnable))
+        file = preview_model(name) if previews else open_model(name, _check)
+        _check(file)
     except InputError as error:
         hint = ". --draft names a model; --draft-max takes a number" if name.isdigit() else ""
         raise InputError(f"--draft: {error}{hint}") from None
+    return file
+
+
+def open_draft(file: Checkpoint, target: Model) -> Draft:
+    model = load_model(file)
     if mismatch := _mismatch(model, target):
         raise InputError(
             f"--draft: {model.checkpoint.path} has another vocabulary than the model: {mismatch}"
@@ -54,7 +63,9 @@ def _mismatch(draft: Model, target: Model) -> str | None:
     # Without both lists, nothing shows that the difference is only padding.
     if abs(draft.vocab_size - target.vocab_size) > (MOST_PADDING if len(own) and len(theirs) else 0):
         return f"{draft.vocab_size:,} tokens against {target.vocab_size:,}"
-    for token, (one, other) in enumerate(zip(own, theirs, strict=False)):
-        if one != other:
-            return f"token {token} is {str(one)[:40]!r} against {str(other)[:40]!r}"
-    return None
+    return differing_token(draft.checkpoint, target.checkpoint)
+
+
+def _check(file: Checkpoint) -> None:
+    if not is_mtp_file(file):
+        check_runnable(file)

@@ -12,9 +12,11 @@ from pipe.experts.page_map import PageMap
 from pipe.experts.profile import check_destination, load_profile
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.model import Model
+from pipe.models.mtp import is_mtp_file
 from pipe.models.registry import load_model
-from pipe.planning.cost.draft_model import open_draft
+from pipe.planning.cost.draft_model import Draft, open_draft, open_draft_file
 from pipe.planning.cost.hit_curve import ADAPTIVE, ARBITRARY, PROFILED, HitCurve
+from pipe.planning.cost.mtp import Mtp, find_mtp
 from pipe.planning.cost.time import Pooling, Speed
 from pipe.planning.cost.work import NO_EXPERTS, ExpertWork, Work, Workload, beside_experts
 from pipe.program.batch import Capacity
@@ -36,7 +38,7 @@ class Catalog:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
-        self.draft = None if settings.draft is None else open_draft(settings.draft, model, settings.imagine)
+        self.draft, self.mtp, self.warnings = _open_drafters(model, settings)
         self._kv_types = Capacity(1, 1, 1, key_type=settings.key_type, value_type=settings.value_type)
         self.recorded = cache(model.record)
         self.program, self.footprint = cache(self._program), cache(self._footprint)
@@ -120,11 +122,24 @@ class Catalog:
     def _streamed(self, outside: Outside, streams: bool) -> tuple[Experts, ...]:
         return tuple(self.moe_layers[layer] for layer, _ in outside) if streams else ()
 
-    def _work(self, layers: range) -> Work:
-        return Work.of(self.recorded(layers), self._kv_types)
+    def _work(self, layers: range, with_mtp: bool = False) -> Work:
+        program = self.recorded(layers)
+        if with_mtp and self.mtp:
+            program = replace(program, body=replace(program.body, ops=program.body.ops + self.mtp.filling))
+        return Work.of(program, self._kv_types)
 
     def _pages(self, outside: Outside) -> PageMap:
         return PageMap([self.whole], {layer: range(kept) for layer, kept in outside})
+
+
+def _open_drafters(model: Model, settings: Settings) -> tuple[Draft | None, Mtp | None, tuple[str, ...]]:
+    """Returns any draft model, any MTP head, and warnings."""
+    file = None if settings.draft is None else open_draft_file(settings.draft, settings.imagine)
+    if not (file and is_mtp_file(file)):
+        return open_draft(file, model) if file else None, *find_mtp(model, settings)
+    if settings.mtp == "off":
+        raise InputError("--draft names an MTP head, which --mtp off leaves unused")
+    return None, Mtp(model, file, settings, settings.draft or ""), ()
 
 
 def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:

@@ -83,13 +83,7 @@ class Assembly:
             sizes.micro_batch_tokens, sizes.context, settings.batch or sizes.micro_batch_tokens
         )
         self._speculation = plan_speculation(
-            catalog,
-            machine,
-            sites,
-            len(sites) + len(pools),
-            sizes.context,
-            self._micro_batch_tokens,
-            sizes.rows_on_demand,
+            catalog, machine, sites, sizes.context, self._micro_batch_tokens, sizes.rows_on_demand
         )
         self._draft = self._speculation.draft if self._speculation else None
         self._scored_rows = max(sizes.parallel, self._speculation.rows if self._speculation else 1)
@@ -104,6 +98,10 @@ class Assembly:
             settings.distribution_rows,
         )
         self.threads, self.pool_threads = self._divide_cores()
+        self.mtp = None
+        if self._speculation and catalog.mtp and settings.mtp != "off":
+            self.mtp = catalog.mtp.plan(self.capacity, self.speed(len(sites) - 1))
+            self._speculation = replace(self._speculation, mtp=self.mtp)
         self._pin_bytes = [self._pin_budget(index) for index in range(len(sites))]
         # The parts are still open, so any share of the experts may be outside.
         self._stream_from = [
@@ -129,10 +127,18 @@ class Assembly:
         return self.sites[index].backend == "cuda" and not self.settings.freeze_experts
 
     def memory(self, index: int, part: StageShare) -> Footprint:
-        streams = bool(part.outside and self._stream_from[index])
-        return self.catalog.footprint(
-            self.sites[index].backend, self._shape(index, part), self.capacity, streams
-        )
+        site, streams = self.sites[index], bool(part.outside and self._stream_from[index])
+        memory = self.catalog.footprint(site.backend, self._shape(index, part), self.capacity, streams)
+        return memory + self.mtp_memory(index, part.layers) if self.mtp else memory
+
+    def mtp_memory(self, index: int, layers: range) -> Footprint:
+        """Returns the part of a stage's memory that is the MTP head's."""
+        if not (self.catalog.mtp and self.has_mtp(layers)):
+            return Footprint(0, 0, 0)
+        return self.catalog.mtp.footprint(self.sites[index].backend, bool(self.sites[index].gpu), self.mtp)
+
+    def has_mtp(self, layers: range) -> bool:
+        return bool(self.mtp) and layers.stop == self.catalog.model.layer_count
 
     def room(self, index: int) -> int:
         """Returns the bytes for a stage's footprint, if all on its device take their shares."""
@@ -205,10 +211,11 @@ class Assembly:
             window_blocks=window_blocks(window, kv_blocks, sizes.parallel, in_flight * tokens)
             if window
             else 0,
-            snapshots=sizes.snapshots + (self._speculation.spare_states if self._speculation else 0),
+            snapshots=sizes.snapshots,
             key_type=settings.key_type,
             value_type=settings.value_type,
             frames=in_flight if self.pools or any(site.gpu for site in self.sites) else 1,
+            rollback_rows=self._speculation.rollback_rows if self._speculation else 0,
         )
 
     def _divide_cores(self) -> tuple[list[int], dict[int, int]]:
@@ -382,7 +389,7 @@ class Assembly:
         host_seconds += costs.HEAD_SECONDS if part.layers.stop == self.catalog.model.layer_count else 0
         cost = StageCost(
             self.speed(index),
-            self.catalog.work(part.layers),
+            self.catalog.work(part.layers, self.has_mtp(part.layers)),
             own + others,
             paged=others,
             cache_share=cache.share if cache else 1,
@@ -425,7 +432,7 @@ class Assembly:
 
     def _parking_bytes(self, host: int) -> int:
         stages = sum(site.host == host for site in self.sites)
-        return reserved_for_parking(self.settings, self.catalog.whole, self.capacity, stages)
+        return reserved_for_parking(self.settings, self.catalog, self.capacity, self.mtp, stages)
 
     def _pool(self, host: int, layers: Sequence[int]) -> PoolPlan:
         mailboxes = size_mailboxes(self.catalog.moe_layers[layers[0]], self.capacity)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from pipe.backends.cpu.sizes import kv_bytes
+from pipe.planning.cost.model import Catalog
 from pipe.planning.cost.process_memory import MOST_QUEUE_BYTES
-from pipe.planning.plan import ParkingPlan, Plan
+from pipe.planning.plan import MtpPlan, ParkingPlan, Plan
 from pipe.planning.search.limits import spare_ram
 from pipe.program.batch import FULL, STATE_GROUPS, Capacity
-from pipe.program.program import Program
 from pipe.protocol.parking import RESTORE_BYTES
 from pipe.settings import Settings
 
@@ -18,16 +18,19 @@ _SHARE_OF_SPARE_RAM = 1 / 2
 _MOST_OF_A_DISK_FOR_ONE = 3 / 4  # a longer sequence would displace its own start at every turn
 
 
-def reserved_for_parking(settings: Settings, whole: Program, capacity: Capacity, stages: int) -> int:
+def reserved_for_parking(
+    settings: Settings, catalog: Catalog, capacity: Capacity, mtp: MtpPlan | None, stages: int
+) -> int:
     """Returns the RAM that the settings ask of a host with so many stages. The rest of a plan gives way."""
     if not (settings.cache_prompt and stages):
         return 0
-    return (settings.cache_ram or 0) + _for_the_disk(settings, whole, capacity)
+    for_disk = _for_the_disk(settings, _block_bytes(catalog, capacity, mtp)) if settings.cache_dir else 0
+    return (settings.cache_ram or 0) + for_disk
 
 
-def with_parking(plan: Plan, whole: Program) -> Plan:
+def with_parking(plan: Plan, catalog: Catalog) -> Plan:
     """Returns the plan with its parking. Without --cache-ram, that takes some of the RAM that is left."""
-    settings, sizes = plan.settings, _block_bytes(whole, plan.capacity)
+    settings, sizes = plan.settings, _block_bytes(catalog, plan.capacity, plan.mtp)
     if not plan.cache_prompt:
         return plan
     hosts, ram_bytes = list(plan.hosts), [0] * len(plan.stages)
@@ -57,13 +60,17 @@ def with_parking(plan: Plan, whole: Program) -> Plan:
     return replace(plan, hosts=tuple(hosts), parking=parking)
 
 
-def _block_bytes(whole: Program, capacity: Capacity) -> dict[str, int]:
+def _block_bytes(catalog: Catalog, capacity: Capacity, mtp: MtpPlan | None) -> dict[str, int]:
     """Returns a block's size in each state group. Other back ends pad a little differently."""
-    sizes = dict.fromkeys(STATE_GROUPS, 0)
-    for cache in whole.caches:
-        sizes[cache.group] += kv_bytes(cache, capacity) // capacity.blocks(cache.group)
-    for state in whole.states:
-        sizes[state.group] += 4 * state.floats
+    sizes, programs = dict.fromkeys(STATE_GROUPS, 0), [(catalog.whole, capacity)]
+    if mtp and catalog.mtp:
+        programs.append((catalog.mtp.program, mtp.capacity))
+        sizes[mtp.carried_group] += catalog.mtp.carried_bytes(mtp)
+    for program, own in programs:
+        for cache in program.caches:
+            sizes[cache.group] += kv_bytes(cache, own) // own.blocks(cache.group)
+        for state in program.states:
+            sizes[state.group] += 4 * state.block_floats(own.rollback_rows)
     return sizes
 
 
@@ -71,11 +78,8 @@ def _most_files(settings: Settings, sizes: dict[str, int]) -> int:
     return settings.cache_dir_size // max(min(filter(None, sizes.values())), LEAST_FILE_BYTES)
 
 
-def _for_the_disk(settings: Settings, whole: Program, capacity: Capacity) -> int:
+def _for_the_disk(settings: Settings, sizes: dict[str, int]) -> int:
     """Returns the RAM for the queue of writes, two pieces of a restore, and the index of the files."""
-    if not settings.cache_dir:
-        return 0
-    sizes = _block_bytes(whole, capacity)
     largest = max(sizes.values())
     moving = 2 * WRITE_QUEUE_BYTES + largest + 2 * max(RESTORE_BYTES, largest)
     return moving + _BYTES_PER_KEY * _most_files(settings, sizes)

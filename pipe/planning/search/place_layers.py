@@ -28,6 +28,7 @@ _MIB = 1 << 20
 _PROMPT_PER_ANSWER, _PROMPT_CHUNK = 4, 128
 # GPUs that hold everything decode one stream equally fast however they split it, so prompts decide.
 _PROMPT_PER_ANSWER_IN_VRAM = 256
+_DRAFTS_PER_PASS = 3  # of an MTP head, on several stages
 _LAST_RESORT = 1000  # how much dearer the time of a stage is that nobody asked for
 _BUFFER_SLACK = 1.125  # a range's frame may be a little wider than any one layer's
 
@@ -234,17 +235,16 @@ class Placement:
         prompt_tokens = _PROMPT_PER_ANSWER_IN_VRAM if in_vram else _PROMPT_PER_ANSWER
         seconds = []
         for layer in range(catalog.model.layer_count):
-            work, experts = (
-                catalog.work(range(layer, layer + 1)),
-                catalog.expert_work.get(layer, NO_EXPERTS),
-            )
+            has_mtp = assembly.has_mtp(own := range(layer, layer + 1))
+            work, experts = catalog.work(own, has_mtp), catalog.expert_work.get(layer, NO_EXPERTS)
             cost = StageCost(speed, work, experts)
             if layer in offloaded and assembly.uses_pool(index):
                 # Stages that share a pool gain nothing from dividing its work in one way or another.
                 share = experts if len({each.host for each in self.sites}) > 1 else NO_EXPERTS
                 cost = StageCost(speed, work, NO_EXPERTS, share, Pooling(assembly.pool_speed(site.host)))
             prompt = cost.seconds(chunk, 1, TYPICAL_CONTEXT) / chunk
-            seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + prompt_tokens * prompt))
+            drafting = _DRAFTS_PER_PASS * assembly.mtp.draft_seconds if assembly.mtp and has_mtp else 0
+            seconds.append(weight * (cost.seconds(1, 1, TYPICAL_CONTEXT) + drafting + prompt_tokens * prompt))
         return seconds
 
     def _bounded_costs(
@@ -259,10 +259,13 @@ class Placement:
         for layer in range(catalog.model.layer_count):
             outside = catalog.all_outside([layer] if optional or layer in offloaded else [])
             memory = assembly.memory(index, StageShare(range(layer, layer + 1), outside))
-            needed.append(memory.weights + memory.kv)
+            of_mtp = assembly.mtp_memory(
+                index, range(layer, layer + 1)
+            ).buffers  # only its own stage has them
+            needed.append(memory.weights + memory.kv + of_mtp)
             may_stay = outside and optional
             wanted.append(catalog.expert_work[layer].bytes if may_stay else 0)
-            buffers = max(buffers, memory.buffers)
+            buffers = max(buffers, memory.buffers - of_mtp)
         experts = catalog.all_experts
         disk = self.machine.disk_speed(site.host)
         rate = assembly.pool_speed(site.host).bytes_per_second if site.gpu else disk

@@ -3,26 +3,29 @@
 from collections.abc import Sequence
 
 from pipe.errors import InputError
+from pipe.planning.cost.estimate import TYPICAL_CONTEXT, estimate
 from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.machine import Machine, Site
-from pipe.planning.plan import SpeculationPlan
-from pipe.protocol.sizes import micro_batches_in_flight
+from pipe.planning.plan import Plan, SpeculationPlan
 
 _USUAL_ROWS = 16  # as many as one call of the head takes
+# Each row adds 2 to 5% to a block of recurrent state. The most is that of pipe/native/ops/recurrent.cpp.
+_USUAL_ROLLBACK, _MOST_ROLLBACK = 8, 31
+_ASSUMED_ACCEPTANCE, _LEAST_GAIN = 0.8, 1.05
+_LEAST_PREFILL, _AMPLE_CONTEXT = 0.8, 32768
 
 
 def plan_speculation(
     catalog: Catalog,
     machine: Machine,
     sites: Sequence[Site],
-    workers: int,
     context: int,
     chunk: int,
     tight: bool,
 ) -> SpeculationPlan | None:
     """Returns what drafts need, or None without them.
 
-    Where memory is `tight`, copies of recurrent state are planned only on request.
+    Where memory is `tight`, recurrent state can roll back only on request.
     """
     settings, is_recurrent = machine.settings, bool(catalog.whole.states)
     # Drafts change the micro-batches, and only the cpu back end rounds alike in all of those.
@@ -34,10 +37,40 @@ def plan_speculation(
     rows = min(settings.draft_max + 1 if settings.draft_max else max(_USUAL_ROWS, least + 1), chunk)
     if least > rows:
         raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")
+    asked_rows = rows > _USUAL_ROLLBACK and bool(settings.draft_max or least >= _USUAL_ROLLBACK)
     threads = settings.draft_threads or max(machine.cores(0) // 4, 1)
     return SpeculationPlan(
         rows,
         least,
-        spare_states=micro_batches_in_flight(workers) if is_recurrent else 0,
+        rollback_rows=min(rows if asked_rows else _USUAL_ROLLBACK, _MOST_ROLLBACK) if is_recurrent else 0,
         draft=catalog.draft.plan(context, threads) if catalog.draft else None,
+    )
+
+
+def mtp_drawback(plan: Plan, without: Plan) -> str | None:
+    """Says why a plan with the MTP head, which fits, is not worth more than the one `without`."""
+    assert plan.mtp
+    own, other = estimate(plan), estimate(without)
+    if plan.context < min(without.context, _AMPLE_CONTEXT):
+        return "its memory would shorten the context"
+    if own.prefill_tokens_per_second < _LEAST_PREFILL * other.prefill_tokens_per_second:
+        return "it would slow prompts down"
+
+    def stages(rows: int) -> float:
+        return sum(stage.cost.seconds(rows, 1, TYPICAL_CONTEXT) for stage in plan.stages)
+
+    speed = max(
+        sum(_ASSUMED_ACCEPTANCE**draft for draft in range(drafts + 1))
+        / (
+            1 / own.decode_tokens_per_second
+            + stages(drafts + 1)
+            - stages(1)
+            + drafts * plan.mtp.draft_seconds
+        )
+        for drafts in (1, 2, 3)
+    )
+    return (
+        "it is not expected to make decode faster"
+        if speed < _LEAST_GAIN * other.decode_tokens_per_second
+        else None
     )

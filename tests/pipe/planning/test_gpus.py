@@ -242,7 +242,7 @@ def test_paging_from_a_slow_disk_is_named(shaped):
 
 def test_snapshots_survive_a_small_budget_and_give_way_last(shaped):
     def snapshots(**options):
-        return plan(shaped("ling"), host(), **options).snapshots
+        return plan(shaped("ling"), host(), **options).capacity.snapshots
 
     assert [snapshots(), snapshots(ram=GIB), snapshots(cache_prompt=False)] == [16, 2, 0]
     assert snapshots(snapshots=3, parallel=2) == 6

@@ -147,15 +147,29 @@ def _metadata(config):
     }
 
 
+def mtp_weights(width, hnorm_width=None):
+    """Those that an MTP head has besides a layer's."""
+    generator, sizes = (
+        torch.Generator().manual_seed(1),
+        {"enorm": width, "hnorm": hnorm_width or width, "norm": width},
+    )
+    norms = {name: 0.5 + torch.rand(size, generator=generator) for name, size in sizes.items()}
+    return norms | {"eh_proj": torch.randn(width, 2 * width, generator=generator) / width**0.5}
+
+
 def _tensors(model):
     config, layers = model.config, model.model.layers
     blocks = [_block(layer) for layer in layers]
     for _ in range(config.num_mtp_layers):
         draft = _block(layers[config.layer_types.index("full_attention")])
-        draft["nextn.eh_proj.weight"] = torch.ones(config.hidden_size, 2 * config.hidden_size)
-        for name in ("nextn.enorm", "nextn.hnorm", "layer_output_norm"):
-            draft[f"{name}.weight"] = torch.ones(config.hidden_size)
-        blocks.append(draft)
+        own = mtp_weights(config.hidden_size)
+        names = {
+            "eh_proj": "nextn.eh_proj",
+            "enorm": "nextn.enorm",
+            "hnorm": "nextn.hnorm",
+            "norm": "layer_output_norm",
+        }
+        blocks.append(draft | {f"{name}.weight": own[key] for key, name in names.items()})
     tensors = {
         "token_embd.weight": model.model.embed_tokens.weight,
         "output_norm.weight": model.model.norm.weight,

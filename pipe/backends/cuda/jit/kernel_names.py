@@ -120,7 +120,7 @@ def every_source(variant: Variant) -> list[Source]:
     ]
     units.append(_gate_and_up(quant_type("Q4_K"), quant_type("F16")))
     recurrent = convolve_kernel(4), named("compress", 2), named("delta_rule", 4, 0), named("delta_rule", 4, 1)
-    units += [_Unit("recurrent.cu", (kernel,)) for kernel in recurrent]
+    units += [_Unit("recurrent.cu", (kernel,)) for kernel in (*recurrent, "log_rows")]
     shapes = [(ops.KvCache(0, 1, 128), kind) for kind in KV_TYPES]
     shapes += [(ops.KvCache(0, 1, *dims), "f16") for dims in ((64,), (256,), (576, 512))]
     shapes += [(ops.SparseCache(0, 1, 256), "q8_0"), (ops.SparseCache(0, 1, 512, 512), "f16")]
@@ -158,7 +158,7 @@ def _units(op: ops.Op, capacity: Capacity) -> Iterator[_Unit]:
         case ops.Convolve():
             yield _Unit("recurrent.cu", (convolve_kernel(op.taps.shape[1], op.dilation),))
         case ops.DeltaRule():
-            yield _Unit("recurrent.cu", (delta_rule_kernel(op),))
+            yield _Unit("recurrent.cu", (delta_rule_kernel(op), "log_rows"))
 
 
 def _matmuls(kind: QuantType) -> Iterator[_Unit]:

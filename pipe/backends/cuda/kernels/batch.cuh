@@ -8,9 +8,10 @@ constexpr int kBlockTokens = 32;
 // The block tables follow the rows in the same buffer. A row of padding is all zeros.
 struct alignas(16) Row {
     int position;
-    int before;  // rows of its chunk before it
-    int left;    // rows of its chunk from it on
-    int state;   // its sequence's block of recurrent state
+    int before;         // rows of its chunk before it
+    int left;           // rows of its chunk from it on
+    int state : 24;     // its sequence's block of recurrent state
+    int tentative : 8;  // positions before its chunk's end, that the state must be able to roll back
     struct View {
         int first;  // the first position that it sees
         int table;  // where entry 0 of its block table would lie, in ints from this row

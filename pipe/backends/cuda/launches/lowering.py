@@ -1,5 +1,7 @@
 """This queues the launches of one fused step, by the kind of its op."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from pipe.backends.cuda.device.driver import Argument, Buffer
@@ -116,7 +118,7 @@ def _project(
 def _cell_by_cell(launcher: Launcher, op: ops.Op) -> None:
     batch, vector, width = launcher.frame.batch, launcher.memory.vector, op.out.width
 
-    def launch(kernel: str, *arguments: Buffer | int | float | None) -> None:
+    def launch(kernel: str, *arguments: Argument) -> None:
         launcher.for_each_cell(kernel, launcher.rows, width, launcher[op.out], width, *arguments)
 
     match op:
@@ -156,12 +158,10 @@ def _cell_by_cell(launcher: Launcher, op: ops.Op) -> None:
             )
         case ops.Compress():
             inputs = launcher[op.x], launcher.optional(op.logits), vector(op.bias)
-            launch(
-                kernel_names.compress_kernel(op), *inputs, op.ratio, *launcher.memory.pools[op.state], batch
-            )
+            launch(kernel_names.compress_kernel(op), *inputs, op.ratio, *_state(launcher, op.state))
         case ops.Convolve():
             kernel = kernel_names.convolve_kernel(op.taps.shape[1], op.dilation)
-            launch(kernel, launcher[op.x], vector(op.taps), *launcher.memory.pools[op.state], batch)
+            launch(kernel, launcher[op.x], vector(op.taps), *_state(launcher, op.state))
         case _:
             raise NotImplementedError(f"no CUDA kernel computes {type(op).__name__}")
 
@@ -265,10 +265,18 @@ def _delta_rule(launcher: Launcher, op: ops.DeltaRule) -> None:
             launcher.memory.vector(op.decay_scales),
             launcher.memory.vector(op.decay_bias),
         ),
-        *(
-            float(op.lowest_log_decay or 0),
-            float(op.epsilon),
-            *launcher.memory.pools[op.state],
-            launcher.frame.batch,
-        ),
+        *(float(op.lowest_log_decay or 0), float(op.epsilon), *_state(launcher, op.state)),
     )
+    if launcher.capacity.rollback_rows:
+        inputs = op.keys, op.values, op.decays, op.strengths
+        arguments: Iterable[Argument] = (
+            argument for value in inputs for argument in (launcher[value], value.width)
+        )
+        columns = sum(value.width for value in inputs)
+        launcher.for_each_cell("log_rows", launcher.rows, columns, *arguments, *_state(launcher, op.state))
+
+
+def _state(launcher: Launcher, state: ops.RecurrentState) -> tuple[Buffer, int, int, Buffer | None]:
+    """Returns the last arguments of each kernel with recurrent state."""
+    (blocks,), rows = launcher.memory.pools[state], launcher.capacity.rollback_rows
+    return blocks, state.block_floats(rows), rows, launcher.frame.batch

@@ -237,7 +237,7 @@ def test_micro_batches_share_state_exactly_when_one_writes_what_the_other_touche
 
     def blocks(chunks, written):
         found = {(RECURRENT, each.tables[RECURRENT][0]) for each in chunks}
-        for tokens, start, tables, _ in chunks:
+        for tokens, start, tables, *_ in chunks:
             positions = range(start if written else 0, start + len(tokens))
             found |= {(FULL, tables[FULL][position // BLOCK_TOKENS]) for position in positions}
         return found
