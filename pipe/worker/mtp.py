@@ -19,6 +19,7 @@ from pipe.protocol.messages import NO_TOKEN, BatchResult, DraftChain, MicroBatch
 from pipe.worker.sampler import sample_draft
 
 LEAST_CONFIDENCE = 0.4  # to go on from a draft
+_MOST_DEFERRED = 16
 
 
 class CarriedRows:
@@ -92,52 +93,76 @@ class MtpHead:
         parts = np.split(memory.view(np.float32), [rows * widths[0]])
         self._of_model, self._own = (part.reshape(rows, -1) for part in parts)
         self._carried = CarriedRows(plan, widths[0])
+        self._deferred: Chunk | None = None  # its inputs are in place
         self.state = JoinedStores(backend, self._carried)
 
     def follow(self, batch: MicroBatch, hidden: Rows, result: BatchResult) -> BatchResult:
         """Takes the model's hidden states of a micro-batch, and adds the wanted drafts to its result."""
-        chunks, drafting, rows = [], list[_Drafting](), 0
-        for index, (chunk, own, request, token) in enumerate(_verified(batch, hidden, result)):
-            carried, tokens = self._carried.before(chunk), chunk.tokens[: len(own)]
-            stop, wanted = chunk.start + len(own), batch.drafts_wanted[index] if batch.drafts_wanted else 0
-            wanted = min(wanted, _room(chunk) - stop) if token != NO_TOKEN else 0
-            drafts = wanted > 0 and len(drafting) < self._plan.capacity.head_rows
-            # Without the row, this is a cached prefix's last token again, whose KV the head still has.
-            skipped, tokens = carried is None, [*tokens, token] if drafts else tokens
-            if carried is not None:
-                self._of_model[rows], rows = carried, rows + 1
-            self._of_model[rows : (rows := rows + len(tokens) - 1)] = own[: len(tokens) - 1]
-            self._carried.keep(chunk, own)
-            if tokens[skipped:]:
-                chunks.append(_continuing(chunk, chunk.start + skipped, tokens[skipped:]))
-            if drafts and request:
-                drafting.append(
-                    _Drafting(DraftChain(index, stop + 1, [], []), wanted, chunks[-1], rows - 1, request)
-                )
-        if not chunks:
+        if not self._continues(batch.chunks):
+            self.catch_up()
+        chunks, drafting = self._gather(batch, hidden, result)
+        # While nothing is drafted, a lone stream's rows share one reading of the head's weights.
+        if not drafting and len(chunks) == 1 and len(chunks[0].tokens) < _MOST_DEFERRED:
+            self._deferred = chunks[0]
             return result
-        streams = forward(self._backend, chunks, [self._of_model[:rows], self._own[:rows]])
+        streams = self._run(chunks) if chunks else []
         chains, began = [each.chain for each in drafting], time.perf_counter()
-        while drafting := self._draft(drafting, streams):
-            rows = len(drafting)
-            self._of_model[:rows] = 0
+        while drafting and (drafting := self._draft(drafting, streams)):
+            self._of_model[: len(drafting)] = 0
             try:
-                streams = forward(
-                    self._backend,
-                    [each.chunk for each in drafting],
-                    [self._of_model[:rows], self._own[:rows]],
-                )
+                streams = self._run([each.chunk for each in drafting])
             finally:
-                self._own[:rows] = 0
+                self._own[: len(drafting)] = 0
         return result._replace(chains=chains, draft_seconds=time.perf_counter() - began) if chains else result
+
+    def catch_up(self) -> None:
+        """Runs any deferred rows. That must come before a block is copied or parked."""
+        if chunk := self._deferred:
+            self._deferred = None
+            self._run([chunk])
 
     def close(self) -> None:
         self._backend.close()
 
+    def _continues(self, chunks: Sequence[Chunk]) -> bool:
+        """Says whether a micro-batch can join the deferred rows."""
+        if not (earlier := self._deferred) or len(chunks) > 1:
+            return False
+        fits = len(earlier.tokens) + len(chunks[0].tokens) < len(self._own)
+        return fits and (chunks[0].start, chunks[0].tables) == (earlier.stop, earlier.tables)
+
+    def _gather(
+        self, batch: MicroBatch, hidden: Rows, result: BatchResult
+    ) -> tuple[list[Chunk], list[_Drafting]]:
+        """Returns the head's chunks, with their inputs in place, and the chains that start after them."""
+        earlier, self._deferred = self._deferred.tokens if self._deferred else [], None
+        chunks, drafting, rows = list[Chunk](), list[_Drafting](), len(earlier)
+        for index, (chunk, own, request, token) in enumerate(_verified(batch, hidden, result)):
+            stop, wanted = chunk.start + len(own), batch.drafts_wanted[index] if batch.drafts_wanted else 0
+            wanted = min(wanted, _room(chunk) - stop)
+            drafts = wanted > 0 and token != NO_TOKEN and len(drafting) < self._plan.capacity.head_rows
+            tokens = [*chunk.tokens[: len(own)], *[token] * drafts]
+            inputs = own[: len(tokens) - 1]
+            if (carried := self._carried.before(chunk)) is None:
+                del tokens[0]  # this is a cached prefix's last token again, whose KV the head still has
+            else:
+                self._of_model[rows], rows = carried, rows + 1
+            self._of_model[rows : (rows := rows + len(inputs))] = inputs
+            self._carried.keep(chunk, own)
+            if tokens := earlier + tokens:
+                chunks.append(_continuing(chunk, stop + drafts - len(tokens), tokens))
+            if drafts and request:
+                drafting.append(
+                    _Drafting(DraftChain(index, stop + 1, [], []), wanted, chunks[-1], rows - 1, request)
+                )
+        return chunks, drafting
+
+    def _run(self, chunks: Sequence[Chunk]) -> list[Rows]:
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        return forward(self._backend, chunks, [self._of_model[:rows], self._own[:rows]])
+
     def _draft(self, drafting: Sequence[_Drafting], streams: Sequence[Rows]) -> list[_Drafting]:
         """Adds a draft to each chain. Returns those that go on, with their next inputs in place."""
-        if not drafting:
-            return []
         rows, scored, going = [each.row for each in drafting], self._backend.scored(0), list[_Drafting]()
         outputs = (
             self._backend.logits([stream[rows] for stream in streams]) if scored is None else scored[rows]

@@ -182,6 +182,8 @@ class Stage:
         return None
 
     def _steps(self, batch: MicroBatch, mark: DiscardMark, outputs: Sequence[Rows], frame: int) -> Work:
+        if self._mtp and (batch.transfers or batch.copies):
+            self._mtp.catch_up()
         if batch.transfers:
             batch = batch._replace(report=self._parked.transfer(batch.transfers, batch.report))
         for copy in batch.copies:

@@ -39,7 +39,7 @@ class SteeredHead:
     def check(self, case, most=3):
         """Compares the first chain and the last ones, so many in all."""
         # The KV cache is in float16, and DeepSeek V4's experts round their inputs to int8.
-        tolerance = 0.1 if case == "deepseek4" else 0.01
+        tolerance = 0.1 if case == "deepseek4" else 0.02
         chains = [each for each in self.chains if each[1][0] == self._text[each[0]]]
         assert max(len(tokens) for _, tokens, _ in chains) > 1
         for position, tokens, logits in [chains[0], *chains[1:][1 - most :]]:

@@ -13,7 +13,7 @@ from pipe.scheduler.prefix_cache import common_length
 
 # A head's confidence is only a hint, so each range of it learns how often its drafts are right.
 _CONFIDENCES, _PRIORS = (0.3, 0.6, 0.85), (0.3, 0.5, 0.7, 0.8)
-_PRIOR = 0.7
+_PRIOR, _PRIOR_MISSES = 0.7, 0.5  # light, since a head that does not pay gives few drafts to learn from
 _PROBE_PERIOD = 16  # while drafts do not pay, one in so many passes still gets one, to learn from
 _TIME_GAIN = 0.1
 
@@ -23,7 +23,7 @@ class MtpProposer(Proposer):
 
     def __init__(self, planned_seconds: float) -> None:
         self._seconds, self._idle_passes = planned_seconds, 0
-        self._odds, self._odds_by_confidence = Odds(_PRIOR), [Odds(prior) for prior in _PRIORS]
+        self._odds, self._odds_by_confidence = Odds(_PRIOR), [Odds(prior, _PRIOR_MISSES) for prior in _PRIORS]
 
     def propose(self, state: RequestState, count: int) -> Proposal:
         self._learn(state)

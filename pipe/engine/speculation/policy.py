@@ -28,6 +28,7 @@ _PLANNED_CONTEXT, _PLANNED_CROWDING = 1024, 0.1
 
 
 _MARGIN = 1.05  # by which a longer stride must win, as chunks of changing length leave gaps in the pipeline
+_LONE_MARGIN = 1.01  # over other drafts, where a stream has one chunk in flight
 _LEAST_USE = 0.1  # no micro-batch is sent with less chance than this of being of use
 _SUREST = 0.99
 
@@ -185,7 +186,7 @@ def best_stride(chance: float, costs: RowCosts, room: Room) -> Stride:
         useful = 1 + int(math.log(_LEAST_USE) / (rows * math.log(chance)))
         for chunks in dict.fromkeys((1, max(min(room.chunks, useful, room.tentative // rows), 1))):
             if (own := _time(Stride(rows, chunks), chance, costs, room)) < least:
-                best, least = Stride(rows, chunks), own / _MARGIN
+                best, least = Stride(rows, chunks), own / (_MARGIN if room.chunks > 1 else _LONE_MARGIN)
     return best
 
 
@@ -206,8 +207,8 @@ def _time(stride: Stride, chance: float, costs: RowCosts, room: Room) -> float:
 class Odds:
     """This is a running estimate of the chance that a draft is right."""
 
-    def __init__(self, prior: float) -> None:
-        self.chance, self._weight = prior, _PRIOR_MISSES / (1 - prior)
+    def __init__(self, prior: float, prior_misses: float = _PRIOR_MISSES) -> None:
+        self.chance, self._weight = prior, prior_misses / (1 - prior)
         self._most_weight = _REMEMBERED_MISSES / (1 - prior)
 
     def count(self, right: bool) -> None:

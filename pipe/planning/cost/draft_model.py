@@ -37,7 +37,8 @@ def open_draft_file(name: str, previews: bool) -> Checkpoint:
     """Opens what --draft names: a model, or an MTP head."""
     try:
         file = preview_model(name) if previews else open_model(name, _check)
-        _check(file)
+        if not is_mtp_file(file):
+            load_model(file)
     except InputError as error:
         hint = ". --draft names a model; --draft-max takes a number" if name.isdigit() else ""
         raise InputError(f"--draft: {error}{hint}") from None
