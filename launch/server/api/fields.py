@@ -30,8 +30,20 @@ _LACKING = {
     "adaptive_target": "adaptive_p",
     "dynatemp_range": "temperature",
 }
-_LETTERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
-_NAMES = {name.replace("_", ""): name for name in _LETTERS.values()}
+_LETTERS = {
+    "e": "penalties",
+    "k": "top_k",
+    "p": "top_p",
+    "m": "min_p",
+    "t": "temperature",
+    "d": "dry",
+    "x": "xtc",
+    "y": "typ_p",
+    "s": "top_n_sigma",
+    "a": "adaptive_p",
+}
+_ALIASES = {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
+_NAMES = {name.replace("_", ""): name for name in _LETTERS.values()} | _ALIASES
 
 MAX_LOGGED_NAMES = 256
 
@@ -68,10 +80,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
-
-
-_LETTERS |= {"d": "dry", "x": "xtc", "y": "typ_p", "s": "top_n_sigma", "a": "adaptive_p"}
-_NAMES |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
 
 
 def read_samplers(given: Any) -> list[str] | None:
