@@ -12,8 +12,9 @@ from launch.frontend.infill import Gap, LineLimits
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.room import compiling_bytes
-from launch.server.api.fields import is_known, read_samplers, require_harmless, unify_spellings, with_only
+from launch.server.api.fields import is_known, require_harmless, unify_spellings
 from launch.server.api.response_store import ResponseStore
+from launch.server.api.samplers import read_samplers, with_only
 from launch.server.wire import Json
 from pipe.errors import InputError
 from pipe.protocol.request import MAX_BIASES
