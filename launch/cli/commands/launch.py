@@ -10,6 +10,7 @@ from launch.cli.access import access_from
 from launch.cli.flags.settings import settings_from
 from launch.cli.generation import model_from, options_from
 from launch.frontend.health import HealthCheck
+from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.output.logs import stderr_has_room
 from launch.output.repeats import RepeatFilter
@@ -51,7 +52,10 @@ def execute(arguments: Namespace) -> None:
                     "tool calls go unchecked, and requests that insist on a format are refused: %s", problem
                 )
             service = Service(
-                model, arguments.alias or _public_name(arguments.model), defaults, len(set(access.keys))
+                model,
+                arguments.alias or _public_name(arguments.model, model),
+                defaults,
+                len(set(access.keys)),
             )
             # The pipeline closes first, which ends any open streams, so the server need not wait for them.
             with (
@@ -117,7 +121,9 @@ def _sleep_until_signal_or_failure(coordinator: Coordinator) -> None:
             signal.set_wakeup_fd(previous)
 
 
-def _public_name(model: str | None) -> str:
+def _public_name(typed: str | None, model: Processor) -> str:
     """Returns the model's name for clients: a hub name or a file's name, but no path."""
-    source, _ = parse_source(DEFAULT_MODEL if model is None else model)
+    if typed is None and model.plan.settings.plan:  # the saved plan named the model
+        return model.checkpoint.path.name
+    source, _ = parse_source(DEFAULT_MODEL if typed is None else typed)
     return source.name

@@ -116,6 +116,15 @@ def test_a_wider_address_without_a_key_gets_a_warning(pipe, monkeypatch, flags, 
     assert ("not a loopback address" in pipe("launch", "absent.gguf", "--port", 0, *flags).err) == warned
 
 
+def test_the_model_of_a_saved_plan_is_served_under_its_own_name(pipe, smol, tmp_path, monkeypatch):
+    def stop_before_serving(service, access):
+        raise InputError(f"would serve {service.name}.")
+
+    monkeypatch.setattr(launch, "make_app", stop_before_serving)
+    assert pipe("plan", smol, "--devices", "cpu", "-c", 64, "--save", tmp_path / "plan.json").status == 0
+    assert f"would serve {smol.name}." in pipe("launch", "--plan", tmp_path / "plan.json", "--port", 0).err
+
+
 def test_a_template_may_be_given_as_text(smol):
     arguments = parse_arguments(["run", str(smol), "--chat-template", "Q: {{ messages[0].content }}"])
     with closing(model_from(arguments, Settings(context=64))) as model:
