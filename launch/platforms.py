@@ -1,4 +1,4 @@
-"""These functions tell what kind of system pipe was started on."""
+"""This refuses a system that pipe cannot run on."""
 
 import os
 import sys
@@ -13,7 +13,3 @@ def require_linux() -> None:
             "pipe runs on Linux and WSL2 only. On Windows, run `wsl --install` (or, to upgrade WSL1, "
             "`wsl --set-version DISTRO 2`) and install pipe there; on macOS, use a Linux container or VM"
         )
-
-
-def in_ray_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

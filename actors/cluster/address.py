@@ -9,8 +9,6 @@ from typing import Protocol
 from pipe.errors import InputError
 from pipe.settings import Settings
 
-_SET_IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-
 
 class Named(Protocol):
     """This is a node or a host, as far as --devices can name it."""
@@ -26,10 +24,14 @@ def answers_to(asked: str, node: Named) -> bool:
     return asked.lower() in (node.name.lower(), node.name.lower().partition(".")[0], node.address)
 
 
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def cluster_address(settings: Settings) -> str | None:
     """Returns the address that was given, or else that of the Ray job which this process belongs to."""
     if settings.address is None:
-        in_job = _SET_IN_A_JOB in os.environ and settings.runtime != "local"
+        in_job = in_ray_job() and settings.runtime != "local"
         return os.environ.get("RAY_ADDRESS", "auto") if in_job else None
     host, _, port = settings.address.rpartition(":")
     if settings.address != "auto" and not (

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from launch.cli.input import read_prompt
-from launch.frontend.options import GenerationOptions
+from launch.frontend.options import FILL_CONTEXT, GenerationOptions
 from launch.frontend.processor import Processor
 from pipe.errors import InputError
 from pipe.formats.io.json_files import parse_json_text
@@ -13,15 +13,13 @@ from pipe.settings.declaration import field_values
 from pipe.settings.sampling import SamplingParams
 from pipe.text.chat.sandbox import check_template
 
-_FILL_CONTEXT = -2  # as llama.cpp says it; an answer never goes further
-
 
 def options_from(arguments: Namespace) -> GenerationOptions:
     if arguments.reasoning_budget < -1:
         raise InputError(
             f"--reasoning-budget must be at least 0, or -1 for no limit, not {arguments.reasoning_budget}"
         )
-    if arguments.n_predict < 1 and arguments.n_predict not in (-1, _FILL_CONTEXT):
+    if arguments.n_predict < 1 and arguments.n_predict not in (-1, FILL_CONTEXT):
         raise InputError(f"-n must be at least 1, or -1 for no limit, not {arguments.n_predict}")
     sampling = field_values(SamplingParams, vars(arguments))
     SamplingParams(**sampling)  # refuses a bad value now, not after a download

@@ -66,6 +66,10 @@ def offers_text(besides: str | None = None) -> bool:
     return _ready(0)
 
 
+def is_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
 def is_inherited() -> bool:
     """Says whether standard input is a pipe that the parent has as its own, as a shell's loop does."""
     return (pipe := _pipe()) is not None and _is_same(Path(f"/proc/{os.getppid()}/fd/0"), pipe)

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from actors.cluster.address import in_ray_job
 from launch.cli.parser import parse_arguments
 from launch.output.logs import add_log_file, start_log
-from launch.platforms import in_ray_job, require_linux
+from launch.platforms import require_linux
 from pipe.errors import InputError, PipelineError
 from pipe.settings.parsers import file_path
 

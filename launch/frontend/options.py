@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from launch.frontend.infill import LineLimits
     from pipe.text.parsing.answers import AnswerParser
 
+FILL_CONTEXT = -2  # llama.cpp's limit of tokens that ends with the context, as pipe's -1 does too
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -41,8 +41,7 @@ class Doorbell:
         self._pending.append(news)
         if not self._rung:
             self._rung = True
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._open)
+            _call_soon(loop, self._open)
 
     def _open(self) -> None:
         self._rung = False
@@ -73,13 +72,11 @@ class AnswerHandler:
 
             def changed(generation: Generation) -> None:
                 if not (generation.prefill or generation.ended):
-                    with suppress(RuntimeError):  # the loop has closed
-                        loop.call_soon_threadsafe(entry.note_progress, generation)
+                    _call_soon(loop, entry.note_progress, generation)
                 if body.stream or generation.ended:
                     self.doorbell.ring(loop, news)
                 if not (generation.ended or len(generation.tokens) % GROWTH_TOKENS):
-                    with suppress(RuntimeError):  # the loop has closed
-                        loop.call_soon_threadsafe(share.count_tokens, generation)
+                    _call_soon(loop, share.count_tokens, generation)
 
             choices = []
             for index, prepared in enumerate(requests):
@@ -119,6 +116,11 @@ class AnswerHandler:
         self.service.tally.record(generation)
         if self.service.health:
             self.service.health.after(generation)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: object) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(function, *arguments)
 
 
 async def _gather(choices: Sequence[Choice], news: asyncio.Event) -> list[ChoiceDelta]:

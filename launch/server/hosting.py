@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from launch.platforms import in_ray_job
+from actors.cluster.address import in_ray_job
 from pipe.errors import InputError
 
 SHUTDOWN_SECONDS = 1.0

@@ -6,6 +6,7 @@ import socket
 from argparse import Namespace
 from contextlib import closing, suppress
 
+from actors.cluster.address import in_ray_job
 from launch.cli.access import access_from
 from launch.cli.flags.settings import settings_from
 from launch.cli.generation import model_from, options_from
@@ -14,7 +15,6 @@ from launch.frontend.processor import Processor
 from launch.frontend.startup import run_plan
 from launch.output.logs import stderr_has_room
 from launch.output.repeats import RepeatFilter
-from launch.platforms import in_ray_job
 from launch.server.app import make_app
 from launch.server.hosting import is_loopback, listen, serving, url_of
 from launch.server.memory import share_one_arena

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import BinaryIO
 
 from launch.benchmark.perplexity import Scores, chunks_of, score, scored_tokens
 from launch.cli.flags.settings import settings_from
-from launch.cli.input import read_prompt
+from launch.cli.input import is_terminal, read_prompt
 from launch.frontend.planning import ModelName, open_or_default, plan_model
 from launch.frontend.startup import run_plan
 from pipe.errors import InputError
@@ -48,7 +47,7 @@ def execute(arguments: Namespace) -> None:
         raise InputError(f"--chunks must be at least 1, or -1 for all, not {arguments.chunks}")
     if asked.asks_for_drafts:
         raise InputError("pipe perplexity generates nothing, so it takes no drafts")
-    is_typed = arguments.file is None and sys.stdin and sys.stdin.isatty()
+    is_typed = arguments.file is None and is_terminal()
     if is_typed or not (text := read_prompt(arguments.file)):
         raise InputError("there is no text: give -f FILE")
     settings = replace(

@@ -1,7 +1,6 @@
 """`pipe run` answers one prompt, or chats."""
 
 import json
-import sys
 import time
 from argparse import Namespace
 from contextlib import closing
@@ -11,7 +10,7 @@ from typing import Any
 from launch.cli.console import report_speed, show, show_prefill
 from launch.cli.flags.settings import settings_from
 from launch.cli.generation import model_from, options_from
-from launch.cli.input import joined_text, warn_of_late_text
+from launch.cli.input import is_terminal, joined_text, warn_of_late_text
 from launch.frontend.generation import BlockingGeneration, Generation
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
@@ -52,7 +51,7 @@ def execute(arguments: Namespace) -> None:
 
 def _prompt(arguments: Namespace) -> str | None:
     """Returns the prompt, or None for a chat in the terminal."""
-    if arguments.prompt is None and arguments.file is None and sys.stdin and sys.stdin.isatty():
+    if arguments.prompt is None and arguments.file is None and is_terminal():
         if arguments.raw or arguments.json:
             raise InputError("--raw and --json need a prompt: give -p TEXT or -f FILE")
         return None

@@ -9,7 +9,7 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from launch.frontend.infill import Gap, LineLimits
-from launch.frontend.options import GenerationOptions, PreparedRequest
+from launch.frontend.options import FILL_CONTEXT, GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
 from launch.frontend.room import compiling_bytes
 from launch.server.api.fields import is_known, require_harmless, unify_spellings
@@ -27,7 +27,6 @@ MAX_BIAS_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
 MAX_RESPONSE_FIELDS = 64
 
-_FILL_CONTEXT = -2  # in llama-server, where -1 may shift the context instead
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -155,7 +154,7 @@ class Body(Strict):
         for prepared in prompts if self._window_is_cut and model.plan.context > MAX_PENALTY_WINDOW else ():
             _require_within_window(prepared)
         requests = [prepared.variant(number) for prepared in prompts for number in range(self.n)]
-        if len(requests) > 1 and self.max_completion_tokens in (None, -1, _FILL_CONTEXT):
+        if len(requests) > 1 and self.max_completion_tokens in (None, -1, FILL_CONTEXT):
             requests = [_within_logprobs(prepared, MAX_LOGPROBS // len(requests)) for prepared in requests]
         if (
             len(requests) > 1
@@ -193,7 +192,7 @@ class Body(Strict):
             raise InputError("max_tokens must be a whole number")
         return replace(
             defaults,
-            max_tokens=defaults.max_tokens if limit is None else -1 if limit == _FILL_CONTEXT else limit,
+            max_tokens=defaults.max_tokens if limit is None else -1 if limit == FILL_CONTEXT else limit,
             stop=self.stop,
             ignore_eos=defaults.ignore_eos if self.ignore_eos is None else self.ignore_eos,
             cache_prompt=self.cache_prompt,
