@@ -40,7 +40,7 @@ from pipe.transport.network import Network
 from pipe.units import format_size
 
 SILENT_SECONDS = 90.0  # a supervisor that is at work gives signs of life
-_LAST_WORDS_BYTES = 500
+_LOG_TAIL_BYTES = 500
 _PYTHON_ERROR = re.compile(r"^(?:[\w.]+(?:Error|Exception):|\[Errno \d+\]) .*", re.MULTILINE)
 _FULL_BYTES = 4 << 20  # with less free on its disk, Ray cannot be blamed for a failure
 _NO_UV_RUN = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # or Ray would start each worker through `uv run`
@@ -239,13 +239,13 @@ class _SupervisorProcess:
         except TimeoutError:
             raise RayLost(f"Ray has not answered for {SILENT_SECONDS:.0f} s") from None
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            raise RayLost(f"Ray's driver died{self._last_words()}") from None
+            raise RayLost(f"Ray's driver died{self._last_error()}") from None
 
-    def _last_words(self) -> str:
+    def _last_error(self) -> str:
         with self._closing:
             if self._log.closed:
                 return ""
-            start = max(os.fstat(self._log.fileno()).st_size - _LAST_WORDS_BYTES, 0)
-            words = os.pread(self._log.fileno(), _LAST_WORDS_BYTES, start).decode(errors="replace")
+            start = max(os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES, 0)
+            tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace")
         # Ray's own last lines guess at causes, such as a lack of memory.
-        return f": {errors[-1]}" if (errors := _PYTHON_ERROR.findall(words)) else ""
+        return f": {errors[-1]}" if (errors := _PYTHON_ERROR.findall(tail)) else ""

@@ -33,9 +33,9 @@ class Node:
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
     def is_reachable(self) -> bool:
-        return self.knock() == "answered"
+        return self.probe() == "answered"
 
-    def knock(self) -> Literal["answered", "refused", "silent"]:
+    def probe(self) -> Literal["answered", "refused", "silent"]:
         """Returns what becomes of a connection to its raylet's port.
 
         Ray itself is slow to give a node up. The kernel answers this, however busy the node is.

@@ -227,7 +227,7 @@ class ActorGroup:
     def _is_gone(self, node: Node) -> bool:
         since = self._silent_since.pop(node.id, time.monotonic())
         self._show("")
-        if (outcome := node.knock()) == "silent":
+        if (outcome := node.probe()) == "silent":
             self._silent_since[node.id] = since
             return time.monotonic() - since > GONE_SECONDS
         return outcome == "refused"

@@ -18,7 +18,7 @@ def join(address: str, refuse: Callable[[str], None]) -> None:
         refuse(f"could not join the Ray cluster at {address}: {why}")
 
     slow = f"no answer in {_JOIN_SECONDS:.0f} s. Check the address, and that this machine is one of its nodes"
-    (patience := threading.Timer(_JOIN_SECONDS, fail, [slow])).start()
+    (timeout := threading.Timer(_JOIN_SECONDS, fail, [slow])).start()
     try:
         if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
             raise ConnectionError(f"no Ray node runs on this machine. {_ON_A_NODE}")
@@ -26,4 +26,4 @@ def join(address: str, refuse: Callable[[str], None]) -> None:
     except Exception as error:  # Ray's are of many kinds: a bad token, another version, no such cluster
         fail(str(error))
         threading.Event().wait()
-    patience.cancel()
+    timeout.cancel()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
+from launch.frontend.budget import RequestBudget, compiling_bytes
 from launch.frontend.options import GenerationOptions
-from launch.frontend.room import RequestRoom, compiling_bytes
 from pipe.errors import InputError
 from pipe.planning.cost.process_memory import grammar_bytes
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
@@ -32,16 +32,16 @@ class CannotContinue(InputError):
 class Grammars:
     """This compiles grammars for one model. It imports llguidance at first use. Threads may share one."""
 
-    def __init__(self, tokenizer: Tokenizer, room: RequestRoom) -> None:
-        self._tokenizer, self._room = tokenizer, room
+    def __init__(self, tokenizer: Tokenizer, budget: RequestBudget) -> None:
+        self._tokenizer, self._budget = tokenizer, budget
         self._lock = threading.Lock()
         self._indexed: GrammarCompiler | None = None
         self._last: tuple[str, Matcher] | None = None
 
     @property
-    def lack_of_room(self) -> str | None:
+    def lack_of_ram(self) -> str | None:
         """Returns why the plan leaves too little RAM for grammars, or None if it leaves enough."""
-        needed, spare = grammar_bytes(self._tokenizer.size), self._room.spare
+        needed, spare = grammar_bytes(self._tokenizer.size), self._budget.spare
         if needed <= spare:
             return None
         return (
@@ -87,7 +87,7 @@ class Grammars:
         is_promised = allowed != tools or any(tool.strict for tool in tools)
         if is_free and not is_promised and (not tools or self._is_impossible):
             return None
-        if is_free and not is_promised and (problem := self._lack_of_room_for(options)):
+        if is_free and not is_promised and (problem := self._lack_of_ram_for(options)):
             logging.getLogger("pipe").warning("a request's tool calls go unchecked: %s", problem)
             return None
         compiler = self._compiler()
@@ -111,15 +111,15 @@ class Grammars:
     ) -> "Matcher":
         """Returns a new matcher. The last grammar is kept, since an agent always sends the same tools."""
         if (last := self._last) is None or last[0] != key:
-            if problem := self._lack_of_room_for(options):
+            if problem := self._lack_of_ram_for(options):
                 raise InputError(problem)
             self._last = last = None
             self._last = last = key, compile_it()
-            self._room.kept_grammar = held_by(last[1], options)
+            self._budget.kept_grammar = held_by(last[1], options)
         return last[1].copy()
 
-    def _lack_of_room_for(self, options: GenerationOptions) -> str | None:
-        needed, most = compiling_bytes(options), self._room.most_for_a_grammar
+    def _lack_of_ram_for(self, options: GenerationOptions) -> str | None:
+        needed, most = compiling_bytes(options), self._budget.most_for_a_grammar
         if needed <= most:
             return None
         return (
@@ -129,15 +129,15 @@ class Grammars:
 
     @property
     def _is_impossible(self) -> bool:
-        return bool(self.lack_of_room or not self._tokenizer.stop_tokens)
+        return bool(self.lack_of_ram or not self._tokenizer.stop_tokens)
 
     def _compiler(self) -> "GrammarCompiler":
-        if problem := self.lack_of_room:
+        if problem := self.lack_of_ram:
             raise InputError(problem)
         from pipe.text.grammar.matcher import GrammarCompiler
 
         with self._lock:
-            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._room.measure)
+            self._indexed = self._indexed or GrammarCompiler(self._tokenizer, self._budget.measure)
             return self._indexed
 
 

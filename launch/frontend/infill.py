@@ -9,28 +9,30 @@ from pipe.text.parsing.answers import Part
 from pipe.text.tokenizer.tokenizer import Tokenizer
 
 
-class Gap(NamedTuple):
-    """A gap is a place in a file that is to be filled."""
+class InfillInput(NamedTuple):
+    """This is the text around the place in a file that is to be filled."""
 
-    before: str
-    after: str
+    prefix: str
+    suffix: str
     begun: str = ""  # the start of what fills it
     others: Sequence[tuple[str, str]] = ()  # the names and texts of other files
 
 
-def infill_prompt(tokenizer: Tokenizer, gap: Gap, encode: Callable[[str, int], list[int]]) -> list[int]:
+def infill_prompt(
+    tokenizer: Tokenizer, given: InfillInput, encode: Callable[[str, int], list[int]]
+) -> list[int]:
     """Returns the ids. `encode` takes a text, in which no token is special, and how many go before it."""
     marks = tokenizer.infill
     if lacking := [name for name in ("fim_pre", "fim_suf", "fim_mid") if name not in marks]:
         raise InputError(f"this model cannot fill in the middle: its vocabulary has no {lacking[0]} token")
     pieces: list[int | str] = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
-    if gap.others and "fim_sep" in marks:
+    if given.others and "fim_sep" in marks:
         pieces += [marks["fim_rep"], "project\n"] if "fim_rep" in marks else []
-        for name, text in (*gap.others, ("file", "")):
+        for name, text in (*given.others, ("file", "")):
             pieces += [marks["fim_sep"], f"{name}\n{text}"]
     else:
-        pieces += [f"{text}\n\n" for _, text in gap.others]
-    pieces += [marks["fim_pre"], gap.before, marks["fim_suf"], gap.after, marks["fim_mid"], gap.begun]
+        pieces += [f"{text}\n\n" for _, text in given.others]
+    pieces += [marks["fim_pre"], given.prefix, marks["fim_suf"], given.suffix, marks["fim_mid"], given.begun]
     tokens: list[int] = []
     for piece in pieces:
         tokens += [piece] if isinstance(piece, int) else encode(piece, len(tokens))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+from launch.frontend.budget import RequestBudget
 from launch.frontend.grammars import CannotContinue, Grammars, held_by
-from launch.frontend.infill import Gap, infill_prompt
+from launch.frontend.infill import InfillInput, infill_prompt
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.planning import ModelName, plan_model
-from launch.frontend.room import RequestRoom
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
@@ -37,11 +37,11 @@ class Processor:
         self.plan.require_fit()
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.sampling = SamplingParams.from_metadata(self.checkpoint.metadata)
-        self.room = RequestRoom(self.plan)
-        self.grammars = Grammars(self.tokenizer, self.room)
+        self.budget = RequestBudget(self.plan)
+        self.grammars = Grammars(self.tokenizer, self.budget)
         self._template: ChatTemplate | None = None
         self._load_template = partial(
-            load_chat_template, self.checkpoint, self.tokenizer, most_bytes=self.room.bytes
+            load_chat_template, self.checkpoint, self.tokenizer, most_bytes=self.budget.bytes
         )
         if chat_template is not None or jinja is not None:
             self._template = self._load_template(chat_template, jinja=jinja)
@@ -67,13 +67,13 @@ class Processor:
         prepared = self._prepare(tokens, options, matcher, stops, self.grammars.markers if matcher else ())
         return replace(prepared, grammar=held_by(matcher, options))
 
-    def infill_prompt(self, gap: Gap) -> list[int]:
+    def infill_prompt(self, given: InfillInput) -> list[int]:
         def encode(text: str, before: int) -> list[int]:
             return self._encode(
                 partial(self.tokenizer.encode, text, continues=True), before=before, is_last=False
             )
 
-        return infill_prompt(self.tokenizer, gap, encode)
+        return infill_prompt(self.tokenizer, given, encode)
 
     def chat(self, messages: Messages, options: GenerationOptions) -> PreparedRequest:
         """Prepares the answer to a conversation, which is parsed into reasoning, content and tool calls."""

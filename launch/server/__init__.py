@@ -1,1 +1,1 @@
-"""This package serves the OpenAI API over HTTP. See docs/guide/server.md."""
+"""This package serves the OpenAI and Anthropic APIs over HTTP. See docs/guide/server.md."""

@@ -59,7 +59,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         "/props": lambda: json_response(lookups.properties(service)),
         "/tokenizer_info": lambda: json_response(lookups.tokenizer_info(service)),
         "/status": lambda: json_response(status(service.name, service.ready_coordinator(), shared=shared)),
-        "/metrics": lambda: metrics_response(service.tally, service.coordinator),
+        "/metrics": lambda: metrics_response(service.stats, service.coordinator),
     }
     posts: dict[str, AnswerHandler | _Lookup] = {
         "/chat/completions /v1/chat/completions": AnswerHandler(service, doorbell, ChatBody, ChatReply),
@@ -98,7 +98,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     ]
     failures = (HTTPException, InputError, PipelineError, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse))
-    return logged(guarded(app, access, _PUBLIC), service.tally.statuses)
+    return logged(guarded(app, access, _PUBLIC), service.stats.statuses)
 
 
 def _health(service: Service, *, discreet: bool) -> Response:

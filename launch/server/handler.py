@@ -104,7 +104,7 @@ class AnswerHandler:
             body = self.body_type.read(parse_object(content), store)
             service.unknown_fields.note(body.unknown_fields)
             grammar = body.grammar_bytes(defaults)
-            return body, grammar if grammar <= model.room.most_for_a_grammar else 0  # then none is compiled
+            return body, grammar if grammar <= model.budget.most_for_a_grammar else 0  # then none is compiled
 
         body, grammar = await share.parse(size, items, parse)
         content, size = b"", size + body.recalled_bytes
@@ -113,7 +113,7 @@ class AnswerHandler:
 
     def _retire(self, generation: Generation) -> None:
         generation.cancel()
-        self.service.tally.record(generation)
+        self.service.stats.record(generation)
         if self.service.health:
             self.service.health.after(generation)
 

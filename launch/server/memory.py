@@ -14,9 +14,9 @@ from typing import Protocol, TypeVar
 
 from starlette.exceptions import HTTPException
 
+from launch.frontend.budget import RequestBudget, trim_heap
 from launch.frontend.generation import Generation
 from launch.frontend.options import PreparedRequest
-from launch.frontend.room import RequestRoom, trim_heap
 from pipe.protocol.request import Request
 from pipe.units import format_size
 
@@ -66,8 +66,8 @@ class Store(Protocol):
 class RequestMemory:
     """This adds up what all open requests take. Only the server's thread uses it."""
 
-    def __init__(self, room: RequestRoom, most_connections: int, stores: Collection[Store]) -> None:
-        self.room, self._most_connections, self._stores = room, most_connections, stores
+    def __init__(self, budget: RequestBudget, most_connections: int, stores: Collection[Store]) -> None:
+        self.budget, self._most_connections, self._stores = budget, most_connections, stores
         self.shares: set[Share] = set()
         self.held = 0  # by the shares, for as long as they are open
         self.in_work = 0  # by those that are being prepared
@@ -78,18 +78,18 @@ class RequestMemory:
 
     @property
     def most_connections(self) -> int:
-        return min(self._most_connections, int(MOST_FOR_CONNECTIONS * self.room.bytes) // CONNECTION_BYTES)
+        return min(self._most_connections, int(MOST_FOR_CONNECTIONS * self.budget.bytes) // CONNECTION_BYTES)
 
     @property
     def limit(self) -> int:
-        return self.room.bytes - self.most_connections * CONNECTION_BYTES
+        return self.budget.bytes - self.most_connections * CONNECTION_BYTES
 
     @property
     def used(self) -> int:
         """Returns what is held, with each grammar once, and a matcher for each answer that may run."""
-        running = min(self.grammars.total(), self.room.plan.parallel)
+        running = min(self.grammars.total(), self.budget.plan.parallel)
         # The last one is kept for the next request. One that is alone gets its place if need be.
-        kept = [self.room.kept_grammar] if self.room.kept_grammar and len(self.shares) > 1 else []
+        kept = [self.budget.kept_grammar] if self.budget.kept_grammar and len(self.shares) > 1 else []
         grammars = sum(size for _, size in {*self.grammars, *kept}) + running * _BYTES_PER_MATCHER
         return self.held + sum(store.bytes for store in self._stores) + grammars
 
@@ -167,7 +167,7 @@ class Share:
         most = (
             memory.limit if is_alone else min(_MOST_FOR_QUEUE * memory.limit, memory.limit - memory.in_work)
         )
-        if memory.used > most or (not is_alone and memory.room.measure()[0] < 0):
+        if memory.used > most or (not is_alone and memory.budget.measure()[0] < 0):
             raise memory.refusal(self._held)
 
     def hold_body(self, size: int) -> None:
@@ -186,7 +186,7 @@ class Share:
         return parsed
 
     async def prepare(self, size: int, items: int, grammar: int, function: Callable[[], Result]) -> Result:
-        merged = min(size, _MOST_BYTES_PER_TOKEN * self._memory.room.plan.context)
+        merged = min(size, _MOST_BYTES_PER_TOKEN * self._memory.budget.plan.context)
         text = (_TEMPLATED - _PARSED) * size + _BYTES_PER_PARSED_ITEM * items
         # The prompt is tokenized before the grammar is compiled.
         return await self._memory.work(text + max(_MERGED * merged, grammar), function)

@@ -39,8 +39,8 @@ _COUNTERS = {
 }
 
 
-class Tally:
-    """A tally counts what only the server knows: statuses, finish reasons and times to the first token."""
+class ServerStats:
+    """These count what only the server knows: statuses, finish reasons and times to the first token."""
 
     def __init__(self) -> None:
         self.statuses: Counter[int] = Counter()
@@ -57,18 +57,18 @@ class Tally:
             self.first_token_seconds += seconds
 
 
-def metrics_response(tally: Tally, coordinator: Coordinator | None) -> Response:
-    families = [*_server_families(tally), *_engine_families(coordinator), *PROCESS_COLLECTOR.collect()]
+def metrics_response(stats: ServerStats, coordinator: Coordinator | None) -> Response:
+    families = [*_server_families(stats), *_engine_families(coordinator), *PROCESS_COLLECTOR.collect()]
     text = generate_latest(SimpleNamespace(collect=lambda: families))
     return Response(text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def _server_families(tally: Tally) -> Iterator[Metric]:
-    yield _counters("http_responses", "Responses", "status", tally.statuses)
-    yield _counters("answers", "Answers that have ended", "ending", tally.endings)
-    buckets = list(zip([*map(str, _FIRST_TOKEN_BOUNDS), "+Inf"], accumulate(tally.first_tokens), strict=True))
+def _server_families(stats: ServerStats) -> Iterator[Metric]:
+    yield _counters("http_responses", "Responses", "status", stats.statuses)
+    yield _counters("answers", "Answers that have ended", "ending", stats.endings)
+    buckets = list(zip([*map(str, _FIRST_TOKEN_BOUNDS), "+Inf"], accumulate(stats.first_tokens), strict=True))
     meaning = "From submitting an answer to its first token"
-    yield HistogramMetricFamily("pipe_first_token_seconds", meaning, buckets, tally.first_token_seconds)
+    yield HistogramMetricFamily("pipe_first_token_seconds", meaning, buckets, stats.first_token_seconds)
 
 
 def _engine_families(coordinator: Coordinator | None) -> Iterator[Metric]:

@@ -13,9 +13,9 @@ from launch.frontend.health import HealthCheck
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
 from launch.server.api.fields import UnknownFields
-from launch.server.api.response_store import MOST_BYTES, MOST_OF_THE_ROOM, ResponseStore
+from launch.server.api.response_store import MOST_BYTES, MOST_OF_THE_BUDGET, ResponseStore
 from launch.server.memory import RequestMemory, Share
-from launch.server.metrics import Tally
+from launch.server.metrics import ServerStats
 from pipe.engine.coordinator import Coordinator
 from pipe.errors import InputError
 from pipe.planning.plan import Plan
@@ -39,14 +39,14 @@ class Service:
         self.model, self.name, self.defaults = model, name, defaults
         self.coordinator: Coordinator | None = None
         self.started = int(time.time())
-        self.tally = Tally()
+        self.stats = ServerStats()
         self.unknown_fields = UnknownFields()
         self.open_answers = 0
         self._draining = False
         self.health: HealthCheck | None = None
-        each = int(min(MOST_BYTES, MOST_OF_THE_ROOM * model.room.bytes)) // max(keys, 1)
+        each = int(min(MOST_BYTES, MOST_OF_THE_BUDGET * model.budget.bytes)) // max(keys, 1)
         self.responses: dict[str, ResponseStore] = defaultdict(lambda: ResponseStore(each))  # by owner
-        self.memory = RequestMemory(model.room, _most_connections(model.plan), self.responses.values())
+        self.memory = RequestMemory(model.budget, _most_connections(model.plan), self.responses.values())
 
     def most_connections(self) -> int:
         return self.memory.most_connections

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from launch.frontend.room import containers_in
+from launch.frontend.budget import containers_in
 from launch.server.memory import Share
 from pipe.errors import InputError
 from pipe.units import format_size

@@ -47,7 +47,7 @@ def execute(arguments: Namespace) -> None:
             )
         with closing(model_from(arguments, settings)) as model:
             model.check(defaults)
-            if problem := model.grammars.lack_of_room:
+            if problem := model.grammars.lack_of_ram:
                 log.warning(
                     "tool calls go unchecked, and requests that insist on a format are refused: %s", problem
                 )
@@ -60,7 +60,7 @@ def execute(arguments: Namespace) -> None:
             # The pipeline closes first, which ends any open streams, so the server need not wait for them.
             with (
                 serving(make_app(service, access), listener, service.most_connections),
-                run_plan(model.plan, model.checkpoint, model.room.follow) as coordinator,
+                run_plan(model.plan, model.checkpoint, model.budget.follow) as coordinator,
                 suppress(SystemExit),  # a second SIGTERM cuts the draining short
             ):
                 service.coordinator, service.health = coordinator, HealthCheck(coordinator)

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from launch.frontend.infill import Gap, LineLimits
+from launch.frontend.budget import compiling_bytes
+from launch.frontend.infill import InfillInput, LineLimits
 from launch.frontend.options import FILL_CONTEXT, GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
-from launch.frontend.room import compiling_bytes
 from launch.server.api.fields import is_known, require_harmless, unify_spellings
 from launch.server.api.response_store import ResponseStore
 from launch.server.api.samplers import read_samplers, with_only
@@ -265,7 +265,7 @@ class TextBody(PromptBody):
             return self.prompts
         if self.echo or not all(isinstance(prompt, str) for prompt in self.prompts):
             raise InputError("suffix needs a prompt of text, and cannot go with echo")
-        return [model.infill_prompt(Gap(prompt, self.suffix)) for prompt in self.prompts]
+        return [model.infill_prompt(InfillInput(prompt, self.suffix)) for prompt in self.prompts]
 
 
 class NativeBody(PromptBody):
@@ -305,7 +305,7 @@ class InfillBody(NativeBody):
 
     def _completed(self, model: Processor) -> list[Any]:
         others = [(each.filename, each.text) for each in self.input_extra]
-        return [model.infill_prompt(Gap(self.input_prefix, self.input_suffix, self.prompt, others))]
+        return [model.infill_prompt(InfillInput(self.input_prefix, self.input_suffix, self.prompt, others))]
 
 
 def _require_within_window(prepared: PreparedRequest) -> None:

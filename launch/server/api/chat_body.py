@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from launch.frontend.budget import count_values
 from launch.frontend.options import GenerationOptions, PreparedRequest
 from launch.frontend.processor import Processor
-from launch.frontend.room import count_values
 from launch.server.api.bodies import Body, Strict, TopLogprobs
 from launch.server.api.translation import only
 from launch.server.wire import Json, count_written_values, parse_object
@@ -29,12 +29,8 @@ MAX_TOOLS = 512
 MAX_VALUES = 100_000  # numbers too, unlike in a prompt of ids: each passes through the template
 
 
-_TEXT_PARTS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-}  # with their keys
+# Each type of part, with the key of its text.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHT_PARTS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": ""}
 
 

@@ -16,11 +16,11 @@ from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolN
 from launch.server.api.choices import Choice, ChoiceDelta
 from launch.server.api.translation import (
     arguments_so_far,
+    decode_reasoning,
+    encode_reasoning,
     joined,
     only,
-    sealed,
     text_parts,
-    unsealed,
     with_untranslated,
 )
 from launch.server.errors import describe_for_anthropic
@@ -85,7 +85,7 @@ class _Turn(Strict):
         """Yields a message for each result of a tool, and one for the rest."""
         texts = [block.text for block in self.content if isinstance(block, _TextBlock)]
         thoughts = [
-            block.thinking or unsealed(block.signature)
+            block.thinking or decode_reasoning(block.signature)
             for block in self.content
             if isinstance(block, _ThinkingBlock)
         ]
@@ -298,7 +298,7 @@ class MessagesReply(BlockReply):
 
     def _signature(self, block: Block) -> str:
         """Returns what brings an omitted thought back. Others get one too, or clients drop them."""
-        return sealed(block.text) if self._body.omits_thoughts else block.id
+        return encode_reasoning(block.text) if self._body.omits_thoughts else block.id
 
     def _envelope(self) -> Json:
         return {

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from launch.server.errors import PreviousResponseNotFound
 from launch.server.wire import Json
 
-MOST_BYTES, MOST_OF_THE_ROOM = 64 << 20, 1 / 8  # for all keys together
+MOST_BYTES, MOST_OF_THE_BUDGET = 64 << 20, 1 / 8  # for all keys together
 _BYTES_PER_RESPONSE = 512
 
 

@@ -12,10 +12,10 @@ from launch.server.api.bodies import Strict
 from launch.server.api.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, ToolName
 from launch.server.api.response_store import ResponseStore, not_stored
 from launch.server.api.translation import (
+    decode_reasoning,
     joined,
     only,
     text_parts,
-    unsealed,
     with_untranslated,
 )
 from launch.server.wire import MAX_BODY_BYTES, Json, body_too_large
@@ -65,7 +65,7 @@ class _ReasoningItem(Strict):
 
     @property
     def text(self) -> str:
-        return _text(self.content) or unsealed(self.encrypted_content) or _text(self.summary)
+        return _text(self.content) or decode_reasoning(self.encrypted_content) or _text(self.summary)
 
 
 class _CallItem(Strict):

@@ -9,7 +9,7 @@ from typing import Any
 from launch.server.api.blocks import Block, BlockReply
 from launch.server.api.choices import Choice
 from launch.server.api.responses_body import CUSTOM_ARGUMENT, ResponsesBody
-from launch.server.api.translation import arguments_so_far, sealed
+from launch.server.api.translation import arguments_so_far, encode_reasoning
 from launch.server.errors import describe
 from launch.server.service import Service
 from launch.server.wire import Json
@@ -140,7 +140,7 @@ class ResponsesReply(BlockReply):
         if block.kind == "reasoning":
             thought = {"type": "reasoning_text", "text": text}
             if text and "reasoning.encrypted_content" in (self._body.given.get("include") or ()):
-                item["encrypted_content"] = sealed(text)
+                item["encrypted_content"] = encode_reasoning(text)
             return {"type": "reasoning", **item, "summary": [], "content": [thought]}
         if block.kind == "content":
             part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

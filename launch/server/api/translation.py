@@ -16,7 +16,7 @@ _WHY_NOT = {
     "tool": "pipe runs no tools itself, and takes only functions that the request describes. Turn that tool "
     "off in the client"
 }
-_SEAL = "pipe:"
+_REASONING_PREFIX = "pipe:"
 # A chat has these, but a reply of blocks has no place for what they ask.
 _ONLY_FOR_CHATS = ("n", "n_cmpl", "n_probs", "logprobs", "top_logprobs", "echo")
 
@@ -46,15 +46,19 @@ def joined(texts: Iterable[str]) -> str:
     return "\n".join(filter(None, texts))
 
 
-def sealed(thought: str) -> str:
+def encode_reasoning(thought: str) -> str:
     """Returns reasoning as the opaque text that clients send back. It is encoded, not encrypted."""
-    return _SEAL + base64.b64encode(thought.encode()).decode()
+    return _REASONING_PREFIX + base64.b64encode(thought.encode()).decode()
 
 
-def unsealed(text: str) -> str:
-    """Returns the reasoning in what `sealed` gave. Another server's text has none."""
+def decode_reasoning(text: str) -> str:
+    """Returns the reasoning in what `encode_reasoning` gave. Another server's text has none."""
     with suppress(ValueError):
-        return base64.b64decode(text.removeprefix(_SEAL)).decode() if text.startswith(_SEAL) else ""
+        return (
+            base64.b64decode(text.removeprefix(_REASONING_PREFIX)).decode()
+            if text.startswith(_REASONING_PREFIX)
+            else ""
+        )
     return ""
 
 

@@ -21,7 +21,7 @@ def status(model_name: str, coordinator: Coordinator, *, shared: bool = False) -
     return {
         "model": model_name,
         "problem": coordinator.outage and f"rebuilding: {coordinator.outage}",
-        "plan": _picture(plan),
+        "plan": _placement(plan),
         "working_seconds": stats.working_seconds,
         "prefill_seconds": stats.prefill_seconds,
         "decode_seconds": stats.decode_seconds,
@@ -30,11 +30,11 @@ def status(model_name: str, coordinator: Coordinator, *, shared: bool = False) -
         "prompt_tokens": stats.prompt_tokens,
         "generated_tokens": stats.generated_tokens,
         "busy_seconds": busy,
-        "experts": coordinator.experts and _heat(plan, coordinator.experts, shared),
+        "experts": coordinator.experts and _expert_stats(plan, coordinator.experts, shared),
     }
 
 
-def _picture(plan: Plan) -> dict[str, Any]:
+def _placement(plan: Plan) -> dict[str, Any]:
     return {
         "stages": [
             {"device": plan.device_name(stage.device, stage.host), "layers": stage.layers}
@@ -46,7 +46,7 @@ def _picture(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _heat(plan: Plan, cache: ExpertCache, shared: bool) -> dict[str, Any]:
+def _expert_stats(plan: Plan, cache: ExpertCache, shared: bool) -> dict[str, Any]:
     stats, uses, resident = cache.stats_of_run(), cache.uses(), {} if shared else cache.resident()
     held = [] if shared else list(cache.in_vram().values())
     vram = {"hits": stats.vram_hits, "copies": stats.vram_copies, "resident": held}

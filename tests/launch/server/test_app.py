@@ -13,9 +13,9 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from launch.frontend.budget import RequestBudget
 from launch.frontend.options import GenerationOptions
 from launch.frontend.processor import Processor
-from launch.frontend.room import RequestRoom
 from launch.server import handler, wire
 from launch.server import service as services
 from launch.server.auth import Access
@@ -286,7 +286,7 @@ def test_a_grammar_needs_room_in_the_budget(service, send, monkeypatch, fields):
 
     def leave(spare):
         home = replace(plan.home, ram_bytes=plan.most_ram() + spare)
-        monkeypatch.setattr(service.model.grammars, "_room", RequestRoom(replace(plan, hosts=(home,))))
+        monkeypatch.setattr(service.model.grammars, "_budget", RequestBudget(replace(plan, hosts=(home,))))
 
     leave(grammar_bytes(plan.vocab_size) - 1)
     assert "Raise --ram" in message_of(complete(send, **fields), 400)

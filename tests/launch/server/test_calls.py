@@ -100,7 +100,7 @@ def test_a_pattern_that_cannot_be_compiled_refuses_only_a_strict_tool(qwen):
 
 
 def test_without_room_for_a_grammar_a_broken_call_is_not_reported_as_one(qwen, monkeypatch):
-    monkeypatch.setattr(type(qwen.model.grammars), "lack_of_room", "no room")
+    monkeypatch.setattr(type(qwen.model.grammars), "lack_of_ram", "no room")
     assert qwen.ask(call(b=2), parameters=TWO)[2:] == ([{"b": 2}], "tool_calls")
     assert qwen.ask(call(a="3.9")[:-38], parameters=TWO)[2:] == (['{"a": "3.9'], "stop")
 

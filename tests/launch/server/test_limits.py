@@ -37,11 +37,11 @@ def service(model, monkeypatch):
     """Its plan leaves 8 MiB for requests. What this process really holds is not looked at."""
     plan = model.plan
     home = replace(plan.home, ram_bytes=plan.most_ram() + grammar_bytes(plan.vocab_size) + 2 * MIB)
-    model.room.follow(replace(plan, hosts=(home,)))
-    monkeypatch.setattr("launch.frontend.room.process_bytes", lambda: (0, 0))
+    model.budget.follow(replace(plan, hosts=(home,)))
+    monkeypatch.setattr("launch.frontend.budget.process_bytes", lambda: (0, 0))
     service = Service(model, "smol", GenerationOptions())
     service.coordinator = MockEngine()
-    assert model.room.bytes == 8 * MIB
+    assert model.budget.bytes == 8 * MIB
     return service
 
 
@@ -156,7 +156,7 @@ def test_log_probabilities_without_a_limit_are_not_counted_before_they_come(serv
 
 
 def test_a_process_beyond_its_budget_serves_one_request_at_a_time(service, send, monkeypatch):
-    monkeypatch.setattr("launch.frontend.room.process_bytes", lambda: (1 << 50, 0))
+    monkeypatch.setattr("launch.frontend.budget.process_bytes", lambda: (1 << 50, 0))
     count, refusal = queued_until_refused(service, send, lambda _: {"prompt": "Hi"})
     assert (count, refusal.status) == (1, 429)
 

@@ -27,8 +27,8 @@ def trim_heap() -> None:
         trim(0)
 
 
-class RequestRoom:
-    """The room is the RAM for request bodies, queued prompts, grammars and the chat template's work."""
+class RequestBudget:
+    """This is the RAM budget for request bodies, queued prompts, grammars and the chat template's work."""
 
     def __init__(self, plan: Plan) -> None:
         self._at_start, _ = process_bytes()
