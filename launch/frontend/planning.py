@@ -51,8 +51,7 @@ def open_planner(model: ModelName, settings: Settings) -> tuple[Checkpoint, Plan
             if isinstance(model, Path) and (name := pin(model)) and (address or is_partial(model)):
                 model = name  # each node has a cache of its own
         settings = with_saved_overrides(settings.plan, settings)
-    model = DEFAULT_MODEL if model is None else model
-    checkpoint = _open_for(settings, model, bool(address))
+    checkpoint = _open_for(settings, DEFAULT_MODEL if model is None else model, bool(address))
     check_overrides(checkpoint, settings)
     checkpoint = checkpoint.overridden(settings.overrides)
     if not address:
@@ -80,9 +79,9 @@ def _open_for(settings: Settings, model: str | os.PathLike[str], on_cluster: boo
     return open_or_default(model, settings.overrides, bool(whole))
 
 
-def _name_for_other_nodes(model: str | os.PathLike[str]) -> str:
+def _name_for_other_nodes(model: ModelName) -> str:
     """Returns a name that holds on every node. Each has its own ~, working directory and hub cache."""
-    name = os.fspath(model)
-    if name.startswith("~") or (isinstance(model, str) and isinstance(parse_source(name)[0], HubRepo)):
+    name = os.fspath(DEFAULT_MODEL if model is None else model)
+    if name.startswith("~") or (isinstance(model, str | None) and isinstance(parse_source(name)[0], HubRepo)):
         return name
     return str(Path(name).absolute())
