@@ -13,7 +13,7 @@ from pipe.planning.planner import make_plan
 from pipe.protocol.request import Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
-from pipe.text.chat.template import load_chat_template
+from pipe.text.chat.loading import load_chat_template
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from pipe.worker.loading import page_map
 

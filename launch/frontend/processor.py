@@ -13,7 +13,8 @@ from launch.frontend.planning import ModelName, plan_model
 from pipe.protocol.request import Constraint, PromptTooLong, Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
-from pipe.text.chat.template import ChatTemplate, Messages, Prompt, load_chat_template
+from pipe.text.chat.loading import load_chat_template
+from pipe.text.chat.template import ChatTemplate, Messages, Prompt
 from pipe.text.grammar.reasoning_budget import ReasoningBudget
 from pipe.text.parsing.answer_patterns import tags_in, text_of
 from pipe.text.parsing.answers import AnswerParser

@@ -8,10 +8,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pipe.errors import InputError
-from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate, usual_template
+from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES
 from pipe.text.chat.continuation import OpenTurn, continue_turn, without_reasoning
 from pipe.text.chat.efforts import known_effort
 from pipe.text.chat.history import (
@@ -26,7 +26,6 @@ from pipe.text.chat.history import (
     with_one_system_message,
     with_reasoning_in_content,
 )
-from pipe.text.chat.sandbox import MAX_MEMORY_BYTES, SandboxedTemplate, TemplateFault
 from pipe.text.chat.shield import Shield
 from pipe.text.parsing.answer_formats import (
     HERMES,
@@ -40,15 +39,10 @@ from pipe.text.parsing.tools import Json
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from pipe.formats.checkpoint import Checkpoint
-
 Messages = Sequence[Mapping[str, Any]]
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates are told to think
 
-_TEMPLATE_KEY = "tokenizer.chat_template"
-_FALLBACK = "chatml"
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _TAG = re.compile(r"[<[].*[]>]|\uff5c.+\uff5c", re.DOTALL)  # DeepSeek's DSML token has only its wide bars
 _TELLING_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
@@ -73,7 +67,7 @@ class Prompt(NamedTuple):
 class ChatTemplate(ABC):
     """A chat template renders conversations for one model.
 
-    `load_chat_template` makes one. Threads may share one.
+    `loading.load_chat_template` makes one. Threads may share one.
     """
 
     # Text that ends the assistant's turn although it is no stop token.
@@ -309,110 +303,6 @@ class ChatTemplate(ABC):
 
     def _spelling(self, token: int | None) -> str:
         return "" if token is None else self._tokenizer.decode([token], special=True)
-
-
-class _FileTemplate(ChatTemplate):
-    def __init__(self, tokenizer: Tokenizer, source: object, most_bytes: int) -> None:
-        super().__init__(tokenizer, source if isinstance(source, str) else "")
-        self._template = SandboxedTemplate(source, most_bytes) if isinstance(source, str) else None
-
-    def close(self) -> None:
-        super().close()
-        if self._template is not None:
-            self._template.close()
-
-    def _render(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        if self._template is None:
-            raise InputError(f"the chat template ({_TEMPLATE_KEY}) is not text")
-        # Templates are written for absent fields, where API clients send null.
-        present = [{key: value for key, value in entry.items() if value is not None} for entry in messages]
-        for entry in present:  # as in transformers, reasoning goes by both names that templates read
-            if given := [entry[name] for name in REASONING_FIELDS if name in entry]:
-                entry["reasoning_content"] = given[0]
-                entry.setdefault("thinking", given[0])
-        context = {
-            "bos_token": self._spelling(self._tokenizer.bos),
-            "eos_token": self._spelling(self._tokenizer.eos),
-            **variables,
-            "messages": present,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        try:  # transformers makes these null, and llama.cpp leaves them undefined
-            return self._template.render({"tools": None, "documents": None} | context)
-        except TemplateFault:
-            return self._template.render(context)
-
-
-class _NamedTemplate(ChatTemplate):
-    def __init__(self, tokenizer: Tokenizer, template: BuiltinTemplate) -> None:
-        super().__init__(tokenizer, "")
-        self._template = template
-        if all(self._spelling(token) != template.end_of_turn for token in tokenizer.stop_tokens):
-            self.stop_strings = (template.end_of_turn,)
-
-    def _render(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        if variables.get("tools") or any(message.get("tool_calls") for message in messages):
-            raise InputError("the built-in chat templates have no format for tools")
-        for index, message in enumerate(messages):
-            if not isinstance(message.get("content"), str):
-                raise InputError(f"the content of message {index} is not text")
-        turns = [(message["role"], message["content"]) for message in messages]
-        return self._template.write(turns, add_generation_prompt, self._spelling(self._tokenizer.eos))
-
-
-def load_chat_template(
-    checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
-    name: str | None = None,
-    *,
-    jinja: str | None = None,
-    most_bytes: int = MAX_MEMORY_BYTES,
-) -> ChatTemplate:
-    """Returns the given template, the built-in one of that name, or else the file's own.
-
-    Faults show once it is used. One in Jinja renders within `most_bytes` of memory.
-    """
-    if jinja is not None:
-        return _FileTemplate(tokenizer, jinja, most_bytes)
-    if name is None:
-        return _own_template(checkpoint, tokenizer, most_bytes)
-    if name not in BUILTIN_TEMPLATES:
-        raise InputError(f"there is no chat template {name[:80]!r}; built in: {', '.join(BUILTIN_TEMPLATES)}")
-    return _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
-
-
-def _own_template(checkpoint: Checkpoint, tokenizer: Tokenizer, most_bytes: int) -> ChatTemplate:
-    """Returns the file's own template.
-
-    Some files hold only the name of a format, and some a second template for chats with tools.
-    """
-    source, for_tools = (checkpoint.metadata.get(_TEMPLATE_KEY + end, "") for end in ("", ".tool_use"))
-    name = source.strip() if isinstance(source, str) else None
-    if name == "" and for_tools:
-        return _FileTemplate(tokenizer, for_tools, most_bytes)
-    if name == "" and (usual := usual_template(tokenizer)):
-        logging.getLogger("pipe").warning(
-            "%s has no chat template, so chats use pipe's own for %s; --chat-template-file gives the model's",
-            checkpoint.path,
-            usual[0],
-        )
-        return _FileTemplate(tokenizer, usual[1], most_bytes)
-    if name == "":
-        logging.getLogger("pipe").warning(
-            "%s has no chat template, so chats use %s; --chat-template picks one of %s.",
-            checkpoint.path,
-            _FALLBACK,
-            ", ".join(BUILTIN_TEMPLATES),
-        )
-        name = _FALLBACK
-    template = (
-        _NamedTemplate(tokenizer, BUILTIN_TEMPLATES[name])
-        if name in BUILTIN_TEMPLATES
-        else _FileTemplate(tokenizer, source, most_bytes)
-    )
-    if for_tools:
-        template.use_for_tools(_FileTemplate(tokenizer, for_tools, most_bytes))
-    return template
 
 
 def is_continued(last: Mapping[str, Any], by_default: bool) -> bool:

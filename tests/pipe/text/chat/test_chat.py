@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipe.errors import InputError
 from pipe.text.chat import sandbox
-from pipe.text.chat.template import load_chat_template
+from pipe.text.chat.loading import load_chat_template
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.llama_cpp_source import on_request
 

@@ -6,7 +6,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipe.errors import InputError
-from pipe.text.chat.template import load_chat_template
+from pipe.text.chat.loading import load_chat_template
 from tests.support.llama_cpp_source import on_request
 
 QUESTION = {"role": "user", "content": "Count"}

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from pipe.text.chat.efforts import known_effort
-from pipe.text.chat.template import load_chat_template
+from pipe.text.chat.loading import load_chat_template
 
 ASKED = ("minimal", "low", "medium", "high", "xhigh", "max", "7")
 

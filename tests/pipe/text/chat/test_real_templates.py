@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
-from pipe.text.chat.template import load_chat_template
+from pipe.text.chat.loading import load_chat_template
 from pipe.text.grammar.grammars import AllowedCalls
 from pipe.text.parsing.tools import write_calls
 from pipe.text.tokenizer.tokenizer import load_tokenizer
