@@ -65,7 +65,7 @@ def quants_on_hub(repo: HubRepo) -> Iterator[list[Quant]]:
     from pipe.formats.hub.listing import latest_snapshot
 
     with explained_failures(repo, "only the hub knows its files"):
-        latest = latest_snapshot(repo, patient=False)
+        latest = latest_snapshot(repo, retry=False)
     if candidates := gguf_candidates(latest.names):
         if len(candidates) > MOST_COMPARED:
             raise InputError(f"{repo}: holds {len(candidates)} models; at most {MOST_COMPARED} are compared")

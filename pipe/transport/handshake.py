@@ -4,7 +4,7 @@
     sender -> listener     its own challenge, and an HMAC of both
     listener -> sender     another HMAC of both
 
-All three have fixed lengths, so nothing from a stranger is ever parsed.
+All three have fixed lengths, so nothing from an unauthenticated peer is ever parsed.
 """
 
 import hmac
@@ -14,8 +14,8 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-MAX_STRANGERS = 64  # connections that have yet to prove themselves; one more closes the oldest
-STRANGER_SECONDS = 10.0  # of quiet on the port, after which all of them are closed
+MAX_PENDING = 64  # connections that have yet to authenticate; one more closes the oldest
+HANDSHAKE_SECONDS = 10.0  # of quiet on the port, after which all of them are closed
 _BYTES = 32
 
 
@@ -36,41 +36,41 @@ def open_port(host: str) -> socket.socket:
 
 def admit(port: socket.socket, key: bytes) -> socket.socket:
     """Returns the first connection to a listener that knows the key. Raises OSError once the port is shut."""
-    strangers: dict[int, _Stranger] = {}
+    pending: dict[int, _PendingPeer] = {}
     try:
         while True:
             ends = select.poll()
-            for descriptor in (port.fileno(), *strangers):
+            for descriptor in (port.fileno(), *pending):
                 ends.register(descriptor, select.POLLIN)
             readable = [
-                descriptor for descriptor, _ in ends.poll(1000 * STRANGER_SECONDS if strangers else None)
+                descriptor for descriptor, _ in ends.poll(1000 * HANDSHAKE_SECONDS if pending else None)
             ]
-            for descriptor in [each for each in strangers if each in readable or not readable]:
+            for descriptor in [each for each in pending if each in readable or not readable]:
                 try:
-                    if strangers[descriptor].is_proven(key):
-                        return strangers.pop(descriptor).connection
+                    if pending[descriptor].is_authenticated(key):
+                        return pending.pop(descriptor).connection
                 except OSError:  # also from one that has sent nothing
-                    strangers.pop(descriptor).connection.close()
+                    pending.pop(descriptor).connection.close()
             if port.fileno() in readable:
                 with suppress(BlockingIOError, ConnectionError):
-                    stranger = _Stranger(port.accept()[0])
-                    strangers[stranger.connection.fileno()] = stranger
-                    stranger.connection.setblocking(False)
-                    stranger.connection.send(stranger.challenge, socket.MSG_NOSIGNAL)
-            if len(strangers) > MAX_STRANGERS:
-                strangers.pop(next(iter(strangers))).connection.close()
+                    peer = _PendingPeer(port.accept()[0])
+                    pending[peer.connection.fileno()] = peer
+                    peer.connection.setblocking(False)
+                    peer.connection.send(peer.challenge, socket.MSG_NOSIGNAL)
+            if len(pending) > MAX_PENDING:
+                pending.pop(next(iter(pending))).connection.close()
     finally:
-        for stranger in strangers.values():
-            stranger.connection.close()
+        for peer in pending.values():
+            peer.connection.close()
 
 
 @dataclass
-class _Stranger:
+class _PendingPeer:
     connection: socket.socket
     challenge: bytes = field(default_factory=lambda: secrets.token_bytes(_BYTES))
     answer: bytes = b""
 
-    def is_proven(self, key: bytes) -> bool:
+    def is_authenticated(self, key: bytes) -> bool:
         """Reads on, and returns whether its answer is complete. Raises if it never will be right."""
         if not (more := self.connection.recv(2 * _BYTES - len(self.answer))):
             raise ConnectionError

@@ -11,7 +11,7 @@ from pipe.transport.handshake import admit, greet, open_port
 _PINGS = 5
 _FIRST_BYTES, _MOST_BYTES = 64 << 10, 16 << 20
 _ENOUGH_SECONDS = 0.05
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _LENGTH_BYTES = 8
 
 
@@ -34,7 +34,7 @@ def answer_measurements(host: str, secret: bytes) -> tuple[str, int]:
 
 def measure(address: tuple[str, int], secret: bytes) -> LinkSpeed:
     """Times empty messages, and then ever longer ones, which also takes TCP through its slow start."""
-    with socket.create_connection(address, _PATIENCE_SECONDS) as connection:
+    with socket.create_connection(address, _TIMEOUT_SECONDS) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         greet(connection, secret)
         round_trip, best, size = min(_exchange(connection, 0) for _ in range(_PINGS)), 0.0, _FIRST_BYTES
@@ -60,7 +60,7 @@ def _exchange(connection: socket.socket, size: int) -> float:
 def _acknowledge(port: socket.socket, secret: bytes) -> None:
     while True:
         connection = admit(port, secret)
-        connection.settimeout(_PATIENCE_SECONDS)
+        connection.settimeout(_TIMEOUT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(OSError), connection, connection.makefile("rb") as arriving:
             while length := arriving.read(_LENGTH_BYTES):

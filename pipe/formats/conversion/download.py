@@ -43,14 +43,14 @@ def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
     copy = store.cached_copy(repo, SAFETENSORS)
     if copy is None:
         with explained_failures(repo, "no such file or folder, no whole copy of it is cached"):
-            latest = latest_snapshot(repo, patient=True)
+            latest = latest_snapshot(repo, retry=True)
         return _fetch_newest(latest, any_architecture)
     usable = any_architecture or not copy.names.isdisjoint(_VOCABULARIES)
     if not (usable and store.is_kept(copy, SAFETENSORS)):
         # Another program fetched it, and may have left out a file that changes the model, like its template.
         try:
             with explained_failures(repo, f"its {' or '.join(_VOCABULARIES)} is not cached"):
-                whole = latest_snapshot(repo, patient=not usable, commit=copy.commit)
+                whole = latest_snapshot(repo, retry=not usable, commit=copy.commit)
         except InputError:
             if not usable:
                 raise
@@ -64,7 +64,7 @@ def fetch_checkpoint(repo: HubRepo, any_architecture: bool = False) -> Path:
 def update_checkpoint(repo: HubRepo) -> Path:
     """Returns the folder of the hub's newest copy."""
     with explained_failures(repo, "it cannot be updated"):
-        latest = latest_snapshot(repo, patient=True)
+        latest = latest_snapshot(repo, retry=True)
     return _fetch_newest(latest, any_architecture=False)
 
 

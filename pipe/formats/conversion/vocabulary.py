@@ -23,7 +23,7 @@ MAX_TOKEN_BYTES = 1024
 
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and the others from U+0100 on.
 _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_STAND_INS = {byte: 0x100 + number for number, byte in enumerate(_UNPRINTABLE)}
+_BYTE_TO_LETTER = {byte: 0x100 + number for number, byte in enumerate(_UNPRINTABLE)}
 
 _SPACE_MARK = "▁"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -47,7 +47,7 @@ def read_tiktoken(path: Path) -> tuple[dict[str, int], list[list[str]]]:
             token = base64.b64decode(encoded, validate=True)
             if len(token) > MAX_TOKEN_BYTES or not rank.isdigit():
                 raise ValueError
-            ranks[token.decode("latin-1").translate(_STAND_INS)] = int(rank)
+            ranks[token.decode("latin-1").translate(_BYTE_TO_LETTER)] = int(rank)
         except ValueError:
             raise InputError(
                 f"{path}: line {number} should be a token of up to {MAX_TOKEN_BYTES:,} bytes in base64 "

@@ -20,7 +20,7 @@ import huggingface_hub
 
 from pipe.errors import InputError
 from pipe.formats.hub import store
-from pipe.formats.hub.failures import TIMEOUT_SECONDS, is_refusal, patiently
+from pipe.formats.hub.failures import TIMEOUT_SECONDS, is_refusal, with_retries
 from pipe.formats.hub.fetched import content_of, fetched_files, note_fetched
 from pipe.formats.hub.ranges import RemoteFile
 from pipe.formats.hub.store import HubSnapshot
@@ -77,7 +77,7 @@ def download_weights(snapshot: HubSnapshot, blobs: Sequence[Blob]) -> None:
 
 def locate(snapshot: HubSnapshot, name: str) -> Blob:
     url = huggingface_hub.hf_hub_url(snapshot.repo.name, name, revision=snapshot.commit)
-    found = patiently(partial(huggingface_hub.get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS))
+    found = with_retries(partial(huggingface_hub.get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS))
     if found.size is None or not found.etag or not re.fullmatch(r"[\w-]{1,128}", found.etag, re.ASCII):
         raise InputError(f"{snapshot.repo}: the hub gives no size or checksum for {name}; check HF_ENDPOINT")
     return Blob(name, url, found.size, store.storage_folder(snapshot.repo) / "blobs" / found.etag)

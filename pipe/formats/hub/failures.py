@@ -38,14 +38,14 @@ class Attempts:
         return True
 
 
-def patiently(ask: Callable[[], Answer], in_reach: bool = True) -> Answer:
-    """Asks until a busy hub answers. A silent one is awaited only if it has just been `in_reach`."""
+def with_retries(ask: Callable[[], Answer], reachable: bool = True) -> Answer:
+    """Asks until a busy hub answers. One that gives no answer is asked again only if it was `reachable`."""
     attempts = Attempts()
     while True:
         try:
             return ask()
         except Exception as error:  # the client's HTTP library, and so its errors, differ between versions
-            if not (in_reach or _response(error)) or not attempts.wait_after(error):
+            if not (reachable or _response(error)) or not attempts.wait_after(error):
                 raise
 
 

@@ -45,18 +45,18 @@ def fetch_model(
 def resolve(repo: HubRepo, choice: str | None, known: str | None) -> tuple[HubSnapshot | None, str]:
     """Returns the hub's files, and the model that the name stands for. Without the hub, a cached one may."""
     cached = cached_models(repo)
-    stand_in = None if known else best_of(repo, cached, choice)
+    fallback = None if known else best_of(repo, cached, choice)
     lacking = "no such file or folder, no whole copy of it is cached"
     if cached:
         lacking = f"{known or choice or 'its default model'} is not cached (only {listing(sorted(cached))})"
     try:
         with explained_failures(repo, lacking):
-            latest = latest_snapshot(repo, patient=not stand_in)
+            latest = latest_snapshot(repo, retry=not fallback)
         return latest, known if known and known in latest.names else choose(repo, latest.names, choice)
     except InputError:
-        if not stand_in:
+        if not fallback:
             raise
-        return None, stand_in
+        return None, fallback
 
 
 def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Check | None) -> str:
@@ -65,7 +65,7 @@ def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Che
     The older copy stays in use if anything fails.
     """
     with explained_failures(repo, "it cannot be updated"):
-        latest = latest_snapshot(repo, patient=True)
+        latest = latest_snapshot(repo, retry=True)
     model = known if known and known in latest.names else choose(repo, latest.names, choice)
     if model != SAFETENSORS:
         _fetch(latest, model, check)

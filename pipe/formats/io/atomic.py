@@ -12,7 +12,7 @@ from typing import BinaryIO
 from pipe.errors import InputError
 
 _PARTIAL = ".pipe-{}.partial"
-_NAMELESS_FILES = 512  # each holds a descriptor, and a process may have as few as 1,024
+_MOST_UNNAMED_FILES = 512  # each holds a descriptor, and a process may have as few as 1,024
 
 
 def write_atomically(output: Path, content: bytes) -> None:
@@ -53,7 +53,7 @@ def atomic_folder(output: Path, size: int) -> Iterator[Callable[[str], BinaryIO]
         files: list[BinaryIO] = []
 
         def create(name: str) -> BinaryIO:
-            if len(files) % _NAMELESS_FILES == 0:
+            if len(files) % _MOST_UNNAMED_FILES == 0:
                 unnamed.close()
             files.append(unnamed.enter_context(atomic_output(partial / name, 0)))
             return files[-1]

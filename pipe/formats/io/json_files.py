@@ -15,8 +15,8 @@ MAX_JSON_BYTES = 128 << 20
 MAX_JSON_VALUES = 1 << 24  # a small value takes twenty times its bytes once it is parsed
 MAX_COUNT = (1 << 31) - 1
 
-# What the parser stopped at, and the slip that this shows.
-_SLIPS = (
+# What the parser stopped at, and the mistake that this shows.
+_MISTAKES = (
     (r"//|/\*|#", "a comment, which JSON does not allow"),
     (r",\s*[]}]", "a comma before a closing bracket"),
     (r"['\u2018\u2019\u201c\u201d]", 'quotes other than the straight double ones (")'),
@@ -78,7 +78,7 @@ def parse_json(path: Path, content: bytes, downloaded: bool = False) -> dict[str
 
 
 def parse_json_text(source: str | Path, text: str, example: str | None = None) -> dict[str, Any]:
-    """Returns the object in the text of a file or a flag. An error names the `source` and the slip."""
+    """Returns the object in the text of a file or a flag. An error names the `source` and the mistake."""
     try:
         parsed = json.loads(text)
     except RecursionError:
@@ -100,10 +100,10 @@ def _cause(error: ValueError) -> str:
         return "it is inside a Markdown fence (```); keep only what is between the fences"
     if text[at : at + 1] in ("]", "}") and (before := text[:at].rstrip()).endswith(","):
         at = len(before) - 1  # where Python 3.13 stops
-    for pattern, slip in _SLIPS:
+    for pattern, mistake in _MISTAKES:
         if re.compile(pattern).match(text, at):
             line = text.count("\n", 0, at) + 1
-            return f"line {line} has {slip}"
+            return f"line {line} has {mistake}"
     return str(error)
 
 

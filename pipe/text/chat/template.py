@@ -14,6 +14,7 @@ from pipe.errors import InputError
 from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES
 from pipe.text.chat.continuation import OpenTurn, continue_turn, without_reasoning
 from pipe.text.chat.efforts import known_effort
+from pipe.text.chat.escaping import Escaper
 from pipe.text.chat.history import (
     PROBE,
     QUESTION,
@@ -26,7 +27,6 @@ from pipe.text.chat.history import (
     with_one_system_message,
     with_reasoning_in_content,
 )
-from pipe.text.chat.shield import Shield
 from pipe.text.parsing.answer_formats import (
     HERMES,
     ReasoningFormat,
@@ -45,23 +45,23 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which te
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _TAG = re.compile(r"[<[].*[]>]|\uff5c.+\uff5c", re.DOTALL)  # DeepSeek's DSML token has only its wide bars
-_TELLING_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
+_MIN_DISTINCT_CHARACTERS = 24  # a shorter message may be part of a prompt by chance
 
 
 class Prompt(NamedTuple):
     """A prompt is a rendered conversation.
 
-    `shielded` is its text with stand-ins for users' special tokens.
+    `escaped` is its text with placeholders for users' special tokens.
     """
 
-    shielded: str
-    shield: Shield
-    answer: str = ""  # what it holds of the answer, shielded and as the model would write it: "<think>\n"
+    escaped: str
+    escaper: Escaper
+    answer: str = ""  # what it holds of the answer, escaped and as the model would write it: "<think>\n"
     continued: bool = False  # that is a message of the conversation
 
     @property
     def text(self) -> str:
-        return self.shield.restore(self.shielded)
+        return self.escaper.unescape(self.escaped)
 
 
 class ChatTemplate(ABC):
@@ -116,14 +116,14 @@ class ChatTemplate(ABC):
             if variables and name in variables:
                 raise InputError(f"{name!r} cannot be given as a variable of the chat template")
         template = self._for_tools if tools and self._for_tools else self
-        continued, shield = is_continued(messages[-1], continue_last), Shield()
+        continued, escaper = is_continued(messages[-1], continue_last), Escaper()
         try:
-            turns = [template._turn(message, shield) for message in messages[: -1 if continued else None]]
-            listed, given = shield.hide([tools, variables or {}], template._markers)
-            last = template._begun(messages[-1], shield) if continued else None
+            turns = [template._turn(message, escaper) for message in messages[: -1 if continued else None]]
+            listed, given = escaper.escape([tools, variables or {}], template._markers)
+            last = template._begun(messages[-1], escaper) if continued else None
         except RecursionError:
             raise InputError("the conversation is nested too deeply") from None
-        thinking, extra = template._with_switches(given, thinking, shield.hide(effort, template._markers))
+        thinking, extra = template._with_switches(given, thinking, escaper.escape(effort, template._markers))
         opens = add_generation_prompt or continued
         text = template._conversation(turns or [{"role": "user", "content": ""}], listed, extra, opens)
         reasoning = template.reasoning
@@ -133,13 +133,13 @@ class ChatTemplate(ABC):
             turn = continue_turn(turn, *last, reasoning, render)
         elif opens and thinking is False and reasoning and template._ignores_switch(turn):
             turn = without_reasoning(turn, reasoning, render)
-        return Prompt(turn.before + turn.begun, shield, turn.answer(reasoning), last is not None)
+        return Prompt(turn.before + turn.begun, escaper, turn.answer(reasoning), last is not None)
 
     def encode(self, conversation: Messages | Prompt, *, at_most: float = math.inf) -> list[int]:
         """Returns the prompt as ids. It starts with one BOS if the template or the tokenizer asks for any."""
         prompt = conversation if isinstance(conversation, Prompt) else self.prompt(conversation)
         tokens = self._tokenizer.encode(
-            prompt.shielded, add_bos=True, parse_special=True, restore=prompt.shield.restore, at_most=at_most
+            prompt.escaped, add_bos=True, parse_special=True, restore=prompt.escaper.unescape, at_most=at_most
         )
         first = 0
         while tokens[first : first + 2] == [self._tokenizer.bos] * 2:
@@ -182,7 +182,7 @@ class ChatTemplate(ABC):
         if last is None or not (content := turns[last].get("content")) or not isinstance(content, str):
             return text
         # A template may rewrite a message, so only a probe in its place shows that it is lost.
-        if len(content.strip()) < _TELLING_CHARACTERS or content.strip() not in text:
+        if len(content.strip()) < _MIN_DISTINCT_CHARACTERS or content.strip() not in text:
             probed = [*turns[:last], turns[last] | {"content": PROBE}, *turns[last + 1 :]]
             if PROBE not in self._adapted(probed, tools, variables, opens):
                 raise InputError(
@@ -249,29 +249,29 @@ class ChatTemplate(ABC):
         has_tags = self.reasoning.opening in self.source or self.reasoning.closing in self.source
         return bool(turn.begun) or (has_tags and not (self._switch or self.reasoning.framing))
 
-    def _begun(self, message: Mapping[str, Any], shield: Shield) -> tuple[str, str | None] | None:
+    def _begun(self, message: Mapping[str, Any], escaper: Escaper) -> tuple[str, str | None] | None:
         """Returns the reasoning of a continued message, and its content unless the reasoning goes on."""
         text = message.get("content") or ""
         if not isinstance(text, str):
             raise InputError("the content of the last message is not text")
         # The probe shows which channel is open, and keeps the white space before it.
-        turn = self._turn({**message, "content": text + PROBE}, shield)
+        turn = self._turn({**message, "content": text + PROBE}, escaper)
         thought = next((str(turn[name]) for name in REASONING_FIELDS if turn.get(name)), "")
         thought, content = thought.removesuffix(PROBE), turn["content"].removesuffix(PROBE)
         if content or message.get("prefix") == "content" or (text and turn["content"]):
             return thought, content
         return (thought, None) if self.reasoning and (thought or text) else None
 
-    def _turn(self, message: Mapping[str, Any], shield: Shield) -> Json:
+    def _turn(self, message: Mapping[str, Any], escaper: Escaper) -> Json:
         if message["role"] != "assistant":
-            return shield.hide(message, self._markers)
+            return escaper.escape(message, self._markers)
         if self.reasoning and self.reasoning.framing:
             message = _without_channels(message, self.reasoning)
-        return shield.hide(message, self._control)
+        return escaper.escape(message, self._control)
 
     @cached_property
     def _markers(self) -> SpecialTokens:
-        """Returns the special tokens to hide in a user's text.
+        """Returns the special tokens to escape in a user's text.
 
         Other user-defined tokens, such as runs of spaces, are ordinary text.
         """
@@ -284,7 +284,7 @@ class ChatTemplate(ABC):
 
     @cached_property
     def _control(self) -> SpecialTokens:
-        """Returns the special tokens to hide in a past answer.
+        """Returns the special tokens to escape in a past answer.
 
         A past answer keeps the tags that the model wrote, and that templates look for.
         """

@@ -143,10 +143,12 @@ class GrammarCompiler:
         self._silent = sum(1 << token for token in control.keys() - self.markers.keys())
         stops = sorted(tokenizer.stop_tokens)
         pieces = _Pieces(tokenizer, self.markers)
-        described = _Described(eos_token_id=stops[0], bos_token_id=None, tokens=pieces, encode=self.encode)
+        adapter = _TokenizerAdapter(
+            eos_token_id=stops[0], bos_token_id=None, tokens=pieces, encode=self.encode
+        )
         # Slices would speed some masks up, but triple the memory.
         self._vocabulary = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(described), eos_token=stops, slices=[]
+            llguidance.TokenizerWrapper(adapter), eos_token=stops, slices=[]
         )
 
     def compile(self, lark: str, *, free_text: bool = False, lenient: bool = False) -> Matcher:
@@ -192,6 +194,8 @@ class _Pieces:
         ) or b"\xff<%d>" % token
 
 
-class _Described(SimpleNamespace):
+class _TokenizerAdapter(SimpleNamespace):
+    """This is a tokenizer in the form that llguidance's wrapper takes."""
+
     def __call__(self, text: bytes) -> list[int]:
         return self.encode(text.decode())

@@ -154,7 +154,7 @@ class JsonValues:
                 continue
             under = self._under(schema, alternative, key)
             members = self._member(written, under)
-            if not (members or schema.strict or under.is_false):  # it contradicts itself, by a slip
+            if not (members or schema.strict or under.is_false):  # it contradicts itself, by mistake
                 members = self._member(written, resolve(True, strict=False))
             elif members and key in nulls:
                 members += self._null_member(written, under)

@@ -55,7 +55,7 @@ _KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {
     },
 }
 # What no grammar here enforces, with the values that ask for nothing.
-_BEYOND: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
     **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
@@ -327,7 +327,7 @@ class _Document:
                 nested += value
             elif keyword in ("anyOf", "oneOf"):
                 nested.append((keyword, value))
-            elif keyword in _BEYOND and value not in _BEYOND[keyword]:
+            elif keyword in _UNSUPPORTED and value not in _UNSUPPORTED[keyword]:
                 self.skip(f"{keyword} is not supported")
         return nested
 

@@ -134,7 +134,7 @@ _FAMILIES = {
 PRETOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}
 
 # A token and its id, by which a well-known vocabulary tells its pre-tokenizer where the file names none.
-LANDMARKS = (
+IDENTIFYING_TOKENS = (
     ("llama-bpe", ("<|eot_id|>", 128009)),
     ("llama4", ("<|eot|>", 200008)),
     ("gpt-4o", ("<|return|>", 200002)),

@@ -8,13 +8,13 @@ _ASCII_SPACES = " \t\n\v\f\r"
 class SpecialTokens:
     """This is a set of tokens that are found in text by their spellings."""
 
-    def __init__(self, spellings: Mapping[int, str], space_eaters: Collection[int] = ()) -> None:
-        """Indexes the spellings. Tokens in `space_eaters` take the white space after them."""
+    def __init__(self, spellings: Mapping[int, str], rstrip_tokens: Collection[int] = ()) -> None:
+        """Indexes the spellings. The `rstrip_tokens` take the white space after them."""
         self.spellings = spellings
         found = [(text, token) for token, text in sorted(spellings.items())]
         self._longest_first = sorted(found, key=lambda entry: -len(entry[0].encode()))
         self.initials = {text[0] for text in spellings.values()}
-        self._space_eaters = space_eaters
+        self._rstrip_tokens = rstrip_tokens
 
     def split(self, text: str) -> Iterator[str | int]:
         """Yields the special tokens' ids and the non-empty runs of text between them."""
@@ -41,7 +41,7 @@ class SpecialTokens:
                     if end < 0:
                         break
                 else:
-                    if token in self._space_eaters:
+                    if token in self._rstrip_tokens:
                         while end < len(text) and text[end] in _ASCII_SPACES and not taken[end]:
                             end += 1
                     taken[start:end] = b"\1" * (end - start)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipe.errors import InputError
 from pipe.text.tokenizer.bpe import Algorithm, BytePairs, SentencePiece
-from pipe.text.tokenizer.pretokenizers import LANDMARKS, PRETOKENIZERS, PreTokenizer
+from pipe.text.tokenizer.pretokenizers import IDENTIFYING_TOKENS, PRETOKENIZERS, PreTokenizer
 from pipe.text.tokenizer.special import SpecialTokens
 from pipe.text.tokenizer.vocabulary import PREFIX, Kind, Vocabulary
 from pipe.units import format_size
@@ -49,7 +49,7 @@ class Tokenizer:
         *,
         adds_bos: bool,
         adds_space_prefix: bool = False,
-        space_eaters: Collection[int] = (),
+        rstrip_tokens: Collection[int] = (),
     ) -> None:
         self.size: int = len(vocabulary.texts)
         self.bos: int | None = vocabulary.bos
@@ -63,8 +63,8 @@ class Tokenizer:
         self._algorithm = algorithm
         self.control: dict[int, str] = vocabulary.of_kinds(_HIDDEN)
         self.user_defined: dict[int, str] = vocabulary.of_kinds([Kind.USER_DEFINED])
-        self._user_defined = SpecialTokens(self.user_defined, space_eaters)
-        self._all_special = SpecialTokens(self.user_defined | self.control, space_eaters)
+        self._user_defined = SpecialTokens(self.user_defined, rstrip_tokens)
+        self._all_special = SpecialTokens(self.user_defined | self.control, rstrip_tokens)
 
     def encode(
         self,
@@ -106,7 +106,7 @@ class Tokenizer:
                 continue
             if word not in known_words:
                 if len(word) > _PIECE_CHARACTERS and len(tokens) + len(word.encode()) > at_most:
-                    self._refuse_if_hopeless(word, len(tokens), at_most)
+                    self._refuse_if_too_long(word, len(tokens), at_most)
                 known_words[word] = self._algorithm.encode_word(word)
                 work += len(word.encode())
             tokens += known_words[word]
@@ -116,7 +116,7 @@ class Tokenizer:
         for part in parts:
             yield from [part] if isinstance(part, int) else self._algorithm.split(part)
 
-    def _refuse_if_hopeless(self, word: str, counted: int, at_most: float) -> None:
+    def _refuse_if_too_long(self, word: str, counted: int, at_most: float) -> None:
         """Refuses a word that is sure to have too many tokens.
 
         Merging a very long word takes seconds, and cannot stop halfway. Counting it in pieces can.
@@ -173,17 +173,17 @@ def _load_byte_pairs(checkpoint: Checkpoint) -> Tokenizer:
 
 def _load_sentencepiece(checkpoint: Checkpoint) -> Tokenizer:
     vocabulary = Vocabulary(checkpoint, default_bos=1, default_eos=2)
-    space_eaters: set[int] = set()
+    rstrip_tokens: set[int] = set()
     # GGUF has no field for this habit of Phi-3's markers, so the model's name has to tell.
     if re.search("phi-?3", checkpoint.text("general.name", ""), re.IGNORECASE):
         exempt = ("<unk>", "<s>", "<|endoftext|>")
-        space_eaters = {token for text, token in vocabulary.ids.items() if text not in exempt}
+        rstrip_tokens = {token for text, token in vocabulary.ids.items() if text not in exempt}
     return Tokenizer(
         vocabulary,
         SentencePiece(vocabulary),
         adds_bos=_wants_bos(checkpoint, vocabulary, True),
         adds_space_prefix=checkpoint.flag(PREFIX + "add_space_prefix", True),
-        space_eaters=space_eaters,
+        rstrip_tokens=rstrip_tokens,
     )
 
 
@@ -198,7 +198,9 @@ def _load_gemma4(checkpoint: Checkpoint) -> Tokenizer:
 def _choose_pretokenizer(checkpoint: Checkpoint, vocabulary: Vocabulary) -> PreTokenizer:
     name = checkpoint.text(PREFIX + "pre", "")
     if name in ("", "default"):  # Ollama's converter writes `default` for one that it does not know
-        name = next((name for name, (text, token) in LANDMARKS if vocabulary.ids.get(text) == token), "")
+        name = next(
+            (name for name, (text, token) in IDENTIFYING_TOKENS if vocabulary.ids.get(text) == token), ""
+        )
     if not name:
         logging.getLogger("pipe").warning(
             "%s names no pre-tokenizer, so llama.cpp's 'default' is used. The model may have been trained "

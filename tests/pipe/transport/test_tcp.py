@@ -54,14 +54,14 @@ def test_stray_bytes_close_that_connection_and_nothing_else(listener, stray):
 
 def test_silent_connections_keep_no_sender_waiting(listener):
     with ExitStack() as stack:
-        strangers = [stack.enter_context(dial(listener)) for _ in range(handshake.MAX_STRANGERS + 5)]
+        strangers = [stack.enter_context(dial(listener)) for _ in range(handshake.MAX_PENDING + 5)]
         strangers[-1].sendall(b"half")
         assert still_links(listener)
         assert all(len(until_closed(stranger)) == 32 for stranger in strangers)
 
 
 def test_a_silent_connection_is_closed_in_time(listener, monkeypatch):
-    monkeypatch.setattr(handshake, "STRANGER_SECONDS", 0.05)
+    monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 0.05)
     with dial(listener) as stranger:
         assert len(until_closed(stranger)) == 32
     monkeypatch.undo()

@@ -17,7 +17,7 @@ _MOE_NORMS = {
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
 }
-_STANDS_STILL = 1e30  # as a divisor of a frequency
+_NO_ROTATION = 1e30  # as a divisor of a frequency
 
 
 class Gemma4Family(Family):
@@ -115,9 +115,9 @@ class Gemma4Family(Family):
             "rope.dimension_count": self.full_head_size,
             "rope.dimension_count_swa": self.head_size,
         }
-        turning = int(full.positive("partial_rotary_factor", 1.0) * self.full_head_size // 2)
-        self.rope_divisors = np.full(self.full_head_size // 2, _STANDS_STILL, np.float32)
-        self.rope_divisors[:turning] = full.positive("factor", 1.0)
+        rotated = int(full.positive("partial_rotary_factor", 1.0) * self.full_head_size // 2)
+        self.rope_divisors = np.full(self.full_head_size // 2, _NO_ROTATION, np.float32)
+        self.rope_divisors[:rotated] = full.positive("factor", 1.0)
 
     def describe(self, model: Scope) -> None:
         super().describe(model)

@@ -10,8 +10,8 @@ from pipe.text.tokenizer.special import SpecialTokens
 _ID_DIGITS = 7
 
 
-class Shield:
-    """A shield hides the special tokens of one prompt.
+class Escaper:
+    """An escaper escapes the special tokens of one prompt.
 
     Each spelling passes through the template as a number, which no filter alters.
     """
@@ -20,26 +20,28 @@ class Shield:
         self._prefix = str(10**19 + secrets.randbelow(9 * 10**19))
         self._spellings: dict[str, str] = {}
 
-    def hide(self, value: Any, tokens: SpecialTokens) -> Any:
-        """Returns a copy of JSON data, with stand-ins for these tokens."""
+    def escape(self, value: Any, tokens: SpecialTokens) -> Any:
+        """Returns a copy of JSON data, with placeholders for these tokens."""
         if isinstance(value, str):
             if tokens.initials.isdisjoint(value):
                 return value
             parts = tokens.split(value)
-            return "".join(part if isinstance(part, str) else self._stand_in(part, tokens) for part in parts)
+            return "".join(
+                part if isinstance(part, str) else self._placeholder(part, tokens) for part in parts
+            )
         if isinstance(value, Mapping):
-            return {self.hide(key, tokens): self.hide(item, tokens) for key, item in value.items()}
+            return {self.escape(key, tokens): self.escape(item, tokens) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item, tokens) for item in value]
+            return [self.escape(item, tokens) for item in value]
         return value
 
-    def restore(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         if not self._spellings or self._prefix not in text:
             return text
         pattern = f"{self._prefix}[0-9]{{{_ID_DIGITS}}}"
         return re.sub(pattern, lambda match: self._spellings.get(match[0], ""), text)
 
-    def _stand_in(self, token: int, tokens: SpecialTokens) -> str:
+    def _placeholder(self, token: int, tokens: SpecialTokens) -> str:
         number = f"{self._prefix}{token:0{_ID_DIGITS}}"
         self._spellings[number] = tokens.spellings[token]
         return number
