@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import takewhile
+from typing import Any
 
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
 from pipe.text.parsing.tools import Json, fill, write_calls
@@ -65,7 +66,7 @@ class ToolSupport:
             written = write_calls(self.format, calls)
             return message | {"content": f"{content}\n{written}" if content else written, "tool_calls": None}
         if content and not self.format.beside_content:
-            reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+            reasoning = reasoning_of(message)
             joined = f"{reasoning}\n\n{content}" if reasoning else content
             message, content = message | dict.fromkeys(REASONING_FIELDS, joined), ""
         return message | {"content": content, "tool_calls": calls}
@@ -157,9 +158,14 @@ def with_one_system_message(messages: Sequence[Json]) -> list[Json]:
     return adapted
 
 
+def reasoning_of(message: Json) -> Any:
+    """Returns a message's reasoning, from the first of its fields that is not empty."""
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
+
+
 def with_reasoning_in_content(message: Json, reasoning: ReasoningFormat) -> Json:
     """Returns a message with any reasoning at the start of its content, as the model wrote it."""
-    thought = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+    thought = reasoning_of(message)
     content = message.get("content") or ""
     if message["role"] != "assistant" or not thought or not isinstance(content, str):
         return message

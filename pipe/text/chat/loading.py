@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipe.errors import InputError
 from pipe.text.chat.builtin_templates import BUILTIN_TEMPLATES, BuiltinTemplate, usual_template
-from pipe.text.chat.history import REASONING_FIELDS
+from pipe.text.chat.history import REASONING_FIELDS, reasoning_of
 from pipe.text.chat.sandbox import MAX_MEMORY_BYTES, SandboxedTemplate, TemplateFault
 from pipe.text.chat.template import ChatTemplate, Messages
 from pipe.text.tokenizer.tokenizer import Tokenizer
@@ -35,9 +35,9 @@ class _JinjaTemplate(ChatTemplate):
         # Templates are written for absent fields, where API clients send null.
         present = [{key: value for key, value in entry.items() if value is not None} for entry in messages]
         for entry in present:  # as in transformers, reasoning goes by both names that templates read
-            if given := [entry[name] for name in REASONING_FIELDS if name in entry]:
-                entry["reasoning_content"] = given[0]
-                entry.setdefault("thinking", given[0])
+            if entry.keys() & REASONING_FIELDS:
+                entry["reasoning_content"] = reasoning_of(entry)
+                entry["thinking"] = entry.get("thinking") or entry["reasoning_content"]
         context = {
             "bos_token": self._spelling(self._tokenizer.bos),
             "eos_token": self._spelling(self._tokenizer.eos),

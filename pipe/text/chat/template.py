@@ -18,11 +18,11 @@ from pipe.text.chat.escaping import Escaper
 from pipe.text.chat.history import (
     PROBE,
     QUESTION,
-    REASONING_FIELDS,
     ToolSupport,
     find_tool_support,
     insists_on_alternation,
     keeps_every_system_message,
+    reasoning_of,
     with_alternating_roles,
     with_one_system_message,
     with_reasoning_in_content,
@@ -256,7 +256,7 @@ class ChatTemplate(ABC):
             raise InputError("the content of the last message is not text")
         # The probe shows which channel is open, and keeps the white space before it.
         turn = self._turn({**message, "content": text + PROBE}, escaper)
-        thought = next((str(turn[name]) for name in REASONING_FIELDS if turn.get(name)), "")
+        thought = str(reasoning_of(turn))
         thought, content = thought.removesuffix(PROBE), turn["content"].removesuffix(PROBE)
         if content or message.get("prefix") == "content" or (text and turn["content"]):
             return thought, content

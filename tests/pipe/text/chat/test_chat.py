@@ -137,6 +137,13 @@ def test_reasoning_has_the_names_that_transformers_gives_it(template_of):
     assert template_of(source).render(TOOL_TURNS) == expected == "Look it up. Look it up."
 
 
+@pytest.mark.parametrize("empty", ["reasoning_content", "thinking"])
+def test_an_empty_field_does_not_hide_the_reasoning_in_another(template_of, empty):
+    template = template_of("{{ messages[1].thinking }} {{ messages[1].reasoning_content }}")
+    answer = {"role": "assistant", "content": "Yes?", empty: "", "reasoning": "Hm."}
+    assert template.render([*QUESTION, answer]) == "Hm. Hm."
+
+
 def test_a_template_may_change_its_own_copy_of_a_list(template_of):
     template = template_of("{% set _ = messages.append(1) %}{{ messages | length }}")
     assert [template.render(QUESTION), template.render(QUESTION), len(QUESTION)] == ["2", "2", 1]
