@@ -97,7 +97,7 @@ def _pinned(snapshot: HubSnapshot, choice: str | None) -> str:
 def _preview_gguf(snapshot: HubSnapshot, model: str) -> Checkpoint:
     from pipe.formats.hub.gguf import open_remote
 
-    if all((snapshot.folder / name).is_file() for name in Candidate.of(model).files):
+    if store.has_all_shards(snapshot.folder / model):
         return open_gguf(snapshot.folder / model)
     return Preview.of(open_remote(snapshot, model).header, _pinned(snapshot, model), store.cache_root())
 

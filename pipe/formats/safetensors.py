@@ -7,7 +7,7 @@ from typing import Any
 
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Tensor
-from pipe.formats.io.files import SNIFF_BYTES, failed_download, open_regular
+from pipe.formats.io.files import SNIFF_BYTES, check_extents, failed_download, open_regular
 from pipe.formats.io.json_files import MAX_JSON_BYTES, parse_json, read_settings
 from pipe.formats.quants import QuantType, quant_type
 from pipe.formats.sources import list_folder
@@ -75,14 +75,7 @@ def _read_header(path: Path) -> list[Tensor]:
         entries = parse_json(path, os.pread(descriptor, data_start - 8, 8))
     entries.pop("__metadata__", None)
     tensors = [_tensor(path, name, entry, data_start) for name, entry in entries.items()]
-
-    end, previous = data_start, ""
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset < end:
-            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
-        end, previous = tensor.offset + tensor.nbytes, tensor.name
-    if end > size:
-        raise InputError(f"{path}: truncated: {end - size:,} of {end:,} bytes are missing")
+    check_extents(path, tensors, data_start, size)
     return tensors
 
 
@@ -90,9 +83,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
-        ) <= MAX_DIMENSIONS and all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
-        ):
+        ) <= MAX_DIMENSIONS and all(map(_is_size, (*shape, begin, end))):
             if dtype not in DTYPES:
                 raise InputError(f"{path}: tensor {name!r} is stored as {dtype!r}, which is not supported")
             if DTYPES[dtype].nbytes(math.prod(shape)) != end - begin:
@@ -101,3 +92,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
                 )
             return Tensor(name, tuple(shape), DTYPES[dtype], path, data_start + begin)
     raise InputError(f"{path}: corrupt header: tensor {name!r} lacks a valid dtype, shape or data_offsets")
+
+
+def _is_size(number: Any) -> bool:
+    return type(number) is int and 0 <= number < 1 << 63

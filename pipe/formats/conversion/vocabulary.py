@@ -122,9 +122,7 @@ def vocabulary_keys(folder: Path, family: Family) -> dict[str, Any]:
         keys["scores"] = table.scores
     keys |= {"tokens": table.tokens, "token_type": table.types}
     keys |= special_token_keys(folder, tokenizer, table.tokens, family)
-    if (
-        keys["model"] == "gemma4"
-    ):  # the model needs BOS, which some of its tokenizers leave to the chat template
+    if keys["model"] == "gemma4":  # it needs BOS, which some of its tokenizers leave to the chat template
         keys["add_bos_token"] = "bos_token_id" in keys
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
@@ -155,14 +153,17 @@ def _byte_level(
 ) -> dict[str, Any]:
     for text, token_id in tokenizer["model"]["vocab"].items():
         table.put(token_id, text, TokenType.NORMAL)
-    # Byte-level text holds no plain space, so a merge with one never applies.
-    merges = [f"{left} {right}" for left, right in tokenizer["model"]["merges"] if " " not in left + right]
     return {
         "model": "gpt2",
         "pre": pretokenizer_name(path, tokenizer, preferred),
-        "merges": merges,
+        "merges": _merges(tokenizer),
         "add_space_prefix": False,
     }
+
+
+def _merges(tokenizer: dict[str, Any]) -> list[str]:
+    """Returns the merges as GGUF spells them. Words hold no plain space, so one with it never applies."""
+    return [f"{left} {right}" for left, right in tokenizer["model"]["merges"] if " " not in left + right]
 
 
 def _tiktoken(path: Path, table: _Table, pretokenizer: str | None) -> dict[str, Any]:
@@ -184,8 +185,7 @@ def _tiktoken(path: Path, table: _Table, pretokenizer: str | None) -> dict[str, 
 def _gemma4(path: Path, tokenizer: dict[str, Any], table: _Table) -> dict[str, Any]:
     """Returns the keys of a vocabulary with SentencePiece's alphabet, merged by a list and not by scores."""
     keys = _sentencepiece_json(path, tokenizer, table)
-    merges = [f"{left} {right}" for left, right in tokenizer["model"]["merges"] if " " not in left + right]
-    return {"model": "gemma4", "merges": merges, "add_space_prefix": keys["add_space_prefix"]}
+    return {"model": "gemma4", "merges": _merges(tokenizer), "add_space_prefix": keys["add_space_prefix"]}
 
 
 def _sentencepiece_json(path: Path, tokenizer: dict[str, Any], table: _Table) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pipe.formats.gguf.expert_layouts import with_expert_stacks
 from pipe.formats.gguf.header import MAGIC, MAX_TENSORS, GgufHeader, read_header
 from pipe.formats.gguf.ollama import in_usual_layout
 from pipe.formats.gguf.scales import remarks_on_scales
-from pipe.formats.io.files import open_regular
+from pipe.formats.io.files import check_extents, open_regular
 from pipe.units import round_up
 
 MAX_SHARDS = 9999
@@ -37,16 +37,7 @@ def from_shards(
 
 def one_shard(path: Path, header: GgufHeader, file_size: int) -> Checkpoint:
     """Returns the checkpoint of one file, whose tensors must lie within it and apart."""
-    end, previous = header.end, ""
-    for tensor in sorted(header.tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset < end:
-            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
-        end, previous = tensor.offset + tensor.nbytes, tensor.name
-    if file_size < end:
-        raise InputError(
-            f"{path}: truncated: {end - file_size:,} of {end:,} bytes are missing; "
-            "resume or repeat the download"
-        )
+    check_extents(path, header.tensors, header.end, file_size)
     return Checkpoint(path, (path,), header.metadata, {tensor.name: tensor for tensor in header.tensors})
 
 

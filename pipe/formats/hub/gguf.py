@@ -31,9 +31,9 @@ class RemoteModel(NamedTuple):
 def fetch_model(
     repo: HubRepo, choice: str | None, known: str | None, check: Check | None, whole: bool
 ) -> str:
-    """Returns the model that the name stands for. Unless it is SAFETENSORS, it is now cached: `whole`, or
-    else at least its headers.
+    """Returns the model that the name stands for.
 
+    Unless it is SAFETENSORS, it is now cached: `whole`, or else at least its headers.
     `known` is what it stood for before. No other cached model takes the place of that one.
     """
     latest, model = resolve(repo, choice, known)
@@ -52,7 +52,7 @@ def resolve(repo: HubRepo, choice: str | None, known: str | None) -> tuple[HubSn
     try:
         with explained_failures(repo, lacking):
             latest = latest_snapshot(repo, retry=not fallback)
-        return latest, known if known and known in latest.names else choose(repo, latest.names, choice)
+        return latest, _model_in(latest, choice, known)
     except InputError:
         if not fallback:
             raise
@@ -66,7 +66,7 @@ def update_gguf(repo: HubRepo, choice: str | None, known: str | None, check: Che
     """
     with explained_failures(repo, "it cannot be updated"):
         latest = latest_snapshot(repo, retry=True)
-    model = known if known and known in latest.names else choose(repo, latest.names, choice)
+    model = _model_in(latest, choice, known)
     if model != SAFETENSORS:
         _fetch(latest, model, check)
     return model
@@ -77,8 +77,12 @@ def fetch_shards(snapshot: HubSnapshot, names: Sequence[str]) -> None:
         download_weights(snapshot, [locate(snapshot, name) for name in names])
 
 
+def _model_in(latest: HubSnapshot, choice: str | None, known: str | None) -> str:
+    return known if known and known in latest.names else choose(latest.repo, latest.names, choice)
+
+
 def _fetch(snapshot: HubSnapshot, model: str, check: Check | None, whole: bool = True) -> None:
-    if all((snapshot.folder / name).is_file() for name in Candidate.of(model).files):
+    if store.has_all_shards(snapshot.folder / model):
         if check:
             check(open_gguf(snapshot.folder / model))
     else:

@@ -76,9 +76,11 @@ def header_file(shard: Path) -> Path | None:
 def is_partial(first: Path) -> bool:
     """Says whether some shards of the model with this first file are there only as headers."""
     header = header_file(first)
-    return bool(header and os.access(header, os.R_OK)) and not all(
-        first.with_name(name).is_file() for name in Candidate.of(first.name).files
-    )
+    return bool(header and os.access(header, os.R_OK)) and not has_all_shards(first)
+
+
+def has_all_shards(first: Path) -> bool:
+    return all(first.with_name(name).is_file() for name in Candidate.of(first.name).files)
 
 
 def partial_copy(repo: HubRepo, model: str) -> HubSnapshot | None:

@@ -3,11 +3,12 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pipe.errors import InputError
+from pipe.formats.checkpoint import Tensor
 
 SNIFF_BYTES = 512
 
@@ -60,6 +61,20 @@ def failed_download(head: bytes) -> str | None:
     if len(head) >= SNIFF_BYTES and not any(head):
         return "the file starts with zeros, like an unfinished download"
     return None
+
+
+def check_extents(path: Path, tensors: Iterable[Tensor], data_start: int, file_size: int) -> None:
+    """Refuses tensors that overlap, or that end beyond their file."""
+    end, previous = data_start, ""
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset < end:
+            raise InputError(f"{path}: tensors {previous!r} and {tensor.name!r} overlap")
+        end, previous = tensor.offset + tensor.nbytes, tensor.name
+    if file_size < end:
+        raise InputError(
+            f"{path}: truncated: {end - file_size:,} of {end:,} bytes are missing; "
+            "resume or repeat the download"
+        )
 
 
 def read_small_file(path: Path, limit: int) -> bytes:
