@@ -1,1 +1,1 @@
-"""This package serves offloaded experts: the host's cache, profiles, prefetching, and a stage's slots."""
+"""This package serves offloaded experts: the expert cache, VRAM policy, mailboxes and profiles."""

@@ -9,30 +9,25 @@ from pipe.formats.conversion.families.family import Family
 from pipe.formats.io.json_files import JsonSettings, read_json
 
 FAMILIES: tuple[type[Family], ...] = (
-    *(
-        llama.LlamaFamily,
-        llama.MistralFamily,
-        llama.MixtralFamily,
-        llama.GraniteFamily,
-        llama.GraniteMoeFamily,
-        llama4.Llama4Family,
-    ),
-    *(
-        qwen.Qwen2Family,
-        qwen.Qwen3Family,
-        qwen.Qwen3MoeFamily,
-        qwen35.Qwen35Family,
-        qwen35.Qwen35MoeFamily,
-        gpt_oss.GptOssFamily,
-    ),
-    *(
-        deepseek.DeepseekV2Family,
-        deepseek.DeepseekV3Family,
-        deepseek.Glm4MoeFamily,
-        deepseek.Glm4MoeLiteFamily,
-        bailing.BailingFamily,
-    ),
-    *(gemma4.Gemma4Family, gemma4.Gemma4UnifiedFamily),
+    llama.LlamaFamily,
+    llama.MistralFamily,
+    llama.MixtralFamily,
+    llama.GraniteFamily,
+    llama.GraniteMoeFamily,
+    llama4.Llama4Family,
+    qwen.Qwen2Family,
+    qwen.Qwen3Family,
+    qwen.Qwen3MoeFamily,
+    qwen35.Qwen35Family,
+    qwen35.Qwen35MoeFamily,
+    gpt_oss.GptOssFamily,
+    deepseek.DeepseekV2Family,
+    deepseek.DeepseekV3Family,
+    deepseek.Glm4MoeFamily,
+    deepseek.Glm4MoeLiteFamily,
+    bailing.BailingFamily,
+    gemma4.Gemma4Family,
+    gemma4.Gemma4UnifiedFamily,
 )
 
 

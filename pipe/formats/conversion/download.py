@@ -115,7 +115,7 @@ def _fetch(snapshot: HubSnapshot, any_architecture: bool) -> None:
 def _fetch_small_files(
     snapshot: HubSnapshot, folder: Path, fetch: Callable[[str], None], any_architecture: bool
 ) -> list[str]:
-    """Has all but the weights put in the folder, and returns the names of those."""
+    """Puts all but the weights in the folder with `fetch`, and returns the names of the weights' files."""
     repo, names = snapshot.repo, set(snapshot.names)
     if not names & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in names):

@@ -16,9 +16,8 @@ def rope_settings(config: JsonSettings) -> JsonSettings:
     section = config.section("rope_scaling" if config.metadata.get("rope_scaling") else "rope_parameters")
     if any(isinstance(value, dict) for value in section.metadata.values()):
         raise InputError(f"{config.path}: rope_parameters that differ by layer are not supported")
-    return JsonSettings(
-        config.path, {**config.metadata, **section.metadata}
-    )  # older files keep some at the top
+    # Older files keep some at the top.
+    return JsonSettings(config.path, {**config.metadata, **section.metadata})
 
 
 @lru_cache(maxsize=4)  # the layers share one array

@@ -149,10 +149,8 @@ def _write(
         for name, content in documents.items():
             create(name).write(content)
         for path in copies:
-            with open_regular(path) as descriptor:
-                original = open(descriptor, "rb", closefd=False)  # noqa: SIM115
-                with original:
-                    shutil.copyfileobj(original, create(path.name))
+            with open_regular(path) as source, open(source, "rb", closefd=False) as original:
+                shutil.copyfileobj(original, create(path.name))
         for name, shard in shards.items():
             descriptor = create(name).fileno()
             shard.write_header(descriptor)

@@ -68,7 +68,7 @@ def _llama2(turns: Turns, open_answer: bool, eos: str) -> str:
 
 
 def _mistral(forms: dict[str, str], turns: Turns, open_answer: bool, eos: str) -> str:
-    """Returns the Jinja text of one of Mistral's formats.
+    """Returns a chat in one of Mistral's formats.
 
     Where `forms` has none for a system message, that goes into the next of the user's.
     """

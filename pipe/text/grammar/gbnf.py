@@ -260,9 +260,8 @@ class _Writer:
         if node is NOTHING:
             return [f'{self._symbol(node)} "x"']
         parts = [self._symbol(part, lexical) for part in node.parts]
-        if not lexical and isinstance(
-            node, Concatenation
-        ):  # optional parts all go into one row of the parser
+        if not lexical and isinstance(node, Concatenation):
+            # Optional parts all go into one row of the parser.
             self._spend(sum(not isinstance(part, Characters) for part in node.parts) // 2)
         if isinstance(node, Repeat):
             return [self._counted(parts[0], node.low, node.high, lexical)]
