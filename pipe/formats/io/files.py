@@ -6,9 +6,12 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipe.errors import InputError
-from pipe.formats.checkpoint import Tensor
+
+if TYPE_CHECKING:
+    from pipe.formats.checkpoint import Tensor
 
 SNIFF_BYTES = 512
 
@@ -63,7 +66,7 @@ def failed_download(head: bytes) -> str | None:
     return None
 
 
-def check_extents(path: Path, tensors: Iterable[Tensor], data_start: int, file_size: int) -> None:
+def check_extents(path: Path, tensors: Iterable["Tensor"], data_start: int, file_size: int) -> None:
     """Refuses tensors that overlap, or that end beyond their file."""
     end, previous = data_start, ""
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
