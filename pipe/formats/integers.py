@@ -1,4 +1,4 @@
-"""This module packs and unpacks the bytes of an `IntegerType`.
+"""This module packs the bytes of an `IntegerType`.
 
 A block is one group: a float32 scale, a float32 offset if the type is unsigned, then the codes.
 Signed codes of 8 bits are int8; narrower ones are raised by half their range, so all those are unsigned.
@@ -36,21 +36,6 @@ def pack(codes: NDArray[np.integer], scales: Floats, offsets: Floats | None, kin
     return blocks.reshape(len(codes), -1)
 
 
-def unpack(rows: Bytes, kind: IntegerType) -> tuple[NDArray[np.int8 | np.uint8], Floats, Floats | None]:
-    """Returns the codes, scales and offsets that `pack` took. Scales and offsets are (rows, groups)."""
-    blocks = rows.reshape(-1, kind.block_bytes)
-    groups = np.zeros((len(blocks), kind.block_size), np.uint8)
-    for start, end, bits, shift in kind.planes:
-        groups |= _unpacked(np.ascontiguousarray(blocks[:, start:end]), bits) << shift
-    groups -= np.uint8(kind.zero)
-
-    def floats(start: int) -> Floats:
-        return blocks[:, start : start + 4].copy().view("<f4").reshape(len(rows), -1)
-
-    codes = groups.reshape(len(rows), -1)
-    return (codes.view(np.int8), floats(0), None) if kind.signed else (codes, floats(0), floats(4))
-
-
 def _packed(fields: Bytes, bits: int) -> Bytes:
     if bits == 1:
         return np.packbits(fields, axis=1, bitorder="little")
@@ -59,11 +44,3 @@ def _packed(fields: Bytes, bits: int) -> Bytes:
     for k in range(1, 8 // bits):
         words |= fours[..., k] << (k * bits)
     return words.view(np.uint8)
-
-
-def _unpacked(plane: Bytes, bits: int) -> Bytes:
-    if bits == 1:
-        return np.unpackbits(plane, axis=1, bitorder="little")
-    words, mask = plane.view("<u4"), (2**bits - 1) * 0x01010101
-    fours = np.stack([(words >> shift) & mask for shift in range(0, 8, bits)], axis=-1)
-    return fours.reshape(len(plane), -1).view(np.uint8)

@@ -10,11 +10,12 @@ from pipe.backends.cpu.backend import CpuBackend
 from pipe.backends.torch.backend import TorchBackend
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint, Tensor
-from pipe.formats.integers import pack, unpack
+from pipe.formats.integers import pack
 from pipe.formats.quants import integer_type, lossless_type, quant_type
 from pipe.program.batch import Capacity, Chunk
 from pipe.program.program import Program
 from pipe.program.recorder import Recorder
+from tests.support.integer_blocks import unpack
 from tests.support.op_inputs import assert_close, normal, rounded_to_int8
 
 CAPACITY = Capacity(micro_batch_tokens=40, head_rows=1, kv_blocks=1)
