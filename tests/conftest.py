@@ -36,7 +36,7 @@ def real_gpu():
         skip_on_this_machine(str(error))
 
 
-@pytest.fixture(scope="module", params=["emulator", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def driver(request):
     """The emulator, and the first real GPU if there is one."""
     if request.param == "emulator":

@@ -73,7 +73,7 @@ def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[
         own, host = free[node.id], hosts.get(node.id)
         cores, gpus = (f"{own[name]:g} of {node.resources.get(name, 0):g}" for name in ("CPU", "GPU"))
         memory = format_size(host.free_bytes if host else int(own["memory"]))
-        lines.append(f"  {node}: {cores} cores, {memory} of RAM, {gpus} cards")
+        lines.append(f"  {node}: {cores} cores, {memory} of RAM, {gpus} GPUs")
         if host and host.survey.gpus:
             named = (f"cuda:{gpu.index} {format_size(gpu.free_bytes)}" for gpu in host.survey.gpus)
             lines[-1] += f" ({', '.join(named)})"

@@ -45,7 +45,7 @@ def survey_node(
     numbered = GpuSurvey(
         [replace(gpu, index=indices[gpu.index]) for gpu in found.gpus],
         {indices[index]: why for index, why in found.obstacles.items()},
-        found.absence if gpus and not (found.gpus or found.obstacles) else "Ray has no such card free",
+        found.absence if gpus and not (found.gpus or found.obstacles) else "Ray has no such GPU free",
     )
     address = answer_measurements(*peers) if peers else None
     return Role(Findings(replace(host, files=files, survey=numbered), address))

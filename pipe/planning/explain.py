@@ -75,7 +75,7 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
         yield f"this plan imagines {', '.join(dict.fromkeys(absent))}"
     for site in placement.sites:
         if site.gpu and site.gpu.uuid and site.imagined:
-            yield f"this plan is for a larger card than {site.device.label} is"
+            yield f"this plan is for a larger GPU than {site.device.label} is"
         elif site.gpu and (site.device.cap_bytes or 0) > site.gpu.free_bytes:
             yield f"{site.device.label} is limited to the {format_size(site.gpu.free_bytes)} that is free"
         elif not site.gpu and (site.device.cap_bytes or 0) > site.device_bytes:
@@ -88,9 +88,9 @@ def _on_devices(plan: Plan, placement: Placement) -> Iterator[str]:
         even = " even without routed experts" if sheds_experts else ""
         hint = ""
         if max(stage.limit_bytes for stage in gpus) > _MUCH_LARGER * gpus[-1].limit_bytes:
-            hint = ". The last card also needs room for the output, so try the largest last in --devices"
+            hint = ". The last GPU also needs room for the output, so try the largest last in --devices"
         yield (
-            f"the cards cannot hold all layers{even}, so those from {first} on run on the CPU, "
+            f"the GPUs cannot hold all layers{even}, so those from {first} on run on the CPU, "
             f"which is much slower{hint}"
         )
     if machine.settings.devices.strip().lower() == "auto" and not placement.ranges:
@@ -140,9 +140,9 @@ def _on_sizes(plan: Plan, placement: Placement) -> Iterator[str]:
 def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
     settings, gpus = placement.machine.settings, {site.place for site in placement.sites if site.gpu}
     if settings.fit_target and not gpus:
-        yield "--fit-target changes nothing: no card is in use"
+        yield "--fit-target changes nothing: no GPU is in use"
     elif (margins := len(settings.fit_target)) > len(gpus):
-        yield f"--fit-target has {margins} margins for {len(gpus)} card(s); the rest are left out"
+        yield f"--fit-target has {margins} margins for {len(gpus)} GPU(s); the rest are left out"
     on_gpus = {
         layer
         for stage in plan.stages
@@ -153,14 +153,14 @@ def _on_idle_flags(plan: Plan, placement: Placement) -> Iterator[str]:
         if settings.experts == "stage":
             yield "--experts stage gives way to placement by hand, which keeps routed experts on the host"
         elif settings.experts != "auto" and sent_away != on_gpus:
-            yield f"--experts {settings.experts} also takes the experts that were placed on cards by hand"
+            yield f"--experts {settings.experts} also takes the experts that were placed on GPUs by hand"
     if not any(stage.offloaded for stage in plan.stages):
         if plan.caches:  # it has no slots, and only counts for --save-profile
             settings = replace(settings, profile=None, save_profile=None)
         if settings.asks_for_cache and settings.plan:
             yield "--expert-cache and profiles change nothing: the saved plan has no expert cache"
         elif settings.asks_for_cache:
-            yield "all experts are on the cards, so there is no expert cache; --experts pool asks for one"
+            yield "all experts are on the GPUs, so there is no expert cache; --experts pool asks for one"
         elif settings.prefetch == "on":
             yield "--prefetch changes nothing: no expert is paged"
 
@@ -207,7 +207,7 @@ def _on_memory(plan: Plan, number: int, placement: Placement, host: int) -> Iter
     if chose_pool and (costs := [plan.stages[index].cost for index in plan.pooled_stages(number)]):
         sizes = sum(cost.pooled.bytes for cost in costs), placement.catalog.all_experts.bytes
         pooled, whole = (format_size(round(size)) for size in sizes)
-        yield f"the cards cannot hold {pooled} of the {whole} of routed experts, so the CPU computes those"
+        yield f"the GPUs cannot hold {pooled} of the {whole} of routed experts, so the CPU computes those"
     if cache.share < 1 and settings.experts != "ssd" and settings.expert_cache is None:
         yield "the experts do not fit in memory, so they are paged from disk, which is slower"
     if cache.share < 1 and files.disk != FAST_DISK and not settings.disk_speed:

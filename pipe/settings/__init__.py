@@ -293,7 +293,7 @@ class Settings:
     fit_target: tuple[int, ...] = setting(  # bytes
         MEMORY,
         "-fitt --fit-target MiB,...",
-        "memory to leave free on every card, or on each",
+        "memory to leave free on every GPU, or on each",
         default=(),
         convert=lambda sizes, flag: parse_margins(str(sizes), flag),
         env="FIT_TARGET",

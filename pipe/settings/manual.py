@@ -31,12 +31,12 @@ class Manual:
     """
 
     tensor_split: str | None = setting(
-        BY_HAND, "-ts --tensor-split N,N", "each card's share of the layers", env="TENSOR_SPLIT"
+        BY_HAND, "-ts --tensor-split N,N", "each GPU's share of the layers", env="TENSOR_SPLIT"
     )
     gpu_layers: str | int | None = setting(
         BY_HAND,
         "-ngl --gpu-layers --n-gpu-layers N|all|auto",
-        "put the last N layers on cards; the output counts as one",
+        "put the last N layers on GPUs; the output counts as one",
         env="N_GPU_LAYERS",
     )
     # Three flags share this list, since the first match wins.
@@ -61,10 +61,10 @@ class Manual:
         ),
     )
     split_mode: str | None = setting(
-        BY_HAND, "-sm --split-mode layer|none", "none uses one card alone", env="SPLIT_MODE"
+        BY_HAND, "-sm --split-mode layer|none", "none uses one GPU alone", env="SPLIT_MODE"
     )
     main_gpu: int | None = setting(
-        BY_HAND, "-mg --main-gpu N", "the card for -sm none", parse=int, env="MAIN_GPU"
+        BY_HAND, "-mg --main-gpu N", "the GPU for -sm none", parse=int, env="MAIN_GPU"
     )
     rules: Path | None = setting(
         BY_HAND,

@@ -84,7 +84,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(folder):
-    gpus = emulated_gpus(*[EmulatedGpu(is_checked=False)] * 2, log=folder / "cards.log")
+    gpus = emulated_gpus(*[EmulatedGpu(is_checked=False)] * 2, log=folder / "gpus.log")
     del gpus["PYTHONPATH"]
     settings = {"PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "RAY_ADDRESS": GCS_ADDRESS}
     settings |= {"HF_HUB_OFFLINE": "1", "PIPE_CACHE": "/mnt/cache"}
@@ -170,8 +170,8 @@ def test_what_the_cluster_cannot_meet_is_named_with_the_node(cluster, moe, folde
     assert "'gamma'" in unknown and "alpha (10.77.0.1)" in unknown and "beta (10.77.0.2)" in unknown
     assert missing == "node beta (10.77.0.2): /mnt/lonely.gguf: no such file or folder"
     assert differing.startswith("node beta (10.77.0.2): its copy of /mnt/twin.gguf differs")
-    assert "--devices alpha/cuda:0" in no_gpu and re.search(r"beta .* 2 of 2 cards", no_gpu)
-    assert "beta/cuda:0 is not there" in too_late and re.search(r"beta .* 0 of 2 cards", too_late)
+    assert "--devices alpha/cuda:0" in no_gpu and re.search(r"beta .* 2 of 2 GPUs", no_gpu)
+    assert "beta/cuda:0 is not there" in too_late and re.search(r"beta .* 0 of 2 GPUs", too_late)
     assert_nothing_is_left(cluster)
 
 
@@ -216,14 +216,14 @@ def test_two_jobs_share_no_gpu_and_a_stopped_one_leaves_nothing(cluster, tiny, m
         address = wait_for(url, "the server", seconds=600)  # the emulator may have to compile
         assert "stage 0 (beta/cuda:1, layers 0-0)" in job(cluster, "logs", "server")
         assert cluster.head.run(sys.executable, "-c", ASK, address[1]).stdout == "2\n"
-        launches = [each for each in read_log(folder / "cards.log") if each["event"] == "launch"]
+        launches = [each for each in read_log(folder / "gpus.log") if each["event"] == "launch"]
         assert {(each["uuid"], each["visible"]) for each in launches} == {(uuid_of(1), uuid_of(1))}
 
         other_gpu = {"devices": "beta/cuda:0", "experts": "pool", "micro_batch": 16, "context": 256}
         taken, beside = attempts(
             cluster, (tiny, {"devices": "beta/cuda:1"}), (moe.path, other_gpu), ONLY_PUBLIC_API="1"
         )
-        assert "--devices beta/cuda:1" in taken and "1 of 2 cards (cuda:0" in taken
+        assert "--devices beta/cuda:1" in taken and "1 of 2 GPUs (cuda:0" in taken
         assert len(beside) == 6
     finally:
         job(cluster, "stop", "server")

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("cards") / "random.gguf"
+    path = tmp_path_factory.mktemp("gpus") / "random.gguf"
     write_shaped(path, TINY.shape())
     return path
 
@@ -62,7 +62,7 @@ def test_each_stage_serves_from_the_gpu_that_was_named(model, tmp_path):
     devices, visible = "cuda:1,cuda:0", {"CUDA_VISIBLE_DEVICES": "2,3"}
     gpus = EmulatedGpu(), EmulatedGpu(), LARGE, SMALL
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment |= emulated_gpus(*gpus, log=tmp_path / "cards") | visible
+    environment |= emulated_gpus(*gpus, log=tmp_path / "gpus") | visible
     environment["PIPE_CACHE"] = str(model.parent / "cache")
     with serving(model, devices, environment, tmp_path / "log") as client:
         reply = client.completions.create(model="", prompt=PROMPT, max_tokens=2, temperature=0, logprobs=1)
@@ -75,7 +75,7 @@ def test_each_stage_serves_from_the_gpu_that_was_named(model, tmp_path):
     assert re.findall(r"WARNING: (cuda:\d): the system refuses to pin", printed) == ["cuda:1"]
     launches = [
         entry
-        for entry in read_log(tmp_path / "cards")
+        for entry in read_log(tmp_path / "gpus")
         if entry["event"] == "launch" and entry["program"] not in ("survey.py", "at_load.py")
     ]
     assert sorted(entry["uuid"] for entry in launches) == [LARGE.uuid, SMALL.uuid]

@@ -14,13 +14,13 @@ MIB, GIB = 1 << 20, 1 << 30
 
 def gpu(index, size, bandwidth=900e9, pcie=20e9, context=300 * MIB, **more):
     rates = bandwidth, pcie, pcie / 3, 80 * bandwidth, 80 * bandwidth, 40 * bandwidth
-    return Gpu(index, "test card", f"GPU-{index}", (8, 6), size, size, context, *rates, **more)
+    return Gpu(index, "test GPU", f"GPU-{index}", (8, 6), size, size, context, *rates, **more)
 
 
 def host(*gpus, ram=64 * GIB, cores=8, name="", **more):
     """A GPU may be given by its size alone."""
     gpus = [gpu(index, each) if isinstance(each, int) else each for index, each in enumerate(gpus)]
-    return Host(cores, ram, "avx2", survey=GpuSurvey(gpus, {}, "no more cards"), name=name, node=name, **more)
+    return Host(cores, ram, "avx2", survey=GpuSurvey(gpus, {}, "no more GPUs"), name=name, node=name, **more)
 
 
 def header_of(name, folder):

@@ -20,14 +20,14 @@ def execute(arguments: Namespace) -> None:
     if not gpus and not arguments.compile:
         return _check_experts(arguments)
     if (arguments.model, arguments.layer, arguments.expert) != (None, None, None):
-        raise InputError("a model's experts are checked by themselves: leave out --compile and the cards")
+        raise InputError("a model's experts are checked by themselves: leave out --compile and the GPUs")
     _check_cuda(arguments.compile or [], gpus, arguments.json)
 
 
 def _gpus(text: str) -> list[Gpu]:
     devices = parse_devices(text)
     if any(device.node for device in devices):
-        raise InputError("--devices: pipe selftest checks this machine alone. Run it on the card's own host")
+        raise InputError("--devices: pipe selftest checks this machine alone. Run it on the GPU's own host")
     if not wants_gpus(text):
         return []
     survey = survey_gpus(named := named_gpus(text))

@@ -17,13 +17,13 @@ def add_selftest(parser: ArgumentParser) -> None:
     cuda.add_argument(
         "--devices",
         metavar="LIST",
-        help="check these cards, as in cuda:0,cuda:1 or auto, and print a report",
+        help="check these GPUs, as in cuda:0,cuda:1 or auto, and print a report",
     )
     cuda.add_argument(
         "--compile",
         type=_architectures,
         metavar="LIST",
-        help="build every kernel, as in sm_75,sm_86,sm_90; needs no card",
+        help="build every kernel, as in sm_75,sm_86,sm_90; needs no GPU",
     )
 
 

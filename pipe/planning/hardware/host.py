@@ -19,7 +19,7 @@ from pipe.transport.speed import LinkSpeed
 
 _HEADROOM_BYTES = 32 << 20
 _MOST_OWN_BYTES = 64 << 20  # any more belongs to a program that has imported pipe
-_NO_GPUS = GpuSurvey([], {}, "no card was found")
+_NO_GPUS = GpuSurvey([], {}, "no GPU was found")
 
 
 @dataclass(frozen=True)

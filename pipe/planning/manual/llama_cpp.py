@@ -24,7 +24,7 @@ from pipe.settings.manual import CpuMoe, Manual
 
 MAX_SHARE = 1e30  # float32 holds their sum
 _ALL_LAYERS = 1 << 31
-_ONLY_ZEROS = "-ts gives every card a share of zero; at least one must be larger"
+_ONLY_ZEROS = "-ts gives every GPU a share of zero; at least one must be larger"
 
 MAX_OVERRIDES = 1024
 _ROUTED = r"\.ffn_\w+_exps\."
@@ -38,7 +38,7 @@ def read_shares(text: str) -> list[float]:
     except ValueError:
         shares = []
     if not shares or not all(0 <= share <= MAX_SHARE for share in shares):
-        raise InputError(f"-ts {quoted(text)}: write a number from 0 up for each card, as in 18,17")
+        raise InputError(f"-ts {quoted(text)}: write a number from 0 up for each GPU, as in 18,17")
     if len(shares) > MAX_STAGES:
         raise InputError(f"-ts has {len(shares)} shares; the limit is {MAX_STAGES}")
     if not any(shares):
@@ -60,7 +60,7 @@ def uses_one_gpu(manual: Manual) -> bool:
     mode = (manual.split_mode or "layer").strip().lower()
     if mode in ("row", "tensor"):
         raise InputError(
-            f"-sm {mode} cuts every matrix across the cards, but a stage holds whole layers. "
+            f"-sm {mode} cuts every matrix across the GPUs, but a stage holds whole layers. "
             "Use -sm layer, which is the default"
         )
     if mode not in ("layer", "none"):
@@ -196,7 +196,7 @@ class FlagPlacement:
         else:
             given["-ts"] = manual.tensor_split
         self._warnings += [
-            f"{flag} changes nothing: no card is in use" for flag, value in given.items() if value is not None
+            f"{flag} changes nothing: no GPU is in use" for flag, value in given.items() if value is not None
         ]
         return ManualPlacement(stages, None, tuple(self._warnings))
 
@@ -218,7 +218,7 @@ class FlagPlacement:
             return self._gpus, self._shares_of(self._gpus)
         main = self._manual.main_gpu or 0
         if main >= len(self._gpus):
-            raise InputError(f"-mg {main}: there are {len(self._gpus)} card(s), counted from 0")
+            raise InputError(f"-mg {main}: there are {len(self._gpus)} GPU(s), counted from 0")
         if self._shares:
             self._warnings.append("-ts changes nothing with -sm none")
         return ([self._gpus[main]], [1]) if main >= 0 else ([], [])

@@ -39,7 +39,7 @@ def test_the_report_on_a_gpu(selftest, tmp_path):
     assert status == 0 and "FAILED" not in report and uuid_of(1) not in report
     for fact in (
         "NVRTC",
-        "Emulated card, sm_75",
+        "Emulated GPU, sm_75",
         "2.00 GiB",
         "400 GB/s",
         "refuses to pin",

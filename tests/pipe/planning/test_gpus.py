@@ -129,7 +129,7 @@ def test_a_tiny_last_gpu_leaves_the_large_one_its_layers(shaped):
     ("options", "words"),
     [
         ({"devices": "cpu", "fit_target": (GIB,)}, "--fit-target changes nothing"),
-        ({"fit_target": (GIB, GIB)}, "2 margins for 1 card"),
+        ({"fit_target": (GIB, GIB)}, "2 margins for 1 GPU"),
         ({"devices": "cpu=100GiB"}, "cpu is limited to its host's"),
         ({"prefetch": "on"}, "--prefetch changes nothing"),
         ({"expert_cache": GIB}, "there is no expert cache"),

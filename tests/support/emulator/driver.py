@@ -26,7 +26,7 @@ from tests.support.emulator.memory import GpuMemory
 from tests.support.emulator.modules import HostKernel, Ranges, open_module
 from tests.support.emulator.streams import Flag, LazyStream, interleave
 
-TURING = Identity("Emulated card", "GPU-00000000-0000-0000-0000-000000000000", (7, 5), 4, 1 << 30, 13000)
+TURING = Identity("Emulated GPU", "GPU-00000000-0000-0000-0000-000000000000", (7, 5), 4, 1 << 30, 13000)
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 LARGEST_BLOCK = (1024, 1024, 64)
 MOST_THREADS = 1024
@@ -331,6 +331,6 @@ def _bytes(memory):
 def _require_limits(name, grid, block, shared_bytes):
     sizes = zip((*grid, *block), (*LARGEST_GRID, *LARGEST_BLOCK), strict=True)
     if not all(1 <= size <= most for size, most in sizes) or prod(block) > MOST_THREADS:
-        raise DriverError(f"{name}: no card launches a grid of {grid} with blocks of {block}")
+        raise DriverError(f"{name}: no GPU launches a grid of {grid} with blocks of {block}")
     if not 0 <= shared_bytes <= MOST_SHARED_BYTES:
         raise DriverError(f"{name}: {shared_bytes} bytes of shared memory are too many")

@@ -1,4 +1,4 @@
-// The card's instructions that the host lacks, as the PTX manual defines them.
+// The GPU's instructions that the host lacks, as the PTX manual defines them.
 
 #include <algorithm>
 #include <bit>

@@ -29,7 +29,7 @@ struct Launch {
     Word dynamic_shared_bytes;
     Word seed;
     Ranges buffers;      // the arguments, smallest first
-    Ranges allocations;  // all of the card's
+    Ranges allocations;  // all of the GPU's
     Range image;         // the module's code and constants
     Range static_shared;
     Ranges shared_variables;  // as offsets into the above

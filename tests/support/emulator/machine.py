@@ -115,7 +115,7 @@ def _note(event, driver):
 def identities():
     return [
         Identity(
-            "Simulated GPU" if gpu.clocked else "Emulated card",
+            "Simulated GPU" if gpu.clocked else "Emulated GPU",
             gpu.uuid,
             (7, 5),
             4,

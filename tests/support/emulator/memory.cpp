@@ -59,7 +59,7 @@ std::vector<Range> allowed;
 std::vector<bool> variable_used;
 Word shared_bytes;
 SharedMemory static_memory, dynamic_memory;
-// A card promises 16 bytes of alignment, so give no more.
+// A GPU promises 16 bytes of alignment, so give no more.
 struct alignas(32) {
     char skipped[16], bytes[MOST_SHARED_BYTES];
 } dynamic_storage;

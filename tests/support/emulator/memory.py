@@ -23,7 +23,7 @@ class GpuMemory:
 
     def allocate(self, size):
         if size > self.free_bytes:
-            raise MemoryError(f"{size} bytes do not fit on the card, which has {self.free_bytes} free")
+            raise MemoryError(f"{size} bytes do not fit on the GPU, which has {self.free_bytes} free")
         mapping = mmap.mmap(-1, ALIGNMENT + size + 1, mmap.MAP_PRIVATE)
         memory = np.frombuffer(mapping, np.uint8, size + 1, ALIGNMENT)
         memory[:] = POISON
@@ -51,7 +51,7 @@ class GpuMemory:
         for whole in (*nearest, *self.mapped):
             if 0 <= buffer.address - whole.address <= whole.size - buffer.size:
                 return whole
-        raise DriverError(f"{buffer} is not memory of this card")
+        raise DriverError(f"{buffer} is not memory of this GPU")
 
     def rest_of_allocation(self, address):
         whole = self.require(Buffer(address, 0))

@@ -1,4 +1,4 @@
-// Counts what each warp's accesses would cost a card, for launches that ask: wavefronts of shared memory, and
+// Counts what each warp's accesses would cost a GPU, for launches that ask: wavefronts of shared memory, and
 // sectors of global memory. The kernel must be built without optimization, so that its accesses are those of
 // its source and its stack has frame pointers.
 
@@ -119,7 +119,7 @@ void note_traffic(Traffic kind, Word address, Word bytes, const Range& image) {
             break;
         }
     }
-    // A card copies a structure in pieces, which are at best this wide.
+    // A GPU copies a structure in pieces, which are at best this wide.
     site.bytes = std::min<Word>(16, bytes & -bytes);
     Visits& visits = pending[site];
     for (Word offset = 0; offset < bytes; offset += site.bytes) {

@@ -121,7 +121,7 @@ def survey_gpus(indices: Collection[int] | None = None, free_ram: int = sys.maxs
     Without a driver it returns at once. A GPU that hangs or crashes the child does not hide the others.
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return GpuSurvey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every card")
+        return GpuSurvey([], {}, "CUDA_VISIBLE_DEVICES is empty, which hides every GPU")
     if not os.environ.get(MACHINE_OVERRIDE) and not _has_driver():
         return GpuSurvey([], {}, _no_driver())
     gpus, obstacles, absence, first = list[Gpu](), dict[int, str](), "", 0
@@ -209,7 +209,7 @@ def _find(gpu: int | str) -> tuple[int, Identity]:
     for index, identity in enumerate(visible):
         if gpu in (index, identity.uuid):
             return index, identity
-    raise DriverError(f"card {gpu} is not among the {len(visible)} that this process sees")
+    raise DriverError(f"GPU {gpu} is not among the {len(visible)} that this process sees")
 
 
 def _has_driver() -> bool:
@@ -224,7 +224,7 @@ def _no_driver() -> str:
     from pipe.backends.cuda.device.nvidia.libraries import torch_build
 
     torch = torch_build()
-    advice = "NVIDIA's driver was not found. If this machine has a card, install the driver"
+    advice = "NVIDIA's driver was not found. If this machine has a GPU, install the driver"
     if torch.cuda:
         return advice
     return f"{advice} and a CUDA build of torch: the installed torch {torch.version} is built without CUDA"

@@ -75,7 +75,7 @@ def _absence(count: int) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     under = "" if visible is None else f" under CUDA_VISIBLE_DEVICES={visible}"
     if count < 2:
-        return f"{'only cuda:0' if count else 'no card'} is visible{under}"
+        return f"{'only cuda:0' if count else 'no GPU'} is visible{under}"
     return f"only cuda:0 to cuda:{count - 1} are visible{under}"
 
 

@@ -85,9 +85,9 @@ class RulePlacement:
             self._warnings.append(f"in the rules, {' and '.join(pairs)}")
         else:
             raise InputError(
-                f"{self._path}: the rules use {len(wanted)} cards ({', '.join(wanted)}), but only "
+                f"{self._path}: the rules use {len(wanted)} GPUs ({', '.join(wanted)}), but only "
                 f"{len(offered)} device(s) can take them. --devices {','.join(['cpu'] * len(wanted))} runs "
-                f"them on CPU stages; pipe plan takes imagined cards, as in --devices {wanted[0]}=10GiB,..."
+                f"them on CPU stages; pipe plan takes imagined GPUs, as in --devices {wanted[0]}=10GiB,..."
             )
         if idle := [
             self._devices[place].name for place in offered if wanted and place not in places.values()

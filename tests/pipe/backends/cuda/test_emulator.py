@@ -219,7 +219,7 @@ def test_arguments_must_match_the_signature(arguments):
 )
 def test_launch_limits(grid, block, shared_bytes):
     rig = Rig()
-    with pytest.raises(DriverError, match=r"no card launches|too many"):
+    with pytest.raises(DriverError, match=r"no GPU launches|too many"):
         rig.driver.launch(rig.stream, rig.kernels["scale"], grid, block, [None, None, 1.0, 0], shared_bytes)
 
 
@@ -286,7 +286,7 @@ def test_kernels_touch_pinned_memory_only_while_it_is_mapped():
         if is_unpinned:
             rig.driver.map(host)
             rig.driver.unpin(host)
-        with pytest.raises(DriverError, match="not memory of this card"):
+        with pytest.raises(DriverError, match="not memory of this GPU"):
             rig.run("scale", 1, *[Buffer(host_address(host), 4)] * 2, 2.0, 1)
 
 
@@ -372,5 +372,5 @@ def test_capacity_and_freed_memory():
         rig.driver.allocate(401)
     rig.driver.free(buffer)
     assert rig.driver.free_bytes() == 1000
-    with pytest.raises(DriverError, match="not memory of this card"):
+    with pytest.raises(DriverError, match="not memory of this GPU"):
         rig.run("scale", 1, buffer, buffer, 1.0, 1)

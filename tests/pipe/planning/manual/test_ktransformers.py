@@ -49,7 +49,7 @@ ROOMS = (16, 32)  # about as 17 layers are to 31 and the head
 def pasted(text):
     text = re.sub(r"(?m)^ +", "  ", text).replace("- match", "\u2022 match").replace("\\\\", "\\")
     return (
-        "Out of memory with two cards\nPlease look: what is wrong?\n\n" + text.replace("*", "") + "Thanks!\n"
+        "Out of memory with two GPUs\nPlease look: what is wrong?\n\n" + text.replace("*", "") + "Thanks!\n"
     )
 
 
@@ -96,7 +96,7 @@ def test_sound_rules_give_their_split_and_no_warning(place):
     [
         SOUND.replace("\n", "\r\n").encode("utf-8-sig"),
         SOUND.encode("utf-16"),
-        "# Two cards \u2014 \u201cScout\u201d\n---\n" + SOUND.replace("match:", "match:  # which") + "...\n",
+        "# Two GPUs \u2014 \u201cScout\u201d\n---\n" + SOUND.replace("match:", "match:  # which") + "...\n",
         json.dumps(yaml.safe_load(SOUND)).replace('"17"', "17"),
         yaml.safe_dump(yaml.safe_load(SOUND), indent=4),
         SOUND.replace(
@@ -222,7 +222,7 @@ def test_classes_are_never_imported(place, tmp_path, monkeypatch):
 def test_gpus_go_by_name_and_otherwise_in_order(place):
     assert borders(place(SOUND, "cuda:1,cuda:0")) == [("cuda:0", 0, 16), ("cuda:1", 17, 47)]
     assert borders(place(SOUND, "cuda:3,cuda:2")) == [("cuda:3", 0, 16), ("cuda:2", 17, 47)]
-    with pytest.raises(InputError, match=r"use 2 cards.*--devices cpu,cpu"):
+    with pytest.raises(InputError, match=r"use 2 GPUs.*--devices cpu,cpu"):
         place(SOUND, "cpu", (1,))
 
 

@@ -89,7 +89,7 @@ def test_a_split_divides_cpu_stages_too(scout):
 def test_a_command_line_for_gpus_runs_without_any(scout):
     found = resolve(scout, "-ngl 99 -ts 18,17 --cpu-moe", "cpu")
     assert found == ManualPlacement(
-        warnings=tuple(f"{flag} changes nothing: no card is in use" for flag in ("-ngl", "-ts"))
+        warnings=tuple(f"{flag} changes nothing: no GPU is in use" for flag in ("-ngl", "-ts"))
     )
 
 
@@ -120,7 +120,7 @@ def test_what_has_no_effect_is_named(scout, flags, warning):
         ("-sm row", "a stage holds whole layers"),
         ("-sm tensor", "a stage holds whole layers"),
         ("-sm diagonal", "layer or none"),
-        ("-sm none -mg 2", "there are 2 card"),
+        ("-sm none -mg 2", "there are 2 GPU"),
         ("-ts 0,0", "share of zero"),
         ("-ts 0,0,1", "share of zero"),
         ("-ts 1e-60,0", "share of zero"),

@@ -43,5 +43,5 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 
 def failure(name: str, status: cu.CUresult) -> Exception:
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        return MemoryError(f"{name}: the card is out of memory")
+        return MemoryError(f"{name}: the GPU is out of memory")
     return DriverError(f"{name} failed: {status.name}")

@@ -72,6 +72,6 @@ class Multiplier:
 
 def _check(status: int) -> None:
     if status == _ALLOCATION_FAILED:
-        raise MemoryError("cuBLAS: the card is out of memory")
+        raise MemoryError("cuBLAS: the GPU is out of memory")
     if status:
         raise DriverError(f"cuBLAS failed with status {status}")

@@ -36,7 +36,7 @@ def test_gpus_are_examined_in_another_process(install, tmp_path):
     )
     first, second = survey_gpus().gpus
     assert first == discovery.Gpu(
-        0, "Emulated card", uuid_of(2), (7, 5), 3 * GIB, 3 * GIB, 100, 6, 5, 4, 3, 2, 1
+        0, "Emulated GPU", uuid_of(2), (7, 5), 3 * GIB, 3 * GIB, 100, 6, 5, 4, 3, 2, 1
     )
     assert (second.index, second.uuid, second.total_bytes) == (1, uuid_of(0), GIB)
     assert os.getpid() not in {entry["pid"] for entry in read_log(tmp_path / "log")}

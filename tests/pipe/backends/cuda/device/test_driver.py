@@ -143,7 +143,7 @@ def test_kernels_reach_any_part_of_pinned_memory_once_it_is_mapped(driver, kerne
 
 
 def test_a_flag_holds_its_stream_and_a_descriptor_ends_the_hosts_wait(driver, stream):
-    if driver.identity.name != "Emulated card" and (obstacle := flag_obstacle(driver)):
+    if driver.identity.name != "Emulated GPU" and (obstacle := flag_obstacle(driver)):
         pytest.skip(obstacle)
     assert flag_obstacle(driver) is None
     flag, done, message = aligned_bytes(4096).view(np.uint32), driver.new_event(), os.eventfd(1)

@@ -78,7 +78,7 @@ def run_python(*arguments):
 def test_the_survey_measures_each_gpu_once(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     gpu = survey_gpus().gpu(0)
-    assert (gpu.name, gpu.uuid, gpu.capability) == ("Emulated card", uuid_of(1), (7, 5))
+    assert (gpu.name, gpu.uuid, gpu.capability) == ("Emulated GPU", uuid_of(1), (7, 5))
     assert (gpu.total_bytes, gpu.context_bytes, gpu.untimed) == (5 * GIB, CONTEXT_BYTES, "")
     assert survey_gpus().gpus == [gpu]  # timings would differ
 
@@ -101,7 +101,7 @@ def test_a_limit_on_pinning_is_not_kept(monkeypatch, tmp_path):
 
 def test_a_driver_without_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
-    assert survey_gpus() == ([], {}, "no card is visible under CUDA_VISIBLE_DEVICES=7")
+    assert survey_gpus() == ([], {}, "no GPU is visible under CUDA_VISIBLE_DEVICES=7")
 
 
 def test_the_tests_for_real_gpus_pass_through_the_bindings():
@@ -154,8 +154,8 @@ CPU = TorchBuild("2.13.0+cpu", None), []
         (CPU, (8, 6), 13000, "built without CUDA. Install torch's CUDA 13.0 build (cu130)"),
         (CPU, (8, 6), 12040, "(cu126)"),
         (CUDA_13, (8, 6), 12080, "driver 580 or later, or torch's CUDA 12.6 build"),
-        (CUDA_13, (6, 1), 13000, "does not support the card (sm_61). Install torch's CUDA 12.6 build"),
-        (CUDA_12, (12, 0), 12080, "does not support the card (sm_120). Install torch's CUDA 12.9 build"),
+        (CUDA_13, (6, 1), 13000, "does not support the GPU (sm_61). Install torch's CUDA 12.6 build"),
+        (CUDA_12, (12, 0), 12080, "does not support the GPU (sm_120). Install torch's CUDA 12.9 build"),
         (CUDA_12, (6, 1), 13000, "pip install 'cuda-bindings==12.*'"),
         (CUDA_12, (7, 5), 11080, "Install NVIDIA's driver"),
         (CUDA_12, (3, 7), 11040, "no build of torch"),
@@ -165,7 +165,7 @@ def test_what_to_install(monkeypatch, torch, capability, driver_version, advice)
     monkeypatch.setattr(support, "torch_build", lambda: torch[0])
     monkeypatch.setattr(support, "_torch_architectures", lambda: torch[1])
     monkeypatch.setattr(support, "BINDINGS_MAJOR", 13)
-    obstacle = support.obstacle(Identity("card", "", capability, 1, GIB, driver_version))
+    obstacle = support.obstacle(Identity("GPU", "", capability, 1, GIB, driver_version))
     assert advice in obstacle if advice else not obstacle
 
 

@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc):
     if "gpus" in metafunc.fixturenames:
         shifts = SEEDS if metafunc.definition.get_closest_marker("every_seed") else SEEDS[:1]
         emulators = [pytest.param(shift, id=f"emulator{shift}") for shift in shifts]
-        metafunc.parametrize("gpus", [*emulators, pytest.param("card", marks=pytest.mark.gpu)], indirect=True)
+        metafunc.parametrize("gpus", [*emulators, pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
 
 def seed_of(test, shift):
@@ -58,7 +58,7 @@ def seed_of(test, shift):
 @pytest.fixture
 def gpus(request, emulate, capsys):
     """Two UUIDs, which are the same on a machine with one GPU. No stage may fall back on them."""
-    if request.param != "card":
+    if request.param != "gpu":
         request.getfixturevalue("unchecked")
         seed = seed_of(request.node, request.param)
         yield emulate(EmulatedGpu(1 << 30, seed=seed), EmulatedGpu(1 << 29, seed=seed))

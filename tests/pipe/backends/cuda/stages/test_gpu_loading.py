@@ -271,12 +271,12 @@ def test_the_first_token_and_prompt_need_no_more_vram_than_loading_took(
 
 def test_a_stage_without_room_for_cublas_does_without_it(models, emulated, monkeypatch, capsys):
     def full(*arguments):
-        raise MemoryError("cuBLAS: the card is out of memory")
+        raise MemoryError("cuBLAS: the GPU is out of memory")
 
     monkeypatch.setattr(EmulatedDriver, "matmul", full)
     monkeypatch.setattr(at_load, "choose_variant", lambda trial, _: trial.variant._replace(cublas_rows=33))
     with run_locally(plan_on(models["llama"], emulated[:1])) as coordinator:
-        assert "cannot be used: cuBLAS: the card is out of memory" in capsys.readouterr().err
+        assert "cannot be used: cuBLAS: the GPU is out of memory" in capsys.readouterr().err
         assert distance(coordinator, models["llama"], [PROMPT[:CHUNK]], 1) < TOLERANCE
 
 

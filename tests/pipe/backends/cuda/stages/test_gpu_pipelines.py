@@ -92,9 +92,7 @@ def test_sequences_overlap_while_some_stream_and_others_ask(models, gpus):
         assert distance(coordinator, checkpoint, prompts) < TOLERANCES["llama4"]
 
 
-@pytest.mark.parametrize(
-    "order", [(0, None), (None, 1), (0, 0)], ids=["card,cpu", "cpu,card", "one card twice"]
-)
+@pytest.mark.parametrize("order", [(0, None), (None, 1), (0, 0)], ids=["GPU,CPU", "CPU,GPU", "one GPU twice"])
 def test_stages_mix(models, gpus, order):
     stages = [None if position is None else gpus[position] for position in order]
     assert run(models["granitemoe"], stages, experts="pool", stream_from=20) < TOLERANCE
