@@ -132,7 +132,7 @@ def examine_in_child(trial: Trial) -> _Pass:
         finally:
             end_child(child)
     report = {name: value for line in printed.splitlines() for name, value in json.loads(line).items()}
-    if "passed" in report or not child.returncode:  # whatever cuBLAS then did to the child
+    if "passed" in report or child.returncode == 0:  # whatever cuBLAS then did to the child
         return report.get("passed", {})
     if is_late:
         raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s")
