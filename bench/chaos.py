@@ -23,7 +23,8 @@ from pathlib import Path
 from bench.support import namespaces
 from bench.support.report import note, print_table
 from bench.support.serving.faults import BACK, Faults
-from bench.support.serving.server import Load, Server
+from bench.support.serving.load import Load
+from bench.support.serving.server import Server
 from launch.server.memory import IDLE_SECONDS
 
 SHARES = {"machine": 0.7, "needs-both": 0.22, "spare-node": 0.08}  # of the faults

@@ -8,10 +8,11 @@ from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.advice import Advisor
 from pipe.planning.cost.estimate import estimate
 from pipe.planning.cost.model import Catalog, open_catalog
-from pipe.planning.explain import rates, refusal, remarks
+from pipe.planning.explain import rates, remarks
 from pipe.planning.hardware.host import Host
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Plan
+from pipe.planning.refusal import refusal
 from pipe.planning.search.choose_devices import Found, Search
 from pipe.planning.search.choose_sizes import Fit
 from pipe.planning.search.grow_context import cost_of_more, grow_context

@@ -13,7 +13,8 @@ import pytest
 
 from bench.support.namespaces import GCS_ADDRESS
 from bench.support.serving.faults import BACK, Faults
-from bench.support.serving.server import Load, Server
+from bench.support.serving.load import Load
+from bench.support.serving.server import Server
 from pipe.formats.gguf.reader import open_gguf
 from tests.support.clusters import new_cluster
 from tests.support.hub import Hub, serving_hub

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from bench.support.serving.faults import Faults
-from bench.support.serving.server import Load, Server
+from bench.support.serving.load import Load
+from bench.support.serving.server import Server
 from pipe.formats.gguf.reader import open_gguf
 from tests.support.clusters import require_namespaces
 from tests.support.models.tiny import write_tiny
