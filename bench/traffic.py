@@ -19,10 +19,9 @@ from typing import Any
 
 from bench.support.process_memory import sampling
 from bench.support.report import note, print_table
+from bench.support.serving.http_client import Json
 from bench.support.serving.server import Server
 from pipe.units import parse_size
-
-Json = dict[str, Any]
 
 _CHAT = "/v1/chat/completions"
 _EXPECTED = {200, 400, 413, 429}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from bench.gpu.setup import GpuSetup
 from bench.gpu.steps import Figures, StepFailed
+from pipe.backends.cuda.device.autotune import LEAST_MMA_CAPABILITY
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import Kernel, Source
 from pipe.backends.cuda.device.measure import Probe, probing
@@ -51,7 +52,7 @@ _LOADS = {f"ldmatrix_x{count}{order}": count for count in (1, 2, 4) for order in
 
 def layouts(setup: GpuSetup) -> Figures:
     capability = setup.gpus[0].capability
-    if capability < (7, 5):
+    if capability < LEAST_MMA_CAPABILITY:
         yield {"ran": False, "reason": "these instructions came with Turing"}
         return
     if setup.emulated:

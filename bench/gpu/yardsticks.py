@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from bench.gpu.setup import DENSE, DEPTH, MOE, GpuSetup
 from bench.gpu.steps import Figures, StepFailed, rounded
+from pipe.backends.cuda.device.autotune import LEAST_MMA_CAPABILITY
 from pipe.backends.cuda.device.discovery import machine, open_driver, torch_device
 from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.device.measure import Probe, probing
@@ -52,7 +53,7 @@ class _OpTimer:
         self._upload(self._noise, self.random.standard_normal(self._noise.size // 4, np.float32))
         plain = machine().arithmetic(probe.driver).variant._replace(tensor_cores=False, cublas_rows=0)
         self.paths = {"plain": plain}
-        if setup.gpus[0].capability >= (7, 5):
+        if setup.gpus[0].capability >= LEAST_MMA_CAPABILITY:
             self.paths["pipe"] = plain._replace(tensor_cores=True)
 
     def matrix(self, kind: str, *shape: int) -> ops.Projection:

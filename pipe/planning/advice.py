@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pipe.errors import InputError
 from pipe.planning.cost.estimate import estimate
-from pipe.planning.hardware.devices import parse_devices
+from pipe.planning.hardware.devices import gpu_index, parse_devices
 from pipe.planning.hardware.gpu_models import GPU_MODELS
 from pipe.planning.hardware.machine import Machine
 from pipe.planning.plan import Advice, Estimate, LongestContext, Plan
@@ -113,7 +113,7 @@ class Advisor:
     def _other_gpus(self) -> Iterator[Change]:
         entries = [stage.entry for stage in self._plan.stages if stage.device != "cpu"]
         gpus = parse_devices(",".join(entries)) if entries else []
-        index = 1 + max((int(gpu.name.removeprefix("cuda:")) for gpu in gpus), default=-1)
+        index = 1 + max((gpu_index(gpu.name) for gpu in gpus), default=-1)
 
         def with_gpus(words: str, listed: list[str]) -> Change:
             return Change(words, ("--devices", ",".join(listed)), {"devices": ",".join(listed)})

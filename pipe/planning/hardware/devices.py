@@ -52,20 +52,30 @@ def wants_gpus(text: str) -> bool:
 def named_gpus(text: str) -> set[int] | None:
     """Returns the N of each cuda:N, or None for auto, which may use any."""
     devices = parse_devices(text)
-    indices = {int(device.name.removeprefix("cuda:")) for device in devices if device.name != "cpu"}
+    indices = {gpu_index(device.name) for device in devices if device.name != "cpu"}
     return indices if devices else None
+
+
+def device_name(text: str) -> str | None:
+    """Returns "cpu" or "cuda:N" for any spelling of a device, such as CUDA1, and None for other text."""
+    if not (match := _NAME.fullmatch(text.strip().lower())):
+        return None
+    return "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+
+
+def gpu_index(name: str) -> int:
+    """Returns the N of cuda:N."""
+    return int(name.removeprefix("cuda:"))
 
 
 def _parse_device(entry: str) -> Device:
     place, capped, size = entry.partition("=")
-    node, _, name = place.rpartition("/")
-    match = _NAME.fullmatch(name.strip().lower())
-    if not match:
+    node, _, typed = place.rpartition("/")
+    if not (name := device_name(typed)):
         raise InputError(
             f"--devices: {entry.strip()[:80]!r} is not a device. "
             "Write cpu or cuda:N for each stage, with commas between, as in cuda:0,cuda:1=rtx3090"
         )
-    name = "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
     if name != "cpu" and (model := gpu_model_named(size)):
         return Device(name, GPU_MODELS[model].gib << 30, node.strip(), model)
     if name != "cpu" and capped and not _LIKE_A_SIZE.fullmatch(size):

@@ -10,18 +10,18 @@ from pathlib import Path
 
 from pipe.formats.io.direct import DISK_BLOCK, aligned_bytes
 
+FAST_DISK = "an SSD"  # also whatever cannot be told
+_SHARED = "a network or shared folder"
 # Assumed rates for scattered reads of about a megabyte.
 DISK_BYTES_PER_SECOND = {
-    "an SSD": 2e9,
+    FAST_DISK: 2e9,
     "a SATA SSD": 5e8,
     "a USB disk": 3e8,
-    "a network or shared folder": 1e8,
+    _SHARED: 1e8,
     "a spinning disk": 8e7,
     "a memory card": 6e7,
 }
-FAST_DISK = "an SSD"  # also whatever cannot be told
 
-_SHARED = "a network or shared folder"
 _SHARED_FILE_SYSTEMS = (
     *("nfs", "cifs", "smb", "9p", "drvfs", "ceph", "virtiofs", "lustre", "gpfs", "beegfs"),
     *(f"fuse.{name}" for name in ("sshfs", "rclone", "s3fs", "gcsfuse", "glusterfs", "juicefs")),

@@ -9,7 +9,7 @@ from pipe.backends.cuda.device.discovery import Gpu
 from pipe.errors import InputError
 from pipe.formats.checkpoint import Checkpoint
 from pipe.planning.cost.time import CpuRates, Speed
-from pipe.planning.hardware.devices import Device, named_gpus, parse_devices
+from pipe.planning.hardware.devices import Device, gpu_index, named_gpus, parse_devices
 from pipe.planning.hardware.disk import DISK_BYTES_PER_SECOND
 from pipe.planning.hardware.gpu_models import imagined_gpu
 from pipe.planning.hardware.host import Host, ModelFiles, files_of, probe_host
@@ -144,7 +144,7 @@ class Machine:
         return tuple(sites)
 
     def _gpu_site(self, device: Device, host: int, caps: list[int | None], number: int) -> Site:
-        index = int(device.name.removeprefix("cuda:"))
+        index = gpu_index(device.name)
         gpu = next((gpu for gpu in self.hosts[host].survey.gpus if gpu.index == index), None)
         size = sum(cap for cap in caps if cap) if all(caps) else 0
         is_larger = size > (gpu.total_bytes if gpu else 0)

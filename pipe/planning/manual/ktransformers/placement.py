@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.models.model import Model
-from pipe.planning.hardware.devices import Device
+from pipe.planning.hardware.devices import Device, gpu_index
 from pipe.planning.manual.ktransformers.matching import RuleMatcher
 from pipe.planning.manual.ktransformers.review import review
 from pipe.planning.manual.layers import HOST, ManualPlacement, describe_numbers, gpus_among, stages_from
@@ -72,7 +72,7 @@ class RulePlacement:
 
     def _places(self, homes: Sequence[str]) -> dict[str, int]:
         """Maps the rules' GPUs to devices: by name if all are there, or else in order, even to CPU stages."""
-        wanted = sorted(set(homes) - {"cpu"}, key=lambda name: int(name.removeprefix("cuda:")))
+        wanted = sorted(set(homes) - {"cpu"}, key=gpu_index)
         offered = gpus_among(self._devices) or list(range(len(self._devices)))
         by_name = {self._devices[place].name: place for place in reversed(offered)}
         if by_name.keys() >= set(wanted):

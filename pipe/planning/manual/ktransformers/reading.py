@@ -10,6 +10,7 @@ import yaml
 
 from pipe.errors import InputError
 from pipe.formats.io.files import SNIFF_BYTES, decode_text, failed_download, read_small_file
+from pipe.planning.hardware.devices import device_name
 from pipe.planning.manual.ktransformers.repair import repair
 from pipe.planning.manual.patterns import quoted
 
@@ -197,9 +198,9 @@ class _RuleReader:
         text = (self._text(node, key) or "none").strip().lower()
         if node is None or text == "none":
             return None
-        if not (found := re.fullmatch(r"cpu|cuda(?::?([0-9]{1,3}))?", text)):
+        if not (name := device_name(text)):
             raise self._error(node, f"{key} is {quoted(text)}, but should be cpu, cuda or cuda:N")
-        return "cpu" if text == "cpu" else f"cuda:{int(found[1] or 0)}"
+        return name
 
     def _recursive(self, node: yaml.Node | None) -> bool:
         if node is None:
