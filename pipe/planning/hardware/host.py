@@ -99,13 +99,8 @@ class Host:
         return max(free - self.total_bytes // 20 - _HEADROOM_BYTES, free // 2)
 
 
-def probe_host(
-    shards: Sequence[Path] = (), gpus: Collection[int] | None = (), root: Path = Path("/")
-) -> Host:
-    """Returns this host, whose copy of the model is `shards`.
-
-    It opens only the given `gpus`, or with None all.
-    """
+def probe_host(gpus: Collection[int] | None = (), root: Path = Path("/")) -> Host:
+    """Returns this host, without its copy of the model. It opens only the given `gpus`, or with None all."""
     levels = list(_memory(root))
     free, total = map(min, zip(*levels, strict=True))
     hidden = min([levels[0][0] + _zfs_cache_bytes(root), *(left for left, _ in levels[1:])]) - free
@@ -113,10 +108,9 @@ def probe_host(
     own = re.search(r"RssAnon:\s*(\d+) kB", _read(root / "proc/self/status"))
     free += min(1024 * int(own[1]), _MOST_OWN_BYTES) if own else 0
     cores = min(len(physical_cores(root)), *_quota_cores(root))
-    files = probe_files(shards, root) if shards else None
     survey = survey_gpus(gpus, free) if gpus is None or gpus else _NO_GPUS
     rates = cpu_rates(cores, total, room_bytes=0)
-    return Host(cores, free, instruction_set(), total, files, survey, hidden_bytes=hidden, rates=rates)
+    return Host(cores, free, instruction_set(), total, survey=survey, hidden_bytes=hidden, rates=rates)
 
 
 def _quota_cores(root: Path) -> Iterator[int]:

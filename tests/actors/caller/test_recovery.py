@@ -13,7 +13,7 @@ from actors.caller.runtime import run_on_ray
 from launch.output.paging_report import reporting
 from pipe.errors import PipelineError
 from pipe.formats.gguf.reader import open_gguf
-from pipe.planning.hardware.host import probe_host
+from pipe.planning.hardware.host import probe_files, probe_host
 from pipe.planning.planner import make_plan
 from pipe.protocol.request import Request
 from pipe.settings import Settings
@@ -133,7 +133,10 @@ def test_a_kill_for_memory_leads_to_paging_and_a_second_to_an_error(
     plan, announced = make_plan(moe, settings), []
     experts = sum(tensor.nbytes for name, tensor in moe.tensors.items() if "_exps" in name)
     less = replace(
-        probe_host(moe.shards), free_bytes=2 * (plan.bytes_on("cpu") - experts // 4), total_bytes=1 << 50
+        probe_host(),
+        files=probe_files(moe.shards),
+        free_bytes=2 * (plan.bytes_on("cpu") - experts // 4),
+        total_bytes=1 << 50,
     )
     monkeypatch.setattr(replanning, "_this_host", lambda plan: less)
     with run_on_ray(plan, announced.append) as coordinator:

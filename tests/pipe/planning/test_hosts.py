@@ -76,7 +76,7 @@ def test_each_host_reads_its_own_copy(moe):
 
 
 def test_hosts_and_plans_travel(moe):
-    here = probe_host(moe.shards)
+    here = replace(probe_host(), files=probe_files(moe.shards))
     plan = make_plan(moe, Settings(), [here])
     assert pickle.loads(pickle.dumps((here, plan))) == (here, plan)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pipe.errors import InputError
-from pipe.planning.hardware.host import probe_host
+from pipe.planning.hardware.host import probe_files, probe_host
 from pipe.planning.planner import make_plan
 from pipe.settings import Settings
 
@@ -14,7 +14,7 @@ MIB, GIB = 1 << 20, 1 << 30
 
 @pytest.fixture
 def plan(moe):
-    host = replace(probe_host(moe.shards), free_bytes=64 * GIB, total_bytes=64 * GIB)
+    host = replace(probe_host(), files=probe_files(moe.shards), free_bytes=64 * GIB, total_bytes=64 * GIB)
     fixed = {"devices": "cpu,cpu", "runtime": "local", "context": 1024}
     return lambda **keywords: make_plan(moe, Settings.from_keywords(**fixed | keywords), [host])
 
