@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.gpu import yardsticks
+from bench.gpu import op_times
 from bench.gpu.setup import GIB, SHORT_DENSE, SHORT_MOE, GpuSetup
 from bench.gpu.steps import Figures, Outcomes, Step, rounded
 from bench.gpu.tensor_cores import layouts
@@ -62,9 +62,9 @@ def steps(setup: GpuSetup, outcomes: Outcomes) -> Iterator[Step]:
         yield Step(
             f"kernels of {name.removesuffix('-short')}", 120, partial(kernel_times, setup, name), (name,)
         )
-    yield Step("matmul", 120, partial(yardsticks.matmuls, setup))
-    yield Step("experts", 60, partial(yardsticks.experts, setup))
-    yield Step("attention", 60, partial(yardsticks.attention, setup))
+    yield Step("matmul", 120, partial(op_times.matmuls, setup))
+    yield Step("experts", 60, partial(op_times.experts, setup))
+    yield Step("attention", 60, partial(op_times.attention, setup))
     # This one is last, since it may hang the GPU. It rehearses NVIDIA's calls, on the stand-in.
     environment = setup.size({}, {MACHINE_OVERRIDE: STAND_IN})
     yield Step(

@@ -32,7 +32,7 @@ GPU_MODELS = {
     "rtx2080": GpuModel(8, 448, 10.1, 40, _TURING, 3),
     "rtx2080ti": GpuModel(11, 616, 13.4, 54, _TURING, 3),
     "t4": GpuModel(16, 320, 8.1, 65, _TURING, 3),
-    # Its arithmetic is throttled, and the detours around that are taken to reach half of 11.1 TFLOPS.
+    # Its arithmetic is throttled, and the workarounds are taken to reach half of 11.1 TFLOPS.
     "cmp50hx": GpuModel(10, 560, 5.5, 0, _TURING, 1, lanes=4),
     "rtx3060": GpuModel(12, 360, 12.7, 25, _AMPERE, 4),
     "rtx3060ti": GpuModel(8, 448, 16.2, 32, _AMPERE, 4),

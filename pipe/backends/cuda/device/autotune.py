@@ -18,8 +18,8 @@ LEAST_MMA_CAPABILITY = (7, 5)
 LEAST_SECONDS = 0.003  # of one timing, which dwarfs a launch
 MOST_REPEATS = 1 << 20
 ROUNDS = 4
-# On an ordinary GPU each detour takes about twice as long. A throttle costs several times.
-DETOUR_MUST_TAKE = 0.67
+# On an ordinary GPU each workaround takes about twice as long. A throttle costs several times.
+WORKAROUND_MUST_TAKE = 0.67
 # These are shares of the rate of int8 dot products. By their data sheets, sound tensor cores reach half of it
 # or more in float16, and twice it or more in int8. An `mma` that runs on other units cannot beat it.
 FLOAT_MMA_MUST_REACH, INTEGER_MMA_MUST_REACH = 0.25, 1.25
@@ -84,7 +84,7 @@ def _measure(driver: Driver) -> Arithmetic:
 
 def _best_of(rounds: list[list[float]]) -> Arithmetic:
     float_mma, integer_mma, dp4a, dp2a, fused, unfused = map(max, zip(*rounds, strict=True))
-    keep_dp4a, keep_fused = dp4a >= DETOUR_MUST_TAKE * dp2a, fused >= DETOUR_MUST_TAKE * unfused
+    keep_dp4a, keep_fused = dp4a >= WORKAROUND_MUST_TAKE * dp2a, fused >= WORKAROUND_MUST_TAKE * unfused
     dots, floats = dp4a if keep_dp4a else dp2a, fused if keep_fused else unfused
     return Arithmetic(
         float_mma, dots, floats, keep_dp4a, keep_fused, integer_mma >= INTEGER_MMA_MUST_REACH * dots
@@ -113,13 +113,13 @@ def _enough_repeats(seconds: Callable[[int], float]) -> int:
 
 
 def _both_builds(probe: Probe, kernel: str, operations: int) -> tuple[_Rate, _Rate]:
-    """Returns timers for the usual instruction, and for the detour around it."""
-    usual, detour = (
+    """Returns timers for the usual instruction, and for the workaround for its throttle."""
+    usual, workaround = (
         probe.repeater(each.source(PROBES.file, PROBES.kernels), kernel) for each in (STANDARD, THROTTLED)
     )
     repeats = _enough_repeats(usual)
     work = operations * repeats * probe.steps_per_repeat
-    return lambda: work / usual(repeats), lambda: work / detour(repeats)
+    return lambda: work / usual(repeats), lambda: work / workaround(repeats)
 
 
 def describe_variant(variant: Variant) -> str:

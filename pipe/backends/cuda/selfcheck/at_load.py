@@ -41,7 +41,7 @@ from pipe.program.program import Program
 MOST_SECONDS = 600
 PLAIN_FALLBACK = "its tensor cores are not used, so prompts run on the plain CUDA kernels, which is slower"
 _PACKAGE = Path(cuda.__file__).parent
-_SHUT_OUT = 75  # the child's status if it cannot open the GPU
+_CANNOT_OPEN_GPU = 75  # the child's exit status, as is the next
 _NO_MEMORY = 76
 # A pass has cuBLAS's timings, or None if something could not be timed. That is not remembered.
 _Pass = Timings | None
@@ -136,7 +136,7 @@ def examine_in_child(trial: Trial) -> _Pass:
         return report.get("passed", {})
     if is_late:
         raise DriverError(f"checking the kernels did not end within {MOST_SECONDS} s")
-    if child.returncode == _SHUT_OUT:  # the GPU admits one process, or has no room for another context
+    if child.returncode == _CANNOT_OPEN_GPU:  # it admits one process, or has no room for another context
         return examine(trial)
     if child.returncode in (_NO_MEMORY, -signal.SIGKILL):  # which says nothing about the kernels
         cause = report.get("error", "its process was killed")
@@ -205,7 +205,7 @@ def _be_the_child(report: Callable[..., None]) -> None:
     try:
         open_driver(trial.gpu.uuid).close()
     except (DriverError, MemoryError):
-        sys.exit(_SHUT_OUT)
+        sys.exit(_CANNOT_OPEN_GPU)
     try:
         report(passed=run_unless_hung("the check", lambda: examine(trial, lambda: report(passed={}))))
     except PipelineError as error:

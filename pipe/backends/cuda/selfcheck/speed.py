@@ -59,8 +59,8 @@ class Timing(NamedTuple):
         return times if self.error <= ROUNDED_ACTIVATIONS else f"is off by {self.error:.2g}"
 
 
-class _Race:
-    """A race runs one program with random weights in several variants, on the same random chunks."""
+class _VariantTimer:
+    """This runs one program with random weights in several variants, on the same random chunks."""
 
     def __init__(self, probe: Probe, program: Program, executors: Iterable[Executor]) -> None:
         self._probe, self._program, self._random = probe, program, np.random.default_rng(0)
@@ -107,13 +107,13 @@ def beside_plain(
     variants = variant, variant._replace(tensor_cores=False)
     with progress("Timing the kernels", len(timed)) as advance:
         for name, (record, capacity, rows) in timed.items():
-            with _race(driver, record, capacity, rows, variants) as race:
-                race.advance(rows)
-                error = relative_error(*(runner.outputs()[0] for runner in race.runners))
-                own, plain = race.best_seconds()
+            with _timing(driver, record, capacity, rows, variants) as timer:
+                timer.advance(rows)
+                error = relative_error(*(runner.outputs()[0] for runner in timer.runners))
+                own, plain = timer.best_seconds()
                 if own > MOST_SLOWDOWN * plain:
                     time.sleep(SECOND_TRY_SECONDS)
-                    own, plain = map(min, (own, plain), race.best_seconds())
+                    own, plain = map(min, (own, plain), timer.best_seconds())
                 yield Timing(name, own, plain, error)
             advance(1)
 
@@ -125,19 +125,19 @@ def beside_cublas(driver: Driver, program: Program, variant: Variant) -> cublas_
     steps, most = dict(cublas_choice.dense_steps(program)), max(cublas_choice.ROWS)
     with progress("Timing cuBLAS", len(steps)) as advance:
         for name, step in steps.items():
-            with _race(driver, partial(_dense, step), Capacity(1, 1, 1), most, variants) as race:
+            with _timing(driver, partial(_dense, step), Capacity(1, 1, 1), most, variants) as timer:
                 timings[name] = []
                 for rows in cublas_choice.ROWS:
-                    race.advance(rows)
-                    timings[name].append(race.best_seconds())
+                    timer.advance(rows)
+                    timings[name].append(timer.best_seconds())
             advance(1)
     return timings
 
 
 @contextmanager
-def _race(
+def _timing(
     driver: Driver, record: _Record, capacity: Capacity, most_rows: int, variants: Sequence[Variant]
-) -> Iterator[_Race]:
+) -> Iterator[_VariantTimer]:
     build = Builder(Path())  # the weights go straight to the GPU
     program = build.finish(record(build))
     capacity = Capacity(
@@ -161,7 +161,7 @@ def _race(
             held.enter_context(closing(Executor(driver, program, capacity, weights, each)))
             for each in variants
         )
-        yield _Race(probe, program, executors)
+        yield _VariantTimer(probe, program, executors)
 
 
 def _matrix(name: str, kind: QuantType, *shape: int) -> ops.Projection:

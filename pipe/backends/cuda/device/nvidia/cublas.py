@@ -47,7 +47,7 @@ def load_cublas() -> ctypes.CDLL:
     return library
 
 
-class Multiplier:
+class CublasHandle:
     """This is a cuBLAS handle for one stream of the current context, since each handle has one workspace."""
 
     def __init__(self, stream: int) -> None:

@@ -32,7 +32,7 @@ from pipe.backends.cuda.device.driver import (
 )
 from pipe.backends.cuda.device.nvidia.calls import SUCCESS, call, failure, keep_context, set_context
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
-from pipe.backends.cuda.device.nvidia.cublas import Multiplier, load_cublas
+from pipe.backends.cuda.device.nvidia.cublas import CublasHandle, load_cublas
 from pipe.backends.cuda.device.nvidia.registration import Registration, register, release
 from pipe.backends.watchdog import unwatched
 from pipe.native.loader import load_kernels
@@ -56,7 +56,7 @@ class NvidiaDriver:
         self._pins: dict[int, Registration] = {}
         self._pin_starts: list[int] = []  # in order, since an expert cache is pinned in hundreds of pieces
         self._streams: list[Stream] = []
-        self._multipliers: dict[Stream, Multiplier] = {}
+        self._cublas_handles: dict[Stream, CublasHandle] = {}
         self._made: list[tuple[Callable[..., Any], Any]] = []  # each with what destroys it
         self._capturing = False
         # A launch copies its arguments at once, so one set of slots serves all.
@@ -185,13 +185,13 @@ class NvidiaDriver:
 
     def matmul(self, stream: Stream, out: Buffer, x: Buffer, weights: Buffer, shape: Extent) -> None:
         with self._lock:
-            if stream not in self._multipliers:
+            if stream not in self._cublas_handles:
                 with unwatched():  # a cold disk takes its time
                     load_cublas()
                 set_context(self._context)
-                self._multipliers[stream] = Multiplier(stream)
+                self._cublas_handles[stream] = CublasHandle(stream)
             keep_context(self._context)
-            self._multipliers[stream].multiply(*matmul_operands(out, x, weights, shape), shape)
+            self._cublas_handles[stream].multiply(*matmul_operands(out, x, weights, shape), shape)
 
     def capture(self, stream: Stream, enqueue: Callable[[], None]) -> Graph:
         with self._lock:
@@ -223,8 +223,8 @@ class NvidiaDriver:
                 set_context(self._context)
             while self._streams:
                 cu.cuStreamSynchronize(self._streams.pop())
-            while self._multipliers:
-                self._multipliers.popitem()[1].close()
+            while self._cublas_handles:
+                self._cublas_handles.popitem()[1].close()
             while self._made:
                 destroy, handle = self._made.pop()
                 destroy(handle)

@@ -142,7 +142,7 @@ def matmuls(setup: GpuSetup) -> Figures:
         if "pipe" in timer.paths:
             timer.paths["expanded"] = timer.paths["pipe"]._replace(cublas_rows=MATMUL_ROWS)
         for height, width in shapes:
-            yardsticks = {rows: cublas(height, width, rows) for rows in row_counts}
+            baselines = {rows: cublas(height, width, rows) for rows in row_counts}
             for kind in setup.size(_KINDS, _KINDS[:1]):
                 matrices = [timer.matrix(kind, height, width) for _ in copies(kind, height * width)]
                 # Each has its own input, or they would share a launch.
@@ -152,7 +152,7 @@ def matmuls(setup: GpuSetup) -> Figures:
                 ]
                 for rows in row_counts:
                     times = timer.times(body, dict.fromkeys(op.x for op in body), rows)
-                    found[f"{kind} {height}x{width}, {rows} rows"] = times | {"cublas": yardsticks[rows]}
+                    found[f"{kind} {height}x{width}, {rows} rows"] = times | {"cublas": baselines[rows]}
                     yield {"us": found}
                 timer.free_weights()
 
