@@ -82,8 +82,8 @@ class _CountingDriver(NullDriver):
         for token in range(_MADE_UP_TOKENS):
             if token % _TOKENS_OF_A_SUBJECT == 0:
                 favour = random.normal(0, 1.5, (layers, op.count))
-            merits = favour + random.gumbel(size=favour.shape)
-            chosen = merits >= np.sort(merits)[:, -op.used, None]
+            choice_scores = favour + random.gumbel(size=favour.shape)
+            chosen = choice_scores >= np.sort(choice_scores)[:, -op.used, None]
             totals.append(rows * chosen.astype(np.int32))
         self._uses = cycle(totals)
 

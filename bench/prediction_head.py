@@ -8,7 +8,7 @@ import argparse
 import json
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from unittest import mock
 
 from bench.support.models.ling_shaped import ling_tiny
 from bench.support.models.qwen35_shaped import qwen35_dense
-from bench.support.models.random_files import create
+from bench.support.models.random_files import Shape, create
 from bench.support.report import median_and_range, note, print_table
 from launch.frontend.startup import run_plan
 from pipe.engine.coordinator import Coordinator
@@ -32,7 +32,7 @@ from pipe.settings import AUTO_ON_OFF, Settings
 from pipe.settings.sampling import SamplingParams
 from pipe.worker.sampler import Logits, sample_draft
 
-SHAPES = {"ling": partial(ling_tiny, mtp=True), "qwen35": qwen35_dense}
+SHAPES: dict[str, Callable[[], Shape]] = {"ling": partial(ling_tiny, mtp=True), "qwen35": qwen35_dense}
 PROMPT_TOKENS, WARM_UP_TOKENS = 64, 16
 
 

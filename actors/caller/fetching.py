@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import Thread
 
 from actors.protocol import Fetched, FetchRequest, Supervision, differing_copy
-from actors.worker.scout import fetch
+from actors.worker.node_survey import fetch
 from pipe.formats.io.direct import FileStamp
 from pipe.formats.locate import open_model
 from pipe.formats.sources import HUB_SCHEME

@@ -15,7 +15,7 @@ from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
 from actors.protocol import ClusterSurvey, Fetched, FetchRequest, SurveyRequest, differing_copy
 from actors.supervisor.actor_group import ActorGroup, Member
-from actors.worker import actor, scout
+from actors.worker import actor, node_survey
 from pipe.errors import InputError
 from pipe.planning.hardware.host import Host
 from pipe.transport.network import Network
@@ -30,16 +30,16 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
     left_out = {node.name: request.banned[node.id] for node in nodes if node.id in request.banned}
     nodes = [node for node in nodes if node.id not in request.banned]
-    # Before the scouts start: Ray may fail either of two runtime environments that unpack one wheel at once.
+    # Before the actors start: Ray may fail either of two runtime environments that unpack one wheel at once.
     with_gpus = [node for node in nodes if request.gpus and node.id not in request.in_use]
     gpus = {node.id: reservation.free_gpus(node, int(free[node.id]["GPU"])) for node in with_gpus}
-    members = [_scout(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
+    members = [_add_actor(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
     earlier, secret = {host.node: host for host in request.earlier}, Network().secret
     for node, member in zip(nodes, members, strict=True):
         model = request.model and (request.own_model if node.is_home else request.model)
         peers = (node.address, secret) if len(nodes) > 1 else None
         stamps = request.stamps.get(node.name, ())
-        group.load(member, scout.survey_node, model, stamps, gpus.get(node.id, {}), peers)
+        group.load(member, node_survey.survey_node, model, stamps, gpus.get(node.id, {}), peers)
     group.until(lambda: all(member.result or member.failure for member in members))
     found = _with_the_same_model(members, request)
     for member in set(members) - found.keys():
@@ -54,9 +54,9 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
 
 
 def fetch(requests: Mapping[Node, FetchRequest], group: ActorGroup) -> list[Fetched]:
-    members = [_scout(group, "the download", node, optional=False) for node in requests]
+    members = [_add_actor(group, "the download", node, optional=False) for node in requests]
     for member, request in zip(members, requests.values(), strict=True):
-        group.load(member, scout.fetch_here, request)
+        group.load(member, node_survey.fetch_here, request)
     group.until(lambda: all(member.result for member in members))
     return [member.result for member in members]
 
@@ -80,11 +80,13 @@ def inventory(nodes: Sequence[Node], free: dict[str, Counter[str]], hosts: dict[
     return "\n".join(lines)
 
 
-def _scout(group: ActorGroup, task: str, node: Node, optional: bool) -> Member:
-    return group.add(actor.ScoutActor, f"{task} on node {node}", node, node.affinity, None, optional)
+def _add_actor(group: ActorGroup, task: str, node: Node, optional: bool) -> Member:
+    return group.add(actor.SurveyActor, f"{task} on node {node}", node, node.affinity, None, optional)
 
 
-def _with_the_same_model(members: Sequence[Member], request: SurveyRequest) -> dict[Member, scout.Findings]:
+def _with_the_same_model(
+    members: Sequence[Member], request: SurveyRequest
+) -> dict[Member, node_survey.Findings]:
     home, found = members[0], {}
     if (digest := home.result.host.files.digest) != (request.digest or digest):
         raise InputError(f"{request.own_model} was changed while in use; restart pipe")
@@ -97,7 +99,10 @@ def _with_the_same_model(members: Sequence[Member], request: SurveyRequest) -> d
 
 
 def _measure_links(
-    group: ActorGroup, found: Mapping[Member, scout.Findings], earlier: Mapping[str, Host], secret: bytes
+    group: ActorGroup,
+    found: Mapping[Member, node_survey.Findings],
+    earlier: Mapping[str, Host],
+    secret: bytes,
 ) -> dict[Member, dict[str, LinkSpeed]]:
     """Returns each node's links to those before it. One node measures at a time, and no link twice."""
     links, members = {}, list(found)
@@ -105,7 +110,7 @@ def _measure_links(
         known = dict(earlier[member.node.id].links) if member.node.id in earlier else {}
         peers = members[: number if number < _FULLY_MEASURED_NODES else 1]
         if addresses := {peer.node.id: found[peer].address for peer in peers if peer.node.id not in known}:
-            group.load(member, scout.measure_links, addresses, secret)
+            group.load(member, node_survey.measure_links, addresses, secret)
             known |= _result(group, member) or {}
         if not member.failure:
             links[member] = known

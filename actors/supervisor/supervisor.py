@@ -150,19 +150,19 @@ class Supervisor:
         self._installation = installation() if config.address else ""
         self._closed, self._busy = threading.Event(), threading.Lock()
         self._reservation = Reservation(self._keep_watch)
-        self._group, self._is_scouting = self._new_group(), False
+        self._group, self._is_surveying = self._new_group(), False
 
     def survey(self, request: SurveyRequest) -> ClusterSurvey:
-        with self._scouts() as scouts:
-            return survey(request, scouts, self._reservation)
+        with self._survey_actors() as surveying:
+            return survey(request, surveying, self._reservation)
 
     def nodes(self, names: Collection[str] | None, trusted: Collection[str]) -> frozenset[str]:
         with self._working():
             return answering_nodes(names, trusted)
 
     def fetch(self, plan: Plan, requests: Sequence[FetchRequest]) -> list[Fetched]:
-        with self._scouts() as scouts:
-            return fetch(dict(zip(_nodes_of(plan)[1:], requests, strict=True)), scouts)
+        with self._survey_actors() as surveying:
+            return fetch(dict(zip(_nodes_of(plan)[1:], requests, strict=True)), surveying)
 
     def load(self, plan: Plan, network: Network) -> Loaded:
         with self._working():
@@ -206,26 +206,26 @@ class Supervisor:
         return ActorGroup(self._config, self._installation, self._show, self._closed)
 
     @contextmanager
-    def _scouts(self) -> Iterator[ActorGroup]:
+    def _survey_actors(self) -> Iterator[ActorGroup]:
         with self._working():
-            scouts = self._new_group()
-            scouts.meanwhile, self._is_scouting = self._keep_watch, True
+            surveying = self._new_group()
+            surveying.meanwhile, self._is_surveying = self._keep_watch, True
             try:
-                yield scouts
+                yield surveying
             except PipelineError as error:
-                if self._group.members and any(error is member.failure for member in scouts.members):
+                if self._group.members and any(error is member.failure for member in surveying.members):
                     raise InputError(str(error)) from None  # no reason to restart the workers
                 raise
             finally:
-                self._is_scouting = False
-                scouts.dismiss(wait=False)
+                self._is_surveying = False
+                surveying.dismiss(wait=False)
 
     def _keep_watch(self) -> None:
         """Gives a sign of life during other work, and raises the failure of any worker that serves."""
         if self._closed.is_set():
             raise PipelineError("the pipeline was closed")
         self._show("")
-        if self._is_scouting and self._group.members:
+        if self._is_surveying and self._group.members:
             self._actors.watch(0)
 
     @contextmanager

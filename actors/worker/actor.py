@@ -68,5 +68,5 @@ class CacheActor(Worker):
     """This actor owns a host's expert cache."""
 
 
-class ScoutActor(Worker):
+class SurveyActor(Worker):
     """This actor surveys a node before planning."""

@@ -1,1 +1,1 @@
-"""The C++ extension: CPU kernels, their thread pool, and the executor of segments."""
+"""The C++ extension holds the CPU kernels, their thread pool, and the executor of segments."""

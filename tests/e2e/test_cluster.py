@@ -118,7 +118,7 @@ def attempts(cluster, *cases, **environment):
 
 
 def actors(cluster):
-    kinds = ("Stage", "Pool", "Cache", "Scout")
+    kinds = ("Stage", "Pool", "Cache", "Survey")
     return [each for node in cluster.nodes for kind in kinds for each in node.processes(f"ray::{kind}Actor")]
 
 

@@ -18,7 +18,7 @@ class SteeredHead:
 
     def __init__(self, monkeypatch, rows=3):
         self.chains, self._text, self._wrong, self._latest = [], [], (), None
-        self._sample = mtp.sample_draft
+        self._sample, self.confidence = mtp.sample_draft, lambda position: 1.0
         monkeypatch.setattr(mtp, "sample_draft", self._draft)
         monkeypatch.setattr(
             speculator, "best_stride", lambda chance, costs, room: Stride(rows, min(room.chunks, 2))
@@ -28,7 +28,7 @@ class SteeredHead:
     def ask(self, coordinator, prompt, max_tokens, wrong=range(0, 999, 5), **request):
         """The answers without drafts and with them. The first neither uses nor leaves a prefix."""
         request = {"prompt": prompt, "max_tokens": max_tokens, "logprobs": 2, "sampling": SAMPLED} | request
-        plain = answer(coordinator, **request, speculate=False, cache_prompt=False)
+        plain = answer(coordinator, **request | {"speculate": False, "cache_prompt": False})
         self._text, self._wrong, self.chains = prompt + [token[0] for token in plain], wrong, []
         return plain, answer(coordinator, **request)
 
@@ -55,4 +55,4 @@ class SteeredHead:
         if (position := self._latest.position) < len(self._text):
             draft = self._text[position]
             draft = abs(draft - 1) if position in self._wrong else draft
-        return self._latest, draft, 1.0
+        return self._latest, draft, self.confidence(position)

@@ -150,7 +150,7 @@ class Lowering:
             native.route_by_softmax(out, logits, self._vector(rule.expert_scales), *settings)
         else:
             by_softplus = isinstance(rule, ops.RootSoftplusRouting)
-            native.route_by_odds(out, logits, chosen, self._vector(rule.bias), by_softplus, *settings)
+            native.route_by_affinity(out, logits, chosen, self._vector(rule.bias), by_softplus, *settings)
 
     def _mlp(self, mlp: ops.Mlp) -> Any:
         matrices = (self._matrix(**vars(part)) for part in (mlp.gate, mlp.up, mlp.down))

@@ -163,12 +163,16 @@ def _write_streams(op: ops.WriteStreams, frame: TorchFrame) -> Tensor:
     return (mix.mT @ streams + weights[:, count : 2 * count, None] * y).flatten(1)
 
 
-def _choose(merits: Tensor, used: int, rule: ops.Routing, best_of_group: int) -> Tensor:
-    merits = merits.unflatten(1, (rule.groups, -1))
+def _choose(choice_scores: Tensor, used: int, rule: ops.Routing, best_of_group: int) -> Tensor:
+    choice_scores = choice_scores.unflatten(1, (rule.groups, -1))
     if rule.groups > 1:
-        ranking = merits.topk(best_of_group).values.sum(-1).argsort(dim=1, descending=True, stable=True)
-        merits = merits.masked_fill((ranking.argsort(dim=1) >= rule.groups_used)[..., None], -torch.inf)
-    return merits.flatten(1).argsort(dim=1, descending=True, stable=True)[:, :used]
+        ranking = (
+            choice_scores.topk(best_of_group).values.sum(-1).argsort(dim=1, descending=True, stable=True)
+        )
+        choice_scores = choice_scores.masked_fill(
+            (ranking.argsort(dim=1) >= rule.groups_used)[..., None], -torch.inf
+        )
+    return choice_scores.flatten(1).argsort(dim=1, descending=True, stable=True)[:, :used]
 
 
 def _route_by_softmax(logits: Tensor, used: int, rule: ops.SoftmaxRouting, weights: Weights) -> Tensor:
@@ -181,10 +185,10 @@ def _route_by_softmax(logits: Tensor, used: int, rule: ops.SoftmaxRouting, weigh
 
 def _route_by_sigmoid(op: ops.Route, rule: ops.SigmoidRouting, frame: TorchFrame) -> Tensor:
     logits, by_softplus = frame[op.logits], isinstance(rule, ops.RootSoftplusRouting)
-    odds = torch.nn.functional.softplus(logits).sqrt() if by_softplus else logits.sigmoid()
-    merits = odds + frame.weights.vector(rule.bias) if rule.bias else logits
-    experts = frame[op.chosen].long() if op.chosen else _choose(merits, op.used, rule, best_of_group=2)
-    shares = odds.gather(1, experts)
+    affinity = torch.nn.functional.softplus(logits).sqrt() if by_softplus else logits.sigmoid()
+    choice_scores = affinity + frame.weights.vector(rule.bias) if rule.bias else logits
+    experts = frame[op.chosen].long() if op.chosen else _choose(choice_scores, op.used, rule, best_of_group=2)
+    shares = affinity.gather(1, experts)
     if rule.normalize:
         shares = shares / shares.sum(1, keepdim=True).clamp(min=2**-14)
     return torch.cat([experts.float(), shares * rule.scale], dim=1)

@@ -85,7 +85,7 @@ def read_expert_width(header: ModelHeader) -> int:
 
 
 class Router:
-    """A router chooses experts as DeepSeek does: within the best groups, by softmax or by biased odds."""
+    """A router chooses experts as DeepSeek does: within the best groups, by softmax or biased affinity."""
 
     def __init__(self, header: ModelHeader, moe_layer: MoeLayer, default_gating: int) -> None:
         self.count = count = moe_layer.count

@@ -177,7 +177,7 @@ DEFINE_MODULE(PIPE_MODULE, module) {
         .def("convolve", appends(convolve))
         .def("delta_rule", appends(delta_rule))
         .def("compress", appends(compress))
-        .def("route_by_odds", appends(route_by_odds))
+        .def("route_by_affinity", appends(route_by_affinity))
         .def("fetch", appends(fetch))
         .def("prefetch", appends(prefetch_experts))
         .def("angles", appends(angles))

@@ -8,28 +8,28 @@ constexpr int kMostExperts = 4096;
 
 // The numbers of the `wanted` largest, best first; of equals, the lower. Even NaNs leave distinct, valid
 // ones.
-void choose(const float* merits, int count, int wanted, int* chosen) {
+void choose(const float* choice_scores, int count, int wanted, int* chosen) {
     for (int candidate = 0; candidate < count; ++candidate) {
         int rank = std::min(candidate, wanted);
-        for (; rank > 0 && merits[candidate] > merits[chosen[rank - 1]]; --rank) {
+        for (; rank > 0 && choice_scores[candidate] > choice_scores[chosen[rank - 1]]; --rank) {
             if (rank < wanted) chosen[rank] = chosen[rank - 1];
         }
         if (rank < wanted) chosen[rank] = candidate;
     }
 }
 
-void rule_out_weak_groups(float* merits, int experts, int groups, int groups_used, int best_of_group) {
+void rule_out_weak_groups(float* choice_scores, int experts, int groups, int groups_used, int best_of_group) {
     const int size = experts / groups;
     float strengths[kMostExperts];
     int ranking[kMostExperts];
     for (int group = 0; group < groups; ++group) {
-        const float* own = merits + group * size;
+        const float* own = choice_scores + group * size;
         choose(own, size, best_of_group, ranking);
         strengths[group] = own[ranking[0]] + (best_of_group > 1 ? own[ranking[1]] : 0);
     }
     choose(strengths, groups, groups, ranking);
     for (int rank = groups_used; rank < groups; ++rank)
-        std::fill_n(merits + ranking[rank] * size, size, -INFINITY);
+        std::fill_n(choice_scores + ranking[rank] * size, size, -INFINITY);
 }
 
 // `weigh` fills in a row's experts and their shares.
@@ -55,39 +55,43 @@ void for_each_route(const Context& context, Value out, Value logits, const Weigh
 void route_by_softmax(Context context, Value out, Value logits, std::optional<Vector> expert_scales,
                       int groups, int groups_used, bool normalize, float scale) {
     for_each_route(context, out, logits, [&](int, const float* scores, int used, int* chosen, float* shares) {
-        float merits[kMostExperts];
-        std::copy_n(scores, logits.width, merits);
-        if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 1);
-        choose(merits, logits.width, used, chosen);
-        const auto odds = [&](int expert) { return std::exp(scores[expert] - scores[chosen[0]]); };
+        float choice_scores[kMostExperts];
+        std::copy_n(scores, logits.width, choice_scores);
+        if (groups > 1) rule_out_weak_groups(choice_scores, logits.width, groups, groups_used, 1);
+        choose(choice_scores, logits.width, used, chosen);
+        const auto affinity = [&](int expert) { return std::exp(scores[expert] - scores[chosen[0]]); };
         float total = 0;
-        for (int i = 0; i < (normalize ? used : logits.width); ++i) total += odds(normalize ? chosen[i] : i);
+        for (int i = 0; i < (normalize ? used : logits.width); ++i)
+            total += affinity(normalize ? chosen[i] : i);
         for (int rank = 0; rank < used; ++rank) {
             const int expert = chosen[rank];
-            shares[rank] = odds(expert) / total * (expert_scales ? expert_scales->data[expert] : 1) * scale;
+            shares[rank] =
+                affinity(expert) / total * (expert_scales ? expert_scales->data[expert] : 1) * scale;
         }
     });
 }
 
-void route_by_odds(Context context, Value out, Value logits, std::optional<Value> given,
-                   std::optional<Vector> bias, bool by_softplus, int groups, int groups_used, bool normalize,
-                   float scale) {
+void route_by_affinity(Context context, Value out, Value logits, std::optional<Value> given,
+                       std::optional<Vector> bias, bool by_softplus, int groups, int groups_used,
+                       bool normalize, float scale) {
     for_each_route(
         context, out, logits, [&](int row, const float* scores, int used, int* chosen, float* shares) {
-            float odds[kMostExperts], merits[kMostExperts];
-            for (int i = 0; by_softplus && i < logits.width; ++i) odds[i] = std::sqrt(softplus(scores[i]));
+            float affinity[kMostExperts], choice_scores[kMostExperts];
+            for (int i = 0; by_softplus && i < logits.width; ++i)
+                affinity[i] = std::sqrt(softplus(scores[i]));
             for (int i = 0, left = logits.width; !by_softplus && left > 0; i += kLanes, left -= kLanes)
-                store(odds + i, sigmoid(load_some(scores + i, left)));
+                store(affinity + i, sigmoid(load_some(scores + i, left)));
             if (given) {  // the loader has checked them, so the bounds only guard memory
                 for (int rank = 0; rank < used; ++rank)
                     chosen[rank] = std::clamp(int(context.row(*given, row)[rank]), 0, logits.width - 1);
             } else {
-                for (int i = 0; i < logits.width; ++i) merits[i] = bias ? odds[i] + bias->data[i] : scores[i];
-                if (groups > 1) rule_out_weak_groups(merits, logits.width, groups, groups_used, 2);
-                choose(merits, logits.width, used, chosen);
+                for (int i = 0; i < logits.width; ++i)
+                    choice_scores[i] = bias ? affinity[i] + bias->data[i] : scores[i];
+                if (groups > 1) rule_out_weak_groups(choice_scores, logits.width, groups, groups_used, 2);
+                choose(choice_scores, logits.width, used, chosen);
             }
             float total = 0;
-            for (int rank = 0; rank < used; ++rank) total += shares[rank] = odds[chosen[rank]];
+            for (int rank = 0; rank < used; ++rank) total += shares[rank] = affinity[chosen[rank]];
             const float factor = normalize ? scale / std::max(total, 0x1p-14f) : scale;
             for (int rank = 0; rank < used; ++rank) shares[rank] *= factor;
         });

@@ -35,8 +35,8 @@ PageTable::PageTable(uint8_t* arena, size_t arena_bytes, size_t table_bytes, std
     }
     layer_states_ = reinterpret_cast<LayerState*>(pages + page_count);
     peeks_ = reinterpret_cast<int*>(layer_states_ + layers_.size());
-    tenants_ = peeks_ + classes_.size();
-    if (reinterpret_cast<uint8_t*>(tenants_ + slot_count) > arena + table_bytes || end > arena_bytes)
+    slot_pages_ = peeks_ + classes_.size();
+    if (reinterpret_cast<uint8_t*>(slot_pages_ + slot_count) > arena + table_bytes || end > arena_bytes)
         throw std::length_error("the planned expert cache is too small");
 }
 
@@ -91,8 +91,8 @@ std::optional<int> PageTable::cheapest_slot(int layer, Evict evict) const {
     std::optional<int> cheapest;
     std::pair<Rank, float> lowest;
     for (int slot = size_class.first_slot; slot < size_class.first_slot + size_class.slots; ++slot) {
-        if (!tenants_[slot]) return slot;
-        const Page& page = pages[tenants_[slot] - 1];
+        if (!slot_pages_[slot]) return slot;
+        const Page& page = pages[slot_pages_[slot] - 1];
         if (evict == Evict::kNothing || page.state != Page::kReady || page.holders || page.permanent)
             continue;
         if (page.expected && evict != Evict::kAny) continue;
@@ -109,13 +109,13 @@ bool PageTable::start_load(int layer, Page& page, Evict evict) {
 }
 
 void PageTable::load_into(int slot, Page& page) {
-    if (tenants_[slot]) {
-        Page& evicted = pages[tenants_[slot] - 1];
+    if (slot_pages_[slot]) {
+        Page& evicted = pages[slot_pages_[slot] - 1];
         vacate(evicted);
         set_displaced(evicted, !evicted.in_vram && size_class(page.layer).holds_offloaded);
     }
     set_displaced(page, false);
-    tenants_[slot] = 1 + (&page - pages);
+    slot_pages_[slot] = 1 + (&page - pages);
     page.slot = slot;
     page.state = Page::kLoading;
     page.parts_started = page.parts_done = page.damaged = page.refilled = 0;
@@ -139,7 +139,7 @@ bool PageTable::start_refill() {
             if (!slot || !is_spare(*slot)) break;
             // Where experts are paged, a miss would soon take the slot, and spare the coldest page its
             // eviction.
-            if (classes_[number].holds_offloaded || outbids_a_tenant(*page, classes_[number])) {
+            if (classes_[number].holds_offloaded || would_evict(*page, classes_[number])) {
                 load_into(*slot, *page);
                 return page->refilled = true;
             }
@@ -150,15 +150,15 @@ bool PageTable::start_refill() {
 }
 
 bool PageTable::is_spare(int slot) const {
-    return !tenants_[slot] || (pages[tenants_[slot] - 1].in_vram && !pages[tenants_[slot] - 1].may_ask);
+    return !slot_pages_[slot] ||
+           (pages[slot_pages_[slot] - 1].in_vram && !pages[slot_pages_[slot] - 1].may_ask);
 }
 
-bool PageTable::outbids_a_tenant(const Page& page, const SizeClass& size_class) const {
-    return std::ranges::any_of(std::span(tenants_ + size_class.first_slot, size_class.slots),
-                               [&](int tenant) {
-                                   return tenant && !pages[tenant - 1].in_vram &&
-                                          chance_of_use(pages[tenant - 1]) < chance_of_use(page);
-                               });
+bool PageTable::would_evict(const Page& page, const SizeClass& size_class) const {
+    return std::ranges::any_of(
+        std::span(slot_pages_ + size_class.first_slot, size_class.slots), [&](int held) {
+            return held && !pages[held - 1].in_vram && chance_of_use(pages[held - 1]) < chance_of_use(page);
+        });
 }
 
 Page* PageTable::warmest_displaced(int size_class) const {
@@ -187,7 +187,7 @@ void PageTable::release(Page& page) {
 }
 
 void PageTable::vacate(Page& page) {
-    tenants_[page.slot] = 0;
+    slot_pages_[page.slot] = 0;
     page.state = Page::kAbsent;
     page.early = page.permanent = false;
 }

@@ -145,16 +145,16 @@ class PageTable {
   private:
     std::optional<int> cheapest_slot(int layer, Evict evict) const;
     bool is_spare(int slot) const;
-    bool outbids_a_tenant(const Page& page, const SizeClass& size_class) const;
+    bool would_evict(const Page& page, const SizeClass& size_class) const;
     Page* warmest_displaced(int size_class) const;
     void load_into(int slot, Page& page);
     void vacate(Page& page);
 
     uint8_t* arena_;
     LayerState* layer_states_;
-    int* peeks_;     // under way, for each size class
-    int cycle_ = 0;  // the layers up to the last paged one
-    int* tenants_;   // for each slot, 1 + the number of its page, or 0
+    int* peeks_;       // under way, for each size class
+    int cycle_ = 0;    // the layers up to the last paged one
+    int* slot_pages_;  // for each slot, 1 + the number of its page, or 0
     std::vector<PagedLayer> layers_;
     std::vector<SizeClass> classes_;
 };

@@ -37,12 +37,12 @@ def plan_speculation(
     rows = min(settings.draft_max + 1 if settings.draft_max else max(_USUAL_ROWS, least + 1), chunk)
     if least > rows:
         raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")
-    asked_rows = rows > _USUAL_ROLLBACK and bool(settings.draft_max or least >= _USUAL_ROLLBACK)
+    rollback_rows = min(max(_USUAL_ROLLBACK, (settings.draft_max or least) + 1), _MOST_ROLLBACK)
     threads = settings.draft_threads or max(machine.cores(0) // 4, 1)
     return SpeculationPlan(
         rows,
         least,
-        rollback_rows=min(rows if asked_rows else _USUAL_ROLLBACK, _MOST_ROLLBACK) if is_recurrent else 0,
+        rollback_rows=rollback_rows if is_recurrent else 0,
         draft=catalog.draft.plan(context, threads) if catalog.draft else None,
     )
 

@@ -12,6 +12,7 @@ from functools import reduce
 from itertools import takewhile
 from typing import Any
 
+from pipe.errors import InputError
 from pipe.text.parsing.answer_formats import ReasoningFormat, ToolFormat
 from pipe.text.parsing.tools import Json, fill, write_calls
 
@@ -190,7 +191,10 @@ def with_alternating_roles(messages: Sequence[Json]) -> list[Json]:
 
 
 def _joined(first: Json, second: Json) -> Json:
-    return first | {"content": "\n\n".join(str(each.get("content") or "") for each in (first, second))}
+    contents = [each.get("content") or "" for each in (first, second)]
+    if not all(isinstance(each, str) for each in contents):
+        raise InputError("this template needs two messages joined, so their content must be text")
+    return first | {"content": "\n\n".join(contents)}
 
 
 def _rounds(messages: Sequence[Json]) -> Iterator[tuple[Json, list[Json]]]:

@@ -11,6 +11,7 @@ import pytest
 from actors.caller import replanning
 from actors.caller.runtime import run_on_ray
 from launch.output.paging_report import reporting
+from pipe.engine.speculation.mtp import MtpProposer
 from pipe.errors import PipelineError
 from pipe.formats.gguf.reader import open_gguf
 from pipe.planning.hardware.host import probe_files, probe_host
@@ -18,6 +19,7 @@ from pipe.planning.planner import make_plan
 from pipe.protocol.request import Request
 from pipe.settings import Settings
 from pipe.settings.sampling import SamplingParams
+from tests.support.models.bailing import random_bailing, write_bailing
 from tests.support.models.tiny import write_tiny
 from tests.support.pipelines import PROMPT, answer, start
 from tests.support.process_tree import DEADLINE_SECONDS, wait_for
@@ -61,6 +63,24 @@ def answer_with(coordinator, at_fifth_token=lambda: None, after_submitting=lambd
         if event.finish:
             return [token[:4] for token in tokens]
     raise event
+
+
+def test_an_mtp_head_drafts_on_ray_and_after_a_recovery(tree, tmp_path, monkeypatch):
+    monkeypatch.setattr(MtpProposer, "order", lambda *_: 2)
+    model = write_bailing(tmp_path / "mtp.gguf", random_bailing(num_mtp_layers=1))
+    with start(model, 1, speculation="off") as coordinator:
+        plain = answer(coordinator, **REQUEST)
+    with run_on_ray(make_plan(model, Settings(devices="cpu,cpu", mtp="on", context=256))) as coordinator:
+        chains, receive = [], coordinator._dispatcher._receive_chains
+
+        def noted(batch, own):
+            chains.extend(each.position for each in own if each.tokens)
+            receive(batch, own)
+
+        coordinator._dispatcher._receive_chains = noted
+        assert answer_with(coordinator, at_fifth_token=tree.named("ray::StageActor")[-1].kill) == plain
+        assert coordinator.stats().breaks == 1
+    assert min(chains) == len(PROMPT) + 1 and max(chains) > len(PROMPT) + 6
 
 
 def test_a_replay_takes_its_prompt_from_the_cache_folder(moe, expected, tree, tmp_path):

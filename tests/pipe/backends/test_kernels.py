@@ -20,6 +20,7 @@ from pipe.settings import KV_TYPES
 from tests.support.models.gguf_packages import dequantize
 from tests.support.models.random_weights import random_tensor, write_gguf
 from tests.support.op_inputs import assert_close, normal, random_scales, rounded_to_int8
+from tests.support.rollbacks import ROLLBACK_ROWS, recurrent_ops, with_and_without_rollbacks
 
 QUANTIZED = [kind for kind in RUNNABLE if quant_type(kind).block_size > 1]
 WIDTHS = {1: [3, 77, 531], 32: [32, 96, 800], 64: [64, 192, 640], 256: [256, 768]}  # by the size of a block
@@ -355,6 +356,22 @@ def test_recurrent_ops_keep_each_sequences_state(build, rng, heads, dim, taps):
         chunks = [Chunk([0] * count, start, {"recurrent": [slot]}) for count, start, slot in batch]
         rows = sum(count for count, _, _ in batch)
         assert_close(*run(backends, *(normal(rng, rows, each) for each in widths), chunks=chunks), 1e-4)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_recurrent_state_rolls_back_to_any_tentative_row(build, rng, by_channel):
+    tensors, widths, body = recurrent_ops(rng, by_channel, dim=70)
+    cpu, reference = build(tensors, widths, body, replace(CAPACITY, rollback_rows=ROLLBACK_ROWS))
+    own = with_and_without_rollbacks(lambda *batch: forward(cpu, *batch)[0], rng, widths)
+    np.testing.assert_array_equal(*own)
+    assert_close(*with_and_without_rollbacks(lambda *batch: forward(reference, *batch)[0], rng, widths), 1e-5)
+    for backend in (cpu, reference):
+        with pytest.raises(IndexError, match="cannot roll back"):
+            forward(
+                backend,
+                [Chunk([0], 60, {"recurrent": [0]}, (), 6)],
+                [normal(rng, 1, each) for each in widths],
+            )
 
 
 def attention_backends(build, heads, kv_heads, head_dim, latent_dim=0, *, window=None, types=("f16", "f16")):

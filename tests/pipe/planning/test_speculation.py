@@ -77,10 +77,17 @@ def test_on_a_gpu_a_given_micro_batch_size_keeps_drafts_from_changing_the_roundi
         assert plan(moe, *placement, "-ub", 64, "--speculation", "on", on=on).speculation
 
 
-def test_recurrent_state_gets_spare_blocks_that_a_saved_plan_counts_once(shaped, tmp_path):
+def test_recurrent_state_can_roll_back_under_a_saved_plan_too(shaped, tmp_path):
     ling, path = shaped("ling"), tmp_path / "plan.json"
     made = plan(ling)
-    assert made.capacity.snapshots - made.snapshots == 2
+    assert made.capacity.rollback_rows == 8
+    for flags, rows in (
+        ("--draft-max 2", 8),
+        ("--draft-max 20", 21),
+        ("--draft-max 63", 31),
+        ("--draft-max 0", 0),
+    ):
+        assert plan(ling, *flags.split()).capacity.rollback_rows == rows
     save_plan(path, made, ling)
     assert plan(ling, "--plan", path).capacity == made.capacity
     assert plan(ling, "--plan", path, "-ub", 64).speculation

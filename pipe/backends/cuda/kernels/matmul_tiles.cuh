@@ -137,7 +137,7 @@ struct HalfStep : Step {
 
 // Integer sums start from the bits of this float, and so end as the bits of that float plus the sum. That
 // spares a conversion, which is slower than the tensor cores.
-constexpr float kLifted = 0x1.8p23f;
+constexpr float kMagicBias = 0x1.8p23f;
 
 // A group is the one or two runs that share a scale. Each group's integer sums are scaled at once.
 template <typename Type>
@@ -184,7 +184,7 @@ struct IntegerStep : Step {
             const auto offsets = factors[kHasOffsets][warp()][group][lane() / 4];
             const auto add = [&](float& sum, int lifted, int own, float2 token) {
                 const float scale = scales.values[own];
-                sum += token.x * fmaf(__int_as_float(lifted), scale, -kLifted * scale);
+                sum += token.x * fmaf(__int_as_float(lifted), scale, -kMagicBias * scale);
                 if (kHasOffsets) sum -= offsets.values[own] * token.y;
             };
             UNROLL
@@ -210,7 +210,7 @@ struct IntegerStep : Step {
         UNROLL
         for (int own = 0; own < kOwnRows; ++own) {
             own_weights(own, run) = kZero ? minus<kZero>(own_runs[own].codes) : own_runs[own].codes;
-            // Without its last two bits, a scale times kLifted is exact.
+            // Without its last two bits, a scale times kMagicBias is exact.
             scales.values[own] = __uint_as_float(__float_as_uint(own_runs[own].scale) & ~3u);
             offsets.values[own] = own_runs[own].offset;
         }
@@ -220,7 +220,7 @@ struct IntegerStep : Step {
     }
 
     static DEVICE int4 lifted_sums(uint4 a, uint2 b, int later) {
-        const int bits = __float_as_int(kLifted);
+        const int bits = __float_as_int(kMagicBias);
         const int4 start = {bits, bits, bits, bits};
         if (kGroupRuns == 2) return mma_m16n8k32_s8(a, b, start);
         return later ? mma_m16n8k16_s8({a.z, a.w}, b.y, start) : mma_m16n8k16_s8({a.x, a.y}, b.x, start);

@@ -5,59 +5,62 @@
 #include "reduce.cuh"
 #include "routes.cuh"
 
-// Ties go to the lower number, so the ranks of merits without NaNs are a permutation.
-DEVICE int rank_of(const float* merits, int count, int own) {
-    const float merit = merits[own];
+// Ties go to the lower number, so the ranks of scores without NaNs are a permutation.
+DEVICE int rank_of(const float* choice_scores, int count, int own) {
+    const float choice_score = choice_scores[own];
     int rank = 0;
 #pragma unroll 8
     for (int other = 0; other < count; ++other) {
-        rank += merits[other] > merit || (merits[other] == merit && other < own);
+        rank += choice_scores[other] > choice_score || (choice_scores[other] == choice_score && other < own);
     }
     return rank;
 }
 
-DEVICE float group_merit(const float* merits, int count, bool best_two) {
+DEVICE float group_choice_score(const float* choice_scores, int count, bool best_two) {
     float best = -infinity(), second = -infinity();
     for (int i = 0; i < count; ++i) {
-        second = fmaxf(second, fminf(best, merits[i]));
-        best = fmaxf(best, merits[i]);
+        second = fmaxf(second, fminf(best, choice_scores[i]));
+        best = fmaxf(best, choice_scores[i]);
     }
     return best_two ? best + second : best;
 }
 
-enum Odds { kBySoftmax, kBySigmoid, kByRootOfSoftplus };
+enum Scoring { kBySoftmax, kBySigmoid, kByRootOfSoftplus };
 
 // A NaN ranks first, so that it reaches the shares. Rows of padding get no experts. Any `uses` count
-// the choices. Experts that are `given` are only weighed.
+// the choices. Experts that are `given` are only weighed. In a head, there are no `rows`.
 // Grid: (row). Shared: a float for each expert and group, and two for each used expert.
 __global__ void __launch_bounds__(512)
     route(float* out, int used, const float* logits, int count, const Row* rows, const float* given, int kind,
           const float* bias, const float* expert_scales, int groups, int groups_used, int normalize,
           float scale, int* uses) {
-    float* merits = dynamic_shared<float>();
-    float* group_merits = merits + count;
-    float* chosen_logits = group_merits + groups;
+    float* choice_scores = dynamic_shared<float>();
+    float* group_choice_scores = choice_scores + count;
+    float* chosen_logits = group_choice_scores + groups;
     float* chosen_scales = chosen_logits + used;
     out += blockIdx.x * 2 * used;
     logits += static_cast<int64_t>(blockIdx.x) * count;
-    const bool padding = rows[blockIdx.x].left == 0, stand_alone = kind != kBySoftmax;
-    const auto odds = [&](float logit) {
+    const bool padding = rows && rows[blockIdx.x].left == 0, stand_alone = kind != kBySoftmax;
+    const auto affinity = [&](float logit) {
         if (kind == kByRootOfSoftplus) return sqrtf(softplus(logit));
         return kind == kBySigmoid ? sigmoid(logit) : expf(logit - chosen_logits[0]);
     };
 
     for (int expert = threadIdx.x; expert < count; expert += blockDim.x) {
-        merits[expert] = infinite_if_nan(bias ? odds(logits[expert]) + bias[expert] : logits[expert]);
+        choice_scores[expert] =
+            infinite_if_nan(bias ? affinity(logits[expert]) + bias[expert] : logits[expert]);
     }
     __syncthreads();
     if (groups > 1) {
         const int size = count / groups;
         for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-            group_merits[group] = infinite_if_nan(group_merit(merits + group * size, size, stand_alone));
+            group_choice_scores[group] =
+                infinite_if_nan(group_choice_score(choice_scores + group * size, size, stand_alone));
         }
         __syncthreads();
         for (int expert = threadIdx.x; expert < count; expert += blockDim.x) {
-            if (rank_of(group_merits, groups, expert / size) >= groups_used) merits[expert] = -infinity();
+            if (rank_of(group_choice_scores, groups, expert / size) >= groups_used)
+                choice_scores[expert] = -infinity();
         }
         __syncthreads();
     }
@@ -65,7 +68,7 @@ __global__ void __launch_bounds__(512)
         // The loader has checked given experts, so the bounds only guard memory.
         const int expert =
             given && !padding ? min(max(static_cast<int>(given[blockIdx.x * used + i]), 0), count - 1) : i;
-        const int rank = given ? i : rank_of(merits, count, expert);
+        const int rank = given ? i : rank_of(choice_scores, count, expert);
         if (rank >= used) continue;
         out[rank] = padding ? -1 : expert;
         if (uses && !padding) atomicAdd(uses + expert, 1);
@@ -76,16 +79,17 @@ __global__ void __launch_bounds__(512)
 
     float total = 0;
     if (normalize) {
-        for (int rank = 0; threadIdx.x < used && rank < used; ++rank) total += odds(chosen_logits[rank]);
+        for (int rank = 0; threadIdx.x < used && rank < used; ++rank) total += affinity(chosen_logits[rank]);
     } else if (stand_alone) {
         total = 1;
     } else {
-        for (int expert = threadIdx.x; expert < count; expert += blockDim.x) total += odds(logits[expert]);
+        for (int expert = threadIdx.x; expert < count; expert += blockDim.x)
+            total += affinity(logits[expert]);
         total = block_sum(total);
     }
     for (int rank = threadIdx.x; rank < used; rank += blockDim.x) {
         out[used + rank] =
-            odds(chosen_logits[rank]) / (total < 0x1p-14f ? 0x1p-14f : total) * chosen_scales[rank];
+            affinity(chosen_logits[rank]) / (total < 0x1p-14f ? 0x1p-14f : total) * chosen_scales[rank];
     }
 }
 

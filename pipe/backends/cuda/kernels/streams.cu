@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(1024)
 
     const int from = lane / kMostStreams, to = lane % kMostStreams, own = (2 + from) * count + to;
     const bool inside = from < count && to < count;
-    const float logit = inside ? z(own) : -3e38f, odds = expf(logit - warp_max<kMostStreams>(logit));
-    float mix = odds / warp_sum<kMostStreams>(odds) + epsilon;
+    const float logit = inside ? z(own) : -3e38f, weight = expf(logit - warp_max<kMostStreams>(logit));
+    float mix = weight / warp_sum<kMostStreams>(weight) + epsilon;
     mix = inside ? mix : 0;
     for (int round = 0; round < rounds; ++round) {
         if (round) mix /= warp_sum<kMostStreams>(mix) + epsilon;

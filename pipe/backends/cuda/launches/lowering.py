@@ -15,7 +15,7 @@ from pipe.units import ceil_div, round_up
 
 _DELTA_WARPS = 4  # in a block
 _DELTA_COLUMNS = 4  # kColumns of kernels/recurrent.cu
-_ODDS = (ops.SoftmaxRouting, ops.SigmoidRouting, ops.RootSoftplusRouting)  # as in kernels/routing.cu
+_SCORINGS = (ops.SoftmaxRouting, ops.SigmoidRouting, ops.RootSoftplusRouting)  # as in kernels/routing.cu
 
 
 def enqueue(launcher: Launcher, step: FusedStep) -> None:
@@ -222,7 +222,7 @@ def _route(launcher: Launcher, op: ops.Route) -> None:
             count,
             launcher.frame.batch,
             launcher.optional(op.chosen),
-            _ODDS.index(type(rule)),
+            _SCORINGS.index(type(rule)),
         ),
         *(
             *map(launcher.memory.vector, vectors),

@@ -184,7 +184,7 @@ def _key(trial: Trial) -> str:
         for op in ops
     }
     kernels = kernel_names.sources(ops, trial.capacity, trial.variant)
-    work = kernels, sorted(shapes), sorted(dict(dense_steps(trial.program)))
+    work = kernels, sorted(shapes), sorted(dict(dense_steps(trial.program))), trial.capacity.rollback_rows > 0
     return ascii((trial.gpu, compiler_version(), torch_build(), _code_digest(), trial.variant, work))
 
 

@@ -34,8 +34,11 @@ from pipe.progress import progress
 from pipe.settings import KV_TYPES
 from pipe.units import round_up
 
-_CAPACITY = Capacity(micro_batch_tokens=1, head_rows=1, kv_blocks=5, sequences=2, window_blocks=5)
+_CAPACITY = Capacity(
+    micro_batch_tokens=1, head_rows=1, kv_blocks=5, sequences=2, window_blocks=5, rollback_rows=4
+)
 _TABLES = ({FULL: [3, 0, 4], WINDOWED: [1, 4, 2], RECURRENT: [1]}, {FULL: [2], WINDOWED: [0], RECURRENT: [0]})
+_ROLLBACKS = ((0, 3, 3), (2, 2, 2), (3, 1, 0))  # each chunk's start, tokens and tentative rows
 _MAILBOX = "SendToPool and ReceiveFromPool"
 _FAR_POSITION = 20_000
 # The sequence goes over its first blocks again, so it has more blocks than splits, and more splits than the
@@ -198,7 +201,12 @@ def _verify(
 def _record(path: Path, case: CheckCase, capacity: Capacity, variant: Variant) -> _Recorded:
     build = Builder(path)
     program = build.finish(case.record(build))
-    capacity = replace(_CAPACITY, key_type=capacity.key_type, value_type=capacity.value_type)
+    capacity = replace(
+        _CAPACITY,
+        key_type=capacity.key_type,
+        value_type=capacity.value_type,
+        rollback_rows=capacity.rollback_rows and _CAPACITY.rollback_rows,
+    )
     return _Recorded(case, program, capacity, variant, build.tile_values)
 
 
@@ -211,6 +219,12 @@ def _error(driver: Driver, recorded: _Recorded, device: str) -> float:
     else:
         capacity = replace(capacity, micro_batch_tokens=round_up(max(map(sum, case.batches)), 16))
         batches = list(_short_batches(case, 0 if program.state_groups else _FAR_POSITION))
+        if program.states and capacity.rollback_rows:
+            end = sum(counts[0] for counts in case.batches)
+            batches += [
+                [Chunk([0] * count, end + start, _TABLES[0], (), tentative)]
+                for start, count, tentative in _ROLLBACKS
+            ]
     with closing(Comparison(driver, program, capacity, variant, device, tile_values)) as comparison:
         for chunks in batches:
             rows = sum(len(chunk.tokens) for chunk in chunks)
@@ -250,7 +264,7 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
 
     row, vector, state = x(256), tensor("F16", 256), ops.RecurrentState
     grouped = ops.SigmoidRouting(tensor("F32", 32), 4, 2, True, 2.5)
-    per_head, delta = tensor("F32", 2), state("delta", 256 * 128)
+    per_head, delta = tensor("F32", 2), state("delta", 256 * 128, 3 * 256 + 2)
     found: list[ops.Op] = [
         ops.Scale(row, row, 0.5, tensor("F32", 1)),
         ops.Add(row, row, row, 0.5),
@@ -269,9 +283,21 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         ops.MaskRoute(x(8), x(8), 0),
         ops.SendToPool(x(0), row, x(8), 0),
         ops.Route(x(8), x(32), ops.SoftmaxRouting(tensor("F32", 32), 4, 2, False, 2.5)),
-        ops.Convolve(row, row, tensor("F32", 256, 4), state("convolution", 3 * 256)),
+        ops.Convolve(row, row, tensor("F32", 256, 4), state("convolution", 3 * 256, 256)),
         ops.DeltaRule(row, row, row, row, row, x(2), per_head, vector, -5, 1e-6, delta),
-        ops.DeltaRule(row, x(128), x(128), row, x(2), x(2), per_head, per_head, None, 1e-6, delta),
+        ops.DeltaRule(
+            row,
+            x(128),
+            x(128),
+            row,
+            x(2),
+            x(2),
+            per_head,
+            per_head,
+            None,
+            1e-6,
+            replace(delta, floats_per_row=128 + 256 + 4),
+        ),
         attention(3, ops.KvCache(0, 1, 64, window=Window(1, chunked=False)), tensor("F32", 3)),
         attention(2, ops.KvCache(0, 1, 256)),
         attention(4, ops.KvCache(0, 1, 576, 512)),
@@ -283,8 +309,8 @@ def every_op() -> Iterator[tuple[ops.Op, Capacity]]:
         *(ops.WriteStreams(row, row, x(64), weights) for weights in (x(24), x(4))),
         ops.Rope(row, row, x(64), 128, first=64),
         ops.Route(x(8), x(32), ops.RootSoftplusRouting(normalize=True), x(4)),
-        ops.Convolve(row, row, tensor("F32", 256, 4), state("dilated", 9 * 256), dilation=3),
-        ops.Compress(x(128), row, row, tensor("F32", 4, 256), 4, state("compressor", 3 * 256)),
+        ops.Convolve(row, row, tensor("F32", 256, 4), state("dilated", 9 * 256, 256), dilation=3),
+        ops.Compress(x(128), row, row, tensor("F32", 4, 256), 4, state("compressor", 3 * 256, 3 * 256)),
         ops.Indexer(x(8), x(6 * 64), x(64), x(6), ops.SparseCache(0, 1, 64, 64, ratio=4)),
         sparse(ops.SparseCache(0, 2, 64)),
         sparse(ops.SparseCache(0, 1, 512, 512, Window(8, False)), ops.SparseCache(0, 1, 512, 512, ratio=4)),

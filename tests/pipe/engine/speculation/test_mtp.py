@@ -1,8 +1,11 @@
 """MTP heads give transformers' logits and change no bit of an answer, on small random models."""
 
+import itertools
+
 import pytest
 
 from pipe.engine.speculation import speculator
+from pipe.engine.speculation.mtp import MtpProposer
 from pipe.settings.sampling import SamplingParams
 from tests.support.constraints import Fickle
 from tests.support.models.mtp import MTP_CASES, model_and_head
@@ -106,4 +109,50 @@ def test_drafts_may_score_only_the_first_tokens(monkeypatch):
             coordinator, PROMPT[:9], 9, logit_bias={90: 1.0}, ignore_eos=True, stop_tokens=frozenset([91])
         )
     assert drafted == plain and len(head.chains[0][2][0]) == 40
+    head.check("qwen35")
+
+
+def test_a_chain_ends_with_a_draft_that_the_head_is_unsure_of(monkeypatch):
+    head = SteeredHead(monkeypatch, rows=6)
+    head.confidence = lambda position: 0.1 if position % 4 == 0 else 0.9
+    with started("qwen35") as coordinator:
+        head.ask(coordinator, PROMPT[:9], 20, wrong=())
+    assert {position + len(tokens) for position, tokens, _ in head.chains} == {12, 16, 20, 24, 28, 32}
+
+
+@pytest.mark.parametrize("case", KINDS)
+def test_a_head_that_was_idle_has_missed_nothing(monkeypatch, case):
+    head, passes = SteeredHead(monkeypatch), itertools.count()
+    monkeypatch.setattr(MtpProposer, "order", lambda *_: 2 * (next(passes) % 21 == 20))
+    with started(case, 2) as coordinator:
+        head.ask(coordinator, PROMPT[:9], 62)
+        head.check(case)
+        passes = itertools.repeat(20)
+        head.ask(coordinator, [*head.text, 5], 4)
+        head.check(case)
+        assert coordinator.stats().cached_tokens >= 69
+
+
+def test_the_next_guess_keeps_the_earlier_stage_busy(monkeypatch):
+    head, timings = SteeredHead(monkeypatch), []
+    with started("qwen35", 2) as coordinator:
+        monkeypatch.setattr(speculator.Speculator, "observe", lambda _, timing, *rest: timings.append(timing))
+        head.ask(coordinator, PROMPT[:5], 25, wrong=())
+    drafted = [each for each in timings if each.decode_tokens > 1]
+    assert len(drafted) == 8 and all(later.sent < one.returned for one, later in itertools.pairwise(drafted))
+
+
+def test_a_replay_fills_the_head_again(monkeypatch):
+    head = SteeredHead(monkeypatch)
+    with started("qwen35", context=96, parallel=2) as coordinator:
+        plain, _ = head.ask(coordinator, PROMPT[:20], 70, cache_prompt=False)
+        request = {
+            "prompt": PROMPT[:20],
+            "max_tokens": 70,
+            "logprobs": 2,
+            "sampling": SAMPLED,
+            "cache_prompt": False,
+        }
+        assert answer_all(coordinator, [request | {"speculate": False}, request]) == [plain] * 2
+        assert coordinator.stats().preemptions
     head.check("qwen35")

@@ -1,13 +1,16 @@
 """These tests check when drafts are sent, on modelled times."""
 
 import random
+from statistics import median
+from types import SimpleNamespace
 
 import pytest
 
 from pipe.engine.speculation.draft_model import KEPT_TOKENS, TRIAL_TOKENS, DraftModelTrial
+from pipe.engine.speculation.mtp import MtpProposer
 from pipe.engine.speculation.ngram import NgramMatcher
 from pipe.engine.speculation.policy import PLAIN, Room, RowCosts, Stride, best_stride
-from pipe.protocol.messages import BatchTiming, StageTimes
+from pipe.protocol.messages import BatchTiming, DraftChain, StageTimes
 
 
 def moe_in_memory(shape):
@@ -106,3 +109,35 @@ def test_ngram_matching_learns_how_good_it_is_without_sending_anything():
             ngram.follow(tokens[:length])
         chances.append(ngram.chance)
     assert chances[0] < 0.15 < 0.98 < chances[1]
+
+
+def mtp_orders(acceptance, truth, passes=600):
+    """Returns how many drafts the head is asked for in each pass, if it always claims to be sure."""
+    costs, proposer, noise = RowCosts(truth, 1, []), MtpProposer(0.002), random.Random(0)
+    state, room, orders = SimpleNamespace(tokens=[0], chains=[]), Room((2, 3, 4, 6), 1), []
+
+    def worth_drafting(chance, seconds):
+        return best_stride(chance, costs, room._replace(drafting=seconds / 0.03)).drafts
+
+    for _ in range(passes):
+        orders.append(count := proposer.order(0.0, worth_drafting))
+        observe(costs, Stride(count + 1, 1), 0.03 * truth((count + 1, False)), 1)
+        drafts = [int(noise.random() >= acceptance) for _ in range(count)]
+        if drafts:
+            proposer.receive(state, DraftChain(0, len(state.tokens), drafts, [1.0] * count))
+        state.tokens += [0] * ([*drafts, 1].index(1) + 1)
+    return orders[passes // 2 :]
+
+
+def dense(shape):
+    return 1 + 0.05 * (shape[0] - 1)
+
+
+@pytest.mark.parametrize(("acceptance", "truth"), [(0.2, moe_in_memory), (0.8, disk_bound)])
+def test_a_head_that_does_not_pay_is_only_probed(acceptance, truth):
+    orders = mtp_orders(acceptance, truth)
+    assert 0 < sum(orders) < len(orders) / 8
+
+
+def test_a_head_chains_further_where_rows_are_cheap():
+    assert 0 < median(mtp_orders(0.85, moe_in_memory)) < median(mtp_orders(0.85, dense))

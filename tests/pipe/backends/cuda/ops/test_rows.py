@@ -8,6 +8,7 @@ from pipe.program.batch import Chunk
 from pipe.program.ops import Activation, SigmoidRouting, SoftmaxRouting
 from tests.support.models.random_weights import random_tensor
 from tests.support.op_inputs import assert_close, normal, stateless
+from tests.support.rollbacks import ROLLBACK_ROWS, recurrent_ops, with_and_without_rollbacks
 
 
 @pytest.mark.parametrize("width", [1, 7, 100, 1031])
@@ -162,6 +163,13 @@ def test_the_delta_rule_with_one_decay_for_each_head(build, rng, heads, key_head
     tensors["s_dt.bias"][0][0] = 100  # where softplus must not overflow
     tensors["s_a"][0][0] = -0.001
     take_turns(rng, build(tensors, widths, lambda r, *inputs: r.delta_rule(inputs, "s", None, 1e-6)), widths)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_recurrent_state_rolls_back_to_any_tentative_row(build, rng, by_channel):
+    tensors, widths, body = recurrent_ops(rng, by_channel)
+    pair = build(tensors, widths, body, rollback_rows=ROLLBACK_ROWS)
+    assert_close(*with_and_without_rollbacks(lambda *batch: pair.on_gpu(*batch)[0], rng, widths), 1e-5)
 
 
 def take_turns(rng, pair, widths):

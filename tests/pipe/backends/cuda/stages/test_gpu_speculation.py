@@ -7,7 +7,9 @@ from pipe.engine.speculation import speculator
 from pipe.engine.speculation.policy import Stride
 from pipe.settings.sampling import SamplingParams
 from tests.support.gpu.stages import plan_on
-from tests.support.pipelines import answer
+from tests.support.models.mtp import model_and_head
+from tests.support.mtp import SteeredHead
+from tests.support.pipelines import PROMPT, answer
 
 
 def test_recurrent_state_goes_back_on_wrong_drafts(models, gpus, monkeypatch):
@@ -27,3 +29,20 @@ def test_recurrent_state_goes_back_on_wrong_drafts(models, gpus, monkeypatch):
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
     assert [token[0] for token in drafted] == [token[0] for token in plain]
     assert [token[1] for token in drafted] == pytest.approx([token[1] for token in plain], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "stages", "experts"),
+    [("qwen35", 1, "auto"), ("qwen4exp", 2, "pool"), ("deepseek-v3", 1, "auto"), ("deepseek4", 1, "auto")],
+)
+def test_an_mtp_head_matches_transformers(gpus, monkeypatch, case, stages, experts):
+    (model, file), head = model_and_head(case), SteeredHead(monkeypatch)
+    plan = plan_on(model, gpus[:stages], mtp="on", draft=file, experts=experts, parallel=1)
+    with run_locally(plan) as coordinator:
+        plain, drafted = head.ask(
+            coordinator, PROMPT[:35], 7, wrong={37}, sampling=SamplingParams(temperature=0)
+        )
+        stats = coordinator.stats()
+    assert [token[0] for token in drafted] == [token[0] for token in plain]
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    head.check(case)

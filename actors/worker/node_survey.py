@@ -1,4 +1,4 @@
-"""A scout is a short-lived actor that surveys its node, measures its links, or fetches its shards."""
+"""A survey actor lives briefly: it surveys its node, measures its links, or fetches its shards."""
 
 import os
 import sys
@@ -19,10 +19,10 @@ from pipe.transport.speed import answer_measurements, measure
 
 
 class Findings(NamedTuple):
-    """This is what a scout found on its node."""
+    """This is what a survey actor found on its node."""
 
     host: Host
-    address: tuple[str, int] | None  # against which other scouts measure their links
+    address: tuple[str, int] | None  # against which other nodes measure their links
 
 
 def survey_node(
