@@ -37,6 +37,9 @@ BENCHMARKS = {
     "types": "--llama-cpp {llama}",
     "sdnq_speed": "",
     "speculation": "{q4}",
+    "prediction_head": "--folder {folder} --acceptance 0.8 0.2",
+    "prediction_head:dense": "--folder {folder} --acceptance 0.8 0.2 --shape qwen35 --rounds 4",
+    "prediction_head:paged": "--folder {folder} --ram 1GiB",
     "scaling": "{q8} --rounds 3",
     "pool": "{q8} --rounds 3",
     "paging_budget": "{ling}",
@@ -65,7 +68,7 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the model files (22 GB) and the results")
+    parser.add_argument("folder", type=Path, help="for the model files (30 GB) and the results")
     parser.add_argument("--llama-cpp", required=True, type=Path, help="the folder of its programs")
     parser.add_argument("--ik", type=Path, help="the folder that holds ik_llama.cpp's llama-bench")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))

@@ -42,8 +42,7 @@ def record_mtp(model: Model, file: Checkpoint, vocabulary: int) -> Program:
     name, (width, *_) = f"blk.{index}.nextn", model.widths_before(index)
     own_width = head.mtp_input(probe := Recorder(head.checkpoint, [width]), probe.inputs[0]).width
     record = Recorder(head.checkpoint, [width, own_width])
-    table = f"{name}.embed_tokens" if record.has(f"{name}.embed_tokens") else "token_embd"
-    token = record.embed(table, model.vocab_size, model.width, on_demand=True)
+    token = record.embed("token_embd", model.vocab_size, model.width, on_demand=True)
     hidden = record.add(head.mtp_input(record, record.inputs[0]), record.inputs[1])
     hidden, x = head.mtp_layer(record, index, _combine(record, name, token, hidden, head))
     output = next(filter(record.has, (f"{name}.shared_head_head", "output")), "token_embd")
@@ -78,7 +77,10 @@ def _as_last_layer(model: Model, file: Checkpoint) -> Model:
     metadata = {**own.metadata, **file.metadata} | {
         f"{own.architecture}.{key}": n for key, n in counts.items()
     }
-    return type(model)(replace(file, metadata=metadata, tensors={**own.tensors, **file.tensors}), model.rope)
+    # A head's table is a copy of the model's, whose file alone is watched for changes while in use.
+    table = {name: tensor for name, tensor in own.tensors.items() if name.startswith("token_embd.")}
+    tensors = {**own.tensors, **file.tensors, **table}
+    return type(model)(replace(file, metadata=metadata, tensors=tensors), model.rope)
 
 
 def _mismatch(model: Model, file: Checkpoint) -> str | None:

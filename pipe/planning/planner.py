@@ -65,7 +65,7 @@ def _with_mtp_if_it_pays(find: Callable[[Settings], Found], settings: Settings) 
     without, drawback = find(replace(settings, mtp="off")), "it does not fit"
     if found.plan.mtp and fits(found.plan) and not (drawback := mtp_drawback(found.plan, without.plan) or ""):
         return found
-    if not without.plan.speculation:
+    if not (found.plan.mtp and fits(without.plan)):
         return without
     return _warning(without, f"the model's MTP head is not loaded, since {drawback}; --mtp on insists")
 
@@ -77,7 +77,7 @@ def _warning(found: Found, *warnings: str) -> Found:
 def _best(catalog: Catalog, machine: Machine) -> Found:
     search, settings = Search(catalog, machine), machine.settings
     placement, sizes, plan = search.best()
-    if not fits(plan) and plan.speculation and not settings.asks_for_drafts:
+    if not fits(plan) and plan.speculation and not (plan.mtp or settings.asks_for_drafts):
         return _best(catalog, machine.asked(replace(settings, speculation="off")))
     sizes, plan = grow_context(placement, Fit(sizes, plan))
     return Found(placement, sizes, replace(plan, warnings=(*search.manual.warnings, *plan.warnings)))

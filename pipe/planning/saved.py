@@ -231,7 +231,8 @@ def follow_saved(path: Path, checkpoint: Checkpoint, asked: Settings, hosts: Seq
     paging = {site.host for site, stage in zip(sites, saved.stages, strict=True) if stage.paged}
     plan = assemble(catalog, machine, sites, sizes, parts, paging)
     if short := "; ".join(map(str, shortfalls(plan))):
-        if plan.speculation and not asked.asks_for_drafts:  # it may have been made without room for them
+        # It may have been made without room for drafts. The planner tries it without an MTP head first.
+        if plan.speculation and not (plan.mtp or asked.asks_for_drafts):
             return follow_saved(path, checkpoint, replace(asked, speculation="off"), hosts)
         shortfall = f"the plan in {path} does not fit now: {short}. Leave out --plan to plan anew"
         plan = replace(plan, shortfall=shortfall)

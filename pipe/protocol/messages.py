@@ -113,7 +113,7 @@ class BatchResult(NamedTuple):
     times: Sequence[StageTimes] = ()
     report: TransferReport | None = None
     chains: Sequence[DraftChain] = ()
-    draft_seconds: float = 0  # that the last stage spent on those
+    draft_seconds: float = 0.0  # that the last stage spent on those
 
 
 class BatchSkipped(NamedTuple):

@@ -198,7 +198,8 @@ class Stage:
         self._discards.check_drafts(batch, mark, result.samples)
         if self._mtp:
             yield Pause(FINISHED)  # the head's state is written in order too
-            return self._mtp.follow(batch, streams[0], result)
+            if not mark.skipped:  # which the one ahead may have found out meanwhile
+                return self._mtp.follow(batch, streams[0], result)
         return result
 
     def _stalled(self) -> float:

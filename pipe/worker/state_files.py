@@ -260,7 +260,17 @@ def _layout(plan: Plan, index: int, block_bytes: Mapping[str, int]) -> bytes:
         for stage, host in zip(plan.stages, hosts, strict=True)
     ]
     types = plan.capacity.key_type, plan.capacity.value_type
-    facts = FORMAT_VERSION, index, stages, types, dict(block_bytes), plan.rope, sorted(plan.overrides)
+    mtp_file = plan.mtp.file if plan.mtp and index == len(stages) - 1 else None
+    facts = (
+        FORMAT_VERSION,
+        index,
+        stages,
+        types,
+        dict(block_bytes),
+        plan.rope,
+        sorted(plan.overrides),
+        mtp_file,
+    )
     return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
 
 

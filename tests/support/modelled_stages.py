@@ -13,7 +13,7 @@ import numpy as np
 from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import RequestState
 from pipe.errors import PipelineError
-from pipe.planning.plan import ParkingPlan, SpeculationPlan
+from pipe.planning.plan import MtpPlan, ParkingPlan, SpeculationPlan
 from pipe.program.batch import (
     BLOCK_TOKENS,
     DROPPED,
@@ -38,7 +38,7 @@ from pipe.protocol.messages import (
 )
 from pipe.protocol.parking import RESTORE_BYTES
 from pipe.protocol.request import PromptToken, Request
-from pipe.protocol.sizes import size_links
+from pipe.protocol.sizes import MAX_CHAIN, size_links
 from pipe.worker.discards import DiscardMark, Discards
 from pipe.worker.parked_state import ParkedState
 
@@ -67,10 +67,12 @@ def modelled_plan(
     rows=0,
     parked=0,
     disk=False,
+    mtp=False,
 ):
     """Returns a small plan. `snapshots` adds recurrent state; `rows` allows drafts, so many to a batch.
 
     RAM holds so many `parked` blocks, and they are restored two at a time.
+    With `mtp`, stages write past their chunks.
     """
     sizes, ram = (
         dict.fromkeys(BLOCK_BYTES, RESTORE_BYTES // 2),
@@ -80,6 +82,7 @@ def modelled_plan(
     kv_blocks = blocks_for(context)
     windowed = window_blocks(window, kv_blocks, parallel, chunk) if window else 0
     capacity = Capacity(chunk, 16, kv_blocks, parallel, windowed, snapshots or 0, rollback_rows=rollback)
+    head = MtpPlan(None, 1, capacity, FULL, 1, 0.001) if mtp else None
     groups = (FULL, *[WINDOWED] * bool(window), *[RECURRENT] * (snapshots is not None))
     return replace(
         plan,
@@ -90,7 +93,7 @@ def modelled_plan(
         window=window,
         stages=plan.stages[:1] * stages,
         links=size_links(stages, stages, [1], capacity, max(parallel, rows), plan.vocab_size),
-        speculation=SpeculationPlan(min(rows, chunk), rollback_rows=rollback) if rows else None,
+        speculation=SpeculationPlan(min(rows, chunk), rollback_rows=rollback, mtp=head) if rows else None,
         parking=ParkingPlan(sizes, ram, 1000, saved_blocks=1000 * disk) if parked or disk else None,
     )
 
@@ -220,13 +223,19 @@ class ModelledStage:
 
     def _chunk(self, tokens, start, tables, before, tentative, damaged):
         window, results = self.plan.window, []
-        assert len(tables[FULL]) == blocks_for(start + len(tokens))
+        stop, room = start + len(tokens), BLOCK_TOKENS * len(tables[FULL])
+        assert 0 <= len(tables[FULL]) - blocks_for(stop) <= bool(self.plan.mtp)
+        for position in range(stop, min(stop + MAX_CHAIN, room)) if self.plan.mtp else ():
+            for group in self.blocks.keys() - {RECURRENT}:
+                self.blocks[group][tables[group][position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = GARBAGE
         assert len(before) == min(start, TOKENS_BEFORE)
         state = self.blocks[RECURRENT][tables[RECURRENT][0]] if RECURRENT in self.blocks else None
         # It is a ring of results, and then the earliest position that it may go back to.
         entries = self.plan.capacity.rollback_rows + 1
         if state:
-            assert tentative < entries and (not start or state[-1] <= start)
+            assert tentative < entries
+            if start and state[-1] > start:
+                state[:] = [GARBAGE] * len(state)
             state[-1] = start + len(tokens) - tentative
         for position, token in enumerate(tokens, start):
             full = self._read(FULL, tables, 0, position)
@@ -258,10 +267,11 @@ class ModelledPipeline:
     """A token is its row's result modulo VOCABULARY, and its log-probability is the result itself."""
 
     def __init__(self, dispatcher, disk=None, **trouble):
-        """Takes the `disk` of an earlier pipeline. Each split has files of its own there."""
+        """Takes the `disk` of an earlier pipeline. Each layout has files of its own there."""
         self.dispatcher, self.plan, self.disk = dispatcher, dispatcher.plan, {} if disk is None else disk
         count, saves = len(self.plan.stages), self.plan.parking and self.plan.parking.saved_blocks
-        files = [ModelledFiles(self.disk.setdefault((count, index), {}), **trouble) for index in range(count)]
+        layout = (count, rows) if (rows := self.plan.capacity.rollback_rows) else count
+        files = [ModelledFiles(self.disk.setdefault((layout, n), {}), **trouble) for n in range(count)]
         self.stages = [ModelledStage(self.plan, n, own if saves else None) for n, own in enumerate(files)]
         self.sent, self.skipped = [], 0
 

@@ -29,6 +29,7 @@ def with_and_without_rollbacks(run, rng, widths):
     """The outputs for the same right rows. `run` takes chunks and their inputs."""
     right = [normal(rng, _TOKENS + ROLLBACK_ROWS, width) for width in widths]
     straight = run([Chunk([0] * _TOKENS, 0, {RECURRENT: [0]})], [each[:_TOKENS] for each in right]).copy()
+    run([Chunk([0], 3, {RECURRENT: [0]})], [each[:1] for each in right])  # as after a failed micro-batch
     outputs, settled, fed = np.empty((_TOKENS + ROLLBACK_ROWS, straight.shape[1]), "f4"), 0, 0
     while settled < _TOKENS:
         count = int(rng.integers(1, ROLLBACK_ROWS - (fed - settled) + 1))

@@ -50,10 +50,13 @@ def delta_rule(op: ops.DeltaRule, frame: TorchFrame) -> Tensor:
         own, first = inputs[rows], chunk.start
         if entries:
             mark = op.state.floats + entries * inputs.shape[1]
-            ring, first = block[op.state.floats : mark].view(entries, -1), int(block[mark])
+            ring = block[op.state.floats : mark].view(entries, -1)
+            # After a failed micro-batch, the position may be another sequence's.
+            first = min(max(int(block[mark]), chunk.start - entries, 0), chunk.start)
             places = torch.arange(first, chunk.stop, device=frame.device) % entries
             own = torch.cat([ring[places[: chunk.start - first]], own])
-            ring[places[settled - first :]], block[mark] = own[settled - first :], settled
+            kept = max(settled, chunk.start) - first
+            ring[places[kept:]], block[mark] = own[kept:], settled
         state = stored
         for position, (key, value, decay, strength) in enumerate(
             zip(*_steps(own, op, frame), strict=True), first

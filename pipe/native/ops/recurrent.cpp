@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int kMostTaps = 16, kTaskChannels = 256;
-constexpr int kMostHeadDim = 576, kMostSteps = 32;
+constexpr int kMostHeadDim = 576, kMostSteps = 32, kMostRollback = 64;
 constexpr int kStripVectors = kRegisters / 8, kStripColumns = kStripVectors * kLanes;
 
 // Calls body(chunk, part) for each of `parts` parts of every chunk.
@@ -213,12 +213,12 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
                 std::optional<float> lowest_log_decay, float epsilon, const RecurrentState& state) {
     const int heads = strengths.width, dim = out.width / heads;
     if (dim > kMostHeadDim) throw std::length_error("the heads are too wide");
-    if (state.rollback_rows >= kMostSteps) throw std::length_error("too many rows are to roll back");
+    if (state.rollback_rows > kMostRollback) throw std::length_error("too many rows are to roll back");
     const RowLog log{state, size_t(heads) * dim * dim, {keys, values, decays, strengths}};
     for_each_part(context, state, heads, [&](const Chunk& chunk, int head) {
         float* matrix = state.of(chunk) + size_t(head) * dim * dim;
         if (chunk.start == 0) std::fill_n(matrix, dim * dim, 0.0f);
-        Step steps[kMostSteps];
+        Step steps[kMostSteps + kMostRollback];
         float unused[kMostHeadDim];
         size_t count = 0;
         for (int position = log.first_unapplied(chunk); position < chunk.stop(); ++position) {
@@ -253,7 +253,7 @@ void delta_rule(Context context, Value out, Value queries, Value keys, Value val
             step.tentative = position >= chunk.settled();
             std::transform(step.key, step.key + dim, step.decay, step.decayed_key, std::multiplies{});
             // The tentative steps go together, since only one call has their matrix.
-            if (position + 1 == chunk.stop() || (!step.tentative && count + chunk.tentative >= kMostSteps))
+            if (position + 1 == chunk.stop() || (!step.tentative && count == kMostSteps))
                 advance(matrix, dim, {steps, std::exchange(count, 0)});
         }
     });

@@ -7,12 +7,13 @@ from pipe.planning.cost.estimate import TYPICAL_CONTEXT, estimate
 from pipe.planning.cost.model import Catalog
 from pipe.planning.hardware.machine import Machine, Site
 from pipe.planning.plan import Plan, SpeculationPlan
+from pipe.protocol.sizes import MAX_CHAIN
 
 _USUAL_ROWS = 16  # as many as one call of the head takes
-# Each row adds 2 to 5% to a block of recurrent state. The most is that of pipe/native/ops/recurrent.cpp.
-_USUAL_ROLLBACK, _MOST_ROLLBACK = 8, 31
+_USUAL_ROLLBACK = 8  # each row adds 2 to 5% to a block of recurrent state
 _ASSUMED_ACCEPTANCE, _LEAST_GAIN = 0.8, 1.05
-_LEAST_PREFILL, _AMPLE_CONTEXT = 0.8, 32768
+_LEAST_KEPT = 0.8  # of prefill's speed, and of a context that is less than ample
+_AMPLE_CONTEXT = 32768
 
 
 def plan_speculation(
@@ -25,19 +26,22 @@ def plan_speculation(
 ) -> SpeculationPlan | None:
     """Returns what drafts need, or None without them.
 
-    Where memory is `tight`, recurrent state can roll back only on request.
+    Where memory is `tight`, recurrent state can roll back only on request, or for an MTP head.
     """
     settings, is_recurrent = machine.settings, bool(catalog.whole.states)
+    has_mtp = bool(catalog.mtp) and settings.mtp != "off"
     # Drafts change the micro-batches, and only the cpu back end rounds alike in all of those.
     on_gpu = any(site.gpu for site in sites)
     fixed = (on_gpu and settings.micro_batch and not settings.plan) or settings.backend == "torch"
-    if settings.forbids_drafts or (not settings.asks_for_drafts and (fixed or (tight and is_recurrent))):
+    if settings.forbids_drafts or (
+        not settings.asks_for_drafts and (fixed or (tight and is_recurrent and not has_mtp))
+    ):
         return None
     least = settings.draft_min or 1
     rows = min(settings.draft_max + 1 if settings.draft_max else max(_USUAL_ROWS, least + 1), chunk)
     if least > rows:
         raise InputError(f"--draft-min {least} does not fit a micro-batch of {chunk} tokens")
-    rollback_rows = min(max(_USUAL_ROLLBACK, (settings.draft_max or least) + 1), _MOST_ROLLBACK)
+    rollback_rows = max(_USUAL_ROLLBACK, (settings.draft_max or least) + 1)
     threads = settings.draft_threads or max(machine.cores(0) // 4, 1)
     return SpeculationPlan(
         rows,
@@ -49,11 +53,15 @@ def plan_speculation(
 
 def mtp_drawback(plan: Plan, without: Plan) -> str | None:
     """Says why a plan with the MTP head, which fits, is not worth more than the one `without`."""
-    assert plan.mtp
+    assert plan.mtp and plan.speculation
+    if not (counts := range(plan.speculation.least_drafts, min(plan.speculation.rows - 1, MAX_CHAIN) + 1)):
+        return "-ub or --draft-min leaves no room for its drafts"
     own, other = estimate(plan), estimate(without)
-    if plan.context < min(without.context, _AMPLE_CONTEXT):
+    if plan.context < (
+        _AMPLE_CONTEXT if without.context >= _AMPLE_CONTEXT else _LEAST_KEPT * without.context
+    ):
         return "its memory would shorten the context"
-    if own.prefill_tokens_per_second < _LEAST_PREFILL * other.prefill_tokens_per_second:
+    if own.prefill_tokens_per_second < _LEAST_KEPT * other.prefill_tokens_per_second:
         return "it would slow prompts down"
 
     def stages(rows: int) -> float:
@@ -67,7 +75,7 @@ def mtp_drawback(plan: Plan, without: Plan) -> str | None:
             - stages(1)
             + drafts * plan.mtp.draft_seconds
         )
-        for drafts in (1, 2, 3)
+        for drafts in counts[:3]
     )
     return (
         "it is not expected to make decode faster"

@@ -35,6 +35,7 @@ def random_plan(base, rng, kind):
         "context": rng.choice([128, 160, 224]),
         "parallel": rng.randint(1, 6),
         "rows": rng.choice([0, 3, 3, 16]),
+        "mtp": rng.random() < 0.4,
     }
     plan = modelled_plan(base, **shape, chunk=rng.choice([3, 16, 33, 70]), **kind)
     first, *others = plan.links

@@ -54,6 +54,8 @@ def files(tmp_path_factory):
         ("--ram 1GiB", False),
         ("--ram 2GiB --spec-type ngram-mod,draft-mtp", True),
         ("--backend torch", False),
+        ("-ub 1", False),
+        ("--draft-min 9", False),
     ],
 )
 def test_a_head_is_on_where_it_pays_or_is_asked_for(files, flags, has_head):
@@ -64,7 +66,7 @@ def test_a_head_is_on_where_it_pays_or_is_asked_for(files, flags, has_head):
 def test_a_head_whose_rows_would_wait_for_missed_experts_is_left_out_by_name(files):
     flags = "--devices", "cuda:0", "--pcie-speed", "5GB/s", "--ram-speed", "10GB/s"
     made = plan(files("ling"), *flags, on=host(2 * GIB))
-    assert made.speculation and not made.mtp
+    assert made.fits and not made.mtp
     assert any("MTP head is not loaded" in each for each in made.warnings)
 
 
@@ -91,6 +93,17 @@ def test_a_saved_plan_has_the_head_again(files, tmp_path):
     again = plan(files("dense"), "--plan", path)
     assert again.mtp == made.mtp and again.stages == made.stages
     assert not plan(files("dense"), "--plan", path, "--mtp", "off").mtp
+
+
+def test_a_saved_plan_without_room_for_the_head_keeps_its_other_drafts(files, tmp_path):
+    on, path = host(6 * GIB), tmp_path / "plan.json"
+    save_plan(
+        path, made := plan(files("dense"), "--devices", "cuda:0", "--mtp", "off", on=on), files("dense")
+    )
+    tight = host(made.stages[0].bytes + GIB // 4)
+    again = plan(files("dense"), "--plan", path, on=tight)
+    assert again.fits and again.speculation and not again.mtp
+    assert any("not loaded, since it does not fit" in each for each in again.warnings)
 
 
 def test_a_head_may_have_a_file_of_its_own(tmp_path):

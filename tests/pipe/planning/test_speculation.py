@@ -84,7 +84,7 @@ def test_recurrent_state_can_roll_back_under_a_saved_plan_too(shaped, tmp_path):
     for flags, rows in (
         ("--draft-max 2", 8),
         ("--draft-max 20", 21),
-        ("--draft-max 63", 31),
+        ("--draft-max 63", 64),
         ("--draft-max 0", 0),
     ):
         assert plan(ling, *flags.split()).capacity.rollback_rows == rows

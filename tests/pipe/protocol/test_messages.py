@@ -13,6 +13,7 @@ from pipe.protocol.messages import (
     BatchFailed,
     BatchResult,
     BatchSkipped,
+    DraftChain,
     Message,
     MicroBatch,
     PipelineFailed,
@@ -64,6 +65,7 @@ EXAMPLES = [
         2,
         False,
         Transfers([MOVE], [MOVE], [MOVE], [KEY], True, False),
+        [3, 0],
         TransferReport(1, 2, [KEY], True, [KEY], "full"),
         [TIMES],
         [ROWS, -ROWS],
@@ -73,9 +75,12 @@ EXAMPLES = [
         [[None], [PromptToken(-1.0, [PAIR]), None]],
         [1],
         [TIMES, TIMES],
+        None,
+        [DraftChain(1, 7, [4, 5], [0.5, 0.25])],
+        0.125,
     ),
-    BatchResult([None], [], [], []),
-    BatchResult([Sample(1, -0.5, [PAIR] * 2), Sample(2, None, [])] * 3, [], [], [TIMES] * 5),
+    BatchResult([None], [], [], [], chains=[]),
+    BatchResult([Sample(1, -0.5, [PAIR] * 2), Sample(2, None, [])] * 3, [], [], [TIMES] * 5, chains=[]),
     BatchSkipped([TIMES]),
     BatchFailed("bad sector"),
     PipelineFailed("stage 0 died"),
@@ -206,6 +211,7 @@ def test_the_largest_result_fits_its_link(seed):
         list(range(count)),
         [TIMES] * stages,
         LONGEST_REPORT,
+        [DraftChain(count, LARGE, [LARGE] * sizes.MAX_CHAIN, [0.1] * sizes.MAX_CHAIN)] * count,
     )
     assert 0.9 * links[-1].header_bytes - 8192 < len(encode(result)[0]) <= links[-1].header_bytes
 

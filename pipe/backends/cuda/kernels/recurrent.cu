@@ -108,11 +108,10 @@ __global__ void __launch_bounds__(128)
     const int key_width = key_heads * dim, width = heads * dim, decay_width = kDecayByChannel ? width : heads;
     const int row_floats = key_width + width + decay_width + heads;
     const float* ring = block + width * dim;
-    // So many rows before the chunk are in the ring, and not yet in the matrices.
-    const int logged =
-        rollback_rows && row.position
-            ? min(row.position - static_cast<int>(ring[rollback_rows * row_floats]), rollback_rows)
-            : 0;
+    // So many rows before the chunk are in the ring, and not yet in the matrices. After a failed micro-batch,
+    // the position in the block may be another sequence's.
+    const float behind = rollback_rows ? row.position - ring[rollback_rows * row_floats] : 0;
+    const int logged = fminf(fmaxf(behind, 0), min(rollback_rows, row.position));
     const auto exists = [&](int column, int i) {
         return first_column + column < dim && i * WARP + lane < dim;
     };

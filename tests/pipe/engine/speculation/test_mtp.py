@@ -1,6 +1,9 @@
 """MTP heads give transformers' logits and change no bit of an answer, on small random models."""
 
 import itertools
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +86,7 @@ def test_streams_that_share_too_few_blocks_keep_their_bits(monkeypatch, case, st
     )
     # Few tokens are in the running, so that the head's own drafts are often right and often wrong.
     few = {"logit_bias": dict.fromkeys((3, 4), 30.0), "max_tokens": 50, "logprobs": 2}
+    scored = {"prompt": PROMPT[:30], "prompt_logprobs": 1, "max_tokens": 1, "sampling": SAMPLED}
     requests = [
         few | {"prompt": PROMPT[:length], "sampling": sampling}
         for length, sampling in (
@@ -93,7 +97,7 @@ def test_streams_that_share_too_few_blocks_keep_their_bits(monkeypatch, case, st
     ]
     with started(case, stages, experts=experts, context=128, parallel=3) as coordinator:
         plain = [answer(coordinator, **each, speculate=False, cache_prompt=False) for each in requests]
-        assert answer_all(coordinator, requests) == plain
+        assert answer_all(coordinator, [*requests, scored])[:-1] == plain
         constrained = requests[0] | {"cache_prompt": False}
         assert answer(coordinator, **constrained, constraint=Fickle(40)) == answer(
             coordinator, **constrained, constraint=Fickle(40), speculate=False
@@ -140,6 +144,22 @@ def test_the_next_guess_keeps_the_earlier_stage_busy(monkeypatch):
         head.ask(coordinator, PROMPT[:5], 25, wrong=())
     drafted = [each for each in timings if each.decode_tokens > 1]
     assert len(drafted) == 8 and all(later.sent < one.returned for one, later in itertools.pairwise(drafted))
+
+
+def test_a_rejected_chunk_that_has_already_begun_leaves_the_head_alone(monkeypatch):
+    head = SteeredHead(monkeypatch)
+    with started("glm4moe", experts="pool") as coordinator:
+        coordinator.fix_micro_batches(2)
+        head.ask(coordinator, PROMPT[:9], 40, wrong=range(0, 99, 3))
+    head.check("glm4moe")
+
+
+def test_touching_a_head_s_own_file_harms_nothing(monkeypatch, tmp_path):
+    head, path = SteeredHead(monkeypatch), Path(shutil.copy(model_and_head("glm4moe")[1], tmp_path))
+    with started("glm4moe", draft=str(path)) as coordinator:
+        os.utime(path, (1, 1))
+        plain, drafted = head.ask(coordinator, PROMPT[:9], 9)
+    assert drafted == plain and head.chains
 
 
 def test_a_replay_fills_the_head_again(monkeypatch):

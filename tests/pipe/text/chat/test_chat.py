@@ -10,6 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipe.errors import InputError
 from pipe.text.chat import sandbox
+from pipe.text.chat.history import with_alternating_roles
 from pipe.text.chat.loading import load_chat_template
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.llama_cpp_source import on_request
@@ -328,3 +329,9 @@ def test_llama_cpp_templates_match_transformers(llama_cpp_models, template_of):
             assert text == before or text == transformers_render(source, messages, tools=tools), path.name
             compared += 1
     assert compared > 250
+
+
+def test_messages_whose_content_is_not_text_are_not_joined():
+    parts = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+    with pytest.raises(InputError, match="content must be text"):
+        with_alternating_roles([parts, parts])

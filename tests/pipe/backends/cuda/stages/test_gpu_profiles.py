@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from launch.output.paging_report import reporting
-from launch.server.metrics import Tally, metrics_response
+from launch.server.metrics import ServerStats, metrics_response
 from pipe.engine.local import run_locally
 from pipe.experts import vram_policy
 from pipe.planning.planner import make_plan
@@ -26,7 +26,7 @@ def counted(plan):
     request = {"prompt": PROMPT[:20], "sampling": SamplingParams(temperature=0), "max_tokens": 12}
     with run_locally(plan) as coordinator, reporting(coordinator):
         answer_all(coordinator, [request])
-        stats, text = coordinator.experts.stats(), metrics_response(Tally(), coordinator).body.decode()
+        stats, text = coordinator.experts.stats(), metrics_response(ServerStats(), coordinator).body.decode()
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     metrics = {(each.name, *each.labels.values()): each.value for each in samples if "expert" in each.name}
     return json.loads(plan.settings.save_profile.read_text())["uses"], stats, metrics

@@ -7,9 +7,9 @@ from pipe.engine.speculation import speculator
 from pipe.engine.speculation.policy import Stride
 from pipe.settings.sampling import SamplingParams
 from tests.support.gpu.stages import plan_on
-from tests.support.models.mtp import model_and_head
+from tests.support.models.mtp import expected_head_logits, model_and_head
 from tests.support.mtp import SteeredHead
-from tests.support.pipelines import PROMPT, answer
+from tests.support.pipelines import PROMPT, answer, answer_all
 
 
 def test_recurrent_state_goes_back_on_wrong_drafts(models, gpus, monkeypatch):
@@ -46,3 +46,18 @@ def test_an_mtp_head_matches_transformers(gpus, monkeypatch, case, stages, exper
     assert [token[0] for token in drafted] == [token[0] for token in plain]
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
     head.check(case)
+
+
+def test_an_mtp_head_drafts_for_more_streams_than_a_graph_scores(gpus, monkeypatch):
+    (model, file), head = model_and_head("glm4moe"), SteeredHead(monkeypatch, rows=2)
+    plan = plan_on(model, gpus[:1], mtp="on", draft=file, parallel=9, draft_max=20)
+    with run_locally(plan) as coordinator:
+        coordinator.fix_micro_batches(1)
+        request = {"prompt": PROMPT[:3], "max_tokens": 5, "sampling": SamplingParams(temperature=0)}
+        plain = [token[0] for token in answer(coordinator, **request, speculate=False)]
+        answers = answer_all(coordinator, [request] * 9)
+    assert [[token[0] for token in each] for each in answers] == [plain] * 9
+    for position, _, logits in head.chains:
+        (expected,) = expected_head_logits("glm4moe", (PROMPT[:3] + plain)[: position + 1], [])
+        assert logits[0] == pytest.approx(expected, abs=0.05)
+    assert len(head.chains) >= 18
