@@ -101,8 +101,8 @@ ISA ?= avx2
 SANITIZED := build/sanitized
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED_TESTS ?= $(addprefix tests/pipe/,backends/test_kernels.py backends/test_integer_types.py \
-	backends/test_splitting.py backends/test_pool_client.py experts worker/test_expert_pool.py \
-	worker/test_interleaver.py formats/io/test_direct.py)
+	backends/test_sparse_attention.py backends/test_splitting.py backends/test_pool_client.py experts worker/test_expert_pool.py \
+	worker/test_interleaver.py engine/speculation/test_mtp.py formats/io/test_direct.py)
 
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
 sanitize: $(VENV)/.installed $(VENV)/.dev

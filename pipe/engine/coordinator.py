@@ -10,10 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from pipe.engine.dispatcher import Dispatcher, Stats
+from pipe.engine.dispatcher import Dispatcher
 from pipe.engine.request_state import Event as Event
 from pipe.engine.request_state import Listener, OnPrefill, OnProgress, RequestState
 from pipe.engine.speculation.draft_model import Drafter, DraftModel
+from pipe.engine.stats import Stats
 from pipe.errors import PipelineError
 from pipe.experts.cache import ExpertCache
 from pipe.planning.plan import Plan

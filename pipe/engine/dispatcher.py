@@ -3,18 +3,18 @@
 import logging
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Reversible
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from pipe.engine.fault_isolation import FaultIsolator
+from pipe.engine.in_flight import InFlightBatch, make_micro_batch
 from pipe.engine.masks import Masks
 from pipe.engine.request_state import RequestState
 from pipe.engine.speculation.draft_model import Drafter
 from pipe.engine.speculation.proposers import make_proposers
-from pipe.engine.speculation.speculator import Speculator, draft_sample_requests, verify
+from pipe.engine.speculation.speculator import Speculator, verify
+from pipe.engine.stats import Stats
 from pipe.errors import PipelineError
 from pipe.planning.plan import Plan
 from pipe.program.batch import FULL
@@ -42,87 +42,6 @@ from pipe.scheduler.tuner import Tuner
 _NOT_NUMBERS = "the model gave logits that are not numbers; --check-tensors finds damage in its file"
 _NOTHING_ALLOWED = "the request's constraint, logit_bias and ignore_eos leave no token to choose"
 _quick_token = partial(tuple.__new__, Token)  # a named tuple's own constructor is written in Python
-
-
-@dataclass(slots=True)
-class InFlightBatch:
-    """This remembers whose each part of a micro-batch's result will be."""
-
-    batch: Batch
-    overlapped: bool  # another was in flight when it left
-    time: float = field(default_factory=time.monotonic)
-    finishing: list[Sequence] = field(default_factory=list)  # whose last row it holds, with no drafts
-    sampled: list[Sequence] = field(default_factory=list)  # those of them that want a token
-    wants_logprobs: list[Sequence] = field(default_factory=list)  # of their prompts
-    drafted: dict[Sequence, int] = field(default_factory=dict)  # so many samples each, after `sampled`
-
-    @property
-    def is_rejected(self) -> bool:
-        chunks = self.batch.draft_chunks
-        return len(chunks) == len(self.batch.chunks) and all(chunk.rejected for chunk in chunks.values())
-
-
-def _make_micro_batch(
-    sent: InFlightBatch, states: Mapping[Sequence, RequestState], in_flight: Reversible[InFlightBatch]
-) -> MicroBatch:
-    """Returns the message for `sent`, which it fills in and which is not yet `in_flight`."""
-    batch = sent.batch
-    samples, draft_samples, prompt_logprobs, rows = [], [], [], 0
-    for index, (sequence, chunk) in enumerate(zip(batch.sequences, batch.chunks, strict=True)):
-        state = states[sequence]
-        if index >= batch.decodes and (request := state.prompt_logprob_request(chunk, rows)):
-            prompt_logprobs.append(request)
-            sent.wants_logprobs.append(sequence)
-        rows += len(chunk.tokens)
-        if sequence in batch.draft_chunks:
-            draft_samples += (own := draft_sample_requests(state, sequence.drafts, rows, len(chunk.tokens)))
-            sent.drafted[sequence] = len(own)
-        elif sequence.fed == len(sequence.tokens):
-            sent.finishing.append(sequence)
-            if state.request.max_tokens != 0:
-                samples.append(state.sample_request(rows - 1))
-                sent.sampled.append(sequence)
-    hints = _discard_hints(batch, in_flight) if sent.overlapped else (False, 0)
-    samples += draft_samples
-    return MicroBatch(batch.chunks, batch.copies, samples, prompt_logprobs, *hints, False, batch.transfers)
-
-
-def _discard_hints(batch: Batch, in_flight: Reversible[InFlightBatch]) -> tuple[bool, int]:
-    """Returns a micro-batch's `follows` and `rejected_before`."""
-    rejected = 0
-    for earlier in reversed(in_flight):
-        if not earlier.is_rejected:
-            is_lone_draft = bool(batch.draft_chunks) and len(batch.chunks) == 1
-            return is_lone_draft and not rejected and earlier.batch.sequences == batch.sequences, rejected
-        rejected += 1
-    return False, rejected
-
-
-class Stats(NamedTuple):
-    """These are the engine's gauges and counters at one moment."""
-
-    running: int  # requests that hold state
-    waiting: int
-    outstanding: int  # micro-batches that were sent and have not returned
-    kv_blocks: int
-    free_blocks: int
-    cached_blocks: int  # kept for prefix caching, and given up on demand
-    held_blocks: int  # by requests, in all state groups; 0 when idle
-    # The rest only grow, across recoveries too.
-    prompt_tokens: int  # computed, replays included
-    cached_tokens: int
-    restored_tokens: int  # that were parked in RAM or on disk
-    generated_tokens: int
-    drafted_tokens: int
-    accepted_tokens: int  # of those
-    micro_batches: int
-    preemptions: int
-    breaks: int
-    busy_seconds: list[float]  # per stage; starts anew if a recovery changes their number
-    pool_busy_seconds: float
-    working_seconds: float  # in which a micro-batch that has returned was in flight
-    prefill_seconds: float  # the part of those that ended with one that held prompt tokens
-    decode_seconds: float  # and that held decodes
 
 
 def plan_limits(plan: Plan) -> Limits:
@@ -357,7 +276,7 @@ class Dispatcher:
             self._scheduled[sequence].drafted += drafted
             self._counts["drafted_tokens"] += drafted
         sent = InFlightBatch(batch, overlapped=bool(self._in_flight))
-        message = _make_micro_batch(sent, self._scheduled, self._in_flight)
+        message = make_micro_batch(sent, self._scheduled, self._in_flight)
         self._in_flight.append(sent)
         return message._replace(drafts_wanted=self._drafts_wanted(sent)) if self.plan.mtp else message
 

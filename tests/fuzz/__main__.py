@@ -4,6 +4,7 @@ FOLDER keeps the corpus from run to run, and an input with its traceback for eac
 """
 
 import argparse
+import gc
 import hashlib
 import importlib
 import logging
@@ -16,6 +17,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from types import FunctionType
 
 import atheris
 
@@ -56,8 +58,11 @@ def fault_of(target, data, scratch):
 
 
 def fuzz(name, folder, seconds):
-    with atheris.instrument_imports(include=["pipe"]):
-        target = importlib.import_module(name)
+    target = importlib.import_module(name)
+    # atheris.instrument_imports misses what the loader of an editable install brings.
+    for each in gc.get_objects():
+        if type(each) is FunctionType and (each.__module__ or "").startswith("pipe."):
+            atheris.instrument_func(each)
     from tests.fuzz.mutations import restructured
 
     def mutate(data, most_bytes, seed):

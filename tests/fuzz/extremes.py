@@ -13,7 +13,6 @@ from pathlib import Path
 
 from pipe.errors import InputError
 from pipe.formats.gguf.reader import open_gguf
-from pipe.models.registry import load_model
 from pipe.progress import progress
 from tests.fuzz import gguf_target
 from tests.fuzz.mutations import written
@@ -34,12 +33,14 @@ class _Watched(dict):
 
 def variants(checkpoint):
     """Each with what was changed."""
-    load_model(replace(checkpoint, metadata=(watched := _Watched(checkpoint.metadata))))
+    gguf_target.load_with_head(replace(checkpoint, metadata=(watched := _Watched(checkpoint.metadata))))
     for key in sorted(key for key in watched.asked if key.startswith(checkpoint.architecture)):
         for value in VALUES:
             yield f"{key} = {value!r:.20}", replace(checkpoint, metadata=checkpoint.metadata | {key: value})
     for name, tensor in checkpoint.tensors.items():
-        for shape in SHAPES if name.startswith("blk.0.") or not name.startswith("blk.") else ():
+        for shape in (
+            SHAPES if name.startswith("blk.0.") or ".nextn." in name or not name.startswith("blk.") else ()
+        ):
             changed = checkpoint.tensors | {name: replace(tensor, shape=shape)}
             yield f"{name} {shape}", replace(checkpoint, tensors=changed)
 
@@ -49,7 +50,7 @@ def faults(checkpoint, most_seconds=0.5):
         start = time.process_time()
         try:
             with suppress(InputError):
-                load_model(variant)
+                gguf_target.load_with_head(variant)
         except Exception as error:
             yield f"{change}: {error!r} at {traceback.extract_tb(error.__traceback__)[-1]}"
         if (seconds := time.process_time() - start) > most_seconds:

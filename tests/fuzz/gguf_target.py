@@ -12,6 +12,7 @@ from pipe.errors import InputError
 from pipe.formats.gguf.header import read_header
 from pipe.formats.gguf.reader import open_gguf
 from pipe.formats.io.reads import read_into
+from pipe.models.mtp import has_mtp_head, record_mtp
 from pipe.models.registry import load_model
 from pipe.text.tokenizer.tokenizer import load_tokenizer
 from pipe.units import round_up
@@ -53,7 +54,9 @@ def _every_architecture(folder):
     from pipe.formats.conversion.convert import convert
     from tests.support.models.architectures import CASES, CONVERTIBLE, save_model
     from tests.support.models.converted import from_llama_cpp
+    from tests.support.models.mtp import MTP_CASES, SEPARATE, model_and_head
 
+    yield from (model_and_head(case)[0] for case in MTP_CASES if case not in SEPARATE)
     yield from (from_llama_cpp(case) for case in CASES if case not in CONVERTIBLE)
     for case in CONVERTIBLE:
         save_model(case, folder / case)
@@ -72,7 +75,14 @@ def read(data, folder):
     with suppress(InputError):
         tokenizer = load_tokenizer(checkpoint)
         tokenizer.decode(tokenizer.encode("the 12\n</s><|im_end|> é", add_bos=True, parse_special=True))
-    load_model(checkpoint)
+    load_with_head(checkpoint)
+
+
+def load_with_head(checkpoint):
+    model = load_model(checkpoint)
+    if has_mtp_head(checkpoint):
+        with suppress(InputError):  # as a plan goes on without it
+            record_mtp(model, checkpoint, 1)
 
 
 def decode(data, folder):
