@@ -38,7 +38,7 @@ BENCHMARKS = {
     "sdnq_speed": "",
     "speculation": "{q4}",
     "prediction_head": "--folder {folder} --acceptance 0.8 0.2",
-    "prediction_head:dense": "--folder {folder} --acceptance 0.8 0.2 --shape qwen35 --rounds 4",
+    "prediction_head:dense": "--folder {folder} --acceptance 0.8 0.2 --shape qwen35 --rounds 6",
     "prediction_head:paged": "--folder {folder} --ram 1GiB",
     "scaling": "{q8} --rounds 3",
     "pool": "{q8} --rounds 3",

@@ -132,8 +132,8 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--ram", help="as in 1GiB")
     parser.add_argument("--mtp", choices=AUTO_ON_OFF, default="auto")
-    parser.add_argument("--tokens", type=int, default=128, help="in an answer")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=64, help="in an answer")
+    parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--json", action="store_true", help="print one object for each acceptance")
     args = parser.parse_args()
     if not all(0 <= each <= 1 for each in args.acceptance) or min(args.tokens, args.rounds) < 1:

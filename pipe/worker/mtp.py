@@ -19,7 +19,7 @@ from pipe.protocol.messages import NO_TOKEN, BatchResult, DraftChain, MicroBatch
 from pipe.worker.sampler import sample_draft
 
 LEAST_CONFIDENCE = 0.4  # to go on from a draft
-_MOST_DEFERRED = 16
+_MOST_DEFERRED = BLOCK_TOKENS
 
 
 class CarriedRows:

@@ -14,7 +14,8 @@ from pipe.scheduler.prefix_cache import common_length
 # A head's confidence is only a hint, so each range of it learns how often its drafts are right.
 _CONFIDENCES, _PRIORS = (0.3, 0.6, 0.85), (0.3, 0.5, 0.7, 0.8)
 _PRIOR, _PRIOR_MISSES = 0.7, 0.5  # light, since a head that does not pay gives few drafts to learn from
-_PROBE_PERIOD = 16  # while drafts do not pay, one in so many passes still gets one, to learn from
+# While drafts do not pay, one in so many passes still gets one. Those are few, so each counts for more.
+_PROBE_PERIOD, _PROBES_REMEMBERED = 32, 8
 _TIME_GAIN = 0.1
 
 
@@ -40,7 +41,11 @@ class MtpProposer(Proposer):
         """
         wanted = worth_drafting(self._odds.chance, self._seconds) if self._odds.chance > rival else 0
         self._idle_passes = 0 if wanted else (self._idle_passes + 1) % _PROBE_PERIOD
-        return min(wanted, MAX_CHAIN) or int(not self._idle_passes)
+        if wanted or self._idle_passes:
+            return min(wanted, MAX_CHAIN)
+        for odds in (self._odds, *self._odds_by_confidence):
+            odds.forget(_PROBES_REMEMBERED)
+        return 1
 
     def receive(self, state: RequestState, chain: DraftChain) -> None:
         self._learn(state)

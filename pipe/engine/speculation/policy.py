@@ -214,3 +214,7 @@ class Odds:
     def count(self, right: bool) -> None:
         self._weight = min(self._weight + 1, self._most_weight)
         self.chance += (right - self.chance) / self._weight
+
+    def forget(self, kept: float) -> None:
+        """Lets what it has seen so far weigh at most as much as so many drafts."""
+        self._weight = min(self._weight, kept)

@@ -111,7 +111,7 @@ def test_ngram_matching_learns_how_good_it_is_without_sending_anything():
     assert chances[0] < 0.15 < 0.98 < chances[1]
 
 
-def mtp_orders(acceptance, truth, passes=600):
+def mtp_orders(acceptance, truth, passes=600, at_first=None):
     """Returns how many drafts the head is asked for in each pass, if it always claims to be sure."""
     costs, proposer, noise = RowCosts(truth, 1, []), MtpProposer(0.002), random.Random(0)
     state, room, orders = SimpleNamespace(tokens=[0], chains=[]), Room((2, 3, 4, 6), 1), []
@@ -119,10 +119,11 @@ def mtp_orders(acceptance, truth, passes=600):
     def worth_drafting(chance, seconds):
         return best_stride(chance, costs, room._replace(drafting=seconds / 0.03)).drafts
 
-    for _ in range(passes):
+    for step in range(passes):
+        chance = at_first if at_first and step < passes // 4 else acceptance
         orders.append(count := proposer.order(0.0, worth_drafting))
         observe(costs, Stride(count + 1, 1), 0.03 * truth((count + 1, False)), 1)
-        drafts = [int(noise.random() >= acceptance) for _ in range(count)]
+        drafts = [int(noise.random() >= chance) for _ in range(count)]
         if drafts:
             proposer.receive(state, DraftChain(0, len(state.tokens), drafts, [1.0] * count))
         state.tokens += [0] * ([*drafts, 1].index(1) + 1)
@@ -141,3 +142,7 @@ def test_a_head_that_does_not_pay_is_only_probed(acceptance, truth):
 
 def test_a_head_chains_further_where_rows_are_cheap():
     assert 0 < median(mtp_orders(0.85, moe_in_memory)) < median(mtp_orders(0.85, dense))
+
+
+def test_a_head_comes_back_when_the_text_suits_it_again():
+    assert min(mtp_orders(0.9, moe_in_memory, passes=1600, at_first=0.05)) > 0
