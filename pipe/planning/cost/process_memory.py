@@ -8,7 +8,7 @@ _MIB = 1 << 20
 _COORDINATOR_BYTES, _BYTES_PER_TOKEN = 85 * _MIB, 360
 _BYTES_PER_MERGE = 290  # beyond one for each token
 # The supervisor's process, with Ray's libraries; a Ray instance of our own; and each worker.
-_SUPERVISOR_BYTES, _PRIVATE_RAY_BYTES, _ACTOR_BYTES = 144 * _MIB, 80 * _MIB, 66 * _MIB
+_SUPERVISOR_BYTES, _PRIVATE_RAY_BYTES, _ACTOR_BYTES = 152 * _MIB, 80 * _MIB, 66 * _MIB
 _GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 9 * _MIB, 170
 # Each process that opens an SDNQ folder parses its tokenizer.json, and repacks weights through buffers.
 _SDNQ_BYTES, _SDNQ_BYTES_PER_TOKEN = 32 * _MIB, 1100
