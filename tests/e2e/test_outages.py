@@ -168,7 +168,7 @@ def test_under_auto_a_new_node_is_used_once_it_can_serve(cluster, serve, tmp_pat
     model = write_tiny(tmp_path, layers=4, experts=96, used=2, hidden=2048, expert_hidden=2048)
     for raylet in cluster.nodes[1].raylets:
         raylet.kill()
-    with serve(model, "auto", "--ram", "380MiB") as server:
+    with serve(model, "auto", "--ram", "388MiB") as server:
         assert "experts of 4 layer(s) paged from disk" in server.log
         expected, logged = list(server.stream("Once", 20)), len(server.log)
         (tmp_path.parent / "gamma is broken").touch()
