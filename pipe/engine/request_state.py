@@ -98,7 +98,7 @@ class RequestState:
 
     def prompt_logprob_request(self, chunk: Chunk, first_row: int) -> PromptLogprobRequest | None:
         """Returns the request for those rows of a chunk whose next prompt token lacks its log-probability."""
-        first, stop = max(chunk.start, self._first_unrated_row()), chunk.start + len(chunk.tokens)
+        first, stop = max(chunk.start, self._first_unrated_row()), chunk.stop
         tokens = self.tokens[first + 1 : min(stop + 1, self._prompt_tokens)]
         best = self.request.prompt_logprobs
         return (

@@ -60,12 +60,13 @@ def _search(catalog: Catalog, machine: Machine) -> Found:
 def _with_mtp_if_it_pays(find: Callable[[Settings], Found], settings: Settings) -> Found:
     found = find(settings)
     catalog = found.placement.catalog
-    if not catalog.mtp or settings.mtp != "auto" or (settings.draft and not catalog.draft):
+    if not found.plan.mtp or settings.mtp != "auto" or (settings.draft and not catalog.draft):
         return _warning(found, *catalog.warnings)
-    without, drawback = find(replace(settings, mtp="off")), "it does not fit"
-    if found.plan.mtp and fits(found.plan) and not (drawback := mtp_drawback(found.plan, without.plan) or ""):
+    without = find(replace(settings, mtp="off"))
+    drawback = mtp_drawback(found.plan, without.plan) if fits(found.plan) else "it does not fit"
+    if not drawback:
         return found
-    if not (found.plan.mtp and fits(without.plan)):
+    if not fits(without.plan):
         return without
     return _warning(without, f"the model's MTP head is not loaded, since {drawback}; --mtp on insists")
 

@@ -163,7 +163,7 @@ class Scheduler:
             self.tables.keep_snapshot(snapshot)
         for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
             if sequence in batch.draft_chunks:
-                self._draft_chunks.retire(sequence, chunk.start + len(chunk.tokens))
+                self._draft_chunks.retire(sequence, chunk.stop)
             else:
                 sequence.done += len(chunk.tokens)
             if sequence.done >= sequence.settle_at:

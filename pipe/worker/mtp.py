@@ -18,7 +18,7 @@ from pipe.program.program import Program
 from pipe.protocol.messages import NO_TOKEN, BatchResult, DraftChain, MicroBatch, SampleRequest
 from pipe.worker.sampler import sample_draft
 
-LEAST_CONFIDENCE = 0.4  # to go on from a draft
+_LEAST_CONFIDENCE = 0.4  # to go on from a draft
 _MOST_DEFERRED = BLOCK_TOKENS
 
 
@@ -174,7 +174,7 @@ class MtpHead:
             each.request, token, confidence = draft
             chain.tokens.append(token)
             chain.confidences.append(confidence)
-            if len(chain.tokens) < each.wanted and confidence >= LEAST_CONFIDENCE:
+            if len(chain.tokens) < each.wanted and confidence >= _LEAST_CONFIDENCE:
                 each.row, each.chunk = len(going), _continuing(each.chunk, each.chunk.stop, [token])
                 self._own[each.row] = output[self._plan.vocabulary :]
                 going.append(each)

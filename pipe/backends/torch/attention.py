@@ -66,7 +66,7 @@ def select(op: ops.Indexer, frame: TorchFrame) -> Tensor:
 
 
 def _positions(chunk: Chunk) -> range:
-    return range(chunk.start, chunk.start + len(chunk.tokens))
+    return range(chunk.start, chunk.stop)
 
 
 def _on_device(positions: range, frame: TorchFrame) -> Tensor:

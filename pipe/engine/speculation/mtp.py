@@ -13,7 +13,8 @@ from pipe.scheduler.prefix_cache import common_length
 
 # A head's confidence is only a hint, so each range of it learns how often its drafts are right.
 _CONFIDENCES, _PRIORS = (0.3, 0.6, 0.85), (0.3, 0.5, 0.7, 0.8)
-_PRIOR, _PRIOR_MISSES = 0.7, 0.5  # light, since a head that does not pay gives few drafts to learn from
+_PRIOR_MISSES = 0.5  # of each range; few, since a head that does not pay gives few drafts to learn from
+_PRIOR = 0.7  # of all drafts together
 # While drafts do not pay, one in so many passes still gets one. Those are few, so each counts for more.
 _PROBE_PERIOD, _PROBES_REMEMBERED = 32, 8
 _TIME_GAIN = 0.1
@@ -29,7 +30,7 @@ class MtpProposer(Proposer):
     def propose(self, state: RequestState, count: int) -> Proposal:
         self._learn(state)
         chain = state.chains[-1] if state.chains else None
-        if not chain or (known := len(state.tokens) - chain.position) < 0 or not count:
+        if not chain or (known := len(state.tokens) - chain.position) < 0:
             return Proposal(0.0, [])
         chances = (self._odds_of(each).chance for each in chain.confidences[known : known + count])
         return Proposal(geometric_mean(chances), chain.tokens[known : known + count])

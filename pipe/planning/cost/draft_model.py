@@ -33,20 +33,16 @@ class Draft:
         return DraftPlan(self._path, threads, capacity, footprint("cpu", self.program, capacity))
 
 
-def open_draft_file(name: str, previews: bool) -> Checkpoint:
-    """Opens what --draft names: a model, or an MTP head."""
+def open_draft(name: str, target: Model, previews: bool) -> Draft | Checkpoint:
+    """Opens what --draft names: a model, or the file of an MTP head."""
     try:
         file = preview_model(name) if previews else open_model(name, _check)
-        if not is_mtp_file(file):
-            load_model(file)
+        if is_mtp_file(file):
+            return file
+        model = load_model(file)
     except InputError as error:
         hint = ". --draft names a model; --draft-max takes a number" if name.isdigit() else ""
         raise InputError(f"--draft: {error}{hint}") from None
-    return file
-
-
-def open_draft(file: Checkpoint, target: Model) -> Draft:
-    model = load_model(file)
     if mismatch := _mismatch(model, target):
         raise InputError(
             f"--draft: {model.checkpoint.path} has another vocabulary than the model: {mismatch}"

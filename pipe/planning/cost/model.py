@@ -12,9 +12,8 @@ from pipe.experts.page_map import PageMap
 from pipe.experts.profile import check_destination, load_profile
 from pipe.formats.checkpoint import Checkpoint
 from pipe.models.model import Model
-from pipe.models.mtp import is_mtp_file
 from pipe.models.registry import load_model
-from pipe.planning.cost.draft_model import Draft, open_draft, open_draft_file
+from pipe.planning.cost.draft_model import Draft, open_draft
 from pipe.planning.cost.hit_curve import ADAPTIVE, ARBITRARY, PROFILED, HitCurve
 from pipe.planning.cost.mtp import Mtp, find_mtp
 from pipe.planning.cost.time import Pooling, Speed
@@ -134,12 +133,12 @@ class Catalog:
 
 def _open_drafters(model: Model, settings: Settings) -> tuple[Draft | None, Mtp | None, tuple[str, ...]]:
     """Returns any draft model, any MTP head, and warnings."""
-    file = None if settings.draft is None else open_draft_file(settings.draft, settings.imagine)
-    if not (file and is_mtp_file(file)):
-        return open_draft(file, model) if file else None, *find_mtp(model, settings)
+    named = None if settings.draft is None else open_draft(settings.draft, model, settings.imagine)
+    if not isinstance(named, Checkpoint):
+        return named, *find_mtp(model, settings)
     if settings.mtp == "off":
         raise InputError("--draft names an MTP head, which --mtp off leaves unused")
-    return None, Mtp(model, file, settings, settings.draft or ""), ()
+    return None, Mtp(model, named, settings, settings.draft or ""), ()
 
 
 def open_catalog(checkpoint: Checkpoint, settings: Settings) -> Catalog:

@@ -258,10 +258,9 @@ class Placement:
         needed, wanted, buffers = [], [], 0
         for layer in range(catalog.model.layer_count):
             outside = catalog.all_outside([layer] if optional or layer in offloaded else [])
-            memory = assembly.memory(index, StageShare(range(layer, layer + 1), outside))
-            of_mtp = assembly.mtp_memory(
-                index, range(layer, layer + 1)
-            ).buffers  # only its own stage has them
+            own = range(layer, layer + 1)
+            memory = assembly.memory(index, StageShare(own, outside))
+            of_mtp = assembly.mtp_memory(index, own).buffers  # only its own stage has them
             needed.append(memory.weights + memory.kv + of_mtp)
             may_stay = outside and optional
             wanted.append(catalog.expert_work[layer].bytes if may_stay else 0)

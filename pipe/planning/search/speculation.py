@@ -57,28 +57,22 @@ def mtp_drawback(plan: Plan, without: Plan) -> str | None:
     if not (counts := range(plan.speculation.least_drafts, min(plan.speculation.rows - 1, MAX_CHAIN) + 1)):
         return "-ub or --draft-min leaves no room for its drafts"
     own, other = estimate(plan), estimate(without)
-    if plan.context < (
-        _AMPLE_CONTEXT if without.context >= _AMPLE_CONTEXT else _LEAST_KEPT * without.context
-    ):
+    least_context = _AMPLE_CONTEXT if without.context >= _AMPLE_CONTEXT else _LEAST_KEPT * without.context
+    if plan.context < least_context:
         return "its memory would shorten the context"
     if own.prefill_tokens_per_second < _LEAST_KEPT * other.prefill_tokens_per_second:
         return "it would slow prompts down"
+    speed = max(_decode_speed(plan, own.decode_tokens_per_second, drafts) for drafts in counts[:3])
+    if speed < _LEAST_GAIN * other.decode_tokens_per_second:
+        return "it is not expected to make decode faster"
+    return None
 
-    def stages(rows: int) -> float:
-        return sum(stage.cost.seconds(rows, 1, TYPICAL_CONTEXT) for stage in plan.stages)
 
-    speed = max(
-        sum(_ASSUMED_ACCEPTANCE**draft for draft in range(drafts + 1))
-        / (
-            1 / own.decode_tokens_per_second
-            + stages(drafts + 1)
-            - stages(1)
-            + drafts * plan.mtp.draft_seconds
-        )
-        for drafts in counts[:3]
+def _decode_speed(plan: Plan, plain_speed: float, drafts: int) -> float:
+    """Returns the expected tokens a second, if the MTP head makes so many drafts for each pass."""
+    assert plan.mtp
+    one, all_rows = (
+        sum(stage.cost.seconds(rows, 1, TYPICAL_CONTEXT) for stage in plan.stages) for rows in (1, drafts + 1)
     )
-    return (
-        "it is not expected to make decode faster"
-        if speed < _LEAST_GAIN * other.decode_tokens_per_second
-        else None
-    )
+    tokens = sum(_ASSUMED_ACCEPTANCE**draft for draft in range(drafts + 1))
+    return tokens / (1 / plain_speed + all_rows - one + drafts * plan.mtp.draft_seconds)
