@@ -28,8 +28,10 @@ from pipe.planning.plan import Plan
 from pipe.units import format_size
 
 _GRANT_SECONDS = 4.0
+_TRIES = 3  # of a task that asks a node for its GPUs
+_CAUSE_CHARACTERS = 500  # from the end of Ray's error, which may quote whole logs
 # Without this, some versions of Ray hide all GPUs from a task that has asked for none.
-_SEES_ALL_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+_SEES_ALL_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 class _Held(NamedTuple):
@@ -60,13 +62,15 @@ class Reservation:
         Ray tells only how many are free, so unless all are, they are taken for a moment.
         """
         names = self._names(node) if count else []
-        if count in (0, len(names)) or not names:
+        if count in (0, len(names)):
             return dict(enumerate(names))
         before = self._gpus(node)
-        while len(self._gpus(node)) < count and self._take_a_gpu(node):
-            pass
-        found = self._gpus(node)
-        self._release([(node.id, gpu) for gpu in found - before])
+        try:
+            while len(self._gpus(node)) < count and self._take_a_gpu(node):
+                pass
+            found = self._gpus(node)
+        finally:
+            self._release([(node.id, gpu) for gpu in self._gpus(node) - before])
         return {index: name for index, name in enumerate(names) if f"cuda:{index}" in found}
 
     def take(self, plan: Plan, nodes: Sequence[Node]) -> None:
@@ -75,11 +79,12 @@ class Reservation:
         self._release(self._held.keys() - needed)
         for host, node in enumerate(nodes):
             gpus = {device for id_, device in needed if id_ == node.id and device != "cpu"}
-            while missing := gpus - self._gpus(node):
-                if len(self._gpus(node)) >= node.resources.get("GPU", 0) or not self._take_a_gpu(node):
-                    self._release(self._held.keys() - needed)
-                    raise ResourcesUnavailable(f"node {node} did not grant {', '.join(sorted(missing))}")
-            self._release(self._held.keys() - needed)
+            try:
+                while missing := gpus - self._gpus(node):
+                    if len(self._gpus(node)) >= node.resources.get("GPU", 0) or not self._take_a_gpu(node):
+                        raise ResourcesUnavailable(f"node {node} did not grant {', '.join(sorted(missing))}")
+            finally:
+                self._release(self._held.keys() - needed)
             if (node.id, "cpu") in needed:
                 self._take_host(node, _bundle(plan, host, node))
 
@@ -103,42 +108,55 @@ class Reservation:
 
     def _take_a_gpu(self, node: Node) -> bool:
         names = self._names(node)
-        if not (names and (group := _ask(node, bundle := {"GPU": 1.0}))):
+        if not (group := _ask(node, bundle := {"GPU": 1.0})):
             return False
-        strategy = PlacementGroupSchedulingStrategy(group)
-        granted = self._run(
-            node, lambda: ray.get_gpu_ids(), num_gpus=1, max_calls=0, scheduling_strategy=strategy
-        )
-        if granted:
-            self._held[node.id, f"cuda:{names.index(str(granted[0]))}"] = _Held(group, bundle)
-        else:
+        options = {
+            "num_gpus": 1,
+            "max_calls": 0,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(group),
+        }
+        try:
+            (granted,) = self._run(node, lambda: ray.get_gpu_ids(), lambda _: options)
+        except BaseException:
             remove_placement_group(group)
-        return bool(granted)
+            raise
+        self._held[node.id, f"cuda:{names.index(str(granted))}"] = _Held(group, bundle)
+        return True
 
     def _names(self, node: Node) -> list[str]:
-        """Returns what CUDA calls each GPU that the node offers, or nothing if the node does not tell."""
+        """Returns what CUDA calls each GPU that the node offers."""
+
+        def options(attempt: int) -> dict[str, Any]:
+            # Ray remembers a runtime environment that it could not set up, so each try has its own.
+            variables = _SEES_ALL_GPUS | {"PIPE_TRY": str(attempt)}
+            return {"runtime_env": {"env_vars": variables}, "scheduling_strategy": node.affinity}
+
         if node.id not in self._gpu_names:
-            options = {"runtime_env": _SEES_ALL_GPUS, "scheduling_strategy": node.affinity}
-            if (
-                visible := self._run(node, lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), **options)
-            ) is None:
-                return []
+            visible = self._run(node, lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), options)
             count = int(node.resources.get("GPU", 0))
             self._gpu_names[node.id] = visible.split(",")[:count] if visible else list(map(str, range(count)))
         return self._gpu_names[node.id]
 
-    def _run(self, node: Node, function: Callable[[], Any], **options: Any) -> Any:
-        """Returns what a task returns, or None if it fails. A lambda travels by value, and needs no pipe."""
+    def _run(self, node: Node, function: Callable[[], Any], options: Callable[[int], dict[str, Any]]) -> Any:
+        """Returns what a task returns, given each try's `options`.
+
+        A lambda travels by value, and needs no pipe.
+        """
         remote: Any = ray.remote
-        task = remote(num_cpus=0, max_retries=0, **options)(function).remote()
         deadline = time.monotonic() + START_SECONDS_ON_A_CLUSTER
-        while not ray.wait([task], timeout=1)[0]:
-            self._still_busy()
-            if time.monotonic() > deadline:
-                raise ResourcesUnavailable(f"Ray started no task on node {node} in time", f"node {node}")
-        with suppress(RayError):  # the node has left
-            return ray.get(task)
-        return None
+        for attempt in range(_TRIES):
+            task = remote(num_cpus=0, max_retries=0, **options(attempt))(function).remote()
+            while not ray.wait([task], timeout=1)[0]:
+                self._still_busy()
+                if time.monotonic() > deadline:
+                    raise ResourcesUnavailable(f"Ray started no task on node {node} in time", f"node {node}")
+            try:
+                return ray.get(task)
+            except RayError as error:
+                cause = str(error).strip()[-_CAUSE_CHARACTERS:]
+            if not node.is_reachable():
+                raise ResourcesUnavailable(f"node {node} is gone", f"node {node}")
+        raise ResourcesUnavailable(f"Ray could not ask node {node} for its GPUs: {cause}", f"node {node}")
 
     def _release(self, keys: Collection[tuple[str, str]]) -> None:
         for key in keys:

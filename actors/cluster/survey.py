@@ -13,7 +13,14 @@ from typing import Any
 from actors.cluster.address import answers_to
 from actors.cluster.nodes import Node, living_nodes
 from actors.cluster.reservation import Reservation
-from actors.protocol import ClusterSurvey, Fetched, FetchRequest, SurveyRequest, differing_copy
+from actors.protocol import (
+    ClusterSurvey,
+    Fetched,
+    FetchRequest,
+    ResourcesUnavailable,
+    SurveyRequest,
+    differing_copy,
+)
 from actors.supervisor.actor_group import ActorGroup, Member
 from actors.worker import actor, node_survey
 from pipe.errors import InputError
@@ -29,10 +36,16 @@ def survey(request: SurveyRequest, group: ActorGroup, reservation: Reservation) 
     everyone, free = living_nodes(), reservation.free()
     nodes = _chosen(request, everyone, inventory(everyone, free, {}))
     left_out = {node.name: request.banned[node.id] for node in nodes if node.id in request.banned}
-    nodes = [node for node in nodes if node.id not in request.banned]
+    nodes, gpus = [node for node in nodes if node.id not in request.banned], {}
     # Before the actors start: Ray may fail either of two runtime environments that unpack one wheel at once.
-    with_gpus = [node for node in nodes if request.gpus and node.id not in request.in_use]
-    gpus = {node.id: reservation.free_gpus(node, int(free[node.id]["GPU"])) for node in with_gpus}
+    for node in [node for node in nodes if request.gpus and node.id not in request.in_use]:
+        try:
+            gpus[node.id] = reservation.free_gpus(node, int(free[node.id]["GPU"]))
+        except ResourcesUnavailable as refusal:
+            if node.is_home or not request.lenient:
+                raise
+            left_out[node.name] = str(refusal)
+            nodes.remove(node)
     members = [_add_actor(group, "the survey", node, request.lenient and not node.is_home) for node in nodes]
     earlier, secret = {host.node: host for host in request.earlier}, Network().secret
     for node, member in zip(nodes, members, strict=True):
