@@ -28,6 +28,13 @@ CONTRAST = """(text) => {
   const ratio = luminance(getComputedStyle(text).color) / luminance(getComputedStyle(behind).backgroundColor);
   return Math.max(ratio, 1 / ratio);
 }"""
+# A speed stands only until the next poll, which the browser's own clock may bring at any time.
+HIGHEST_SHOWN = """(figure) => {
+  const highest = { value: 0 };
+  const note = () => (highest.value = Math.max(highest.value, Number(figure.textContent) || 0));
+  new MutationObserver(note).observe(figure, { childList: true });
+  return highest;
+}"""
 
 
 def test_a_chat_shows_in_the_plan_the_speed_and_the_heat_map(page):
@@ -36,9 +43,10 @@ def test_a_chat_shows_in_the_plan_the_speed_and_the_heat_map(page):
     expect(page.locator("#homes")).to_have_text("paged from SSD")
     expect(page.locator("#memory .bar span[title^='expert cache']")).to_have_count(1)
     expect(page.locator("#busy")).to_contain_text("stage 1 busy")
+    fastest = page.locator("#decode").evaluate_handle(HIGHEST_SHOWN)
     say(page, "Hello")
     next_poll(page)
-    expect(page.locator("#decode")).not_to_have_text("0.0")
+    page.wait_for_function("(fastest) => fastest.value > 0", arg=fastest)
     expect(page.locator("#hits")).to_contain_text("% hits")
     pixels = page.locator("#heat").evaluate("c => [...c.getContext('2d').getImageData(0, 0, 6, 4).data]")
     colours = {red > blue for red, _, blue, alpha in zip(*[iter(pixels)] * 4, strict=True) if alpha}
