@@ -33,7 +33,7 @@ from pipe.backends.cuda.device.discovery import with_watchdog
 from pipe.backends.cuda.device.driver import Buffer, Event, HostMemory, Stream
 from pipe.backends.cuda.device.pinning import Pins
 from pipe.backends.cuda.embedding import after_embedding
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.sizes import gpu_tensors
 from pipe.backends.cuda.upload import allocate_weights
 from pipe.backends.cuda.vram_cache import VramCache

@@ -28,7 +28,7 @@ from launch.output.cuda_report import software
 from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.nvidia.compiler import architecture_for, compile_source
 from pipe.backends.cuda.jit.kernel_names import every_source
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.native.loader import instruction_sets
 from pipe.planning.hardware.measured import cpu_name
 

@@ -22,7 +22,7 @@ from pipe.backends.cuda.device.discovery import machine, open_driver, torch_devi
 from pipe.backends.cuda.device.driver import Buffer
 from pipe.backends.cuda.device.measure import Probe, probing
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches.shapes import MATMUL_ROWS
 from pipe.backends.cuda.sizes import weight_bytes
 from pipe.formats.checkpoint import Tensor

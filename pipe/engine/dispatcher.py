@@ -49,7 +49,6 @@ def plan_limits(plan: Plan) -> Limits:
     capacity, link = plan.capacity, plan.links[0]
     blocks = {group: capacity.blocks(group) for group in (FULL, *plan.state_groups)}
     room = room_for_sequences(link, capacity)
-    drafts = (plan.speculation.rows, capacity.rollback_rows) if plan.speculation else (0, 0)
     on_cpus, parking = all(stage.backend == "cpu" for stage in plan.stages), plan.parking
     return Limits(
         plan.workers,
@@ -59,7 +58,8 @@ def plan_limits(plan: Plan) -> Limits:
         blocks,
         plan.window,
         room,
-        *drafts,
+        plan.speculation.rows if plan.speculation else 0,
+        plan.most_tentative,
         lookahead=MAX_CHAIN if plan.mtp else 0,
         rounds_alike=on_cpus,
         # A lone CPU's chunks take so long that a queued one would only keep a short request waiting.

@@ -1,5 +1,6 @@
 """A plan is plain data, from which everything that runs is built."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -10,7 +11,7 @@ from pipe.errors import InputError
 from pipe.formats.io.direct import ReadPolicy
 from pipe.planning.cost.time import StageCost
 from pipe.planning.hardware.host import Host
-from pipe.program.batch import Capacity, Window
+from pipe.program.batch import RECURRENT, Capacity, Window
 from pipe.protocol.sizes import MailboxSize
 from pipe.settings import Settings
 from pipe.settings.overrides import Overrides
@@ -286,6 +287,11 @@ class Plan:
     @property
     def mtp(self) -> MtpPlan | None:
         return self.speculation.mtp if self.speculation else None
+
+    @property
+    def most_tentative(self) -> int:
+        """Returns how many rows of a sequence can be rolled back. Only recurrent state limits that."""
+        return self.capacity.rollback_rows if RECURRENT in self.state_groups else sys.maxsize
 
     def draft_bytes(self, host: int) -> int:
         return self.draft.memory.total if self.draft and not host else 0

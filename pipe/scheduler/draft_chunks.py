@@ -4,10 +4,9 @@ Stages take micro-batches in order, so wrong KV is simply written over. Recurren
 to start again at any tentative row.
 """
 
-import sys
 from collections.abc import Mapping
 
-from pipe.program.batch import RECURRENT, TOKENS_BEFORE, Chunk, blocks_for, tokens_before
+from pipe.program.batch import TOKENS_BEFORE, Chunk, blocks_for, tokens_before
 from pipe.protocol.sizes import TABLE_BYTES_PER_BLOCK
 from pipe.scheduler.block_tables import StateTables
 from pipe.scheduler.sequence import Batch, DraftChunk, Sequence
@@ -18,11 +17,11 @@ Drafts = Mapping[Sequence, list[int]]  # for each sequence, the tokens that may 
 class DraftChunks:
     """This tracks the chunks in flight that hold drafts."""
 
-    def __init__(self, tables: StateTables, rows: int, header_bytes: int, rollback_rows: int) -> None:
+    def __init__(self, tables: StateTables, rows: int, header_bytes: int, most_tentative: int) -> None:
         """Takes the most `rows` and `header_bytes` that a micro-batch with drafts may have."""
         self.rejected = 0  # in flight
         self._tables, self._rows, self._header_bytes = tables, rows, header_bytes
-        self._most_tentative = rollback_rows if RECURRENT in tables.pools else sys.maxsize
+        self._most_tentative = most_tentative
 
     def add(self, batch: Batch, drafts: Drafts) -> None:
         """Lengthens a batch's decodes. An empty one gets the drafts of a sequence that is all in flight."""

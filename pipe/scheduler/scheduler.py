@@ -44,7 +44,7 @@ class Limits(NamedTuple):
     window: Window | None = None
     header_bytes: int = sys.maxsize  # for the tables and sample requests of one micro-batch
     rows_with_drafts: int = 0  # the most in a micro-batch that holds any
-    rollback_rows: int = 0  # the most that recurrent state can take back
+    most_tentative: int = sys.maxsize  # the rows of a sequence that can be rolled back
     lookahead: int = 0  # positions past a decode that an MTP head may write
     rounds_alike: bool = True  # whether a row has the same bits in any micro-batch
     queues_prefill: bool = True  # whether one more micro-batch than there are workers is worth sending
@@ -75,7 +75,7 @@ class Scheduler:
         self.preemptions = 0
         self._limits = limits
         self._draft_chunks = DraftChunks(
-            self.tables, limits.rows_with_drafts, limits.header_bytes, limits.rollback_rows
+            self.tables, limits.rows_with_drafts, limits.header_bytes, limits.most_tentative
         )
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first

@@ -10,7 +10,8 @@ from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia import builds, compiler
 from pipe.backends.cuda.jit.cache import remembered
 from pipe.backends.cuda.jit.kernel_names import every_source, flash_kernel
-from pipe.backends.cuda.jit.sources import STANDARD, source_files
+from pipe.backends.cuda.jit.sources import source_files
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.program.batch import Capacity
 from pipe.program.ops import KvCache
 from tests.support.emulator.build import cache_folder

@@ -22,7 +22,7 @@ from pipe.backends.cuda.device.pinning import Pins, Warn
 from pipe.backends.cuda.embedding import after_embedding
 from pipe.backends.cuda.executor import Executor, HostSide
 from pipe.backends.cuda.expert_streaming import ExpertStreamer
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches.mailbox import MappedMailbox
 from pipe.backends.cuda.launches.shapes import DECODE_ROWS
 from pipe.backends.cuda.vram_cache import VramCache

@@ -22,7 +22,7 @@ from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.expert_tables import ExpertTables, Matrices, pointer_table
 from pipe.backends.cuda.fusion import is_quantized
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, Variant
 from pipe.backends.cuda.launches import cublas, lowering, shapes
 from pipe.backends.cuda.launches.launcher import Activations, Launcher, Result
 from pipe.backends.cuda.launches.mailbox import MappedMailbox, enqueue_body

@@ -1,6 +1,5 @@
 """The speculator chooses the drafts that the scheduler is offered, and verifies them when they return."""
 
-import sys
 from collections.abc import Mapping
 from functools import partial
 from itertools import takewhile
@@ -18,7 +17,6 @@ from pipe.engine.speculation.policy import (
 )
 from pipe.engine.speculation.proposers import Proposer
 from pipe.planning.plan import Plan
-from pipe.program.batch import RECURRENT
 from pipe.protocol.messages import BatchResult, BatchTiming, DraftChain, Sample, SampleRequest
 from pipe.scheduler.draft_chunks import Drafts
 from pipe.scheduler.sequence import Sequence
@@ -34,7 +32,6 @@ class Speculator:
         self._costs = RowCosts(partial(planned_factor, plan), len(plan.stages), plan.stages_by_pool)
         self._mtp = MtpProposer(plan.mtp.draft_seconds) if plan.mtp else None
         self._others, self._proposers = proposers, [*proposers, *filter(None, [self._mtp])]
-        self._tentative = plan.capacity.rollback_rows if RECURRENT in plan.state_groups else sys.maxsize
 
     def prepare(self, scheduled: Mapping[Sequence, RequestState]) -> None:
         """Lets the proposers start work, before micro-batches are made."""
@@ -94,12 +91,12 @@ class Speculator:
             return None
         used = min(streams, micro_batches)
         sharing = ceil_div(streams, used)
-        rows = min(self._rows // sharing, self._tentative)
+        rows = min(self._rows // sharing, self._plan.most_tentative)
         chunks = max(min(micro_batches, self._plan.workers) // streams, 1)
         # Only a chunk behind another can be all drafts.
         if rows < (least := self._least + (self._least > 1 or chunks == 1)):
             return None
-        return Room(row_counts(least, rows), chunks, sharing, used, self._tentative)
+        return Room(row_counts(least, rows), chunks, sharing, used, self._plan.most_tentative)
 
     def _drafts(self, sequence: Sequence, state: RequestState, room: Room) -> list[int]:
         tokens, sent = state.tokens, sequence.drafts

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from pipe.backends.cuda.device.driver import Driver, DriverError, Source
 from pipe.backends.cuda.device.measure import PROBES, Probe, probing
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant, source_files
+from pipe.backends.cuda.jit.sources import source_files
+from pipe.backends.cuda.jit.variants import STANDARD, THROTTLED, Variant
 
 MMA_PROBES = Source("probe_mma.cu", ("repeat_float_mma", "repeat_integer_mma"))
 LEAST_MMA_CAPABILITY = (7, 5)

@@ -1,1 +1,1 @@
-"""The kernels are compiled at first use; these modules hold their names, their text and the cache."""
+"""The kernels are compiled at first use; these modules hold their names, text, variants and cache."""

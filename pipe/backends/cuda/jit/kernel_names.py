@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pipe.backends.cuda.device.driver import Source
-from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK, Variant
+from pipe.backends.cuda.jit.sources import TYPES_WITH_CODEBOOK
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches.shapes import cache_dim, fits_float16, flash_shape
 from pipe.formats.quants import RUNNABLE, IntegerType, QuantType, quant_type
 from pipe.program import ops

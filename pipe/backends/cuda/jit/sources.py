@@ -1,14 +1,12 @@
-"""This is the text of the kernels, and the variants in which they can be built and used."""
+"""This is the text of the kernels, with the codebooks that are generated for them."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipe.backends.cuda.device.driver import Source
 from pipe.formats.codebooks import CODEBOOK_TYPES, codebook
 
 KERNELS = Path(__file__).parents[1] / "kernels"
@@ -46,25 +44,3 @@ def _codebook_text(kind: str) -> str:
         f"alignas(8) __device__ const uint32_t kCodebook{kind}[] = {{{entries}}};\n"
         f"template <> DEVICE const uint32_t* codebook<{kind}>() {{ return kCodebook{kind}; }}\n"
     )
-
-
-class Variant(NamedTuple):
-    """A variant is one way to build and use the kernels.
-
-    Mining GPUs throttle dp4a, fused multiply-add and tensor cores, so each can be done without.
-    """
-
-    dp4a: bool = True
-    fused_multiply_add: bool = True
-    tensor_cores: bool = True  # if not, prompts take the decode kernels too
-    cublas_rows: int = 0  # from so many rows on, if any, dense matrices are expanded for cuBLAS
-    turing: bool = False  # a later GPU runs Turing's `mma` shapes too, to test them
-
-    def source(self, file: str, kernels: tuple[str, ...], codebooks: tuple[str, ...] = ()) -> Source:
-        switches = {"USE_DP2A": not self.dp4a, "TURING": self.turing and "mma.cuh" in source_files(file)}
-        defines = tuple((name, 1) for name, is_on in switches.items() if is_on)
-        return Source(file, kernels, defines, self.fused_multiply_add, codebooks)
-
-
-STANDARD = Variant()
-THROTTLED = Variant(dp4a=False, fused_multiply_add=False)

@@ -8,7 +8,7 @@ from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, Extent, H
 from pipe.backends.cuda.expert_tables import ExpertTables
 from pipe.backends.cuda.fusion import RUN, codes_of
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, on_tensor_cores, suits_cublas
 from pipe.backends.cuda.launches.small_uploads import SmallUploads
 from pipe.backends.cuda.memory import GpuFrame, Memory

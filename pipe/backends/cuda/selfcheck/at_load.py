@@ -28,7 +28,7 @@ from pipe.backends.cuda.device.nvidia.libraries import torch_build
 from pipe.backends.cuda.device.pinning import Warn
 from pipe.backends.cuda.jit import kernel_names
 from pipe.backends.cuda.jit.cache import remembered
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.selfcheck.cublas_choice import Timings, cublas_rows, dense_steps
 from pipe.backends.cuda.selfcheck.traits import traits
 from pipe.backends.watchdog import run_unless_hung

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, Variant
 from pipe.backends.cuda.launches.shapes import (
     MATMUL_ROWS,
     TILE_ROWS,

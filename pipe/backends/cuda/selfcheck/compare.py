@@ -18,7 +18,7 @@ from pipe.backends.cuda.device.measure import cublas_obstacle
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import EVERY_TYPE, sources
 from pipe.backends.cuda.jit.parallel import compile_all
-from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, Variant
 from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.launches.shapes import TILE_VALUES
 from pipe.backends.cuda.selfcheck.cases import Builder, CheckCase, cases_for

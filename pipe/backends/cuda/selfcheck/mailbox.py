@@ -9,7 +9,7 @@ import numpy as np
 
 from pipe.backends.cuda.device.driver import Argument, Buffer, Driver, HostMemory
 from pipe.backends.cuda.jit.kernel_names import MAILBOX
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches.launcher import THREADS
 from pipe.experts.mailbox import LAYER, REPLIED, REQUESTED, ROWS
 

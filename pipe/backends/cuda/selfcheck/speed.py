@@ -19,7 +19,7 @@ from pipe.backends.cuda.device.driver import Buffer, Driver
 from pipe.backends.cuda.device.measure import Probe, probing
 from pipe.backends.cuda.executor import Executor
 from pipe.backends.cuda.jit.kernel_names import named
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.selfcheck import cublas_choice
 from pipe.backends.cuda.selfcheck.cases import ROUNDED_ACTIVATIONS, Builder, attention_name, row_width

@@ -8,7 +8,7 @@ import pytest
 
 from pipe.backends.cuda.device import flags
 from pipe.backends.cuda.device.driver import Buffer, DriverError, Source, host_address
-from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, Variant
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.program import ops
 from pipe.program.batch import Capacity

@@ -11,7 +11,7 @@ import pytest
 from bench.gpu.tensor_cores import MMAS
 from pipe.backends.cuda.device.autotune import has_mma
 from pipe.backends.cuda.jit.kernel_names import WARP
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from tests.support.emulator.build import replacing, run_compiler
 from tests.support.emulator.driver import EmulatedDriver
 from tests.support.gpu.arrays import from_gpu, on_gpu

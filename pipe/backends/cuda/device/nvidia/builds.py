@@ -7,7 +7,7 @@ from pipe.backends.cuda.device.driver import DriverError, Source
 from pipe.backends.cuda.device.nvidia.compiler import Usage, architectures, compile_source, compiler_version
 from pipe.backends.cuda.jit.kernel_names import every_source, is_decode_matmul
 from pipe.backends.cuda.jit.parallel import compiler_threads
-from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, THROTTLED, Variant
 from pipe.errors import InputError
 from pipe.progress import progress
 

@@ -7,7 +7,7 @@ import pytest
 from pipe.backends.cuda.device import autotune, measure, wsl_spill
 from pipe.backends.cuda.device.autotune import describe_variant, measure_arithmetic
 from pipe.backends.cuda.device.measure import Rates, measure_rates
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from tests.support.emulator.driver import TURING, EmulatedDriver
 
 MIB = 1 << 20

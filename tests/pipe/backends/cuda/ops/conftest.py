@@ -4,7 +4,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.launches.shapes import TILE_VALUES
 from pipe.backends.cuda.selfcheck.compare import Comparison
 from pipe.program.batch import Capacity

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.backends.cuda.launches import shapes
 from pipe.program.batch import BLOCK_TOKENS, DROPPED, Chunk, StateCopy, Window
 from pipe.program.ops import KvCache

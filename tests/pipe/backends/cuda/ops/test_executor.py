@@ -15,7 +15,7 @@ from pipe.backends.cuda.batch import spans
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.executor import LEAST_FREE_BYTES, LONG_GRAPH_BYTES, Executor
 from pipe.backends.cuda.jit import kernel_names
-from pipe.backends.cuda.jit.sources import STANDARD, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, Variant
 from pipe.backends.cuda.launches import shapes
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements, verify_all
 from pipe.backends.cuda.selfcheck.mailbox import mailbox_error

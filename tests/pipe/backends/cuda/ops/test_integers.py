@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.selfcheck.cases import Builder
 from pipe.backends.cuda.selfcheck.compare import Comparison, disagreements
 from pipe.formats.integers import pack

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from pipe.backends.cuda.jit.sources import STANDARD, THROTTLED, Variant
+from pipe.backends.cuda.jit.variants import STANDARD, THROTTLED, Variant
 from pipe.backends.cuda.launches.shapes import MATMUL_ROWS, TILE_TOKENS, pair_tiles
 from pipe.formats.quants import RUNNABLE, quant_type
 from pipe.program.ops import Activation

@@ -9,7 +9,7 @@ from bench.support.models.shaped import MODELS
 from pipe.backends.cuda import sizes
 from pipe.backends.cuda.device.driver import Buffer, matmul_operands, slot_format, slot_values
 from pipe.backends.cuda.executor import Executor
-from pipe.backends.cuda.jit.sources import Variant
+from pipe.backends.cuda.jit.variants import Variant
 from pipe.models.registry import load_model
 from pipe.program.batch import Capacity, Chunk, blocks_for
 from tests.support.emulator.driver import TURING, _require_limits

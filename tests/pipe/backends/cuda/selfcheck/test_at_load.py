@@ -10,7 +10,7 @@ import pytest
 import pipe
 from pipe.backends.cuda.device.discovery import end_child
 from pipe.backends.cuda.device.driver import DriverError, Identity
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.selfcheck import at_load
 
 # Only pipe.backends is taken from the copy, so the rest of pipe comes from wherever it is installed.

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.selfcheck.compare import disagreements
 from pipe.engine.local import run_locally
 from pipe.formats.locate import open_model

@@ -20,7 +20,7 @@ from pipe.backends.cuda import sizes as cuda_sizes
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
 from pipe.backends.cuda.device.pinning import Pins
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.selfcheck import at_load
 from pipe.backends.cuda.upload import upload_weights
 from pipe.backends.registry import footprint, open_backend

@@ -10,7 +10,7 @@ from pipe.backends.cuda.costs import CALL_SECONDS
 from pipe.backends.cuda.device import measure
 from pipe.backends.cuda.device.discovery import open_driver
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.selfcheck import at_load, compare, cublas_choice, speed
 from pipe.engine.local import run_locally
 from pipe.program import ops

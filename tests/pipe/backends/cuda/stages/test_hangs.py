@@ -12,7 +12,7 @@ from launch.cli.main import main
 from pipe.backends import watchdog
 from pipe.backends.cuda.device.discovery import machine, open_driver
 from pipe.backends.cuda.device.driver import DriverError
-from pipe.backends.cuda.jit.sources import STANDARD
+from pipe.backends.cuda.jit.variants import STANDARD
 from pipe.backends.cuda.loading import FALLBACK
 from pipe.backends.cuda.selfcheck import at_load, selftest
 from pipe.backends.watchdog import TIMEOUT_VARIABLE, Watchdog, unwatched, watched
