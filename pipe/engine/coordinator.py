@@ -191,6 +191,7 @@ class Coordinator:
         for thread in (*self._threads, *([self._drafter.thread] if self._drafter else ())):
             if thread is not threading.current_thread():
                 thread.join()
+        self.experts = None  # the cache's memory must not last as long as some answer is kept
 
     def _link(self, first_stage: Sender, last_stage: Receiver, experts: ExpertCache | None) -> None:
         self.experts = experts  # for its figures only

@@ -134,7 +134,7 @@ class Stage:
         """Returns why it stopped."""
         name = self._plan.stage_name
         self.interleaver = interleaver = Interleaver(
-            self._plan.capacity.frames, downstream, self._pool, self._stalled
+            self._plan.capacity.frames, downstream, self._pool, partial(_stall_seconds, self._cache)
         )
         try:
             if self._pool:
@@ -202,5 +202,6 @@ class Stage:
                 return self._mtp.follow(batch, streams[0], result)
         return result
 
-    def _stalled(self) -> float:
-        return self._cache.stats().stall_seconds if self._cache else 0.0
+
+def _stall_seconds(cache: ExpertCache | None) -> float:
+    return cache.stats().stall_seconds if cache else 0.0

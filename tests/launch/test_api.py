@@ -1,8 +1,13 @@
+import gc
 import math
 
 import pytest
 
 import launch
+from pipe.backends.cpu.backend import CpuBackend
+from pipe.experts.cache import ExpertCache
+from pipe.formats.gguf.reader import open_gguf
+from tests.support.models.random_weights import random_moe
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1, 2, 3, 4,"
@@ -82,3 +87,22 @@ def test_closing_fails_what_is_under_way(smol):
         list(answer)
     with pytest.raises(launch.PipelineError, match="closed"):
         pipeline.generate(COUNTING)
+
+
+def holders_of_weights():
+    return {id(each) for each in gc.get_objects() if type(each) in (CpuBackend, ExpertCache)}
+
+
+def test_closing_frees_the_weights_at_once(smol, tmp_path, request):
+    """The next model's plan must find that memory free, though the pipeline and an answer are still held."""
+    metadata, path = open_gguf(smol).metadata, tmp_path / "moe.gguf"
+    vocabulary = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+    random_moe(path, vocab=len(metadata["tokenizer.ggml.tokens"]), other_keys=vocabulary)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    others = holders_of_weights()
+    settings = {"devices": "cpu,cpu", "runtime": "local", "experts": "pool", "draft": str(path)}
+    with launch.start(path, context=256, **settings) as pipeline:
+        answer = pipeline.generate("Hi", max_tokens=4, ignore_eos=True)
+        assert len(answer.tokens) == 4 and len(holders_of_weights() - others) >= 4
+    assert not holders_of_weights() - others

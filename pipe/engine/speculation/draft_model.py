@@ -82,7 +82,7 @@ class Drafter:
     """The drafter is the thread that runs a draft model. It calls `on_draft`, unlocked, after each draft."""
 
     def __init__(self, model: DraftModel, on_draft: Callable[[], None]) -> None:
-        self._model, self._on_draft = model, on_draft
+        self._on_draft = on_draft
         self._odds = Odds(_PRIOR)
         self._news = threading.Condition()
         self._state: RequestState | None = None
@@ -91,7 +91,8 @@ class Drafter:
         self._ahead: list[int] = []  # what the model expects after them
         self._stop = 0  # it rests when both together are so long
         self._stopped = False
-        self.thread = threading.Thread(target=self._run, name="pipe-drafter", daemon=True)
+        # Only the thread holds the model, so its memory is freed when that ends.
+        self.thread = threading.Thread(target=self._run, args=(model,), name="pipe-drafter", daemon=True)
         self.thread.start()
 
     @property
@@ -130,14 +131,14 @@ class Drafter:
             self._stopped = True
             self._news.notify()
 
-    def _run(self) -> None:
+    def _run(self, model: DraftModel) -> None:
         try:
-            while self._draft():
+            while self._draft(model):
                 pass
         except Exception:  # answers go on without it
             logging.getLogger("pipe").exception("the draft model failed, and is not used any more")
 
-    def _draft(self) -> bool:
+    def _draft(self, model: DraftModel) -> bool:
         with self._news:
             self._news.wait_for(
                 lambda: self._stopped or (self._state and len(self._known) + len(self._ahead) < self._stop)
@@ -148,7 +149,7 @@ class Drafter:
             state, tokens = self._state, self._known + self._ahead
             # The same draw as the answer's own, so the two agree far more often than by chance.
             request = state.sample_request_after(self._request, self._ahead)
-        logits = self._model.step(tokens, state.request.cache_scope)
+        logits = model.step(tokens, state.request.cache_scope)
         if logits is None:
             return True
         sample = sample_token(logits, request)
