@@ -54,6 +54,7 @@ class Coordinator:
         self.failure: PipelineError | None = None  # once set, no request can be served
         self.failed: Future[None] = Future()  # done once that is set
         self.outage: str | None = None  # why requests are waiting for new links
+        self.experts: ExpertCache | None = None  # for its figures only
         self.epoch = 0
         self._on_break = on_break
         self._drafter = Drafter(draft, self._take_drafts) if draft else None
@@ -194,7 +195,7 @@ class Coordinator:
         self.experts = None  # the cache's memory must not last as long as some answer is kept
 
     def _link(self, first_stage: Sender, last_stage: Receiver, experts: ExpertCache | None) -> None:
-        self.experts = experts  # for its figures only
+        self.experts = experts
         self._links: tuple[Sender, Receiver] | None = first_stage, last_stage
         thread = threading.Thread(
             target=self._listen, args=(self.epoch, last_stage), name="pipe-coordinator", daemon=True
