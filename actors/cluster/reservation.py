@@ -5,10 +5,12 @@ gets: a certain one is had by taking GPUs until it comes, and giving the others 
 """
 
 import os
+import textwrap
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -28,10 +30,9 @@ from pipe.planning.plan import Plan
 from pipe.units import format_size
 
 _GRANT_SECONDS = 4.0
-_TRIES = 3  # of a task that asks a node for its GPUs
-_CAUSE_CHARACTERS = 500  # from the end of Ray's error, which may quote whole logs
+_CAUSE_CHARACTERS = 500  # of the last line of Ray's error
 # Without this, some versions of Ray hide all GPUs from a task that has asked for none.
-_SEES_ALL_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_SEES_ALL_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
 
 
 class _Held(NamedTuple):
@@ -110,13 +111,9 @@ class Reservation:
         names = self._names(node)
         if not (group := _ask(node, bundle := {"GPU": 1.0})):
             return False
-        options = {
-            "num_gpus": 1,
-            "max_calls": 0,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group),
-        }
+        options = {"num_gpus": 1, "scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
         try:
-            (granted,) = self._run(node, lambda: ray.get_gpu_ids(), lambda _: options)
+            (granted,) = self._run(node, lambda: ray.get_gpu_ids(), max_calls=0, **options)
         except BaseException:
             remove_placement_group(group)
             raise
@@ -125,38 +122,32 @@ class Reservation:
 
     def _names(self, node: Node) -> list[str]:
         """Returns what CUDA calls each GPU that the node offers."""
-
-        def options(attempt: int) -> dict[str, Any]:
-            # Ray remembers a runtime environment that it could not set up, so each try has its own.
-            variables = _SEES_ALL_GPUS | {"PIPE_TRY": str(attempt)}
-            return {"runtime_env": {"env_vars": variables}, "scheduling_strategy": node.affinity}
-
         if node.id not in self._gpu_names:
-            visible = self._run(node, lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), options)
+            run = partial(self._run, node, scheduling_strategy=node.affinity)
+            # This waits for the job's runtime environment, which Ray installs by itself. A second one that
+            # unpacked the same wheel meanwhile would delete it from the node for good.
+            run(lambda: None)
+            visible = run(lambda: os.environ.get("CUDA_VISIBLE_DEVICES", ""), runtime_env=_SEES_ALL_GPUS)
             count = int(node.resources.get("GPU", 0))
             self._gpu_names[node.id] = visible.split(",")[:count] if visible else list(map(str, range(count)))
         return self._gpu_names[node.id]
 
-    def _run(self, node: Node, function: Callable[[], Any], options: Callable[[int], dict[str, Any]]) -> Any:
-        """Returns what a task returns, given each try's `options`.
-
-        A lambda travels by value, and needs no pipe.
-        """
+    def _run(self, node: Node, function: Callable[[], Any], **options: Any) -> Any:
+        """Returns what a task returns. A lambda travels by value, and needs no pipe."""
         remote: Any = ray.remote
+        task = remote(num_cpus=0, max_retries=0, **options)(function).remote()
         deadline = time.monotonic() + START_SECONDS_ON_A_CLUSTER
-        for attempt in range(_TRIES):
-            task = remote(num_cpus=0, max_retries=0, **options(attempt))(function).remote()
-            while not ray.wait([task], timeout=1)[0]:
-                self._still_busy()
-                if time.monotonic() > deadline:
-                    raise ResourcesUnavailable(f"Ray started no task on node {node} in time", f"node {node}")
-            try:
-                return ray.get(task)
-            except RayError as error:
-                cause = str(error).strip()[-_CAUSE_CHARACTERS:]
-            if not node.is_reachable():
-                raise ResourcesUnavailable(f"node {node} is gone", f"node {node}")
-        raise ResourcesUnavailable(f"Ray could not ask node {node} for its GPUs: {cause}", f"node {node}")
+        while not ray.wait([task], timeout=1)[0]:
+            self._still_busy()
+            if time.monotonic() > deadline:
+                raise ResourcesUnavailable(f"Ray started no task on node {node} in time", f"node {node}")
+        try:
+            return ray.get(task)
+        except RayError as error:
+            cause = textwrap.shorten(str(error).strip().rpartition("\n")[2], _CAUSE_CHARACTERS)
+            raise ResourcesUnavailable(
+                f"Ray could not ask node {node} for its GPUs: {cause}", f"node {node}"
+            ) from None
 
     def _release(self, keys: Collection[tuple[str, str]]) -> None:
         for key in keys:

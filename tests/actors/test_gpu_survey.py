@@ -21,26 +21,26 @@ def _every_node_answers(monkeypatch):
     monkeypatch.setattr(Node, "affinity", None)
 
 
-def fail_environments(monkeypatch, count):
-    """The first runtime environments fail, and go on failing, as in Ray."""
-    broken = []
+def script_ray(monkeypatch, is_broken=False):
+    """As in Ray, another runtime environment breaks the node's wheel while the job's is being installed."""
+    node = SimpleNamespace(is_installed=False, is_broken=is_broken)
 
     def get(environment):
-        if environment not in broken and len(broken) < count:
-            broken.append(environment)
-        if environment in broken:
-            raise RuntimeEnvSetupError("the wheel was not unpacked")
+        node.is_broken |= environment is not None and not node.is_installed
+        if node.is_broken:
+            raise RuntimeEnvSetupError("Traceback:\nthe wheel was not unpacked")
+        node.is_installed = True
         return "3,5"
 
-    def remote(runtime_env, **_):
+    def remote(runtime_env=None, **_):
         return lambda _: SimpleNamespace(remote=lambda: runtime_env)
 
     scripted = SimpleNamespace(remote=remote, get=get, wait=lambda tasks, timeout: (tasks, []))
     monkeypatch.setattr(reservation, "ray", scripted)
 
 
-def test_a_failed_task_does_not_hide_a_nodes_gpus(monkeypatch):
-    fail_environments(monkeypatch, 2)
+def test_the_jobs_environment_is_awaited_before_another_is_asked_for(monkeypatch):
+    script_ray(monkeypatch)
     assert Reservation(lambda: None).free_gpus(BETA, 2) == {0: "3", 1: "5"}
 
 
@@ -61,12 +61,12 @@ def run_survey(monkeypatch, lenient):
 
 
 def test_a_node_that_never_tells_its_gpus_is_refused_with_rays_reason(monkeypatch):
-    fail_environments(monkeypatch, 100)
-    with pytest.raises(ResourcesUnavailable, match=r"(?s)node beta .* GPUs: .*the wheel was not unpacked"):
+    script_ray(monkeypatch, is_broken=True)
+    with pytest.raises(ResourcesUnavailable, match=r"node beta .* GPUs: the wheel was not unpacked"):
         run_survey(monkeypatch, lenient=False)
 
 
 def test_in_a_recovery_such_a_node_is_only_left_out(monkeypatch):
-    fail_environments(monkeypatch, 100)
+    script_ray(monkeypatch, is_broken=True)
     found, asked = run_survey(monkeypatch, lenient=True)
     assert asked == [ALPHA] and "the wheel was not unpacked" in found.left_out["beta"]
