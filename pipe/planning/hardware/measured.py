@@ -46,13 +46,14 @@ def forget_speeds() -> None:
 def cpu_rates(cores: int, total_bytes: int, room_bytes: int) -> CpuRates | None:
     """Returns the rates that are kept. Without any, it measures them if it may take enough RAM."""
 
-    def sample() -> list[float]:
-        reads = [memory_bandwidth(threads, min(READ_BYTES, room_bytes)) for threads in (1, cores)]
-        return [*reads, *(multiply_adds_per_second(each, cores) for each in ("Q4_K", "F16"))]
+    def matmuls() -> list[float]:
+        return [multiply_adds_per_second(each, cores) for each in ("Q4_K", "F16")]
 
     def measure() -> list[float]:
         # A virtual machine's host may halve the cores' speed for a second, unseen, and the rates are kept.
-        return list(map(max, sample(), sample()))
+        earlier = matmuls()
+        reads = [memory_bandwidth(threads, min(READ_BYTES, room_bytes)) for threads in (1, cores)]
+        return [*reads, *map(max, earlier, matmuls())]
 
     key = cpu_name(), cores, total_bytes >> 30, instruction_set()
     found = _once("RAM and the CPU", key, len(CpuRates._fields), room_bytes >= _LEAST_RAM_BYTES and measure)
