@@ -45,6 +45,17 @@ class VirtualTime:
             self._wait(math.inf, ends)
         return wait_for(ends, block=False)
 
+    @contextmanager
+    def counting_caller(self):
+        """Counts one more thread, so that time stands still while it works."""
+        with self._changed:
+            self.threads += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.threads -= 1
+
     def _wait(self, moment, ends):
         with self._changed:
             self._waits[threading.get_ident()] = moment, ends
@@ -99,6 +110,8 @@ def simulated(plan, monkeypatch, routes=None, seconds_per_miss=0):
             patch.setattr(module, "time", SimpleNamespace(monotonic=clock.now, perf_counter=clock.now))
         with run_locally(plan) as coordinator:
             clock.threads = len(plan.stages) + 1  # a stage that waits for the pool counts as working
+            # The first micro-batches are sent by the thread that submits.
+            patch.setattr(coordinator, "submit", clock.counting_caller()(coordinator.submit))
             try:
                 yield coordinator, drivers
             finally:

@@ -212,5 +212,5 @@ def test_a_removed_wait_is_caught(stage, emulated, monkeypatch, method, caller):
     # With many of those buffers the host seldom waits, and so the streams can drift apart.
     monkeypatch.setattr(sizes, "SMALL_UPLOADS", 2 if caller == "send" else 64)
     with suppress(DriverError), stage(emulated[0]) as own:
-        error = own.error(LONGEST)
+        error = max(own.error(LONGEST) for _ in range(3))  # one order of the streams may do little harm
     assert (error < MOST_ERROR) == (caller is None)
